@@ -1,0 +1,57 @@
+PYTHON ?= python3
+UV := $(or $(shell command -v uv),.venvs/uv/bin/uv)
+BIN := .venv/bin
+PACKAGES := pyproject.toml patches/cpu-ops/pyproject.toml
+OLDER_VLLM := 0.33 0.34
+
+.PHONY: setup demo test test-quick test-matrix lint docs lock
+
+setup: .venv/.ready
+
+demo: setup
+	@$(BIN)/python -m examples.demo
+
+test: setup .venvs/vllm-0.33/.ready
+	$(BIN)/pytest -m "not matrix"
+
+test-quick: setup
+	$(BIN)/pytest -m "not vllm and not slow"
+
+test-matrix: setup $(OLDER_VLLM:%=.venvs/vllm-%/.ready)
+	$(BIN)/pytest -m vllm
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Rewrites the option tables in docs/configuration.md from their declarations.
+docs: setup
+	$(BIN)/python -m tests.option_tables
+
+COMPILE := $(UV) pip compile --quiet --no-header --no-annotate --python-version 3.11 \
+	--python-platform x86_64-manylinux_2_35
+
+lock: | $(UV)
+	$(COMPILE) pyproject.toml --extra service --group dev -o requirements/dev.lock
+	for v in $(OLDER_VLLM); do \
+		echo "vllm==$$v.0" | $(COMPILE) pyproject.toml - -o requirements/vllm-$$v.lock || exit; \
+	done
+
+# $(call install,LOCK) builds the environment that holds the target.
+define install
+	@echo "Installing $(1) into $(@D) (vLLM and torch take about 9 GB)"
+	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(@D)
+	$(UV) pip install --quiet --compile-bytecode --python $(@D)/bin/python -r $(1) -e . -e patches/cpu-ops
+	@touch $@
+endef
+
+.venv/.ready: requirements/dev.lock $(PACKAGES) | $(UV)
+	$(call install,$<)
+
+.venvs/vllm-%/.ready: requirements/vllm-%.lock $(PACKAGES) | $(UV)
+	$(call install,$<)
+
+.venvs/uv/bin/uv:
+	$(PYTHON) -m venv .venvs/uv
+	.venvs/uv/bin/pip install --quiet uv

@@ -1,0 +1,11 @@
+# Source this file to run vLLM's official wheel without a GPU.
+# Then start vLLM with: --dtype float32 --enforce-eager
+export STARSD_CPU_OPS=1
+export VLLM_TARGET_DEVICE=cpu
+# vLLM's samplers are Triton kernels. It leaves Triton on when the device list is empty.
+export TRITON_INTERPRET=1
+export CUDA_VISIBLE_DEVICES=
+export VLLM_CPU_KVCACHE_SPACE="${VLLM_CPU_KVCACHE_SPACE:-1}"
+export VLLM_CPU_OMP_THREADS_BIND="${VLLM_CPU_OMP_THREADS_BIND:-nobind}"
+export VLLM_HOST_IP=127.0.0.1
+export VLLM_NO_USAGE_STATS=1

@@ -1,0 +1,111 @@
+"""The CPU kernels that vLLM's official wheel lacks, in plain torch. Not for production."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# torch drops a library's operators when the library is collected.
+_libraries: list[Any] = []
+
+
+def register() -> None:
+    """vLLM's plugin entry point. It does nothing unless env.sh was sourced."""
+    if os.environ.get("STARSD_CPU_OPS") != "1" or _libraries:
+        return
+    import torch
+
+    library = torch.library.Library("_C", "FRAGMENT")
+    _libraries.append(library)
+    operators: dict[str, Any] = {
+        "init_cpu_memory_env(int[] nodes) -> ()": lambda nodes: None,
+        "greedy_argmax(Tensor logits) -> Tensor": lambda logits: logits.argmax(-1).view(-1),
+    }
+    for schema, function in operators.items():
+        library.impl(library.define(schema), function, "CompositeExplicitAutograd")
+
+    from vllm.model_executor.custom_op import CustomOp
+    from vllm.model_executor.layers import utils, vocab_parallel_embedding
+    from vllm.v1.attention.backends.cpu_attn import ops
+
+    ops.cpu_attn_get_scheduler_metadata = lambda *args, **kwargs: None
+    ops.cpu_attn_reshape_and_cache = _store
+    ops.cpu_attention_with_kv_cache = _attend
+    utils.dispatch_cpu_unquantized_gemm = _prepack
+    vocab_parallel_embedding.dispatch_cpu_unquantized_gemm = _prepack
+    # Norms, activations and rotary embeddings all have a torch form beside their kernel.
+    CustomOp.enabled = classmethod(lambda cls: False)
+
+
+def _store(
+    key: Tensor,  # [tokens, kv_heads, head_size]
+    value: Tensor,
+    key_cache: Tensor,  # [blocks, kv_heads, block_size, head_size]
+    value_cache: Tensor,
+    slots: Tensor,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    real = (slots >= 0).nonzero().flatten()
+    blocks, offsets = slots[real] // key_cache.shape[2], slots[real] % key_cache.shape[2]
+    key_cache[blocks, :, offsets] = key[real]
+    value_cache[blocks, :, offsets] = value[real]
+
+
+def _attend(
+    *,
+    query: Tensor,  # [tokens, heads, head_size]
+    key_cache: Tensor,
+    value_cache: Tensor,
+    output: Tensor,
+    query_start_loc: Tensor,
+    seq_lens: Tensor,
+    block_table: Tensor,
+    scale: float,
+    **features: Any,
+) -> None:
+    import torch
+
+    window = features.get("sliding_window")
+    if (
+        features.get("softcap")
+        or not features.get("causal", True)
+        or window not in (None, -1, (-1, -1))
+        or any(features.get(name) is not None for name in ("alibi_slopes", "s_aux"))
+    ):
+        raise NotImplementedError("patches/cpu-ops has plain causal attention only")
+    starts = query_start_loc.tolist()
+    for row, length in enumerate(seq_lens.tolist()):
+        first, end = starts[row], starts[row + 1]
+        if first == end:
+            continue
+        blocks = block_table[row, : -(-length // key_cache.shape[2])]
+        key, value = (
+            cache[blocks].transpose(0, 1).flatten(1, 2)[None, :, :length]
+            for cache in (key_cache, value_cache)
+        )
+        mask = torch.ones(end - first, length, dtype=torch.bool).tril(length - (end - first))
+        heads = torch.nn.functional.scaled_dot_product_attention(
+            query[None, first:end].transpose(1, 2), key, value, mask, scale=scale, enable_gqa=True
+        )
+        output[first:end] = heads[0].transpose(0, 1).reshape(output[first:end].shape)
+
+
+def _prepack(layer: Any, remove_weight: bool) -> None:
+    """Use oneDNN's packed layout, in which verifying a few tokens costs little more than one."""
+    import torch
+
+    weight = layer.weight
+    packable = weight.ndim == 2 and weight.dtype == torch.float32 and not weight.is_meta
+    if not (packable and torch.backends.mkldnn.is_available()):
+        layer.cpu_linear = torch.nn.functional.linear
+        return
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), 8)
+    layer.cpu_linear = lambda x, _, bias: torch.ops.mkldnn._linear_pointwise(
+        x, packed, bias, "none", [], ""
+    )
+    if remove_weight:
+        layer.weight = torch.nn.Parameter(weight.new_empty(0), requires_grad=False)

@@ -1,0 +1,27 @@
+"""One speculative-decoding draft service for a fleet of vLLM engines.
+
+`DraftClient`, `RemoteProposer` and `StarSDError` are the public API. Submodules are internal.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from starsd_vllm.errors import StarSDError
+
+if TYPE_CHECKING:
+    from starsd_vllm.client.draft_client import DraftClient
+    from starsd_vllm.engine.proposer import RemoteProposer
+
+__all__ = ["DraftClient", "RemoteProposer", "StarSDError"]
+
+
+def __getattr__(name: str) -> Any:
+    # Every vLLM process imports this package, selected or not, so the rest loads on demand.
+    if name == "DraftClient":
+        from starsd_vllm.client.draft_client import DraftClient
+
+        return DraftClient
+    if name == "RemoteProposer":
+        from starsd_vllm.engine.proposer import RemoteProposer
+
+        return RemoteProposer
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,116 @@
+"""Options as typed fields, from which flags, variables, files and the reference page all come."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from starsd_vllm.errors import StarSDError
+
+# Takes a value as typed, or as JSON or YAML gave it. Its ValueError says what is expected.
+Parser = Callable[[Any], Any]
+
+
+def option(default: Any, parse: Parser, help: str, *, shown_default: str | None = None) -> Any:
+    shown = shown_default or ("none" if default is None else str(default).lower())
+    return dataclasses.field(
+        default=default, metadata={"parse": parse, "help": help, "shown_default": shown}
+    )
+
+
+def variable_of(name: str) -> str:
+    return f"STARSD_{name.upper()}"
+
+
+def from_environment(cls: Any, environ: Mapping[str, str]) -> dict[str, Any]:
+    values = {}
+    for field in dataclasses.fields(cls):
+        variable = variable_of(field.name)
+        text = environ.get(variable, "").strip()
+        # Kubernetes sets STARSD_PORT=tcp://... in every pod beside a Service named starsd.
+        if text and not (field.name.endswith("port") and text.startswith("tcp://")):
+            values[field.name] = _parse(field, text, variable)
+    return values
+
+
+def from_mapping(cls: Any, given: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """Names may have dashes or underscores. None leaves an option unset."""
+    fields = {field.name: field for field in dataclasses.fields(cls)}
+    values = {}
+    for key, value in given.items():
+        name = str(key).strip().lstrip("-").replace("-", "_").lower()
+        if name not in fields:
+            raise StarSDError(f"{prefix}unknown option {key!r}. {suggest(name, fields)}")
+        if name in values:
+            raise StarSDError(f"{prefix}{key} is given twice.")
+        if value is not None:
+            values[name] = _parse(fields[name], value, f"{prefix}{key}")
+    return values
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    known = list(known)
+    close = difflib.get_close_matches(name, known, n=1)
+    return f"Did you mean {close[0]!r}?" if close else f"The options are: {', '.join(known)}."
+
+
+def _parse(field: dataclasses.Field[Any], value: Any, label: str) -> Any:
+    try:
+        return field.metadata["parse"](value.strip() if isinstance(value, str) else value)
+    except ValueError as error:
+        raise StarSDError(f"{label} must be {error}, not {value!r}.") from None
+
+
+def text(value: Any) -> str:
+    if isinstance(value, bool | dict | list) or value == "":
+        raise ValueError("text")
+    return str(value)
+
+
+def boolean(value: Any) -> bool:
+    word = str(value).lower()
+    if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise ValueError("true or false")
+    return word in ("true", "yes", "on", "1")
+
+
+def number(low: float, high: float, *, whole: bool = False, auto: bool = False) -> Parser:
+    expected = f"a {'whole ' * whole}number from {low:.10g} to {high:.10g}{', or auto' * auto}"
+
+    def parse(value: Any) -> float | str:
+        if auto and str(value).lower() == "auto":
+            return "auto"
+        try:
+            parsed = float(str(value))
+        except ValueError:
+            parsed = math.nan
+        if not low <= parsed <= high or (whole and not parsed.is_integer()):
+            raise ValueError(expected)
+        return int(parsed) if whole else parsed
+
+    return parse
+
+
+def choice(*words: str) -> Parser:
+    def parse(value: Any) -> str:
+        if str(value).lower() not in words:
+            raise ValueError(f"one of {', '.join(words)}")
+        return str(value).lower()
+
+    return parse
+
+
+def size(value: Any) -> int:
+    """As in vLLM, 2G is 2 * 1024**3 and 2g is 2 * 1000**3. 2GiB and 2GB mean what they say."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?(?:e\+?\d\d?)?) ?(?:([kmgt])(i)?)?(b)?", str(value), re.I)
+    if not match or float(match[1]) == 0:
+        raise ValueError("a size such as 2G, 512MiB or 2000000000")
+    amount, unit, binary, suffix = match.groups()
+    if not unit:
+        return int(float(amount))
+    base: int = 1024 if binary or (unit.isupper() and not suffix) else 1000
+    return int(float(amount) * base ** ("kmgt".index(unit.lower()) + 1))
