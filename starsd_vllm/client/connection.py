@@ -1,0 +1,137 @@
+"""An engine's socket. Only `wait` blocks."""
+
+from __future__ import annotations
+
+import ipaddress
+import os
+import socket
+import threading
+import time
+from typing import Protocol
+
+import zmq
+
+from starsd_vllm.client.endpoint import Endpoint
+from starsd_vllm.protocol.messages import MAX_FRAME_BYTES
+
+QUEUE_FRAMES = 256
+
+
+class Transport(Protocol):
+    def send(self, frame: bytes) -> bool:
+        """False if there is no connection, or no room."""
+
+    def receive(self) -> bytes | None: ...
+
+    def wait(self, timeout_s: float) -> None:
+        """Return when a frame has arrived, or earlier."""
+
+    def reset(self) -> None:
+        """Drop the connection with all that it holds, and make another."""
+
+    def close(self) -> None: ...
+
+    def diagnosis(self) -> str:
+        """Why no answer may be coming, with the fix."""
+
+
+class Connection:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self._socket: zmq.Socket[bytes] | None = None
+        self._pid = os.getpid()
+        self._addresses: list[Endpoint] = []
+        self._resolver: threading.Thread | None = None
+        self._resolve_error = ""
+        self._num_resets = 0
+        self._resolve()
+
+    def send(self, frame: bytes) -> bool:
+        if (dealer := self._open()) is None:
+            return False
+        try:
+            dealer.send(frame, zmq.DONTWAIT)
+        except zmq.Again:
+            return False
+        return True
+
+    def receive(self) -> bytes | None:
+        if (dealer := self._open()) is None or not int(dealer.get(zmq.EVENTS)) & zmq.POLLIN:
+            return None
+        try:
+            return dealer.recv(zmq.DONTWAIT)
+        except zmq.Again:
+            return None
+
+    def wait(self, timeout_s: float) -> None:
+        dealer = self._open()
+        # ZeroMQ counts whole milliseconds, and a deadline must not be rounded up.
+        if dealer is None or timeout_s < 0.001:
+            time.sleep(min(timeout_s, 0.0001))
+        else:
+            dealer.poll(int(timeout_s * 1000))
+
+    def reset(self) -> None:
+        self._discard(linger_ms=0)
+        self._num_resets += 1
+        self._resolve()
+
+    def close(self) -> None:
+        self._discard(linger_ms=100)  # in the background: time for the last releases to leave
+
+    def diagnosis(self) -> str:
+        if self._resolve_error:
+            return f"its host name does not resolve ({self._resolve_error})"
+        return (
+            "nothing answers there. Check that `starsd serve` is running, and that this is its "
+            "--port (7400), not its --http-port (7401)"
+        )
+
+    def _discard(self, linger_ms: int) -> None:
+        if self._socket is not None and self._pid == os.getpid():
+            self._socket.close(linger_ms)
+        self._socket = None
+
+    def _open(self) -> zmq.Socket[bytes] | None:
+        if self._pid != os.getpid():  # a socket does not survive a fork
+            self._socket, self._pid = None, os.getpid()
+        if self._socket is None and (addresses := self._addresses):
+            address = addresses[self._num_resets % len(addresses)]
+            dealer: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
+            dealer.linger = 0
+            dealer.immediate = 1  # queue nothing for a service that is not there
+            dealer.sndhwm = dealer.rcvhwm = QUEUE_FRAMES
+            dealer.maxmsgsize = MAX_FRAME_BYTES
+            dealer.connect_timeout = 2000
+            dealer.ipv6 = ":" in address.host
+            dealer.connect(str(address))
+            self._socket = dealer
+        return self._socket
+
+    def _resolve(self) -> None:
+        """Names resolve on a thread: in ZeroMQ's own, a slow lookup would stall every socket."""
+        host, port = self._endpoint
+        if not port or _is_address(host):
+            self._addresses = [self._endpoint]
+            return
+
+        def look_up() -> None:
+            try:
+                found = sorted(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+            except (OSError, UnicodeError) as error:
+                self._resolve_error = str(error)
+            else:
+                self._resolve_error = ""
+                self._addresses = [Endpoint(str(info[4][0]), port) for info in found]
+
+        if self._resolver is None or not self._resolver.is_alive():
+            self._resolver = threading.Thread(target=look_up, name="starsd-dns", daemon=True)
+            self._resolver.start()
+
+
+def _is_address(host: str) -> bool:
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return True

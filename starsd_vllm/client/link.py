@@ -1,0 +1,114 @@
+"""The handshake with a service, and the watch on whether it still answers."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Iterator
+
+from starsd_vllm.client.connection import QUEUE_FRAMES, Transport
+from starsd_vllm.protocol import codec
+from starsd_vllm.protocol.messages import (
+    UNKNOWN_ENGINE,
+    VERSION,
+    Answer,
+    Hello,
+    Limits,
+    Refusal,
+    Step,
+    Welcome,
+)
+from starsd_vllm.protocol.text import plain
+
+logger = logging.getLogger(__name__)
+
+# The service acknowledges within a second, so this much silence means a dead connection.
+SILENCE_S = 4.0
+RETRY_REFUSED_S = 1.0
+REPEAT_WARNING_S = 60.0
+
+
+class Link:
+    def __init__(self, label: str, transport: Transport, hello: Hello, now: float) -> None:
+        self.label = label
+        self.transport = transport
+        self.limits: Limits | None = None  # set while the service welcomes us
+        self.refusal = ""
+        self._hello = codec.encode(hello)
+        self._hello_at = now  # when the next hello is due; infinite while one is on its way
+        self._unanswered_since: float | None = now
+        self._problem = ""
+        self._warned_at = -math.inf
+        self._was_welcome = False
+        # Whether the service has answered anything since the engine last waited in vain.
+        self.responsive = False
+
+    @property
+    def expects_welcome(self) -> bool:
+        """A service that is up has forgotten us, and a round trip will mend that."""
+        return self._was_welcome and self._hello_at == math.inf
+
+    def problem(self) -> str:
+        if self.refusal:
+            return f"the draft service at {self.label} refuses this engine: {self.refusal}"
+        return f"the draft service at {self.label} is unreachable: {self.transport.diagnosis()}."
+
+    def send(self, step: Step, now: float) -> bool:
+        if self._unanswered_since is None:
+            self._unanswered_since = now
+        return self.transport.send(codec.encode(step))
+
+    def poll(self, now: float) -> Iterator[Welcome | Answer]:
+        """Yield what has arrived, then greet or reconnect if that is due."""
+        for _ in range(2 * QUEUE_FRAMES):
+            if (frame := self.transport.receive()) is None:
+                break
+            self._unanswered_since, self.responsive = None, True
+            try:
+                message = codec.decode_from_service(frame)
+            except codec.ProtocolError as error:
+                self._warn(f"the draft service at {self.label} is faulty: {error}.", now)
+                break  # junk may be slow to decode, and the step has a deadline
+            if isinstance(message, Refusal):
+                self._on_refusal(message, now)
+            elif isinstance(message, Answer) or self._on_welcome(message, now):
+                yield message
+        if self._unanswered_since is not None and now - self._unanswered_since > SILENCE_S:
+            self.refusal = ""
+            self._reconnect(now, delay_s=0)
+        if self.limits is None and now >= self._hello_at:
+            if self.transport.send(self._hello):
+                self._hello_at, self._unanswered_since = math.inf, now
+            elif self._unanswered_since is None:
+                self._unanswered_since = now
+        elif self._hello_at == math.inf and self._unanswered_since is None:
+            self._unanswered_since = now  # what arrived was no answer to the hello
+
+    def _on_welcome(self, welcome: Welcome, now: float) -> bool:
+        if not 1 <= welcome.version <= VERSION:
+            message = f"it speaks protocol version {welcome.version}. Upgrade this engine's plugin."
+            self._on_refusal(Refusal("version", message), now)
+            return False
+        if self._problem or not self._was_welcome:
+            logger.info("Drafting with %s at %s.", plain(welcome.model), self.label)
+        self.limits, self._hello_at, self._was_welcome = welcome.limits, now, True
+        self.refusal = self._problem = ""
+        return True
+
+    def _on_refusal(self, refusal: Refusal, now: float) -> None:
+        if refusal.code != UNKNOWN_ENGINE:
+            self.refusal = plain(refusal.message)
+            self._reconnect(now, RETRY_REFUSED_S)
+        elif self.limits is not None:
+            self.limits, self._hello_at = None, now
+
+    def _reconnect(self, now: float, delay_s: float) -> None:
+        self._warn(self.problem(), now)
+        self.transport.reset()
+        self.limits, self._was_welcome = None, False
+        self._hello_at, self._unanswered_since = now + delay_s, None
+
+    def _warn(self, problem: str, now: float) -> None:
+        if problem != self._problem or now - self._warned_at > REPEAT_WARNING_S:
+            logger.warning("No model drafts for now: %s", problem)
+            self._problem, self._warned_at = problem, now

@@ -1,0 +1,43 @@
+"""The options of an engine."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from starsd_vllm.options import boolean, number, option, text
+
+
+@dataclass(frozen=True)
+class ClientOptions:
+    timeout_ms: float | Literal["auto"] = option(
+        "auto",
+        number(0, 3_600_000, auto=True),
+        "The longest wait in a step. `auto` waits only while that pays. After repeated misses, "
+        "the client stops waiting until the service answers again.",
+    )
+    ngram: bool = option(
+        True,
+        boolean,
+        "Match the history against itself where a draft is missing, or where it repeats at "
+        "length. False gives only the service's drafts.",
+    )
+    required: bool = option(
+        False, boolean, "Stop at start-up if the service is unreachable for 10 s, or refuses."
+    )
+    min_confidence: float | Literal["auto"] = option(
+        "auto",
+        number(0, 1, auto=True),
+        "End a draft where the chance of acceptance falls below this. `0` always drafts k "
+        "tokens. `auto` stops waiting where one more pass would cost more than it gains.",
+    )
+    name: str | None = option(
+        None, text, "The engine's label in the service's metrics.", shown_default="host and pid"
+    )
+    weight: float = option(1, number(0.01, 100), "The engine's share of a busy service.")
+    share_prefixes: bool = option(
+        False,
+        boolean,
+        "Let the service reuse any cached prefix where vLLM does not report its own cache hit. "
+        "This gives up `cache_salt` isolation in the service.",
+    )

@@ -1,0 +1,92 @@
+"""Decides whether a step waits for its missing drafts, and for how long."""
+
+from __future__ import annotations
+
+from collections import deque
+
+from starsd_vllm.client.options import ClientOptions
+
+FIRST_STEP_S = 0.1  # assumed until a step has been measured
+MAX_AUTO_WAIT_S = 1.0
+MAX_STRIKES = 3
+MAX_PAUSE_STEPS = 128
+# The usual chance that a draft's next token is accepted, if those before it were.
+TYPICAL_CONFIDENCE = 0.75
+
+
+class _Acceptance:
+    """Accepted tokens per draft. With little recent evidence it returns to its prior."""
+
+    def __init__(self, prior: float) -> None:
+        self._prior = prior
+        self._tokens = self._drafts = 0.0
+        self.mean = prior
+
+    def observe(self, tokens: int, drafts: int) -> None:
+        self._tokens = 0.98 * self._tokens + tokens
+        self._drafts = 0.98 * self._drafts + drafts
+        self.mean = (self._tokens + 6 * self._prior) / (self._drafts + 6)
+
+
+class Pacing:
+    """Waiting stalls the whole batch. It pays if it gains more tokens than that time would yield.
+
+    Two things stop a wait: a forecast that it would not pay, and a record of waits that did not.
+    The record covers slow links, overload and silence alike.
+    """
+
+    def __init__(self, options: ClientOptions) -> None:
+        self._timeout_ms = options.timeout_ms
+        self._min_confidence = options.min_confidence
+        self.complete = _Acceptance(1.7)  # of the service's full drafts
+        self.fallback = _Acceptance(0.2)  # of what an engine has without waiting
+        self.step_s = FIRST_STEP_S
+        self._recent_steps: deque[float] = deque(maxlen=5)
+        self._strikes = self._pause = 0
+        self._latency_s = self._gain = self._rate = 0.0
+
+    def reset(self) -> None:
+        """Forget the record of waits, for a service that has just welcomed us."""
+        self._strikes = self._pause = 0
+        self._latency_s = 0.0
+
+    def observe_step(self, seconds: float) -> None:
+        # The lower median, which an idle gap or a long prefill does not move.
+        self._recent_steps.append(seconds)
+        self.step_s = max(sorted(self._recent_steps)[(len(self._recent_steps) - 1) // 2], 1e-6)
+
+    def min_confidence(self, pass_s: float) -> float:
+        """The chance of a draft so far, below which one more pass costs more than it gains."""
+        if self._min_confidence != "auto":
+            return self._min_confidence
+        rate = (1 + self.complete.mean) / (self.step_s + self._latency_s)
+        return min(rate * pass_s / TYPICAL_CONFIDENCE, 0.7)
+
+    def budget_s(self, num_sessions: int, num_missing: int, responsive: bool) -> float:
+        """How long to wait in this step. `responsive`: the service has answered all we sent."""
+        if self._strikes >= MAX_STRIKES and (self._pause > 0 or not responsive):
+            self._pause -= 1
+            return 0.0
+        if self._timeout_ms != "auto":
+            return self._timeout_ms / 1000
+        self._gain = self.complete.mean - self.fallback.mean
+        tokens = num_sessions * (1 + self.complete.mean) - num_missing * self._gain
+        self._rate = tokens / self.step_s
+        break_even_s = min(num_missing * self._gain / self._rate, MAX_AUTO_WAIT_S)
+        if break_even_s <= self._latency_s:
+            self._latency_s *= 0.98  # so that an old measurement is tested again some day
+            return 0.0
+        return break_even_s
+
+    def observe_wait(self, seconds: float, num_completed: int, timed_out: bool) -> None:
+        if num_completed or timed_out:
+            self._latency_s += 0.3 * (seconds * (1.5 if timed_out else 1) - self._latency_s)
+        if self._timeout_ms == "auto":
+            paid = num_completed * self._gain >= seconds * self._rate
+        else:
+            paid = not timed_out
+        if paid:
+            self._strikes = min(self._strikes, MAX_STRIKES) // 2
+        else:
+            self._strikes += 1
+            self._pause = min(2 ** min(self._strikes - 1, 16), MAX_PAUSE_STEPS)

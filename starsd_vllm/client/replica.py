@@ -1,0 +1,132 @@
+"""Keeps a service's copy of an engine's sessions in step with the engine's own."""
+
+from __future__ import annotations
+
+import itertools
+
+from starsd_vllm.client.link import Link
+from starsd_vllm.client.session import Session
+from starsd_vllm.protocol.messages import (
+    MAX_DRAFT_LEN,
+    MAX_SESSIONS_PER_ENGINE,
+    MAX_UPDATE_TOKENS,
+    Answer,
+    Step,
+    Update,
+    Welcome,
+)
+from starsd_vllm.protocol.tokens import TOKEN_BYTES
+
+# Bounds the histories that one step sends, so that a restart causes no storm.
+REBUILD_BYTES = 256 << 10
+MAX_REOPEN_DELAY_STEPS = 64
+
+
+class Replica:
+    def __init__(self, link: Link) -> None:
+        self.link = link
+        self.pass_s = 0.0
+        self.num_welcomes = 0
+        self.max_draft_len = MAX_DRAFT_LEN
+        self._sessions: dict[int, Session] = {}
+        self._numbers = itertools.count(1)
+        self._releases: list[int] = []
+        self._boot_id = b""
+        self._step = 0
+        self._rebuild_bytes = REBUILD_BYTES
+
+    def begin_step(self) -> None:
+        self._step += 1
+        self._rebuild_bytes = REBUILD_BYTES
+
+    def poll(self, now: float) -> tuple[list[Session], list[Session]]:
+        """Take in what has arrived. Return the sessions with new tables, and the declined ones."""
+        answered: list[Session] = []
+        declined: list[Session] = []
+        for message in self.link.poll(now):
+            if isinstance(message, Welcome):
+                self._on_welcome(message)
+            else:
+                self._on_answer(message, answered, declined)
+        return answered, declined
+
+    def release(self, session: Session) -> None:
+        """The service hears of it with the next message."""
+        if session.number and len(self._releases) < MAX_SESSIONS_PER_ENGINE:
+            self._releases.append(session.number)
+        self._forget(session)
+
+    def open(self, session: Session, now: float) -> None:
+        """Send a new request's prompt at once, outside the budget for rebuilding."""
+        step = Step()
+        if self.link.limits is not None and self._open(session, step):
+            self.send(step, {}, now)
+
+    def send(self, step: Step, drafts: dict[Session, bytes | None], now: float) -> list[Session]:
+        """Complete `step` with what the service lacks. Return the sessions that it updated."""
+        if self.link.limits is None:
+            return []
+        updated = []
+        for session, draft in drafts.items():
+            data, start = session.history.data, session.num_sent
+            if not session.number or len(data) // TOKEN_BYTES - start > MAX_UPDATE_TOKENS:
+                self.release(session)
+                if self._rebuild_bytes <= 0 or not self._open(session, step):
+                    continue
+                self._rebuild_bytes -= len(step.opens[-1].tokens)
+                start = session.num_sent
+            tokens = bytes(data[start * TOKEN_BYTES :])
+            step.updates.append(Update(session.number, start, tokens, draft))
+            updated.append(session)
+        step.releases = self._releases
+        if not (step.updates or step.opens or step.releases):
+            return []
+        if not self.link.send(step, now):
+            for opening in step.opens:
+                self._forget(self._sessions[opening.session])
+            return []
+        self._releases = []
+        for session in updated:
+            session.num_sent = len(session.history.data) // TOKEN_BYTES
+        return updated
+
+    def _open(self, session: Session, step: Step) -> bool:
+        limits = self.link.limits
+        assert limits is not None
+        if (
+            not session.history.data
+            or self._step < session.reopen_step
+            or len(self._sessions) >= min(limits.max_sessions, MAX_SESSIONS_PER_ENGINE)
+        ):
+            return False
+        session.number, session.num_sent = next(self._numbers), len(session.history)
+        self._sessions[session.number] = session
+        step.opens.append(session.opening(session.number, limits))
+        return True
+
+    def _forget(self, session: Session) -> None:
+        self._sessions.pop(session.number, None)
+        session.number = 0
+
+    def _on_welcome(self, welcome: Welcome) -> None:
+        self.num_welcomes += 1
+        self.max_draft_len = min(welcome.limits.max_draft_len, MAX_DRAFT_LEN)
+        if not welcome.resumed or welcome.boot_id != self._boot_id:
+            for session in list(self._sessions.values()):
+                self._forget(session)
+            self._releases = []
+        self._boot_id = welcome.boot_id
+
+    def _on_answer(self, answer: Answer, answered: list[Session], declined: list[Session]) -> None:
+        self.pass_s = answer.pass_s or self.pass_s
+        for table in answer.tables:
+            if (session := self._sessions.get(table.session)) is not None:
+                session.table, session.num_losses = table, 0
+                answered.append(session)
+        declined += [self._sessions[n] for n in answer.declined if n in self._sessions]
+        for number in answer.lost:
+            if (session := self._sessions.get(number)) is not None:
+                self._forget(session)
+                delay = 2 ** min(session.num_losses, 16) - 1
+                session.reopen_step = self._step + min(delay, MAX_REOPEN_DELAY_STEPS)
+                session.num_losses += 1

@@ -1,0 +1,57 @@
+"""What an engine knows of one request."""
+
+from __future__ import annotations
+
+import zlib
+from dataclasses import dataclass
+
+from starsd_vllm.client.history import History
+from starsd_vllm.protocol import guesses
+from starsd_vllm.protocol.messages import Limits, Open, Table
+from starsd_vllm.protocol.tokens import TOKEN_BYTES
+
+# No row of guesses reaches this far past its start.
+_MAX_LAG_BYTES = 1024
+
+
+@dataclass(slots=True, eq=False)
+class Session:
+    history: History
+    num_cached: int
+    temperature: float
+    # False keeps the tokens in the engine, and its drafts independent of timing.
+    remote: bool
+
+    # The number that it has at the service, or 0 while it is not open there.
+    number: int = 0
+    num_sent: int = 0
+    table: Table | None = None
+    num_losses: int = 0
+    reopen_step: int = 0
+
+    # The draft that the engine is verifying, and whether the service supplied it in full.
+    draft: bytes = b""
+    confidences: bytes = b""
+    complete: bool = False
+
+    def guess(self, k: int) -> tuple[bytes, bytes]:
+        """The tokens that the newest table has to follow the history, and their confidences."""
+        table, data = self.table, self.history.data
+        if table is None or not 0 <= len(data) - table.start * TOKEN_BYTES < _MAX_LAG_BYTES:
+            return b"", b""
+        return guesses.find(table.rows, data[table.start * TOKEN_BYTES :], k)
+
+    def opening(self, number: int, limits: Limits) -> Open:
+        """The history's head and as much of its tail as the service can use."""
+        data, head = self.history.data, limits.head_len
+        window = min(limits.max_model_len, limits.max_frame_bytes // 2 // TOKEN_BYTES)
+        num_skipped = max(0, -((window - len(self.history)) // head) * head)
+        tail = (head + num_skipped) * TOKEN_BYTES
+        return Open(
+            session=number,
+            tokens=bytes(data[: head * TOKEN_BYTES] + data[tail:]),
+            num_skipped=num_skipped,
+            checksum=zlib.crc32(data[:tail]),
+            num_cached=min(self.num_cached, len(self.history)),
+            temperature=self.temperature,
+        )

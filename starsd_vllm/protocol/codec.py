@@ -1,0 +1,68 @@
+"""Messages to and from MessagePack frames."""
+
+from __future__ import annotations
+
+from typing import Any, cast
+
+import msgpack
+import msgspec
+
+from starsd_vllm.protocol.messages import (
+    MAX_FRAME_BYTES,
+    MAX_SESSIONS_PER_ENGINE,
+    EngineMessage,
+    ServiceMessage,
+)
+
+# A frame of empty arrays would unpack to 60 times its size. Real messages stay far below this.
+MAX_ITEMS = 64 * MAX_SESSIONS_PER_ENGINE
+
+
+class ProtocolError(Exception):
+    """The peer's mistake. The text never quotes what it sent."""
+
+
+def encode(message: EngineMessage | ServiceMessage) -> bytes:
+    return cast(bytes, msgpack.packb(msgspec.to_builtins(message, builtin_types=(bytes,))))
+
+
+def decode_from_engine(frame: bytes) -> EngineMessage:
+    return cast(EngineMessage, _decode(frame, EngineMessage))
+
+
+def decode_from_service(frame: bytes) -> ServiceMessage:
+    return cast(ServiceMessage, _decode(frame, ServiceMessage))
+
+
+def _decode(frame: bytes, kind: Any) -> Any:
+    if len(frame) > MAX_FRAME_BYTES:
+        raise ProtocolError(f"a frame exceeds {MAX_FRAME_BYTES} bytes")
+    num_items = 0
+
+    def count(container: Any) -> Any:
+        nonlocal num_items
+        num_items += len(container)
+        if num_items > MAX_ITEMS:
+            raise ProtocolError(f"a frame has more than {MAX_ITEMS} items")
+        return container
+
+    # An item takes a byte at least, so small frames need no counting.
+    hook = count if len(frame) > MAX_ITEMS else None
+    try:
+        data = msgpack.unpackb(
+            frame,
+            max_array_len=MAX_SESSIONS_PER_ENGINE,
+            max_map_len=64,
+            max_str_len=1 << 16,
+            max_ext_len=0,
+            list_hook=hook,
+            object_hook=hook,
+        )
+    except (ValueError, TypeError, msgpack.UnpackException):
+        raise ProtocolError("a frame is not MessagePack, or exceeds the limits on size") from None
+    try:
+        return msgspec.convert(data, kind, builtin_types=(bytes,))
+    except msgspec.ValidationError as error:
+        _, found, path = str(error).rpartition(" - at ")
+        where = f" at {path[:60]}" if found else ""
+        raise ProtocolError(f"a message has a missing or invalid field{where}") from None

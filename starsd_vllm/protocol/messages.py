@@ -1,0 +1,130 @@
+"""The messages. New fields need defaults, and go last in the structs that travel as arrays."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+VERSION = 1
+
+MAX_FRAME_BYTES = 8 << 20
+MAX_MODEL_LEN = 1 << 20
+MAX_HISTORY_LEN = 1 << 30
+MAX_UPDATE_TOKENS = 256
+MAX_DRAFT_LEN = 32
+MAX_TABLE_ROWS = 32
+MAX_SESSIONS_PER_ENGINE = 4096
+MAX_VOCAB_SIZE = 1 << 22
+MAX_TEXT_LEN = 1024
+
+Text = Annotated[str, Meta(max_length=MAX_TEXT_LEN)]
+Count = Annotated[int, Meta(ge=0, le=2**53)]
+Length = Annotated[int, Meta(ge=0, le=MAX_HISTORY_LEN)]
+Seconds = Annotated[float, Meta(ge=0, le=1e12)]
+_PER_SESSION = Meta(max_length=MAX_SESSIONS_PER_ENGINE)
+
+
+class Fingerprint(Struct, frozen=True):
+    """A token-to-id map: see vocabulary.py."""
+
+    size: Annotated[int, Meta(ge=1, le=MAX_VOCAB_SIZE)]
+    special_ids: bytes
+    digest: bytes
+
+
+class Hello(Struct, tag="hello"):
+    version: int  # the newest that the engine speaks
+    tag: Annotated[bytes, Meta(min_length=8, max_length=64)]
+    name: Text
+    weight: Annotated[float, Meta(ge=0.01, le=100)]
+    tokenizer: Text
+    fingerprint: Fingerprint
+    min_version: int = 1
+
+
+class Limits(Struct, frozen=True):
+    max_frame_bytes: Annotated[int, Meta(ge=1 << 16)]
+    max_model_len: Annotated[int, Meta(ge=32, le=MAX_MODEL_LEN)]
+    head_len: Annotated[int, Meta(ge=1, le=1024)]
+    max_draft_len: Annotated[int, Meta(ge=1)]
+    max_sessions: Annotated[int, Meta(ge=1)]
+
+
+class Welcome(Struct, tag="welcome"):
+    version: int
+    boot_id: bytes
+    model: Text
+    limits: Limits
+    resumed: bool  # whether the service still knew the engine's tag
+
+
+class Refusal(Struct, tag="refusal"):
+    code: Text
+    message: Text
+
+
+# The one refusal that needs no operator: the engine says hello again at once.
+UNKNOWN_ENGINE = "unknown_engine"
+
+
+class Open(Struct, array_like=True, gc=False):
+    """A history, less the `num_skipped` tokens that follow its head."""
+
+    session: Count
+    tokens: bytes
+    num_skipped: Length
+    checksum: Annotated[int, Meta(ge=0, lt=2**32)]  # CRC-32 of the head and the skipped tokens
+    num_cached: Length
+    temperature: Annotated[float, Meta(ge=0, le=1e6)]
+
+
+class Update(Struct, array_like=True, gc=False):
+    """Tokens committed from `start` on. The engine is verifying `draft`, or waiting if it's nil."""
+
+    session: Count
+    start: Length
+    tokens: bytes
+    draft: Annotated[bytes, Meta(max_length=4 * MAX_DRAFT_LEN)] | None
+
+
+class Counters(Struct, array_like=True):
+    """An engine's totals since it started. A draft is one session's part in one step."""
+
+    steps: Count = 0
+    wait_seconds: Seconds = 0.0
+    drafts: Count = 0
+    hits: Count = 0  # drafts that were at hand in full
+    misses: Count = 0  # drafts that the service did not supply in full
+    draft_tokens: Count = 0
+    accepted_tokens: Count = 0
+
+
+class Step(Struct, tag="step", omit_defaults=True):
+    releases: Annotated[list[Count], _PER_SESSION] = []
+    opens: Annotated[list[Open], _PER_SESSION] = []
+    updates: Annotated[list[Update], _PER_SESSION] = []
+    k: Annotated[int, Meta(ge=1, le=MAX_DRAFT_LEN)] = 1
+    min_confidence: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    # How long the engine waits, if it does, or else how soon it expects its next step.
+    due_s: Seconds = 0.0
+    counters: Counters | None = None
+
+
+class Table(Struct, array_like=True, gc=False):
+    """Guesses at what follows a history of `start` tokens: see guesses.py."""
+
+    session: int
+    start: int
+    rows: Annotated[list[bytes], Meta(max_length=MAX_TABLE_ROWS)]
+
+
+class Answer(Struct, tag="answer", omit_defaults=True):
+    tables: Annotated[list[Table], _PER_SESSION] = []
+    declined: Annotated[list[int], _PER_SESSION] = []  # don't wait for these in this step
+    lost: Annotated[list[int], _PER_SESSION] = []  # open these again
+    pass_s: Seconds = 0.0
+
+
+EngineMessage = Hello | Step
+ServiceMessage = Welcome | Refusal | Answer

@@ -1,0 +1,34 @@
+"""Token ids as they travel: little-endian uint32."""
+
+from __future__ import annotations
+
+import functools
+import struct
+import sys
+from array import array
+from collections.abc import Sequence
+
+TOKEN_BYTES = 4
+
+
+@functools.lru_cache(maxsize=256)
+def _format(num_tokens: int) -> struct.Struct:
+    return struct.Struct(f"<{num_tokens}I")
+
+
+def pack(tokens: Sequence[int]) -> bytes:
+    """Raises struct.error for anything but ids from 0 to 2**32 - 1."""
+    if isinstance(tokens, array) and sys.byteorder == "little":
+        return tokens.tobytes() if tokens.typecode == "I" else pack(tokens.tolist())
+    return _format(len(tokens)).pack(*tokens)
+
+
+def unpack(data: bytes | bytearray) -> list[int]:
+    return list(_format(len(data) // TOKEN_BYTES).unpack(data))
+
+
+def to_array(data: bytes) -> array[int]:
+    tokens = array("I", data)
+    if sys.byteorder == "big":
+        tokens.byteswap()
+    return tokens
