@@ -1,0 +1,96 @@
+"""Builds llama.c for this CPU, and mirrors its structs."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from ctypes import c_float, c_int32, c_void_p
+from pathlib import Path
+from typing import Any
+
+import torch
+
+GROUP = 64
+GROUP_BYTES = GROUP + 8
+PANEL = 32
+QUERIES = 6
+
+_AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+_FLAGS = {"avx2": _AVX2, "avx512": [*_AVX2, "-mavx512bw", "-mavx512vl", "-mavx512vnni"]}
+
+
+def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names.split()]
+
+
+class Linear(ctypes.Structure):
+    _fields_ = _fields(c_void_p, "weight scale bias") + _fields(c_int32, "inputs outputs")
+
+
+class Layer(ctypes.Structure):
+    _fields_ = (
+        _fields(Linear, "qkv out gate_up down")
+        + _fields(c_void_p, "attention_norm mlp_norm qk_norm")
+        + _fields(c_int32, "window")
+    )
+
+
+class Model(ctypes.Structure):
+    _fields_ = (
+        _fields(ctypes.POINTER(Layer), "layers")
+        + _fields(Linear, "head")
+        + _fields(c_void_p, "final_norm cache")
+        + _fields(c_int32, "num_layers hidden_size num_heads num_kv_heads head_dim num_pages")
+        + _fields(c_int32, "threads")
+        + _fields(c_float, "eps")
+    )
+
+
+class Batch(ctypes.Structure):
+    _fields_ = _fields(
+        c_void_p,
+        "hidden cos sin indices slots span_starts page_table logits projected attended scores "
+        "groups",
+    ) + _fields(c_int32, "num_tokens num_spans num_logits table_width scores_width")
+
+
+def instruction_set() -> str | None:
+    """The best that this CPU has. torch's ATEN_CPU_CAPABILITY variable caps it."""
+    capability = torch.backends.cpu.get_cpu_capability()
+    if platform.system() != "Linux" or not capability.startswith("AVX"):
+        return None
+    has_vnni = "avx512_vnni" in Path("/proc/cpuinfo").read_text()
+    return "avx512" if capability == "AVX512" and has_vnni else "avx2"
+
+
+def find_compiler() -> list[str] | None:
+    names = [os.environ["CC"]] if os.environ.get("CC", "").strip() else ["cc", "gcc", "clang"]
+    return next((words for words in map(shlex.split, names) if shutil.which(words[0])), None)
+
+
+@functools.cache
+def build(isa: str) -> ctypes.CDLL:
+    """Compile and load the kernels. That takes seconds, so nothing is kept on disk."""
+    compiler = find_compiler()
+    assert compiler is not None
+    with tempfile.TemporaryDirectory(prefix="starsd-") as folder:
+        path = os.path.join(folder, "llama.so")
+        source = Path(__file__).with_name("llama.c")
+        command = [*compiler, "-O3", "-shared", "-fPIC", *_FLAGS[isa], str(source), "-o", path]
+        for threading in (["-fopenmp"], []):
+            result = subprocess.run([*command, *threading, "-lm"], capture_output=True, text=True)
+            if result.returncode == 0:
+                break
+        else:
+            raise RuntimeError(f"{compiler[0]} failed: {result.stderr.strip()[-300:]}")
+        library = ctypes.CDLL(path)
+    shared: list[Any] = [ctypes.POINTER(Model), ctypes.POINTER(Batch)]
+    library.forward.argtypes = library.linear_layers.argtypes = shared
+    library.top_k.argtypes = [*shared, c_void_p, c_int32, c_void_p, c_void_p]
+    return library

@@ -1,0 +1,76 @@
+"""The weights of a Llama-like model, fused for the tuned forward passes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+# With these, a token's rotation depends on its position alone and not on the sequence's length.
+STATIC_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+
+
+def has_static_rope(config: Any) -> bool:
+    rope = getattr(config, "rope_parameters", None) or {}
+    by_layer_type = [value for value in rope.values() if isinstance(value, dict)] or [rope]
+    return all(each.get("rope_type") in STATIC_ROPE_TYPES for each in by_layer_type)
+
+
+def is_llama_like(config: Any) -> bool:
+    return config.model_type in FAMILIES and config.hidden_act == "silu" and has_static_rope(config)
+
+
+@dataclass
+class Projection:
+    """Linear layers that read the same input, stacked."""
+
+    parts: list[torch.nn.Linear]
+
+    @property
+    def weight(self) -> Tensor:  # [outputs, inputs]
+        return torch.cat([part.weight.detach() for part in self.parts])
+
+    @property
+    def bias(self) -> Tensor | None:
+        biases = [part.bias.detach() for part in self.parts if part.bias is not None]
+        return torch.cat(biases) if biases else None
+
+
+class LayerWeights:
+    def __init__(self, layer: Any) -> None:
+        attention, mlp = layer.self_attn, layer.mlp
+        self.qkv = Projection([attention.q_proj, attention.k_proj, attention.v_proj])
+        self.out = Projection([attention.o_proj])
+        self.gate_up = Projection([mlp.gate_proj, mlp.up_proj])
+        self.down = Projection([mlp.down_proj])
+        self.attention_norm: Tensor = layer.input_layernorm.weight.detach()
+        self.mlp_norm: Tensor = layer.post_attention_layernorm.weight.detach()
+        # [heads + kv_heads, head_dim]: Qwen3 normalizes each query and key head.
+        self.qk_norm: Tensor | None = None
+        if hasattr(attention, "q_norm"):
+            queries = attention.q_norm.weight.expand(attention.config.num_attention_heads, -1)
+            keys = attention.k_norm.weight.expand(attention.config.num_key_value_heads, -1)
+            self.qk_norm = torch.cat([queries, keys]).detach()
+        # Qwen sets the window by layer, and Mistral for the model. 0 means none.
+        owner = attention if hasattr(attention, "sliding_window") else attention.config
+        self.window: int = getattr(owner, "sliding_window", None) or 0
+
+
+class LlamaWeights:
+    """A view of a `transformers` model. Its tensors are copied only when they are read."""
+
+    def __init__(self, model: Any) -> None:
+        config, body = model.config, model.model
+        self.layers = [LayerWeights(layer) for layer in body.layers]
+        self.embedding: Tensor = body.embed_tokens.weight.detach()
+        self.final_norm: Tensor = body.norm.weight.detach()
+        self.head = Projection([model.lm_head])
+        self.inv_freq: Tensor = body.rotary_emb.inv_freq.float()  # [head_dim / 2]
+        self.rope_scale: float = body.rotary_emb.attention_scaling
+        self.num_heads: int = config.num_attention_heads
+        self.num_kv_heads: int = config.num_key_value_heads
+        self.head_dim: int = body.layers[0].self_attn.head_dim
+        self.eps: float = config.rms_norm_eps
