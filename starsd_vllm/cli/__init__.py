@@ -1,0 +1,60 @@
+"""The `starsd` command. Each subcommand is a module that imports little until it runs."""
+
+from __future__ import annotations
+
+import argparse
+import logging
+import sys
+from typing import NoReturn
+
+from starsd_vllm.cli import serve
+from starsd_vllm.errors import StarSDError
+from starsd_vllm.options import suggest
+
+COMMANDS = {"serve": serve}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise StarSDError(f"{message}. See `{self.prog} --help`.")
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = _Parser(prog="starsd", description="One draft service for a fleet of vLLM engines.")
+    subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, module in COMMANDS.items():
+        summary = module.__doc__
+        module.add_arguments(
+            subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        )
+    _configure_logging()
+    try:
+        words = sys.argv[1:] if argv is None else argv
+        args, unknown = parser.parse_known_args([_with_dashes(word) for word in words])
+        if unknown:
+            flags = subparsers.choices[args.command]._option_string_actions
+            name = unknown[0].partition("=")[0]
+            raise StarSDError(f"unknown option {name!r}. {suggest(name, flags)}")
+        COMMANDS[args.command].run(args)
+    except StarSDError as error:
+        print(f"starsd: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _with_dashes(word: str) -> str:
+    """As in vLLM, --max_model_len means --max-model-len."""
+    flag, equals, value = word.partition("=")
+    return flag.replace("_", "-") + equals + value if word.startswith("--") else word
+
+
+def _configure_logging() -> None:
+    logger = logging.getLogger("starsd_vllm")
+    if not logger.handlers:
+        handler = logging.StreamHandler()
+        layout = "%(levelname)s %(asctime)s [%(filename)s:%(lineno)d] %(message)s"
+        handler.setFormatter(logging.Formatter(layout, "%m-%d %H:%M:%S"))
+        logger.addHandler(handler)
+        logger.setLevel(logging.INFO)

@@ -1,0 +1,43 @@
+"""The YAML file of `starsd serve --config`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from starsd_vllm.errors import StarSDError
+from starsd_vllm.options import from_mapping
+from starsd_vllm.service.options import ServiceOptions
+
+FORMAT_VERSION = 1
+
+
+def read_config(path: str) -> dict[str, Any]:
+    import yaml
+
+    try:
+        # Nodes, not values: YAML would make a number of the revision 1234e56, and drop repeats.
+        root = yaml.compose(Path(path).expanduser().read_bytes(), yaml.SafeLoader)
+    except OSError as error:
+        raise StarSDError(f"cannot read {path}: {error.strerror}.") from None
+    except yaml.YAMLError as error:
+        raise StarSDError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    if root is None:
+        return {}
+    if not isinstance(root, yaml.MappingNode):
+        raise StarSDError(f"{path} must have lines of the form `option: value`.")
+    values: dict[str, Any] = {}
+    for key, node in root.value:
+        where = f"{path}, line {key.start_mark.line + 1}: "
+        if not (isinstance(key, yaml.ScalarNode) and isinstance(node, yaml.ScalarNode)):
+            raise StarSDError(f"{where}an option takes one value, not a list or a section.")
+        if key.value.lower() == "version":
+            if node.value.strip() not in (str(FORMAT_VERSION), f"{FORMAT_VERSION}.0"):
+                raise StarSDError(f"{where}this release reads version {FORMAT_VERSION} only.")
+            continue
+        value = None if node.tag.endswith(":null") else node.value
+        parsed = from_mapping(ServiceOptions, {key.value: value}, where)
+        if parsed.keys() & values.keys():
+            raise StarSDError(f"{where}{key.value} is given twice.")
+        values |= parsed
+    return values

@@ -1,0 +1,57 @@
+"""Run the draft service."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from starsd_vllm.cli.config_file import read_config
+from starsd_vllm.cli.flags import add_flags, from_flags
+from starsd_vllm.errors import StarSDError
+from starsd_vllm.options import from_environment
+from starsd_vllm.service.options import ServiceOptions
+
+if TYPE_CHECKING:
+    from starsd_vllm.service.server import LoadedModel
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("named_model", nargs="?", metavar="MODEL", help="The same as --model.")
+    parser.add_argument("--config", metavar="FILE", help="A YAML file of these options.")
+    add_flags(parser, ServiceOptions)
+    parser.epilog = "Each option is also a variable: --max-model-len is STARSD_MAX_MODEL_LEN."
+
+
+def read_options(args: argparse.Namespace, environ: Mapping[str, str]) -> ServiceOptions:
+    """Flags win over variables, and variables over the file."""
+    args.model = args.named_model or args.model
+    path = args.config or environ.get("STARSD_CONFIG")
+    values = read_config(path) if path else {}
+    values |= from_environment(ServiceOptions, environ) | from_flags(ServiceOptions, args)
+    options = ServiceOptions(**values)
+    if not options.model:
+        raise StarSDError("name a draft model: starsd serve HuggingFaceTB/SmolLM2-135M-Instruct")
+    if options.port == options.http_port:
+        raise StarSDError(f"--port and --http-port are both {options.port}. Change one.")
+    return options
+
+
+def run(args: argparse.Namespace) -> None:
+    for module in ("prometheus_client", "torch", "transformers", "yaml"):
+        if importlib.util.find_spec(module) is None:
+            raise StarSDError(
+                f'the service needs {module}. In the checkout: pip install ".[service]"'
+            )
+    options = read_options(args, os.environ)
+    from starsd_vllm.service.server import serve
+
+    serve(options, _load)
+
+
+def _load(options: ServiceOptions) -> LoadedModel:
+    from starsd_vllm.drafters.loading import load_model
+
+    return load_model(options)

@@ -1,0 +1,1 @@
+"""The draft service. It imports no torch: the model is behind `drafters.interface`."""

@@ -1,0 +1,98 @@
+"""The service's state as JSON and as Prometheus metrics. The HTTP thread only reads it."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec.structs import asdict
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from starsd_vllm.drafters.kv_cache import PAGE_SIZE
+from starsd_vllm.service.core import Core
+
+# Beyond this many names, engines share one label.
+MAX_ENGINE_LABELS = 512
+OTHER_ENGINES = "(others)"
+
+GAUGES = {
+    "num_engines": "Engines that the service knows.",
+    "num_sessions": "Open sessions.",
+    "kv_cache_usage_perc": "The part of the KV cache that open sessions hold, from 0 to 1.",
+}
+COUNTERS = {
+    "passes": "Forward passes.",
+    "shared_passes": "Passes that held rows of more than one engine.",
+    "pass_seconds": "Time spent in passes.",
+    "failed_passes": "Passes that raised an exception.",
+    "prefill_tokens": "Tokens of prompts and rebuilt histories that were read.",
+    "reused_tokens": "Tokens of prompts that were found in the KV cache.",
+    "draft_tokens": "Tokens predicted, look-ahead included.",
+    "awaited_drafts": "Drafts that an engine waited for.",
+    "queue_seconds": "Time from asking for an awaited draft to the pass that began it.",
+    "declined_drafts": "Drafts that could not have been ready in time.",
+    "evictions": "Times that a session gave up pages to another.",
+    "expired_sessions": "Sessions dropped after silence.",
+    "refusals": "Handshakes and messages refused.",
+    "received_bytes": "Bytes received from engines.",
+}
+ENGINE_GAUGES = {
+    "sessions": "Open sessions.",
+    "silent_seconds": "Time since the engine's last message.",
+}
+ENGINE_COUNTERS = {
+    "steps": "Steps.",
+    "wait_seconds": "Time spent waiting for drafts.",
+    "drafts": "Drafts: one for each request in each step.",
+    "hits": "Drafts that were at hand in full, from look-ahead or a long match.",
+    "misses": "Drafts that the service did not supply in full.",
+    "draft_tokens": "Tokens proposed to the target.",
+    "accepted_tokens": "Tokens that the target accepted.",
+}
+
+
+def snapshot(core: Core) -> dict[str, Any]:
+    """Engines of one name are added up."""
+    now, cache = time.monotonic(), core.drafter.cache
+    engines: dict[str, Counter[str]] = defaultdict(Counter)
+    known = core.registry.all_engines()
+    for engine in known:
+        crowded = engine.name not in engines and len(engines) >= MAX_ENGINE_LABELS
+        values: Any = engines[OTHER_ENGINES if crowded else engine.name]
+        silence = min(values.get("silent_seconds", float("inf")), max(0, now - engine.heard_at))
+        counters = asdict(engine.counters)
+        values.update(counters, sessions=len(engine.sessions))
+        values["silent_seconds"] = silence
+    return {
+        "model": core.registry.model,
+        "boot_id": core.registry.boot_id.hex(),
+        "max_model_len": cache.max_len,
+        "kv_cache_tokens": cache.num_pages * PAGE_SIZE,
+        "num_engines": len(known),
+        "num_sessions": len(core.sessions),
+        "kv_cache_usage_perc": 1 - cache.num_available / cache.num_pages,
+        "totals": {**dataclasses.asdict(core.totals), "evictions": core.evictor.num_evictions},
+        "engines": {name: dict(values) for name, values in engines.items()},
+    }
+
+
+class Collector:
+    def __init__(self, core: Core) -> None:
+        self._core = core
+
+    def collect(self) -> Iterator[Metric]:
+        state = snapshot(self._core)
+        for name, help in GAUGES.items():
+            yield GaugeMetricFamily(f"starsd:{name}", help, state[name])
+        for name, help in COUNTERS.items():
+            yield CounterMetricFamily(f"starsd:{name}", help, state["totals"][name])
+        kinds = ((GaugeMetricFamily, ENGINE_GAUGES), (CounterMetricFamily, ENGINE_COUNTERS))
+        for kind, helps in kinds:
+            for name, help in helps.items():
+                family = kind(f"starsd:engine_{name}", help, labels=["engine"])
+                for engine, values in state["engines"].items():
+                    family.add_metric([engine], values[name])
+                yield family

@@ -1,0 +1,88 @@
+"""The service's ROUTER socket."""
+
+from __future__ import annotations
+
+import errno
+import ipaddress
+import os
+import socket
+import stat
+from collections.abc import Iterator
+
+import zmq
+
+from starsd_vllm.errors import StarSDError
+from starsd_vllm.protocol.messages import MAX_FRAME_BYTES
+from starsd_vllm.service.options import ServiceOptions
+
+# For each connection. When an engine does not read, further answers to it are dropped.
+QUEUE_FRAMES = 64
+
+
+def resolve_host(options: ServiceOptions) -> str:
+    """The address to bind. Beyond loopback, that takes the operator's word."""
+    try:
+        found = sorted(socket.getaddrinfo(options.host.strip("[]"), None, type=socket.SOCK_STREAM))
+    except (OSError, UnicodeError):
+        raise StarSDError(f"--host {options.host!r} is no address or known host name.") from None
+    address = str(found[0][4][0])
+    if not (ipaddress.ip_address(address).is_loopback or options.insecure):
+        raise StarSDError(
+            f"--host {options.host} would expose every engine's prompts to that network. "
+            "If you trust it, add --insecure."
+        )
+    return address
+
+
+def bind_error(flag: str, address: str, code: int | None, reason: str | None) -> StarSDError:
+    if code == errno.EADDRINUSE:
+        return StarSDError(f"{address} is already in use. Stop what uses it, or change {flag}.")
+    return StarSDError(f"cannot listen on {address}: {reason}. Check --host and {flag}.")
+
+
+class Port:
+    def __init__(self, host: str, options: ServiceOptions) -> None:
+        self._context = zmq.Context()
+        self._router = router = self._context.socket(zmq.ROUTER)
+        router.linger = 0
+        router.sndhwm = router.rcvhwm = QUEUE_FRAMES
+        router.maxmsgsize = MAX_FRAME_BYTES
+        router.tcp_keepalive, router.tcp_keepalive_idle = 1, 60  # frees half-open connections
+        router.backlog = 1024
+        router.ipv6 = ":" in host
+        self.endpoint = f"tcp://{f'[{host}]' if ':' in host else host}:{options.port}"
+        self._bind("--port", self.endpoint)
+        if options.ipc_path:
+            self._bind("--ipc-path", f"ipc://{options.ipc_path}")
+
+    def receive(self, timeout_s: float) -> Iterator[tuple[bytes, str, bytes]]:
+        """Yield (peer, tenant, frame) while there are any, waiting only for the first."""
+        ready = self._router.poll(int(timeout_s * 1000))
+        while ready:
+            peer, frame, *_ = self._router.recv_multipart()
+            yield peer, "", frame
+            ready = int(self._router.get(zmq.EVENTS)) & zmq.POLLIN
+
+    def send(self, peer: bytes, frame: bytes) -> None:
+        self._router.send(peer, zmq.SNDMORE | zmq.DONTWAIT)
+        self._router.send(frame, zmq.DONTWAIT)
+
+    def close(self) -> None:
+        self._context.destroy(linger=0)
+
+    def _bind(self, flag: str, endpoint: str) -> None:
+        try:
+            if endpoint.startswith("ipc://"):
+                _check_unused(endpoint.removeprefix("ipc://"))
+            self._router.bind(endpoint)
+        except (zmq.ZMQError, OSError) as error:
+            self.close()
+            raise bind_error(flag, endpoint, error.errno, error.strerror) from None
+
+
+def _check_unused(path: str) -> None:
+    """ZeroMQ would replace whatever is at the path: a file, or another service's socket."""
+    if os.path.lexists(path):
+        with socket.socket(socket.AF_UNIX) as probe:
+            if not stat.S_ISSOCK(os.lstat(path).st_mode) or probe.connect_ex(path) == 0:
+                raise OSError(errno.EADDRINUSE, "in use")

@@ -1,0 +1,69 @@
+"""Puts a service together, and runs it until it is told to stop."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import logging
+import os
+import signal
+import threading
+from collections.abc import Callable
+from typing import NamedTuple
+
+from starsd_vllm.drafters.interface import Drafter
+from starsd_vllm.protocol.vocabulary import Vocabulary
+from starsd_vllm.service.core import Core
+from starsd_vllm.service.http import StatusServer
+from starsd_vllm.service.loop import Loop
+from starsd_vllm.service.options import ServiceOptions
+from starsd_vllm.service.port import Port, resolve_host
+from starsd_vllm.service.registry import Registry
+
+logger = logging.getLogger(__name__)
+
+
+class LoadedModel(NamedTuple):
+    drafter: Drafter
+    vocabulary: Vocabulary
+    device: str
+    path: str  # the name of the forward pass in use
+
+
+def make_core(options: ServiceOptions, model: LoadedModel) -> Core:
+    on_cpu = model.device == "cpu"
+    max_len = model.drafter.cache.max_len
+    return Core(
+        model.drafter,
+        Registry(str(options.model), model.vocabulary, max_len, boot_id=os.urandom(8)),
+        max_num_seqs=options.max_num_seqs or (64 if on_cpu else 256),
+        max_num_batched_tokens=options.max_num_batched_tokens or (128 if on_cpu else 2048),
+        lookahead=options.lookahead,
+        session_timeout_s=options.session_timeout_s,
+    )
+
+
+def serve(options: ServiceOptions, load: Callable[[ServiceOptions], LoadedModel]) -> None:
+    """The ports are bound first, so that a mistake there shows before the model has loaded."""
+    host = resolve_host(options)
+    # Nothing is worth finishing while the model loads.
+    _on_stop_signals(lambda: os._exit(0))
+    with (
+        contextlib.closing(Port(host, options)) as port,
+        StatusServer(host, options.http_port) as http,
+    ):
+        model = load(options)
+        loop = Loop(make_core(options, model), port)
+        gc.freeze()  # a full collection over torch's objects would stall a pass
+        stop = threading.Event()
+        _on_stop_signals(stop.set)
+        http.attach(loop, {"device": model.device, "path": model.path})
+        logger.info("Serving drafts on %s, and HTTP on port %d.", port.endpoint, options.http_port)
+        loop.run(stop)
+        http.shutdown()
+    logger.info("Stopped.")
+
+
+def _on_stop_signals(action: Callable[[], None]) -> None:
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: action())
