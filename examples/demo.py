@@ -1,0 +1,111 @@
+"""`make demo`: one draft service, two vLLM engines, and chats with both."""
+
+import contextlib
+import signal
+import subprocess
+import sys
+import tempfile
+import textwrap
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from examples.launch import DRAFT_MODEL, TARGET_MODEL, Engine, Service
+
+CHATS = {
+    "engine-1": [
+        "Write a Python function that checks whether a number is prime.",
+        "Why is the sky blue?",
+    ],
+    "engine-2": [
+        "Give three tips for a good night's sleep.",
+        "What does a hash table do?",
+    ],
+}
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+def has_gpu():
+    probe = "import sys, torch; sys.exit(not torch.cuda.is_available())"
+    return subprocess.run([sys.executable, "-c", probe], capture_output=True).returncode == 0
+
+
+def wait_for(servers):
+    started = reported = time.monotonic()
+    waiting = dict(servers)
+    while waiting:
+        time.sleep(0.5)
+        now = time.monotonic()
+        for name in [name for name, server in waiting.items() if server.is_healthy()]:
+            print(f"  {now - started:4.0f} s  {name} is up at {waiting.pop(name).url}")
+        if waiting and now - reported > 10:
+            print(f"  {now - started:4.0f} s  waiting for {', '.join(waiting)}")
+            reported = now
+
+
+def chat(engine, question):
+    reply = engine.client().chat.completions.create(
+        model=TARGET_MODEL,
+        messages=[{"role": "user", "content": question}],
+        temperature=0,
+        max_tokens=96,
+    )
+    return reply.choices[0].message.content
+
+
+def run(stack, logs):
+    gpu = has_gpu()
+    print(f"Starting a service ({DRAFT_MODEL}) and two engines ({TARGET_MODEL})")
+    print(f"on the {'GPU' if gpu else 'CPU'}. The first run downloads the models. Logs: {logs}")
+    flags = ["--threads", "1", "--kv-cache-memory-bytes", "512M"]
+    service = stack.enter_context(Service(DRAFT_MODEL, *flags, log=logs / "service.log"))
+    speculative = {"method": "starsd", "model": service.endpoint, "num_speculative_tokens": 4}
+    flags = ["--max-model-len", "1024", "--max-num-seqs", "4"]
+    if gpu:  # they share it
+        flags += ["--gpu-memory-utilization", "0.3", "--kv-cache-memory-bytes", str(1 << 29)]
+    engines = {}
+    for name in CHATS:
+        log, env = logs / f"{name}.log", {"STARSD_NAME": name}
+        engine = Engine(TARGET_MODEL, speculative, *flags, log=log, gpu=gpu, env=env)
+        engines[name] = stack.enter_context(engine)
+    wait_for({"service": service, **engines})
+
+    print("\nSending two chats to each engine at once.")
+    pool = ThreadPoolExecutor(4)
+    stack.callback(pool.shutdown, wait=False)
+    asked = [(name, question) for name, questions in CHATS.items() for question in questions]
+    answers = pool.map(lambda pair: chat(engines[pair[0]], pair[1]), asked)
+    for (name, question), answer in zip(asked, answers, strict=True):
+        print(f"\n[{name}] {question}\n{textwrap.indent(answer, '    ')}")
+
+    print()
+    for name, engine in engines.items():
+        print(f"{name}: {engine.tokens_per_step():.2f} tokens per step (plain decoding makes 1)")
+    totals = service.status()["totals"]
+    print(f"service: {totals['shared_passes']} of {totals['passes']} passes served both engines")
+
+
+def ignore_stop_signals():
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
+def main():
+    sys.stdout.reconfigure(line_buffering=True)
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.default_int_handler)
+    try:
+        with contextlib.ExitStack() as stack:
+            try:
+                run(stack, Path(tempfile.mkdtemp(prefix="starsd-demo-")))
+            finally:
+                ignore_stop_signals()  # a second Ctrl-C must not cut the clean-up short
+                print("\nStopping the engines and the service.")
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except RuntimeError as error:
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    main()

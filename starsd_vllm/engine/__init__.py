@@ -1,0 +1,1 @@
+"""The vLLM adapters. No other package imports vLLM."""

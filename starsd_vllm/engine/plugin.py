@@ -1,0 +1,37 @@
+"""vLLM's entry point. Every vLLM process runs it, so it imports nothing heavy."""
+
+from __future__ import annotations
+
+import inspect
+import re
+import sys
+
+from starsd_vllm.engine.versions import has_speculators, wrong_adapter
+
+
+def register() -> None:
+    selection = _speculative_config()
+    if has_speculators():
+        if "starsd_vllm.RemoteProposer" in selection:
+            raise wrong_adapter()
+        from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
+
+        register_speculative_method("starsd", "starsd_vllm.engine.speculator_config.StarSDConfig")
+    elif re.search(r"""method['"]?\s*[:= ]\s*['"]?starsd\b""", selection):
+        raise wrong_adapter()
+
+
+def _speculative_config() -> str:
+    """What the user asked for, as text, from the command line and from the calling EngineArgs.
+
+    vLLM rejects a method that it does not know before it calls any hook, and does not say that
+    another spelling would work. Loading the plugins is our only chance to say so.
+    """
+    words = []
+    if any(re.match(r"--speculative[-_]config|-sc\b", word) for word in sys.argv):
+        words += sys.argv
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code.co_name == "__post_init__":
+            words.append(str(getattr(frame.f_locals.get("self"), "speculative_config", "")))
+    return " ".join(words)

@@ -1,0 +1,61 @@
+"""The adapter for vLLM 0.22 to 0.33."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+from starsd_vllm.engine.rows import Rows
+from starsd_vllm.engine.settings import read_settings
+from starsd_vllm.engine.startup import FaultLog, start_client
+from starsd_vllm.engine.versions import has_speculators, wrong_adapter
+from starsd_vllm.errors import StarSDError
+
+
+class RemoteProposer:
+    """For `{"method": "custom_class", "model": "starsd_vllm.RemoteProposer"}`. vLLM builds it."""
+
+    def __init__(self, vllm_config: Any) -> None:
+        if has_speculators():
+            raise wrong_adapter()
+        from vllm.distributed import get_tp_group
+
+        spec, model = vllm_config.speculative_config, vllm_config.model_config
+        read_settings(spec, vllm_config.additional_config)  # a mistake stops all ranks alike
+        if model.enable_prompt_embeds:
+            raise StarSDError(
+                "With --enable-prompt-embeds, this vLLM would show us one request's tokens as "
+                "another's. Leave it out, or use vLLM 0.35 or later."
+            )
+        self._group = get_tp_group()
+        # Otherwise vLLM uses only the first rank's drafts.
+        backend = vllm_config.parallel_config.distributed_executor_backend
+        self._broadcasts = backend == "external_launcher"
+        self._faults = FaultLog()
+        self._rows: Rows | None = None
+        if self._group.rank_in_group == 0:
+            client, share_prefixes = start_client(vllm_config)
+            k = spec.num_speculative_tokens
+            self._rows = Rows(client, k, model.get_vocab_size(), share_prefixes)
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        """The draft model is the service's."""
+
+    def propose(
+        self,
+        sampled_token_ids: list[list[int]],
+        num_tokens_no_spec: Any,
+        token_ids_cpu: Any,
+        slot_mappings: Any = None,
+    ) -> list[list[int]]:
+        drafts: list[list[int]] = [[] for _ in sampled_token_ids]
+        if self._rows is not None:
+            try:
+                drafts = self._rows.propose(sampled_token_ids, num_tokens_no_spec, token_ids_cpu)
+            except Exception as error:
+                self._faults.report(error)
+                with contextlib.suppress(Exception):
+                    self._rows.clear()  # the next step opens every session anew
+        if self._broadcasts:
+            drafts = self._group.broadcast_object(drafts, src=0)
+        return drafts

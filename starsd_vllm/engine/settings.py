@@ -1,0 +1,57 @@
+"""An engine's endpoint and options, from vLLM's configuration and the environment."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from starsd_vllm.client.endpoint import parse_endpoint
+from starsd_vllm.client.options import ClientOptions
+from starsd_vllm.errors import StarSDError
+from starsd_vllm.options import from_environment, from_mapping
+
+# With these, what the target accepts is not what it would have said, so drafts change the output.
+LOSSY_REJECTION_METHODS = ("fly", "synthetic")
+# Stands in the `model` field when the endpoint comes from elsewhere.
+NO_ENDPOINT = "starsd"
+
+
+def check_speculative_config(spec: Any) -> None:
+    """The checks that need only this part of the configuration, and so can run early."""
+    if (method := getattr(spec, "rejection_sample_method", None)) in LOSSY_REJECTION_METHODS:
+        raise StarSDError(
+            f"rejection_sample_method {method!r} lets drafts change the output. Leave it out."
+        )
+    if not spec.num_speculative_tokens:
+        raise StarSDError('Set "num_speculative_tokens" in the speculative config, such as 4.')
+    _merge(spec, None)
+
+
+def read_settings(spec: Any, additional_config: Any) -> tuple[str, dict[str, Any]]:
+    check_speculative_config(spec)
+    section = additional_config.get("starsd") if isinstance(additional_config, Mapping) else None
+    endpoint, options = _merge(spec, section)
+    if not endpoint:
+        raise StarSDError("Name the draft service: set STARSD_ENDPOINT=tcp://HOST:7400.")
+    return endpoint, options
+
+
+def _merge(spec: Any, section: Any) -> tuple[str | None, dict[str, Any]]:
+    """The speculative config wins over `--additional-config`, and that over the environment."""
+    endpoint = os.environ.get("STARSD_ENDPOINT")
+    options = from_environment(ClientOptions, os.environ)
+    for source, given in (
+        ("--additional-config", section),
+        ("speculator_options", getattr(spec, "speculator_options", None)),
+    ):
+        if not isinstance(given, Mapping | None):
+            raise StarSDError(f'{source}: starsd takes an object, such as {{"timeout_ms": 20}}.')
+        given = dict(given or {})
+        endpoint = given.pop("endpoint", endpoint)
+        options |= from_mapping(ClientOptions, given, f"{source}: ")
+    if spec.method != "custom_class" and spec.model not in (None, NO_ENDPOINT):
+        endpoint = spec.model
+    if endpoint:
+        parse_endpoint(endpoint)
+    return endpoint, options
