@@ -1,0 +1,1 @@
+"""`starsd bench`: real clients that replay recorded tokens against a running service."""

@@ -1,0 +1,71 @@
+"""Measures what `starsd plan` needs to know of a service and a workload."""
+
+from __future__ import annotations
+
+import itertools
+import statistics
+import time
+from typing import Any
+
+from starsd_vllm.bench.fleet import Bench
+from starsd_vllm.bench.replay import EngineSpec, ReplayEngine, Tally
+from starsd_vllm.bench.workload import Trace
+from starsd_vllm.client.draft_client import DraftClient
+
+# With these the client gives the draft model's own drafts, whole, however long they take.
+PATIENT: dict[str, Any] = {
+    "ngram": False,
+    "min_confidence": 0,
+    "timeout_ms": 60_000,
+    "name": "bench-calibration",
+}
+MAX_TRACES = 24
+MAX_TOKENS = 128
+MANY_ROWS = 24
+
+
+def replay_all(
+    client: DraftClient, traces: list[Trace], k: int, concurrency: int = 12, remote: bool = True
+) -> Tally:
+    engine = ReplayEngine(EngineSpec(0, concurrency=concurrency), iter(traces), client, k, remote)
+    while engine.step():
+        pass
+    return engine.tally
+
+
+def calibrate(bench: Bench) -> dict[str, Any]:
+    spread = bench.traces[:: -(-len(bench.traces) // MAX_TRACES)]
+    sample = [Trace(prompt, output[:MAX_TOKENS]) for prompt, output in spread]
+    with bench.connect(**PATIENT) as client:
+        model = replay_all(client, sample, bench.k)
+        one = [_draft_seconds(client, sample, 1, k) for k in (1, 5)]
+        many = [_draft_seconds(client, sample, MANY_ROWS, k) for k in (1, 5)]
+        draft_model = client._replica.model
+    with bench.connect(ngram=True) as client:
+        ngram = replay_all(client, sample, bench.k, remote=False)
+    # Four more tokens take four more passes, and no more round trips.
+    pass_s, many_s = (max(long - short, 4e-6) / 4 for short, long in (one, many))
+    lengths = [sum(len(trace[part]) for trace in bench.traces) for part in (0, 1)]
+    return {
+        "draft_model": draft_model,
+        "tokens_per_step": max(1, model.drafted_tokens / max(model.drafts, 1)),
+        "ngram_tokens_per_step": max(1, ngram.drafted_tokens / max(ngram.drafts, 1)),
+        "pass_ms": 1000 * pass_s,
+        "row_ms": 1000 * min(max(many_s - pass_s, 1e-6) / (MANY_ROWS - 1), pass_s),
+        "round_trip_ms": 1000 * max(one[0] - pass_s, 0),
+        "prompt_ratio": lengths[0] / lengths[1],
+    }
+
+
+def _draft_seconds(client: DraftClient, traces: list[Trace], rows: int, k: int) -> float:
+    """The wait for drafts that start at a token which the service has not foreseen."""
+    for tag, trace in zip(range(rows), itertools.cycle(traces), strict=False):
+        client.open(tag, trace.prompt + trace.output[: len(trace.output) // 2])
+    times = []
+    for unlikely in range(6):
+        started = time.monotonic()
+        client.propose({tag: [unlikely] for tag in range(rows)}, k)
+        times.append(time.monotonic() - started)
+    for tag in range(rows):
+        client.release(tag)
+    return statistics.median(times[1:])

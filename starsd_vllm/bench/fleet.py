@@ -1,0 +1,160 @@
+"""Runs a fleet of replay engines, each on a thread, beside its two baselines."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+import random
+import threading
+import time
+import urllib.request
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from starsd_vllm.bench.replay import EngineSpec, ReplayEngine, Tally
+from starsd_vllm.bench.slow_link import SlowLink
+from starsd_vllm.bench.workload import Trace
+from starsd_vllm.client.draft_client import DraftClient
+from starsd_vllm.errors import StarSDError
+from starsd_vllm.protocol.vocabulary import Vocabulary
+
+# This part of a run's duration passes first, unmeasured.
+WARM_UP = 0.25
+
+
+@dataclass
+class Bench:
+    endpoint: str
+    vocabulary: Vocabulary
+    traces: list[Trace]
+    k: int = 4
+    client_options: dict[str, Any] = field(default_factory=dict)
+    status_url: str | None = None
+    on_progress: Callable[[float], None] = lambda seconds: None
+
+    def connect(self, endpoint: str | None = None, **options: Any) -> DraftClient:
+        client = DraftClient(
+            endpoint or self.endpoint, self.vocabulary, **self.client_options | options
+        )
+        try:
+            client.wait_ready(5)
+        except StarSDError:
+            client.close()
+            raise
+        return client
+
+    def compare(self, specs: list[EngineSpec], duration_s: float) -> dict[str, Any]:
+        """The baselines ask nothing of the service, so they run together, and first."""
+        plain, ngram = self.run(specs, duration_s, ("plain", "ngram"))
+        [starsd] = self.run(specs, duration_s, ("starsd",))
+        return {"engines": len(specs), "plain": plain, "ngram": ngram, "starsd": starsd}
+
+    def run(
+        self, specs: list[EngineSpec], duration_s: float, modes: tuple[str, ...]
+    ) -> list[dict[str, Any]]:
+        stop = threading.Event()
+        with contextlib.ExitStack() as stack:
+            fleets = [list(self._engines(stack, specs, mode)) for mode in modes]
+            pool = stack.enter_context(ThreadPoolExecutor(len(specs) * len(modes)))
+            stack.callback(stop.set)
+            start = time.monotonic() + WARM_UP * duration_s
+            phases = random.Random(0)
+            futures = [
+                [pool.submit(_drive, e, phases.random(), start, duration_s, stop) for e in fleet]
+                for fleet in fleets
+            ]
+            self._sleep_until(start)
+            before = self.service_totals()
+            self._sleep_until(start + duration_s)
+            after = self.service_totals()
+            results = [_summary([future.result() for future in fleet]) for fleet in futures]
+        if after and modes == ("starsd",):
+            results[0]["service"] = _service_summary(before, after, duration_s)
+        return results
+
+    def service_totals(self) -> dict[str, float]:
+        if not self.status_url:
+            return {}
+        try:
+            with urllib.request.urlopen(self.status_url, timeout=10) as response:
+                return dict(json.load(response)["totals"])
+        except (OSError, ValueError, KeyError) as error:
+            raise StarSDError(
+                f"{self.status_url} is not a ready service's /status: {error}"
+            ) from None
+
+    def _engines(
+        self, stack: contextlib.ExitStack, specs: list[EngineSpec], mode: str
+    ) -> Iterator[ReplayEngine]:
+        links: dict[float, str] = {0: self.endpoint}
+        for index, spec in enumerate(specs):
+            client = None
+            if mode == "ngram":
+                client = stack.enter_context(self.connect(name="bench-ngram", ngram=True))
+            elif mode == "starsd":
+                if spec.link_s not in links:
+                    link = stack.enter_context(
+                        contextlib.closing(SlowLink(self.endpoint, spec.link_s))
+                    )
+                    links[spec.link_s] = link.endpoint
+                client = stack.enter_context(
+                    self.connect(links[spec.link_s], name=f"bench-{index}")
+                )
+            # Each engine has an order of its own, the same in every mode.
+            traces = spec.traces or self.traces
+            order = itertools.cycle(random.Random(index).sample(traces, len(traces)))
+            yield ReplayEngine(spec, order, client, self.k, remote=mode == "starsd")
+
+    def _sleep_until(self, end: float) -> None:
+        while (left := end - time.monotonic()) > 0:
+            time.sleep(min(left, 0.25))
+            self.on_progress(min(left, 0.25))
+
+
+def _drive(
+    engine: ReplayEngine, phase: float, start: float, duration_s: float, stop: threading.Event
+) -> Tally:
+    time.sleep(phase * engine.spec.verify_s)
+    while time.monotonic() < start and not stop.is_set():
+        engine.step()
+    engine.tally = Tally()
+    while not stop.is_set() and (time.monotonic() < start + duration_s or not engine.tally.steps):
+        engine.step()
+    return engine.tally
+
+
+def _summary(tallies: list[Tally]) -> dict[str, Any]:
+    def ratio(top: str, bottom: str) -> float:
+        sums = [sum(getattr(tally, name) for tally in tallies) for name in (top, bottom)]
+        return float(sums[0] / max(sums[1], 1))
+
+    rates = [tally.tokens / sum(tally.step_times) for tally in tallies]
+    step_times = [seconds for tally in tallies for seconds in tally.step_times]
+    return {
+        "tokens_per_s": sum(rates),
+        "tokens_per_s_by_engine": rates,
+        "tokens_per_step": ratio("drafted_tokens", "drafts"),
+        "wait_ms": 1000 * ratio("wait_s", "proposals"),
+        "hit_rate": ratio("hits", "proposals"),
+        # A step's tokens arrive together, so this is the gap that a reader sees.
+        "p99_token_gap_ms": 1000 * float(np.percentile(step_times, 99)),
+    }
+
+
+def _service_summary(
+    before: dict[str, float], after: dict[str, float], duration_s: float
+) -> dict[str, float]:
+    change = {name: after[name] - before[name] for name in after}
+    passes = max(change["passes"], 1)
+    mean = change["pass_seconds"] / passes
+    return {
+        "idle": max(0, 1 - change["pass_seconds"] / duration_s),
+        "queue_ms": 1000 * change["queue_seconds"] / max(change["awaited_drafts"], 1),
+        "pass_ms": 1000 * mean,
+        "pass_variance_ms2": 1e6 * max(0, change["pass_seconds_squared"] / passes - mean**2),
+    }

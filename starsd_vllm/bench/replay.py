@@ -1,0 +1,119 @@
+"""A replay engine: the real client, recorded tokens, and a sleep in place of the target."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from starsd_vllm.bench.workload import Trace
+from starsd_vllm.client.draft_client import DraftClient
+
+
+@dataclass(frozen=True)
+class EngineSpec:
+    verify_s: float
+    verify_s_per_token: float = 0.0
+    concurrency: int = 1
+    link_s: float = 0.0
+    traces: list[Trace] | None = None  # its own, in place of the fleet's
+
+
+@dataclass
+class Tally:
+    """A request's first token comes from its prompt, so it counts for throughput only."""
+
+    tokens: int = 0
+    steps: int = 0
+    drafts: int = 0
+    drafted_tokens: int = 0  # committed by the steps that verified those drafts
+    proposals: int = 0
+    hits: int = 0  # proposals whose drafts were all at hand in full
+    waits: int = 0
+    wait_s: float = 0.0
+    step_times: list[float] = field(default_factory=list)
+
+
+@dataclass
+class _Request:
+    trace: Trace
+    position: int = 0
+    draft: list[int] = field(default_factory=list)
+
+    def verify(self) -> list[int]:
+        start, output = self.position, self.trace.output
+        end = start
+        for token in self.draft:
+            if end + 1 >= len(output) or output[end] != token:
+                break
+            end += 1
+        self.position = end + 1
+        return output[start : self.position]
+
+
+class ReplayEngine:
+    """Without a client it decodes plainly, and with `remote=False` it has n-gram drafts alone."""
+
+    def __init__(
+        self,
+        spec: EngineSpec,
+        traces: Iterator[Trace],
+        client: DraftClient | None,
+        k: int,
+        remote: bool = True,
+    ) -> None:
+        self.spec = spec
+        self.tally = Tally()
+        self._traces = traces
+        self._client = client
+        self._k = k
+        self._remote = remote
+        self._requests: dict[int, _Request] = {}
+        self._tags = itertools.count()
+
+    def step(self) -> bool:
+        """Return False once the traces are used up."""
+        started, client, requests, tally = (
+            time.monotonic(),
+            self._client,
+            self._requests,
+            self.tally,
+        )
+        for trace in itertools.islice(self._traces, self.spec.concurrency - len(requests)):
+            requests[tag := next(self._tags)] = _Request(trace)
+            if client:
+                client.open(tag, trace.prompt, remote=self._remote)
+        if not requests:
+            return False
+        num_verified = sum(1 + len(request.draft) for request in requests.values())
+        time.sleep(self.spec.verify_s + num_verified * self.spec.verify_s_per_token)
+
+        new_tokens = {}
+        for tag, request in list(requests.items()):
+            drafted = request.position > 0
+            tokens = request.verify()
+            tally.tokens += len(tokens)
+            tally.drafts += drafted
+            tally.drafted_tokens += drafted * len(tokens)
+            if request.position < len(request.trace.output):
+                new_tokens[tag] = tokens
+            else:
+                del requests[tag]
+                if client:
+                    client.release(tag)
+        if client and new_tokens:
+            self._propose(client, new_tokens)
+        tally.steps += 1
+        tally.step_times.append(time.monotonic() - started)
+        return True
+
+    def _propose(self, client: DraftClient, new_tokens: dict[int, list[int]]) -> None:
+        counters, tally = client._stepper.counters, self.tally
+        hits, waited, started = counters.hits, counters.wait_seconds, time.monotonic()
+        for tag, draft in client.propose(new_tokens, self._k).items():
+            self._requests[tag].draft = draft
+        tally.wait_s += time.monotonic() - started
+        tally.proposals += 1
+        tally.hits += counters.hits - hits == len(new_tokens)
+        tally.waits += counters.wait_seconds > waited

@@ -1,0 +1,60 @@
+"""A bench's results as a table and as a plot."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rich import box
+from rich.table import Table
+
+from starsd_vllm.errors import StarSDError
+
+LABELS = {"starsd": "starsd", "ngram": "n-gram alone", "plain": "plain decoding"}
+
+
+def table(runs: list[dict[str, Any]]) -> Table:
+    result = Table(box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 1, 0, 0))
+    result.add_column("engines", justify="right")
+    result.add_column("drafts", no_wrap=True)
+    for title in ("tokens/s", "vs plain", "tokens/step", "wait ms", "hits", "p99 gap ms"):
+        result.add_column(title, justify="right")
+    for run in runs:
+        for mode in ("plain", "ngram", "starsd"):
+            figures = run[mode]
+            result.add_row(
+                str(run["engines"]),
+                LABELS[mode],
+                f"{figures['tokens_per_s']:.1f}",
+                f"{figures['tokens_per_s'] / run['plain']['tokens_per_s']:.2f}x",
+                f"{figures['tokens_per_step']:.2f}",
+                f"{figures['wait_ms']:.1f}",
+                f"{figures['hit_rate']:.0%}" if mode == "starsd" else "",
+                f"{figures['p99_token_gap_ms']:.0f}",
+                end_section=mode == "starsd",
+            )
+    return result
+
+
+def plot(
+    path: str, sizes: Sequence[int], curves: Mapping[str, Sequence[float]], title: str
+) -> None:
+    """Throughput by fleet size, in all and for each engine."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    figure.suptitle(title)
+    total, each = figure.subplots(1, 2)
+    for label, rates in curves.items():
+        total.plot(sizes, rates, "o-", label=label)
+        each.plot(sizes, [rate / size for rate, size in zip(rates, sizes, strict=True)], "o-")
+    each.set_xscale("log", base=2)
+    each.set_xticks(sizes, [str(size) for size in sizes])
+    for axes, unit in ((total, "tokens/s, whole fleet"), (each, "tokens/s, each engine")):
+        axes.set(xlabel="engines", ylabel=unit, ylim=(0, None))
+        axes.grid(alpha=0.3)
+    total.legend()
+    try:
+        figure.savefig(path, dpi=90)
+    except (OSError, ValueError) as error:
+        raise StarSDError(f"cannot write {path}: {error}") from None

@@ -1,0 +1,60 @@
+"""The figures that the capacity models take."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+
+def tokens_per_step(acceptance: float, k: int) -> float:
+    """The accepted tokens of a draft of k, and the target's own."""
+    return sum(acceptance**depth for depth in range(k + 1))
+
+
+@dataclass(frozen=True)
+class Deployment:
+    k: int
+    tokens_per_step: float  # with the draft model's full drafts
+    ngram_tokens_per_step: float
+    pass_s: float  # of one row
+    row_s: float  # for each further row
+    verify_s: float
+    verify_s_per_token: float = 0.0
+    link_s: float = 0.0  # a round trip
+    sync_s: float = 0.0  # what an engine loses in a step by bringing its tokens to the host
+    concurrency: int = 1
+    prompt_ratio: float = 0.0  # prompt tokens for each output token
+
+    @classmethod
+    def from_calibration(cls, measured: Mapping[str, Any], **rest: Any) -> Deployment:
+        return cls(
+            tokens_per_step=measured["tokens_per_step"],
+            ngram_tokens_per_step=measured["ngram_tokens_per_step"],
+            pass_s=measured["pass_ms"] / 1000,
+            row_s=measured["row_ms"] / 1000,
+            link_s=measured["round_trip_ms"] / 1000,
+            prompt_ratio=measured["prompt_ratio"],
+            **rest,
+        )
+
+    @property
+    def step_s(self) -> float:
+        """The target's time to verify full drafts."""
+        return self.verify_s + self.concurrency * (self.k + 1) * self.verify_s_per_token
+
+    def batch_pass_s(self, rows: float) -> float:
+        return self.pass_s + (rows - 1) * self.row_s
+
+    def plain_rate(self) -> float:
+        """One engine's tokens a second with no speculation."""
+        return self.concurrency / (self.verify_s + self.concurrency * self.verify_s_per_token)
+
+    def ngram_rate(self) -> float:
+        """The same with vLLM's own n-gram method."""
+        return self.concurrency * self.ngram_tokens_per_step / self.step_s
+
+    def local_rate(self) -> float:
+        """The same with a draft model of its own, as fast as the service's."""
+        draft_s = self.k * self.batch_pass_s(self.concurrency)
+        return self.concurrency * self.tokens_per_step / (self.step_s + draft_s)

@@ -1,0 +1,43 @@
+"""The options of `starsd plan`. Those without a default come from a bench, or must be given."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from starsd_vllm.options import number, option, several, size, text
+
+_MS = number(0, 600_000)
+_POSITIVE_MS = number(0.001, 600_000)
+
+
+@dataclass(frozen=True)
+class PlanOptions:
+    engines: tuple[int, ...] = option(
+        (1, 2, 4, 8, 16, 32, 64),
+        several(number(1, 100_000, whole=True)),
+        "The fleet sizes to predict.",
+        shown_default="1,2,4,8,16,32,64",
+    )
+    verify_ms: float | None = option(None, _POSITIVE_MS, "The fixed time of a target's step.")
+    verify_ms_per_token: float = option(0, _MS, "The time for each verified token.")
+    pass_ms: float | None = option(None, _POSITIVE_MS, "The draft model's pass at one row.")
+    row_ms: float | None = option(
+        None, _POSITIVE_MS, "What each further row adds.", shown_default="a sixteenth of a pass"
+    )
+    acceptance: float | None = option(
+        None, number(0, 1), "The chance that a draft token is accepted, if those before it were."
+    )
+    ngram_tokens_per_step: float = option(1.2, number(1, 33), "What n-gram matching gives alone.")
+    num_speculative_tokens: int = option(4, number(1, 32, whole=True), "The draft length, k.")
+    concurrency: int = option(1, number(1, 4096, whole=True), "Requests in each engine.")
+    prompt_ratio: float = option(1, number(0, 10_000), "Uncached prompt tokens per output token.")
+    link_ms: float = option(0, _MS, "The round trip to the service.")
+    sync_ms: float = option(
+        1, _MS, "What a GPU engine loses in a step by synchronizing. The default is a guess."
+    )
+    service_cost: float = option(1, number(0, 1000), "A replica's hardware, counted in engines.")
+    draft_model: str | None = option(None, text, "The draft model, to size its memory.")
+    target: str | None = option(None, text, "The target model, to size its memory.")
+    kv_cache_memory_bytes: int = option(
+        16 << 30, size, "What the target's weights leave free in an engine.", shown_default="16G"
+    )

@@ -1,0 +1,61 @@
+"""Turns the models into advice."""
+
+from __future__ import annotations
+
+import bisect
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from starsd_vllm.capacity import batched, paper
+from starsd_vllm.capacity.deployment import Deployment
+
+MAX_ENGINES = 100_000
+# A replica carries as many engines as keep this part of the gain that one has alone.
+KEPT_GAIN = 0.8
+
+
+class Forecast(NamedTuple):
+    """Tokens a second, for the whole fleet."""
+
+    engines: int
+    plain: float
+    paper: float
+    batched: float
+    replicas: int
+    with_replicas: float
+    local: float  # if the replicas' hardware were engines too, and all drafted for themselves
+
+
+def _largest(holds: Callable[[int], bool]) -> int:
+    """The largest fleet for which it holds, given that it holds for all smaller ones."""
+    return bisect.bisect_left(range(1, MAX_ENGINES + 1), True, key=lambda n: not holds(n))
+
+
+def most_engines_above(
+    rate: float, throughput: Callable[[Deployment, int], float], d: Deployment
+) -> int:
+    """The largest fleet in which each engine still makes more than `rate` tokens a second."""
+    return _largest(lambda n: throughput(d, n) > n * rate * (1 + 1e-9))
+
+
+def engines_per_replica(d: Deployment) -> int:
+    floor = max(d.plain_rate(), d.ngram_rate())
+    gain = batched.throughput(d, 1) - floor
+    if gain <= 0:  # more replicas would not help
+        return MAX_ENGINES
+    return max(1, most_engines_above(floor + KEPT_GAIN * gain, batched.throughput, d))
+
+
+def forecast(d: Deployment, n: int, service_cost: float) -> Forecast:
+    replicas = math.ceil(n / engines_per_replica(d))
+    each = math.ceil(n / replicas)
+    return Forecast(
+        engines=n,
+        plain=n * d.plain_rate(),
+        paper=paper.throughput(d, n),
+        batched=batched.throughput(d, n),
+        replicas=replicas,
+        with_replicas=n * batched.throughput(d, each) / each,
+        local=(n + replicas * service_cost) * d.local_rate(),
+    )

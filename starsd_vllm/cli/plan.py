@@ -1,0 +1,128 @@
+"""Predict how many engines a service carries."""
+
+from __future__ import annotations
+
+import argparse
+import bisect
+import json
+import statistics
+from pathlib import Path
+from typing import Any
+
+from starsd_vllm.capacity import batched, paper, plan
+from starsd_vllm.capacity.deployment import Deployment, tokens_per_step
+from starsd_vllm.capacity.memory import context_tokens, load_footprint
+from starsd_vllm.capacity.options import PlanOptions
+from starsd_vllm.cli.bench import FORMAT_VERSION
+from starsd_vllm.cli.flags import add_flags, flag_of, from_flags
+from starsd_vllm.errors import StarSDError
+from starsd_vllm.options import from_mapping
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("bench", nargs="?", metavar="FILE", help="From `starsd bench --json`.")
+    add_flags(parser, PlanOptions)
+
+
+def run(args: argparse.Namespace) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+
+    measured = read_bench(args.bench) if args.bench else {}
+    options = PlanOptions(**measured | from_flags(PlanOptions, args))
+    d = deployment_of(options)
+    console = Console(highlight=False, markup=False)
+
+    titles = ("engines", "plain", "paper's model", "batched", "replicas", "with them", "local")
+    table = Table(title="Tokens a second, for the whole fleet", box=box.SIMPLE_HEAD)
+    for title in titles:
+        table.add_column(title, justify="right")
+    forecasts = [plan.forecast(d, n, options.service_cost) for n in options.engines]
+    for forecast in forecasts:
+        table.add_row(*(f"{value:,.0f}" for value in forecast))
+    console.print(table)
+
+    for name, model in (("The paper's model", paper), ("The batched model", batched)):
+        most = plan.most_engines_above(d.plain_rate(), model.throughput, d)
+        reach = (
+            "at any N" if most == plan.MAX_ENGINES else f"up to N = {most}" if most else "at no N"
+        )
+        console.print(
+            f"{name}: N_full = {model.n_full(d)}. Each engine beats plain decoding {reach}."
+        )
+    console.print(
+        f"With the replicas shown, each engine keeps {plan.KEPT_GAIN:.0%} of the gain over n-gram "
+        "alone that it would have from a service of its own."
+    )
+    if losing := [str(each.engines) for each in forecasts if each.local > each.with_replicas]:
+        console.print(
+            f"At N = {', '.join(losing)}, it would serve better to spend the service's hardware "
+            f"({options.service_cost:g} engine a replica) on engines, and let each draft locally: "
+            'see "local".'
+        )
+    console.print(_memory(options))
+
+
+def deployment_of(options: PlanOptions) -> Deployment:
+    if options.verify_ms is None or options.pass_ms is None or options.acceptance is None:
+        names = [n for n in ("verify_ms", "pass_ms", "acceptance") if getattr(options, n) is None]
+        flags = ", ".join(map(flag_of, names))
+        raise StarSDError(f"give the file from `starsd bench --json`, or {flags}.")
+    return Deployment(
+        k=options.num_speculative_tokens,
+        tokens_per_step=tokens_per_step(options.acceptance, options.num_speculative_tokens),
+        ngram_tokens_per_step=options.ngram_tokens_per_step,
+        pass_s=options.pass_ms / 1000,
+        row_s=(options.row_ms or options.pass_ms / 16) / 1000,
+        verify_s=options.verify_ms / 1000,
+        verify_s_per_token=options.verify_ms_per_token / 1000,
+        link_s=options.link_ms / 1000,
+        sync_s=options.sync_ms / 1000,
+        concurrency=options.concurrency,
+        prompt_ratio=options.prompt_ratio,
+    )
+
+
+def read_bench(path: str) -> dict[str, Any]:
+    """Engines that differed count as their mean."""
+    try:
+        results = json.loads(Path(path).read_bytes())
+        if results["version"] != FORMAT_VERSION:
+            raise StarSDError(f"{path} is from a newer release. This one reads version 1.")
+        ran, measured = results["options"], results["calibration"]
+        k, found = ran["num_speculative_tokens"], measured["tokens_per_step"]
+        permille = bisect.bisect(range(1000), found, key=lambda p: tokens_per_step(p / 1000, k))
+        values = {
+            "acceptance": permille / 1000,
+            "num_speculative_tokens": k,
+            "target": ran["target"],
+            "concurrency": round(statistics.mean(ran["concurrency"])),
+            "link_ms": statistics.mean(ran["link_ms"]) + measured["round_trip_ms"],
+        }
+        values |= {
+            name: statistics.mean(ran[name]) for name in ("verify_ms", "verify_ms_per_token")
+        }
+        kept = ("pass_ms", "row_ms", "ngram_tokens_per_step", "prompt_ratio", "draft_model")
+        values |= {name: measured[name] for name in kept}
+    except OSError as error:
+        raise StarSDError(f"cannot read {path}: {error.strerror}.") from None
+    except (ValueError, KeyError, TypeError):
+        raise StarSDError(f"{path} is not a file from `starsd bench --json`.") from None
+    return from_mapping(PlanOptions, values, f"{path}: ")
+
+
+def _memory(options: PlanOptions) -> str:
+    if not (options.draft_model and options.target):
+        return "Add --draft-model and --target to see the memory that each engine gains."
+    try:
+        draft, target = load_footprint(options.draft_model), load_footprint(options.target)
+    except StarSDError as error:
+        return f"The memory gained is unknown: {error}"
+    free = options.kv_cache_memory_bytes
+    return (
+        f"With no draft model, each engine gains {draft.weight_bytes / 2**20:,.0f} MiB of "
+        f"weights and {draft.kv_bytes_per_token / 1024:.1f} KiB a token. Its {free / 2**30:.3g} GiB "
+        f"hold {context_tokens(free, target, None):,} tokens of context, not "
+        f"{context_tokens(free, target, draft):,}."
+    )
