@@ -4,6 +4,9 @@ BIN := .venv/bin
 PACKAGES := pyproject.toml patches/cpu-ops/pyproject.toml
 OLDER_VLLM := 0.33 0.34
 
+# Without cached bytecode, each of vLLM's processes takes half a minute to import.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: setup demo test test-quick test-matrix lint docs lock
 
 setup: .venv/.ready
@@ -33,7 +36,7 @@ COMPILE := $(UV) pip compile --quiet --no-header --no-annotate --python-version 
 	--python-platform x86_64-manylinux_2_35
 
 lock: | $(UV)
-	$(COMPILE) pyproject.toml --extra service --group dev -o requirements/dev.lock
+	$(COMPILE) pyproject.toml --extra service --extra bench --group dev -o requirements/dev.lock
 	for v in $(OLDER_VLLM); do \
 		echo "vllm==$$v.0" | $(COMPILE) pyproject.toml - -o requirements/vllm-$$v.lock || exit; \
 	done
@@ -42,7 +45,7 @@ lock: | $(UV)
 define install
 	@echo "Installing $(1) into $(@D) (vLLM and torch take about 9 GB)"
 	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(@D)
-	$(UV) pip install --quiet --compile-bytecode --python $(@D)/bin/python -r $(1) -e . -e patches/cpu-ops
+	$(UV) pip install --quiet --python $(@D)/bin/python -r $(1) -e . -e patches/cpu-ops
 	@touch $@
 endef
 

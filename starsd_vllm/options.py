@@ -66,7 +66,7 @@ def _parse(field: dataclasses.Field[Any], value: Any, label: str) -> Any:
 
 
 def text(value: Any) -> str:
-    if isinstance(value, bool | dict | list) or value == "":
+    if isinstance(value, bool | bytes | dict | list) or value == "":
         raise ValueError("text")
     return str(value)
 
@@ -93,6 +93,16 @@ def number(low: float, high: float, *, whole: bool = False, auto: bool = False) 
         return int(parsed) if whole else parsed
 
     return parse
+
+
+def several(parse: Parser) -> Parser:
+    def parse_each(value: Any) -> tuple[Any, ...]:
+        try:
+            return tuple(parse(part.strip()) for part in str(value).split(","))
+        except ValueError as error:
+            raise ValueError(f"{error}, or several with commas between") from None
+
+    return parse_each
 
 
 def choice(*words: str) -> Parser:

@@ -7,11 +7,11 @@ import logging
 import sys
 from typing import NoReturn
 
-from starsd_vllm.cli import serve
+from starsd_vllm.cli import bench, keygen, plan, serve
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.options import suggest
 
-COMMANDS = {"serve": serve}
+COMMANDS = {"serve": serve, "bench": bench, "plan": plan, "keygen": keygen}
 
 
 class _Parser(argparse.ArgumentParser):

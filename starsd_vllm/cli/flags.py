@@ -1,11 +1,14 @@
-"""Command-line flags from a class of options."""
+"""What the commands share: flags from a class of options, and checks before the work."""
 
 from __future__ import annotations
 
 import argparse
 import dataclasses
+import importlib.util
+import os
 from typing import Any
 
+from starsd_vllm.errors import StarSDError
 from starsd_vllm.options import boolean, from_mapping
 
 
@@ -13,8 +16,10 @@ def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def add_flags(parser: argparse.ArgumentParser, cls: Any) -> None:
+def add_flags(parser: argparse.ArgumentParser, cls: Any, only: tuple[str, ...] = ()) -> None:
     for field in dataclasses.fields(cls):
+        if only and field.name not in only:
+            continue
         help = f"{field.metadata['help']} (default: {field.metadata['shown_default']})"
         help = help.replace("`", "").replace("%", "%%")
         if field.metadata["parse"] is boolean:
@@ -27,4 +32,16 @@ def add_flags(parser: argparse.ArgumentParser, cls: Any) -> None:
 
 def from_flags(cls: Any, args: argparse.Namespace) -> dict[str, Any]:
     names = [field.name for field in dataclasses.fields(cls)]
-    return from_mapping(cls, {flag_of(name): getattr(args, name) for name in names})
+    return from_mapping(cls, {flag_of(name): getattr(args, name, None) for name in names})
+
+
+def require(extra: str, *modules: str) -> None:
+    for module in modules:
+        if importlib.util.find_spec(module) is None:
+            raise StarSDError(f'this needs {module}. In the checkout: pip install ".[{extra}]"')
+
+
+def check_writable(*paths: str | None) -> None:
+    for path in filter(None, paths):
+        if os.path.isdir(path) or not os.access(os.path.dirname(path) or ".", os.W_OK):
+            raise StarSDError(f"cannot write {path}: name a file in a folder that exists.")

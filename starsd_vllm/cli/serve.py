@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import argparse
-import importlib.util
 import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from starsd_vllm.cli.config_file import read_config
-from starsd_vllm.cli.flags import add_flags, from_flags
+from starsd_vllm.cli.flags import add_flags, from_flags, require
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.options import from_environment
 from starsd_vllm.service.options import ServiceOptions
@@ -40,11 +39,7 @@ def read_options(args: argparse.Namespace, environ: Mapping[str, str]) -> Servic
 
 
 def run(args: argparse.Namespace) -> None:
-    for module in ("prometheus_client", "torch", "transformers", "yaml"):
-        if importlib.util.find_spec(module) is None:
-            raise StarSDError(
-                f'the service needs {module}. In the checkout: pip install ".[service]"'
-            )
+    require("service", "prometheus_client", "torch", "transformers", "yaml")
     options = read_options(args, os.environ)
     from starsd_vllm.service.server import serve
 

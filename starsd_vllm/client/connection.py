@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import ipaddress
 import os
 import socket
@@ -10,11 +11,19 @@ import time
 from typing import Protocol
 
 import zmq
+from zmq.utils.monitor import recv_monitor_message
 
 from starsd_vllm.client.endpoint import Endpoint
+from starsd_vllm.protocol.keys import EngineKey
 from starsd_vllm.protocol.messages import MAX_FRAME_BYTES
 
 QUEUE_FRAMES = 256
+_HANDSHAKE_EVENTS = (
+    zmq.EVENT_HANDSHAKE_SUCCEEDED
+    | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+    | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+    | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+)
 
 
 class Transport(Protocol):
@@ -36,7 +45,10 @@ class Transport(Protocol):
 
 
 class Connection:
-    def __init__(self, endpoint: Endpoint) -> None:
+    def __init__(self, endpoint: Endpoint, key: EngineKey | None) -> None:
+        self._key = key
+        self._monitor: zmq.Socket[bytes] | None = None
+        self._failure = 0  # how ZeroMQ's own handshake last failed
         self._endpoint = endpoint
         self._socket: zmq.Socket[bytes] | None = None
         self._pid = os.getpid()
@@ -82,28 +94,50 @@ class Connection:
     def diagnosis(self) -> str:
         if self._resolve_error:
             return f"its host name does not resolve ({self._resolve_error})"
-        return (
-            "nothing answers there. Check that `starsd serve` is running, and that this is its "
-            "--port (7400), not its --http-port (7401)"
-        )
+        while self._monitor is not None and self._monitor.poll(0):
+            self._failure = recv_monitor_message(self._monitor)["event"]
+        port = "this is its --port (7400), not its --http-port (7401)"
+        if self._failure == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
+            return "it does not admit this key_file. Use a key that is in its --keys folder"
+        if self._failure in (0, zmq.EVENT_HANDSHAKE_SUCCEEDED):
+            return f"nothing answers there. Check that `starsd serve` is running, and that {port}"
+        # ZeroMQ does not reliably tell these causes apart.
+        if self._key:
+            return (
+                f"it hangs up. Check that this key_file is from its --keys folder, and that {port}"
+            )
+        return f"it hangs up. If it runs with --keys, set key_file. Also check that {port}"
 
     def _discard(self, linger_ms: int) -> None:
         if self._socket is not None and self._pid == os.getpid():
+            assert self._monitor is not None
+            self._socket.disable_monitor()
+            self._monitor.close(0)
             self._socket.close(linger_ms)
-        self._socket = None
+        self._socket = self._monitor = None
+        self._failure = 0
 
     def _open(self) -> zmq.Socket[bytes] | None:
         if self._pid != os.getpid():  # a socket does not survive a fork
-            self._socket, self._pid = None, os.getpid()
+            self._socket, self._monitor, self._pid = None, None, os.getpid()
         if self._socket is None and (addresses := self._addresses):
             address = addresses[self._num_resets % len(addresses)]
-            dealer: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
+            dealer: zmq.Socket[bytes] = _context(self._pid).socket(zmq.DEALER)
             dealer.linger = 0
             dealer.immediate = 1  # queue nothing for a service that is not there
             dealer.sndhwm = dealer.rcvhwm = QUEUE_FRAMES
             dealer.maxmsgsize = MAX_FRAME_BYTES
             dealer.connect_timeout = 2000
             dealer.ipv6 = ":" in address.host
+            dealer.reconnect_ivl_max = 500
+            if self._key:
+                keys = (key.encode() for key in self._key)
+                dealer.curve_publickey, dealer.curve_secretkey, dealer.curve_serverkey = keys
+            name = f"inproc://starsd-monitor-{os.urandom(8).hex()}"
+            dealer.monitor(name, _HANDSHAKE_EVENTS)
+            self._monitor = _context(self._pid).socket(zmq.PAIR)
+            self._monitor.rcvhwm = 0  # at a limit, ZeroMQ's thread would block until we read
+            self._monitor.connect(name)
             dealer.connect(str(address))
             self._socket = dealer
         return self._socket
@@ -127,6 +161,14 @@ class Connection:
         if self._resolver is None or not self._resolver.is_alive():
             self._resolver = threading.Thread(target=look_up, name="starsd-dns", daemon=True)
             self._resolver.start()
+
+
+@functools.cache
+def _context(pid: int) -> zmq.Context[zmq.Socket[bytes]]:
+    """Our own, so that our traffic never holds up the engine's other sockets."""
+    context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+    context.max_sockets = 8192
+    return context
 
 
 def _is_address(host: str) -> bool:

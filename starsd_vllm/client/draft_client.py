@@ -7,6 +7,7 @@ import socket
 import struct
 import time
 from collections.abc import Hashable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from starsd_vllm.client.connection import Connection
@@ -20,6 +21,7 @@ from starsd_vllm.client.stepper import Stepper
 from starsd_vllm.client.tokenizer import load_vocabulary
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.options import from_mapping
+from starsd_vllm.protocol.keys import read_engine_key
 from starsd_vllm.protocol.messages import VERSION, Hello, Step
 from starsd_vllm.protocol.tokens import pack, unpack
 
@@ -38,6 +40,8 @@ class DraftClient:
     def __init__(self, endpoint: str, tokenizer: Any, **options: Any) -> None:
         self._options = ClientOptions(**from_mapping(ClientOptions, options))
         address = parse_endpoint(endpoint)
+        key_file = self._options.key_file
+        key = read_engine_key(Path(key_file)) if key_file else None
         vocabulary = load_vocabulary(tokenizer)
         hello = Hello(
             version=VERSION,
@@ -50,7 +54,7 @@ class DraftClient:
         self._vocab_size = vocabulary.size
         self._sessions: dict[Hashable, Session] = {}
         self._closed = False
-        self._link = Link(str(address), Connection(address), hello, time.monotonic())
+        self._link = Link(str(address), Connection(address, key), hello, time.monotonic())
         self._replica = Replica(self._link)
         self._stepper = Stepper(self._options, self._replica, time.monotonic)
         self._replica.poll(time.monotonic())  # starts to connect

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from starsd_vllm.client.connection import QUEUE_FRAMES, Transport
 from starsd_vllm.protocol import codec
 from starsd_vllm.protocol.messages import (
+    ACKNOWLEDGE_S,
     UNKNOWN_ENGINE,
     VERSION,
     Answer,
@@ -22,8 +23,8 @@ from starsd_vllm.protocol.text import plain
 
 logger = logging.getLogger(__name__)
 
-# The service acknowledges within a second, so this much silence means a dead connection.
-SILENCE_S = 4.0
+# An answer that is due and this late means a dead connection.
+SILENCE_S = 3.0
 RETRY_REFUSED_S = 1.0
 REPEAT_WARNING_S = 60.0
 
@@ -37,6 +38,7 @@ class Link:
         self._hello = codec.encode(hello)
         self._hello_at = now  # when the next hello is due; infinite while one is on its way
         self._unanswered_since: float | None = now
+        self._heard_at = now
         self._problem = ""
         self._warned_at = -math.inf
         self._was_welcome = False
@@ -54,7 +56,7 @@ class Link:
         return f"the draft service at {self.label} is unreachable: {self.transport.diagnosis()}."
 
     def send(self, step: Step, now: float) -> bool:
-        if self._unanswered_since is None:
+        if self._unanswered_since is None and now > self._heard_at + ACKNOWLEDGE_S:
             self._unanswered_since = now
         return self.transport.send(codec.encode(step))
 
@@ -63,7 +65,7 @@ class Link:
         for _ in range(2 * QUEUE_FRAMES):
             if (frame := self.transport.receive()) is None:
                 break
-            self._unanswered_since, self.responsive = None, True
+            self._unanswered_since, self._heard_at, self.responsive = None, now, True
             try:
                 message = codec.decode_from_service(frame)
             except codec.ProtocolError as error:

@@ -31,6 +31,9 @@ class ClientOptions:
         "End a draft where the chance of acceptance falls below this. `0` always drafts k "
         "tokens. `auto` stops waiting where one more pass would cost more than it gains.",
     )
+    key_file: str | None = option(
+        None, text, "A tenant's file from `starsd keygen`, to encrypt and authenticate."
+    )
     name: str | None = option(
         None, text, "The engine's label in the service's metrics.", shown_default="host and pid"
     )

@@ -23,9 +23,10 @@ class _Acceptance:
         self.mean = prior
 
     def observe(self, tokens: int, drafts: int) -> None:
-        self._tokens = 0.98 * self._tokens + tokens
-        self._drafts = 0.98 * self._drafts + drafts
-        self.mean = (self._tokens + 6 * self._prior) / (self._drafts + 6)
+        kept = 0.98 if drafts else 0.997
+        self._tokens = kept * self._tokens + tokens
+        self._drafts = kept * self._drafts + drafts
+        self.mean = (self._tokens + 3 * self._prior) / (self._drafts + 3)
 
 
 class Pacing:

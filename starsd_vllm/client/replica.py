@@ -15,6 +15,7 @@ from starsd_vllm.protocol.messages import (
     Update,
     Welcome,
 )
+from starsd_vllm.protocol.text import plain
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
 
 # Bounds the histories that one step sends, so that a restart causes no storm.
@@ -25,6 +26,7 @@ MAX_REOPEN_DELAY_STEPS = 64
 class Replica:
     def __init__(self, link: Link) -> None:
         self.link = link
+        self.model = ""
         self.pass_s = 0.0
         self.num_welcomes = 0
         self.max_draft_len = MAX_DRAFT_LEN
@@ -110,6 +112,7 @@ class Replica:
 
     def _on_welcome(self, welcome: Welcome) -> None:
         self.num_welcomes += 1
+        self.model = plain(welcome.model)
         self.max_draft_len = min(welcome.limits.max_draft_len, MAX_DRAFT_LEN)
         if not welcome.resumed or welcome.boot_id != self._boot_id:
             for session in list(self._sessions.values()):

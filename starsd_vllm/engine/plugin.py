@@ -7,17 +7,25 @@ import re
 import sys
 
 from starsd_vllm.engine.versions import has_speculators, wrong_adapter
+from starsd_vllm.errors import StarSDError
 
 
 def register() -> None:
     selection = _speculative_config()
+    selected = re.search(r"""method['"]?\s*[:= ]\s*['"]?starsd\b""", selection)
     if has_speculators():
         if "starsd_vllm.RemoteProposer" in selection:
             raise wrong_adapter()
-        from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
-
+        try:
+            from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
+        except ImportError as error:
+            if selected:  # for everyone else, we must change nothing
+                raise StarSDError(
+                    f"this vLLM has no hook where starsd expects it ({error}). Upgrade starsd-vllm."
+                ) from None
+            return
         register_speculative_method("starsd", "starsd_vllm.engine.speculator_config.StarSDConfig")
-    elif re.search(r"""method['"]?\s*[:= ]\s*['"]?starsd\b""", selection):
+    elif selected:
         raise wrong_adapter()
 
 

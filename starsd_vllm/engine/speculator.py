@@ -10,6 +10,7 @@ from torch import Tensor
 from vllm.distributed import get_tp_group
 from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 
+from starsd_vllm.engine.contract import check_interface
 from starsd_vllm.engine.requests import Requests
 from starsd_vllm.engine.settings import read_settings
 from starsd_vllm.engine.startup import FaultLog, start_client
@@ -19,6 +20,7 @@ class RemoteSpeculator(BaseSpeculator):
     """The first tensor-parallel rank talks to the service, and broadcasts whatever happens."""
 
     def __init__(self, vllm_config: Any, device: torch.device, req_states: Any) -> None:
+        check_interface(req_states)
         spec = vllm_config.speculative_config
         read_settings(spec, vllm_config.additional_config)  # a mistake stops all ranks alike
         self._device = device

@@ -18,6 +18,9 @@ MAX_SESSIONS_PER_ENGINE = 4096
 MAX_VOCAB_SIZE = 1 << 22
 MAX_TEXT_LEN = 1024
 
+# A step gets an answer, if only an empty one, unless the engine had one this recently.
+ACKNOWLEDGE_S = 1.0
+
 Text = Annotated[str, Meta(max_length=MAX_TEXT_LEN)]
 Count = Annotated[int, Meta(ge=0, le=2**53)]
 Length = Annotated[int, Meta(ge=0, le=MAX_HISTORY_LEN)]

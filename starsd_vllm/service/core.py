@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from starsd_vllm.drafters.interface import Drafter, Prediction
 from starsd_vllm.protocol import messages
-from starsd_vllm.protocol.codec import ProtocolError
+from starsd_vllm.protocol.codec import ProtocolError, decode_from_engine
 from starsd_vllm.protocol.messages import Open, Refusal, ServiceMessage, Step, Update
 from starsd_vllm.protocol.tokens import TOKEN_BYTES, to_array, unpack
 from starsd_vllm.service.engine import Engine
@@ -21,6 +21,8 @@ from starsd_vllm.service.window import HEAD_LEN
 MAX_SESSIONS = 65536
 # An engine's record, with its metrics, outlives its sessions by this factor.
 ENGINE_TIMEOUT_FACTOR = 10
+# A draft that must evict costs more than its own tokens: its victim is read again later.
+EVICTION_PENALTY = 4
 
 
 @dataclass
@@ -69,22 +71,23 @@ class Core:
     def has_work(self) -> bool:
         return any(engine.busy for engine in self._active)
 
-    def receive(
-        self, peer: bytes, tenant: str, message: messages.EngineMessage, now: float
-    ) -> None:
-        if isinstance(message, messages.Hello):
-            self._reply(peer, self.registry.greet(peer, tenant, message, now))
-        elif (engine := self.registry.find(peer, tenant, now)) is None:
-            self._reply(peer, Refusal(messages.UNKNOWN_ENGINE, "say hello first."))
-        else:
-            self._active[engine] = None
-            try:
+    def receive(self, peer: bytes, tenant: str | None, frame: bytes, now: float) -> None:
+        """A tenant of None is one whose key has been revoked."""
+        self.totals.received_bytes += len(frame)
+        if tenant is None:
+            self._reply(peer, Refusal("revoked", "its key_file has been revoked."))
+            return
+        try:
+            message = decode_from_engine(frame)
+            if isinstance(message, messages.Hello):
+                self._reply(peer, self.registry.greet(peer, tenant, message, now))
+            elif (engine := self.registry.find(peer, tenant, now)) is None:
+                self._reply(peer, Refusal(messages.UNKNOWN_ENGINE, "say hello first."))
+            else:
+                self._active[engine] = None
                 self._on_step(engine, message, now)
-            except ProtocolError as error:
-                self.refuse(peer, error)
-
-    def refuse(self, peer: bytes, error: ProtocolError) -> None:
-        self._reply(peer, Refusal("protocol", f"{error}."))
+        except ProtocolError as error:
+            self._reply(peer, Refusal("protocol", f"{error}."))
 
     def expire(self, now: float) -> None:
         while self.sessions:
@@ -132,11 +135,14 @@ class Core:
             self._close(session)
             session.engine.lost.add(session.number)
 
-    def drop(self, engine: Engine) -> None:
-        for session in list(engine.sessions.values()):
-            self._close(session)
-        self._active.pop(engine, None)
-        self.registry.remove(engine)
+    def revoke(self, tenant: str) -> None:
+        """End the tenant's sessions. An engine with another key of that tenant rebuilds its own."""
+        for engine in self.registry.all_engines():
+            if engine.tenant == tenant:
+                for session in list(engine.sessions.values()):
+                    self._close(session)
+                self._active.pop(engine, None)
+                self.registry.remove(engine)
 
     def take_messages(self, now: float) -> list[tuple[bytes, ServiceMessage]]:
         outbox, self._outbox = self._outbox, []
@@ -174,20 +180,26 @@ class Core:
             session.ask(
                 k, step.min_confidence, unpack(update.draft or b"") if looks_ahead else None
             )
-            session.awaited = update.draft is None
-            if session.awaited:
-                engine.busy.pop(session, None)  # it goes to the back of the queue
-                session.asked_at, session.turn = now, next(self._turns)
-                cost = 0 if session.has_draft else session.sequence.num_pending + k - 1
-                # Short work is always tried, which keeps the estimate of its cost fresh.
-                if cost > affordable and (cost > MAX_CATCH_UP + k or engine.awaited):
-                    session.awaited = False
-                    engine.declined.add(session.number)
-                    self.totals.declined_drafts += 1
-                else:
-                    affordable -= cost
-                    self.totals.awaited_drafts += 1
+            session.awaited = False
+            if update.draft is None:
+                affordable -= self._admit(session, k, affordable, now)
             engine.review(session)
+
+    def _admit(self, session: Session, k: int, affordable: float, now: float) -> int:
+        """Queue an awaited draft and return its cost in tokens, or decline one that'd be late."""
+        engine, sequence = session.engine, session.sequence
+        cost = 0 if session.has_draft else sequence.num_pending + k - 1
+        if self.drafter.cache.shortfall(sequence, len(sequence.tokens)):
+            affordable /= EVICTION_PENALTY
+        # One short draft is always tried, which keeps the estimate of a token's cost fresh.
+        if cost > max(affordable, 0 if engine.awaited else MAX_CATCH_UP + k):
+            engine.declined.add(session.number)
+            self.totals.declined_drafts += 1
+            return 0
+        engine.busy.pop(session, None)  # it goes to the back of the queue
+        session.awaited, session.asked_at, session.turn = True, now, next(self._turns)
+        self.totals.awaited_drafts += 1
+        return cost
 
     def _open(self, engine: Engine, opening: Open, now: float) -> None:
         num_tokens, odd = divmod(len(opening.tokens), TOKEN_BYTES)
@@ -201,7 +213,7 @@ class Core:
         if full or len(self.sessions) >= MAX_SESSIONS:
             return  # its first update reports it lost, and the engine backs off
         session = engine.sessions[opening.session] = Session(
-            engine, self.drafter.cache, opening, now
+            engine, self.drafter.cache, opening, next(self._turns), now
         )
         self.sessions[session] = None
         self.totals.reused_tokens += session.sequence.num_computed

@@ -5,13 +5,18 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 
-from starsd_vllm.protocol.messages import MAX_SESSIONS_PER_ENGINE, Answer, Counters, Step
+from starsd_vllm.protocol.messages import (
+    ACKNOWLEDGE_S,
+    MAX_SESSIONS_PER_ENGINE,
+    Answer,
+    Counters,
+    Step,
+)
 from starsd_vllm.service.session import Session
 
 USAGE_HALF_LIFE_S = 1.0
 # Tables go out once more than this part of an engine's time has passed. The rest covers the link.
 PUSH_AFTER = 0.5
-ACKNOWLEDGE_S = 1.0
 
 
 @dataclass(eq=False)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import OrderedDict
 
 from starsd_vllm.drafters.kv_cache import KVCache
@@ -12,51 +13,67 @@ STALE_S = 2.0
 
 
 class Evictor:
-    """Only an awaited draft takes pages from a live session.
+    """Stale sessions yield first, and then the youngest.
 
-    An engine is not kept waiting for a long history to be read again. So when the live sessions
-    exceed the cache, those that are in it stay, and they do not evict each other in turn.
+    So when the live sessions exceed the cache, the oldest stay in it, and they do not evict each
+    other in turn. An awaited draft may take from older sessions too, but it is awaited only if it
+    can be computed in time.
     """
 
     def __init__(self, cache: KVCache, sessions: OrderedDict[Session, None]) -> None:
         self._cache = cache
         self._sessions = sessions  # all of them, the longest silent first
+        self._now = -math.inf
+        self._holders: list[Session] = []  # as of `_now`, in the order in which they yield
         self.num_evictions = 0
 
     def make_room(
-        self, session: Session, num_steps: int, running: set[Session], now: float
+        self, session: Session, num_tokens: int, running: set[Session], now: float
     ) -> bool:
         """Free enough pages for the session's main line, or else set the session aside."""
-        sequence = session.sequence
-        num_tokens = len(sequence.tokens) + max(num_steps - 1, 0)
-        if not self._cache.shortfall(sequence, num_tokens):
-            return True
-        if session not in running:
+        cache, sequence = self._cache, session.sequence
+        if cache.shortfall(sequence, num_tokens) and session not in running:
             session.drop_branches()
-        # Among awaited sessions the first to ask wins, so one of them always finishes.
-        for take_awaited in (False, True) if session.awaited else (False,):
-            for victim in self._sessions:
-                if not self._cache.shortfall(sequence, num_tokens):
-                    return True
-                if not session.awaited and now - victim.heard_at < STALE_S:
-                    break
-                if victim is session or victim in running or not victim.sequence.pages:
-                    continue
-                if not victim.awaited or (take_awaited and victim.turn > session.turn):
-                    self._evict(victim, session, num_tokens)
-        if not self._cache.shortfall(sequence, num_tokens):
+        if not (shortfall := cache.shortfall(sequence, num_tokens)):
             return True
-        if not session.awaited:
-            session.engine.busy.pop(session, None)  # until its next update
+        victims = self._victims(session, running, now)
+        # An eviction that cannot lead to a draft would be pure loss.
+        if session.awaited or sum(len(victim.sequence.pages) for victim in victims) >= shortfall:
+            for victim in victims:
+                victim.drop_branches()
+                self.num_evictions += bool(victim.sequence.pages)
+                # Pages that it shares with others free nothing, so this may take several rounds.
+                while (
+                    shortfall := cache.shortfall(sequence, num_tokens)
+                ) and victim.sequence.pages:
+                    victim.evict(max(0, len(victim.sequence.pages) - shortfall))
+                _set_aside(victim)
+                if not shortfall:
+                    return True
+        _set_aside(session)
         return False
 
-    def _evict(self, victim: Session, session: Session, num_tokens: int) -> None:
-        victim.drop_branches()
-        if shortfall := self._cache.shortfall(session.sequence, num_tokens):
-            self.num_evictions += 1
-        # Pages that it shares with others free nothing, so this may take several rounds.
-        while shortfall and victim.sequence.pages:
-            victim.evict(max(0, len(victim.sequence.pages) - shortfall))
-            shortfall = self._cache.shortfall(session.sequence, num_tokens)
-        if not victim.awaited:
-            victim.engine.busy.pop(victim, None)
+    def _victims(self, session: Session, running: set[Session], now: float) -> list[Session]:
+        stale = now - STALE_S
+        if now != self._now or session.awaited:
+            self._now = now
+            self._holders = [holder for holder in self._sessions if holder.sequence.pages]
+            self._holders.sort(key=lambda s: (s.awaited, min(s.heard_at, stale), -s.birth))
+        victims = []
+        for victim in self._holders:
+            if session.awaited:
+                # Among awaited sessions the first to ask wins, so one of them always finishes.
+                yields = not victim.awaited or victim.turn > session.turn
+            elif victim.awaited or (victim.heard_at >= stale and victim.birth < session.birth):
+                break
+            else:
+                yields = True
+            if yields and victim is not session and victim not in running:
+                victims.append(victim)
+        return victims
+
+
+def _set_aside(session: Session) -> None:
+    """Until its next update."""
+    if not session.awaited:
+        session.engine.busy.pop(session, None)

@@ -45,14 +45,12 @@ class Loop:
         return "failing" if self._num_failures >= MAX_FAILED_PASSES else None
 
     def _receive(self, timeout_s: float) -> None:
+        for tenant in self._port.revoked_tenants(time.monotonic()):
+            self.core.revoke(tenant)
         deadline = None
-        for peer, tenant, frame in self._port.receive(timeout_s):
+        for peer, sender, frame in self._port.receive(timeout_s):
             now = time.monotonic()
-            self.core.totals.received_bytes += len(frame)
-            try:
-                self.core.receive(peer, tenant, codec.decode_from_engine(frame), now)
-            except codec.ProtocolError as error:
-                self.core.refuse(peer, error)
+            self.core.receive(peer, sender, frame, now)
             deadline = deadline or now + MAX_RECEIVE_S
             if time.monotonic() > deadline:
                 break

@@ -32,6 +32,9 @@ class ServiceOptions:
         7401, number(1, 65535, whole=True), "The port of /health, /status and /metrics."
     )
     ipc_path: str | None = option(None, text, "Also serve drafts on this Unix socket.")
+    keys: str | None = option(
+        None, text, "A folder from `starsd keygen`. Encrypt, and admit only its tenants."
+    )
     insecure: bool = option(
         False, boolean, "Allow a host beyond loopback, with no encryption or authentication."
     )

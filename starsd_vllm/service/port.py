@@ -10,26 +10,28 @@ import stat
 from collections.abc import Iterator
 
 import zmq
+from zmq.utils import z85
 
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.protocol.messages import MAX_FRAME_BYTES
 from starsd_vllm.service.options import ServiceOptions
+from starsd_vllm.service.tenants import Tenants
 
 # For each connection. When an engine does not read, further answers to it are dropped.
 QUEUE_FRAMES = 64
 
 
 def resolve_host(options: ServiceOptions) -> str:
-    """The address to bind. Beyond loopback, that takes the operator's word."""
+    """The address to bind. Beyond loopback, that takes keys or the operator's word."""
     try:
         found = sorted(socket.getaddrinfo(options.host.strip("[]"), None, type=socket.SOCK_STREAM))
     except (OSError, UnicodeError):
         raise StarSDError(f"--host {options.host!r} is no address or known host name.") from None
     address = str(found[0][4][0])
-    if not (ipaddress.ip_address(address).is_loopback or options.insecure):
+    if not (ipaddress.ip_address(address).is_loopback or options.keys or options.insecure):
         raise StarSDError(
             f"--host {options.host} would expose every engine's prompts to that network. "
-            "If you trust it, add --insecure."
+            "Add --keys DIR (see `starsd keygen`), or --insecure if you trust it."
         )
     return address
 
@@ -42,6 +44,7 @@ def bind_error(flag: str, address: str, code: int | None, reason: str | None) ->
 
 class Port:
     def __init__(self, host: str, options: ServiceOptions) -> None:
+        self._tenants = Tenants(options.keys) if options.keys else None
         self._context = zmq.Context()
         self._router = router = self._context.socket(zmq.ROUTER)
         router.linger = 0
@@ -50,18 +53,40 @@ class Port:
         router.tcp_keepalive, router.tcp_keepalive_idle = 1, 60  # frees half-open connections
         router.backlog = 1024
         router.ipv6 = ":" in host
+        self._poller = zmq.Poller()
+        self._poller.register(router, zmq.POLLIN)
+        if self._tenants:
+            # ZeroMQ asks this socket about each new connection's key (ZAP, its RFC 27).
+            self._zap = self._context.socket(zmq.REP)
+            self._zap.bind("inproc://zeromq.zap.01")
+            self._poller.register(self._zap, zmq.POLLIN)
+            router.curve_server, router.curve_secretkey = 1, self._tenants.secret_key.encode()
         self.endpoint = f"tcp://{f'[{host}]' if ':' in host else host}:{options.port}"
         self._bind("--port", self.endpoint)
         if options.ipc_path:
             self._bind("--ipc-path", f"ipc://{options.ipc_path}")
 
-    def receive(self, timeout_s: float) -> Iterator[tuple[bytes, str, bytes]]:
-        """Yield (peer, tenant, frame) while there are any, waiting only for the first."""
-        ready = self._router.poll(int(timeout_s * 1000))
-        while ready:
-            peer, frame, *_ = self._router.recv_multipart()
-            yield peer, "", frame
-            ready = int(self._router.get(zmq.EVENTS)) & zmq.POLLIN
+    def receive(self, timeout_s: float) -> Iterator[tuple[bytes, str | None, bytes]]:
+        """Yield (peer, tenant, frame) while there are any, waiting only for the first.
+
+        The tenant is None if the connection's key has been revoked since it was made.
+        """
+        ready = dict(self._poller.poll(int(timeout_s * 1000)))
+        if self._tenants and self._zap in ready:
+            for _ in range(QUEUE_FRAMES):
+                self._authenticate(self._tenants)
+                if not self._zap.poll(0):
+                    break
+        while int(self._router.get(zmq.EVENTS)) & zmq.POLLIN:
+            if self._tenants:
+                peer, frame, *_ = self._router.recv_multipart(copy=False)
+                yield peer.bytes, self._tenants.by_key.get(str(frame.get("User-Id"))), frame.bytes
+            else:
+                peer_id, data, *_ = self._router.recv_multipart()
+                yield peer_id, "", data
+
+    def revoked_tenants(self, now: float) -> set[str]:
+        return self._tenants.refresh(now) if self._tenants else set()
 
     def send(self, peer: bytes, frame: bytes) -> None:
         self._router.send(peer, zmq.SNDMORE | zmq.DONTWAIT)
@@ -69,6 +94,13 @@ class Port:
 
     def close(self) -> None:
         self._context.destroy(linger=0)
+
+    def _authenticate(self, tenants: Tenants) -> None:
+        version, request, _, _, _, mechanism, *credentials = self._zap.recv_multipart()
+        key = z85.encode(credentials[0]) if mechanism == b"CURVE" else b""
+        status = b"200" if key.decode() in tenants.by_key else b"400"
+        # The key becomes the connection's User-Id, which comes with each of its messages.
+        self._zap.send_multipart([version, request, status, b"", key, b""])
 
     def _bind(self, flag: str, endpoint: str) -> None:
         try:

@@ -103,7 +103,8 @@ class Scheduler:
         num_steps = min(max(num_wanted, 0), self._max_steps)
         if line is session.main:
             sequence = session.sequence
-            if not self._evictor.make_room(session, num_steps, batch.sessions, now):
+            length = len(sequence.tokens) + max(num_steps - 1, 0)
+            if not self._evictor.make_room(session, length, batch.sessions, now):
                 return True
         elif line not in session.branches:  # evicted since the pass began
             return True

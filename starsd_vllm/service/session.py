@@ -56,7 +56,9 @@ class Session:
     other likely outcome.
     """
 
-    def __init__(self, engine: Engine, cache: KVCache, opening: Open, now: float) -> None:
+    def __init__(
+        self, engine: Engine, cache: KVCache, opening: Open, birth: int, now: float
+    ) -> None:
         self.engine = engine
         self.number = opening.session
         self.temperature = opening.temperature
@@ -65,7 +67,9 @@ class Session:
         self.branches: list[Line] = []
         self.heard_at = now
         self.awaited = False  # the engine is waiting for this draft
-        self.asked_at, self.turn = now, 0
+        # Its places in the order of all openings and requests for a draft.
+        self.birth = self.turn = birth
+        self.asked_at = now
         self.prompt_len = self.window.history_len
         self._cache = cache
         self._k = 0

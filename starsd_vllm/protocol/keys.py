@@ -1,0 +1,86 @@
+"""CURVE key files. A folder of them is the service's identity and its list of tenants."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import zmq
+
+from starsd_vllm.errors import StarSDError
+
+FORMAT_VERSION = 1
+SERVICE_FILE = "service.secret"
+TENANT_SUFFIX = ".key"
+
+_TENANT_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
+_Z85_KEY = re.compile(r"[0-9A-Za-z.\-:+=^!/*?&<>()\[\]{}@%$#]{40}")
+
+
+class EngineKey(NamedTuple):
+    public_key: str
+    secret_key: str
+    service_public_key: str
+
+
+def create_tenant(folder: Path, tenant: str) -> Path:
+    """Write the tenant's key, and the service's if the folder has none."""
+    if not _TENANT_NAME.fullmatch(tenant):
+        raise StarSDError(f"a tenant's name has up to 63 letters, digits and _.- not {tenant!r}.")
+    path = folder / f"{tenant}{TENANT_SUFFIX}"
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not (folder / SERVICE_FILE).exists():
+            if any(folder.glob(f"*{TENANT_SUFFIX}")):
+                raise StarSDError(f"{folder} has tenants but no {SERVICE_FILE}. Put that back.")
+            _write_pair(folder / SERVICE_FILE)
+        [service_public_key] = _read(folder / SERVICE_FILE, "public_key")
+        _write_pair(path, tenant=tenant, service_public_key=service_public_key)
+    except OSError as error:
+        if os.path.lexists(path):
+            raise StarSDError(f"{path} exists. To replace that key, delete it first.") from None
+        raise StarSDError(f"cannot write {error.filename}: {error.strerror}.") from None
+    return path
+
+
+def read_engine_key(path: Path) -> EngineKey:
+    return EngineKey(*_read(path, *EngineKey._fields))
+
+
+def read_service_secret(folder: Path) -> str:
+    return _read(folder / SERVICE_FILE, "secret_key")[0]
+
+
+def read_tenant(path: Path) -> tuple[str, str]:
+    """The public key and the name. The service does not need a tenant's secret."""
+    public_key, tenant = _read(path, "public_key", "tenant")
+    return public_key, tenant
+
+
+def _write_pair(path: Path, **fields: str) -> None:
+    public, secret = (key.decode() for key in zmq.curve_keypair())
+    data = {"version": FORMAT_VERSION, **fields, "public_key": public, "secret_key": secret}
+    with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
+        file.write(json.dumps(data, indent=2) + "\n")
+
+
+def _read(path: Path, *names: str) -> list[str]:
+    fix = "`starsd keygen DIR --tenant NAME` writes DIR/NAME.key for engines, and DIR for --keys"
+    try:
+        data = json.loads(path.expanduser().read_bytes())  # which takes a BOM, and UTF-16
+    except OSError as error:
+        raise StarSDError(f"cannot read the key file {path}: {error.strerror}. {fix}.") from None
+    except (ValueError, RecursionError):
+        data = None
+    if not isinstance(data, dict) or "version" not in data:
+        raise StarSDError(f"{path} is not a key file. {fix}.")
+    if str(data["version"]) != str(FORMAT_VERSION):
+        raise StarSDError(f"{path} is from a newer release. This one reads version 1.")
+    for name in names:
+        pattern = _TENANT_NAME if name == "tenant" else _Z85_KEY
+        if not (isinstance(data.get(name), str) and pattern.fullmatch(data[name].strip())):
+            raise StarSDError(f"{path} has no valid {name}. {fix}.")
+    return [data[name].strip() for name in names]
