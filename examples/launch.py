@@ -10,8 +10,6 @@ import time
 import urllib.request
 from pathlib import Path
 
-from prometheus_client.parser import text_string_to_metric_families
-
 ROOT = Path(__file__).resolve().parent.parent
 DRAFT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TARGET_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -85,6 +83,8 @@ class Server:
 
     def metric(self, name, **labels):
         """The sum of the samples that have this name and these labels."""
+        from prometheus_client.parser import text_string_to_metric_families
+
         families = text_string_to_metric_families(self.get("/metrics"))
         return sum(
             sample.value

@@ -1,0 +1,40 @@
+import contextlib
+import os
+import shutil
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from examples.launch import Service
+
+# Triton reads this when it is imported.
+if not shutil.which("nvidia-smi"):
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.register_profile("thorough", settings.get_profile("seeded"), max_examples=3000)
+settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and os.environ.get("CI") and item.get_closest_marker("vllm"):
+        report.outcome = "failed"
+        report.longrepr = f"CI must run the real-vLLM tests. {report.longrepr}"
+    return report
+
+
+@pytest.fixture
+def toy_service(tmp_path):
+    """Starts real services with the toy drafter: all of the service but the model."""
+    with contextlib.ExitStack() as stack:
+
+        def start(*flags, model="toy", **options):
+            log = tmp_path / "service.log"
+            service = Service(model, *flags, log=log, module="tests.support.toy", **options)
+            return stack.enter_context(service).wait_healthy()
+
+        yield start

@@ -1,0 +1,53 @@
+"""Real vLLM engines. One takes most of a minute to start, so the tests of a module share them."""
+
+import importlib.util
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from examples.launch import DRAFT_MODEL, ROOT, Service, cpu_environment
+
+
+def venv_of(version):
+    """The environment that has this vLLM. `make` builds them."""
+    if version == "0.35":
+        if importlib.util.find_spec("vllm") is None:
+            pytest.skip("vLLM is not installed: run `make test`")
+        return Path(sys.prefix)
+    venv = ROOT / f".venvs/vllm-{version}"
+    if not (venv / ".ready").exists():
+        pytest.skip(f"vLLM {version} is not installed: run `make test-matrix`")
+    return venv
+
+
+def run_offline(version, folder, name, job, env=()):
+    """Start tests/support/offline.py. Return a function that waits for its results."""
+    job_file, log = folder / f"{name}.json", folder / f"{name}.log"
+    job_file.write_text(json.dumps(job))
+    with log.open("w") as output:
+        process = subprocess.Popen(
+            [venv_of(version) / "bin/python", ROOT / "tests/support/offline.py", job_file],
+            env={**cpu_environment(), "OMP_NUM_THREADS": "1", **dict(env)},
+            stdout=output,
+            stderr=output,
+        )
+
+    def results():
+        try:
+            assert process.wait(800) == 0, log.read_text()[-6000:]
+        finally:
+            process.terminate()
+        return {**json.loads(job_file.with_suffix(".out").read_text()), "log": log.read_text()}
+
+    return results
+
+
+@pytest.fixture(scope="module")
+def service(tmp_path_factory):
+    log = tmp_path_factory.mktemp("service") / "service.log"
+    flags = ["--device", "cpu", "--threads", "1", "--kv-cache-memory-bytes", "256M"]
+    with Service(DRAFT_MODEL, *flags, log=log) as service:
+        yield service.wait_healthy()

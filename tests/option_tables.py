@@ -1,0 +1,47 @@
+"""Renders the tables of docs/configuration.md from their declarations. `make docs` runs this."""
+
+import dataclasses
+import re
+from pathlib import Path
+
+from starsd_vllm.cli.flags import flag_of
+from starsd_vllm.client.options import ClientOptions
+from starsd_vllm.service import metrics
+from starsd_vllm.service.options import ServiceOptions
+
+PAGE = Path(__file__).parent.parent / "docs/configuration.md"
+
+
+def _options(cls, spell):
+    yield from ("| Option | Default | Meaning |", "|---|---|---|")
+    for field in dataclasses.fields(cls):
+        default, help = field.metadata["shown_default"], field.metadata["help"]
+        yield f"| `{spell(field.name)}` | {default} | {help} |"
+
+
+def _metrics():
+    yield from ("| Metric | Meaning |", "|---|---|")
+    for pattern, helps in (
+        ("{}", metrics.GAUGES),
+        ("{}_total", metrics.COUNTERS),
+        ("engine_{}", metrics.ENGINE_GAUGES),
+        ("engine_{}_total", metrics.ENGINE_COUNTERS),
+    ):
+        yield from (f"| `starsd:{pattern.format(name)}` | {help} |" for name, help in helps.items())
+
+
+def rendered():
+    tables = {
+        "engine": _options(ClientOptions, str),
+        "service": _options(ServiceOptions, flag_of),
+        "metrics": _metrics(),
+    }
+    return re.sub(
+        r"(<!-- table: (\w+) -->\n)(\|.*\n)*",
+        lambda match: match[1] + "\n".join(tables[match[2]]) + "\n",
+        PAGE.read_text(),
+    )
+
+
+if __name__ == "__main__":
+    PAGE.write_text(rendered())

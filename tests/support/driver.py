@@ -1,0 +1,33 @@
+"""One request on a real `DraftClient`, with the toy target."""
+
+import random
+
+from starsd_vllm import DraftClient
+from tests.support import toy
+from tests.support.waiting import eventually
+
+
+def connect(endpoint, **options):
+    options = {"ngram": False, "min_confidence": 0, "timeout_ms": 20_000, **options}
+    return DraftClient(endpoint, toy.VOCABULARY, **options)
+
+
+class Request:
+    def __init__(self, client, prompt=(1, 2, 3), tag="req"):
+        self.client, self.tag, self.history, self.draft = client, tag, list(prompt), []
+        self._rng = random.Random(0)
+        client.open(tag, prompt)
+
+    def step(self):
+        """Whether the step got its whole draft. Any draft must continue the true history."""
+        new = toy.verify(self.history, self.draft, self._rng)
+        self.history += new
+        self.draft = self.client.propose({self.tag: new}, k=4)[self.tag]
+        assert self.draft == toy.continuation(self.history, 4)[: len(self.draft)]
+        return len(self.draft) == 4
+
+    def recovers(self):
+        return eventually(lambda: all(self.step() for _ in range(5)))
+
+    def goes_without(self):
+        return eventually(lambda: not any(self.step() or self.draft for _ in range(5)))

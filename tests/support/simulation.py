@@ -1,0 +1,179 @@
+"""Real clients and a real service core in memory, with a simulated clock and network."""
+
+import itertools
+import random
+from collections import Counter, deque
+
+from starsd_vllm.client.history import History
+from starsd_vllm.client.link import Link
+from starsd_vllm.client.options import ClientOptions
+from starsd_vllm.client.replica import Replica
+from starsd_vllm.client.session import Session
+from starsd_vllm.client.stepper import Stepper
+from starsd_vllm.protocol import codec
+from starsd_vllm.protocol.messages import VERSION, Hello, Step
+from starsd_vllm.protocol.tokens import pack, unpack
+from starsd_vllm.service.options import ServiceOptions
+from starsd_vllm.service.server import LoadedModel, make_core
+from tests.support import toy
+
+EXACT = {"ngram": False, "min_confidence": 0, "timeout_ms": 60_000}
+
+
+class World:
+    """A pass takes `token_s` for each token, and for the toy's `break_even_tokens` more."""
+
+    def __init__(self, *, token_s=0.0004, drafter=(), **options):
+        self.now = 1.0
+        self.token_s = token_s
+        self.paused = False
+        self.wires = []
+        self.passes = []  # each pass's work
+        self.peers = itertools.count()
+        self._options, self._drafter = ServiceOptions(model="toy", **options), dict(drafter)
+        self.restart()
+
+    def restart(self):
+        self.drafter = toy.ToyDrafter(**self._drafter)
+        self.core = make_core(self._options, LoadedModel(self.drafter, toy.VOCABULARY, "cpu", ""))
+        self._running = None
+        for wire in self.wires:
+            wire.reset()
+
+    def run_until(self, end, stop=lambda: False):
+        while True:
+            self._turn()
+            if self.now >= end or stop():
+                return
+            times = [q[0][0] for wire in self.wires for q in (wire.up, wire.down) if q]
+            times += [self._running[2]] if self._running else []
+            self.now = min([end, *(time for time in times if time > self.now)])
+
+    def sleep(self, seconds):
+        self.run_until(self.now + seconds)
+
+    def _turn(self):
+        core = self.core
+        if self.paused or (self._running and self._running[2] > self.now):
+            return
+        if self._running:
+            (work, started, _), self._running = self._running, None
+            core.finish(work, self.drafter.run([item.row for item in work]), started, self.now)
+            self._send()
+        for wire in self.wires:
+            while wire.up and wire.up[0][0] <= self.now:
+                core.receive(wire.peer, wire.tenant, wire.up.popleft()[1], self.now)
+        self._send()
+        core.expire(self.now)
+        if work := core.schedule(self.now):
+            size = self.drafter.break_even_tokens + sum(item.row.num_tokens for item in work)
+            self._running = (work, self.now, self.now + size * self.token_s)
+            self.passes.append(work)
+        else:
+            assert not core.has_work, "the service would spin with work that it never schedules"
+            self._send()
+
+    def _send(self):
+        for peer, message in self.core.take_messages(self.now):
+            for wire in self.wires:
+                if wire.peer == peer:
+                    wire.carry(wire.down, codec.encode(message))
+
+    def check_accounts(self):
+        cache = self.drafter.cache
+        lines = [line for s in self.core.sessions for line in (s.main, *s.branches)]
+        held = Counter(page for line in lines if line.sequence for page in line.sequence.pages)
+        assert held == {page: refs for page, refs in enumerate(cache._refs) if refs}
+        assert sorted([*held, *cache._free, *cache._idle]) == list(range(cache.num_pages))
+        owned = [s for e in self.core.registry.all_engines() for s in e.sessions.values()]
+        assert set(owned) == set(self.core.sessions)
+
+
+class Wire:
+    """A client's transport. `faults` holds what happens to the next frames, in either direction."""
+
+    def __init__(self, world, delay_s=0.0001, tenant=""):
+        self.world, self.delay_s, self.tenant = world, delay_s, tenant
+        self.faults = deque()
+        self.bytes_sent = 0
+        self.reset()
+        world.wires.append(self)
+
+    def carry(self, queue, frame):
+        fault = self.faults.popleft() if self.faults else None
+        arrival = self.world.now + self.delay_s + (0.7 if fault == "late" else 0)
+        queue.extend([(arrival, frame)] * {"lost": 0, "repeated": 2}.get(fault, 1))
+
+    def send(self, frame):
+        self.bytes_sent += len(frame)
+        self.carry(self.up, frame)
+        return True
+
+    def _has_frame(self):
+        return bool(self.down) and self.down[0][0] <= self.world.now
+
+    def receive(self):
+        return self.down.popleft()[1] if self._has_frame() else None
+
+    def wait(self, timeout_s):
+        self.world.run_until(self.world.now + max(timeout_s, 1e-9), self._has_frame)
+
+    def reset(self):
+        self.peer = b"%d" % next(self.world.peers)
+        self.up, self.down = deque(), deque()
+
+    def diagnosis(self):
+        return "simulated"
+
+
+class Engine:
+    """Requests with the toy target, through the client's own stepper."""
+
+    def __init__(self, world, *, delay_s=0.0001, tenant="", seed=0, acceptance=0.75, **options):
+        self.world, self.rng, self.acceptance = world, random.Random(seed), acceptance
+        self.wire = Wire(world, delay_s, tenant)
+        self.options = options = ClientOptions(**options)
+        tag = b"engine %9d" % len(world.wires)
+        hello = Hello(VERSION, tag, "sim", options.weight, "toy", toy.VOCABULARY.fingerprint())
+        self.replica = Replica(Link("sim", self.wire, hello, world.now))
+        self.stepper = Stepper(options, self.replica, lambda: world.now)
+        self.counters = self.stepper.counters
+        self.sessions, self.histories, self.drafts = {}, {}, {}
+        for _ in range(2):
+            self.replica.poll(world.now)
+            world.sleep(2 * delay_s + 0.1)
+
+    def open(self, tag, prompt, num_cached=0):
+        self.release(tag)
+        if isinstance(prompt, int):
+            prompt = [self.rng.randrange(toy.VOCAB_SIZE) for _ in range(prompt)]
+        self.sessions[tag] = Session(History(pack(prompt)), num_cached, 0.0, remote=True)
+        self.histories[tag], self.drafts[tag] = list(prompt), []
+        self.replica.open(self.sessions[tag], self.world.now)
+
+    def release(self, tag):
+        if tag in self.sessions:
+            self.replica.release(self.sessions.pop(tag))
+            self.replica.send(Step(), {}, self.world.now)
+            del self.histories[tag], self.drafts[tag]
+
+    def step(self, k=4, tags=None):
+        """Verify the last drafts, and get the next. Return the number of tokens committed."""
+        new = {}
+        for tag in self.sessions if tags is None else tags:
+            new[tag] = toy.verify(self.histories[tag], self.drafts[tag], self.rng, self.acceptance)
+            self.histories[tag] += new[tag]
+        self.stepper.step({self.sessions[tag]: pack(tokens) for tag, tokens in new.items()}, k)
+        self.drafts.update({tag: unpack(self.sessions[tag].draft) for tag in new})
+        return sum(map(len, new.values()))
+
+    def rate(self, verify_s, steps, k=4):
+        """Tokens a second."""
+        start, tokens = self.world.now, 0
+        for _ in range(steps):
+            tokens += self.step(k)
+            self.world.sleep(verify_s)
+        return tokens / (self.world.now - start)
+
+    def has_exact_drafts(self, k=4):
+        return all(self.drafts[tag] == toy.continuation(h, k) for tag, h in self.histories.items())

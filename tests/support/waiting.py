@@ -1,0 +1,11 @@
+import time
+
+
+def eventually(condition, timeout_s=30):
+    """Poll until `condition()` is true, and return whether it became so."""
+    deadline = time.monotonic() + timeout_s
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.02)
+    return True

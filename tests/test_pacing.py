@@ -1,0 +1,83 @@
+"""When an engine waits. Time is simulated, and a pass of one row takes 5.2 ms."""
+
+import pytest
+
+from tests.support.simulation import EXACT, Engine, World
+
+
+def rate(verify_s, *, requests=1, steps=400, lookahead=True, **options):
+    world = World(lookahead=lookahead, drafter={"num_pages": 2048, "check": False})
+    engine = Engine(world, **options)
+    for tag in range(requests):
+        engine.open(tag, 20)
+    world.sleep(2)
+    return engine.rate(verify_s, steps)
+
+
+@pytest.mark.parametrize("lookahead", [True, False])
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param({"verify_s": 0.3}, id="slow target"),
+        pytest.param({"verify_s": 0.015}, id="fast target"),
+        pytest.param({"verify_s": 0.3, "delay_s": 0.025}, id="slow link"),
+        pytest.param({"verify_s": 0.02, "delay_s": 0.025}, id="slow link, fast target"),
+        pytest.param({"verify_s": 0.03, "acceptance": 0.1}, id="high temperature"),
+        pytest.param({"verify_s": 0.05, "requests": 48, "steps": 150}, id="large batch"),
+    ],
+)
+def test_auto_is_near_the_better_of_always_and_never_waiting(case, lookahead):
+    case = {**case, "lookahead": lookahead}
+    always = rate(**case, timeout_ms=60_000, min_confidence=0)
+    never = rate(**case, timeout_ms=0)
+    assert rate(**case) > 0.9 * max(always, never)
+
+
+@pytest.mark.parametrize("timeout_ms", ["auto", 100])
+def test_a_silent_service_is_waited_for_three_times_and_then_no_more(timeout_ms):
+    world = World()
+    engine = Engine(world, ngram=False, timeout_ms=timeout_ms)
+    engine.open(0, 20)
+    engine.rate(verify_s=0.1, steps=10)
+    world.paused = True
+    waits = 0
+    for _ in range(200):
+        before = world.now
+        engine.step()
+        waits += world.now > before
+        world.sleep(0.1)
+    assert 1 <= waits <= 3
+    world.paused = False
+    engine.rate(verify_s=0.1, steps=5)
+    assert engine.drafts[0]
+
+
+def test_min_confidence_ends_a_draft_where_its_chance_falls_below():
+    engine = Engine(World(), **{**EXACT, "min_confidence": 0.5})
+    engine.open(0, 20)
+    engine.step(k=8)
+    assert len(engine.drafts[0]) == 2  # 0.75 ** 2 >= 0.5 > 0.75 ** 3
+
+
+def test_a_long_match_needs_no_wait():
+    engine = Engine(World(), timeout_ms=60_000, acceptance=1)
+    engine.open(0, [1, 2, 3])
+    for _ in range(6):
+        engine.step()
+    earlier, waited = engine.histories[0], engine.counters.wait_seconds
+    engine.open(0, earlier + earlier[:8])
+    engine.step()
+    assert engine.drafts[0] == earlier[9:13]
+    assert engine.counters.wait_seconds == waited > 0
+
+
+def test_an_engine_that_was_idle_for_long_gets_its_draft_in_the_same_step():
+    world = World(session_timeout_s=1, lookahead=False)
+    engine = Engine(world, **EXACT)
+    engine.open(0, 20)
+    for idle_s in (0, 2, 100):  # the second expires its session, and the third the engine
+        world.sleep(idle_s)
+        world.sleep(idle_s)
+        engine.step()
+        assert engine.has_exact_drafts()
+    assert world.core.totals.expired_sessions == 2

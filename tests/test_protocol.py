@@ -1,0 +1,114 @@
+import msgpack
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from starsd_vllm.protocol import codec, guesses
+from starsd_vllm.protocol.messages import Answer, Hello, Open, Refusal, Step, Table, Update
+from starsd_vllm.protocol.tokens import pack, unpack
+from starsd_vllm.protocol.vocabulary import Vocabulary
+from tests.support import toy
+from tests.support.simulation import EXACT, Engine, World
+
+STEP = Step(
+    opens=[Open(1, pack([5, 6]), 0, 0, 0, 0.0)], updates=[Update(1, 2, pack([7]), None)], k=4
+)
+ANSWER = Answer(tables=[Table(1, 3, [guesses.pack_row([8, 9], b"\xff\x80")])], lost=[2])
+ids = st.lists(st.integers(0, 3), max_size=6)
+
+
+def test_messages_survive_the_wire():
+    assert codec.decode_from_engine(codec.encode(STEP)) == STEP
+    assert codec.decode_from_service(codec.encode(ANSWER)) == ANSWER
+
+
+def test_fields_from_a_later_release_are_ignored():
+    data = msgpack.unpackb(codec.encode(STEP))
+    data["later"] = {"anything": [1]}
+    data["updates"][0].append("later")
+    assert codec.decode_from_engine(msgpack.packb(data)) == STEP
+
+
+@pytest.mark.parametrize(
+    "frame",
+    [
+        pytest.param(b"", id="empty"),
+        pytest.param(codec.encode(STEP)[:-3], id="truncated"),
+        pytest.param(b"\x91" * 100_000, id="nested"),
+        pytest.param(b"\xdd\xff\xff\xff\xff", id="claims a huge array"),
+        pytest.param(msgpack.packb([[[]] * 4096] * 1000), id="too many items"),
+        pytest.param(b"\x00" * (9 << 20), id="oversized"),
+        pytest.param(b"\x81\x90\x01", id="array as a key"),
+        pytest.param(b"\x80\x04\x95\x02\x00\x00\x00\x00\x00\x00\x00N.", id="pickle"),
+        pytest.param(msgpack.packb({"type": "step", "k": 31337}), id="out of range"),
+        pytest.param(msgpack.packb({"type": "step", "due_s": float("nan")}), id="nan"),
+        pytest.param(msgpack.packb({"type": "31337"}), id="unknown type"),
+    ],
+)
+@pytest.mark.parametrize("decode", [codec.decode_from_engine, codec.decode_from_service])
+def test_bad_frames_are_refused_without_being_quoted(frame, decode):
+    with pytest.raises(codec.ProtocolError) as caught:
+        decode(frame)
+    assert "31337" not in str(caught.value)
+
+
+@given(st.lists(ids, max_size=4), ids, st.integers(1, 5))
+def test_a_guess_is_the_rest_of_the_first_row_that_goes_on(rows, committed, k):
+    packed = [guesses.pack_row(row, bytes(row)) for row in rows]
+    size = len(committed)
+    expected = next((r[size : size + k] for r in rows if r[:size] == committed and r[size:]), [])
+    tokens, confidences = guesses.find(packed, pack(committed), k)
+    assert unpack(tokens) == list(confidences) == expected
+
+
+@pytest.mark.parametrize(
+    ("version", "min_version", "welcomed"), [(1, 1, 1), (9, 1, 1), (9, 2, None)]
+)
+def test_a_newer_engine_is_met_at_a_version_that_both_speak(version, min_version, welcomed):
+    hello = Hello(version, b"12345678", "e", 1, "toy", toy.VOCABULARY.fingerprint(), min_version)
+    reply = World().core.registry.greet(b"peer", "", hello, 0)
+    assert reply.code == "version" if isinstance(reply, Refusal) else reply.version == welcomed
+    assert isinstance(reply, Refusal) == (welcomed is None)
+
+
+def test_opening_a_tag_again_voids_the_guesses_on_their_way():
+    engine = Engine(World(), delay_s=0.05, **EXACT)
+    engine.open(0, [1, 2, 3])
+    engine.step()
+    engine.open(0, [4, 5, 6])
+    engine.step()
+    assert engine.has_exact_drafts()
+    assert len(engine.world.core.sessions) == 1
+
+
+class TestVocabulary:
+    WORDS = tuple(f"w{i}" for i in range(100))
+
+    def vocabulary(self, words=WORDS, special=()):
+        return Vocabulary("v", {word: i for i, word in enumerate(words)}, special)
+
+    @pytest.mark.parametrize(
+        ("words", "special"),
+        [
+            pytest.param(WORDS, [], id="the same"),
+            pytest.param([*WORDS, "<pad0>", "<pad1>"], [100, 101], id="padded"),
+            pytest.param(WORDS, [0, 5], id="marks more as special"),
+        ],
+    )
+    def test_compatible_both_ways(self, words, special):
+        first, second = self.vocabulary(), self.vocabulary(words, special)
+        assert first.accepts(second.fingerprint())
+        assert second.accepts(first.fingerprint())
+
+    def test_special_tokens_may_have_other_names(self):
+        first, second = (self.vocabulary([name, *self.WORDS], [0]) for name in ("<s>", "<bos>"))
+        assert first.accepts(second.fingerprint())
+
+    @given(st.lists(st.integers(0, 99), min_size=2, max_size=2, unique=True))
+    def test_two_swapped_ids_are_not_compatible(self, pair):
+        words, (a, b) = list(self.WORDS), pair
+        words[a], words[b] = words[b], words[a]
+        assert not self.vocabulary().accepts(self.vocabulary(words).fingerprint())
+
+    def test_an_engine_with_more_ordinary_tokens_is_not_compatible(self):
+        assert not self.vocabulary().accepts(self.vocabulary([*self.WORDS, "more"]).fingerprint())

@@ -1,0 +1,200 @@
+"""What the service spends its passes on. Time is simulated, so nothing here depends on speed."""
+
+from collections import Counter
+
+import pytest
+
+from starsd_vllm.client.replica import REBUILD_BYTES
+from starsd_vllm.protocol.messages import Step
+from tests.support.simulation import EXACT, Engine, World
+
+BIG = {"num_pages": 8192, "max_len": 4096, "check": False}
+
+
+def ask_without_waiting(engine):
+    """Send the message of a step that waits, so that several engines can wait at once."""
+    step = Step(k=4, due_s=1000)
+    engine.replica.send(step, dict.fromkeys(engine.sessions.values()), engine.world.now)
+
+
+def test_a_pass_holds_the_rows_of_all_waiting_engines():
+    world = World(lookahead=False)
+    engines = [Engine(world, **EXACT) for _ in range(3)]
+    for engine in engines:
+        engine.open("same tag", 10)
+    world.sleep(1)
+    world.passes.clear()
+    for engine in engines:
+        ask_without_waiting(engine)
+    world.sleep(1)
+    assert [len(work) for work in world.passes] == [3, 3, 3, 3]
+
+
+def test_a_long_prompt_is_read_in_chunks_beside_drafts():
+    world = World(drafter=BIG, lookahead=False)
+    quick, slow = Engine(world, **EXACT), Engine(world, **EXACT)
+    quick.open(0, 10)
+    quick.step()
+    slow.open(0, 4000)
+    world.sleep(0.001)
+    world.passes.clear()
+    quick.step()
+    assert quick.has_exact_drafts()
+    assert len(world.passes) <= 5
+    assert 0 < world.core.totals.prefill_tokens < 200
+
+
+@pytest.mark.parametrize("max_num_seqs", [1, 64])
+def test_prompts_do_not_starve_behind_awaited_drafts(max_num_seqs):
+    world = World(drafter=BIG, max_num_seqs=max_num_seqs, lookahead=False)
+    busy, other = Engine(world, **EXACT), Engine(world, **EXACT)
+    for tag in range(200):
+        busy.open(tag, 2)
+    other.open(0, 100)
+    while world.core.totals.passes < 300:
+        busy.step()
+    assert max(session.sequence.num_computed for session in world.core.sessions) >= 99
+
+
+def test_engines_get_shares_by_weight_not_by_number_of_sessions():
+    world = World(drafter=BIG, max_num_seqs=8, lookahead=False)
+    heavy, flood = Engine(world, weight=3, **EXACT), Engine(world, weight=1, **EXACT)
+    for engine, count in ((heavy, 400), (flood, 1200)):
+        for tag in range(count):
+            engine.open(tag, 1)
+    world.sleep(1)
+    for engine in (flood, heavy):
+        ask_without_waiting(engine)
+    world.sleep(1.5)
+    rows = Counter(item.session.engine.weight for work in world.passes for item in work)
+    assert rows[3] / rows[1] == pytest.approx(3, rel=0.15)
+
+
+def test_lookahead_removes_most_waits_and_changes_no_draft():
+    counters = {}
+    for lookahead in (True, False):
+        world = World(lookahead=lookahead)
+        engine = Engine(world, **EXACT)
+        engine.open(0, 20)
+        for _ in range(200):
+            engine.step()
+            assert engine.has_exact_drafts()
+            world.sleep(0.3)
+        counters[lookahead] = engine.counters
+    assert counters[False].hits == 0
+    assert counters[True].hits > 0.7 * 200
+    assert counters[True].wait_seconds < 0.35 * counters[False].wait_seconds
+
+
+def test_lookahead_gets_no_rows_while_awaited_drafts_fill_the_passes():
+    world = World(drafter=BIG, max_num_seqs=8)
+    busy, verifying = Engine(world, **EXACT), Engine(world, **EXACT)
+    for tag in range(80):
+        busy.open(tag, 1)
+    verifying.open(0, 5)
+    verifying.step()
+    ask_without_waiting(busy)
+    world.sleep(0.01)
+    world.passes.clear()
+    world.sleep(0.2)
+    assert len(world.passes) > 10
+    assert all(len(item.session.engine.sessions) == 80 for work in world.passes for item in work)
+
+
+def test_under_overload_some_sessions_get_whole_drafts_in_time():
+    world = World(drafter=BIG, lookahead=False)
+    engine = Engine(world, ngram=False, min_confidence=0, timeout_ms=150)
+    for tag in range(400):
+        engine.open(tag, 2)
+    world.sleep(2)
+    engine.step()
+    lengths = Counter(len(draft) for draft in engine.drafts.values())
+    assert lengths[4] >= 30
+    assert lengths[0] >= 250
+
+
+def test_a_hopeless_wait_for_a_long_prompt_is_declined():
+    world = World(drafter=BIG)
+    engine = Engine(world, ngram=False, timeout_ms=200)
+    engine.open(0, 4000)
+    world.sleep(0.1)
+    engine.step()
+    assert engine.counters.wait_seconds < 0.05
+    engine.rate(verify_s=0.3, steps=12)
+    assert engine.drafts[0]
+
+
+def test_live_sessions_of_three_times_the_cache_do_not_thrash():
+    world = World(drafter={"num_pages": 10 * 40, "max_len": 1024, "check": False})
+    engine = Engine(world, ngram=False)
+    for tag in range(30):
+        engine.open(tag, 500)
+    engine.rate(verify_s=0.3, steps=20)
+    read = world.core.totals.prefill_tokens
+    engine.rate(verify_s=0.3, steps=20)
+    assert world.core.totals.prefill_tokens - read < 2000
+    assert sum(bool(draft) for draft in engine.drafts.values()) >= 5
+    world.check_accounts()
+
+
+def test_a_thousand_long_sessions_are_rebuilt_within_a_budget_per_step():
+    world = World(drafter={**BIG, "max_len": 2048})
+    engine = Engine(world, ngram=False)
+    for tag in range(1000):
+        engine.open(tag, [tag] * 3000)
+    world.restart()
+    for _ in range(40):
+        sent = engine.wire.bytes_sent
+        engine.step()
+        world.sleep(0.05)
+        assert engine.wire.bytes_sent - sent < REBUILD_BYTES + 2048 * 4 + 1000 * 100
+    assert len(world.core.sessions) == 1000
+
+
+class TestWindowAndPrefixes:
+    @staticmethod
+    def tokens_read(engine, prompt, num_cached=0):
+        totals = engine.world.core.totals
+        before = totals.prefill_tokens
+        engine.open(0, prompt, num_cached)
+        engine.step()
+        assert engine.has_exact_drafts()
+        engine.release(0)
+        return totals.prefill_tokens - before
+
+    def test_a_huge_prompt_costs_no_more_than_the_window(self):
+        engine = Engine(World(), **EXACT)
+        assert self.tokens_read(engine, 100_000) <= 256
+        assert engine.wire.bytes_sent < 256 * 4 + 500
+
+    def test_drafts_go_on_while_the_history_outgrows_the_window(self):
+        engine = Engine(World(drafter={"max_len": 64}), **EXACT)
+        engine.open(0, 10)
+        while len(engine.histories[0]) < 500:
+            engine.step()
+            assert engine.has_exact_drafts()
+
+    @pytest.mark.parametrize(("num_cached", "expected"), [(0, 200), (64, 136), (200, 8)])
+    def test_reuse_stops_at_the_engines_own_hit(self, num_cached, expected):
+        engine = Engine(World(), **EXACT)
+        prompt = list(range(200))
+        assert self.tokens_read(engine, prompt) == 200
+        assert self.tokens_read(engine, prompt, num_cached) == expected
+
+    def test_a_chats_next_turn_reads_only_what_is_new_beyond_the_window_too(self):
+        engine = Engine(World(), **EXACT)
+        for end in range(80, 1000, 80):
+            assert self.tokens_read(engine, list(range(end)), num_cached=end - 80) == 80
+
+    def test_the_same_tail_after_another_beginning_is_not_reused(self):
+        engine = Engine(World(), **EXACT)
+        prompt = list(range(900))
+        first = self.tokens_read(engine, prompt)
+        prompt[100] += 1
+        assert self.tokens_read(engine, prompt, num_cached=900) == first
+
+    def test_prefixes_do_not_cross_tenants(self):
+        world, prompt = World(), list(range(200))
+        self.tokens_read(Engine(world, tenant="a", **EXACT), prompt)
+        assert self.tokens_read(Engine(world, tenant="b", **EXACT), prompt, 200) == 200
+        assert self.tokens_read(Engine(world, tenant="a", **EXACT), prompt, 200) == 8
