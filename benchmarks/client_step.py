@@ -1,0 +1,124 @@
+"""What a step costs an engine when its guesses are at hand, by batch size and history length."""
+
+import random
+import statistics
+import time
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+
+from benchmarks.common import arguments, running_service, save, show
+from starsd_vllm import DraftClient
+from starsd_vllm.engine.requests import Requests
+from starsd_vllm.engine.rows import Rows
+from tests.support import toy
+
+K, STEPS = 4, 40
+
+
+def direct(client, histories):
+    for tag, history in enumerate(histories):
+        client.open(tag, history)
+
+    def prepare(new):
+        new_tokens = dict(enumerate(new))
+        return lambda: client.propose(new_tokens, K)
+
+    return prepare
+
+
+def _token_buffer(histories):
+    tokens = np.zeros((len(histories), len(histories[0]) + 8 * STEPS), np.int32)
+    tokens[:, : len(histories[0])] = histories
+    lengths = np.full(len(histories), len(histories[0]), np.int32)
+
+    def append(new):
+        for row, ids in enumerate(new):
+            tokens[row, lengths[row] : lengths[row] + len(ids)] = ids
+            lengths[row] += len(ids)
+
+    return tokens, lengths, append
+
+
+def to_0_33(client, histories):
+    rows = Rows(client, K, toy.VOCAB_SIZE, share_prefixes=False)
+    tokens, lengths, append = _token_buffer(histories)
+
+    def prepare(new):
+        append(new)
+        return lambda: rows.propose(new, lengths, tokens)
+
+    return prepare
+
+
+def from_0_34(client, histories):
+    tokens, lengths, append = _token_buffer(histories)
+    ids = [str(row) for row in range(len(histories))]
+    states = SimpleNamespace(
+        all_token_ids=SimpleNamespace(gpu=torch.from_numpy(tokens)),
+        total_len=SimpleNamespace(gpu=torch.from_numpy(lengths)),
+        index_to_req_id=ids,
+        req_id_to_index={req_id: row for row, req_id in enumerate(ids)},
+        num_computed_prefill_tokens=[0] * len(ids),
+        prompt_len=SimpleNamespace(np=lengths),
+        max_seq_len=lengths + 1000,
+    )
+    requests = Requests(
+        client, states, K, vocab_size=toy.VOCAB_SIZE, reports_hits=True, share_prefixes=False
+    )
+    for row in range(len(ids)):
+        requests.add(row, None)
+    batch = SimpleNamespace(req_ids=ids, num_reqs=len(ids), idx_mapping=torch.arange(len(ids)))
+
+    def prepare(new):
+        append(new)
+        num_sampled = torch.tensor([len(each) for each in new])
+        return lambda: requests.propose(batch, num_sampled, K, False)
+
+    return prepare
+
+
+def measure(service, adapter, num_sessions, length, pause_s):
+    """The median microseconds of the steps in which nothing was missing."""
+    rng = random.Random(0)
+    histories = (
+        np.random.default_rng(0).integers(toy.VOCAB_SIZE, size=(num_sessions, length)).tolist()
+    )
+    with DraftClient(
+        service.endpoint, toy.VOCABULARY, timeout_ms=60_000, min_confidence=0
+    ) as client:
+        client.wait_ready()
+        prepare, counters, times = adapter(client, histories), client._stepper.counters, []
+        for _ in range(STEPS):
+            new = [toy.continuation(history, rng.randint(1, K + 1)) for history in histories]
+            for history, tokens in zip(histories, new, strict=True):
+                history += tokens
+            step, hits = prepare(new), counters.hits
+            started = time.perf_counter()
+            step()
+            if counters.hits - hits == num_sessions:
+                times.append(time.perf_counter() - started)
+            # Busy, as an engine's core is: a sleeping one wakes slowly.
+            while time.perf_counter() < started + pause_s:
+                pass
+    return 1e6 * statistics.median(times)
+
+
+def main():
+    args, results = arguments(__doc__).parse_args(), {}
+    torch.set_num_threads(1)
+    flags = ("--max-model-len", "512", "--kv-cache-memory-bytes", "1M")
+    with running_service(*flags, model="toy", module="tests.support.toy") as service:
+        for adapter in (direct, to_0_33, from_0_34):
+            for sessions, pause_s in ((1, 0.005), (256, 0.4)):
+                label = f"{adapter.__name__}, {sessions} sessions, microseconds by history length"
+                results[label] = {
+                    n: measure(service, adapter, sessions, n, pause_s) for n in (100, 100_000)
+                }
+                show(label, results[label])
+    save(args, "client_step", results)
+
+
+if __name__ == "__main__":
+    main()

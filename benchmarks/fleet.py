@@ -1,0 +1,152 @@
+"""Replayed fleets on one service with one core. Name the parts to run, or run them all."""
+
+import dataclasses
+import random
+
+from benchmarks.common import arguments, load_traces, running_service, save, show
+from examples.launch import DRAFT_MODEL
+from starsd_vllm.bench.calibration import PATIENT, calibrate, replay_all
+from starsd_vllm.bench.fleet import Bench
+from starsd_vllm.bench.replay import EngineSpec
+from starsd_vllm.bench.report import plot
+from starsd_vllm.bench.workload import Trace
+from starsd_vllm.capacity import batched, paper
+from starsd_vllm.capacity.deployment import Deployment
+from starsd_vllm.client.tokenizer import load_vocabulary
+
+K = 4
+ENGINE = EngineSpec(verify_s=0.3)
+SIZES = (1, 2, 4, 8, 16, 32, 64)
+PAPER_FLAGS = ("--max-num-seqs", "1", "--no-lookahead")
+
+
+def bench_for(service, args, **client_options):
+    vocabulary, traces = load_vocabulary(DRAFT_MODEL), load_traces(args.traces)
+    return Bench(service.endpoint, vocabulary, traces, K, client_options, f"{service.url}/status")
+
+
+def brief(run):
+    ours = run["starsd"]
+    return {
+        **{name: ours[name] for name in ours if name != "tokens_per_s_by_engine"},
+        "vs_ngram": ours["tokens_per_s"] / run["ngram"]["tokens_per_s"],
+        "vs_plain": ours["tokens_per_s"] / run["plain"]["tokens_per_s"],
+        "ngram_p99_token_gap_ms": run["ngram"]["p99_token_gap_ms"],
+    }
+
+
+def acceptance(args):
+    """Tokens per step in mixed batches, and what long matches change."""
+    results = {}
+    with running_service("--no-lookahead") as service:
+        bench = bench_for(service, args)
+        workloads = {"traces": bench.traces}
+        if args.code_traces:
+            workloads["code_traces"] = load_traces(args.code_traces)
+        for name, traces in workloads.items():
+            for ngram in (False, True):
+                with bench.connect(**{**PATIENT, "ngram": ngram}) as client:
+                    tally = replay_all(client, traces, K)
+                    counters = client._stepper.counters
+                label = f"{name}, {'with' if ngram else 'without'} long matches"
+                results[label] = {
+                    "tokens_per_step": tally.drafted_tokens / tally.drafts,
+                    # For an engine with one request, each draft that it waits for is k passes.
+                    "awaited_passes": K * (counters.drafts - counters.hits),
+                }
+                show(label, results[label])
+    return results
+
+
+def lookahead(args):
+    """One engine, with and without look-ahead."""
+    results = {}
+    for flag in ("--lookahead", "--no-lookahead"):
+        with running_service(flag) as service:
+            bench = bench_for(service, args, min_confidence=0)
+            [results[flag]] = bench.run([ENGINE], 4 * args.duration_s, ("starsd",))
+            show(flag, results[flag])
+    return results
+
+
+def curves(args):
+    """Throughput by fleet size: ours, the paper's, and what `starsd plan` predicts for each."""
+    with running_service() as service:
+        bench = bench_for(service, args)
+        calibration = calibrate(bench)
+        ours = [bench.compare([ENGINE] * size, args.duration_s) for size in args.sizes]
+    with running_service(*PAPER_FLAGS) as service:
+        bench = bench_for(service, args, **PATIENT)
+        theirs = [bench.run([ENGINE] * n, args.duration_s, ("starsd",))[0] for n in args.sizes]
+    show("calibration", calibration)
+    deployment = Deployment.from_calibration(calibration, k=K, verify_s=ENGINE.verify_s)
+    results = {"calibration": calibration}
+    for size, run, one_by_one in zip(args.sizes, ours, theirs, strict=True):
+        del one_by_one["tokens_per_s_by_engine"]
+        results[size] = {
+            "ours": {**brief(run), "predicted": batched.throughput(deployment, size)},
+            "paper": {**one_by_one, "predicted": paper.throughput(deployment, size)},
+            "ngram_tokens_per_s": run["ngram"]["tokens_per_s"],
+        }
+        show(f"{size} engines", results[size])
+    lines = {
+        "starsd": [run["starsd"]["tokens_per_s"] for run in ours],
+        "one request at a time, as in the paper": [run["tokens_per_s"] for run in theirs],
+        "n-gram alone": [run["ngram"]["tokens_per_s"] for run in ours],
+        "plain decoding": [run["plain"]["tokens_per_s"] for run in ours],
+    }
+    args.out.mkdir(parents=True, exist_ok=True)
+    title = "One service on one CPU core; replayed targets that verify in 300 ms"
+    plot(args.out / "fleet.png", args.sizes, lines, title)
+    return results
+
+
+def stress(args):
+    """The cases in which a shared service could do harm."""
+    results, like = {}, dataclasses.replace
+    with running_service() as service:
+        bench = bench_for(service, args)
+        pass_s = calibrate(bench)["pass_ms"] / 1000
+        rng, text = random.Random(0), [t for trace in bench.traces for t in trace.output] * 4
+        starts = rng.sample(range(len(text) - 2000), len(bench.traces))
+        long = [
+            Trace(text[at : at + 2000], t.output)
+            for at, t in zip(starts, bench.traces, strict=True)
+        ]
+        cases = {
+            "4 engines, 8 requests each": [like(ENGINE, concurrency=8)] * 4,
+            "verify in 3 passes": [EngineSpec(3 * pass_s)],
+            "verify in 6 passes": [EngineSpec(6 * pass_s)],
+            "50 ms link": [like(ENGINE, link_s=0.05)] * 4,
+            "50 ms link, verify in 6 passes": [EngineSpec(6 * pass_s, link_s=0.05)],
+            "beside a flood": [ENGINE, like(ENGINE, concurrency=64, traces=long)],
+            "40 engines, 32 requests each": [like(ENGINE, concurrency=32)] * 40,
+        }
+        for label, specs in cases.items():
+            run = bench.compare(specs, args.duration_s)
+            results[label] = brief(run)
+            if label == "beside a flood":
+                ours, ngram = (
+                    run[mode]["tokens_per_s_by_engine"][0] for mode in ("starsd", "ngram")
+                )
+                results[label]["light_engine_vs_ngram"] = ours / ngram
+            show(label, results[label])
+    return results
+
+
+def main():
+    parts = {part.__name__: part for part in (acceptance, lookahead, curves, stress)}
+    parser = arguments(__doc__, traces=True)
+    parser.add_argument("parts", nargs="*", help=", ".join(parts))
+    parser.add_argument("--code-traces", help="a second workload for `acceptance`")
+    parser.add_argument("--duration-s", type=float, default=20)
+    parser.add_argument("--sizes", type=int, nargs="+", default=SIZES)
+    args = parser.parse_args()
+    if unknown := set(args.parts) - set(parts):
+        parser.error(f"no part is named {', '.join(unknown)}")
+    for name in args.parts or parts:
+        save(args, name, parts[name](args))
+
+
+if __name__ == "__main__":
+    main()
