@@ -7,7 +7,7 @@ OLDER_VLLM := 0.33 0.34
 # Without cached bytecode, each of vLLM's processes takes half a minute to import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-quick test-matrix lint docs lock
+.PHONY: setup demo test test-quick test-matrix bench lint docs lock
 
 setup: .venv/.ready
 
@@ -22,6 +22,17 @@ test-quick: setup
 
 test-matrix: setup $(OLDER_VLLM:%=.venvs/vllm-%/.ready)
 	$(BIN)/pytest -m vllm
+
+# The figures in docs/. Without TRACES, the workload is the built-in one.
+WORKLOAD := $(if $(TRACES),--traces $(TRACES))
+
+bench: setup .venvs/vllm-0.33/.ready
+	$(BIN)/python -m benchmarks.draft_step
+	$(BIN)/python -m benchmarks.client_step
+	$(BIN)/python -m benchmarks.memory
+	$(BIN)/python -m benchmarks.conversation $(WORKLOAD)
+	$(BIN)/python -m benchmarks.fleet $(WORKLOAD) $(if $(CODE_TRACES),--code-traces $(CODE_TRACES))
+	$(BIN)/python -m benchmarks.real_vllm $(WORKLOAD)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -4,6 +4,8 @@ import dataclasses
 import re
 from pathlib import Path
 
+from starsd_vllm.bench.options import BenchOptions
+from starsd_vllm.capacity.options import PlanOptions
 from starsd_vllm.cli.flags import flag_of
 from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.service import metrics
@@ -34,6 +36,8 @@ def rendered():
     tables = {
         "engine": _options(ClientOptions, str),
         "service": _options(ServiceOptions, flag_of),
+        "bench": _options(BenchOptions, flag_of),
+        "plan": _options(PlanOptions, flag_of),
         "metrics": _metrics(),
     }
     return re.sub(

@@ -16,12 +16,7 @@ from starsd_vllm.protocol.tokens import pack
 from tests.support import toy
 from tests.support.driver import Request, connect
 from tests.support.proxy import Proxy
-from tests.support.waiting import eventually
-
-
-def is_empty(service):
-    gauges = ("starsd:num_sessions", "starsd:kv_cache_usage_perc")
-    return eventually(lambda: not any(map(service.metric, gauges)))
+from tests.support.waiting import eventually, has_no_sessions
 
 
 def test_a_service_that_is_absent_killed_and_then_another_model(toy_service, caplog):
@@ -39,7 +34,7 @@ def test_a_service_that_is_absent_killed_and_then_another_model(toy_service, cap
         service.kill()
         service = toy_service(port=port)
         assert request.recovers()
-    assert is_empty(service)
+    assert has_no_sessions(service)
 
 
 def test_a_paused_service(toy_service):
@@ -53,7 +48,7 @@ def test_a_paused_service(toy_service):
             request.step()
         service.signal(signal.SIGCONT)
         assert request.recovers()
-    assert is_empty(service)
+    assert has_no_sessions(service)
 
 
 def test_an_exception_in_a_pass_costs_no_other_engine_and_logs_no_token(toy_service):
@@ -67,7 +62,7 @@ def test_an_exception_in_a_pass_costs_no_other_engine_and_logs_no_token(toy_serv
     assert service.metric("starsd:failed_passes_total") >= 1
     assert "A pass failed with RuntimeError" in service.log.read_text()
     assert str(toy.POISON) not in service.log.read_text()
-    assert is_empty(service)
+    assert has_no_sessions(service)
 
 
 @pytest.mark.parametrize("fault", ["slow", "cut", "half-open"])
@@ -86,7 +81,7 @@ def test_a_bad_link(toy_service, fault):
             proxy.make_half_open()
             assert request.goes_without()
         assert request.recovers()
-    assert is_empty(service)
+    assert has_no_sessions(service)
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
@@ -104,7 +99,7 @@ while True:
         try:
             assert engine.stdout.readline() == b"True\n"
             os.kill(engine.pid, number)
-            assert is_empty(service)
+            assert has_no_sessions(service)
             if number == signal.SIGSTOP:
                 os.kill(engine.pid, signal.SIGCONT)
                 assert eventually(lambda: service.metric("starsd:num_sessions") == 1)
@@ -121,7 +116,7 @@ class TestOneBadEngine:
             assert request.recovers()
             yield service
             assert request.recovers()
-        assert is_empty(service)
+        assert has_no_sessions(service)
         assert "Traceback" not in service.log.read_text()
 
     @pytest.fixture
@@ -153,7 +148,7 @@ class TestOneBadEngine:
         ]
         for frame in frames:
             dealer.send_multipart([frame, b"a part too many"])
-            while isinstance(reply := codec.decode_from_service(dealer.recv()), Refusal) is False:
+            while not isinstance(reply := codec.decode_from_service(dealer.recv()), Refusal):
                 pass
             assert reply.code == "protocol"
         dealer.send(b"\x00" * (9 << 20))  # ZeroMQ drops the connection

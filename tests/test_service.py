@@ -5,23 +5,19 @@ import signal
 import socket
 import subprocess
 import sys
-import threading
 import urllib.error
 import urllib.request
 
 import numpy as np
 import pytest
-import zmq
 
 from examples.launch import free_port
 from starsd_vllm import DraftClient, StarSDError
-from starsd_vllm.protocol import codec
-from starsd_vllm.protocol.guesses import pack_row
-from starsd_vllm.protocol.messages import Answer, Hello, Limits, Table, Welcome
 from starsd_vllm.service import loop
 from starsd_vllm.service.http import StatusServer
 from tests.support import toy
 from tests.support.driver import Request, connect
+from tests.support.liar import Liar
 from tests.support.simulation import World
 from tests.support.waiting import eventually
 
@@ -155,24 +151,18 @@ class TestWithoutAService:
     ],
 )
 def test_ids_outside_the_vocabulary_and_extra_tokens_are_discarded(row, expected):
-    def serve(router):
-        for _ in range(3):  # the hello, the opening and the step
-            peer, frame = router.recv_multipart()
-            message = codec.decode_from_engine(frame)
-            if isinstance(message, Hello):
-                reply = Welcome(1, b"boot", "liar", Limits(1 << 20, 1024, 16, 32, 100), False)
-            else:
-                rows = [pack_row(row, b"\xff" * len(row))]
-                reply = Answer([Table(update.session, 3, rows) for update in message.updates])
-            router.send_multipart([peer, codec.encode(reply)])
+    port = free_port()
+    with Liar(port, row), connect(f"127.0.0.1:{port}") as client:
+        client.wait_ready()
+        client.open("a", [1, 2, 3])
+        assert client.propose({"a": []}, k=4) == {"a": expected}
 
-    with zmq.Context() as context, context.socket(zmq.ROUTER) as router:
-        router.rcvtimeo = 30_000
-        port = router.bind_to_random_port("tcp://127.0.0.1")
-        thread = threading.Thread(target=serve, args=[router])
-        thread.start()
-        with connect(f"127.0.0.1:{port}") as client:
-            client.wait_ready()
-            client.open("a", [1, 2, 3])
-            assert client.propose({"a": []}, k=4) == {"a": expected}
-        thread.join()
+
+def test_the_limits_lie_above_a_million_token_prompt_and_1024_requests(toy_service):
+    with connect(toy_service().endpoint, timeout_ms=120_000) as client:
+        client.wait_ready()
+        prompts = {tag: [tag % 1000, 2, 3] for tag in range(1023)} | {"huge": [7] * 1_000_000}
+        for tag, prompt in prompts.items():
+            client.open(tag, prompt)
+        drafts = client.propose({tag: [] for tag in prompts}, k=4)
+    assert drafts == {tag: toy.continuation(prompt, 4) for tag, prompt in prompts.items()}

@@ -38,6 +38,22 @@ def register() -> None:
     vocab_parallel_embedding.dispatch_cpu_unquantized_gemm = _prepack
     # Norms, activations and rotary embeddings all have a torch form beside their kernel.
     CustomOp.enabled = classmethod(lambda cls: False)
+    if os.environ.get("STARSD_CPU_OPS_ASYNC") == "1":
+        _keep_async_scheduling()
+
+
+def _keep_async_scheduling() -> None:
+    """The CPU platform turns off --async-scheduling, which gains nothing there but does work."""
+    from vllm.platforms.cpu import CpuPlatform
+
+    update = CpuPlatform.check_and_update_config.__func__
+
+    def update_all_but_async(platform: Any, config: Any) -> None:
+        wanted = config.scheduler_config.async_scheduling
+        update(platform, config)
+        config.scheduler_config.async_scheduling = wanted
+
+    CpuPlatform.check_and_update_config = classmethod(update_all_but_async)
 
 
 def _store(

@@ -122,7 +122,7 @@ def _memory(options: PlanOptions) -> str:
     free = options.kv_cache_memory_bytes
     return (
         f"With no draft model, each engine gains {draft.weight_bytes / 2**20:,.0f} MiB of "
-        f"weights and {draft.kv_bytes_per_token / 1024:.1f} KiB a token. Its {free / 2**30:.3g} GiB "
-        f"hold {context_tokens(free, target, None):,} tokens of context, not "
+        f"weights and {draft.kv_bytes_per_token / 1024:.1f} KiB a token. "
+        f"Its {free / 2**30:.3g} GiB hold {context_tokens(free, target, None):,} tokens, not "
         f"{context_tokens(free, target, draft):,}."
     )

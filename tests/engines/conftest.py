@@ -51,3 +51,11 @@ def service(tmp_path_factory):
     flags = ["--device", "cpu", "--threads", "1", "--kv-cache-memory-bytes", "256M"]
     with Service(DRAFT_MODEL, *flags, log=log) as service:
         yield service.wait_healthy()
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    from tests.support.tiny_target import save_models
+
+    save_models(folder := tmp_path_factory.mktemp("models"))
+    return folder

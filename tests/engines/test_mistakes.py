@@ -69,3 +69,36 @@ assert not {"starsd_vllm.client", "starsd_vllm.engine.speculator"} & sys.modules
 """
     result = run("0.35", "python", "-c", code)
     assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("version", ["0.35", pytest.param("0.34", marks=pytest.mark.matrix)])
+def test_the_interface_is_as_we_expect_and_a_change_is_named(version):
+    code = """
+import torch
+import vllm.v1.worker.cpu_worker
+from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
+from vllm.v1.worker.gpu.states import RequestState
+from starsd_vllm.engine.contract import check_interface
+
+states = RequestState(2, 16, 16, 4, 100, torch.device("cpu"))
+check_interface(states)
+print("intact")
+del states.total_len
+BaseSpeculator.add_request = lambda self, request: None
+check_interface(states)
+"""
+    result = run(version, "python", "-c", code)
+    assert "intact" in result.stdout, result.stderr
+    changes = "BaseSpeculator.add_request takes (self, request); RequestState.total_len is gone"
+    assert changes in result.stderr
+
+
+def test_prompt_embeddings_are_refused_at_start_up_on_0_33():
+    code = f"""
+from vllm import EngineArgs
+from starsd_vllm import RemoteProposer
+arguments = EngineArgs({DRAFT_MODEL!r}, enable_prompt_embeds=True, speculative_config={PROPOSER})
+arguments.additional_config = {{"starsd": {{"endpoint": "127.0.0.1:7400"}}}}
+RemoteProposer(arguments.create_engine_config())
+"""
+    assert "With --enable-prompt-embeds" in run("0.33", "python", "-c", code).stderr

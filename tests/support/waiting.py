@@ -9,3 +9,8 @@ def eventually(condition, timeout_s=30):
             return False
         time.sleep(0.02)
     return True
+
+
+def has_no_sessions(service):
+    gauges = ("starsd:num_sessions", "starsd:kv_cache_usage_perc")
+    return eventually(lambda: not any(map(service.metric, gauges)))

@@ -1,0 +1,83 @@
+"""Engines of two real ranks, and async scheduling. Here the draft is padded, and not the target."""
+
+import contextlib
+import random
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from tests.engines.tiny import drafting, generate, on_each, prompt, start_engine, start_service
+from tests.support.proxy import Proxy
+from tests.support.waiting import eventually, has_no_sessions
+
+pytestmark = pytest.mark.vllm
+PROMPTS = [prompt(length) for length in (3, 30, 90, 91)]
+TIMEOUT_MS = 300
+SETUPS = {
+    "tensor": ("0.35", ["--tensor-parallel-size", 2]),
+    "tensor-0.33": ("0.33", ["--tensor-parallel-size", 2]),
+    "pipeline": ("0.35", ["--pipeline-parallel-size", 2]),
+    "data": ("0.35", ["--data-parallel-size", 2, "--api-server-count", 1]),
+    "async": ("0.35", ["--async-scheduling"]),
+}
+
+
+class JitteryProxy(Proxy):
+    jitter_s = 0
+
+    def deliver(self, target, data):
+        self.round_trip_s = random.uniform(0, self.jitter_s)
+        super().deliver(target, data)
+
+
+@pytest.fixture(scope="module")
+def expected(models):
+    model = AutoModelForCausalLM.from_pretrained(models / "target")
+    options = {"do_sample": False, "max_new_tokens": 24, "eos_token_id": None}
+    return [model.generate(torch.tensor([p]), **options)[0, len(p) :].tolist() for p in PROMPTS]
+
+
+@pytest.fixture(scope="module")
+def service(models, tmp_path_factory):
+    with start_service(models, "padded-draft", tmp_path_factory.mktemp("parallel")) as service:
+        yield service.wait_healthy()
+
+
+@pytest.mark.parametrize("setup", SETUPS)
+def test_output_is_the_same_with_late_answers_and_faults_of_ours(
+    setup, models, service, expected, tmp_path
+):
+    version, flags = SETUPS[setup]
+    flags = [*flags, "--worker-extension-cls", "tests.support.saboteur.Extension"]
+    env = {
+        "SABOTAGE": str(tmp_path / "sabotage"),
+        "STARSD_CPU_OPS_ASYNC": str(int(setup == "async")),
+    }
+    options = {"log": tmp_path / "engine.log", "env": env, "timeout_ms": TIMEOUT_MS}
+    engines_before = service.metric("starsd:num_engines")
+    with contextlib.ExitStack() as stack:
+        proxy = stack.enter_context(JitteryProxy(service.endpoint))
+        engine = start_engine(version, models / "target", proxy.endpoint, *flags, **options)
+        stack.enter_context(engine).wait_healthy()
+
+        def outputs():
+            return on_each(
+                PROMPTS, lambda text: generate(engine, text, 24, request_id=f"r{len(text)}")[0]
+            )
+
+        with drafting(engine):
+            assert outputs() == expected
+        # Each data-parallel rank is an engine of its own. Other ranks share one connection.
+        assert service.metric("starsd:num_engines") - engines_before == (
+            2 if setup == "data" else 1
+        )
+
+        proxy.jitter_s = 2 * TIMEOUT_MS / 1000
+        assert outputs() == expected
+        proxy.jitter_s = 0
+
+        (tmp_path / "sabotage").touch()
+        assert outputs() == expected
+        assert eventually(lambda: "starsd failed with ZeroDivisionError" in engine.log.read_text())
+        assert has_no_sessions(service)

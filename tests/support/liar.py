@@ -1,0 +1,58 @@
+"""A service that answers every request for a draft with the same row, whatever it holds."""
+
+import threading
+
+import zmq
+
+from starsd_vllm.protocol import codec
+from starsd_vllm.protocol.guesses import pack_row
+from starsd_vllm.protocol.messages import (
+    UNKNOWN_ENGINE,
+    Answer,
+    Hello,
+    Limits,
+    Refusal,
+    Table,
+    Welcome,
+)
+
+
+class Liar:
+    def __init__(self, port, row):
+        self.row = row
+        self.num_tables = 0
+        self._context = zmq.Context()
+        self._router = self._context.socket(zmq.ROUTER)
+        self._router.bind(f"tcp://127.0.0.1:{port}")
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self._serve)
+        self._thread.start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exc_info):
+        self._stop.set()
+        self._thread.join()
+        self._context.destroy(linger=0)
+
+    def _serve(self):
+        known = set()
+        while not self._stop.is_set():
+            if not self._router.poll(20):
+                continue
+            peer, frame = self._router.recv_multipart()
+            message = codec.decode_from_engine(frame)
+            if isinstance(message, Hello):
+                known.add(peer)
+                reply = Welcome(1, b"boot", "liar", Limits(1 << 20, 1024, 16, 32, 100), False)
+            elif peer in known:
+                rows = [pack_row(self.row, b"\xff" * len(self.row))]
+                updates = message.updates
+                reply = Answer(
+                    [Table(u.session, u.start + len(u.tokens) // 4, rows) for u in updates]
+                )
+                self.num_tables += len(updates)
+            else:
+                reply = Refusal(UNKNOWN_ENGINE, "")
+            self._router.send_multipart([peer, codec.encode(reply)])

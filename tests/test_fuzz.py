@@ -1,0 +1,84 @@
+"""Both ends, fed real conversations with some values or bytes replaced."""
+
+import msgpack
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support import toy
+from tests.support.simulation import EXACT, Engine, World
+
+EDGES = [0, 1, -1, 15, 16, 17, 255, 257, 2**20, 2**30, 2**31, 2**32, 2**53, 2**64 - 1, -(2**63)]
+values = st.recursive(
+    st.one_of(
+        st.sampled_from(EDGES),
+        st.integers(0, 64),
+        st.none(),
+        st.booleans(),
+        st.floats(),
+        st.text(max_size=5),
+        st.binary(max_size=12),
+        st.builds(lambda n, byte: bytes([byte]) * 4 * n, st.integers(0, 300), st.integers(0, 255)),
+    ),
+    lambda inner: st.lists(inner, max_size=3),
+    max_leaves=3,
+)
+
+
+def places(node):
+    for key in list(node) if isinstance(node, dict) else range(len(node)):
+        yield node, key
+        if isinstance(node[key], dict | list):
+            yield from places(node[key])
+
+
+def spoil(engine, direction, data):
+    carry = engine.wire.carry
+
+    def spoiling(queue, frame):
+        if queue is getattr(engine.wire, direction):
+            how = data.draw(st.sampled_from(["intact", "value", "value", "bytes"]))
+            if how == "value":
+                message = msgpack.unpackb(frame)
+                node, key = data.draw(st.sampled_from(list(places(message))))
+                node[key] = data.draw(values)
+                frame = msgpack.packb(message)
+            elif how == "bytes":
+                at = data.draw(st.integers(0, len(frame)))
+                frame = frame[:at] + data.draw(st.binary(max_size=4)) + frame[at + 1 :]
+        carry(queue, frame)
+
+    engine.wire.carry = spoiling
+
+
+def converse(engine, steps=6):
+    for step in range(steps):
+        if step % 2 == 0:
+            engine.open(step, 20 + 100 * step, num_cached=64)
+        if step == 3:
+            engine.wire.reset()  # which brings another handshake
+        started = engine.world.now
+        engine.step()
+        assert engine.world.now - started <= 0.2 + 1e-6
+        assert all(len(draft) <= 4 for draft in engine.drafts.values())
+        engine.world.sleep(1.1)
+
+
+@settings(max_examples=3 * settings().max_examples // 2)
+@given(st.data())
+def test_a_hostile_engine_costs_the_others_nothing(data):
+    world = World(token_s=1e-5, drafter={"check": False})
+    hostile, honest = Engine(world, timeout_ms=200), Engine(world, seed=1, **EXACT)
+    honest.open(0, 20)
+    spoil(hostile, "up", data)
+    converse(hostile)
+    honest.step()
+    assert honest.drafts[0] == toy.continuation(honest.histories[0], 4)
+    world.check_accounts()
+
+
+@settings(max_examples=3 * settings().max_examples // 2)
+@given(st.data())
+def test_a_hostile_service_cannot_make_a_step_raise_or_overrun(data):
+    engine = Engine(World(token_s=1e-5, drafter={"check": False}), timeout_ms=200)
+    spoil(engine, "down", data)
+    converse(engine)
