@@ -2,10 +2,11 @@
 
 import dataclasses
 import random
+from collections import defaultdict
 
 from benchmarks.common import arguments, load_traces, running_service, save, show
 from examples.launch import DRAFT_MODEL
-from starsd_vllm.bench.calibration import PATIENT, calibrate, replay_all
+from starsd_vllm.bench.calibration import PATIENT, calibrate, replay_all, time_passes
 from starsd_vllm.bench.fleet import Bench
 from starsd_vllm.bench.replay import EngineSpec
 from starsd_vllm.bench.report import plot
@@ -71,30 +72,39 @@ def lookahead(args):
 
 def curves(args):
     """Throughput by fleet size: ours, the paper's, and what `starsd plan` predicts for each."""
-    with running_service() as service:
-        bench = bench_for(service, args)
-        calibration = calibrate(bench)
-        ours = [bench.compare([ENGINE] * size, args.duration_s) for size in args.sizes]
-    with running_service(*PAPER_FLAGS) as service:
-        bench = bench_for(service, args, **PATIENT)
-        theirs = [bench.run([ENGINE] * n, args.duration_s, ("starsd",))[0] for n in args.sizes]
-    show("calibration", calibration)
-    deployment = Deployment.from_calibration(calibration, k=K, verify_s=ENGINE.verify_s)
-    results = {"calibration": calibration}
-    for size, run, one_by_one in zip(args.sizes, ours, theirs, strict=True):
-        del one_by_one["tokens_per_s_by_engine"]
-        results[size] = {
-            "ours": {**brief(run), "predicted": batched.throughput(deployment, size)},
-            "paper": {**one_by_one, "predicted": paper.throughput(deployment, size)},
-            "ngram_tokens_per_s": run["ngram"]["tokens_per_s"],
-        }
-        show(f"{size} engines", results[size])
-    lines = {
-        "starsd": [run["starsd"]["tokens_per_s"] for run in ours],
-        "one request at a time, as in the paper": [run["tokens_per_s"] for run in theirs],
-        "n-gram alone": [run["ngram"]["tokens_per_s"] for run in ours],
-        "plain decoding": [run["plain"]["tokens_per_s"] for run in ours],
-    }
+    results, lines = {}, defaultdict(list)
+    with running_service() as batching, running_service(*PAPER_FLAGS) as one_by_one:
+        ours, theirs = bench_for(batching, args), bench_for(one_by_one, args, **PATIENT)
+        results["calibration"] = calibration = calibrate(ours)
+        show("calibration", calibration)
+
+        def predict(model, size):
+            """The machine's speed drifts, so the passes are timed again before each run."""
+            timed = {**calibration, **time_passes(ours)}
+            deployment = Deployment.from_calibration(timed, k=K, verify_s=ENGINE.verify_s)
+            return {"predicted": model.throughput(deployment, size), "pass_ms": timed["pass_ms"]}
+
+        for size in args.sizes:
+            # A small fleet takes longer to see a fair sample of the requests.
+            specs, duration_s = [ENGINE] * size, args.duration_s * max(1, 4 / size)
+            forecasts = [predict(batched, size)]
+            [starsd] = ours.run(specs, duration_s, ("starsd",))
+            forecasts.append(predict(paper, size))
+            # The baselines only sleep, so they can run beside the paper's engines.
+            plain, ngram, single = theirs.run(specs, duration_s, ("plain", "ngram", "starsd"))
+            for label, run in {
+                "starsd": starsd,
+                "one request at a time, as in the paper": single,
+                "n-gram alone": ngram,
+                "plain decoding": plain,
+            }.items():
+                lines[label].append(run["tokens_per_s"])
+                del run["tokens_per_s_by_engine"]
+            results[size] = {
+                "ours": brief({"starsd": starsd, "ngram": ngram, "plain": plain}) | forecasts[0],
+                "paper": single | forecasts[1],
+            }
+            show(f"{size} engines", results[size])
     args.out.mkdir(parents=True, exist_ok=True)
     title = "One service on one CPU core; replayed targets that verify in 300 ms"
     plot(args.out / "fleet.png", args.sizes, lines, title)
@@ -106,7 +116,8 @@ def stress(args):
     results, like = {}, dataclasses.replace
     with running_service() as service:
         bench = bench_for(service, args)
-        pass_s = calibrate(bench)["pass_ms"] / 1000
+        pass_s = time_passes(bench)["pass_ms"] / 1000
+        show("pass_ms", 1000 * pass_s)
         rng, text = random.Random(0), [t for trace in bench.traces for t in trace.output] * 4
         starts = rng.sample(range(len(text) - 2000), len(bench.traces))
         long = [
@@ -139,7 +150,7 @@ def main():
     parser = arguments(__doc__, traces=True)
     parser.add_argument("parts", nargs="*", help=", ".join(parts))
     parser.add_argument("--code-traces", help="a second workload for `acceptance`")
-    parser.add_argument("--duration-s", type=float, default=20)
+    parser.add_argument("--duration-s", type=float, default=12)
     parser.add_argument("--sizes", type=int, nargs="+", default=SIZES)
     args = parser.parse_args()
     if unknown := set(args.parts) - set(parts):

@@ -81,3 +81,20 @@ def test_an_engine_that_was_idle_for_long_gets_its_draft_in_the_same_step():
         engine.step()
         assert engine.has_exact_drafts()
     assert world.core.totals.expired_sessions == 2
+
+
+def test_far_past_capacity_a_flood_is_told_not_to_wait_and_a_light_engine_is_not():
+    world = World(drafter={"num_pages": 4096, "check": False})
+    flood, light = Engine(world), Engine(world)
+    for tag in range(600):
+        flood.open(tag, 3)
+    light.open(0, 3)
+    for step in range(20):
+        if step == 10:
+            waited = flood.counters.wait_seconds
+        flood.step()
+        light.step()
+        world.sleep(0.1)
+    assert flood.replica.overloaded
+    assert flood.counters.wait_seconds == waited
+    assert not light.replica.overloaded

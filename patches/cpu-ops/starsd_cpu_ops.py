@@ -30,12 +30,15 @@ def register() -> None:
     from vllm.model_executor.custom_op import CustomOp
     from vllm.model_executor.layers import utils, vocab_parallel_embedding
     from vllm.v1.attention.backends.cpu_attn import ops
+    from vllm.v1.sample.ops import topk_topp_sampler
 
     ops.cpu_attn_get_scheduler_metadata = lambda *args, **kwargs: None
     ops.cpu_attn_reshape_and_cache = _store
     ops.cpu_attention_with_kv_cache = _attend
     utils.dispatch_cpu_unquantized_gemm = _prepack
     vocab_parallel_embedding.dispatch_cpu_unquantized_gemm = _prepack
+    # Its top-p kernel does not run in Triton's interpreter. This selects vLLM's torch version.
+    topk_topp_sampler.HAS_TRITON = False
     # Norms, activations and rotary embeddings all have a torch form beside their kernel.
     CustomOp.enabled = classmethod(lambda cls: False)
     if os.environ.get("STARSD_CPU_OPS_ASYNC") == "1":

@@ -22,6 +22,7 @@ PATIENT: dict[str, Any] = {
 MAX_TRACES = 24
 MAX_TOKENS = 128
 MANY_ROWS = 24
+CONTEXT = 128
 
 
 def replay_all(
@@ -38,34 +39,43 @@ def calibrate(bench: Bench) -> dict[str, Any]:
     sample = [Trace(prompt, output[:MAX_TOKENS]) for prompt, output in spread]
     with bench.connect(**PATIENT) as client:
         model = replay_all(client, sample, bench.k)
-        one = [_draft_seconds(client, sample, 1, k) for k in (1, 5)]
-        many = [_draft_seconds(client, sample, MANY_ROWS, k) for k in (1, 5)]
         draft_model = client._replica.model
     with bench.connect(ngram=True) as client:
         ngram = replay_all(client, sample, bench.k, remote=False)
-    # Four more tokens take four more passes, and no more round trips.
-    pass_s, many_s = (max(long - short, 4e-6) / 4 for short, long in (one, many))
     lengths = [sum(len(trace[part]) for trace in bench.traces) for part in (0, 1)]
     return {
         "draft_model": draft_model,
         "tokens_per_step": max(1, model.drafted_tokens / max(model.drafts, 1)),
         "ngram_tokens_per_step": max(1, ngram.drafted_tokens / max(ngram.drafts, 1)),
-        "pass_ms": 1000 * pass_s,
-        "row_ms": 1000 * min(max(many_s - pass_s, 1e-6) / (MANY_ROWS - 1), pass_s),
-        "round_trip_ms": 1000 * max(one[0] - pass_s, 0),
         "prompt_ratio": lengths[0] / lengths[1],
+        **time_passes(bench),
+    }
+
+
+def time_passes(bench: Bench) -> dict[str, float]:
+    with bench.connect(**PATIENT) as client:
+        one = [_draft_seconds(client, bench.traces[:1], 1, k) for k in (1, 9)]
+        many = [_draft_seconds(client, bench.traces[:4], MANY_ROWS, k) for k in (1, 3)]
+    # Further tokens take further passes, and no more round trips.
+    pass_s, many_s = max(one[1] - one[0], 8e-6) / 8, (many[1] - many[0]) / 2
+    return {
+        "pass_ms": 1000 * pass_s,
+        "row_ms": 1000 * min(max((many_s - pass_s) / (MANY_ROWS - 1), 1e-6), pass_s),
+        "round_trip_ms": 1000 * max(one[0] - pass_s, 0),
     }
 
 
 def _draft_seconds(client: DraftClient, traces: list[Trace], rows: int, k: int) -> float:
-    """The wait for drafts that start at a token which the service has not foreseen."""
-    for tag, trace in zip(range(rows), itertools.cycle(traces), strict=False):
-        client.open(tag, trace.prompt + trace.output[: len(trace.output) // 2])
-    times = []
-    for unlikely in range(6):
+    """The wait for drafts at an idle service, for histories that it has read already."""
+    texts = [(prompt + output)[:CONTEXT] * CONTEXT for prompt, output in traces]
+    times: list[float] = []
+    for _ in range(7):
+        for tag, text in zip(range(rows), itertools.cycle(texts), strict=False):
+            client.open(tag, text[: CONTEXT + 1], num_cached_tokens=CONTEXT)
+        time.sleep(0.03)  # for the pass that the last round's look-ahead began
         started = time.monotonic()
-        client.propose({tag: [unlikely] for tag in range(rows)}, k)
+        client.propose({tag: [] for tag in range(rows)}, k)
         times.append(time.monotonic() - started)
-    for tag in range(rows):
-        client.release(tag)
-    return statistics.median(times[1:])
+        for tag in range(rows):
+            client.release(tag)
+    return statistics.median(times[2:])

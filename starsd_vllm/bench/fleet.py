@@ -73,8 +73,8 @@ class Bench:
             self._sleep_until(start + duration_s)
             after = self.service_totals()
             results = [_summary([future.result() for future in fleet]) for fleet in futures]
-        if after and modes == ("starsd",):
-            results[0]["service"] = _service_summary(before, after, duration_s)
+        if after and "starsd" in modes:
+            results[modes.index("starsd")]["service"] = _service_summary(before, after, duration_s)
         return results
 
     def service_totals(self) -> dict[str, float]:

@@ -18,7 +18,7 @@ def _hit_rate(branches: float) -> float:
 
 def _tokens_per_draft(d: Deployment) -> float:
     """The service's work for one draft, with its share of the prompt."""
-    return d.k + 0.5 + d.prompt_ratio * d.tokens_per_step
+    return d.k + d.read_tokens
 
 
 def _capacity(d: Deployment) -> float:

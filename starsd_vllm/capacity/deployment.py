@@ -43,6 +43,11 @@ class Deployment:
         """The target's time to verify full drafts."""
         return self.verify_s + self.concurrency * (self.k + 1) * self.verify_s_per_token
 
+    @property
+    def read_tokens(self) -> float:
+        """What the service reads for a draft, beside its k: mostly its share of the prompt."""
+        return (self.prompt_ratio + 0.1) * self.tokens_per_step
+
     def batch_pass_s(self, rows: float) -> float:
         return self.pass_s + (rows - 1) * self.row_s
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 
 from starsd_vllm.client.options import ClientOptions
@@ -63,13 +64,17 @@ class Pacing:
         rate = (1 + self.complete.mean) / (self.step_s + self._latency_s)
         return min(rate * pass_s / TYPICAL_CONFIDENCE, 0.7)
 
-    def budget_s(self, num_sessions: int, num_missing: int, responsive: bool) -> float:
+    def budget_s(
+        self, num_sessions: int, num_missing: int, *, responsive: bool, overloaded: bool
+    ) -> float:
         """How long to wait in this step. `responsive`: the service has answered all we sent."""
         if self._strikes >= MAX_STRIKES and (self._pause > 0 or not responsive):
             self._pause -= 1
             return 0.0
         if self._timeout_ms != "auto":
             return self._timeout_ms / 1000
+        if overloaded:
+            return 0.0
         self._gain = self.complete.mean - self.fallback.mean
         tokens = num_sessions * (1 + self.complete.mean) - num_missing * self._gain
         self._rate = tokens / self.step_s
@@ -78,6 +83,10 @@ class Pacing:
             self._latency_s *= 0.98  # so that an old measurement is tested again some day
             return 0.0
         return break_even_s
+
+    def patience_s(self, num_awaited: int) -> float:
+        """How much longer a wait may go on, now that only these drafts can still come."""
+        return num_awaited * self._gain / self._rate if self._timeout_ms == "auto" else math.inf
 
     def observe_wait(self, seconds: float, num_completed: int, timed_out: bool) -> None:
         if num_completed or timed_out:

@@ -28,6 +28,7 @@ class Replica:
         self.link = link
         self.model = ""
         self.pass_s = 0.0
+        self.overloaded = False
         self.num_welcomes = 0
         self.max_draft_len = MAX_DRAFT_LEN
         self._sessions: dict[int, Session] = {}
@@ -121,7 +122,7 @@ class Replica:
         self._boot_id = welcome.boot_id
 
     def _on_answer(self, answer: Answer, answered: list[Session], declined: list[Session]) -> None:
-        self.pass_s = answer.pass_s or self.pass_s
+        self.pass_s, self.overloaded = answer.pass_s or self.pass_s, answer.overloaded
         for table in answer.tables:
             if (session := self._sessions.get(table.session)) is not None:
                 session.table, session.num_losses = table, 0

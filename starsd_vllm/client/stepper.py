@@ -77,7 +77,12 @@ class Stepper:
         counters, link = self.counters, self.replica.link
         counters.hits += len(sessions) - len(missing)
         if wanted and (link.limits or link.expects_welcome):
-            budget_s = self._pacing.budget_s(len(sessions), len(wanted), link.responsive)
+            budget_s = self._pacing.budget_s(
+                len(sessions),
+                len(wanted),
+                responsive=link.responsive,
+                overloaded=self.replica.overloaded,
+            )
             if budget_s > 0:
                 remote = self._wait(remote, wanted, now + budget_s)
         for session in missing:
@@ -118,6 +123,7 @@ class Stepper:
             answered, declined = replica.poll(now)
             waiting -= {s for s in answered if s in waiting and self._take_guess(s)}
             waiting.difference_update(declined)
+            deadline = min(deadline, now + self._pacing.patience_s(len(waiting)))
             # A service that has lost a session, or all of them, gets it again within the wait.
             greeted = num_welcomes != replica.num_welcomes
             unsent = [s for s in (sessions if greeted else waiting) if greeted or not s.number]

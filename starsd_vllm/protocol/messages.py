@@ -127,6 +127,7 @@ class Answer(Struct, tag="answer", omit_defaults=True):
     declined: Annotated[list[int], _PER_SESSION] = []  # don't wait for these in this step
     lost: Annotated[list[int], _PER_SESSION] = []  # open these again
     pass_s: Seconds = 0.0
+    overloaded: bool = False  # waiting would not pay for this engine
 
 
 EngineMessage = Hello | Step

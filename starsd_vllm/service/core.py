@@ -13,6 +13,7 @@ from starsd_vllm.protocol.messages import Open, Refusal, ServiceMessage, Step, U
 from starsd_vllm.protocol.tokens import TOKEN_BYTES, to_array, unpack
 from starsd_vllm.service.engine import Engine
 from starsd_vllm.service.eviction import Evictor
+from starsd_vllm.service.recent import RecentSum
 from starsd_vllm.service.registry import Registry
 from starsd_vllm.service.scheduler import MAX_CATCH_UP, Scheduler, Work
 from starsd_vllm.service.session import Session
@@ -23,6 +24,8 @@ MAX_SESSIONS = 65536
 ENGINE_TIMEOUT_FACTOR = 10
 # A draft that must evict costs more than its own tokens: its victim is read again later.
 EVICTION_PENALTY = 4
+# Past this load, an engine that asks for that many times its share is told not to wait.
+OVERLOAD = 1.5
 
 
 @dataclass
@@ -64,12 +67,17 @@ class Core:
         self._session_timeout_s = session_timeout_s
         self._active: dict[Engine, None] = {}  # with work to do, or something to be told
         self._outbox: list[tuple[bytes, ServiceMessage]] = []
+        self._demand = RecentSum()
         self._turns = itertools.count()
         self._token_s = 0.0  # a pass costs this for each token, and for `break_even_tokens` more
 
     @property
     def has_work(self) -> bool:
         return any(engine.busy for engine in self._active)
+
+    def load(self, now: float) -> float:
+        """The part of the service's time that full drafts for every step would take."""
+        return self._demand.per_second(now) * self._token_s
 
     def receive(self, peer: bytes, tenant: str | None, frame: bytes, now: float) -> None:
         """A tenant of None is one whose key has been revoked."""
@@ -147,8 +155,11 @@ class Core:
     def take_messages(self, now: float) -> list[tuple[bytes, ServiceMessage]]:
         outbox, self._outbox = self._outbox, []
         pass_s = self._token_s * (self.drafter.break_even_tokens + 1)
+        weights = sum(e.weight for e in self._active) if self.load(now) > OVERLOAD else 0
         for engine in list(self._active):
             if (answer := engine.take_answer(now, pass_s)) is not None:
+                own_load = engine.demand.per_second(now) * self._token_s
+                answer.overloaded = own_load * weights > OVERLOAD * engine.weight
                 outbox.append((engine.peer, answer))
             if not engine.busy:
                 del self._active[engine]
@@ -167,6 +178,9 @@ class Core:
         for opening in step.opens:
             self._open(engine, opening, now)
         k = min(step.k, self.registry.limits.max_draft_len)
+        demand = (k + 1) * sum(bool(update.tokens) for update in step.updates)
+        engine.demand.add(demand, now)
+        self._demand.add(demand, now)
         # An engine that waits can count on an equal share with the others that have work.
         rivals = sum(other.weight for other in self._active if other.awaited and other != engine)
         affordable = (

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, field
 
 from starsd_vllm.protocol.messages import (
@@ -12,9 +11,9 @@ from starsd_vllm.protocol.messages import (
     Counters,
     Step,
 )
+from starsd_vllm.service.recent import RecentSum
 from starsd_vllm.service.session import Session
 
-USAGE_HALF_LIFE_S = 1.0
 # Tables go out once more than this part of an engine's time has passed. The rest covers the link.
 PUSH_AFTER = 0.5
 
@@ -42,23 +41,15 @@ class Engine:
     push_at: float = 0.0
     answered_at: float = 0.0
 
-    _usage: float = 0.0
-    _usage_at: float = 0.0
+    # In tokens: what it has had lately, and what full drafts for all its steps would have taken.
+    usage: RecentSum = field(default_factory=RecentSum)
+    demand: RecentSum = field(default_factory=RecentSum)
 
     def on_step(self, step: Step, now: float) -> None:
         if step.counters is not None:
             self.counters = step.counters
         if step.updates:
             self.push_at = now + PUSH_AFTER * step.due_s
-
-    def usage(self, now: float) -> float:
-        """The tokens that it has had lately."""
-        self._usage *= math.exp2(min(0, self._usage_at - now) / USAGE_HALF_LIFE_S)
-        self._usage_at = now
-        return self._usage
-
-    def charge(self, num_tokens: int) -> None:
-        self._usage += num_tokens
 
     def review(self, session: Session) -> None:
         """After a change: answer if the session's awaited draft is ready, and note its work."""

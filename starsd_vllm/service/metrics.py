@@ -21,6 +21,7 @@ OTHER_ENGINES = "(others)"
 GAUGES = {
     "num_engines": "Engines that the service knows.",
     "num_sessions": "Open sessions.",
+    "load": "The part of the service's time that full drafts for every step would take.",
     "kv_cache_usage_perc": "The part of the KV cache that open sessions hold, from 0 to 1.",
 }
 COUNTERS = {
@@ -72,6 +73,7 @@ def snapshot(core: Core) -> dict[str, Any]:
         "max_model_len": cache.max_len,
         "kv_cache_tokens": cache.num_pages * PAGE_SIZE,
         "num_engines": len(known),
+        "load": core.load(now),
         "num_sessions": len(core.sessions),
         "kv_cache_usage_perc": 1 - cache.num_available / cache.num_pages,
         "totals": {**dataclasses.asdict(core.totals), "evictions": core.evictor.num_evictions},

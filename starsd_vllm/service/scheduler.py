@@ -16,6 +16,8 @@ from starsd_vllm.service.session import Line, Session
 MAX_CATCH_UP = 16
 # After this many passes without a chunk of a prompt, one goes first.
 MAX_PASSES_WITHOUT_PROMPT = 4
+# An awaited row, on the scale of look-ahead's values. Beside two, hardly any look-ahead runs.
+AWAITED_VALUE = 12.0
 
 
 class Work(NamedTuple):
@@ -85,7 +87,8 @@ class Scheduler:
 
     def _add_lookahead(self, batch: _Pass, ahead: _Queues, limit: int, now: float) -> None:
         """A row that is worth less than the pass's average would only hold up the others."""
-        total = 0.0
+        total = AWAITED_VALUE * sum(item.session.awaited for item in batch.work)
+        limit = min(limit, batch.num_tokens + 2 * self._break_even)
         for value, session, line in _by_fair_share(ahead, now):
             before = batch.num_tokens
             if value * (self._break_even + before) < total:
@@ -124,7 +127,7 @@ class Scheduler:
         )
         batch.sessions.add(session)
         batch.num_tokens += num_tokens
-        session.engine.charge(num_tokens + max(num_steps - 1, 0))
+        session.engine.usage.add(num_tokens + max(num_steps - 1, 0), now)
         return True
 
 
@@ -162,7 +165,9 @@ def _by_fair_share(queues: _Queues, now: float) -> Iterator[_Candidate]:
     """Proportional fairness: next is the best value for an engine's weight and recent usage."""
 
     def entry(order: int, engine: Engine) -> tuple[float, int, Engine]:
-        priority = queues[engine][-1].value * engine.weight / (engine.usage(now) + MAX_CATCH_UP)
+        priority = (
+            queues[engine][-1].value * engine.weight / (engine.usage.value(now) + MAX_CATCH_UP)
+        )
         return -priority, order, engine
 
     heap = [entry(order, engine) for order, engine in enumerate(queues) if queues[engine]]

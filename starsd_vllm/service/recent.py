@@ -1,0 +1,20 @@
+"""A sum that forgets."""
+
+import math
+
+MEMORY_S = 1.5
+
+
+class RecentSum:
+    def __init__(self) -> None:
+        self._sum = 0.0
+        self._at = 0.0
+
+    def add(self, amount: float, now: float) -> None:
+        self._sum, self._at = self.value(now) + amount, now
+
+    def value(self, now: float) -> float:
+        return self._sum * math.exp(min(0, self._at - now) / MEMORY_S)
+
+    def per_second(self, now: float) -> float:
+        return self.value(now) / MEMORY_S
