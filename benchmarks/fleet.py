@@ -80,9 +80,11 @@ def curves(args):
 
         def predict(model, size):
             """The machine's speed drifts, so the passes are timed again before each run."""
-            timed = {**calibration, **time_passes(ours)}
-            deployment = Deployment.from_calibration(timed, k=K, verify_s=ENGINE.verify_s)
-            return {"predicted": model.throughput(deployment, size), "pass_ms": timed["pass_ms"]}
+            timed = time_passes(ours)
+            deployment = Deployment.from_calibration(
+                calibration | timed, k=K, verify_s=ENGINE.verify_s
+            )
+            return {"predicted": model.throughput(deployment, size), "timed": timed}
 
         for size in args.sizes:
             # A small fleet takes longer to see a fair sample of the requests.

@@ -62,7 +62,7 @@ def step_seconds(path: Path, rows: int, context: int, threads: int, steps: int):
     for flash_attention in ("on", "off"):
         command = f"{PROGRAM} -m {path} -t {threads} -tb {threads} -fa {flash_attention}"
         command += f" -c {rows * 2 * (context + steps)} -npp {context} -ntg {steps} -npl {rows}"
-        command += " --output-format jsonl"
+        command += " -pps --output-format jsonl"  # -pps: the rows' prompt is read once
         result = subprocess.run(command.split(), capture_output=True, text=True, check=True)
         lines = [line for line in (result.stdout + result.stderr).splitlines() if '"t_tg"' in line]
         times.append(json.loads(lines[0][lines[0].index("{") :])["t_tg"] / steps)

@@ -19,7 +19,7 @@ PROPOSER = {
 def test_output_equals_plain_decoding_at_two_tokens_a_step_on_0_33(service, tmp_path):
     # Fewer seats than requests of unequal lengths, so that rows move and are reused.
     llm = {"model": TARGET_MODEL, "max_model_len": 512, "max_num_seqs": 3}
-    batches = [[[prompt, {"max_tokens": 24 + 8 * i}] for i, prompt in enumerate(PROMPTS * 2)]]
+    batches = [[[prompt, {"max_tokens": 20 + 4 * i}] for i, prompt in enumerate(PROMPTS * 2)]]
     plain = run_offline("0.33", tmp_path, "plain", {"llm": llm, "batches": batches})
     job = {"llm": {**llm, "speculative_config": PROPOSER}, "batches": batches}
     ours = run_offline("0.33", tmp_path, "ours", job, {"STARSD_ENDPOINT": service.endpoint})

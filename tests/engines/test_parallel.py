@@ -21,6 +21,7 @@ SETUPS = {
     "data": ("0.35", ["--data-parallel-size", 2, "--api-server-count", 1]),
     "async": ("0.35", ["--async-scheduling"]),
 }
+IN_CI = ("tensor", "async")
 
 
 class JitteryProxy(Proxy):
@@ -44,7 +45,9 @@ def service(models, tmp_path_factory):
         yield service.wait_healthy()
 
 
-@pytest.mark.parametrize("setup", SETUPS)
+@pytest.mark.parametrize(
+    "setup", [pytest.param(s, marks=[pytest.mark.matrix] * (s not in IN_CI)) for s in SETUPS]
+)
 def test_output_is_the_same_with_late_answers_and_faults_of_ours(
     setup, models, service, expected, tmp_path
 ):
