@@ -23,6 +23,7 @@ def register() -> None:
     operators: dict[str, Any] = {
         "init_cpu_memory_env(int[] nodes) -> ()": lambda nodes: None,
         "greedy_argmax(Tensor logits) -> Tensor": lambda logits: logits.argmax(-1).view(-1),
+        "fused_gumbel_argmax(Tensor logits, Tensor seeds) -> Tensor": _sample,
     }
     for schema, function in operators.items():
         library.impl(library.define(schema), function, "CompositeExplicitAutograd")
@@ -57,6 +58,14 @@ def _keep_async_scheduling() -> None:
         config.scheduler_config.async_scheduling = wanted
 
     CpuPlatform.check_and_update_config = classmethod(update_all_but_async)
+
+
+def _sample(logits: Tensor, seeds: Tensor) -> Tensor:
+    import torch
+
+    generators = [torch.Generator().manual_seed(seed) for seed in seeds.tolist()]
+    rows = zip(logits.softmax(-1), generators, strict=True)
+    return torch.cat([probs.multinomial(1, generator=generator) for probs, generator in rows])
 
 
 def _store(

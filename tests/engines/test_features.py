@@ -205,14 +205,16 @@ def recovers(rig):
     return eventually(is_drafting, 60) and has_no_sessions(rig.service)
 
 
-class TestAnotherServiceOnThePort:
-    @pytest.fixture(scope="class")
-    def port(self, rig):
-        rig.service.kill()
-        yield rig.service.port
-        rig.service.start().wait_healthy()
-        assert recovers(rig)
+@pytest.fixture(scope="class")
+def port(rig):
+    """The service's port, free for another. Afterwards the service must be used again."""
+    rig.service.kill()
+    yield rig.service.port
+    rig.service.start().wait_healthy()
+    assert recovers(rig)
 
+
+class TestAnotherServiceOnThePort:
     def test_that_drafts_impossible_ids(self, rig, port):
         rows = [[VOCAB_SIZE] * 5, [VOCAB_SIZE + PADDING] * 5, [2**32 - 1] * 5, list(range(3, 200))]
         with Liar(port, rows[0]) as liar:

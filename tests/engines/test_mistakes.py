@@ -89,7 +89,7 @@ check_interface(states)
 """
     result = run(version, "python", "-c", code)
     assert "intact" in result.stdout, result.stderr
-    changes = "BaseSpeculator.add_request takes (self, request); RequestState.total_len is gone"
+    changes = "BaseSpeculator.add_request takes (self, request); RequestState.total_len.gpu is gone"
     assert changes in result.stderr
 
 

@@ -58,7 +58,7 @@ def test_output_is_the_same_with_late_answers_and_faults_of_ours(
         "STARSD_CPU_OPS_ASYNC": str(int(setup == "async")),
     }
     options = {"log": tmp_path / "engine.log", "env": env, "timeout_ms": TIMEOUT_MS}
-    engines_before = service.metric("starsd:num_engines")
+    logged = len(service.log.read_text())
     with contextlib.ExitStack() as stack:
         proxy = stack.enter_context(JitteryProxy(service.endpoint))
         engine = start_engine(version, models / "target", proxy.endpoint, *flags, **options)
@@ -72,7 +72,7 @@ def test_output_is_the_same_with_late_answers_and_faults_of_ours(
         with drafting(engine):
             assert outputs() == expected
         # Each data-parallel rank is an engine of its own. Other ranks share one connection.
-        assert service.metric("starsd:num_engines") - engines_before == (
+        assert service.log.read_text()[logged:].count(" connected.") == (
             2 if setup == "data" else 1
         )
 
