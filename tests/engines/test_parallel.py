@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import re
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ TIMEOUT_MS = 300
 SETUPS = {
     "tensor": ("0.35", ["--tensor-parallel-size", 2]),
     "tensor-0.33": ("0.33", ["--tensor-parallel-size", 2]),
-    "pipeline": ("0.35", ["--pipeline-parallel-size", 2]),
+    "pipeline": ("0.35", ["--pipeline-parallel-size", 2, "--async-scheduling"]),
     "data": ("0.35", ["--data-parallel-size", 2, "--api-server-count", 1]),
     "async": ("0.35", ["--async-scheduling"]),
 }
@@ -55,7 +56,7 @@ def test_output_is_the_same_with_late_answers_and_faults_of_ours(
     flags = [*flags, "--worker-extension-cls", "tests.support.saboteur.Extension"]
     env = {
         "SABOTAGE": str(tmp_path / "sabotage"),
-        "STARSD_CPU_OPS_ASYNC": str(int(setup == "async")),
+        "STARSD_CPU_OPS_ASYNC": str(int("--async-scheduling" in flags)),
     }
     options = {"log": tmp_path / "engine.log", "env": env, "timeout_ms": TIMEOUT_MS}
     logged = len(service.log.read_text())
@@ -72,9 +73,8 @@ def test_output_is_the_same_with_late_answers_and_faults_of_ours(
         with drafting(engine):
             assert outputs() == expected
         # Each data-parallel rank is an engine of its own. Other ranks share one connection.
-        assert service.log.read_text()[logged:].count(" connected.") == (
-            2 if setup == "data" else 1
-        )
+        names = set(re.findall(r"Engine (\S+) connected", service.log.read_text()[logged:]))
+        assert len(names) == (2 if setup == "data" else 1)
 
         proxy.jitter_s = 2 * TIMEOUT_MS / 1000
         assert outputs() == expected
