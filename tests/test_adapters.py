@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from starsd_vllm import StarSDError
 from starsd_vllm.engine.rows import MAX_ABSENT_STEPS, Rows
-from starsd_vllm.engine.settings import read_settings
+from starsd_vllm.engine.settings import check_pipeline, read_settings
 from tests.support import toy
 
 
@@ -102,3 +102,13 @@ def test_a_missing_endpoint_names_the_variable(monkeypatch):
     monkeypatch.delenv("STARSD_ENDPOINT", raising=False)
     with pytest.raises(StarSDError, match="STARSD_ENDPOINT"):
         read_settings(spec(method="custom_class", model="starsd_vllm.RemoteProposer"), {})
+
+
+def test_a_pipeline_without_async_scheduling_is_refused():
+    scheduler = SimpleNamespace(async_scheduling=True)
+    parallel = SimpleNamespace(pipeline_parallel_size=2)
+    config = SimpleNamespace(parallel_config=parallel, scheduler_config=scheduler)
+    check_pipeline(config)
+    scheduler.async_scheduling = False
+    with pytest.raises(StarSDError, match="--async-scheduling"):
+        check_pipeline(config)

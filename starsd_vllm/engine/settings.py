@@ -28,6 +28,15 @@ def check_speculative_config(spec: Any) -> None:
     _merge(spec, None)
 
 
+def check_pipeline(vllm_config: Any) -> None:
+    """Seen on vLLM 0.35: the first stage then fails an assertion on the scheduled tokens."""
+    pipelined = vllm_config.parallel_config.pipeline_parallel_size > 1
+    if pipelined and not vllm_config.scheduler_config.async_scheduling:
+        raise StarSDError(
+            "With pipeline parallelism, vLLM needs --async-scheduling to verify drafts."
+        )
+
+
 def read_settings(spec: Any, additional_config: Any) -> tuple[str, dict[str, Any]]:
     check_speculative_config(spec)
     section = additional_config.get("starsd") if isinstance(additional_config, Mapping) else None

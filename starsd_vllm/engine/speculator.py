@@ -12,7 +12,7 @@ from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 
 from starsd_vllm.engine.contract import check_interface
 from starsd_vllm.engine.requests import Requests
-from starsd_vllm.engine.settings import read_settings
+from starsd_vllm.engine.settings import check_pipeline, read_settings
 from starsd_vllm.engine.startup import FaultLog, start_client
 
 
@@ -23,6 +23,7 @@ class RemoteSpeculator(BaseSpeculator):
         check_interface(req_states)
         spec = vllm_config.speculative_config
         read_settings(spec, vllm_config.additional_config)  # a mistake stops all ranks alike
+        check_pipeline(vllm_config)
         self._device = device
         self._k: int = spec.num_speculative_tokens
         self._group = get_tp_group()
