@@ -162,7 +162,8 @@ def test_requests_that_must_not_leave_the_engine(rig):
     """Each version keeps those that it lets us see: docs/compatibility.md has the table."""
     one_token = tokens_read(rig, prompt(200, seed=2), 1)
     opted_out = tokens_read(rig, prompt(200, seed=3), 8, vllm_xargs={"starsd": "off"})
-    seeded = tokens_read(rig, prompt(200, seed=4), 8, seed=7, temperature=1)
+    # In one chunk: on a CPU, vLLM 0.33 cannot chunk a seeded prompt.
+    seeded = tokens_read(rig, prompt(40, seed=4), 8, seed=7, temperature=1)
     assert (opted_out == 0, seeded == 0) == (rig.version == "0.35",) * 2
     assert one_token == 0 or rig.version == "0.33"
     if rig.version == "0.35":  # prompt embeddings, beside text
