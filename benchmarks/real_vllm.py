@@ -36,11 +36,13 @@ DRAFT = {"method": "draft_model", "model": DRAFT_MODEL}
 def contender(args, speculative, *, version="0.33", cpus=ENGINE_CPUS, env=(), **more):
     """Yield a function that runs a job. Between jobs the engine is stopped, and takes no CPU."""
     llm = {"model": args.target, "max_model_len": 1024, "max_num_seqs": 32, **more}
-    llm |= {"enable_prefix_caching": False, "block_size": 32, "kv_cache_memory_bytes": 2 << 30}
+    llm |= {"enable_prefix_caching": False, "block_size": 32}
     if speculative:
         llm["speculative_config"] = {**speculative, "num_speculative_tokens": K}
     cores = ",".join(map(str, cpus))
     env = {**cpu_environment(), "OMP_NUM_THREADS": str(len(cpus)), "PYTHONPATH": ROOT, **dict(env)}
+    # One process: a second would spin on the same core while it waits.
+    env |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_CPU_KVCACHE_SPACE": "2"}
     with tempfile.TemporaryDirectory() as folder, open(f"{folder}/log", "w") as log:
         results = Path(folder, "results")
         command = [
