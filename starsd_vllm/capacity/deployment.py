@@ -45,8 +45,8 @@ class Deployment:
 
     @property
     def read_tokens(self) -> float:
-        """What the service reads for a draft, beside its k: mostly its share of the prompt."""
-        return (self.prompt_ratio + 0.1) * self.tokens_per_step
+        """What the service reads for a draft, beside its k tokens: its share of the prompt."""
+        return self.prompt_ratio * self.tokens_per_step
 
     def batch_pass_s(self, rows: float) -> float:
         return self.pass_s + (rows - 1) * self.row_s

@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> None:
     check_writable(options.json, options.plot)
     if options.plot:
         require("bench", "matplotlib")
-    logging.getLogger("starsd_vllm.client").setLevel(logging.ERROR)
+    logging.getLogger("starsd_vllm.client").setLevel(logging.WARNING)
     client_options = from_environment(ClientOptions, os.environ) | from_flags(ClientOptions, args)
     vocabulary, traces = _workload(options)
     k = options.num_speculative_tokens
