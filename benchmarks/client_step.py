@@ -1,5 +1,6 @@
 """What a step costs an engine when its guesses are at hand, by batch size and history length."""
 
+import os
 import random
 import statistics
 import time
@@ -8,13 +9,13 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from benchmarks.common import arguments, running_service, save, show
+from benchmarks.common import CPUS, arguments, running_service, save, show
 from starsd_vllm import DraftClient
 from starsd_vllm.engine.requests import Requests
 from starsd_vllm.engine.rows import Rows
 from tests.support import toy
 
-K, STEPS = 4, 40
+K, STEPS = 4, 25
 
 
 def direct(client, histories):
@@ -110,8 +111,9 @@ def main():
     torch.set_num_threads(1)
     flags = ("--max-model-len", "512", "--kv-cache-memory-bytes", "1M")
     with running_service(*flags, model="toy", module="tests.support.toy") as service:
+        os.sched_setaffinity(0, CPUS)  # as in an engine, ZeroMQ's thread may use another core
         for adapter in (direct, to_0_33, from_0_34):
-            for sessions, pause_s in ((1, 0.005), (256, 0.4)):
+            for sessions, pause_s in ((1, 0.005), (256, 0.3)):
                 label = f"{adapter.__name__}, {sessions} sessions, microseconds by history length"
                 results[label] = {
                     n: measure(service, adapter, sessions, n, pause_s) for n in (100, 100_000)

@@ -18,6 +18,8 @@ from starsd_vllm.protocol.keys import EngineKey
 from starsd_vllm.protocol.messages import MAX_FRAME_BYTES
 
 QUEUE_FRAMES = 256
+# Plain ints: arithmetic on pyzmq's enums would show in a step's cost.
+_EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
 _HANDSHAKE_EVENTS = (
     zmq.EVENT_HANDSHAKE_SUCCEEDED
     | zmq.EVENT_HANDSHAKE_FAILED_AUTH
@@ -68,7 +70,7 @@ class Connection:
         return True
 
     def receive(self) -> bytes | None:
-        if (dealer := self._open()) is None or not int(dealer.get(zmq.EVENTS)) & zmq.POLLIN:
+        if (dealer := self._open()) is None or not int(dealer.get(_EVENTS)) & _POLLIN:
             return None
         try:
             return dealer.recv(zmq.DONTWAIT)

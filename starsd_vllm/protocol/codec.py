@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, cast
+from typing import Any, cast, get_args
 
 import msgpack
 import msgspec
@@ -17,6 +17,12 @@ from starsd_vllm.protocol.messages import (
 # A frame of empty arrays would unpack to 60 times its size. Real messages stay far below this.
 MAX_ITEMS = 64 * MAX_SESSIONS_PER_ENGINE
 
+# By `type`. msgspec would inspect a union anew for every message.
+_FROM_ENGINE, _FROM_SERVICE = (
+    {kind.__struct_config__.tag: kind for kind in get_args(union)}
+    for union in (EngineMessage, ServiceMessage)
+)
+
 
 class ProtocolError(Exception):
     """The peer's mistake. The text never quotes what it sent."""
@@ -27,14 +33,14 @@ def encode(message: EngineMessage | ServiceMessage) -> bytes:
 
 
 def decode_from_engine(frame: bytes) -> EngineMessage:
-    return cast(EngineMessage, _decode(frame, EngineMessage))
+    return cast(EngineMessage, _decode(frame, _FROM_ENGINE))
 
 
 def decode_from_service(frame: bytes) -> ServiceMessage:
-    return cast(ServiceMessage, _decode(frame, ServiceMessage))
+    return cast(ServiceMessage, _decode(frame, _FROM_SERVICE))
 
 
-def _decode(frame: bytes, kind: Any) -> Any:
+def _decode(frame: bytes, kinds: dict[str, Any]) -> Any:
     if len(frame) > MAX_FRAME_BYTES:
         raise ProtocolError(f"a frame exceeds {MAX_FRAME_BYTES} bytes")
     num_items = 0
@@ -60,8 +66,11 @@ def _decode(frame: bytes, kind: Any) -> Any:
         )
     except (ValueError, TypeError, msgpack.UnpackException):
         raise ProtocolError("a frame is not MessagePack, or exceeds the limits on size") from None
+    name = data.get("type") if isinstance(data, dict) else None
+    if not (isinstance(name, str) and name in kinds):
+        raise ProtocolError("a message has no known type")
     try:
-        return msgspec.convert(data, kind, builtin_types=(bytes,))
+        return msgspec.convert(data, kinds[name], builtin_types=(bytes,))
     except msgspec.ValidationError as error:
         _, found, path = str(error).rpartition(" - at ")
         where = f" at {path[:60]}" if found else ""

@@ -26,7 +26,8 @@ def find(rows: list[bytes], committed: bytes | bytearray, k: int) -> tuple[bytes
         if row.startswith(committed):
             end = len(row) // (TOKEN_BYTES + 1) * TOKEN_BYTES
             if end > skipped:
-                tokens = row[skipped : min(end, skipped + k * TOKEN_BYTES)]
+                stop = skipped + k * TOKEN_BYTES
+                tokens = row[skipped : stop if stop < end else end]
                 first = end + skipped // TOKEN_BYTES
                 return tokens, row[first : first + len(tokens) // TOKEN_BYTES]
     return b"", b""

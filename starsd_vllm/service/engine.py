@@ -16,6 +16,8 @@ from starsd_vllm.service.session import Session
 
 # Tables go out once more than this part of an engine's time has passed. The rest covers the link.
 PUSH_AFTER = 0.5
+# Then they are renewed at most this often, since the engine must unpack them all.
+PUSH_INTERVAL = 0.25
 
 
 @dataclass(eq=False)
@@ -39,6 +41,7 @@ class Engine:
     declined: set[int] = field(default_factory=set)
     lost: set[int] = field(default_factory=set)
     push_at: float = 0.0
+    push_interval_s: float = 0.0
     answered_at: float = 0.0
 
     # In tokens: what it has had lately, and what full drafts for all its steps would have taken.
@@ -50,6 +53,7 @@ class Engine:
             self.counters = step.counters
         if step.updates:
             self.push_at = now + PUSH_AFTER * step.due_s
+            self.push_interval_s = PUSH_INTERVAL * step.due_s
 
     def review(self, session: Session) -> None:
         """After a change: answer if the session's awaited draft is ready, and note its work."""
@@ -70,6 +74,7 @@ class Engine:
         if self.changed and (not self.busy or now + pass_s >= self.push_at):
             self.ready |= self.changed
             self.changed.clear()
+            self.push_at = now + self.push_interval_s
         overdue = self.heard_at > self.answered_at + ACKNOWLEDGE_S
         if not (self.ready or self.declined or self.lost or overdue):
             return None
