@@ -4,6 +4,7 @@ import os
 import statistics
 import tempfile
 import time
+import warnings
 from pathlib import Path
 
 import torch
@@ -116,6 +117,8 @@ def main():
     if args.device == "cpu":
         os.sched_setaffinity(0, CPUS[-args.threads :])
     torch.set_num_threads(args.threads)
+    # `past_key_values` is the name that every transformers 5 takes.
+    warnings.filterwarnings("ignore", message=".*past_key_values")
     options = ServiceOptions(
         device=args.device, threads=args.threads, lookahead=False, kv_cache_memory_bytes=2 << 30
     )

@@ -30,7 +30,6 @@ def register() -> None:
 
     from vllm.model_executor.custom_op import CustomOp
     from vllm.model_executor.layers import utils, vocab_parallel_embedding
-    from vllm.utils import cpu_resource_utils
     from vllm.v1.attention.backends.cpu_attn import ops
     from vllm.v1.sample.ops import topk_topp_sampler
 
@@ -39,8 +38,6 @@ def register() -> None:
     ops.cpu_attention_with_kv_cache = _attend
     utils.dispatch_cpu_unquantized_gemm = _prepack
     vocab_parallel_embedding.dispatch_cpu_unquantized_gemm = _prepack
-    # Data-parallel ranks share the machine's memory, rather than need a NUMA node each.
-    cpu_resource_utils.get_worker_memory_nodes = lambda _: cpu_resource_utils.get_memory_affinity()
     # Its top-p kernel does not run in Triton's interpreter. This selects vLLM's torch version.
     topk_topp_sampler.HAS_TRITON = False
     # Norms, activations and rotary embeddings all have a torch form beside their kernel.

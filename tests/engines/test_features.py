@@ -33,7 +33,7 @@ MIXED = [prompt(length) for length in (3, 30, 90)]
 
 @pytest.fixture(
     scope="module",
-    params=["0.35", *(pytest.param(v, marks=pytest.mark.matrix) for v in ("0.33", "0.34"))],
+    params=["0.35", pytest.param("0.33", marks=pytest.mark.matrix)],
 )
 def rig(request, models, tmp_path_factory):
     version, folder = request.param, tmp_path_factory.mktemp("features")

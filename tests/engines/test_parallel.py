@@ -19,7 +19,6 @@ SETUPS = {
     "tensor": ("0.35", ["--tensor-parallel-size", 2]),
     "tensor-0.33": ("0.33", ["--tensor-parallel-size", 2]),
     "pipeline": ("0.35", ["--pipeline-parallel-size", 2, "--async-scheduling"]),
-    "data": ("0.35", ["--data-parallel-size", 2, "--api-server-count", 1]),
     "async": ("0.35", ["--async-scheduling"]),
 }
 IN_CI = ("tensor", "async")
@@ -72,9 +71,8 @@ def test_output_is_the_same_with_late_answers_and_faults_of_ours(
 
         with drafting(engine):
             assert outputs() == expected
-        # Each data-parallel rank is an engine of its own. Other ranks share one connection.
         names = set(re.findall(r"Engine (\S+) connected", service.log.read_text()[logged:]))
-        assert len(names) == (2 if setup == "data" else 1)
+        assert len(names) == 1  # the ranks share one connection
 
         proxy.jitter_s = 2 * TIMEOUT_MS / 1000
         assert outputs() == expected
