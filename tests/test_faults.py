@@ -65,6 +65,7 @@ def test_an_exception_in_a_pass_costs_no_other_engine_and_logs_no_token(toy_serv
     assert has_no_sessions(service)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["slow", "cut", "half-open"])
 def test_a_bad_link(toy_service, fault):
     service = toy_service("--session-timeout-s", 2)

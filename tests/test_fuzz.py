@@ -1,11 +1,14 @@
 """Both ends, fed real conversations with some values or bytes replaced."""
 
 import msgpack
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support import toy
 from tests.support.simulation import EXACT, Engine, World
+
+pytestmark = pytest.mark.slow
 
 EDGES = [0, 1, -1, 15, 16, 17, 255, 257, 2**20, 2**30, 2**31, 2**32, 2**53, 2**64 - 1, -(2**63)]
 values = st.recursive(

@@ -14,6 +14,7 @@ def rate(verify_s, *, requests=1, steps=400, lookahead=True, **options):
     return engine.rate(verify_s, steps)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lookahead", [True, False])
 @pytest.mark.parametrize(
     "case",
