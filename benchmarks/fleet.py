@@ -81,6 +81,8 @@ def curves(args):
         def predict(model, size):
             """The machine's speed drifts, so the passes are timed again before each run."""
             timed = time_passes(ours)
+            if model is paper:  # its passes have one row, so they cannot show what a row adds
+                timed["pass_ms"] = time_passes(theirs)["pass_ms"]
             deployment = Deployment.from_calibration(
                 calibration | timed, k=K, verify_s=ENGINE.verify_s
             )

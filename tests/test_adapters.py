@@ -12,6 +12,7 @@ from starsd_vllm import StarSDError
 from starsd_vllm.engine.rows import MAX_ABSENT_STEPS, Rows
 from starsd_vllm.engine.settings import check_pipeline, read_settings
 from tests.support import toy
+from tests.support.driver import connect
 
 
 class RecordingClient:
@@ -80,6 +81,33 @@ def test_a_repeated_prompt_is_a_new_session_that_reuses_only_if_allowed(share_pr
     for _ in range(2):
         propose(rows, [list(range(51))], [1])
     assert client.opened == expected
+
+
+@pytest.mark.slow
+def test_a_steps_own_k_is_honoured_and_each_token_has_a_conditional_confidence(toy_service):
+    import torch
+
+    from starsd_vllm.engine.requests import Requests
+
+    history = [5, 6, 7, 8]
+    states = SimpleNamespace(
+        index_to_req_id=["a"],
+        req_id_to_index={"a": 0},
+        all_token_ids=SimpleNamespace(gpu=torch.tensor([history + [0] * 12], dtype=torch.int32)),
+        total_len=SimpleNamespace(gpu=torch.tensor([4], dtype=torch.int32)),
+        num_computed_prefill_tokens=[0],
+        prompt_len=SimpleNamespace(np=[3]),
+        max_seq_len=[16],
+    )
+    batch = SimpleNamespace(req_ids=["a"], num_reqs=1, idx_mapping=torch.tensor([0]))
+    with connect(toy_service().endpoint) as client:
+        client.wait_ready()
+        options = {"vocab_size": toy.VOCAB_SIZE, "reports_hits": True, "share_prefixes": False}
+        requests = Requests(client, states, 4, **options)
+        requests.add(0, None)
+        ids, bits = requests.propose(batch, torch.tensor([1]), 3, adaptive=True)
+    assert ids.tolist() == [[*toy.continuation(history, 3), 0]]
+    assert bits.view(np.float32)[0] == pytest.approx([0.75, 0.75, 0.75, 0], abs=0.01)
 
 
 def spec(**changes):

@@ -53,6 +53,26 @@ def test_a_silent_service_is_waited_for_three_times_and_then_no_more(timeout_ms)
     assert engine.drafts[0]
 
 
+@pytest.mark.parametrize("restarts", [False, True])
+@pytest.mark.parametrize("outage_s", [0.5, 2.9, 3.6, 5, 7.3, 40])
+def test_drafting_resumes_within_two_seconds_of_an_outage(outage_s, restarts):
+    world = World()
+    engine = Engine(world, ngram=False, min_confidence=0)
+    engine.open(0, 20)
+    engine.rate(verify_s=0.1, steps=10)
+    world.paused = True
+    engine.rate(verify_s=0.1, steps=round(outage_s / 0.1))
+    assert not engine.drafts[0]
+    world.paused = False
+    if restarts:
+        world.restart()
+    healthy_at = world.now
+    while not engine.has_exact_drafts():
+        assert world.now < healthy_at + 2
+        world.sleep(0.1)
+        engine.step()
+
+
 def test_min_confidence_ends_a_draft_where_its_chance_falls_below():
     engine = Engine(World(), **{**EXACT, "min_confidence": 0.5})
     engine.open(0, 20)

@@ -30,6 +30,7 @@ def register() -> None:
 
     from vllm.model_executor.custom_op import CustomOp
     from vllm.model_executor.layers import utils, vocab_parallel_embedding
+    from vllm.utils import cpu_resource_utils as numa
     from vllm.v1.attention.backends.cpu_attn import ops
     from vllm.v1.sample.ops import topk_topp_sampler
 
@@ -40,6 +41,8 @@ def register() -> None:
     vocab_parallel_embedding.dispatch_cpu_unquantized_gemm = _prepack
     # Its top-p kernel does not run in Triton's interpreter. This selects vLLM's torch version.
     topk_topp_sampler.HAS_TRITON = False
+    # Data-parallel ranks may share a NUMA node.
+    numa.get_worker_memory_nodes = lambda assigned: numa.get_memory_affinity()
     # Norms, activations and rotary embeddings all have a torch form beside their kernel.
     CustomOp.enabled = classmethod(lambda cls: False)
     if os.environ.get("STARSD_CPU_OPS_ASYNC") == "1":

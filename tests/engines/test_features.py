@@ -29,16 +29,32 @@ from tests.support.waiting import eventually, has_no_sessions
 
 pytestmark = pytest.mark.vllm
 MIXED = [prompt(length) for length in (3, 30, 90)]
+SCHEMA = {
+    "type": "object",
+    "properties": {name: {"enum": ["red", "green"]} for name in "ab"},
+    "required": ["a", "b"],
+    "additionalProperties": False,
+}
+FORMS = {
+    "schema": {
+        "response_format": {"type": "json_schema", "json_schema": {"name": "c", "schema": SCHEMA}}
+    },
+    "tool call": {
+        "tools": [{"type": "function", "function": {"name": "c", "parameters": SCHEMA}}],
+        "tool_choice": {"type": "function", "function": {"name": "c"}},
+    },
+}
 
 
 @pytest.fixture(
     scope="module",
-    params=["0.35", pytest.param("0.33", marks=pytest.mark.matrix)],
+    params=["0.35", *(pytest.param(v, marks=pytest.mark.matrix) for v in ("0.34", "0.33"))],
 )
 def rig(request, models, tmp_path_factory):
     version, folder = request.param, tmp_path_factory.mktemp("features")
     flags = ["--enable-lora", "--max-lora-rank", 8, "--lora-modules", f"tuned={models / 'lora'}"]
     flags += ["--enable-prefix-caching", *["--enable-prompt-embeds"] * (version == "0.35")]
+    flags += ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
     # A random model would write white space for ever.
     flags += [
         "--structured-outputs-config",
@@ -225,31 +241,25 @@ class TestAnotherServiceOnThePort:
                 rig.same(MIXED[1], 6)
                 assert liar.num_tables > before
 
-    def test_whose_drafts_all_break_the_schema(self, rig, port):
-        colour = {"enum": ["red", "green"]}
-        schema = {
-            "type": "object",
-            "properties": {"a": colour, "b": colour},
-            "required": ["a", "b"],
-        }
-        schema = {"name": "colours", "schema": {**schema, "additionalProperties": False}}
-        options = {
-            "model": "tiny",
-            "messages": [{"role": "user", "content": "Two colours?"}],
-            "temperature": 0,
-            "max_tokens": 60,
-            "response_format": {"type": "json_schema", "json_schema": schema},
-        }
+    @pytest.mark.parametrize("form", FORMS)
+    def test_whose_drafts_all_break_the_schema(self, rig, port, form):
+        messages = [{"role": "user", "content": "Two colours?"}]
+        options = {"model": "tiny", "messages": messages, "temperature": 0, "max_tokens": 150}
+        options |= FORMS[form]
+
+        def text(message):
+            if form == "schema":
+                return message.content or ""
+            return "".join(call.function.arguments or "" for call in message.tool_calls or [])
+
         create = rig.ours.client().chat.completions.create
         with Liar(port, [1] * 5) as liar:  # <s>
             assert eventually(lambda: rig.same(MIXED[0], 4) and liar.num_tables)
-            whole = create(**options).choices[0].message.content
-            streamed = "".join(
-                c.choices[0].delta.content or "" for c in create(**options, stream=True)
-            )
+            whole = text(create(**options).choices[0].message)
+            streamed = "".join(text(c.choices[0].delta) for c in create(**options, stream=True))
         assert json.loads(whole)["a"] in ("red", "green")
-        expected = rig.plain.client().chat.completions.create(**options).choices[0].message.content
-        assert whole == streamed == expected
+        expected = rig.plain.client().chat.completions.create(**options).choices[0].message
+        assert whole == streamed == text(expected)
 
     def test_with_another_tokenizer(self, rig, port, models):
         with start_service(models, "stranger", rig.folder, port) as stranger:

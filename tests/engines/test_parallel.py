@@ -20,6 +20,7 @@ SETUPS = {
     "tensor-0.33": ("0.33", ["--tensor-parallel-size", 2]),
     "pipeline": ("0.35", ["--pipeline-parallel-size", 2, "--async-scheduling"]),
     "async": ("0.35", ["--async-scheduling"]),
+    "data": ("0.35", ["--data-parallel-size", 2, "--api-server-count", 1]),
 }
 IN_CI = ("tensor", "async")
 
@@ -72,7 +73,8 @@ def test_output_is_the_same_with_late_answers_and_faults_of_ours(
         with drafting(engine):
             assert outputs() == expected
         names = set(re.findall(r"Engine (\S+) connected", service.log.read_text()[logged:]))
-        assert len(names) == 1  # the ranks share one connection
+        # A data-parallel rank is an engine of its own. Other ranks share one connection.
+        assert len(names) == (2 if setup == "data" else 1)
 
         proxy.jitter_s = 2 * TIMEOUT_MS / 1000
         assert outputs() == expected
