@@ -39,8 +39,8 @@ def cpu_environment():
 class Server:
     """A process group that has /health and /metrics. Leaving the `with` block stops it."""
 
-    def __init__(self, command, http_port, log, env=None, cpus=None):
-        self.url = f"http://127.0.0.1:{http_port}"
+    def __init__(self, command, http_port, log, env=None, cpus=None, host="127.0.0.1"):
+        self.url = f"http://{host}:{http_port}"
         self.log = Path(log)
         pin = ["taskset", "-c", ",".join(map(str, cpus))] if cpus else []
         self._command = [*pin, *map(str, command)]
@@ -120,12 +120,14 @@ class Server:
 
 
 class Service(Server):
-    def __init__(self, model, *flags, log, port=None, module="starsd_vllm.cli", **options):
+    def __init__(
+        self, model, *flags, log, port=None, host="127.0.0.1", module="starsd_vllm.cli", **options
+    ):
         self.port, self.http_port = port or free_port(), free_port()
-        self.endpoint = f"tcp://127.0.0.1:{self.port}"
-        command = [sys.executable, "-m", module, "serve", model, *flags]
+        self.endpoint = f"tcp://{host}:{self.port}"
+        command = [sys.executable, "-m", module, "serve", model, "--host", host, *flags]
         command += ["--port", self.port, "--http-port", self.http_port]
-        super().__init__(command, self.http_port, log, **options)
+        super().__init__(command, self.http_port, log, host=host, **options)
 
     def status(self):
         return json.loads(self.get("/status"))

@@ -10,7 +10,7 @@ import pytest
 from examples.launch import free_port
 from starsd_vllm import StarSDError
 from starsd_vllm.cli import serve
-from starsd_vllm.client.endpoint import parse_endpoint
+from starsd_vllm.client.endpoint import parse_endpoint, parse_endpoints
 from starsd_vllm.options import size
 from tests import option_tables
 
@@ -129,10 +129,17 @@ def test_endpoints(text, expected):
     assert str(parse_endpoint(text)) == expected
 
 
+@pytest.mark.parametrize("given", ["a:1,b:2", " a:1 , tcp://b:2/, A:1,", ["a:1", "b:2"]])
+def test_lists_of_endpoints(given):
+    assert parse_endpoints(given) == [("a", 1), ("b", 2)]
+
+
 @pytest.mark.parametrize(
     ("text", "fix"),
     [
         ("http://host:7401", "Use tcp://"),
+        ("a:1,host", "'host'.*tcp://HOST:PORT"),
+        (",", "tcp://HOST:PORT"),
         ("host", "tcp://HOST:PORT"),
         ("tcp://*:7400", "tcp://HOST:PORT"),
         ("udp://host:1", "tcp://HOST:PORT"),
@@ -144,7 +151,7 @@ def test_endpoints(text, expected):
 )
 def test_a_bad_endpoint_names_the_fix(text, fix):
     with pytest.raises(StarSDError, match=fix):
-        parse_endpoint(text)
+        parse_endpoints(text)
 
 
 def test_the_reference_page_is_up_to_date():

@@ -59,7 +59,7 @@ def test_health_is_503_while_loading_and_when_the_loop_stalls(monkeypatch):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_stops_the_service_cleanly(toy_service, number):
-    service = toy_service()
+    service = toy_service("--drain-timeout-s", 600)  # a silent session does not hold it up
     with connect(service.endpoint) as client:
         assert Request(client).recovers()
         service.signal(number)

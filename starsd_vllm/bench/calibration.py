@@ -39,7 +39,7 @@ def calibrate(bench: Bench) -> dict[str, Any]:
     sample = [Trace(prompt, output[:MAX_TOKENS]) for prompt, output in spread]
     with bench.connect(**PATIENT) as client:
         model = replay_all(client, sample, bench.k)
-        draft_model = client._replica.model
+        draft_model = next(each.model for each in client._pool.replicas if each.model)
     with bench.connect(ngram=True) as client:
         ngram = replay_all(client, sample, bench.k, remote=False)
     lengths = [sum(len(trace[part]) for trace in bench.traces) for part in (0, 1)]

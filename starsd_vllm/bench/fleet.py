@@ -20,6 +20,7 @@ from starsd_vllm.bench.replay import EngineSpec, ReplayEngine, Tally
 from starsd_vllm.bench.slow_link import SlowLink
 from starsd_vllm.bench.workload import Trace
 from starsd_vllm.client.draft_client import DraftClient
+from starsd_vllm.client.endpoint import parse_endpoints
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.protocol.vocabulary import Vocabulary
 
@@ -98,10 +99,11 @@ class Bench:
                 client = stack.enter_context(self.connect(name="bench-ngram", ngram=True))
             elif mode == "starsd":
                 if spec.link_s not in links:
-                    link = stack.enter_context(
-                        contextlib.closing(SlowLink(self.endpoint, spec.link_s))
-                    )
-                    links[spec.link_s] = link.endpoint
+                    proxies = [
+                        stack.enter_context(contextlib.closing(SlowLink(str(each), spec.link_s)))
+                        for each in parse_endpoints(self.endpoint)
+                    ]
+                    links[spec.link_s] = ",".join(proxy.endpoint for proxy in proxies)
                 client = stack.enter_context(
                     self.connect(links[spec.link_s], name=f"bench-{index}")
                 )

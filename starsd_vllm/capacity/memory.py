@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import json
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from starsd_vllm.errors import StarSDError
+from starsd_vllm.errors import StarSDError, first_line
+from starsd_vllm.model_files import model_file
 
 BYTES_PER_VALUE = 2  # engines run in 16 bits
 
@@ -30,17 +30,12 @@ class Footprint(NamedTuple):
 
 
 def load_footprint(model: str) -> Footprint:
-    from huggingface_hub import hf_hub_download
-
     try:
-        local = Path(model).is_dir() or Path(model).is_absolute()
-        path = Path(model, "config.json") if local else Path(hf_hub_download(model, "config.json"))
-        return Footprint.of(json.loads(path.read_bytes()))
+        return Footprint.of(json.loads(model_file(model, "config.json").read_bytes()))
     except KeyError as error:
         raise StarSDError(f"cannot size {model}: its config.json has no {error}.") from None
     except Exception as error:  # the hub has many kinds
-        cause = str(error).strip().partition("\n")[0]
-        raise StarSDError(f"cannot read the config.json of {model}: {cause}") from None
+        raise StarSDError(f"cannot read the config.json of {model}: {first_line(error)}") from None
 
 
 def context_tokens(free_bytes: int, target: Footprint, draft: Footprint | None) -> int:

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 from starsd_vllm.bench.options import BenchOptions
 from starsd_vllm.cli.flags import add_flags, check_writable, from_flags, require
-from starsd_vllm.client.endpoint import parse_endpoint
+from starsd_vllm.client.endpoint import parse_endpoints
 from starsd_vllm.client.options import ClientOptions
-from starsd_vllm.errors import StarSDError
+from starsd_vllm.errors import StarSDError, first_line
 from starsd_vllm.options import from_environment
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> None:
     from starsd_vllm.bench.fleet import WARM_UP, Bench
 
     options = BenchOptions(**from_flags(BenchOptions, args))
-    parse_endpoint(args.endpoint)
+    parse_endpoints(args.endpoint)
     check_writable(options.json, options.plot)
     if options.plot:
         require("bench", "matplotlib")
@@ -127,9 +127,8 @@ def _workload(options: BenchOptions) -> tuple[Vocabulary, list[Trace]]:
     try:
         tokenizer = AutoTokenizer.from_pretrained(options.target, trust_remote_code=False)
     except Exception as error:  # the hub and the file formats each have their own
-        cause = str(error).strip().partition("\n")[0]
         raise StarSDError(
-            f"cannot load the tokenizer of --target {options.target}: {cause}"
+            f"cannot load the tokenizer of --target {options.target}: {first_line(error)}"
         ) from None
     if not tokenizer.chat_template:
         raise StarSDError(f"--target {options.target} has no chat template. Use --traces.")

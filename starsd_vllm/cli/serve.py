@@ -5,16 +5,12 @@ from __future__ import annotations
 import argparse
 import os
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 from starsd_vllm.cli.config_file import read_config
 from starsd_vllm.cli.flags import add_flags, from_flags, require
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.options import from_environment
 from starsd_vllm.service.options import ServiceOptions
-
-if TYPE_CHECKING:
-    from starsd_vllm.service.server import LoadedModel
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,12 +37,6 @@ def read_options(args: argparse.Namespace, environ: Mapping[str, str]) -> Servic
 def run(args: argparse.Namespace) -> None:
     require("service", "prometheus_client", "torch", "transformers", "yaml")
     options = read_options(args, os.environ)
-    from starsd_vllm.service.server import serve
+    from starsd_vllm.service import server
 
-    serve(options, _load)
-
-
-def _load(options: ServiceOptions) -> LoadedModel:
-    from starsd_vllm.drafters.loading import load_model
-
-    return load_model(options)
+    server.serve(options, server.load_model)

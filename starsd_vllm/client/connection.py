@@ -1,18 +1,17 @@
-"""An engine's socket. Only `wait` blocks."""
+"""An engine's sockets. Only `wait` blocks."""
 
 from __future__ import annotations
 
 import functools
-import ipaddress
+import itertools
 import os
-import socket
-import threading
 import time
-from typing import Protocol
+from typing import Any, Protocol
 
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
+from starsd_vllm.client.directory import Addresses, Directory
 from starsd_vllm.client.endpoint import Endpoint
 from starsd_vllm.protocol.keys import EngineKey
 from starsd_vllm.protocol.messages import MAX_FRAME_BYTES
@@ -34,9 +33,6 @@ class Transport(Protocol):
 
     def receive(self) -> bytes | None: ...
 
-    def wait(self, timeout_s: float) -> None:
-        """Return when a frame has arrived, or earlier."""
-
     def reset(self) -> None:
         """Drop the connection with all that it holds, and make another."""
 
@@ -46,56 +42,58 @@ class Transport(Protocol):
         """Why no answer may be coming, with the fix."""
 
 
+class Network(Protocol):
+    @property
+    def problem(self) -> str:
+        """Why there are no addresses."""
+
+    def addresses(self, now: float) -> Addresses:
+        """The same object until they change."""
+
+    def connect(self, addresses: tuple[Endpoint, ...]) -> Transport: ...
+
+    def wait(self, transports: list[Any], timeout_s: float) -> None:
+        """Return when a frame has arrived on one of these, or earlier."""
+
+
 class Connection:
-    def __init__(self, endpoint: Endpoint, key: EngineKey | None) -> None:
+    def __init__(self, addresses: tuple[Endpoint, ...], key: EngineKey | None) -> None:
+        self._addresses = itertools.cycle(addresses)  # each new socket tries the next
         self._key = key
         self._monitor: zmq.Socket[bytes] | None = None
         self._failure = 0  # how ZeroMQ's own handshake last failed
-        self._endpoint = endpoint
         self._socket: zmq.Socket[bytes] | None = None
         self._pid = os.getpid()
-        self._addresses: list[Endpoint] = []
-        self._resolver: threading.Thread | None = None
-        self._resolve_error = ""
-        self._num_resets = 0
-        self._resolve()
+
+    @property
+    def socket(self) -> zmq.Socket[bytes]:
+        if self._socket is None or self._pid != os.getpid():  # a socket does not survive a fork
+            self._pid = os.getpid()
+            self._socket = self._open(next(self._addresses))
+        return self._socket
 
     def send(self, frame: bytes) -> bool:
-        if (dealer := self._open()) is None:
-            return False
         try:
-            dealer.send(frame, zmq.DONTWAIT)
+            self.socket.send(frame, zmq.DONTWAIT)
         except zmq.Again:
             return False
         return True
 
     def receive(self) -> bytes | None:
-        if (dealer := self._open()) is None or not int(dealer.get(_EVENTS)) & _POLLIN:
+        if not int((dealer := self.socket).get(_EVENTS)) & _POLLIN:
             return None
         try:
             return dealer.recv(zmq.DONTWAIT)
         except zmq.Again:
             return None
 
-    def wait(self, timeout_s: float) -> None:
-        dealer = self._open()
-        # ZeroMQ counts whole milliseconds, and a deadline must not be rounded up.
-        if dealer is None or timeout_s < 0.001:
-            time.sleep(min(timeout_s, 0.0001))
-        else:
-            dealer.poll(int(timeout_s * 1000))
-
     def reset(self) -> None:
         self._discard(linger_ms=0)
-        self._num_resets += 1
-        self._resolve()
 
     def close(self) -> None:
         self._discard(linger_ms=100)  # in the background: time for the last releases to leave
 
     def diagnosis(self) -> str:
-        if self._resolve_error:
-            return f"its host name does not resolve ({self._resolve_error})"
         while self._monitor is not None and self._monitor.poll(0):
             self._failure = recv_monitor_message(self._monitor)["event"]
         port = "this is its --port (7400), not its --http-port (7401)"
@@ -119,50 +117,50 @@ class Connection:
         self._socket = self._monitor = None
         self._failure = 0
 
-    def _open(self) -> zmq.Socket[bytes] | None:
-        if self._pid != os.getpid():  # a socket does not survive a fork
-            self._socket, self._monitor, self._pid = None, None, os.getpid()
-        if self._socket is None and (addresses := self._addresses):
-            address = addresses[self._num_resets % len(addresses)]
-            dealer: zmq.Socket[bytes] = _context(self._pid).socket(zmq.DEALER)
-            dealer.linger = 0
-            dealer.immediate = 1  # queue nothing for a service that is not there
-            dealer.sndhwm = dealer.rcvhwm = QUEUE_FRAMES
-            dealer.maxmsgsize = MAX_FRAME_BYTES
-            dealer.connect_timeout = 2000
-            dealer.ipv6 = ":" in address.host
-            dealer.reconnect_ivl_max = 500
-            if self._key:
-                keys = (key.encode() for key in self._key)
-                dealer.curve_publickey, dealer.curve_secretkey, dealer.curve_serverkey = keys
-            name = f"inproc://starsd-monitor-{os.urandom(8).hex()}"
-            dealer.monitor(name, _HANDSHAKE_EVENTS)
-            self._monitor = _context(self._pid).socket(zmq.PAIR)
-            self._monitor.rcvhwm = 0  # at a limit, ZeroMQ's thread would block until we read
-            self._monitor.connect(name)
-            dealer.connect(str(address))
-            self._socket = dealer
-        return self._socket
+    def _open(self, address: Endpoint) -> zmq.Socket[bytes]:
+        dealer: zmq.Socket[bytes] = _context(self._pid).socket(zmq.DEALER)
+        dealer.linger = 0
+        dealer.immediate = 1  # queue nothing for a service that is not there
+        dealer.sndhwm = dealer.rcvhwm = QUEUE_FRAMES
+        dealer.maxmsgsize = MAX_FRAME_BYTES
+        dealer.connect_timeout = 2000
+        dealer.ipv6 = ":" in address.host
+        dealer.reconnect_ivl_max = 500
+        if self._key:
+            keys = (key.encode() for key in self._key)
+            dealer.curve_publickey, dealer.curve_secretkey, dealer.curve_serverkey = keys
+        name = f"inproc://starsd-monitor-{os.urandom(8).hex()}"
+        dealer.monitor(name, _HANDSHAKE_EVENTS)
+        self._monitor = _context(self._pid).socket(zmq.PAIR)
+        self._monitor.rcvhwm = 0  # at a limit, ZeroMQ's thread would block until we read
+        self._monitor.connect(name)
+        dealer.connect(str(address))
+        return dealer
 
-    def _resolve(self) -> None:
-        """Names resolve on a thread: in ZeroMQ's own, a slow lookup would stall every socket."""
-        host, port = self._endpoint
-        if not port or _is_address(host):
-            self._addresses = [self._endpoint]
-            return
 
-        def look_up() -> None:
-            try:
-                found = sorted(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
-            except (OSError, UnicodeError) as error:
-                self._resolve_error = str(error)
-            else:
-                self._resolve_error = ""
-                self._addresses = [Endpoint(str(info[4][0]), port) for info in found]
+class Sockets:
+    """The real `Network`."""
 
-        if self._resolver is None or not self._resolver.is_alive():
-            self._resolver = threading.Thread(target=look_up, name="starsd-dns", daemon=True)
-            self._resolver.start()
+    def __init__(self, endpoints: list[Endpoint], key: EngineKey | None) -> None:
+        self._directory = Directory(endpoints)
+        self._key = key
+
+    @property
+    def problem(self) -> str:
+        return self._directory.problem
+
+    def addresses(self, now: float) -> Addresses:
+        return self._directory.addresses(now)
+
+    def connect(self, addresses: tuple[Endpoint, ...]) -> Connection:
+        return Connection(addresses, self._key)
+
+    def wait(self, transports: list[Any], timeout_s: float) -> None:
+        # ZeroMQ counts whole milliseconds, and a deadline must not be rounded up.
+        if transports and timeout_s >= 0.001:
+            zmq.zmq_poll([(each.socket, _POLLIN) for each in transports], int(timeout_s * 1000))
+        else:
+            time.sleep(min(timeout_s, 0.0001))
 
 
 @functools.cache
@@ -171,11 +169,3 @@ def _context(pid: int) -> zmq.Context[zmq.Socket[bytes]]:
     context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
     context.max_sockets = 8192
     return context
-
-
-def _is_address(host: str) -> bool:
-    try:
-        ipaddress.ip_address(host)
-    except ValueError:
-        return False
-    return True

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import random
 import socket
 import struct
 import time
@@ -10,22 +11,25 @@ from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from starsd_vllm.client.connection import Connection
-from starsd_vllm.client.endpoint import parse_endpoint
+from starsd_vllm.client.connection import Sockets
+from starsd_vllm.client.endpoint import parse_endpoints
 from starsd_vllm.client.history import History
-from starsd_vllm.client.link import Link
+from starsd_vllm.client.link import hello_of
 from starsd_vllm.client.options import ClientOptions
-from starsd_vllm.client.replica import Replica
+from starsd_vllm.client.pool import Pool
 from starsd_vllm.client.session import Session
 from starsd_vllm.client.stepper import Stepper
 from starsd_vllm.client.tokenizer import load_vocabulary
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.options import from_mapping
 from starsd_vllm.protocol.keys import read_engine_key
-from starsd_vllm.protocol.messages import VERSION, Hello, Step
+from starsd_vllm.protocol.messages import Hello
 from starsd_vllm.protocol.tokens import pack, unpack
+from starsd_vllm.protocol.vocabulary import Vocabulary
 
 REQUIRED_TIMEOUT_S = 10.0
+# After one replica's welcome, the others get this long, so that the first sessions are spread.
+STRAGGLER_TIMEOUT_S = 0.25
 
 Tag = TypeVar("Tag", bound=Hashable)
 
@@ -37,27 +41,18 @@ class DraftClient:
     docs/configuration.md lists the options.
     """
 
-    def __init__(self, endpoint: str, tokenizer: Any, **options: Any) -> None:
+    def __init__(self, endpoint: str | Sequence[str], tokenizer: Any, **options: Any) -> None:
         self._options = ClientOptions(**from_mapping(ClientOptions, options))
-        address = parse_endpoint(endpoint)
+        endpoints = parse_endpoints(endpoint)
         key_file = self._options.key_file
         key = read_engine_key(Path(key_file)) if key_file else None
         vocabulary = load_vocabulary(tokenizer)
-        hello = Hello(
-            version=VERSION,
-            tag=os.urandom(16),
-            name=(self._options.name or f"{socket.gethostname()}-{os.getpid()}")[:256],
-            weight=self._options.weight,
-            tokenizer=vocabulary.name,
-            fingerprint=vocabulary.fingerprint(),
-        )
         self._vocab_size = vocabulary.size
         self._sessions: dict[Hashable, Session] = {}
         self._closed = False
-        self._link = Link(str(address), Connection(address, key), hello, time.monotonic())
-        self._replica = Replica(self._link)
-        self._stepper = Stepper(self._options, self._replica, time.monotonic)
-        self._replica.poll(time.monotonic())  # starts to connect
+        self._pool = Pool(Sockets(endpoints, key), self._hello(vocabulary), random.Random())
+        self._stepper = Stepper(self._options, self._pool, time.monotonic)
+        self._pool.poll(time.monotonic())  # starts to connect
         if self._options.required:
             try:
                 self.wait_ready(REQUIRED_TIMEOUT_S)
@@ -66,18 +61,23 @@ class DraftClient:
                 raise
 
     def wait_ready(self, timeout_s: float = 30.0) -> None:
-        """Return once the service has welcomed this engine, or raise StarSDError with the cause."""
+        """Return once a replica has welcomed this engine, or raise StarSDError with the cause."""
         self._check_open()
-        deadline = time.monotonic() + timeout_s
-        self._link.refusal = ""
+        pool, deadline = self._pool, time.monotonic() + timeout_s
+        for replica in pool.replicas:
+            replica.link.refusal = ""
         while True:
             now = time.monotonic()
-            self._replica.poll(now)
-            if self._link.limits is not None:
-                return
-            if self._link.refusal or now >= deadline:
-                raise StarSDError(self._link.problem())
-            self._link.transport.wait(min(deadline - now, 0.01))
+            pool.poll(now)
+            links = [replica.link for replica in pool.replicas]
+            welcome = any(link.limits for link in links)
+            if now >= deadline or (links and all(link.limits or link.refusal for link in links)):
+                break
+            if welcome:
+                deadline = min(deadline, now + STRAGGLER_TIMEOUT_S)
+            pool.network.wait([link.transport for link in links], min(deadline - now, 0.01))
+        if not welcome:
+            raise StarSDError(pool.problem())
 
     def open(
         self,
@@ -97,14 +97,11 @@ class DraftClient:
         if not (num_cached_tokens >= 0 and temperature >= 0):
             raise StarSDError("num_cached_tokens and temperature must not be negative.")
         history = History(_pack(prompt_token_ids))
-        if (replaced := self._sessions.get(tag)) is not None:
-            self._replica.release(replaced)
+        self.release(tag)
         session = Session(history, int(num_cached_tokens), min(float(temperature), 100.0), remote)
         self._sessions[tag] = session
         if remote:
-            now = time.monotonic()
-            self._replica.poll(now)
-            self._replica.open(session, now)
+            self._pool.open(session, time.monotonic())
         if self._options.ngram:
             history.long_match(1)  # builds the index now, while the service reads the prompt
 
@@ -137,17 +134,14 @@ class DraftClient:
     def release(self, tag: Hashable) -> None:
         """End a session. An unknown tag is ignored."""
         if (session := self._sessions.pop(tag, None)) is not None:
-            self._replica.release(session)
-            self._flush()
+            self._pool.release([session], time.monotonic())
 
     def close(self) -> None:
         if self._closed:
             return
-        for session in self._sessions.values():
-            self._replica.release(session)
+        self._pool.release(self._sessions.values(), time.monotonic())
         self._sessions.clear()
-        self._flush()
-        self._link.transport.close()
+        self._pool.close()
         self._closed = True
 
     def __enter__(self) -> Self:
@@ -156,8 +150,9 @@ class DraftClient:
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
-    def _flush(self) -> None:
-        self._replica.send(Step(counters=self._stepper.counters), {}, time.monotonic())
+    def _hello(self, vocabulary: Vocabulary) -> Hello:
+        name = self._options.name or f"{socket.gethostname()}-{os.getpid()}"
+        return hello_of(name, self._options.weight, vocabulary)
 
     def _check_open(self) -> None:
         if self._closed:

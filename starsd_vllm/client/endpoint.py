@@ -24,6 +24,15 @@ class Endpoint(NamedTuple):
         return f"tcp://{host}:{self.port}"
 
 
+def parse_endpoints(given: object) -> list[Endpoint]:
+    """One endpoint, or several in a list or with commas between."""
+    parts = given.split(",") if isinstance(given, str) else given
+    if not isinstance(parts, list | tuple):
+        parts = [given]
+    filled = [part for part in parts if str(part).strip()] or [given]
+    return list(dict.fromkeys(map(parse_endpoint, filled)))
+
+
 def parse_endpoint(text: object) -> Endpoint:
     def bad(fix: str) -> StarSDError:
         return StarSDError(f"bad endpoint {text!r}: {fix}.")

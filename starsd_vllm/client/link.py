@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import logging
 import math
+import os
 from collections.abc import Iterator
+
+from msgspec.structs import replace
 
 from starsd_vllm.client.connection import QUEUE_FRAMES, Transport
 from starsd_vllm.protocol import codec
@@ -20,6 +23,7 @@ from starsd_vllm.protocol.messages import (
     Welcome,
 )
 from starsd_vllm.protocol.text import plain
+from starsd_vllm.protocol.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 
@@ -29,13 +33,21 @@ RETRY_REFUSED_S = 1.0
 REPEAT_WARNING_S = 60.0
 
 
+def hello_of(name: str, weight: float, vocabulary: Vocabulary) -> Hello:
+    """Without its tag, which each link adds."""
+    return Hello(VERSION, b"", name[:256], weight, vocabulary.name, vocabulary.fingerprint())
+
+
 class Link:
     def __init__(self, label: str, transport: Transport, hello: Hello, now: float) -> None:
         self.label = label
         self.transport = transport
         self.limits: Limits | None = None  # set while the service welcomes us
         self.refusal = ""
-        self._hello = codec.encode(hello)
+        self.sent_at = now
+        self._blocked = False  # a send has failed, and nothing has arrived since
+        # A tag of its own, in case two addresses lead to one service.
+        self._hello = codec.encode(replace(hello, tag=os.urandom(16)))
         self._hello_at = now  # when the next hello is due; infinite while one is on its way
         self._unanswered_since: float | None = now
         self._heard_at = now
@@ -46,9 +58,15 @@ class Link:
         self.responsive = False
 
     @property
-    def expects_welcome(self) -> bool:
-        """A service that is up has forgotten us, and a round trip will mend that."""
-        return self._was_welcome and self._hello_at == math.inf
+    def is_up(self) -> bool:
+        """It welcomes us, or it has forgotten us and a round trip will mend that."""
+        if self.limits is None:
+            return self._was_welcome and self._hello_at == math.inf
+        return not self._blocked
+
+    def close(self) -> None:
+        self.transport.close()
+        self.limits, self._was_welcome = None, False
 
     def problem(self) -> str:
         if self.refusal:
@@ -56,16 +74,22 @@ class Link:
         return f"the draft service at {self.label} is unreachable: {self.transport.diagnosis()}."
 
     def send(self, step: Step, now: float) -> bool:
-        if self._unanswered_since is None and now > self._heard_at + ACKNOWLEDGE_S:
+        if sent := self.transport.send(codec.encode(step)):
+            self.sent_at = now
+        else:
+            self._blocked = True
+        answer_is_due = now > self._heard_at + ACKNOWLEDGE_S
+        if self._unanswered_since is None and answer_is_due:
             self._unanswered_since = now
-        return self.transport.send(codec.encode(step))
+        return sent
 
     def poll(self, now: float) -> Iterator[Welcome | Answer]:
         """Yield what has arrived, then greet or reconnect if that is due."""
         for _ in range(2 * QUEUE_FRAMES):
             if (frame := self.transport.receive()) is None:
                 break
-            self._unanswered_since, self._heard_at, self.responsive = None, now, True
+            self._unanswered_since, self._heard_at = None, now
+            self.responsive, self._blocked = True, False
             try:
                 message = codec.decode_from_service(frame)
             except codec.ProtocolError as error:
@@ -112,5 +136,5 @@ class Link:
 
     def _warn(self, problem: str, now: float) -> None:
         if problem != self._problem or now - self._warned_at > REPEAT_WARNING_S:
-            logger.warning("No model drafts for now: %s", problem)
+            logger.warning("Trying again, since %s", problem)
             self._problem, self._warned_at = problem, now

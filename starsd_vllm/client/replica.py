@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import logging
 
 from starsd_vllm.client.link import Link
 from starsd_vllm.client.session import Session
@@ -11,12 +12,16 @@ from starsd_vllm.protocol.messages import (
     MAX_SESSIONS_PER_ENGINE,
     MAX_UPDATE_TOKENS,
     Answer,
+    Counters,
     Step,
     Update,
     Welcome,
 )
 from starsd_vllm.protocol.text import plain
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
+from starsd_vllm.recent import RecentSum
+
+logger = logging.getLogger(__name__)
 
 # Bounds the histories that one step sends, so that a restart causes no storm.
 REBUILD_BYTES = 256 << 10
@@ -29,6 +34,10 @@ class Replica:
         self.model = ""
         self.pass_s = 0.0
         self.overloaded = False
+        self.load = 0.0
+        self.draining = False
+        self.placed = RecentSum()  # the sessions that this engine has given it
+        self.counters = Counters()  # of the sessions that it has had
         self.num_welcomes = 0
         self.max_draft_len = MAX_DRAFT_LEN
         self._sessions: dict[int, Session] = {}
@@ -37,6 +46,10 @@ class Replica:
         self._boot_id = b""
         self._step = 0
         self._rebuild_bytes = REBUILD_BYTES
+
+    @property
+    def is_in_use(self) -> bool:
+        return self.link.is_up and bool(self._sessions)
 
     def begin_step(self) -> None:
         self._step += 1
@@ -63,7 +76,12 @@ class Replica:
         """Send a new request's prompt at once, outside the budget for rebuilding."""
         step = Step()
         if self.link.limits is not None and self._open(session, step):
-            self.send(step, {}, now)
+            self._deliver(step, now)
+
+    def report(self, now: float) -> None:
+        """Send the counters, and any releases."""
+        if self.link.limits is not None:
+            self._deliver(Step(), now)
 
     def send(self, step: Step, drafts: dict[Session, bytes | None], now: float) -> list[Session]:
         """Complete `step` with what the service lacks. Return the sessions that it updated."""
@@ -81,17 +99,20 @@ class Replica:
             tokens = bytes(data[start * TOKEN_BYTES :])
             step.updates.append(Update(session.number, start, tokens, draft))
             updated.append(session)
-        step.releases = self._releases
-        if not (step.updates or step.opens or step.releases):
+        if not ((step.updates or self._releases) and self._deliver(step, now)):
             return []
-        if not self.link.send(step, now):
-            for opening in step.opens:
-                self._forget(self._sessions[opening.session])
-            return []
-        self._releases = []
         for session in updated:
             session.num_sent = len(session.history.data) // TOKEN_BYTES
         return updated
+
+    def _deliver(self, step: Step, now: float) -> bool:
+        step.releases, step.counters = self._releases, self.counters
+        if sent := self.link.send(step, now):
+            self._releases = []
+        else:
+            for opening in step.opens:
+                self._forget(self._sessions[opening.session])
+        return sent
 
     def _open(self, session: Session, step: Step) -> bool:
         limits = self.link.limits
@@ -118,11 +139,19 @@ class Replica:
         if not welcome.resumed or welcome.boot_id != self._boot_id:
             for session in list(self._sessions.values()):
                 self._forget(session)
-            self._releases = []
+            self._releases, self.counters, self.load = [], Counters(), 0.0
         self._boot_id = welcome.boot_id
+        self._note_draining(welcome.draining)
+
+    def _note_draining(self, draining: bool) -> None:
+        if draining and not self.draining:
+            logger.info("The draft service at %s is draining.", self.link.label)
+        self.draining = draining
 
     def _on_answer(self, answer: Answer, answered: list[Session], declined: list[Session]) -> None:
         self.pass_s, self.overloaded = answer.pass_s or self.pass_s, answer.overloaded
+        self.load = answer.load
+        self._note_draining(answer.draining)
         for table in answer.tables:
             if (session := self._sessions.get(table.session)) is not None:
                 session.table, session.num_losses = table, 0

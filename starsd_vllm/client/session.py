@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from starsd_vllm.client.history import History
 from starsd_vllm.protocol import guesses
 from starsd_vllm.protocol.messages import Limits, Open, Table
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
+
+if TYPE_CHECKING:
+    from starsd_vllm.client.replica import Replica
 
 # No row of guesses reaches this far past its start.
 _MAX_LAG_BYTES = 1024
@@ -21,8 +25,10 @@ class Session:
     temperature: float
     # False keeps the tokens in the engine, and its drafts independent of timing.
     remote: bool
+    prompt_len: int = field(init=False)
 
-    # The number that it has at the service, or 0 while it is not open there.
+    replica: Replica | None = None
+    # The number that it has at the replica, or 0 while it is not open there.
     number: int = 0
     num_sent: int = 0
     table: Table | None = None
@@ -33,6 +39,9 @@ class Session:
     draft: bytes = b""
     confidences: bytes = b""
     complete: bool = False
+
+    def __post_init__(self) -> None:
+        self.prompt_len = len(self.history)
 
     def guess(self, k: int) -> tuple[bytes, bytes]:
         """The tokens that the newest table has to follow the history, and their confidences."""

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.client.pacing import Pacing
+from starsd_vllm.client.pool import Pool
 from starsd_vllm.client.replica import Replica
 from starsd_vllm.client.session import Session
+from starsd_vllm.client.stats import StatsLog
+from starsd_vllm.client.wait import Wait
 from starsd_vllm.protocol.guesses import confidence_byte, is_complete, num_confident
 from starsd_vllm.protocol.messages import MAX_DRAFT_LEN, Counters, Step
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
@@ -18,15 +22,24 @@ _SHORT_MATCH_CONFIDENCE = bytes([confidence_byte(0.25)])
 _MAX_POLL_S = 0.25
 
 
-class Stepper:
-    """It has no socket or clock of its own, so tests can run it against a service in memory."""
+class _Share(NamedTuple):
+    """One replica's part in a step."""
 
-    def __init__(self, options: ClientOptions, replica: Replica, clock: Callable[[], float]):
+    replica: Replica | None
+    sessions: list[Session]
+    missing: list[Session]  # those with no whole draft at hand
+
+
+class Stepper:
+    """It has no socket or clock of its own, so tests can run it against services in memory."""
+
+    def __init__(self, options: ClientOptions, pool: Pool, clock: Callable[[], float]) -> None:
         self.counters = Counters()
-        self.replica = replica
+        self.pool = pool
         self._options = options
         self._clock = clock
         self._pacing = Pacing(options)
+        self._stats = StatsLog()
         self._last_step_end = 0.0
         self._num_welcomes = 0
         self._k = 1
@@ -34,18 +47,23 @@ class Stepper:
 
     def step(self, new_tokens: dict[Session, bytes], k: int) -> None:
         """Commit each session's new tokens, and set its `draft` to at most k more."""
-        now = self._clock()
+        now, pool = self._clock(), self.pool
         self._commit(new_tokens, now)
-        self.replica.begin_step()
-        self.replica.poll(now)
-        if self._num_welcomes != self.replica.num_welcomes:
-            self._num_welcomes = self.replica.num_welcomes
+        pool.poll(now)
+        num_welcomes, pass_s, self._k = 0, 0.0, min(k, MAX_DRAFT_LEN)
+        for replica in pool.replicas:
+            replica.begin_step()
+            num_welcomes += replica.num_welcomes
+            pass_s, self._k = max(pass_s, replica.pass_s), min(self._k, replica.max_draft_len)
+        if self._num_welcomes != num_welcomes:
+            self._num_welcomes = num_welcomes
             self._pacing.reset()
         if k:
-            self._k = min(k, self.replica.max_draft_len)
-            self._min_confidence = self._pacing.min_confidence(self.replica.pass_s)
-            self._draft(list(new_tokens), min(k, MAX_DRAFT_LEN), now)
-        self._last_step_end = self._clock()
+            self._min_confidence = self._pacing.min_confidence(pass_s)
+            self._draft(new_tokens, min(k, MAX_DRAFT_LEN), now)
+        now = self._last_step_end = self._clock()
+        pool.keep_in_touch(now)
+        self._stats.note(self.counters, pool.replicas, now)
 
     def _commit(self, new_tokens: dict[Session, bytes], now: float) -> None:
         accepted, drafts = [0, 0], [0, 0]  # of fallbacks, and of complete drafts
@@ -55,7 +73,10 @@ class Stepper:
                 drafts[session.complete] += 1
                 # The last new token is the target's own.
                 if session.draft.startswith(tokens[:-TOKEN_BYTES]):
-                    accepted[session.complete] += len(tokens) // TOKEN_BYTES - 1
+                    count = len(tokens) // TOKEN_BYTES - 1
+                    accepted[session.complete] += count
+                    if session.replica is not None:
+                        session.replica.counters.accepted_tokens += count
             session.draft = session.confidences = b""
             session.complete = False
         self._pacing.fallback.observe(accepted[False], drafts[False])
@@ -64,36 +85,29 @@ class Stepper:
         if self._last_step_end and any(drafts):
             self._pacing.observe_step(now - self._last_step_end)
 
-    def _draft(self, sessions: list[Session], k: int, now: float) -> None:
-        missing = []
-        for session in sessions:
-            if self._options.ngram and (match := session.history.long_match(k)):
-                session.draft, session.complete = match, True
-                session.confidences = _LONG_MATCH_CONFIDENCE * k
-            elif not self._take_guess(session):
-                missing.append(session)
-        remote = [session for session in sessions if session.remote]
-        wanted = {session for session in missing if session.remote}
-        counters, link = self.counters, self.replica.link
-        counters.hits += len(sessions) - len(missing)
-        if wanted and (link.limits or link.expects_welcome):
-            budget_s = self._pacing.budget_s(
-                len(sessions),
-                len(wanted),
-                responsive=link.responsive,
-                overloaded=self.replica.overloaded,
-            )
-            if budget_s > 0:
-                remote = self._wait(remote, wanted, now + budget_s)
-        for session in missing:
-            counters.misses += session.remote and not session.complete
-            if self._options.ngram and not (session.draft or session.complete):
-                session.draft = session.history.short_match(k)
-                session.confidences = _SHORT_MATCH_CONFIDENCE * (len(session.draft) // TOKEN_BYTES)
-        counters.steps += 1
-        counters.drafts += len(sessions)
-        counters.draft_tokens += sum([len(session.draft) for session in sessions]) // TOKEN_BYTES
-        self._send({s: s.draft for s in remote}, self._pacing.step_s, self._clock())
+    def _draft(self, sessions: Iterable[Session], k: int, now: float) -> None:
+        shares = [
+            _Share(replica, group, [s for s in group if not self._take_at_hand(s, k)])
+            for replica, group in self.pool.assign(sessions, now).items()
+        ]
+        waiting, budget_s = self._choose_waits(shares)
+        for share in shares:
+            if share not in waiting:
+                self._finish(share, share.sessions, k, 0.0)
+        if waiting:
+            waits = [Wait(replica, *rest) for replica, *rest in waiting if replica]
+            waited_s = self._wait(waits, now + budget_s)
+            self.counters.wait_seconds += waited_s
+            for share, wait in zip(waiting, waits, strict=True):
+                self._finish(share, wait.untold(), k, waited_s)
+        self.counters.steps += 1
+
+    def _take_at_hand(self, session: Session, k: int) -> bool:
+        if self._options.ngram and (match := session.history.long_match(k)):
+            session.draft, session.complete = match, True
+            session.confidences = _LONG_MATCH_CONFIDENCE * k
+            return True
+        return self._take_guess(session)
 
     def _take_guess(self, session: Session) -> bool:
         """Set the session's draft from its table, and say whether that draft is complete."""
@@ -105,37 +119,66 @@ class Stepper:
         session.draft, session.confidences = tokens, confidences
         return session.complete
 
-    def _wait(
-        self, sessions: list[Session], wanted: set[Session], deadline: float
-    ) -> list[Session]:
-        """Ask for the wanted drafts. Return the sessions whose drafts the service has not heard."""
-        replica, link = self.replica, self.replica.link
-        started = now = self._clock()
-        waiting, unsent = set(wanted), sessions
-        while waiting and now < deadline and (link.limits or link.expects_welcome):
-            if link.limits and unsent:
-                drafts = {s: None if s in waiting else s.draft for s in unsent}
-                waiting -= set(unsent).difference(self._send(drafts, deadline - now, now))
-                unsent, link.responsive = [], link.responsive and not waiting
-                continue
-            link.transport.wait(min(deadline - now, _MAX_POLL_S))
-            now, num_welcomes = self._clock(), replica.num_welcomes
-            answered, declined = replica.poll(now)
-            waiting -= {s for s in answered if s in waiting and self._take_guess(s)}
-            waiting.difference_update(declined)
-            deadline = min(deadline, now + self._pacing.patience_s(len(waiting)))
-            # A service that has lost a session, or all of them, gets it again within the wait.
-            greeted = num_welcomes != replica.num_welcomes
-            unsent = [s for s in (sessions if greeted else waiting) if greeted or not s.number]
-        num_completed = sum(session.complete for session in wanted)
-        if num_completed or now > started:
-            self._pacing.observe_wait(now - started, num_completed, timed_out=bool(waiting))
-            self.counters.wait_seconds += now - started
-        untold = wanted.union(unsent)
-        return [session for session in sessions if session in untold]
-
-    def _send(self, drafts: dict[Session, bytes | None], due_s: float, now: float) -> list[Session]:
-        step = Step(
-            k=self._k, min_confidence=self._min_confidence, due_s=due_s, counters=self.counters
+    def _choose_waits(self, shares: list[_Share]) -> tuple[list[_Share], float]:
+        """The shares to wait for, and for how long."""
+        wanting = [s for s in shares if s.missing and s.replica and s.replica.link.is_up]
+        # One silent replica must not spoil the wait for the others.
+        responsive = [s for s in wanting if s.replica and s.replica.link.responsive]
+        wanting = responsive or wanting
+        willing = [s for s in wanting if s.replica and not s.replica.overloaded]
+        if not wanting:
+            return [], 0.0
+        if willing and self._options.timeout_ms == "auto":
+            wanting = willing
+        budget_s = self._pacing.budget_s(
+            sum(len(share.sessions) for share in shares),
+            sum(len(share.missing) for share in wanting),
+            responsive=bool(responsive),
+            overloaded=not willing,
         )
-        return self.replica.send(step, drafts, now)
+        return wanting if budget_s > 0 else [], budget_s
+
+    def _wait(self, waits: list[Wait], deadline: float) -> float:
+        """Wait once, for all replicas together. Return how long that took."""
+        started = now = self._clock()
+        while now < deadline and (going := [wait for wait in waits if wait.goes_on]):
+            if asking := [wait for wait in going if wait.has_question]:
+                for wait in asking:
+                    wait.ask(self._message(deadline - now), now)
+                continue
+            transports = [wait.replica.link.transport for wait in going]
+            self.pool.network.wait(transports, min(deadline - now, _MAX_POLL_S))
+            now = self._clock()
+            for wait in going:
+                wait.receive(now, self._take_guess)
+            num_awaited = sum(len(wait.awaited) for wait in going)
+            deadline = min(deadline, now + self._pacing.patience_s(num_awaited))
+        num_completed = sum(session.complete for wait in waits for session in wait.wanted)
+        if num_completed or now > started:
+            timed_out = any(wait.awaited for wait in waits)
+            self._pacing.observe_wait(now - started, num_completed, timed_out)
+        return now - started
+
+    def _finish(self, share: _Share, untold: list[Session], k: int, waited_s: float) -> None:
+        """Fill what is missing, count, and tell the replica which drafts are being verified."""
+        replica, sessions, missing = share
+        num_misses = 0
+        for session in missing:
+            num_misses += session.remote and not session.complete
+            if self._options.ngram and not (session.draft or session.complete):
+                session.draft = session.history.short_match(k)
+                session.confidences = _SHORT_MATCH_CONFIDENCE * (len(session.draft) // TOKEN_BYTES)
+        num_tokens = sum([len(session.draft) for session in sessions]) // TOKEN_BYTES
+        for counters in (self.counters, replica.counters) if replica else (self.counters,):
+            counters.drafts += len(sessions)
+            counters.hits += len(sessions) - len(missing)
+            counters.misses += num_misses
+            counters.draft_tokens += num_tokens
+        if replica:
+            replica.counters.steps += 1
+            replica.counters.wait_seconds += waited_s
+            message = self._message(self._pacing.step_s)
+            replica.send(message, {session: session.draft for session in untold}, self._clock())
+
+    def _message(self, due_s: float) -> Step:
+        return Step(k=self._k, min_confidence=self._min_confidence, due_s=due_s)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-from pathlib import Path
 from typing import Any
 
-from starsd_vllm.errors import StarSDError
+from starsd_vllm.errors import StarSDError, first_line
+from starsd_vllm.model_files import model_file
 from starsd_vllm.protocol.vocabulary import Vocabulary
 
 
@@ -18,21 +18,15 @@ def load_vocabulary(tokenizer: Any) -> Vocabulary:
         return Vocabulary.of(tokenizer)
     if not isinstance(tokenizer, str | os.PathLike):
         raise StarSDError("tokenizer must be a model's name, a path or a loaded tokenizer.")
-    from huggingface_hub import hf_hub_download
     from tokenizers import Tokenizer
 
-    name, path = os.fspath(tokenizer), Path(tokenizer)
+    name = os.fspath(tokenizer)
     try:
-        if not path.is_file():
-            local = path.is_dir() or path.is_absolute()
-            path = (
-                path / "tokenizer.json" if local else Path(hf_hub_download(name, "tokenizer.json"))
-            )
+        path = name if os.path.isfile(name) else model_file(name, "tokenizer.json")
         loaded = Tokenizer.from_file(str(path))
     except Exception as error:  # `tokenizers` raises nothing narrower
-        cause = str(error).strip().partition("\n")[0]
         raise StarSDError(
-            f"cannot load the tokenizer.json of {name!r} ({cause}). Give the target model's "
-            "name or folder, or a loaded tokenizer."
+            f"cannot load the tokenizer.json of {name!r} ({first_line(error)}). Give the target "
+            "model's name or folder, or a loaded tokenizer."
         ) from None
     return Vocabulary.of(loaded, name)

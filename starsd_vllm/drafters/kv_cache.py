@@ -60,6 +60,10 @@ class KVCache:
     def num_available(self) -> int:
         return len(self._free) + len(self._idle)
 
+    @property
+    def usage(self) -> float:
+        return 1 - self.num_available / self.num_pages
+
     def shortfall(self, sequence: Sequence, num_tokens: int) -> int:
         """How many pages must be freed before `reserve` can succeed."""
         return max(0, pages_for(num_tokens) - len(sequence.pages) - self.num_available)

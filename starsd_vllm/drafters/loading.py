@@ -17,7 +17,7 @@ import transformers
 from starsd_vllm.drafters.kv_cache import PAGE_SIZE
 from starsd_vllm.drafters.paths import Settings, build_drafter
 from starsd_vllm.drafters.self_check import SAMPLE_TEXT
-from starsd_vllm.errors import StarSDError
+from starsd_vllm.errors import StarSDError, first_line
 from starsd_vllm.protocol.vocabulary import Vocabulary
 from starsd_vllm.service.options import ServiceOptions
 from starsd_vllm.service.server import LoadedModel
@@ -102,10 +102,9 @@ def _explained(name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the hub, the file formats and the models each have their own
-        cause = str(error).strip().partition("\n")[0].rstrip(".")[:300]
         raise StarSDError(
-            f"cannot load the model {name!r}: {cause}. Give a causal LM's Hugging Face name or "
-            "its folder, and set HF_TOKEN if it is gated."
+            f"cannot load the model {name!r}: {first_line(error)}. Give a causal LM's Hugging "
+            "Face name or its folder, and set HF_TOKEN if it is gated."
         ) from None
 
 

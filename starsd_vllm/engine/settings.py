@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from starsd_vllm.client.endpoint import parse_endpoint
+from starsd_vllm.client.endpoint import parse_endpoints
 from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.options import from_environment, from_mapping
@@ -62,5 +62,5 @@ def _merge(spec: Any, section: Any) -> tuple[str | None, dict[str, Any]]:
     if spec.method != "custom_class" and spec.model not in (None, NO_ENDPOINT):
         endpoint = spec.model
     if endpoint:
-        parse_endpoint(endpoint)
+        parse_endpoints(endpoint)
     return endpoint, options

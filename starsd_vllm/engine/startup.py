@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import logging
 import time
-import traceback
 from typing import Any
 
 from starsd_vllm.client.draft_client import DraftClient
 from starsd_vllm.client.tokenizer import load_vocabulary
 from starsd_vllm.engine.settings import read_settings
 from starsd_vllm.engine.versions import NEWEST_TESTED, refused_requests, vllm_version
-from starsd_vllm.errors import StarSDError
+from starsd_vllm.errors import StarSDError, without_text
 from starsd_vllm.protocol.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
@@ -49,11 +48,7 @@ class FaultLog:
     def report(self, error: Exception) -> None:
         if time.monotonic() >= self._next_report:
             self._next_report = time.monotonic() + FAULT_LOG_INTERVAL_S
-            # Without the exception's text, which may quote token ids.
-            where = "".join(traceback.format_tb(error.__traceback__))
-            logger.error(
-                "starsd failed with %s. Output is unaffected.\n%s", type(error).__name__, where
-            )
+            logger.error("Output is unaffected, but starsd failed with %s", without_text(error))
 
 
 def _vocabulary(model_config: Any) -> Vocabulary:

@@ -60,6 +60,7 @@ class Welcome(Struct, tag="welcome"):
     model: Text
     limits: Limits
     resumed: bool  # whether the service still knew the engine's tag
+    draining: bool = False
 
 
 class Refusal(Struct, tag="refusal"):
@@ -92,7 +93,7 @@ class Update(Struct, array_like=True, gc=False):
 
 
 class Counters(Struct, array_like=True):
-    """An engine's totals since it started. A draft is one session's part in one step."""
+    """An engine's totals at one service. A draft is one session's part in one step."""
 
     steps: Count = 0
     wait_seconds: Seconds = 0.0
@@ -128,6 +129,8 @@ class Answer(Struct, tag="answer", omit_defaults=True):
     lost: Annotated[list[int], _PER_SESSION] = []  # open these again
     pass_s: Seconds = 0.0
     overloaded: bool = False  # waiting would not pay for this engine
+    load: Annotated[float, Meta(ge=0, le=1e12)] = 0.0
+    draining: bool = False  # it is about to stop: open new sessions elsewhere
 
 
 EngineMessage = Hello | Step

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import logging
 from collections import OrderedDict
 from dataclasses import dataclass
 
@@ -12,12 +13,14 @@ from starsd_vllm.protocol.codec import ProtocolError, decode_from_engine
 from starsd_vllm.protocol.messages import Open, Refusal, ServiceMessage, Step, Update
 from starsd_vllm.protocol.tokens import TOKEN_BYTES, to_array, unpack
 from starsd_vllm.service.engine import Engine
-from starsd_vllm.service.eviction import Evictor
-from starsd_vllm.service.recent import RecentSum
+from starsd_vllm.service.eviction import STALE_S, Evictor
+from starsd_vllm.recent import RecentSum
 from starsd_vllm.service.registry import Registry
 from starsd_vllm.service.scheduler import MAX_CATCH_UP, Scheduler, Work
 from starsd_vllm.service.session import Session
 from starsd_vllm.service.window import HEAD_LEN
+
+logger = logging.getLogger(__name__)
 
 MAX_SESSIONS = 65536
 # An engine's record, with its metrics, outlives its sessions by this factor.
@@ -98,13 +101,16 @@ class Core:
             self._reply(peer, Refusal("protocol", f"{error}."))
 
     def expire(self, now: float) -> None:
+        timeout_s = self._session_timeout_s
         while self.sessions:
             session = next(iter(self.sessions))
-            if now - session.heard_at < self._session_timeout_s:
+            if now - session.heard_at < timeout_s:
                 break
             self.totals.expired_sessions += 1
             self._close(session)
-        self.registry.expire(now - ENGINE_TIMEOUT_FACTOR * self._session_timeout_s)
+            if not session.engine.sessions and session.engine.heard_at <= now - timeout_s:
+                logger.info("Engine %s fell silent, and its sessions expired.", session.engine.name)
+        self.registry.expire(now - ENGINE_TIMEOUT_FACTOR * timeout_s)
 
     def schedule(self, now: float) -> list[Work]:
         return self._scheduler.schedule(self._active, now)
@@ -152,14 +158,25 @@ class Core:
                 self._active.pop(engine, None)
                 self.registry.remove(engine)
 
+    def drain(self) -> None:
+        """Tell every engine to open new sessions elsewhere."""
+        self.registry.draining = True
+        for engine in self.registry.all_engines():
+            engine.is_owed_answer, self._active[engine] = True, None
+
+    def has_live_sessions(self, now: float) -> bool:
+        return bool(self.sessions) and next(reversed(self.sessions)).heard_at > now - STALE_S
+
     def take_messages(self, now: float) -> list[tuple[bytes, ServiceMessage]]:
         outbox, self._outbox = self._outbox, []
         pass_s = self._token_s * (self.drafter.break_even_tokens + 1)
-        weights = sum(e.weight for e in self._active) if self.load(now) > OVERLOAD else 0
+        load = self.load(now)
+        weights = sum(engine.weight for engine in self._active) if load > OVERLOAD else 0
         for engine in list(self._active):
             if (answer := engine.take_answer(now, pass_s)) is not None:
                 own_load = engine.demand.per_second(now) * self._token_s
                 answer.overloaded = own_load * weights > OVERLOAD * engine.weight
+                answer.load, answer.draining = load, self.registry.draining
                 outbox.append((engine.peer, answer))
             if not engine.busy:
                 del self._active[engine]

@@ -11,7 +11,7 @@ from starsd_vllm.protocol.messages import (
     Counters,
     Step,
 )
-from starsd_vllm.service.recent import RecentSum
+from starsd_vllm.recent import RecentSum
 from starsd_vllm.service.session import Session
 
 # Tables go out once more than this part of an engine's time has passed. The rest covers the link.
@@ -43,6 +43,7 @@ class Engine:
     push_at: float = 0.0
     push_interval_s: float = 0.0
     answered_at: float = 0.0
+    is_owed_answer: bool = False  # even an empty one
 
     # In tokens: what it has had lately, and what full drafts for all its steps would have taken.
     usage: RecentSum = field(default_factory=RecentSum)
@@ -76,8 +77,9 @@ class Engine:
             self.changed.clear()
             self.push_at = now + self.push_interval_s
         overdue = self.heard_at > self.answered_at + ACKNOWLEDGE_S
-        if not (self.ready or self.declined or self.lost or overdue):
+        if not (self.ready or self.declined or self.lost or overdue or self.is_owed_answer):
             return None
+        self.is_owed_answer = False
         answer = Answer(
             [session.table() for session in self.ready],
             list(self.declined)[:MAX_SESSIONS_PER_ENGINE],

@@ -36,7 +36,7 @@ class StatusServer(ThreadingHTTPServer):
         self._details, self._loop = details, loop
 
     def state(self) -> str:
-        return "loading" if self._loop is None else self._loop.trouble() or "ready"
+        return "loading" if self._loop is None else self._loop.state()
 
     def status(self) -> dict[str, Any]:
         state = snapshot(self._loop.core) if self._loop else {}

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import logging
-import threading
+import math
 import time
-import traceback
 
+from starsd_vllm.errors import without_text
 from starsd_vllm.protocol import codec
 from starsd_vllm.service.core import Core
 from starsd_vllm.service.port import Port
 from starsd_vllm.service.scheduler import Work
+from starsd_vllm.service.stats import StatsLog
 
 logger = logging.getLogger(__name__)
 
@@ -27,10 +28,12 @@ class Loop:
         self._port = port
         self._turned_at = time.monotonic()
         self._num_failures = 0  # in a row
+        self._stop_at = math.inf
+        self._stats = StatsLog(core, self._turned_at)
 
-    def run(self, stop: threading.Event) -> None:
+    def run(self) -> None:
         core = self.core
-        while not stop.is_set():
+        while self._goes_on():
             self._receive(0 if core.has_work else IDLE_POLL_S)
             self._send()  # what needs no pass does not wait for one
             now = self._turned_at = time.monotonic()
@@ -38,11 +41,27 @@ class Loop:
             if work := core.schedule(now):
                 self._run(work)
                 self._send()
+            self._stats.note(now)
 
-    def trouble(self) -> str | None:
+    def stop(self, within_s: float) -> None:
+        """Drain for at most this long. A signal handler, or any thread, may call this."""
+        self._stop_at = min(self._stop_at, time.monotonic() + within_s)
+
+    def state(self) -> str:
         if time.monotonic() - self._turned_at > STALL_S:
             return "stalled"
-        return "failing" if self._num_failures >= MAX_FAILED_PASSES else None
+        if self._num_failures >= MAX_FAILED_PASSES:
+            return "failing"
+        return "ready" if self._stop_at == math.inf else "draining"
+
+    def _goes_on(self) -> bool:
+        if self._stop_at == math.inf:
+            return True
+        if not self.core.registry.draining:
+            logger.info("Draining %d sessions.", len(self.core.sessions))
+            self.core.drain()
+        now = time.monotonic()
+        return now < self._stop_at and self.core.has_live_sessions(now)
 
     def _receive(self, timeout_s: float) -> None:
         for tenant in self._port.revoked_tenants(time.monotonic()):
@@ -60,9 +79,7 @@ class Loop:
         try:
             results = self.core.drafter.run([item.row for item in work])
         except Exception as error:
-            # Without the exception's text, which may quote token ids.
-            where = "".join(traceback.format_tb(error.__traceback__))
-            logger.error("A pass failed with %s:\n%s", type(error).__name__, where)
+            logger.error("A pass failed with %s", without_text(error))
             self._num_failures += 1
             self.core.fail(work)
         else:

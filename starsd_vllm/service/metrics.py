@@ -75,7 +75,7 @@ def snapshot(core: Core) -> dict[str, Any]:
         "num_engines": len(known),
         "load": core.load(now),
         "num_sessions": len(core.sessions),
-        "kv_cache_usage_perc": 1 - cache.num_available / cache.num_pages,
+        "kv_cache_usage_perc": cache.usage,
         "totals": {**dataclasses.asdict(core.totals), "evictions": core.evictor.num_evictions},
         "engines": {name: dict(values) for name, values in engines.items()},
     }

@@ -85,3 +85,6 @@ class ServiceOptions:
     session_timeout_s: float = option(
         60, number(0.1, 86400), "Drop a session after this long without a word of it."
     )
+    drain_timeout_s: float = option(
+        8, number(0, 86400), "After SIGTERM, how long open sessions may go on. 0 stops at once."
+    )

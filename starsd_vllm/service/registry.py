@@ -24,6 +24,7 @@ class Registry:
     def __init__(self, model: str, vocabulary: Vocabulary, max_len: int, boot_id: bytes) -> None:
         self.model = model[: messages.MAX_TEXT_LEN]
         self.boot_id = boot_id
+        self.draining = False
         self.limits = Limits(
             max_frame_bytes=messages.MAX_FRAME_BYTES,
             max_model_len=max_len,
@@ -59,7 +60,7 @@ class Registry:
         self._by_peer[tenant, peer], engine.peer = engine, peer
         self.find(peer, tenant, now)
         version = min(hello.version, messages.VERSION)
-        return Welcome(version, self.boot_id, self.model, self.limits, resumed)
+        return Welcome(version, self.boot_id, self.model, self.limits, resumed, self.draining)
 
     def find(self, peer: bytes, tenant: str, now: float) -> Engine | None:
         """The engine that has just been heard on this connection."""

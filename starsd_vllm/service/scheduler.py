@@ -104,9 +104,10 @@ class Scheduler:
             return False
         num_wanted = line.wanted_len - len(line.tokens)
         num_steps = min(max(num_wanted, 0), self._max_steps)
+        num_fed_back = max(num_steps - 1, 0)
         if line is session.main:
             sequence = session.sequence
-            length = len(sequence.tokens) + max(num_steps - 1, 0)
+            length = len(sequence.tokens) + num_fed_back
             if not self._evictor.make_room(session, length, batch.sessions, now):
                 return True
         elif line not in session.branches:  # evicted since the pass began
@@ -117,7 +118,7 @@ class Scheduler:
             return True
         else:
             sequence = line.sequence or session.start_branch(line)
-        self._cache.reserve(sequence, len(sequence.tokens) + max(num_steps - 1, 0))
+        self._cache.reserve(sequence, len(sequence.tokens) + num_fed_back)
         # The last token is read only when the one after it is wanted.
         num_tokens = min(sequence.num_pending - (not num_steps), room)
         if num_tokens < sequence.num_pending:

@@ -7,8 +7,7 @@ import gc
 import logging
 import os
 import signal
-import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from starsd_vllm.drafters.interface import Drafter
@@ -43,11 +42,12 @@ def make_core(options: ServiceOptions, model: LoadedModel) -> Core:
     )
 
 
-def serve(options: ServiceOptions, load: Callable[[ServiceOptions], LoadedModel]) -> None:
+@contextlib.contextmanager
+def started(
+    options: ServiceOptions, load: Callable[[ServiceOptions], LoadedModel]
+) -> Iterator[Loop]:
     """The ports are bound first, so that a mistake there shows before the model has loaded."""
     host = resolve_host(options)
-    # Nothing is worth finishing while the model loads.
-    _on_stop_signals(lambda: os._exit(0))
     with (
         contextlib.closing(Port(host, options)) as port,
         StatusServer(host, options.http_port) as http,
@@ -55,15 +55,29 @@ def serve(options: ServiceOptions, load: Callable[[ServiceOptions], LoadedModel]
         model = load(options)
         loop = Loop(make_core(options, model), port)
         gc.freeze()  # a full collection over torch's objects would stall a pass
-        stop = threading.Event()
-        _on_stop_signals(stop.set)
         http.attach(loop, {"device": model.device, "path": model.path})
         logger.info("Serving drafts on %s, and HTTP on port %d.", port.endpoint, options.http_port)
-        loop.run(stop)
+        yield loop
         http.shutdown()
     logger.info("Stopped.")
 
 
-def _on_stop_signals(action: Callable[[], None]) -> None:
+def serve(options: ServiceOptions, load: Callable[[ServiceOptions], LoadedModel]) -> None:
+    loop: Loop | None = None
+
+    def on_signal(number: int, frame: object) -> None:
+        if loop is None:  # nothing is worth finishing while the model loads
+            os._exit(0)
+        loop.stop(options.drain_timeout_s if number == signal.SIGTERM else 0)
+
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: action())
+        signal.signal(number, on_signal)
+    with started(options, load) as loop:
+        loop.run()
+
+
+def load_model(options: ServiceOptions) -> LoadedModel:
+    """torch takes seconds to import, and so comes after the ports."""
+    from starsd_vllm.drafters import loading
+
+    return loading.load_model(options)

@@ -5,13 +5,12 @@ import random
 from collections import Counter, deque
 
 from starsd_vllm.client.history import History
-from starsd_vllm.client.link import Link
+from starsd_vllm.client.link import hello_of
 from starsd_vllm.client.options import ClientOptions
-from starsd_vllm.client.replica import Replica
+from starsd_vllm.client.pool import Pool
 from starsd_vllm.client.session import Session
 from starsd_vllm.client.stepper import Stepper
 from starsd_vllm.protocol import codec
-from starsd_vllm.protocol.messages import VERSION, Hello, Step
 from starsd_vllm.protocol.tokens import pack, unpack
 from starsd_vllm.service.options import ServiceOptions
 from starsd_vllm.service.server import LoadedModel, make_core
@@ -109,14 +108,11 @@ class Wire:
         self.carry(self.up, frame)
         return True
 
-    def _has_frame(self):
+    def has_frame(self):
         return bool(self.down) and self.down[0][0] <= self.world.now
 
     def receive(self):
-        return self.down.popleft()[1] if self._has_frame() else None
-
-    def wait(self, timeout_s):
-        self.world.run_until(self.world.now + max(timeout_s, 1e-9), self._has_frame)
+        return self.down.popleft()[1] if self.has_frame() else None
 
     def reset(self):
         self.peer = b"%d" % next(self.world.peers)
@@ -125,23 +121,64 @@ class Wire:
     def diagnosis(self):
         return "simulated"
 
+    def close(self):
+        self.world.wires.remove(self)
+
+
+class Network:
+    """Worlds by label. They keep to one clock, to within a tick."""
+
+    TICK_S = 0.0005
+
+    def __init__(self, worlds, *wire_options):
+        self.worlds = list(worlds)
+        self.listed = {f"sim-{i}": world for i, world in enumerate(worlds)}
+        self._wire_options = wire_options
+
+    def addresses(self, now):
+        return self.listed
+
+    def connect(self, world):
+        return Wire(world, *self._wire_options)
+
+    def wait(self, wires, timeout_s):
+        first, *others = self.worlds
+        end, ticks = first.now + max(timeout_s, 1e-9), others and wires
+
+        def has_frame():
+            return any(wire.has_frame() for wire in wires)
+
+        while first.now < end:
+            first.run_until(min(end, first.now + self.TICK_S) if ticks else end, has_frame)
+            for world in others:
+                world.run_until(first.now)
+            if has_frame():
+                return
+
 
 class Engine:
     """Requests with the toy target, through the client's own stepper."""
 
-    def __init__(self, world, *, delay_s=0.0001, tenant="", seed=0, acceptance=0.75, **options):
+    def __init__(self, *worlds, delay_s=0.0001, tenant="", seed=0, acceptance=0.75, **options):
+        world = worlds[0]
         self.world, self.rng, self.acceptance = world, random.Random(seed), acceptance
-        self.wire = Wire(world, delay_s, tenant)
+        self.network = Network(worlds, delay_s, tenant)
         self.options = options = ClientOptions(**options)
-        tag = b"engine %9d" % len(world.wires)
-        hello = Hello(VERSION, tag, "sim", options.weight, "toy", toy.VOCABULARY.fingerprint())
-        self.replica = Replica(Link("sim", self.wire, hello, world.now))
-        self.stepper = Stepper(options, self.replica, lambda: world.now)
+        self.pool = Pool(self.network, self.hello(), random.Random(seed))
+        self.stepper = Stepper(options, self.pool, lambda: world.now)
         self.counters = self.stepper.counters
         self.sessions, self.histories, self.drafts = {}, {}, {}
         for _ in range(2):
-            self.replica.poll(world.now)
-            world.sleep(2 * delay_s + 0.1)
+            self.pool.poll(world.now)
+            self.sleep(2 * delay_s + 0.1)
+        self.replica = self.pool.replicas[0]
+        self.wire = self.replica.link.transport
+
+    def hello(self):
+        return hello_of("sim", self.options.weight, toy.VOCABULARY)
+
+    def sleep(self, seconds):
+        self.network.wait([], seconds)
 
     def open(self, tag, prompt, num_cached=0):
         self.release(tag)
@@ -149,12 +186,11 @@ class Engine:
             prompt = [self.rng.randrange(toy.VOCAB_SIZE) for _ in range(prompt)]
         self.sessions[tag] = Session(History(pack(prompt)), num_cached, 0.0, remote=True)
         self.histories[tag], self.drafts[tag] = list(prompt), []
-        self.replica.open(self.sessions[tag], self.world.now)
+        self.pool.open(self.sessions[tag], self.world.now)
 
     def release(self, tag):
         if tag in self.sessions:
-            self.replica.release(self.sessions.pop(tag))
-            self.replica.send(Step(), {}, self.world.now)
+            self.pool.release([self.sessions.pop(tag)], self.world.now)
             del self.histories[tag], self.drafts[tag]
 
     def step(self, k=4, tags=None):
@@ -172,7 +208,7 @@ class Engine:
         start, tokens = self.world.now, 0
         for _ in range(steps):
             tokens += self.step(k)
-            self.world.sleep(verify_s)
+            self.sleep(verify_s)
         return tokens / (self.world.now - start)
 
     def has_exact_drafts(self, k=4):

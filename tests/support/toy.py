@@ -9,6 +9,7 @@ import time
 from starsd_vllm.drafters.interface import Prediction
 from starsd_vllm.drafters.kv_cache import PAGE_SIZE, KVCache
 from starsd_vllm.protocol.vocabulary import Vocabulary
+from starsd_vllm.service import server
 from starsd_vllm.service.server import LoadedModel
 
 VOCAB_SIZE = 1000
@@ -111,5 +112,5 @@ def load(options):
 if __name__ == "__main__":
     from starsd_vllm import cli
 
-    cli.serve._load = load
+    server.load_model = load
     sys.exit(cli.main())

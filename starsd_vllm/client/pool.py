@@ -1,0 +1,95 @@
+"""An engine's replicas, and which of them has each session."""
+
+from __future__ import annotations
+
+import logging
+import random
+from collections import defaultdict
+from collections.abc import Iterable
+
+from starsd_vllm.client.connection import Network
+from starsd_vllm.client.directory import Addresses
+from starsd_vllm.client.link import Link
+from starsd_vllm.client.placement import Placement
+from starsd_vllm.client.replica import Replica
+from starsd_vllm.client.session import Session
+from starsd_vllm.protocol.messages import ACKNOWLEDGE_S, Hello
+
+logger = logging.getLogger(__name__)
+
+
+class Pool:
+    def __init__(self, network: Network, hello: Hello, rng: random.Random) -> None:
+        self.replicas: list[Replica] = []
+        self.network = network
+        self._hello = hello
+        self._placement = Placement(rng)
+        self._addresses: Addresses = {}
+
+    def poll(self, now: float) -> None:
+        if (addresses := self.network.addresses(now)) is not self._addresses:
+            self._addresses = addresses
+            known = {replica.link.label for replica in self.replicas}
+            for label in [label for label in addresses if label not in known]:
+                link = Link(label, self.network.connect(addresses[label]), self._hello, now)
+                self.replicas = [*self.replicas, Replica(link)]
+        for replica in self.replicas:
+            replica.poll(now)
+            if replica.link.label not in addresses and not replica.is_in_use:
+                logger.info("The draft service at %s is no longer listed.", replica.link.label)
+                replica.link.close()
+                self.replicas = [other for other in self.replicas if other is not replica]
+
+    def assign(
+        self, sessions: Iterable[Session], now: float
+    ) -> dict[Replica | None, list[Session]]:
+        """Group sessions by replica. One moves only when its replica is down and another is up."""
+        groups = defaultdict(list)
+        up = [replica for replica in self.replicas if replica.link.is_up]
+        for session in sessions:
+            if up and session.replica not in up and session.remote:
+                self._place(session, up, now)
+            groups[session.replica].append(session)
+        return groups
+
+    def open(self, session: Session, now: float) -> None:
+        self.poll(now)
+        self.assign([session], now)
+        if session.replica is not None:
+            session.replica.open(session, now)
+
+    def release(self, sessions: Iterable[Session], now: float) -> None:
+        replicas = set()
+        for session in sessions:
+            if session.replica is not None:
+                session.replica.release(session)
+                replicas.add(session.replica)
+        for replica in replicas:
+            replica.report(now)
+
+    def keep_in_touch(self, now: float) -> None:
+        """Ask the replicas that have no part in the engine's steps for their load and state."""
+        for replica in self.replicas:
+            if now > replica.link.sent_at + ACKNOWLEDGE_S and (
+                len(self.replicas) > 1 or not replica.link.is_up
+            ):
+                replica.report(now)
+
+    def problem(self) -> str:
+        """Why none has welcomed us. A refusal says the most."""
+        links = sorted((r.link for r in self.replicas), key=lambda link: not link.refusal)
+        return links[0].problem() if links else self.network.problem
+
+    def close(self) -> None:
+        for replica in self.replicas:
+            replica.link.close()
+
+    def _place(self, session: Session, up: list[Replica], now: float) -> None:
+        if session.replica is not None:
+            session.replica.release(session)
+        session.reopen_step = session.num_losses = 0
+        if len(self.replicas) == 1:
+            session.replica = up[0]
+            return
+        staying = [r for r in up if not r.draining and r.link.label in self._addresses]
+        session.replica = self._placement.choose(session, staying or up, now)

@@ -1,0 +1,48 @@
+"""One replica's part in a step's wait."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from starsd_vllm.client.replica import Replica
+from starsd_vllm.client.session import Session
+from starsd_vllm.protocol.messages import Step
+
+
+class Wait:
+    def __init__(self, replica: Replica, sessions: list[Session], wanted: list[Session]) -> None:
+        self.replica = replica
+        self.wanted = wanted
+        self.awaited = set(wanted)  # those that may still come
+        self._sessions = self._unsent = sessions
+
+    @property
+    def goes_on(self) -> bool:
+        return bool(self.awaited) and self.replica.link.is_up
+
+    @property
+    def has_question(self) -> bool:
+        return bool(self._unsent) and self.replica.link.limits is not None
+
+    def ask(self, step: Step, now: float) -> None:
+        drafts = {s: None if s in self.awaited else s.draft for s in self._unsent}
+        self.awaited -= set(self._unsent).difference(self.replica.send(step, drafts, now))
+        self._unsent = []
+        if self.awaited:
+            self.replica.link.responsive = False
+
+    def receive(self, now: float, take_guess: Callable[[Session], bool]) -> None:
+        num_welcomes = self.replica.num_welcomes
+        answered, declined = self.replica.poll(now)
+        self.awaited -= {s for s in answered if s in self.awaited and take_guess(s)}
+        self.awaited.difference_update(declined)
+        # A service that has lost a session, or all of them, gets it again within the wait.
+        if num_welcomes != self.replica.num_welcomes:
+            self._unsent = self._sessions
+        else:
+            self._unsent = [session for session in self.awaited if not session.number]
+
+    def untold(self) -> list[Session]:
+        """The sessions whose drafts the replica has not heard."""
+        untold = {*self.wanted, *self._unsent}
+        return [session for session in self._sessions if session in untold]
