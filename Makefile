@@ -2,12 +2,13 @@ PYTHON ?= python3
 UV := $(or $(shell command -v uv),.venvs/uv/bin/uv)
 BIN := .venv/bin
 PACKAGES := pyproject.toml patches/cpu-ops/pyproject.toml
-OLDER_VLLM := 0.33 0.34
+OLDER_VLLM := 0.21 0.22 0.33 0.34
+TOOLS := .venvs/tools
 
 # Without cached bytecode, each of vLLM's processes takes half a minute to import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-quick test-matrix bench lint docs lock
+.PHONY: setup demo test test-quick test-matrix tools bench lint docs lock
 
 setup: .venv/.ready
 
@@ -18,10 +19,20 @@ test: setup .venvs/vllm-0.33/.ready
 	$(BIN)/pytest -m "not matrix"
 
 test-quick: setup
-	$(BIN)/pytest -m "not vllm and not slow"
+	$(BIN)/pytest -m "not vllm and not slow and not tools"
 
-test-matrix: setup $(OLDER_VLLM:%=.venvs/vllm-%/.ready)
+test-matrix: setup $(OLDER_VLLM:%=.venvs/vllm-%/.ready) .venvs/vllm-0.21/.patched
 	$(BIN)/pytest -m vllm
+
+# The programs that check deploy/. Without them, those tests are skipped. It needs micromamba and apt.
+tools: $(TOOLS)/.ready
+
+$(TOOLS)/.ready:
+	micromamba create --quiet --yes --prefix $(CURDIR)/$(TOOLS) --channel conda-forge \
+		kubernetes-helm kubernetes-server kubernetes-client etcd
+	cd $(TOOLS) && (apt-get download prometheus || (apt-get update && apt-get download prometheus))
+	cd $(TOOLS) && dpkg --extract prometheus_*.deb debian && mv debian/usr/bin/* bin
+	@touch $@
 
 # The figures in docs/. Without TRACES, the workload is the built-in one.
 WORKLOAD := $(if $(TRACES),--traces $(TRACES))
@@ -32,6 +43,7 @@ bench: setup .venvs/vllm-0.33/.ready
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.conversation $(WORKLOAD)
 	$(BIN)/python -m benchmarks.fleet $(WORKLOAD) $(if $(CODE_TRACES),--code-traces $(CODE_TRACES))
+	$(BIN)/python -m benchmarks.replicas $(WORKLOAD)
 	$(BIN)/python -m benchmarks.real_vllm $(WORKLOAD)
 
 lint: setup
@@ -47,7 +59,7 @@ COMPILE := $(UV) pip compile --quiet --no-header --no-annotate --python-version 
 	--python-platform x86_64-manylinux_2_35
 
 lock: | $(UV)
-	$(COMPILE) pyproject.toml --extra service --extra bench --group dev -o requirements/dev.lock
+	$(COMPILE) pyproject.toml --extra service --extra bench --extra ray --group dev -o requirements/dev.lock
 	for v in $(OLDER_VLLM); do \
 		echo "vllm==$$v.0" | $(COMPILE) pyproject.toml - -o requirements/vllm-$$v.lock || exit; \
 	done
@@ -65,6 +77,12 @@ endef
 
 .venvs/vllm-%/.ready: requirements/vllm-%.lock $(PACKAGES) | $(UV)
 	$(call install,$<)
+
+# From a fresh copy of the official wheel, so that this can be repeated.
+.venvs/vllm-0.21/.patched: .venvs/vllm-0.21/.ready patches/vllm-0.21-custom-class.patch
+	$(UV) pip install --quiet --python $(@D)/bin/python --link-mode copy --reinstall --no-deps vllm==0.21.0
+	patch -p1 -d $(@D)/lib/python3*/site-packages < patches/vllm-0.21-custom-class.patch
+	@touch $@
 
 .venvs/uv/bin/uv:
 	$(PYTHON) -m venv .venvs/uv

@@ -21,9 +21,10 @@ settings.load_profile("seeded")
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    if report.skipped and os.environ.get("CI") and item.get_closest_marker("vllm"):
+    required = any(map(item.get_closest_marker, ("vllm", "tools")))
+    if report.skipped and required and os.environ.get("CI"):
         report.outcome = "failed"
-        report.longrepr = f"CI must run the real-vLLM tests. {report.longrepr}"
+        report.longrepr = f"CI must run this test. {report.longrepr}"
     return report
 
 
@@ -38,3 +39,11 @@ def toy_service(tmp_path):
             return stack.enter_context(service).wait_healthy()
 
         yield start
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    from tests.support.tiny_target import save_models
+
+    save_models(folder := tmp_path_factory.mktemp("models"))
+    return folder

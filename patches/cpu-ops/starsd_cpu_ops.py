@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from importlib import metadata
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -10,6 +11,16 @@ if TYPE_CHECKING:
 
 # torch drops a library's operators when the library is collected.
 _libraries: list[Any] = []
+
+
+def platform() -> str | None:
+    """To 0.22, vLLM does not choose its CPU platform by VLLM_TARGET_DEVICE."""
+    wanted = os.environ.get("STARSD_CPU_OPS") == "1" and _predates_triton_on_cpu()
+    return "vllm.platforms.cpu.CpuPlatform" if wanted else None
+
+
+def _predates_triton_on_cpu() -> bool:
+    return metadata.version("vllm").startswith(("0.21.", "0.22."))
 
 
 def register() -> None:
@@ -45,6 +56,11 @@ def register() -> None:
     numa.get_worker_memory_nodes = lambda assigned: numa.get_memory_affinity()
     # Norms, activations and rotary embeddings all have a torch form beside their kernel.
     CustomOp.enabled = classmethod(lambda cls: False)
+    if _predates_triton_on_cpu():
+        from vllm.v1.worker.cpu_model_runner import CPUModelRunner
+
+        # It would swap the Triton kernels for compiled ones, which this wheel lacks.
+        CPUModelRunner._postprocess_triton = lambda self: None
     if os.environ.get("STARSD_CPU_OPS_ASYNC") == "1":
         _keep_async_scheduling()
 

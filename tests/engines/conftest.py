@@ -18,7 +18,7 @@ def venv_of(version):
             pytest.skip("vLLM is not installed: run `make test`")
         return Path(sys.prefix)
     venv = ROOT / f".venvs/vllm-{version}"
-    if not (venv / ".ready").exists():
+    if not (venv / (".patched" if version == "0.21" else ".ready")).exists():
         pytest.skip(f"vLLM {version} is not installed: run `make test-matrix`")
     return venv
 
@@ -51,11 +51,3 @@ def service(tmp_path_factory):
     flags = ["--device", "cpu", "--threads", "1", "--kv-cache-memory-bytes", "256M"]
     with Service(DRAFT_MODEL, *flags, log=log) as service:
         yield service.wait_healthy()
-
-
-@pytest.fixture(scope="session")
-def models(tmp_path_factory):
-    from tests.support.tiny_target import save_models
-
-    save_models(folder := tmp_path_factory.mktemp("models"))
-    return folder

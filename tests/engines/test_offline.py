@@ -16,13 +16,16 @@ PROPOSER = {
 }
 
 
-def test_output_equals_plain_decoding_at_two_tokens_a_step_on_0_33(service, tmp_path):
+@pytest.mark.parametrize(
+    "version", ["0.33", *(pytest.param(v, marks=pytest.mark.matrix) for v in ("0.22", "0.21"))]
+)
+def test_output_equals_plain_decoding_at_two_tokens_a_step(version, service, tmp_path):
     # Fewer seats than requests of unequal lengths, so that rows move and are reused.
     llm = {"model": TARGET_MODEL, "max_model_len": 512, "max_num_seqs": 3}
     batches = [[[prompt, {"max_tokens": 20 + 4 * i}] for i, prompt in enumerate(PROMPTS * 2)]]
-    plain = run_offline("0.33", tmp_path, "plain", {"llm": llm, "batches": batches})
+    plain = run_offline(version, tmp_path, "plain", {"llm": llm, "batches": batches})
     job = {"llm": {**llm, "speculative_config": PROPOSER}, "batches": batches}
-    ours = run_offline("0.33", tmp_path, "ours", job, {"STARSD_ENDPOINT": service.endpoint})
+    ours = run_offline(version, tmp_path, "ours", job, {"STARSD_ENDPOINT": service.endpoint})
     plain, ours = plain(), ours()
     assert ours["batches"] == plain["batches"]
     counters = ours["counters"]
