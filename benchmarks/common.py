@@ -36,11 +36,11 @@ def load_traces(path):
 
 
 @contextlib.contextmanager
-def running_service(*flags, model=DRAFT_MODEL, **options):
+def running_service(*flags, model=DRAFT_MODEL, cpus=SERVICE_CPUS, **options):
     os.sched_setaffinity(0, ENGINE_CPUS)
     with tempfile.TemporaryDirectory() as folder:
         flags = ["--device", "cpu", "--threads", "1", *flags]
-        with Service(model, *flags, log=f"{folder}/log", cpus=SERVICE_CPUS, **options) as service:
+        with Service(model, *flags, log=f"{folder}/log", cpus=cpus, **options) as service:
             yield service.wait_healthy()
 
 
