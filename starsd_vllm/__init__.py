@@ -1,6 +1,7 @@
 """One speculative-decoding draft service for a fleet of vLLM engines.
 
-`DraftClient`, `RemoteProposer` and `StarSDError` are the public API. Submodules are internal.
+The public API is `DraftClient`, `RemoteProposer`, `StarSDError` and the module `ray`. The other
+submodules are internal.
 """
 
 from typing import TYPE_CHECKING, Any

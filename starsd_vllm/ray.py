@@ -1,0 +1,153 @@
+"""Replicas as supervised Ray actors. This needs the extra `[ray]`."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import os
+import socket
+import threading
+import time
+from collections.abc import Mapping
+from concurrent.futures import Future
+from typing import Any, Self
+
+from starsd_vllm.client.endpoint import Endpoint
+from starsd_vllm.errors import StarSDError, without_text
+from starsd_vllm.logs import log_to_stderr
+from starsd_vllm.options import from_mapping
+from starsd_vllm.service.options import ServiceOptions
+
+try:
+    import ray
+    from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+except ImportError:
+    raise StarSDError('this needs Ray. In the checkout: pip install ".[ray]"') from None
+
+__all__ = ["Replicas", "start_replicas"]
+
+logger = logging.getLogger(__name__)
+
+
+class Replicas:
+    """They run until `stop`, or until the Ray job ends. Leaving a `with` block stops them."""
+
+    def __init__(self, group: Any) -> None:
+        self.endpoints: list[str] = []
+        self.http_urls: list[str] = []
+        self.actors: list[Any] = []
+        self._group = group
+
+    def stop(self) -> None:
+        for actor in self.actors:
+            ray.kill(actor)
+        ray.util.remove_placement_group(self._group)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.stop()
+
+
+def start_replicas(
+    model: str,
+    num_replicas: int,
+    *,
+    num_cpus: float = 1,
+    num_gpus: float = 0,
+    timeout_s: float = 600,
+    **options: Any,
+) -> Replicas:
+    """Return once all are warm. `options` are those of `starsd serve`, less its addresses.
+
+    A replica that dies is restarted on its node and ports, so the endpoints stay valid.
+    """
+    given = from_mapping(ServiceOptions, {"model": model, **options})
+    if fixed := given.keys() & {"host", "port", "http_port", "ipc_path"}:
+        raise StarSDError(f"each replica finds its own {min(fixed)}. Leave it out.")
+    if not (isinstance(num_replicas, int) and num_replicas > 0):
+        raise StarSDError(f"num_replicas must be a whole number, 1 or more, not {num_replicas!r}.")
+    common = ServiceOptions(**{"threads": max(1, int(num_cpus)), **given})
+    exposed = bool(common.keys or common.insecure)
+    resources = {"num_cpus": num_cpus, "num_gpus": num_gpus}
+    group = ray.util.placement_group([{"CPU": num_cpus, "GPU": num_gpus}] * num_replicas, "SPREAD")
+    replicas, deadline = Replicas(group), time.monotonic() + timeout_s
+
+    def result(reference: Any) -> Any:
+        try:
+            return ray.get(reference, timeout=max(deadline - time.monotonic(), 0.1))
+        except ray.exceptions.GetTimeoutError:
+            raise StarSDError(
+                f"{num_replicas} replicas with {num_cpus} CPUs and {num_gpus} GPUs each were not "
+                f"ready in {timeout_s} s. Check `ray status`, or raise timeout_s."
+            ) from None
+
+    try:
+        if not exposed and sum(node["Alive"] for node in ray.nodes()) > 1:
+            raise StarSDError("on several nodes, pass keys=DIR (see `starsd keygen`), or insecure.")
+        taken: set[int] = set()
+        for index in range(num_replicas):
+            place = {"scheduling_strategy": PlacementGroupSchedulingStrategy(group, index)}
+            finding = ray.remote(_free_address).options(**resources, **place)
+            address = result(finding.remote(exposed, taken))
+            taken |= {address["port"], address["http_port"]}
+            actor = ray.remote(_Replica).options(max_restarts=-1, **resources, **place)
+            replicas.actors.append(actor.remote(dataclasses.replace(common, **address)))
+            replicas.endpoints.append(str(Endpoint(address["host"], address["port"])))
+            http = str(Endpoint(address["host"], address["http_port"]))
+            replicas.http_urls.append(http.replace("tcp", "http", 1))
+        for actor in replicas.actors:
+            if problem := result(actor.first_start.remote()):
+                raise StarSDError(problem)
+    except BaseException:
+        replicas.stop()
+        raise
+    return replicas
+
+
+def _free_address(exposed: bool, taken: set[int]) -> Mapping[str, Any]:
+    host = ray.util.get_node_ip_address() if exposed else "127.0.0.1"
+    ports: set[int] = set()
+    while len(ports) < 2:
+        with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+            probe.bind((host, 0))
+            ports |= {probe.getsockname()[1]} - taken
+    return {"host": host, "port": ports.pop(), "http_port": ports.pop()}
+
+
+class _Replica:
+    """Any trouble ends the process, which is what makes Ray start another."""
+
+    RETRY_S = 5.0
+
+    def __init__(self, options: ServiceOptions) -> None:
+        log_to_stderr()
+        self._problem: Future[str] = Future()
+        threading.Thread(target=self._serve, args=(options,), daemon=True).start()
+
+    def first_start(self) -> str:
+        """Wait for it, and return why it failed, if it did."""
+        return self._problem.result()
+
+    def _serve(self, options: ServiceOptions) -> None:
+        from starsd_vllm.service import server
+
+        try:
+            with server.started(options, server.load_model) as loop:
+                self._problem.set_result("")
+                threading.Thread(target=self._watch, args=(loop,), daemon=True).start()
+                loop.run()
+        except Exception as error:
+            problem = str(error) if isinstance(error, StarSDError) else without_text(error)
+            logger.error("The replica has failed: %s", problem)
+            if not self._problem.done():
+                self._problem.set_result(problem)
+                time.sleep(self.RETRY_S)
+        os._exit(1)
+
+    def _watch(self, loop: Any) -> None:
+        while (state := loop.state()) == "ready":
+            time.sleep(1)
+        logger.error("The replica is %s.", state)
+        os._exit(1)

@@ -1,0 +1,78 @@
+"""Replicas on a real local Ray cluster."""
+
+import json
+import os
+import signal
+import urllib.request
+
+import pytest
+
+from starsd_vllm import DraftClient, StarSDError
+from tests.support.waiting import eventually
+
+pytestmark = pytest.mark.slow
+OPTIONS = {"device": "cpu", "quantization": "none", "kv_cache_memory_bytes": "16M"}
+
+
+@pytest.fixture(scope="module")
+def start_replicas():
+    ray = pytest.importorskip("ray")
+    from starsd_vllm.ray import start_replicas
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+        ray.init(
+            "local", num_cpus=2, include_dashboard=False, object_store_memory=100 << 20,
+            _node_ip_address="127.0.0.1",
+        )  # fmt: skip
+        yield start_replicas
+        ray.shutdown()
+
+
+def status(url):
+    try:
+        with urllib.request.urlopen(f"{url}/status", timeout=10) as response:
+            return json.load(response)
+    except OSError:
+        return {}
+
+
+def test_a_killed_replica_comes_back_at_its_endpoint(start_replicas, models):
+    import ray
+
+    with (
+        start_replicas(str(models / "draft"), 2, **OPTIONS) as replicas,
+        DraftClient(
+            replicas.endpoints, models / "target", ngram=False, min_confidence=0, timeout_ms=2000
+        ) as client,
+    ):
+
+        def drafts():
+            for tag in range(6):
+                client.open(tag, [5 + tag, 6, 7])
+            return client.propose({tag: [] for tag in range(6)}, k=4)
+
+        client.wait_ready()
+        expected, url = drafts(), replicas.http_urls[0]
+        assert [len(draft) for draft in expected.values()] == [4] * 6
+        boot_id = status(url)["boot_id"]
+        pid = ray.get(replicas.actors[0].__ray_call__.remote(lambda self: os.getpid()))
+        os.kill(pid, signal.SIGKILL)
+        assert eventually(lambda: drafts() == expected)
+        assert eventually(lambda: status(url).get("boot_id") not in (None, boot_id), 180)
+        assert eventually(lambda: drafts() == expected and status(url)["num_sessions"])
+    assert eventually(lambda: not any(map(status, replicas.http_urls)))
+
+
+@pytest.mark.parametrize(
+    ("count", "options", "message"),
+    [
+        (1, {"keys": "/no/such/folder"}, "cannot read the key file"),
+        (1, {"thread": 2}, "Did you mean 'threads'"),
+        (1, {"port": 7400}, "finds its own port"),
+        (3, {"timeout_s": 1}, "Check `ray status`"),
+    ],
+)
+def test_a_mistake_is_named(start_replicas, count, options, message):
+    with pytest.raises(StarSDError, match=message):
+        start_replicas("model", count, **options)
