@@ -7,7 +7,6 @@ import random
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import Tokenizer, models
 
 from examples.launch import DRAFT_MODEL
 from starsd_vllm import StarSDError
@@ -68,8 +67,7 @@ def test_chats_in_each_logged_form_give_the_targets_tokens(tmp_path):
 
 
 def test_bench_finds_the_acceptance_and_plan_reads_its_file(toy_service, tmp_path, capsys):
-    vocabulary = {f"t{i}": i for i in range(toy.VOCAB_SIZE)}
-    Tokenizer(models.WordLevel(vocabulary, "t0")).save(str(tmp_path / "tokenizer.json"))
+    toy.save_tokenizer(tmp_path)
     rng = random.Random(0)
     with (tmp_path / "traces").open("w") as file:
         for _ in range(24):

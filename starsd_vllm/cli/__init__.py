@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import argparse
-import logging
 import sys
 from typing import NoReturn
 
-from starsd_vllm.cli import bench, keygen, plan, serve
+from starsd_vllm.cli import bench, check, keygen, plan, serve, top
 from starsd_vllm.errors import StarSDError
+from starsd_vllm.logs import log_to_stderr
 from starsd_vllm.options import suggest
 
-COMMANDS = {"serve": serve, "bench": bench, "plan": plan, "keygen": keygen}
+COMMANDS = {"serve": serve, "check": check, "top": top, "bench": bench, "plan": plan, "keygen": keygen}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -27,7 +27,7 @@ def main(argv: list[str] | None = None) -> int:
         module.add_arguments(
             subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         )
-    _configure_logging()
+    log_to_stderr()
     try:
         words = sys.argv[1:] if argv is None else argv
         args, unknown = parser.parse_known_args([_with_dashes(word) for word in words])
@@ -48,13 +48,3 @@ def _with_dashes(word: str) -> str:
     """As in vLLM, --max_model_len means --max-model-len."""
     flag, equals, value = word.partition("=")
     return flag.replace("_", "-") + equals + value if word.startswith("--") else word
-
-
-def _configure_logging() -> None:
-    logger = logging.getLogger("starsd_vllm")
-    if not logger.handlers:
-        handler = logging.StreamHandler()
-        layout = "%(levelname)s %(asctime)s [%(filename)s:%(lineno)d] %(message)s"
-        handler.setFormatter(logging.Formatter(layout, "%m-%d %H:%M:%S"))
-        logger.addHandler(handler)
-        logger.setLevel(logging.INFO)

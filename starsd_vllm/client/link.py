@@ -64,6 +64,9 @@ class Link:
             return self._was_welcome and self._hello_at == math.inf
         return not self._blocked
 
+    def greet_again(self) -> None:
+        self.limits, self._hello_at = None, 0.0
+
     def close(self) -> None:
         self.transport.close()
         self.limits, self._was_welcome = None, False

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import json
 import re
 
 from starsd_vllm.errors import StarSDError
 
+PATCHABLE = (0, 21)  # see patches/
+FIRST_WITH_PROPOSERS = (0, 22)
 FIRST_WITH_SPECULATORS = (0, 34)
 NEWEST_TESTED = (0, 35)
 
@@ -13,7 +16,21 @@ NEWEST_TESTED = (0, 35)
 def vllm_version() -> tuple[int, int]:
     from vllm import __version__
 
-    match = re.match(r"(\d+)\.(\d+)", __version__)
+    return _parse(__version__)
+
+
+def installed_version() -> tuple[int, int] | None:
+    """Without importing vLLM, which takes seconds."""
+    from importlib import metadata
+
+    try:
+        return _parse(metadata.version("vllm"))
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _parse(version: str) -> tuple[int, int]:
+    match = re.match(r"(\d+)\.(\d+)", version)
     found = (int(match[1]), int(match[2])) if match else (0, 0)
     # A build from source without tags calls itself "dev" or 0.1.
     return found if found > (0, 1) else NEWEST_TESTED
@@ -23,19 +40,27 @@ def has_speculators() -> bool:
     return vllm_version() >= FIRST_WITH_SPECULATORS
 
 
+def selection(
+    version: tuple[int, int], endpoint: str, k: int, **more: object
+) -> tuple[dict[str, str], str]:
+    """The variables and the `--speculative-config` that select our plugin on this vLLM."""
+    if version >= FIRST_WITH_SPECULATORS:
+        env, config = {}, {"method": "starsd", "model": endpoint}
+    else:
+        env = {"STARSD_ENDPOINT": endpoint}
+        config = {"method": "custom_class", "model": "starsd_vllm.RemoteProposer"}
+    return env, json.dumps({**config, "num_speculative_tokens": k, **more})
+
+
 def wrong_adapter() -> StarSDError:
-    version = "{}.{}".format(*vllm_version())
+    env, config = selection(vllm_version(), "tcp://HOST:7400", 4)
     if has_speculators():
-        return StarSDError(
-            f"starsd_vllm.RemoteProposer is for vLLM 0.22 to 0.33. On vLLM {version}, use "
-            """--speculative-config '{"method": "starsd", "model": "tcp://HOST:7400", """
-            """"num_speculative_tokens": 4}'"""
-        )
-    return StarSDError(
-        f'The method "starsd" needs vLLM 0.34 or later. On vLLM {version}, set '
-        """STARSD_ENDPOINT=tcp://HOST:7400 and use --speculative-config '{"method": """
-        """"custom_class", "model": "starsd_vllm.RemoteProposer", "num_speculative_tokens": 4}'"""
-    )
+        mistake = "starsd_vllm.RemoteProposer is for vLLM 0.22 to 0.33"
+    else:
+        mistake = 'The method "starsd" needs vLLM 0.34 or later'
+    setting = "".join(f"set {name}={value} and " for name, value in env.items())
+    version = "{}.{}".format(*vllm_version())
+    return StarSDError(f"{mistake}. On vLLM {version}, {setting}use --speculative-config '{config}'")
 
 
 def refused_requests() -> str:

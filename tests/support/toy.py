@@ -19,6 +19,14 @@ OTHER_VOCABULARY = Vocabulary("other-toy", {f"u{i}": i for i in range(VOCAB_SIZE
 POISON = 666_666
 
 
+def save_tokenizer(folder):
+    from tokenizers import Tokenizer, models
+
+    vocabulary = {f"t{i}": i for i in range(VOCAB_SIZE)}
+    Tokenizer(models.WordLevel(vocabulary, "t0")).save(str(folder / "tokenizer.json"))
+    return folder
+
+
 def candidates(history):
     a, b, c = [0, 0, *history[-3:]][-3:]
     return [(a * 7 + b * 31 + c * 101 + 1 + 211 * rank) % VOCAB_SIZE for rank in range(4)]

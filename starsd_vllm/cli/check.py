@@ -1,0 +1,85 @@
+"""Test a service as an engine would, and print the flags for `vllm serve`."""
+
+from __future__ import annotations
+
+import argparse
+import logging
+import os
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+
+from starsd_vllm.cli.flags import add_flags, from_flags
+from starsd_vllm.client.endpoint import parse_endpoints
+from starsd_vllm.client.options import ClientOptions
+from starsd_vllm.engine import versions
+from starsd_vllm.errors import StarSDError
+from starsd_vllm.options import from_environment, number, option, text
+from starsd_vllm.protocol.text import plain
+
+
+@dataclass(frozen=True)
+class CheckOptions:
+    target: str | None = option(None, text, "The target model, as you give it to vLLM. Required.")
+    num_speculative_tokens: int = option(4, number(1, 32, whole=True), "For the printed flags.")
+    timeout_s: float = option(5, number(0.1, 600), "How long each replica has to answer.")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("endpoint", metavar="ENDPOINT", help="As you would give it to an engine.")
+    add_flags(parser, CheckOptions)
+    add_flags(parser, ClientOptions, ("key_file",))
+
+
+def run(args: argparse.Namespace) -> None:
+    from starsd_vllm.client.connection import Sockets
+    from starsd_vllm.client.link import hello_of
+    from starsd_vllm.client.probe import greet_all
+    from starsd_vllm.client.tokenizer import load_vocabulary
+    from starsd_vllm.protocol.keys import read_engine_key
+
+    options = CheckOptions(**from_flags(CheckOptions, args))
+    if not options.target:
+        raise StarSDError("name the target model with --target, so that its tokenizer is checked.")
+    endpoints = parse_endpoints(args.endpoint)
+    given = from_environment(ClientOptions, os.environ) | from_flags(ClientOptions, args)
+    key_file = given.get("key_file")
+    network = Sockets(endpoints, read_engine_key(Path(key_file)) if key_file else None)
+    hello = hello_of("starsd-check", 1, load_vocabulary(options.target))
+    logging.getLogger("starsd_vllm.client").setLevel(logging.ERROR)  # the report says it all
+
+    greetings = greet_all(network, hello, options.timeout_s)
+    for label, welcome, problem, round_trip_s in greetings:
+        if welcome and not problem:
+            print(
+                f"{label} serves {plain(welcome.model)}, {'with' if key_file else 'without'} "
+                f"encryption. The tokenizer matches. A round trip takes {1000 * round_trip_s:.2f} "
+                f"ms.{' It is draining.' * welcome.draining}"
+            )
+    if problems := [greeting.problem for greeting in greetings if greeting.problem]:
+        raise StarSDError("\n".join(problems))
+
+    endpoint = ",".join(map(str, endpoints))
+    variables = {"STARSD_KEY_FILE": os.path.abspath(os.path.expanduser(key_file or ""))}
+    for title, version in _versions():
+        env, config = versions.selection(version, endpoint, options.num_speculative_tokens)
+        words = [f"{k}={shlex.quote(v)}" for k, v in (env | variables if key_file else env).items()]
+        command = shlex.join(["vllm", "serve", options.target, "--speculative-config", config])
+        print(f"\n{title}:\n{' '.join([*words, command])}")
+    allowed = os.environ.get("VLLM_PLUGINS")
+    if allowed is not None and "starsd" not in allowed.split(","):
+        raise StarSDError("VLLM_PLUGINS is set, and would keep our plugin out. Add starsd to it.")
+
+
+def _versions() -> list[tuple[str, tuple[int, int]]]:
+    installed = versions.installed_version()
+    if installed is None:
+        return [
+            ("vLLM is not installed here. For 0.34 and later", versions.FIRST_WITH_SPECULATORS),
+            ("For 0.22 to 0.33", versions.FIRST_WITH_PROPOSERS),
+        ]
+    name = "vLLM {}.{}".format(*installed)
+    if installed < versions.PATCHABLE:
+        raise StarSDError(f"{name} has no hook for a plugin. Upgrade it to 0.22 or later.")
+    patch = ", with patches/vllm-0.21-custom-class.patch applied" * (installed == versions.PATCHABLE)
+    return [(f"For {name}{patch}", installed)]

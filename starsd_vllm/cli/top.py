@@ -1,0 +1,114 @@
+"""Show a live table of a service's engines."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import time
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from starsd_vllm.cli.flags import add_flags, from_flags
+from starsd_vllm.errors import StarSDError
+from starsd_vllm.options import boolean, number, option
+from starsd_vllm.protocol.text import plain
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+Status = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class TopOptions:
+    once: bool = option(False, boolean, "Print the totals once, and exit.")
+    interval_s: float = option(2, number(0.1, 3600), "The time that each live table covers.")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "urls",
+        nargs="*",
+        metavar="URL",
+        default=["http://127.0.0.1:7401"],
+        help="The --http-port of each replica. (default: http://127.0.0.1:7401)",
+    )
+    add_flags(parser, TopOptions)
+
+
+def run(args: argparse.Namespace) -> None:
+    from rich.console import Console, Group
+    from rich.live import Live
+
+    options = TopOptions(**from_flags(TopOptions, args))
+    console = Console(highlight=False, markup=False, emoji=False)
+    last = {url: _fetch(url) for url in args.urls}
+    totals = Group(*(_view(url, status, {}) for url, status in last.items()))
+    if options.once:
+        console.print(totals)
+        return
+    with Live(totals, console=console, auto_refresh=False) as live:
+        while True:
+            live.refresh()
+            time.sleep(options.interval_s)
+            views = []
+            for url, before in last.items():
+                try:
+                    last[url] = _fetch(url)
+                    views.append(_view(url, last[url], before))
+                except StarSDError as error:  # a replica may be restarting
+                    views.append(str(error))
+            live.update(Group(*views))
+
+
+def _fetch(url: str) -> Status:
+    import http.client
+    import urllib.request
+
+    hint = "Give the service's --http-port, such as http://127.0.0.1:7401."
+    address = url.strip().rstrip("/").removesuffix("/status")
+    address = address if "://" in address else f"http://{address}"
+    if not address.startswith(("http://", "https://")):
+        raise StarSDError(f"{url} is not an HTTP address. {hint}")
+    try:
+        with urllib.request.urlopen(f"{address}/status", timeout=5) as response:
+            status = json.load(response)
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise StarSDError(f"cannot read {address}/status ({plain(str(error), 80)}). {hint}") from None
+    if not (isinstance(status, dict) and "state" in status):
+        raise StarSDError(f"{address} is not a draft service. {hint}")
+    return status
+
+
+def _view(url: str, status: Status, before: Status) -> RenderableType:
+    """The rates are those since `before`."""
+    from rich import box
+    from rich.console import Group
+    from rich.table import Table
+
+    if "engines" not in status:
+        return plain(f"{url}: {status['state']}")
+    heading = plain(
+        f"{url}: {status['state']}, {status['model']}, load {status['load']:.0%}, "
+        f"KV cache {status['kv_cache_usage_perc']:.0%}, {status['num_sessions']} sessions"
+    )
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    table.add_column("engine", overflow="fold")
+    for title in ("requests", "tokens/step", "wait ms", "hits", "misses", "silent s"):
+        table.add_column(title, justify="right", no_wrap=True)
+    for name, now in sorted(status["engines"].items()):
+        then = before.get("engines", {}).get(name)
+        if then and then["drafts"] <= now["drafts"]:  # else its counters have started again
+            new = {key: now[key] - then[key] for key in now}
+        else:
+            new = now
+        rates = ["-"] * 4
+        if (drafts := new["drafts"]) and new["steps"]:
+            rates = [
+                f"{1 + new['accepted_tokens'] / drafts:.2f}",
+                f"{1000 * new['wait_seconds'] / new['steps']:.1f}",
+                f"{new['hits'] / drafts:.0%}",
+                f"{new['misses'] / drafts:.0%}",
+            ]
+        table.add_row(plain(name), str(now["sessions"]), *rates, f"{now['silent_seconds']:.0f}")
+    return Group(heading, table)
