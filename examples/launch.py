@@ -93,6 +93,11 @@ class Server:
             if sample.name == name and labels.items() <= sample.labels.items()
         )
 
+    def client(self):
+        import openai
+
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+
     def signal(self, number):
         try:
             os.killpg(self.process.pid, number)
@@ -148,11 +153,6 @@ class Engine(Server):
             command += ["--dtype", "float32", "--enforce-eager"]
         base = os.environ if gpu else {"OMP_NUM_THREADS": "1", **cpu_environment()}
         super().__init__([*command, *flags], port, log, env={**base, **dict(env)}, **more)
-
-    def client(self):
-        import openai
-
-        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
 
     def speculation(self):
         """vLLM's own counts of the drafts that it has verified, and the tokens it has accepted."""

@@ -5,10 +5,8 @@ import random
 import re
 
 import pytest
-import torch
-from transformers import AutoModelForCausalLM
 
-from tests.engines.tiny import drafting, generate, on_each, prompt, start_engine, start_service
+from tests.engines.tiny import drafting, generate, greedy, on_each, prompt, start_engine, start_service
 from tests.support.proxy import Proxy
 from tests.support.waiting import eventually, has_no_sessions
 
@@ -35,9 +33,7 @@ class JitteryProxy(Proxy):
 
 @pytest.fixture(scope="module")
 def expected(models):
-    model = AutoModelForCausalLM.from_pretrained(models / "target")
-    options = {"do_sample": False, "max_new_tokens": 24, "eos_token_id": None}
-    return [model.generate(torch.tensor([p]), **options)[0, len(p) :].tolist() for p in PROMPTS]
+    return greedy(models / "target", PROMPTS, 24)
 
 
 @pytest.fixture(scope="module")

@@ -4,6 +4,9 @@ import contextlib
 import random
 from concurrent.futures import ThreadPoolExecutor
 
+import torch
+from transformers import AutoModelForCausalLM
+
 from examples.launch import ROOT, Engine, Service
 from tests.engines.conftest import venv_of
 from tests.support.tiny_target import VOCAB_SIZE
@@ -27,7 +30,7 @@ def start_service(models, name, folder, port=None):
 def start_engine(version, target, endpoint, *flags, log, env=(), timeout_ms=3000):
     """Plain vLLM, if `endpoint` is None."""
     config = {"method": "starsd", "model": endpoint}
-    if version == "0.33":
+    if version <= "0.33":
         config = {"method": "custom_class", "model": "starsd_vllm.RemoteProposer"}
     config["num_speculative_tokens"] = K
     env = {"STARSD_ENDPOINT": endpoint or "", "STARSD_TIMEOUT_MS": str(timeout_ms), **dict(env)}
@@ -44,6 +47,13 @@ def generate(engine, prompt, max_tokens=16, model="tiny", **fields):
         model=model, prompt=prompt, max_tokens=max_tokens, extra_body=fields
     )
     return [choice.token_ids for choice in reply.choices]
+
+
+def greedy(folder, prompts, max_tokens):
+    """What `transformers` makes of each prompt."""
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    options = {"do_sample": False, "max_new_tokens": max_tokens, "eos_token_id": None}
+    return [model.generate(torch.tensor([p]), **options)[0, len(p) :].tolist() for p in prompts]
 
 
 def on_each(engines, function):
