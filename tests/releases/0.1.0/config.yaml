@@ -1,0 +1,4 @@
+version: 1
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+max-model-len: 4096
+kv-cache-memory-bytes: 4G
