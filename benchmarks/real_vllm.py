@@ -43,6 +43,9 @@ def contender(args, speculative, *, version="0.33", cpus=ENGINE_CPUS, env=(), **
     env = {**cpu_environment(), "OMP_NUM_THREADS": str(len(cpus)), "PYTHONPATH": ROOT, **dict(env)}
     # One process: a second would spin on the same core while it waits.
     env |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_CPU_KVCACHE_SPACE": "2"}
+    if version == "0.33":
+        # As for a custom proposer. The other runner's kernels are interpreted here, and slow.
+        env["VLLM_USE_V2_MODEL_RUNNER"] = "0"
     with tempfile.TemporaryDirectory() as folder, open(f"{folder}/log", "w") as log:
         results = Path(folder, "results")
         command = [
@@ -72,6 +75,7 @@ def contender(args, speculative, *, version="0.33", cpus=ENGINE_CPUS, env=(), **
 
         try:
             run([[1, 2, 3]], max_tokens=8)
+            run([[1, 2, 3]], temperature=1, max_tokens=4)
             yield run
         finally:
             os.killpg(process.pid, signal.SIGKILL)
@@ -112,7 +116,8 @@ def main():
     parser.add_argument("--max-tokens", type=int, default=128)
     args, results = parser.parse_args(), {}
     prompts = [trace.prompt for trace in load_traces(args.traces)]
-    spread = prompts[:: max(1, len(prompts) // args.num_prompts)][: args.num_prompts]
+    stride = max(1, len(prompts) // args.num_prompts)
+    spread = prompts[stride // 2 :: stride][: args.num_prompts]
     singly, short = [[prompt] for prompt in spread], sorted(prompts, key=len) * 4
 
     def report(label, figures):
@@ -147,7 +152,7 @@ def main():
                     for size in (8, 32):
                         report(
                             f"plain, {size} at once",
-                            duel(ours, rival, [short[:size]], max_tokens=64),
+                            duel(ours, rival, [short[:size]], max_tokens=48),
                         )
     if "dead_service" in args.rivals:
         dead = {"method": "starsd", "model": f"tcp://127.0.0.1:{free_port()}"}
