@@ -44,6 +44,8 @@ bench: setup .venvs/vllm-0.33/.ready
 	$(BIN)/python -m benchmarks.conversation $(WORKLOAD)
 	$(BIN)/python -m benchmarks.fleet $(WORKLOAD) $(if $(CODE_TRACES),--code-traces $(CODE_TRACES))
 	$(BIN)/python -m benchmarks.replicas $(WORKLOAD)
+	test -d build/head || $(BIN)/python examples/train_eagle_head.py build/head
+	$(BIN)/python -m benchmarks.eagle $(WORKLOAD)
 	$(BIN)/python -m benchmarks.real_vllm $(WORKLOAD)
 
 lint: setup

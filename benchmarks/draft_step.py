@@ -47,7 +47,7 @@ class Ours:
 
     def _serve(self, request):
         frame, started = codec.encode(request), time.perf_counter()
-        self._core.receive(b"", "", frame, 0)
+        self._core.receive(b"", "", [frame], 0)
         while work := self._core.schedule(0):
             self._core.finish(work, self.drafter.run([item.row for item in work]), 0, 0)
             for _, message in self._core.take_messages(0):

@@ -39,12 +39,12 @@ def cpu_environment():
 class Server:
     """A process group that has /health and /metrics. Leaving the `with` block stops it."""
 
-    def __init__(self, command, http_port, log, env=None, cpus=None, host="127.0.0.1"):
+    def __init__(self, command, http_port, log, env=None, cpus=None, host="127.0.0.1", cwd=None):
         self.url = f"http://{host}:{http_port}"
         self.log = Path(log)
         pin = ["taskset", "-c", ",".join(map(str, cpus))] if cpus else []
         self._command = [*pin, *map(str, command)]
-        self._env = env
+        self._env, self._cwd = env, cwd
         self.start()
 
     def start(self):
@@ -52,6 +52,7 @@ class Server:
             self.process = subprocess.Popen(
                 self._command,
                 env=self._env,
+                cwd=self._cwd,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

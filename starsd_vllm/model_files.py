@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +17,33 @@ def model_file(model: str, name: str, **hub_options: Any) -> Path:
     try:
         local = folder.is_dir() or folder.is_absolute()
         path = folder / name if local else Path(hf_hub_download(model, name, **hub_options))
+    except FileNotFoundError:  # the hub is out of reach, and its message says so
+        raise
     except EntryNotFoundError:
         path = None
     if path is None or not path.is_file():
         raise FileNotFoundError(f"found no {name} in {model}")
     return path
+
+
+def weights_files(model: str, **hub_options: Any) -> list[Path]:
+    names = dict.fromkeys(_weight_map(model, hub_options).values())
+    return [model_file(model, name, **hub_options) for name in names]
+
+
+def weights_file(model: str, suffix: str, **hub_options: Any) -> Path:
+    """The one file that would hold the tensor whose name ends so."""
+    files = _weight_map(model, hub_options)
+    key = min((key for key in files if key.endswith(suffix)), key=len, default=next(iter(files)))
+    return model_file(model, files[key], **hub_options)
+
+
+def _weight_map(model: str, hub_options: dict[str, Any]) -> dict[str, str]:
+    """Files by tensor. A checkpoint of one file has no index, and stands under the name ""."""
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        with contextlib.suppress(FileNotFoundError):
+            index = model_file(model, f"{name}.index.json", **hub_options)
+            return dict(json.loads(index.read_bytes())["weight_map"])
+        with contextlib.suppress(FileNotFoundError):
+            return {"": model_file(model, name, **hub_options).name}
+    raise FileNotFoundError(f"found no weights in {model}")

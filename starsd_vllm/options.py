@@ -97,8 +97,9 @@ def number(low: float, high: float, *, whole: bool = False, auto: bool = False) 
 
 def several(parse: Parser) -> Parser:
     def parse_each(value: Any) -> tuple[Any, ...]:
+        parts = value if isinstance(value, list | tuple) else str(value).strip("[]").split(",")
         try:
-            return tuple(parse(part.strip()) for part in str(value).split(","))
+            return tuple(parse(str(part).strip()) for part in parts)
         except ValueError as error:
             raise ValueError(f"{error}, or several with commas between") from None
 

@@ -1,4 +1,5 @@
 import contextlib
+import logging
 import os
 import shutil
 
@@ -28,6 +29,15 @@ def pytest_runtest_makereport(item):
     return report
 
 
+@pytest.fixture(autouse=True)
+def logs_as_found():
+    """A command that runs in this process sets them up for itself."""
+    yield
+    for name in ("starsd_vllm", "starsd_vllm.client"):
+        logging.getLogger(name).handlers.clear()
+        logging.getLogger(name).setLevel(logging.NOTSET)
+
+
 @pytest.fixture
 def toy_service(tmp_path):
     """Starts real services with the toy drafter: all of the service but the model."""
@@ -46,4 +56,12 @@ def models(tmp_path_factory):
     from tests.support.tiny_target import save_models
 
     save_models(folder := tmp_path_factory.mktemp("models"))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def heads(tmp_path_factory):
+    from tests.support.tiny_heads import save_heads
+
+    save_heads(folder := tmp_path_factory.mktemp("heads"))
     return folder

@@ -132,6 +132,16 @@ def test_a_missing_endpoint_names_the_variable(monkeypatch):
         read_settings(spec(method="custom_class", model="starsd_vllm.RemoteProposer"), {})
 
 
+def test_aux_layers_is_refused_where_vllm_cannot_use_it():
+    own = spec(model="own:1", speculator_options={"aux_layers": [2, "16", 29]})
+    assert read_settings(own, {})[1] == {"aux_layers": (2, 16, 29)}
+    additional = {"starsd": {"endpoint": "own:1", "aux_layers": "2, 16, 29"}}
+    with pytest.raises(StarSDError, match="speculator_options"):
+        read_settings(spec(), additional)
+    with pytest.raises(StarSDError, match=r"vLLM 0\.34 or later"):
+        read_settings(spec(method="custom_class"), additional)
+
+
 def test_a_pipeline_without_async_scheduling_is_refused():
     scheduler = SimpleNamespace(async_scheduling=True)
     parallel = SimpleNamespace(pipeline_parallel_size=2)

@@ -1,5 +1,6 @@
 """`starsd bench` and `starsd plan`."""
 
+import dataclasses
 import json
 import math
 import random
@@ -135,6 +136,17 @@ def test_plan_says_when_one_more_engine_would_serve_better(capsys, engines, loca
     flags = f"--verify-ms 20 --pass-ms 1.5 --row-ms 0.01 --acceptance 0.75 --engines {engines}"
     assert main(["plan", *flags.split()]) == 0
     assert ("locally" in capsys.readouterr().out) == local_wins
+
+
+def test_a_heads_states_take_link_time_and_can_fill_the_link():
+    d = Deployment(4, 3.0, 1.2, pass_s=1e-4, row_s=1e-6, verify_s=0.02, concurrency=8)
+    head = dataclasses.replace(d, state_bytes=25_000, link_bytes_per_s=1e8, prompt_ratio=1)
+    assert head.round_trip_s == pytest.approx(8 * 3 * 25_000 / 1e8)
+    assert (
+        batched.throughput(head, 1) < 8 * 3 / (0.02 + head.round_trip_s) < batched.throughput(d, 1)
+    )
+    assert batched.n_full(head) == 2  # each engine would send 6e7 bytes a second
+    assert batched.n_full(d) > 10
 
 
 def test_plan_names_what_it_lacks(capsys):

@@ -132,7 +132,7 @@ def test_a_cut_off_engine_says_so_in_its_line_of_statistics(caplog):
 @given(st.integers())
 def test_drafts_stay_true_through_any_events_and_recover(seed):
     rng = random.Random(seed)
-    worlds, engine = fleet(engine={**EXACT, "timeout_ms": 100}, token_s=1e-5)
+    worlds, engine = fleet(engine={**EXACT, "timeout_ms": 100}, token_s=1e-5, lookahead=False)
     everything = engine.network.listed
     for _ in range(30):
         world, event = rng.choice(worlds), rng.randrange(8)

@@ -1,5 +1,6 @@
 """Replicas on a real local Ray cluster."""
 
+import http.client
 import json
 import os
 import signal
@@ -33,7 +34,7 @@ def status(url):
     try:
         with urllib.request.urlopen(f"{url}/status", timeout=10) as response:
             return json.load(response)
-    except OSError:
+    except (OSError, http.client.HTTPException):
         return {}
 
 

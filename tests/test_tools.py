@@ -57,7 +57,12 @@ def test_check_fails_with_the_fix_for_each_bad_replica(toy_service, check, tmp_p
     code, output = check(f"{good.endpoint},{stranger.endpoint},{locked.endpoint},{absent}")
     assert code == 1
     assert "vllm serve" not in output
-    fixes = ["tokenizer matches", "the target's family", "set key_file", "`starsd serve` is running"]
+    fixes = [
+        "tokenizer matches",
+        "the target's family",
+        "set key_file",
+        "`starsd serve` is running",
+    ]
     assert all(fix in line for fix, line in zip(fixes, output.splitlines(), strict=True))
 
 

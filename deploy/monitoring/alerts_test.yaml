@@ -3,6 +3,7 @@
 rule_files: [alerts.yaml]
 tests:
   - name: a replica stops answering
+    interval: 1m
     input_series:
       - {series: 'up{job="starsd",instance="a"}', values: 1x60 0x30}
     alert_rule_test:
@@ -15,6 +16,7 @@ tests:
               summary: a does not answer. Its sessions have moved, or have n-gram drafts.
 
   - name: one engine restarts under a new name, which is fine, and later one falls silent
+    interval: 1m
     input_series:
       - {series: 'starsd:num_engines{job="starsd"}', values: 2x90}
       - {series: 'starsd:engine_silent_seconds{job="starsd",engine="old"}', values: 0x10 60+60x9 stale}
@@ -34,6 +36,7 @@ tests:
               summary: starsd hears fewer engines than it did. One is cut off, idle or gone.
 
   - name: half of the drafts come late, and acceptance falls with them
+    interval: 1m
     input_series:
       - {series: 'starsd:engine_drafts_total{job="starsd",engine="a"}', values: 0+100x90}
       - {series: 'starsd:engine_misses_total{job="starsd",engine="a"}', values: 0+5x60 350+50x29}

@@ -17,7 +17,7 @@ def table(runs: list[dict[str, Any]]) -> Table:
     result = Table(box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 1, 0, 0))
     result.add_column("engines", justify="right")
     result.add_column("drafts", no_wrap=True)
-    for title in ("tokens/s", "vs plain", "tokens/step", "wait ms", "hits", "p99 gap ms"):
+    for title in ("tokens/s", "vs plain", "tokens a step", "wait ms", "hits", "p99 gap ms"):
         result.add_column(title, justify="right")
     for run in runs:
         for mode in ("plain", "ngram", "starsd"):

@@ -22,8 +22,9 @@ def _tokens_per_draft(d: Deployment) -> float:
 
 
 def _capacity(d: Deployment) -> float:
-    """Tokens a second."""
-    return BUSY_ROWS / d.batch_pass_s(BUSY_ROWS)
+    """Tokens a second, as far as the passes and the service's link allow."""
+    link_s = (d.tokens_per_step + d.read_tokens) * d.state_s / _tokens_per_draft(d)
+    return 1 / max(d.batch_pass_s(BUSY_ROWS) / BUSY_ROWS, link_s)
 
 
 def n_full(d: Deployment) -> int:
@@ -39,6 +40,8 @@ def throughput(d: Deployment, n: int) -> float:
 
 
 def _hits(d: Deployment, requests: int, period_s: float) -> float:
+    if d.state_bytes:  # a head cannot look ahead
+        return 0
     spare = _capacity(d) * period_s / requests - _tokens_per_draft(d)
     # A branch takes k passes, after the one that finds the outcomes.
     in_time = min(1, max(0, d.step_s - d.link_s) / ((d.k + 1) * d.batch_pass_s(d.concurrency)))
@@ -55,7 +58,7 @@ def _waiting_rate(d: Deployment, requests: int) -> float:
             return math.inf
         missing = max(1, d.concurrency * (1 - hits))
         draft_s = (d.k + 1) * d.batch_pass_s(missing) / (1 - load * (1 - hits))
-        return d.step_s + d.sync_s + (1 - hits**d.concurrency) * (d.link_s + draft_s)
+        return d.step_s + d.sync_s + (1 - hits**d.concurrency) * (d.round_trip_s + draft_s)
 
     low = high = d.step_s
     while step_s(high) > high:

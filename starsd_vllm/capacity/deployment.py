@@ -25,6 +25,8 @@ class Deployment:
     sync_s: float = 0.0  # what an engine loses in a step by bringing its tokens to the host
     concurrency: int = 1
     prompt_ratio: float = 0.0  # prompt tokens for each output token
+    state_bytes: int = 0  # for each token, if the drafter is a head
+    link_bytes_per_s: float = 1.25e9
 
     @classmethod
     def from_calibration(cls, measured: Mapping[str, Any], **rest: Any) -> Deployment:
@@ -42,6 +44,16 @@ class Deployment:
     def step_s(self) -> float:
         """The target's time to verify full drafts."""
         return self.verify_s + self.concurrency * (self.k + 1) * self.verify_s_per_token
+
+    @property
+    def state_s(self) -> float:
+        """The link's time for one token's hidden states."""
+        return self.state_bytes / self.link_bytes_per_s
+
+    @property
+    def round_trip_s(self) -> float:
+        """With the states of the step's new tokens. Those of prompts travel between steps."""
+        return self.link_s + self.concurrency * self.tokens_per_step * self.state_s
 
     @property
     def read_tokens(self) -> float:

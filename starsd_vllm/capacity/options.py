@@ -32,6 +32,12 @@ class PlanOptions:
     concurrency: int = option(1, number(1, 4096, whole=True), "Requests in each engine.")
     prompt_ratio: float = option(1, number(0, 10_000), "Uncached prompt tokens per output token.")
     link_ms: float = option(0, _MS, "The round trip to the service.")
+    state_bytes: int = option(
+        0,
+        number(0, 1 << 24, whole=True),
+        "For an EAGLE head: the bytes of one token's hidden states.",
+    )
+    link_gbps: float = option(10, number(0.001, 10_000), "A replica's link, for those states.")
     sync_ms: float = option(
         1, _MS, "What a GPU engine loses in a step by synchronizing. The default is a guess."
     )

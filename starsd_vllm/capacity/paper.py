@@ -10,7 +10,7 @@ from starsd_vllm.capacity.deployment import Deployment
 def _service_and_away(d: Deployment) -> tuple[float, float]:
     """The paper's S and Z. S also counts the reading of prompts, which the paper leaves out."""
     service = d.k * d.pass_s + d.read_tokens * d.row_s
-    return d.concurrency * service, d.link_s + d.step_s + d.sync_s
+    return d.concurrency * service, d.round_trip_s + d.step_s + d.sync_s
 
 
 def n_full(d: Deployment) -> int:

@@ -11,7 +11,14 @@ from starsd_vllm.errors import StarSDError
 from starsd_vllm.logs import log_to_stderr
 from starsd_vllm.options import suggest
 
-COMMANDS = {"serve": serve, "check": check, "top": top, "bench": bench, "plan": plan, "keygen": keygen}
+COMMANDS = {
+    "serve": serve,
+    "check": check,
+    "top": top,
+    "bench": bench,
+    "plan": plan,
+    "keygen": keygen,
+}
 
 
 class _Parser(argparse.ArgumentParser):

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import json
 import logging
 import os
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from starsd_vllm.cli.flags import add_flags, from_flags
 from starsd_vllm.client.endpoint import parse_endpoints
@@ -16,6 +18,9 @@ from starsd_vllm.engine import versions
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.options import from_environment, number, option, text
 from starsd_vllm.protocol.text import plain
+
+if TYPE_CHECKING:
+    from starsd_vllm.protocol.messages import Target
 
 
 @dataclass(frozen=True)
@@ -34,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from starsd_vllm.client.connection import Sockets
     from starsd_vllm.client.link import hello_of
-    from starsd_vllm.client.probe import greet_all
+    from starsd_vllm.client.probe import Greeting, greet_all
     from starsd_vllm.client.tokenizer import load_vocabulary
     from starsd_vllm.protocol.keys import read_engine_key
 
@@ -48,8 +53,14 @@ def run(args: argparse.Namespace) -> None:
     hello = hello_of("starsd-check", 1, load_vocabulary(options.target))
     logging.getLogger("starsd_vllm.client").setLevel(logging.ERROR)  # the report says it all
 
-    greetings = greet_all(network, hello, options.timeout_s)
-    for label, welcome, problem, round_trip_s in greetings:
+    def greet(aux_layers: list[int]) -> list[Greeting]:
+        hello.target = _target(str(options.target), aux_layers)
+        return greet_all(network, hello, options.timeout_s)
+
+    greetings = greet([])
+    if aux_layers := next((each.wanted_layers for each in greetings if each.wanted_layers), None):
+        greetings = greet(aux_layers)
+    for label, welcome, problem, round_trip_s, _ in greetings:
         if welcome and not problem:
             print(
                 f"{label} serves {plain(welcome.model)}, {'with' if key_file else 'without'} "
@@ -61,14 +72,33 @@ def run(args: argparse.Namespace) -> None:
 
     endpoint = ",".join(map(str, endpoints))
     variables = {"STARSD_KEY_FILE": os.path.abspath(os.path.expanduser(key_file or ""))}
+    more = {"speculator_options": {"aux_layers": aux_layers}} if aux_layers else {}
     for title, version in _versions():
-        env, config = versions.selection(version, endpoint, options.num_speculative_tokens)
+        if version < versions.FIRST_WITH_SPECULATORS and any(
+            greeting.welcome and greeting.welcome.wants_states for greeting in greetings
+        ):
+            continue
+        env, config = versions.selection(version, endpoint, options.num_speculative_tokens, **more)
         words = [f"{k}={shlex.quote(v)}" for k, v in (env | variables if key_file else env).items()]
         command = shlex.join(["vllm", "serve", options.target, "--speculative-config", config])
         print(f"\n{title}:\n{' '.join([*words, command])}")
     allowed = os.environ.get("VLLM_PLUGINS")
     if allowed is not None and "starsd" not in allowed.split(","):
         raise StarSDError("VLLM_PLUGINS is set, and would keep our plugin out. Add starsd to it.")
+
+
+def _target(name: str, aux_layers: list[int]) -> Target | None:
+    """What an engine here would say of its hidden states."""
+    from starsd_vllm.model_files import model_file
+    from starsd_vllm.protocol.target import describe
+
+    if (versions.installed_version() or versions.NEWEST_TESTED) < versions.FIRST_WITH_SPECULATORS:
+        return None
+    try:
+        config = json.loads(model_file(name, "config.json").read_bytes())
+    except (OSError, ValueError):  # only a head needs it, and says that the sizes differ
+        config = {}
+    return describe(name, config, "bfloat16", aux_layers)
 
 
 def _versions() -> list[tuple[str, tuple[int, int]]]:
@@ -81,5 +111,7 @@ def _versions() -> list[tuple[str, tuple[int, int]]]:
     name = "vLLM {}.{}".format(*installed)
     if installed < versions.PATCHABLE:
         raise StarSDError(f"{name} has no hook for a plugin. Upgrade it to 0.22 or later.")
-    patch = ", with patches/vllm-0.21-custom-class.patch applied" * (installed == versions.PATCHABLE)
+    patch = ", with patches/vllm-0.21-custom-class.patch applied" * (
+        installed == versions.PATCHABLE
+    )
     return [(f"For {name}{patch}", installed)]

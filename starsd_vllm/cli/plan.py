@@ -61,6 +61,11 @@ def run(args: argparse.Namespace) -> None:
             f"({options.service_cost:g} engine a replica) on engines, and let each draft locally: "
             'see "local".'
         )
+    if d.state_bytes:
+        console.print(
+            f"Hidden states take {1000 * (d.round_trip_s - d.link_s):.2f} ms of each step, on a "
+            f"link of {options.link_gbps:g} Gbit/s."
+        )
     console.print(_memory(options))
 
 
@@ -81,6 +86,8 @@ def deployment_of(options: PlanOptions) -> Deployment:
         sync_s=options.sync_ms / 1000,
         concurrency=options.concurrency,
         prompt_ratio=options.prompt_ratio,
+        state_bytes=options.state_bytes,
+        link_bytes_per_s=options.link_gbps * 1e9 / 8,
     )
 
 

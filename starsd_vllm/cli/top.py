@@ -74,7 +74,9 @@ def _fetch(url: str) -> Status:
         with urllib.request.urlopen(f"{address}/status", timeout=5) as response:
             status = json.load(response)
     except (OSError, ValueError, http.client.HTTPException) as error:
-        raise StarSDError(f"cannot read {address}/status ({plain(str(error), 80)}). {hint}") from None
+        raise StarSDError(
+            f"cannot read {address}/status ({plain(str(error), 80)}). {hint}"
+        ) from None
     if not (isinstance(status, dict) and "state" in status):
         raise StarSDError(f"{address} is not a draft service. {hint}")
     return status
@@ -92,7 +94,7 @@ def _view(url: str, status: Status, before: Status) -> RenderableType:
         f"{url}: {status['state']}, {status['model']}, load {status['load']:.0%}, "
         f"KV cache {status['kv_cache_usage_perc']:.0%}, {status['num_sessions']} sessions"
     )
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 1, 0, 0))
     table.add_column("engine", overflow="fold")
     for title in ("requests", "tokens/step", "wait ms", "hits", "misses", "silent s"):
         table.add_column(title, justify="right", no_wrap=True)

@@ -6,6 +6,7 @@ import functools
 import itertools
 import os
 import time
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import zmq
@@ -19,8 +20,9 @@ from starsd_vllm.protocol.messages import MAX_FRAME_BYTES
 QUEUE_FRAMES = 256
 # Plain ints: arithmetic on pyzmq's enums would show in a step's cost.
 _EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
-_HANDSHAKE_EVENTS = (
-    zmq.EVENT_HANDSHAKE_SUCCEEDED
+_WATCHED_EVENTS = (
+    zmq.EVENT_DISCONNECTED
+    | zmq.EVENT_HANDSHAKE_SUCCEEDED
     | zmq.EVENT_HANDSHAKE_FAILED_AUTH
     | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
     | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
@@ -28,7 +30,7 @@ _HANDSHAKE_EVENTS = (
 
 
 class Transport(Protocol):
-    def send(self, frame: bytes) -> bool:
+    def send(self, frame: bytes, parts: Sequence[bytes] = ()) -> bool:
         """False if there is no connection, or no room."""
 
     def receive(self) -> bytes | None: ...
@@ -37,6 +39,8 @@ class Transport(Protocol):
         """Drop the connection with all that it holds, and make another."""
 
     def close(self) -> None: ...
+
+    def is_connected(self) -> bool: ...
 
     def diagnosis(self) -> str:
         """Why no answer may be coming, with the fix."""
@@ -62,6 +66,7 @@ class Connection:
         self._key = key
         self._monitor: zmq.Socket[bytes] | None = None
         self._failure = 0  # how ZeroMQ's own handshake last failed
+        self._connected = False
         self._socket: zmq.Socket[bytes] | None = None
         self._pid = os.getpid()
 
@@ -72,9 +77,12 @@ class Connection:
             self._socket = self._open(next(self._addresses))
         return self._socket
 
-    def send(self, frame: bytes) -> bool:
+    def send(self, frame: bytes, parts: Sequence[bytes] = ()) -> bool:
         try:
-            self.socket.send(frame, zmq.DONTWAIT)
+            if parts:
+                self.socket.send_multipart([frame, *parts], zmq.DONTWAIT, copy=False)
+            else:
+                self.socket.send(frame, zmq.DONTWAIT)
         except zmq.Again:
             return False
         return True
@@ -93,9 +101,12 @@ class Connection:
     def close(self) -> None:
         self._discard(linger_ms=100)  # in the background: time for the last releases to leave
 
+    def is_connected(self) -> bool:
+        self._read_events()
+        return self._connected
+
     def diagnosis(self) -> str:
-        while self._monitor is not None and self._monitor.poll(0):
-            self._failure = recv_monitor_message(self._monitor)["event"]
+        self._read_events()
         port = "this is its --port (7400), not its --http-port (7401)"
         if self._failure == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
             return "it does not admit this key_file. Use a key that is in its --keys folder"
@@ -108,6 +119,13 @@ class Connection:
             )
         return f"it hangs up. If it runs with --keys, set key_file. Also check that {port}"
 
+    def _read_events(self) -> None:
+        while self._monitor is not None and self._monitor.poll(0):
+            event = recv_monitor_message(self._monitor)["event"]
+            self._connected = event == zmq.EVENT_HANDSHAKE_SUCCEEDED
+            if event != zmq.EVENT_DISCONNECTED:
+                self._failure = event
+
     def _discard(self, linger_ms: int) -> None:
         if self._socket is not None and self._pid == os.getpid():
             assert self._monitor is not None
@@ -115,7 +133,7 @@ class Connection:
             self._monitor.close(0)
             self._socket.close(linger_ms)
         self._socket = self._monitor = None
-        self._failure = 0
+        self._failure, self._connected = 0, False
 
     def _open(self, address: Endpoint) -> zmq.Socket[bytes]:
         dealer: zmq.Socket[bytes] = _context(self._pid).socket(zmq.DEALER)
@@ -130,7 +148,7 @@ class Connection:
             keys = (key.encode() for key in self._key)
             dealer.curve_publickey, dealer.curve_secretkey, dealer.curve_serverkey = keys
         name = f"inproc://starsd-monitor-{os.urandom(8).hex()}"
-        dealer.monitor(name, _HANDSHAKE_EVENTS)
+        dealer.monitor(name, _WATCHED_EVENTS)
         self._monitor = _context(self._pid).socket(zmq.PAIR)
         self._monitor.rcvhwm = 0  # at a limit, ZeroMQ's thread would block until we read
         self._monitor.connect(name)

@@ -29,7 +29,7 @@ def parse_endpoints(given: object) -> list[Endpoint]:
     parts = given.split(",") if isinstance(given, str) else given
     if not isinstance(parts, list | tuple):
         parts = [given]
-    filled = [part for part in parts if str(part).strip()] or [given]
+    filled = [part for part in parts if str(part).strip()] or [""]
     return list(dict.fromkeys(map(parse_endpoint, filled)))
 
 
@@ -40,8 +40,6 @@ def parse_endpoint(text: object) -> Endpoint:
     example = "write it as tcp://HOST:PORT, for example tcp://127.0.0.1:7400"
     if not isinstance(text, str):
         raise bad(example)
-    if "," in text:
-        raise bad("give one endpoint, not a list")
     scheme, _, address = text.strip().rpartition("://")
     scheme, address = scheme.strip().lower() or "tcp", address.strip().rstrip("/")
     if scheme == "ipc":

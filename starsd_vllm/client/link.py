@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
@@ -30,6 +30,8 @@ logger = logging.getLogger(__name__)
 # An answer that is due and this late means a dead connection.
 SILENCE_S = 3.0
 RETRY_REFUSED_S = 1.0
+# A hello may have gone to a service that has since been replaced.
+REPEAT_HELLO_S = 0.5
 REPEAT_WARNING_S = 60.0
 
 
@@ -44,11 +46,13 @@ class Link:
         self.transport = transport
         self.limits: Limits | None = None  # set while the service welcomes us
         self.refusal = ""
+        self.wanted_layers: list[int] | None = None  # from the last refusal
         self.sent_at = now
-        self._blocked = False  # a send has failed, and nothing has arrived since
+        self._cut = False  # the connection has dropped, and nothing has arrived since
         # A tag of its own, in case two addresses lead to one service.
         self._hello = codec.encode(replace(hello, tag=os.urandom(16)))
-        self._hello_at = now  # when the next hello is due; infinite while one is on its way
+        self._hello_at = now  # when the next hello is due
+        self._greeting = False  # one is on its way
         self._unanswered_since: float | None = now
         self._heard_at = now
         self._problem = ""
@@ -61,11 +65,8 @@ class Link:
     def is_up(self) -> bool:
         """It welcomes us, or it has forgotten us and a round trip will mend that."""
         if self.limits is None:
-            return self._was_welcome and self._hello_at == math.inf
-        return not self._blocked
-
-    def greet_again(self) -> None:
-        self.limits, self._hello_at = None, 0.0
+            return self._was_welcome and self._greeting
+        return not self._cut
 
     def close(self) -> None:
         self.transport.close()
@@ -76,11 +77,11 @@ class Link:
             return f"the draft service at {self.label} refuses this engine: {self.refusal}"
         return f"the draft service at {self.label} is unreachable: {self.transport.diagnosis()}."
 
-    def send(self, step: Step, now: float) -> bool:
-        if sent := self.transport.send(codec.encode(step)):
+    def send(self, step: Step, parts: Sequence[bytes], now: float) -> bool:
+        if sent := self.transport.send(codec.encode(step), parts):
             self.sent_at = now
-        else:
-            self._blocked = True
+        elif not self.transport.is_connected():  # else its queue is full, which may pass
+            self._cut = True
         answer_is_due = now > self._heard_at + ACKNOWLEDGE_S
         if self._unanswered_since is None and answer_is_due:
             self._unanswered_since = now
@@ -92,7 +93,7 @@ class Link:
             if (frame := self.transport.receive()) is None:
                 break
             self._unanswered_since, self._heard_at = None, now
-            self.responsive, self._blocked = True, False
+            self.responsive, self._cut = True, False
             try:
                 message = codec.decode_from_service(frame)
             except codec.ProtocolError as error:
@@ -105,13 +106,10 @@ class Link:
         if self._unanswered_since is not None and now - self._unanswered_since > SILENCE_S:
             self.refusal = ""
             self._reconnect(now, delay_s=0)
-        if self.limits is None and now >= self._hello_at:
-            if self.transport.send(self._hello):
-                self._hello_at, self._unanswered_since = math.inf, now
-            elif self._unanswered_since is None:
-                self._unanswered_since = now
-        elif self._hello_at == math.inf and self._unanswered_since is None:
-            self._unanswered_since = now  # what arrived was no answer to the hello
+        if self.limits is None and now >= self._hello_at and self.transport.send(self._hello):
+            self._hello_at, self._greeting = now + REPEAT_HELLO_S, True
+        if self.limits is None and self._unanswered_since is None:
+            self._unanswered_since = now if self._greeting else max(now, self._hello_at)
 
     def _on_welcome(self, welcome: Welcome, now: float) -> bool:
         if not 1 <= welcome.version <= VERSION:
@@ -120,13 +118,13 @@ class Link:
             return False
         if self._problem or not self._was_welcome:
             logger.info("Drafting with %s at %s.", plain(welcome.model), self.label)
-        self.limits, self._hello_at, self._was_welcome = welcome.limits, now, True
+        self.limits, self._greeting, self._was_welcome = welcome.limits, False, True
         self.refusal = self._problem = ""
         return True
 
     def _on_refusal(self, refusal: Refusal, now: float) -> None:
         if refusal.code != UNKNOWN_ENGINE:
-            self.refusal = plain(refusal.message)
+            self.refusal, self.wanted_layers = plain(refusal.message), refusal.aux_layers
             self._reconnect(now, RETRY_REFUSED_S)
         elif self.limits is not None:
             self.limits, self._hello_at = None, now
@@ -134,7 +132,7 @@ class Link:
     def _reconnect(self, now: float, delay_s: float) -> None:
         self._warn(self.problem(), now)
         self.transport.reset()
-        self.limits, self._was_welcome = None, False
+        self.limits, self._greeting, self._was_welcome = None, False, False
         self._hello_at, self._unanswered_since = now + delay_s, None
 
     def _warn(self, problem: str, now: float) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from starsd_vllm.options import boolean, number, option, text
+from starsd_vllm.options import boolean, number, option, several, text
 
 
 @dataclass(frozen=True)
@@ -43,4 +43,9 @@ class ClientOptions:
         boolean,
         "Let the service reuse any cached prefix where vLLM does not report its own cache hit. "
         "This gives up `cache_salt` isolation in the service.",
+    )
+    aux_layers: tuple[int, ...] | None = option(
+        None,
+        several(number(0, 4096, whole=True)),
+        "For an EAGLE-3 head: the target's layers that it reads. `starsd check` prints them.",
     )

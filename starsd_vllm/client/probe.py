@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import statistics
 import time
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from starsd_vllm.client.connection import Network
 from starsd_vllm.client.link import Link
 from starsd_vllm.errors import StarSDError
-from starsd_vllm.protocol.messages import Hello, Welcome
+from starsd_vllm.protocol.messages import Answer, Hello, Step, Update, Welcome
 
 ROUND_TRIPS = 9
+
+Reply = TypeVar("Reply", Welcome, Answer)
 
 
 class Greeting(NamedTuple):
@@ -19,6 +21,7 @@ class Greeting(NamedTuple):
     welcome: Welcome | None
     problem: str
     round_trip_s: float
+    wanted_layers: list[int] | None
 
 
 def greet_all(network: Network, hello: Hello, timeout_s: float) -> list[Greeting]:
@@ -36,23 +39,26 @@ def greet_all(network: Network, hello: Hello, timeout_s: float) -> list[Greeting
 
 
 def _greet(network: Network, link: Link, timeout_s: float) -> Greeting:
-    times, welcome = [], None
-    while len(times) <= ROUND_TRIPS:
-        started = time.perf_counter()
-        link.greet_again()
-        if (answer := _welcome(network, link, time.monotonic() + timeout_s)) is None:
+    welcome = _receive(network, link, Welcome, timeout_s)
+    times: list[float] = []
+    while welcome and len(times) < ROUND_TRIPS:
+        started = time.monotonic()
+        # An update of a session that was never opened is answered at once, at no cost.
+        link.send(Step(updates=[Update(0, 0, b"", b"")]), (), started)
+        if not _receive(network, link, Answer, timeout_s):
             break
-        welcome = answer
-        times.append(time.perf_counter() - started)
-    problem = "" if len(times) > ROUND_TRIPS else link.problem()
+        times.append(time.monotonic() - started)
+    problem = "" if len(times) == ROUND_TRIPS else link.problem()
     link.close()
-    return Greeting(link.label, welcome, problem, statistics.median(times[1:] or [0]))
+    round_trip_s = statistics.median(times or [0])
+    return Greeting(link.label, welcome, problem, round_trip_s, link.wanted_layers)
 
 
-def _welcome(network: Network, link: Link, deadline: float) -> Welcome | None:
+def _receive(network: Network, link: Link, kind: type[Reply], timeout_s: float) -> Reply | None:
+    deadline = time.monotonic() + timeout_s
     while (now := time.monotonic()) < deadline and not link.refusal:
         for message in list(link.poll(now)):
-            if isinstance(message, Welcome):
+            if isinstance(message, kind):
                 return message
         network.wait([link.transport], 0.01)
     return None

@@ -7,6 +7,7 @@ import logging
 
 from starsd_vllm.client.link import Link
 from starsd_vllm.client.session import Session
+from starsd_vllm.client.states import Courier
 from starsd_vllm.protocol.messages import (
     MAX_DRAFT_LEN,
     MAX_SESSIONS_PER_ENGINE,
@@ -38,6 +39,7 @@ class Replica:
         self.draining = False
         self.placed = RecentSum()  # the sessions that this engine has given it
         self.counters = Counters()  # of the sessions that it has had
+        self.courier: Courier | None = None  # if it serves a head
         self.num_welcomes = 0
         self.max_draft_len = MAX_DRAFT_LEN
         self._sessions: dict[int, Session] = {}
@@ -84,10 +86,10 @@ class Replica:
             self._deliver(Step(), now)
 
     def send(self, step: Step, drafts: dict[Session, bytes | None], now: float) -> list[Session]:
-        """Complete `step` with what the service lacks. Return the sessions that it updated."""
+        """Complete `step` with what the service lacks. Return the sessions it can draft for."""
         if self.link.limits is None:
             return []
-        updated = []
+        updated, behind = [], set()
         for session, draft in drafts.items():
             data, start = session.history.data, session.num_sent
             if not session.number or len(data) // TOKEN_BYTES - start > MAX_UPDATE_TOKENS:
@@ -96,6 +98,9 @@ class Replica:
                     continue
                 self._rebuild_bytes -= len(step.opens[-1].tokens)
                 start = session.num_sent
+            if self.courier and not self.courier.add_step(session, step):
+                draft = draft or b""  # no draft can come before its states have gone
+                behind.add(session)
             tokens = bytes(data[start * TOKEN_BYTES :])
             step.updates.append(Update(session.number, start, tokens, draft))
             updated.append(session)
@@ -103,11 +108,17 @@ class Replica:
             return []
         for session in updated:
             session.num_sent = len(session.history.data) // TOKEN_BYTES
-        return updated
+        return [session for session in updated if session not in behind] if behind else updated
+
+    def send_chunk(self, now: float) -> None:
+        if self.courier and self.link.limits:
+            self.courier.add_chunk(self._sessions.values(), step := Step())
+            if step.states:
+                self._deliver(step, now)
 
     def _deliver(self, step: Step, now: float) -> bool:
         step.releases, step.counters = self._releases, self.counters
-        if sent := self.link.send(step, now):
+        if sent := self.link.send(step, self.courier.seal(step) if self.courier else (), now):
             self._releases = []
         else:
             for opening in step.opens:
@@ -141,6 +152,7 @@ class Replica:
                 self._forget(session)
             self._releases, self.counters, self.load = [], Counters(), 0.0
         self._boot_id = welcome.boot_id
+        self.courier = Courier() if welcome.wants_states else None
         self._note_draining(welcome.draining)
 
     def _note_draining(self, draining: bool) -> None:
@@ -151,6 +163,8 @@ class Replica:
     def _on_answer(self, answer: Answer, answered: list[Session], declined: list[Session]) -> None:
         self.pass_s, self.overloaded = answer.pass_s or self.pass_s, answer.overloaded
         self.load = answer.load
+        if self.courier:
+            self.courier.acknowledged = answer.serial
         self._note_draining(answer.draining)
         for table in answer.tables:
             if (session := self._sessions.get(table.session)) is not None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from starsd_vllm.client.history import History
+from starsd_vllm.client.states import Backlog
 from starsd_vllm.protocol import guesses
 from starsd_vllm.protocol.messages import Limits, Open, Table
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
@@ -34,6 +35,7 @@ class Session:
     table: Table | None = None
     num_losses: int = 0
     reopen_step: int = 0
+    backlog: Backlog | None = None
 
     # The draft that the engine is verifying, and whether the service supplied it in full.
     draft: bytes = b""

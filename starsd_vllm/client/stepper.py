@@ -86,16 +86,15 @@ class Stepper:
             self._pacing.observe_step(now - self._last_step_end)
 
     def _draft(self, sessions: Iterable[Session], k: int, now: float) -> None:
-        shares = [
-            _Share(replica, group, [s for s in group if not self._take_at_hand(s, k)])
+        shares = {
+            replica: _Share(replica, group, [s for s in group if not self._take_at_hand(s, k)])
             for replica, group in self.pool.assign(sessions, now).items()
-        ]
-        waiting, budget_s = self._choose_waits(shares)
-        for share in shares:
-            if share not in waiting:
-                self._finish(share, share.sessions, k, 0.0)
-        if waiting:
-            waits = [Wait(replica, *rest) for replica, *rest in waiting if replica]
+        }
+        waits, budget_s = self._choose_waits(list(shares.values()))
+        waiting = [shares.pop(wait.replica) for wait in waits]
+        for share in shares.values():  # their look-ahead begins at once
+            self._finish(share, share.sessions, k, 0.0)
+        if waits:
             waited_s = self._wait(waits, now + budget_s)
             self.counters.wait_seconds += waited_s
             for share, wait in zip(waiting, waits, strict=True):
@@ -119,24 +118,26 @@ class Stepper:
         session.draft, session.confidences = tokens, confidences
         return session.complete
 
-    def _choose_waits(self, shares: list[_Share]) -> tuple[list[_Share], float]:
-        """The shares to wait for, and for how long."""
-        wanting = [s for s in shares if s.missing and s.replica and s.replica.link.is_up]
-        # One silent replica must not spoil the wait for the others.
-        responsive = [s for s in wanting if s.replica and s.replica.link.responsive]
-        wanting = responsive or wanting
-        willing = [s for s in wanting if s.replica and not s.replica.overloaded]
-        if not wanting:
+    def _choose_waits(self, shares: list[_Share]) -> tuple[list[Wait], float]:
+        """The replicas to wait for, and for how long."""
+        waits = [
+            Wait(r, all_, missing) for r, all_, missing in shares if missing and r and r.link.is_up
+        ]
+        if not waits:
             return [], 0.0
+        # One silent or overloaded replica must not spoil the wait for the others.
+        responsive = [wait for wait in waits if wait.replica.link.responsive]
+        waits = responsive or waits
+        willing = [wait for wait in waits if not wait.replica.overloaded]
         if willing and self._options.timeout_ms == "auto":
-            wanting = willing
+            waits = willing
         budget_s = self._pacing.budget_s(
             sum(len(share.sessions) for share in shares),
-            sum(len(share.missing) for share in wanting),
+            sum(len(wait.wanted) for wait in waits),
             responsive=bool(responsive),
             overloaded=not willing,
         )
-        return wanting if budget_s > 0 else [], budget_s
+        return waits if budget_s > 0 else [], budget_s
 
     def _wait(self, waits: list[Wait], deadline: float) -> float:
         """Wait once, for all replicas together. Return how long that took."""

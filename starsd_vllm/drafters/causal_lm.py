@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import time
+import functools
 from array import array
 
 from starsd_vllm.drafters.batch import make_batches
 from starsd_vllm.drafters.interface import Prediction, Row
 from starsd_vllm.drafters.kv_cache import KVCache, Sequence
-from starsd_vllm.drafters.runner import Runner
+from starsd_vllm.drafters.runner import Runner, break_even_tokens, copy_page
 
 
 class CausalLMDrafter:
@@ -27,11 +27,9 @@ class CausalLMDrafter:
         self.path = path
         self.vocab_size = vocab_size
         kv = runner.kv
-
-        def copy_page(source: int, target: int) -> None:
-            kv[:, :, :, target] = kv[:, :, :, source]
-
-        self.cache = KVCache(num_pages, max_len, relative_positions, copy_page)
+        self.cache = KVCache(
+            num_pages, max_len, relative_positions, functools.partial(copy_page, kv)
+        )
         self.max_steps = 4 if kv.is_cuda else 1
         self.break_even_tokens = 16
 
@@ -45,17 +43,6 @@ class CausalLMDrafter:
         return predictions
 
     def warm_up(self) -> None:
-        """Run passes of two sizes, which also tells what a token costs beside a pass."""
-        many = min(self.cache.max_len, 256 if self.runner.kv.is_cuda else 64)
-        sequence = Sequence(array("I", [0] * many))
-        self.cache.reserve(sequence, many)
-
-        def seconds(num_tokens: int) -> float:
-            start = time.perf_counter()
-            self.run([Row(sequence, num_tokens, 1)])
-            return time.perf_counter() - start
-
-        short, long = (min(seconds(size) for _ in range(3)) for size in (1, many))
-        self.cache.evict(sequence)
-        per_token = max(long - short, 1e-9) / (many - 1)
-        self.break_even_tokens = min(max(round(short / per_token), 4), 512)
+        self.break_even_tokens = break_even_tokens(
+            self, Sequence(array("I")), self.runner.kv.is_cuda
+        )

@@ -2,11 +2,24 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
 
 from starsd_vllm.drafters.kv_cache import KVCache, Sequence
 
 NUM_CANDIDATES = 8
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class HeadSequence(Sequence):
+    """A head reads each token together with the hidden state before it."""
+
+    dtype: str
+    state_bytes: int
+    # The target's, for the committed tokens that are not computed yet.
+    states: bytearray = field(default_factory=bytearray)
+    # The drafter's own last output, which stands in for the state before a drafted token.
+    feedback: Any = None
 
 
 class Row(NamedTuple):

@@ -120,6 +120,15 @@ class KVCache:
         else:
             self.evict(sequence)
 
+    def forget_first(self, sequence: Sequence, num_pages: int) -> None:
+        """The rest keep their positions."""
+        num_tokens = num_pages * PAGE_SIZE
+        for page in sequence.pages[:num_pages]:
+            self._release(page)
+        del sequence.pages[:num_pages], sequence.tokens[:num_tokens]
+        sequence.offset += num_tokens
+        sequence.num_computed = max(0, sequence.num_computed - num_tokens)
+
     def publish(self, page: int, key: Hashable) -> None:
         """Offer a full page to later sequences. The key must determine its contents."""
         if key not in self._page_by_key and page not in self._key_by_page:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import gc
+import json
 import logging
 import math
 import os
@@ -14,10 +15,14 @@ from pathlib import Path
 import torch
 import transformers
 
+from starsd_vllm.drafters.eagle.checkpoint import read_checkpoint
+from starsd_vllm.drafters.eagle.drafter import EagleDrafter
 from starsd_vllm.drafters.kv_cache import PAGE_SIZE
 from starsd_vllm.drafters.paths import Settings, build_drafter
 from starsd_vllm.drafters.self_check import SAMPLE_TEXT
 from starsd_vllm.errors import StarSDError, first_line
+from starsd_vllm.model_files import model_file
+from starsd_vllm.protocol.target import describe, state_bytes
 from starsd_vllm.protocol.vocabulary import Vocabulary
 from starsd_vllm.service.options import ServiceOptions
 from starsd_vllm.service.server import LoadedModel
@@ -32,27 +37,61 @@ def load_model(options: ServiceOptions) -> LoadedModel:
     transformers.logging.disable_progress_bar()
     name = os.path.expanduser(str(options.model))
     logger.info("Loading %s on %s, with %d CPU threads.", name, settings.device, settings.threads)
+    if target := options.target_model or _named_target(name, options.revision):
+        loaded = _load_head(name, os.path.expanduser(target), options, settings)
+    else:
+        loaded = _load_causal_lm(name, options, settings)
+    _return_memory()
+    cache = loaded.drafter.cache
+    num_tokens = cache.num_pages * PAGE_SIZE
+    logger.info("The KV cache holds %d tokens, and the window is %d.", num_tokens, cache.max_len)
+    return loaded
+
+
+def _load_causal_lm(name: str, options: ServiceOptions, settings: Settings) -> LoadedModel:
     source = {"revision": options.revision, "trust_remote_code": options.trust_remote_code}
     with _explained(name):
         model, report = transformers.AutoModelForCausalLM.from_pretrained(
             name, dtype=settings.dtype, output_loading_info=True, **source
         )
+        if missing := sorted(report["missing_keys"]):
+            raise StarSDError(
+                f"cannot run {name} as {type(model).__name__}: its checkpoint lacks {missing[0]}. "
+                "If it is an EAGLE head, add --target-model."
+            )
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **source)
-    if missing := sorted(report["missing_keys"]):
-        raise StarSDError(
-            f"cannot run {name} as {type(model).__name__}: its checkpoint lacks {missing[0]}."
-        )
     if not (sample := tokenizer.encode(SAMPLE_TEXT, add_special_tokens=False)):
         raise StarSDError(f"{name} has no tokenizer. Save one in the same folder.")
     num_ids = model.get_input_embeddings().num_embeddings
     drafter = build_drafter(model, [id_ % num_ids for id_ in sample], settings)
-    vocabulary = Vocabulary.of(tokenizer, name)
-    del model, tokenizer
-    _return_memory()
-    cache = drafter.cache
-    num_tokens = cache.num_pages * PAGE_SIZE
-    logger.info("The KV cache holds %d tokens, and the window is %d.", num_tokens, cache.max_len)
-    return LoadedModel(drafter, vocabulary, settings.device.type, drafter.path)
+    return LoadedModel(drafter, Vocabulary.of(tokenizer, name), settings.device.type, drafter.path)
+
+
+def _named_target(name: str, revision: str | None) -> str | None:
+    """A head from `speculators` names its target."""
+    with _explained(name):
+        config = json.loads(model_file(name, "config.json", revision=revision).read_bytes())
+    target = config.get("speculators_config", {}).get("verifier", {}).get("name_or_path")
+    if not target and "draft_vocab_size" in config:
+        raise StarSDError(f"{name} is an EAGLE head. Add --target-model, with the model it is for.")
+    return str(target) if target else None
+
+
+def _load_head(name: str, target: str, options: ServiceOptions, settings: Settings) -> LoadedModel:
+    with _explained(target):
+        source = {"trust_remote_code": options.trust_remote_code}
+        config = transformers.AutoConfig.from_pretrained(target, **source)
+        vocabulary = Vocabulary.of(
+            transformers.AutoTokenizer.from_pretrained(target, **source), target
+        )
+    with _explained(name):
+        checkpoint = read_checkpoint(name, options.revision, target, config)
+    layers = checkpoint.aux_layers
+    head = describe(target, config.get_text_config().to_dict(), "float32", layers)
+    drafter = EagleDrafter(checkpoint, settings, state_bytes(head))
+    logger.info("This head reads %s of %s.", f"layers {layers}" if layers else "the end", target)
+    path = f"eagle{' int8' * settings.int8}"
+    return LoadedModel(drafter, vocabulary, settings.device.type, path, head)
 
 
 def settings_for(options: ServiceOptions) -> Settings:
@@ -101,6 +140,8 @@ def _explained(name: str) -> Iterator[None]:
         raise StarSDError(f"cannot load the model {name!r}: there is no such folder.")
     try:
         yield
+    except StarSDError:
+        raise
     except Exception as error:  # the hub, the file formats and the models each have their own
         raise StarSDError(
             f"cannot load the model {name!r}: {first_line(error)}. Give a causal LM's Hugging "

@@ -16,7 +16,7 @@ from starsd_vllm.drafters.fused_model import FusedModel
 from starsd_vllm.drafters.kernels import native
 from starsd_vllm.drafters.kv_cache import PAGE_SIZE
 from starsd_vllm.drafters.llama_weights import LlamaWeights, has_static_rope, is_llama_like
-from starsd_vllm.drafters.runner import Runner
+from starsd_vllm.drafters.runner import KVShape, Runner
 from starsd_vllm.drafters.self_check import SelfCheck
 from starsd_vllm.drafters.torch_runner import GRAPH_SIZES, TorchModel, TorchRunner
 from starsd_vllm.drafters.transformers_model import TransformersModel
@@ -106,8 +106,8 @@ def _paths(model: Any, settings: Settings) -> Iterator[tuple[str, float, Callabl
         yield kind, tolerance, torch_path(kind, triton=False)
 
 
-def _with_cache(runner: Runner, path: str, model: Any, settings: Settings) -> CausalLMDrafter:
-    config = model.config.get_text_config()
+def cache_size(shape: KVShape, config: Any, settings: Settings) -> tuple[int, int]:
+    """The number of pages, and the window."""
     trained_len = getattr(config, "max_position_embeddings", None) or DEFAULT_MODEL_LEN
     max_len = settings.max_model_len or min(trained_len, DEFAULT_MODEL_LEN)
     if max_len > trained_len:
@@ -115,7 +115,7 @@ def _with_cache(runner: Runner, path: str, model: Any, settings: Settings) -> Ca
             f"--max-model-len {max_len} exceeds the draft model's {trained_len} positions. "
             "Leave it out: longer histories still get drafts."
         )
-    page_bytes = runner.kv_shape.page_bytes
+    page_bytes = shape.page_bytes
     budget = settings.kv_cache_memory_bytes or _default_kv_bytes(settings)
     num_pages = budget // page_bytes
     if num_pages * PAGE_SIZE < MIN_MODEL_LEN:
@@ -126,11 +126,17 @@ def _with_cache(runner: Runner, path: str, model: Any, settings: Settings) -> Ca
     if num_pages * PAGE_SIZE < max_len:
         max_len = num_pages * PAGE_SIZE
         logger.warning("The KV cache holds only %d tokens, so that is the window.", max_len)
+    return num_pages, max_len // PAGE_SIZE * PAGE_SIZE
+
+
+def _with_cache(runner: Runner, path: str, model: Any, settings: Settings) -> CausalLMDrafter:
+    config = model.config.get_text_config()
+    num_pages, max_len = cache_size(runner.kv_shape, config, settings)
     return CausalLMDrafter(
         runner,
         path,
         num_pages=num_pages,
-        max_len=max_len // PAGE_SIZE * PAGE_SIZE,
+        max_len=max_len,
         vocab_size=model.get_input_embeddings().num_embeddings,
         relative_positions=has_static_rope(config),
     )

@@ -5,13 +5,15 @@ from __future__ import annotations
 import contextlib
 import math
 import mmap
+import time
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from starsd_vllm.drafters.batch import Batch
-from starsd_vllm.drafters.kv_cache import PAGE_SIZE
+from starsd_vllm.drafters.interface import Drafter, Row
+from starsd_vllm.drafters.kv_cache import PAGE_SIZE, Sequence
 
 
 class KVShape(NamedTuple):
@@ -47,6 +49,27 @@ class Runner(Protocol):
 
     def predict(self, batches: list[Batch]) -> list[tuple[list[list[int]], list[list[float]]]]:
         """Each batch's candidates and their probabilities. Each batch's best feed the next."""
+
+
+def copy_page(kv: Tensor, source: int, target: int) -> None:
+    kv[:, :, :, target] = kv[:, :, :, source]
+
+
+def break_even_tokens(drafter: Drafter, sequence: Sequence, on_gpu: bool) -> int:
+    """Warm up with passes of two sizes, which tell what a token costs beside a pass."""
+    many = min(drafter.cache.max_len, 256 if on_gpu else 64)
+    sequence.tokens.extend([0] * many)
+    drafter.cache.reserve(sequence, many)
+
+    def seconds(num_tokens: int) -> float:
+        start = time.perf_counter()
+        drafter.run([Row(sequence, num_tokens, 1)])
+        return time.perf_counter() - start
+
+    short, long = (min(seconds(size) for _ in range(3)) for size in (1, many))
+    drafter.cache.evict(sequence)
+    per_token = max(long - short, 1e-9) / (many - 1)
+    return min(max(round(short / per_token), 4), 512)
 
 
 def host_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

@@ -108,20 +108,28 @@ class TorchRunner:
         else:
             assert batch is not None
             attention = GatherAttention(batch, self.kv.device)
-        slots = inputs.slots.long()
-
-        def attend(
-            layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int
-        ) -> Tensor:
-            kv = self.kv[layer]
-            kv.flatten(2, 3).index_copy_(2, slots, torch.stack((k, v)).transpose(1, 2))
-            return attention(q, kv, scale=scale, window=window)
-
-        logits = self._model.forward(inputs, attend).float()
-        best, ids = logits.topk(NUM_CANDIDATES)
-        scales = inputs.logit_scales[:, None]
-        probs = (best * scales - (logits * scales).logsumexp(1, keepdim=True)).exp()
+        logits = self._model.forward(inputs, paged(self.kv, inputs.slots, attention)).float()
+        ids, probs = best_candidates(logits, inputs.logit_scales)
         return _Outputs(logits, torch.stack((ids.int(), probs.view(torch.int32))))
+
+
+def paged(cache: Tensor, slots: Tensor, attention: Callable[..., Tensor]) -> Attend:
+    """Stores each layer's keys and values at `slots`, and then attends."""
+    slots = slots.long()
+
+    def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int) -> Tensor:
+        kv = cache[layer]
+        kv.flatten(2, 3).index_copy_(2, slots, torch.stack((k, v)).transpose(1, 2))
+        return attention(q, kv, scale=scale, window=window)
+
+    return attend
+
+
+def best_candidates(logits: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+    """Their columns, and their float32 probabilities once each row is scaled."""
+    logits, scales = logits.float(), scales[:, None]
+    best, ids = logits.topk(NUM_CANDIDATES)
+    return ids, (best * scales - (logits * scales).logsumexp(1, keepdim=True)).exp()
 
 
 def _capture(step: Callable[[], _Outputs], pool: torch.cuda._POOL_HANDLE) -> Callable[[], _Outputs]:

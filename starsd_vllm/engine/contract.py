@@ -20,7 +20,7 @@ _REQUEST_STATE = (
     "index_to_req_id req_id_to_index all_token_ids.gpu total_len.gpu prompt_len.np prefill_len.np "
     "max_seq_len num_computed_prefill_tokens"
 )
-_INPUT_BATCH = "req_ids num_reqs idx_mapping"
+_INPUT_BATCH = "req_ids num_reqs idx_mapping num_tokens query_start_loc seq_lens"
 _NEW_REQUEST_DATA = "sampling_params prefill_token_ids mm_features prompt_embeds"
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from starsd_vllm.client.draft_client import DraftClient
+from starsd_vllm.client.head_client import HeadClient
+from starsd_vllm.engine.states import HostStates
 
 # vLLM warms up on requests that it invents, such as _warmup_0_.
 _INVENTED = re.compile(r"_\w*warmup\w*_")
@@ -29,7 +31,7 @@ class _Request:
 class Requests:
     def __init__(
         self,
-        client: DraftClient,
+        client: HeadClient,
         req_states: Any,
         k: int,
         *,
@@ -73,13 +75,17 @@ class Requests:
     def close(self) -> None:
         self._client.close()
 
-    def propose(self, batch: Any, num_sampled: Tensor, k: int, adaptive: bool) -> NDArray[np.int32]:
+    def propose(
+        self, batch: Any, num_sampled: Tensor, k: int, adaptive: bool, hidden: Sequence[Tensor] = ()
+    ) -> NDArray[np.int32]:
         """[2, requests, k]: the drafts' ids, and the bits of their float32 confidences."""
         history, slots = self._states.all_token_ids.gpu, batch.idx_mapping.long()
         lengths = self._states.total_len.gpu[slots][:, None]
         recent = history[slots[:, None], (lengths + self._recent).clamp_(0, history.shape[1] - 1)]
+        table = torch.cat((num_sampled[:, None].int(), lengths, recent), dim=1)
         # The step's one copy to the host.
-        on_host = torch.cat((num_sampled[:, None].int(), lengths, recent), dim=1).tolist()
+        states = HostStates(table, batch, hidden) if hidden and self._client.wants_states else None
+        on_host = states.table if states else table.tolist()
 
         new_tokens, rows = {}, []
         for row, (req_id, values) in enumerate(zip(batch.req_ids, on_host, strict=False)):
@@ -91,26 +97,33 @@ class Requests:
                 num_new = min(max(values[0], 0), self._k + 1)
                 slot = self._states.req_id_to_index[req_id]
                 self._open(req_id, request, history[slot, : length - num_new].tolist())
+            if states:  # the newest token has not been read yet
+                self._client.add_states(req_id, *states.before(row, length - (values[0] > 0)))
             if values[0] > 0:  # else its prompt is still being read
                 new_tokens[req_id] = values[len(values) - num_new :]
                 request.length = length
                 rows.append(row)
 
         drafts = np.zeros((2, batch.num_reqs, self._k), np.int32)
-        if not rows:
-            return drafts
+        if rows:
+            drafts[:, rows] = self._draft(new_tokens, k, adaptive)
+        if states:
+            self._client.send_prompts()
+        return drafts
+
+    def _draft(self, new_tokens: dict[str, list[int]], k: int, adaptive: bool) -> NDArray[np.int32]:
         try:
             proposed = self._client.propose(new_tokens, k)
         except Exception:
             for req_id in new_tokens:
                 self._requests[req_id].length = 0
             raise
-        padding = [0] * self._k
-        drafts[0, rows] = [(draft + padding)[: self._k] for draft in proposed.values()]
+        padding, drafts = [0] * self._k, np.zeros((2, len(proposed), self._k), np.int32)
+        drafts[0] = [(draft + padding)[: self._k] for draft in proposed.values()]
         drafts[0, drafts[0] >= self._vocab_size] = 0
         if adaptive:
             confidences = [(self._client.confidences(tag) + padding)[: self._k] for tag in proposed]
-            drafts[1, rows] = np.array(confidences, np.float32).view(np.int32)
+            drafts[1] = np.array(confidences, np.float32).view(np.int32)
         return drafts
 
     def _open(self, req_id: str, request: _Request, tokens: list[int]) -> None:

@@ -17,15 +17,15 @@ LOSSY_REJECTION_METHODS = ("fly", "synthetic")
 NO_ENDPOINT = "starsd"
 
 
-def check_speculative_config(spec: Any) -> None:
-    """The checks that need only this part of the configuration, and so can run early."""
+def check_speculative_config(spec: Any) -> dict[str, Any]:
+    """The checks that can run early. Return the options that are known by then."""
     if (method := getattr(spec, "rejection_sample_method", None)) in LOSSY_REJECTION_METHODS:
         raise StarSDError(
             f"rejection_sample_method {method!r} lets drafts change the output. Leave it out."
         )
     if not spec.num_speculative_tokens:
         raise StarSDError('Set "num_speculative_tokens" in the speculative config, such as 4.')
-    _merge(spec, None)
+    return _merge(spec, None)[1]
 
 
 def check_pipeline(vllm_config: Any) -> None:
@@ -38,11 +38,15 @@ def check_pipeline(vllm_config: Any) -> None:
 
 
 def read_settings(spec: Any, additional_config: Any) -> tuple[str, dict[str, Any]]:
-    check_speculative_config(spec)
+    early = check_speculative_config(spec)
     section = additional_config.get("starsd") if isinstance(additional_config, Mapping) else None
     endpoint, options = _merge(spec, section)
     if not endpoint:
         raise StarSDError("Name the draft service: set STARSD_ENDPOINT=tcp://HOST:7400.")
+    if options.get("aux_layers") and spec.method == "custom_class":
+        raise StarSDError("aux_layers is for EAGLE heads, which need vLLM 0.34 or later.")
+    if options.get("aux_layers") != early.get("aux_layers"):
+        raise StarSDError('vLLM needs aux_layers early: put it in "speculator_options".')
     return endpoint, options
 
 

@@ -80,7 +80,8 @@ class RemoteSpeculator(BaseSpeculator):
             return torch.zeros(shape[1:], dtype=torch.int64, device=self._device)
         k = self._k if num_speculative_tokens is None else min(num_speculative_tokens, self._k)
         adaptive = self.enable_adaptive_verification
-        found = self._guarded(Requests.propose, input_batch, num_sampled, k, adaptive)
+        hidden = aux_hidden_states or [last_hidden_states]
+        found = self._guarded(Requests.propose, input_batch, num_sampled, k, adaptive, hidden)
         drafts = torch.from_numpy(np.zeros(shape, np.int32) if found is None else found)
         drafts = drafts.to(self._device, non_blocking=True)
         self._group.broadcast(drafts, src=0)

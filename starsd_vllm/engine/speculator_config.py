@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 from vllm.v1.worker.gpu.spec_decode.speculator_config import SpeculatorConfig
 
 from starsd_vllm.engine.settings import NO_ENDPOINT, check_speculative_config
 from starsd_vllm.errors import StarSDError
+
+LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 
 
 class StarSDConfig(SpeculatorConfig):
@@ -23,6 +26,19 @@ class StarSDConfig(SpeculatorConfig):
     def configure(cls, spec: Any) -> None:
         super().configure(spec)
         try:
-            check_speculative_config(spec)
+            aux_layers = sorted(set(check_speculative_config(spec).get("aux_layers", ())))
         except StarSDError as error:
             raise ValueError(str(error)) from None  # which vLLM reports as a mistake in its options
+        if aux_layers:
+            target = spec.target_model_config
+            if aux_layers[-1] > (depth := target.get_total_num_hidden_layers()):
+                raise ValueError(f"aux_layers goes beyond the target's {depth} layers.")
+            # vLLM looks for the layers in the draft's configuration.
+            draft = spec.draft_model_config = copy.copy(target)
+            draft.hf_config = copy.copy(target.hf_config)
+            setattr(draft.hf_config, LAYER_IDS, aux_layers)
+
+    @property
+    def uses_aux_hidden_states(self) -> bool:
+        draft = self.spec_config.draft_model_config
+        return draft is not None and bool(getattr(draft.hf_config, LAYER_IDS, None))

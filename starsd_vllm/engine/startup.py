@@ -4,13 +4,21 @@ from __future__ import annotations
 
 import logging
 import time
+from collections.abc import Sequence
 from typing import Any
 
-from starsd_vllm.client.draft_client import DraftClient
+from starsd_vllm.client.head_client import HeadClient
 from starsd_vllm.client.tokenizer import load_vocabulary
 from starsd_vllm.engine.settings import read_settings
-from starsd_vllm.engine.versions import NEWEST_TESTED, refused_requests, vllm_version
+from starsd_vllm.engine.versions import (
+    NEWEST_TESTED,
+    has_speculators,
+    refused_requests,
+    vllm_version,
+)
 from starsd_vllm.errors import StarSDError, without_text
+from starsd_vllm.protocol.messages import Target
+from starsd_vllm.protocol.target import describe
 from starsd_vllm.protocol.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
@@ -19,7 +27,7 @@ GREETING_TIMEOUT_S = 2.0
 FAULT_LOG_INTERVAL_S = 60.0
 
 
-def start_client(vllm_config: Any) -> tuple[DraftClient, bool]:
+def start_client(vllm_config: Any) -> tuple[HeadClient, bool]:
     """Return the client, and the `share_prefixes` option. Only the rank that talks calls this."""
     _log_through_vllm()
     endpoint, options = read_settings(vllm_config.speculative_config, vllm_config.additional_config)
@@ -31,7 +39,8 @@ def start_client(vllm_config: Any) -> tuple[DraftClient, bool]:
         version,
         refused_requests(),
     )
-    client = DraftClient(endpoint, _vocabulary(vllm_config.model_config), **options)
+    target = _target(vllm_config, options.get("aux_layers", ())) if has_speculators() else None
+    client = HeadClient(endpoint, _vocabulary(vllm_config.model_config), target, **options)
     try:
         client.wait_ready(GREETING_TIMEOUT_S)
     except StarSDError as error:
@@ -49,6 +58,13 @@ class FaultLog:
         if time.monotonic() >= self._next_report:
             self._next_report = time.monotonic() + FAULT_LOG_INTERVAL_S
             logger.error("Output is unaffected, but starsd failed with %s", without_text(error))
+
+
+def _target(vllm_config: Any, aux_layers: Sequence[int]) -> Target:
+    model = vllm_config.model_config
+    config, dtype = model.hf_text_config.to_dict(), str(model.dtype).removeprefix("torch.")
+    source = {"revision": model.revision, "cache_dir": vllm_config.load_config.download_dir}
+    return describe(model.model, config, dtype, aux_layers, **source)
 
 
 def _vocabulary(model_config: Any) -> Vocabulary:

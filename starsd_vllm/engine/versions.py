@@ -60,7 +60,9 @@ def wrong_adapter() -> StarSDError:
         mistake = 'The method "starsd" needs vLLM 0.34 or later'
     setting = "".join(f"set {name}={value} and " for name, value in env.items())
     version = "{}.{}".format(*vllm_version())
-    return StarSDError(f"{mistake}. On vLLM {version}, {setting}use --speculative-config '{config}'")
+    return StarSDError(
+        f"{mistake}. On vLLM {version}, {setting}use --speculative-config '{config}'"
+    )
 
 
 def refused_requests() -> str:

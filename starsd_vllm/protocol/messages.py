@@ -36,6 +36,20 @@ class Fingerprint(Struct, frozen=True):
     digest: bytes
 
 
+Layers = Annotated[list[Annotated[int, Meta(ge=0, le=4096)]], Meta(max_length=16)]
+
+
+class Target(Struct, frozen=True):
+    """The hidden states that an engine can supply, or that a head needs: see target.py."""
+
+    name: Text
+    num_layers: Length
+    hidden_size: Length
+    aux_layers: Layers  # none means the last state
+    dtype: Text
+    sample: bytes  # of its weights, or empty
+
+
 class Hello(Struct, tag="hello"):
     version: int  # the newest that the engine speaks
     tag: Annotated[bytes, Meta(min_length=8, max_length=64)]
@@ -44,6 +58,7 @@ class Hello(Struct, tag="hello"):
     tokenizer: Text
     fingerprint: Fingerprint
     min_version: int = 1
+    target: Target | None = None
 
 
 class Limits(Struct, frozen=True):
@@ -61,11 +76,13 @@ class Welcome(Struct, tag="welcome"):
     limits: Limits
     resumed: bool  # whether the service still knew the engine's tag
     draining: bool = False
+    wants_states: bool = False
 
 
 class Refusal(Struct, tag="refusal"):
     code: Text
     message: Text
+    aux_layers: Layers | None = None  # those that it would accept
 
 
 # The one refusal that needs no operator: the engine says hello again at once.
@@ -92,6 +109,14 @@ class Update(Struct, array_like=True, gc=False):
     draft: Annotated[bytes, Meta(max_length=4 * MAX_DRAFT_LEN)] | None
 
 
+class States(Struct, array_like=True, gc=False):
+    """Names a raw frame of states from position `start` on, and the token that followed each."""
+
+    session: Count
+    start: Length
+    tokens: bytes
+
+
 class Counters(Struct, array_like=True):
     """An engine's totals at one service. A draft is one session's part in one step."""
 
@@ -113,6 +138,8 @@ class Step(Struct, tag="step", omit_defaults=True):
     # How long the engine waits, if it does, or else how soon it expects its next step.
     due_s: Seconds = 0.0
     counters: Counters | None = None
+    states: Annotated[list[States], _PER_SESSION] = []
+    serial: Count = 0  # counts the steps with states
 
 
 class Table(Struct, array_like=True, gc=False):
@@ -131,6 +158,7 @@ class Answer(Struct, tag="answer", omit_defaults=True):
     overloaded: bool = False  # waiting would not pay for this engine
     load: Annotated[float, Meta(ge=0, le=1e12)] = 0.0
     draining: bool = False  # it is about to stop: open new sessions elsewhere
+    serial: Count = 0  # that of the last step received
 
 
 EngineMessage = Hello | Step

@@ -12,13 +12,14 @@ from starsd_vllm.protocol import messages
 from starsd_vllm.protocol.codec import ProtocolError, decode_from_engine
 from starsd_vllm.protocol.messages import Open, Refusal, ServiceMessage, Step, Update
 from starsd_vllm.protocol.tokens import TOKEN_BYTES, to_array, unpack
+from starsd_vllm.recent import RecentSum
 from starsd_vllm.service.engine import Engine
 from starsd_vllm.service.eviction import STALE_S, Evictor
-from starsd_vllm.recent import RecentSum
+from starsd_vllm.service.head_session import HeadSession, HeadWindow, Inbox
 from starsd_vllm.service.registry import Registry
 from starsd_vllm.service.scheduler import MAX_CATCH_UP, Scheduler, Work
 from starsd_vllm.service.session import Session
-from starsd_vllm.service.window import HEAD_LEN
+from starsd_vllm.service.window import HEAD_LEN, Window
 
 logger = logging.getLogger(__name__)
 
@@ -65,6 +66,7 @@ class Core:
         self.totals = Totals()
         self.sessions: OrderedDict[Session, None] = OrderedDict()  # the longest silent first
         self.evictor = Evictor(drafter.cache, self.sessions)
+        self.inbox = Inbox()
         self._scheduler = Scheduler(drafter, self.evictor, max_num_seqs, max_num_batched_tokens)
         self._lookahead = lookahead
         self._session_timeout_s = session_timeout_s
@@ -82,21 +84,21 @@ class Core:
         """The part of the service's time that full drafts for every step would take."""
         return self._demand.per_second(now) * self._token_s
 
-    def receive(self, peer: bytes, tenant: str | None, frame: bytes, now: float) -> None:
+    def receive(self, peer: bytes, tenant: str | None, frames: list[bytes], now: float) -> None:
         """A tenant of None is one whose key has been revoked."""
-        self.totals.received_bytes += len(frame)
+        self.totals.received_bytes += sum(map(len, frames))
         if tenant is None:
             self._reply(peer, Refusal("revoked", "its key_file has been revoked."))
             return
         try:
-            message = decode_from_engine(frame)
+            message = decode_from_engine(frames[0])
             if isinstance(message, messages.Hello):
                 self._reply(peer, self.registry.greet(peer, tenant, message, now))
             elif (engine := self.registry.find(peer, tenant, now)) is None:
                 self._reply(peer, Refusal(messages.UNKNOWN_ENGINE, "say hello first."))
             else:
                 self._active[engine] = None
-                self._on_step(engine, message, now)
+                self._on_step(engine, message, frames[1:], now)
         except ProtocolError as error:
             self._reply(peer, Refusal("protocol", f"{error}."))
 
@@ -121,9 +123,7 @@ class Core:
         totals, seconds = self.totals, now - started
         for (session, line, row), predictions in zip(work, results, strict=True):
             if line is session.main:
-                unread_prompt = session.prompt_len - session.window.num_skipped
-                unread_prompt -= row.sequence.num_computed
-                totals.prefill_tokens += max(0, min(row.num_tokens, unread_prompt))
+                totals.prefill_tokens += max(0, min(row.num_tokens, session.num_unread_prompt))
             if session.awaited and predictions and not line.tokens:
                 totals.queue_seconds += started - session.asked_at
             session.advance(line, row.num_tokens, predictions)
@@ -187,13 +187,20 @@ class Core:
             self.totals.refusals += 1
         self._outbox.append((peer, message))
 
-    def _on_step(self, engine: Engine, step: Step, now: float) -> None:
+    def _on_step(self, engine: Engine, step: Step, parts: list[bytes], now: float) -> None:
         engine.on_step(step, now)
         for number in step.releases:
             if number in engine.sessions:
                 self._close(engine.sessions[number])
         for opening in step.opens:
             self._open(engine, opening, now)
+        if step.states and len(step.states) != len(parts):
+            raise ProtocolError("each record of states must have a frame")
+        for record, states in zip(step.states, parts, strict=False):
+            if isinstance(owner := engine.sessions.get(record.session), HeadSession):
+                owner.add_states(record, states)
+                self._hear(owner, now)
+                engine.review(owner)
         k = min(step.k, self.registry.limits.max_draft_len)
         demand = (k + 1) * sum(bool(update.tokens) for update in step.updates)
         engine.demand.add(demand, now)
@@ -207,13 +214,17 @@ class Core:
             session = self._commit(engine, update, now)
             if session is None:
                 continue
-            looks_ahead = self._lookahead and update.draft is not None
-            session.ask(
-                k, step.min_confidence, unpack(update.draft or b"") if looks_ahead else None
-            )
             session.awaited = False
-            if update.draft is None:
+            if update.draft is None and session.can_draft:
+                session.ask(k, step.min_confidence, None)
                 affordable -= self._admit(session, k, affordable, now)
+            elif update.draft is None:
+                engine.declined.add(session.number)
+            elif session.drafts_ahead:
+                verifying = unpack(update.draft) if self._lookahead else None
+                session.ask(k, step.min_confidence, verifying)
+            else:
+                session.ask(0, 0, None)
             engine.review(session)
 
     def _admit(self, session: Session, k: int, affordable: float, now: float) -> int:
@@ -243,9 +254,15 @@ class Core:
         full = len(engine.sessions) >= messages.MAX_SESSIONS_PER_ENGINE
         if full or len(self.sessions) >= MAX_SESSIONS:
             return  # its first update reports it lost, and the engine backs off
-        session = engine.sessions[opening.session] = Session(
-            engine, self.drafter.cache, opening, next(self._turns), now
-        )
+        cache, turn = self.drafter.cache, next(self._turns)
+        if self.registry.head and engine.target:
+            states = HeadWindow(cache, opening, engine.target, self.inbox)
+            session: Session = HeadSession(engine, cache, opening, states, turn, now)
+        else:
+            session = Session(
+                engine, cache, opening, Window(cache, engine.tenant, opening), turn, now
+            )
+        engine.sessions[opening.session] = session
         self.sessions[session] = None
         self.totals.reused_tokens += session.sequence.num_computed
         engine.review(session)
@@ -268,12 +285,14 @@ class Core:
             return None
         if num_new:
             session.commit(to_array(update.tokens[-num_new * TOKEN_BYTES :]))
-        session.heard_at = now
-        self.sessions.move_to_end(session)
+        self._hear(session, now)
         return session
 
+    def _hear(self, session: Session, now: float) -> None:
+        session.heard_at = now
+        self.sessions.move_to_end(session)
+
     def _close(self, session: Session) -> None:
-        session.window.publish()
-        session.evict()
+        session.close()
         session.engine.remove(session)
         del self.sessions[session]

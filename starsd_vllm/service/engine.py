@@ -10,6 +10,7 @@ from starsd_vllm.protocol.messages import (
     Answer,
     Counters,
     Step,
+    Target,
 )
 from starsd_vllm.recent import RecentSum
 from starsd_vllm.service.session import Session
@@ -29,6 +30,8 @@ class Engine:
     peer: bytes  # its connection's routing id
     met_at: float
     heard_at: float
+    target: Target | None = None
+    serial: int = 0
     sessions: dict[int, Session] = field(default_factory=dict)
     counters: Counters = field(default_factory=Counters)
 
@@ -52,6 +55,8 @@ class Engine:
     def on_step(self, step: Step, now: float) -> None:
         if step.counters is not None:
             self.counters = step.counters
+        self.is_owed_answer |= step.serial != self.serial
+        self.serial = step.serial
         if step.updates:
             self.push_at = now + PUSH_AFTER * step.due_s
             self.push_interval_s = PUSH_INTERVAL * step.due_s
@@ -85,6 +90,7 @@ class Engine:
             list(self.declined)[:MAX_SESSIONS_PER_ENGINE],
             list(self.lost)[:MAX_SESSIONS_PER_ENGINE],
             pass_s,
+            serial=self.serial,
         )
         self.ready, self.declined, self.lost, self.answered_at = {}, set(), set(), now
         return answer

@@ -67,9 +67,9 @@ class Loop:
         for tenant in self._port.revoked_tenants(time.monotonic()):
             self.core.revoke(tenant)
         deadline = None
-        for peer, sender, frame in self._port.receive(timeout_s):
+        for peer, sender, frames in self._port.receive(timeout_s):
             now = time.monotonic()
-            self.core.receive(peer, sender, frame, now)
+            self.core.receive(peer, sender, frames, now)
             deadline = deadline or now + MAX_RECEIVE_S
             if time.monotonic() > deadline:
                 break

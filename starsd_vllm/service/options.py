@@ -23,7 +23,12 @@ def _dtype(value: Any) -> str:
 
 @dataclass(frozen=True)
 class ServiceOptions:
-    model: str | None = option(None, text, "The draft model: a Hugging Face name or a folder.")
+    model: str | None = option(
+        None, text, "The draft model or head: a Hugging Face name or a folder."
+    )
+    target_model: str | None = option(
+        None, text, "For an EAGLE or EAGLE-3 head: the target that it was trained for."
+    )
     revision: str | None = option(None, text, "The model's branch, tag or commit.")
     trust_remote_code: bool = option(False, boolean, "Run code that comes with the model.")
     host: str = option("127.0.0.1", text, "The address that both ports bind to.")

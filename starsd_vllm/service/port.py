@@ -66,8 +66,8 @@ class Port:
         if options.ipc_path:
             self._bind("--ipc-path", f"ipc://{options.ipc_path}")
 
-    def receive(self, timeout_s: float) -> Iterator[tuple[bytes, str | None, bytes]]:
-        """Yield (peer, tenant, frame) while there are any, waiting only for the first.
+    def receive(self, timeout_s: float) -> Iterator[tuple[bytes, str | None, list[bytes]]]:
+        """Yield (peer, tenant, frames) while there are any, waiting only for the first.
 
         The tenant is None if the connection's key has been revoked since it was made.
         """
@@ -79,10 +79,11 @@ class Port:
                     break
         while int(self._router.get(zmq.EVENTS)) & zmq.POLLIN:
             if self._tenants:
-                peer, frame, *_ = self._router.recv_multipart(copy=False)
-                yield peer.bytes, self._tenants.by_key.get(str(frame.get("User-Id"))), frame.bytes
+                peer, *frames = self._router.recv_multipart(copy=False)
+                tenant = self._tenants.by_key.get(str(frames[0].get("User-Id")))
+                yield peer.bytes, tenant, [frame.bytes for frame in frames]
             else:
-                peer_id, data, *_ = self._router.recv_multipart()
+                peer_id, *data = self._router.recv_multipart()
                 yield peer_id, "", data
 
     def revoked_tenants(self, now: float) -> set[str]:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import logging
 from collections import OrderedDict
 
-from starsd_vllm.protocol import messages
-from starsd_vllm.protocol.messages import Hello, Limits, Refusal, Welcome
+from starsd_vllm.protocol import messages, target
+from starsd_vllm.protocol.messages import Hello, Limits, Refusal, Target, Welcome
 from starsd_vllm.protocol.text import plain
 from starsd_vllm.protocol.vocabulary import Vocabulary
 from starsd_vllm.service.engine import Engine
@@ -21,7 +21,10 @@ REFUSAL_LOG_INTERVAL_S = 10.0
 
 
 class Registry:
-    def __init__(self, model: str, vocabulary: Vocabulary, max_len: int, boot_id: bytes) -> None:
+    def __init__(
+        self, model: str, vocabulary: Vocabulary, head: Target | None, max_len: int, boot_id: bytes
+    ) -> None:
+        self.head = head  # the states that the drafter reads, if it is a head
         self.model = model[: messages.MAX_TEXT_LEN]
         self.boot_id = boot_id
         self.draining = False
@@ -54,13 +57,23 @@ class Registry:
         resumed = engine is not None
         if engine is None:
             engine = Engine(tenant, hello.tag, name, hello.weight, peer, met_at=now, heard_at=now)
+            engine.target = hello.target
             self.engines[tenant, hello.tag] = engine
             logger.info("Engine %s connected.", name)
         self._by_peer.pop((tenant, engine.peer), None)
         self._by_peer[tenant, peer], engine.peer = engine, peer
         self.find(peer, tenant, now)
+        engine.serial = 0
         version = min(hello.version, messages.VERSION)
-        return Welcome(version, self.boot_id, self.model, self.limits, resumed, self.draining)
+        return Welcome(
+            version,
+            self.boot_id,
+            self.model,
+            self.limits,
+            resumed,
+            self.draining,
+            self.head is not None,
+        )
 
     def find(self, peer: bytes, tenant: str, now: float) -> Engine | None:
         """The engine that has just been heard on this connection."""
@@ -98,7 +111,7 @@ class Registry:
                 f"({self._vocabulary.name}) give tokens different ids. Serve a draft model of "
                 "the target's family.",
             )
-        return None
+        return target.check(hello.target, self.head) if self.head else None
 
     def _make_room(self) -> bool:
         """An engine without sessions loses nothing by being forgotten."""

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from starsd_vllm.drafters.interface import Drafter
+from starsd_vllm.protocol.messages import Target
 from starsd_vllm.protocol.vocabulary import Vocabulary
 from starsd_vllm.service.core import Core
 from starsd_vllm.service.http import StatusServer
@@ -27,6 +28,7 @@ class LoadedModel(NamedTuple):
     vocabulary: Vocabulary
     device: str
     path: str  # the name of the forward pass in use
+    head: Target | None = None  # the states that it reads, if it is a head
 
 
 def make_core(options: ServiceOptions, model: LoadedModel) -> Core:
@@ -34,7 +36,7 @@ def make_core(options: ServiceOptions, model: LoadedModel) -> Core:
     max_len = model.drafter.cache.max_len
     return Core(
         model.drafter,
-        Registry(str(options.model), model.vocabulary, max_len, boot_id=os.urandom(8)),
+        Registry(str(options.model), model.vocabulary, model.head, max_len, os.urandom(8)),
         max_num_seqs=options.max_num_seqs or (64 if on_cpu else 256),
         max_num_batched_tokens=options.max_num_batched_tokens or (128 if on_cpu else 2048),
         lookahead=options.lookahead,
@@ -72,7 +74,8 @@ def serve(options: ServiceOptions, load: Callable[[ServiceOptions], LoadedModel]
 
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, on_signal)
-    with started(options, load) as loop:
+    with started(options, load) as running:
+        loop = running
         loop.run()
 
 

@@ -56,13 +56,16 @@ class Session:
     other likely outcome.
     """
 
+    # Whether it drafts for an engine that is not waiting.
+    drafts_ahead = True
+
     def __init__(
-        self, engine: Engine, cache: KVCache, opening: Open, birth: int, now: float
+        self, engine: Engine, cache: KVCache, opening: Open, window: Window, birth: int, now: float
     ) -> None:
         self.engine = engine
         self.number = opening.session
         self.temperature = opening.temperature
-        self.window = Window(cache, engine.tenant, opening)
+        self.window = window
         self.main = Line(self.window.sequence)
         self.branches: list[Line] = []
         self.heard_at = now
@@ -80,6 +83,14 @@ class Session:
     @property
     def sequence(self) -> Sequence:
         return self.window.sequence
+
+    @property
+    def can_draft(self) -> bool:
+        return True
+
+    @property
+    def num_unread_prompt(self) -> int:
+        return self.prompt_len - self.window.num_skipped - self.sequence.num_computed
 
     @property
     def has_draft(self) -> bool:
@@ -152,6 +163,10 @@ class Session:
         self.drop_branches()
         self._cache.evict(self.sequence, num_kept_pages)
         self.window.num_published = min(self.window.num_published, num_kept_pages)
+
+    def close(self) -> None:
+        self.window.publish()
+        self.evict()
 
     def table(self) -> Table:
         lines = [self.main, *(line for line in self.branches if line.sequence)]

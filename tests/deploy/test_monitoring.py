@@ -28,7 +28,9 @@ def queries():
     yield re.search(r"label_values\((.*), job\)", str(dashboard["templating"]))[1]
     for rule in rules():
         # An alert's condition returns nothing while all is well. With `bool`, it returns 0.
-        yield re.sub(r" ([<>]|==) ", r" \1 bool ", rule["expr"]) if "alert" in rule else rule["expr"]
+        yield (
+            re.sub(r" ([<>]|==) ", r" \1 bool ", rule["expr"]) if "alert" in rule else rule["expr"]
+        )
 
 
 def test_each_alert_fires_when_it_should_and_not_before():
@@ -48,7 +50,10 @@ def test_every_query_returns_data(toy_service, tmp_path):
     }
     (tmp_path / "config.yaml").write_text(yaml.dump(config))
     command = [program("prometheus"), f"--config.file={tmp_path / 'config.yaml'}"]
-    command += [f"--storage.tsdb.path={tmp_path / 'data'}", f"--web.listen-address=127.0.0.1:{port}"]
+    command += [
+        f"--storage.tsdb.path={tmp_path / 'data'}",
+        f"--web.listen-address=127.0.0.1:{port}",
+    ]
     with Server(command, port, tmp_path / "log") as prometheus, connect(service.endpoint) as client:
         request, empty = Request(client), set(queries())
 

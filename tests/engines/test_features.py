@@ -262,7 +262,7 @@ class TestAnotherServiceOnThePort:
         assert whole == streamed == text(expected)
 
     def test_with_another_tokenizer(self, rig, port, models):
-        with start_service(models, "stranger", rig.folder, port) as stranger:
+        with start_service(models, "stranger", rig.folder, port=port) as stranger:
             stranger.wait_healthy()
             assert eventually(
                 lambda: rig.same(MIXED[0]) and "different ids" in rig.ours.log.read_text()

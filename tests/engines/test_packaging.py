@@ -49,8 +49,7 @@ class Environment:
         return json.loads(re.search(r"^ENTRYPOINT (.*)", text, re.M)[1])
 
     def start(self, command, port):
-        command = ["env", "-C", self.folder, *command]
-        return Server(command, port, self.folder / "log", env=self.variables)
+        return Server(command, port, self.folder / "log", env=self.variables, cwd=self.folder)
 
 
 def built_source(kind, folder):
@@ -83,10 +82,20 @@ def test_the_main_job_runs_and_vllms_packages_are_unchanged(source, models, tmp_
         service = stack.enter_context(service_side.start(starsd, http_port)).wait_healthy()
         assert "Not using" not in service.log.read_text()  # the kernels' sources were shipped
         # The engine starts with the flags that `starsd check` prints.
-        report = engine_side.run("starsd", "check", f"127.0.0.1:{port}", "--target", models / "target")
+        report = engine_side.run(
+            "starsd", "check", f"127.0.0.1:{port}", "--target", models / "target"
+        )
         printed = shlex.split(report.splitlines()[-1])
         assert printed[:2] == vllm
-        printed += ["--dtype", "float32", "--enforce-eager", "--host", "127.0.0.1", "--port", api_port]
+        printed += [
+            "--dtype",
+            "float32",
+            "--enforce-eager",
+            "--host",
+            "127.0.0.1",
+            "--port",
+            api_port,
+        ]
         engine = stack.enter_context(engine_side.start([*printed, *FLAGS], api_port)).wait_healthy()
         assert generate(engine, prompt(20), 48) == greedy(models / "target", [prompt(20)], 48)
         assert engine.metric("vllm:spec_decode_num_accepted_tokens_total") > 0

@@ -6,7 +6,15 @@ import re
 
 import pytest
 
-from tests.engines.tiny import drafting, generate, greedy, on_each, prompt, start_engine, start_service
+from tests.engines.tiny import (
+    drafting,
+    generate,
+    greedy,
+    on_each,
+    prompt,
+    start_engine,
+    start_service,
+)
 from tests.support.proxy import Proxy
 from tests.support.waiting import eventually, has_no_sessions
 

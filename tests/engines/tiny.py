@@ -21,17 +21,19 @@ def prompt(length, seed=0):
     return [rng.randrange(3, VOCAB_SIZE) for _ in range(length)]
 
 
-def start_service(models, name, folder, port=None):
+def start_service(models, name, folder, *more, port=None):
     flags = ["--device", "cpu", "--threads", 1, "--quantization", "none", "--session-timeout-s", 5]
-    flags += ["--kv-cache-memory-bytes", "32M"]
+    flags += ["--kv-cache-memory-bytes", "32M", *more]
     return Service(models / name, *flags, log=folder / f"{name}.log", port=port)
 
 
-def start_engine(version, target, endpoint, *flags, log, env=(), timeout_ms=3000):
+def start_engine(version, target, endpoint, *flags, log, env=(), timeout_ms=3000, options=None):
     """Plain vLLM, if `endpoint` is None."""
     config = {"method": "starsd", "model": endpoint}
     if version <= "0.33":
         config = {"method": "custom_class", "model": "starsd_vllm.RemoteProposer"}
+    elif options:
+        config["speculator_options"] = options
     config["num_speculative_tokens"] = K
     env = {"STARSD_ENDPOINT": endpoint or "", "STARSD_TIMEOUT_MS": str(timeout_ms), **dict(env)}
     env |= {"STARSD_MIN_CONFIDENCE": "0", "PYTHONPATH": str(ROOT)}

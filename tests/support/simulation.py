@@ -32,9 +32,12 @@ class World:
         self._options, self._drafter = ServiceOptions(model="toy", **options), dict(drafter)
         self.restart()
 
+    def load(self, **options):
+        return LoadedModel(toy.ToyDrafter(**options), toy.VOCABULARY, "cpu", "")
+
     def restart(self):
-        self.drafter = toy.ToyDrafter(**self._drafter)
-        self.core = make_core(self._options, LoadedModel(self.drafter, toy.VOCABULARY, "cpu", ""))
+        model = self.load(**self._drafter)
+        self.drafter, self.core = model.drafter, make_core(self._options, model)
         self._running = None
         for wire in self.wires:
             wire.reset()
@@ -61,7 +64,8 @@ class World:
             self._send()
         for wire in self.wires:
             while wire.up and wire.up[0][0] <= self.now:
-                core.receive(wire.peer, wire.tenant, wire.up.popleft()[1], self.now)
+                _, frame = wire.up.popleft()
+                core.receive(wire.peer, wire.tenant, [frame, *wire.parts.get(frame, ())], self.now)
         self._send()
         core.expire(self.now)
         if work := core.schedule(self.now):
@@ -95,6 +99,7 @@ class Wire:
         self.world, self.delay_s, self.tenant = world, delay_s, tenant
         self.faults = deque()
         self.bytes_sent = 0
+        self.parts = {}  # the raw frames that follow each message
         self.reset()
         world.wires.append(self)
 
@@ -103,8 +108,9 @@ class Wire:
         arrival = self.world.now + self.delay_s + (0.7 if fault == "late" else 0)
         queue.extend([(arrival, frame)] * {"lost": 0, "repeated": 2}.get(fault, 1))
 
-    def send(self, frame):
-        self.bytes_sent += len(frame)
+    def send(self, frame, parts=()):
+        self.bytes_sent += len(frame) + sum(map(len, parts))
+        self.parts[frame] = parts
         self.carry(self.up, frame)
         return True
 
@@ -193,12 +199,15 @@ class Engine:
             self.pool.release([self.sessions.pop(tag)], self.world.now)
             del self.histories[tag], self.drafts[tag]
 
+    def commit(self, tag, tokens):
+        self.histories[tag] += tokens
+
     def step(self, k=4, tags=None):
         """Verify the last drafts, and get the next. Return the number of tokens committed."""
         new = {}
         for tag in self.sessions if tags is None else tags:
             new[tag] = toy.verify(self.histories[tag], self.drafts[tag], self.rng, self.acceptance)
-            self.histories[tag] += new[tag]
+            self.commit(tag, new[tag])
         self.stepper.step({self.sessions[tag]: pack(tokens) for tag, tokens in new.items()}, k)
         self.drafts.update({tag: unpack(self.sessions[tag].draft) for tag in new})
         return sum(map(len, new.values()))

@@ -15,7 +15,7 @@ VOCAB_SIZE, PADDING, HIDDEN = 320, 128, 128
 CHAT_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
 
 
-def _tokenizer(text):
+def tiny_tokenizer(text):
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
@@ -33,20 +33,29 @@ def _tokenizer(text):
 
 
 @torch.no_grad()
+def tiny_llama(**changes):
+    model = tiny_model(
+        "llama",
+        vocab_size=VOCAB_SIZE,
+        hidden_size=HIDDEN,
+        intermediate_size=256,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        head_dim=32,
+        max_position_embeddings=1024,
+        rope_parameters=None,
+        tie_word_embeddings=False,
+        **changes,
+    )
+    model.lm_head.weight *= 3
+    return model
+
+
+@torch.no_grad()
 def save_models(folder):
     """Writes target, draft, each of them padded, a draft with another tokenizer, and a LoRA."""
-    sizes = {"vocab_size": VOCAB_SIZE, "hidden_size": HIDDEN, "intermediate_size": 256}
-    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
     for role in ("target", "draft"):
-        model = tiny_model(
-            "llama",
-            **sizes,
-            **heads,
-            max_position_embeddings=1024,
-            rope_parameters=None,
-            tie_word_embeddings=False,
-        )
-        model.lm_head.weight *= 3
+        model = tiny_llama()
         if role == "draft":  # so that it is often right, and often wrong
             model.lm_head.weight += 0.05 * torch.randn_like(model.lm_head.weight)
         for name in (role, f"padded-{role}"):
@@ -54,9 +63,9 @@ def save_models(folder):
                 model.resize_token_embeddings(VOCAB_SIZE + PADDING, mean_resizing=False)
                 model.lm_head.weight[VOCAB_SIZE:] = 0
             model.save_pretrained(folder / name)
-            _tokenizer(SAMPLE_TEXT).save_pretrained(folder / name)
+            tiny_tokenizer(SAMPLE_TEXT).save_pretrained(folder / name)
     shutil.copytree(folder / "draft", folder / "stranger")
-    _tokenizer(SAMPLE_TEXT[::-1]).save_pretrained(folder / "stranger")
+    tiny_tokenizer(SAMPLE_TEXT[::-1]).save_pretrained(folder / "stranger")
 
     (folder / "lora").mkdir()
     config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["o_proj"]}

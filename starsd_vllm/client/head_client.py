@@ -1,0 +1,59 @@
+"""The client of an engine that can supply its target's hidden states."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from starsd_vllm.client.draft_client import DraftClient
+from starsd_vllm.client.states import Backlog
+from starsd_vllm.protocol.messages import Hello, Target
+from starsd_vllm.protocol.target import state_bytes
+from starsd_vllm.protocol.vocabulary import Vocabulary
+
+# Of all unsent states. Beyond it, the sessions that hold the most lose their oldest.
+MAX_BACKLOG_BYTES = 256 << 20
+
+
+class HeadClient(DraftClient):
+    """In each step: `add_states`, `propose` and then `send_prompts`, if `wants_states`."""
+
+    def __init__(
+        self, endpoint: str | Sequence[str], tokenizer: Any, target: Target | None, **options: Any
+    ) -> None:
+        self._target = target
+        super().__init__(endpoint, tokenizer, **options)
+
+    @property
+    def wants_states(self) -> bool:
+        return any(replica.courier and replica.link.is_up for replica in self._pool.replicas)
+
+    def add_states(self, tag: Hashable, start: int, states: memoryview) -> None:
+        """The raw states of committed tokens, from position `start` on."""
+        session = self._sessions[tag]
+        replica = session.replica
+        if not session.remote or self._target is None or (replica and not replica.courier):
+            return
+        if session.backlog is None:
+            session.backlog = Backlog(state_bytes(self._target))
+        assert len(states) % session.backlog.state_bytes == 0
+        session.backlog.add(start, states)
+        if replica and replica.link.limits:
+            session.backlog.drop(len(session.backlog) - replica.link.limits.max_model_len)
+
+    def send_prompts(self) -> None:
+        now = time.monotonic()
+        self._pool.poll(now)
+        for replica in self._pool.replicas:
+            replica.send_chunk(now)
+        backlogs = [session.backlog for session in self._sessions.values() if session.backlog]
+        if sum(len(backlog.data) for backlog in backlogs) > MAX_BACKLOG_BYTES:
+            for backlog in backlogs:
+                share = MAX_BACKLOG_BYTES // len(backlogs) // backlog.state_bytes
+                backlog.drop(len(backlog) - share)
+
+    def _hello(self, vocabulary: Vocabulary) -> Hello:
+        return replace(super()._hello(vocabulary), target=self._target)

@@ -1,0 +1,102 @@
+"""The target's hidden states on their way to a head."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from starsd_vllm.protocol.messages import MAX_DRAFT_LEN, States, Step
+from starsd_vllm.protocol.tokens import TOKEN_BYTES
+
+if TYPE_CHECKING:
+    from starsd_vllm.client.session import Session
+
+# What a step's own message may carry of prompts, so that a short one has its draft at once.
+INLINE_BYTES = 256 << 10
+MIN_CHUNK_BYTES, MAX_CHUNK_BYTES = 64 << 10, 4 << 20
+# ZeroMQ would queue far more messages than there is memory for.
+MAX_IN_FLIGHT = 8
+
+
+class Backlog:
+    """A session's unsent states, for consecutive positions from `start` on."""
+
+    def __init__(self, state_bytes: int) -> None:
+        self.state_bytes = state_bytes
+        self.start = 0
+        self.data = bytearray()
+
+    def __len__(self) -> int:
+        return len(self.data) // self.state_bytes
+
+    def add(self, start: int, data: memoryview) -> None:
+        if start != self.start + len(self):
+            self.start, self.data = start, bytearray()
+        self.data += data
+
+    def drop(self, count: int) -> None:
+        """The oldest."""
+        if count > 0:
+            self.start += count
+            del self.data[: count * self.state_bytes]
+
+
+class Courier:
+    """A step's states go with that step. A prompt's go after it, one chunk at a time.
+
+    A chunk is as large as the link carries while the target verifies, so it delays no draft.
+    """
+
+    def __init__(self) -> None:
+        self.acknowledged = 0
+        self._serial = self._chunk_serial = 0
+        self._chunk_bytes = 8 * MIN_CHUNK_BYTES
+        self._parts: list[bytes] = []
+        self._inline_bytes = INLINE_BYTES
+
+    def add_step(self, session: Session, step: Step) -> bool:
+        """Return whether the replica will then have all of the session's states."""
+        if not (backlog := session.backlog):
+            return True
+        if self._serial - self.acknowledged >= MAX_IN_FLIGHT:
+            return False
+        if len(backlog) > MAX_DRAFT_LEN + 1:
+            if len(backlog.data) > self._inline_bytes:
+                return False
+            self._inline_bytes -= len(backlog.data)
+        self._add(session, backlog, len(backlog), step)
+        return True
+
+    def add_chunk(self, sessions: Iterable[Session], step: Step) -> None:
+        behind = [(session, session.backlog) for session in sessions if session.backlog]
+        if not behind:
+            return
+        if self.acknowledged < self._chunk_serial:
+            self._chunk_bytes = max(self._chunk_bytes // 2, MIN_CHUNK_BYTES)
+            return
+        room = self._chunk_bytes
+        for session, backlog in behind:
+            room -= self._add(session, backlog, max(1, room // backlog.state_bytes), step)
+            if room < backlog.state_bytes:
+                self._chunk_bytes = min(2 * self._chunk_bytes, MAX_CHUNK_BYTES)
+                break
+        self._chunk_serial = self._serial + bool(step.states)
+
+    def seal(self, step: Step) -> list[bytes]:
+        """Number the message, and return the frames that follow it."""
+        parts, self._parts, self._inline_bytes = self._parts, [], INLINE_BYTES
+        self._serial += bool(parts)
+        step.serial = self._serial
+        return parts
+
+    def _add(self, session: Session, backlog: Backlog, limit: int, step: Step) -> int:
+        """Each state travels with the token that came after it. Return the bytes added."""
+        first = backlog.start + 1
+        count = min(limit, len(backlog), len(session.history) - first)
+        if count <= 0:
+            return 0
+        tokens = session.history.data[first * TOKEN_BYTES : (first + count) * TOKEN_BYTES]
+        step.states.append(States(session.number, backlog.start, bytes(tokens)))
+        self._parts.append(bytes(memoryview(backlog.data)[: count * backlog.state_bytes]))
+        backlog.drop(count)
+        return count * backlog.state_bytes
