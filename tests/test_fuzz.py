@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support import toy
+from tests.support import simulation, toy, toy_head
 from tests.support.simulation import EXACT, Engine, World
 
 pytestmark = pytest.mark.slow
@@ -38,6 +38,7 @@ def spoil(engine, direction, data):
     carry = engine.wire.carry
 
     def spoiling(queue, frame):
+        parts = engine.wire.parts.get(frame, ())
         if queue is getattr(engine.wire, direction):
             how = data.draw(st.sampled_from(["intact", "value", "value", "bytes"]))
             if how == "value":
@@ -48,6 +49,7 @@ def spoil(engine, direction, data):
             elif how == "bytes":
                 at = data.draw(st.integers(0, len(frame)))
                 frame = frame[:at] + data.draw(st.binary(max_size=4)) + frame[at + 1 :]
+        engine.wire.parts[frame] = parts
         carry(queue, frame)
 
     engine.wire.carry = spoiling
@@ -66,11 +68,12 @@ def converse(engine, steps=6):
         engine.world.sleep(1.1)
 
 
+@pytest.mark.parametrize("kind", [simulation, toy_head], ids=["model", "head"])
 @settings(max_examples=3 * settings().max_examples // 2)
-@given(st.data())
-def test_a_hostile_engine_costs_the_others_nothing(data):
-    world = World(token_s=1e-5, drafter={"check": False})
-    hostile, honest = Engine(world, timeout_ms=200), Engine(world, seed=1, **EXACT)
+@given(data=st.data())
+def test_a_hostile_engine_costs_the_others_nothing(kind, data):
+    world = kind.World(token_s=1e-5, drafter={"check": False})
+    hostile, honest = kind.Engine(world, timeout_ms=200), kind.Engine(world, seed=1, **EXACT)
     honest.open(0, 20)
     spoil(hostile, "up", data)
     converse(hostile)

@@ -27,8 +27,10 @@ def describe(
         sample = _read_sample(name, hub_options)
     except Exception:  # weights that are elsewhere, or in another format, go unchecked
         sample = b""
-    sizes = (int(config.get(key) or 0) for key in ("num_hidden_layers", "hidden_size"))
-    return Target(name[-256:], next(sizes), next(sizes), sorted(set(aux_layers)), dtype, sample)
+    # Some models have no such numbers. They match no head, and a draft model needs none.
+    sizes = map(config.get, ("num_hidden_layers", "hidden_size"))
+    depth, width = (size if isinstance(size, int) else 0 for size in sizes)
+    return Target(name[-256:], depth, width, sorted(set(aux_layers)), dtype, sample)
 
 
 def state_bytes(target: Target) -> int:

@@ -40,7 +40,9 @@ FORMS = {
         "response_format": {"type": "json_schema", "json_schema": {"name": "c", "schema": SCHEMA}}
     },
     "tool call": {
-        "tools": [{"type": "function", "function": {"name": "c", "parameters": SCHEMA}}],
+        "tools": [
+            {"type": "function", "function": {"name": "c", "parameters": SCHEMA, "strict": True}}
+        ],
         "tool_choice": {"type": "function", "function": {"name": "c"}},
     },
 }

@@ -32,7 +32,7 @@ def save_llava(text_model, folder):
     tokenizer.add_special_tokens({"additional_special_tokens": ["<image>"]})
     vision = CLIPVisionConfig(
         hidden_size=64, intermediate_size=64, num_hidden_layers=2, num_attention_heads=2,
-        image_size=32, patch_size=8,
+        image_size=32, patch_size=8, hidden_act="silu",
     )  # fmt: skip
     image_id = tokenizer.convert_tokens_to_ids("<image>")
     torch.manual_seed(0)

@@ -24,7 +24,7 @@ def run(version, program, *arguments):
     ("version", "config", "fix"),
     [("0.33", METHOD, '"method": "custom_class"'), ("0.35", PROPOSER, '"method": "starsd"')],
 )
-@pytest.mark.parametrize("way", ["serve", "LLM"])
+@pytest.mark.parametrize("way", ["serve", pytest.param("LLM", marks=pytest.mark.matrix)])
 def test_the_wrong_adapter_names_the_right_one(version, config, fix, way):
     if way == "serve":
         result = run(

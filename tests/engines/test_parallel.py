@@ -28,7 +28,7 @@ SETUPS = {
     "async": ("0.35", ["--async-scheduling"]),
     "data": ("0.35", ["--data-parallel-size", 2, "--api-server-count", 1]),
 }
-IN_CI = ("tensor", "async")
+IN_CI = ("tensor",)
 
 
 class JitteryProxy(Proxy):
