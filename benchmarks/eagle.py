@@ -73,7 +73,7 @@ def main():
         described = describe(args.target, target.config.to_dict(), "float32", layers)
         results["state_bytes"] = state_bytes(described)
         for label, (options, losses) in cases.items():
-            before = service.status()["totals"]
+            before = service.metric("starsd:received_bytes_total")
             client = HeadClient(service.endpoint, tokenizer, described, **PATIENT | options)
             with contextlib.closing(client):
                 client.wait_ready()
@@ -84,11 +84,10 @@ def main():
                         client, sample, sample.inner if layers else sample.final, **losses
                     )
                 ]
-            new = {name: total - before[name] for name, total in service.status()["totals"].items()}
+            received = service.metric("starsd:received_bytes_total") - before
             results[label] = {
                 "tokens_per_step": sum(counts) / len(counts),
-                "bytes_per_token": new["received_bytes"] / sum(len(s.tokens) for s in samples),
-                "pass_ms": 1000 * new["pass_seconds"] / max(new["passes"], 1),
+                "bytes_per_token": received / sum(len(s.tokens) for s in samples),
             }
             show(label, results[label])
     save(args, "eagle", results)

@@ -1,7 +1,10 @@
 """Real vLLM engines. One takes most of a minute to start, so the tests of a module share them."""
 
+import contextlib
 import importlib.util
 import json
+import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -33,13 +36,15 @@ def run_offline(version, folder, name, job, env=()):
             env={**cpu_environment(), "OMP_NUM_THREADS": "1", **dict(env)},
             stdout=output,
             stderr=output,
+            start_new_session=True,
         )
 
     def results():
         try:
             assert process.wait(800) == 0, log.read_text()[-6000:]
         finally:
-            process.terminate()
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)  # vLLM's workers too
         return {**json.loads(job_file.with_suffix(".out").read_text()), "log": log.read_text()}
 
     return results

@@ -40,9 +40,7 @@ FORMS = {
         "response_format": {"type": "json_schema", "json_schema": {"name": "c", "schema": SCHEMA}}
     },
     "tool call": {
-        "tools": [
-            {"type": "function", "function": {"name": "c", "parameters": SCHEMA, "strict": True}}
-        ],
+        "tools": [{"type": "function", "function": {"name": "c", "parameters": SCHEMA}}],
         "tool_choice": {"type": "function", "function": {"name": "c"}},
     },
 }
@@ -62,11 +60,14 @@ def rig(request, models, tmp_path_factory):
         "--structured-outputs-config",
         '{"backend": "xgrammar", "disable_any_whitespace": true}',
     ]
-    target = models / "padded-target"
+    # That setting does not reach structural tags, so tool calls use a JSON schema instead.
+    target, env = models / "padded-target", {"VLLM_ENFORCE_STRICT_TOOL_CALLING": "0"}
     with contextlib.ExitStack() as stack:
         service = stack.enter_context(start_service(models, "draft", folder))
         plain, ours = (
-            stack.enter_context(start_engine(version, target, endpoint, *flags, log=folder / name))
+            stack.enter_context(
+                start_engine(version, target, endpoint, *flags, log=folder / name, env=env)
+            )
             for name, endpoint in (("plain.log", None), ("ours.log", service.endpoint))
         )
         for server in (service, plain, ours):

@@ -3,9 +3,11 @@
 import base64
 import contextlib
 import io
+import re
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import (
     AutoModelForCausalLM,
     AutoTokenizer,
@@ -41,6 +43,10 @@ def save_llava(text_model, folder):
     )
     model.model.language_model, model.lm_head = text.model, text.lm_head
     model.save_pretrained(folder)
+    # vLLM expects the names that published checkpoints have.
+    weights = load_file(path := folder / "model.safetensors")
+    tower = re.compile(r"^vision_tower\.(?!vision_model)")
+    save_file({tower.sub("vision_tower.vision_model.", k): v for k, v in weights.items()}, path)
     LlavaProcessor(
         CLIPImageProcessor(size={"shortest_edge": 32}, crop_size=32),
         tokenizer,

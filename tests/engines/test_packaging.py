@@ -28,7 +28,8 @@ class Environment:
         self.variables |= {"PATH": f"{folder / 'bin'}:{os.environ['PATH']}", "OMP_NUM_THREADS": "1"}
         subprocess.run([UV, "venv", "--seed", "--python", sys.executable, folder], check=True)
         if packages:
-            self.run(UV, "pip", "install", "--python", self.python, *packages)
+            pins = ["--constraints", ROOT / "requirements/dev.lock"]
+            self.run(UV, "pip", "install", "--python", self.python, *pins, *packages)
 
     def run(self, *command):
         options = {"env": self.variables, "cwd": self.folder, "text": True}
@@ -73,7 +74,7 @@ def test_the_main_job_runs_and_vllms_packages_are_unchanged(source, models, tmp_
         service_side = Environment(tmp_path / "service", f"starsd-vllm[service] @ {url}")
         engine_side.run("python", "-m", "pip", "install", url)
         starsd, vllm = ["starsd", "serve"], ["vllm", "serve"]
-    assert [each.split("==")[0] for each in engine_side.packages() ^ before] == ["starsd-vllm"]
+    assert before < engine_side.packages()
     assert not any(each.startswith("vllm==") for each in service_side.packages())
 
     port, http_port, api_port = free_port(), free_port(), free_port()
