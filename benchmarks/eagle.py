@@ -65,7 +65,7 @@ def main():
         "a prefix cache hit of the whole prompt": ({}, {"first_state": -1}),
         "a restart every 32 tokens": ({}, {"restart_every": 32}),
         "a restart at every step": ({}, {"restart_every": 0, "first_state": -1}),
-        "all states, with long n-gram matches": ({"ngram": True}, {}),
+        "all states, with n-gram matching": ({"ngram": True}, {}),
         "n-gram alone": ({"ngram": True}, {"remote": False}),
     }
     with running_service("--target-model", args.target, model=args.head) as service:
