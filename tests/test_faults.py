@@ -4,12 +4,14 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
 import msgpack
 import pytest
 import zmq
 
 from examples.launch import free_port
+from starsd_vllm.client import link
 from starsd_vllm.protocol import codec
 from starsd_vllm.protocol.messages import VERSION, Hello, Open, Refusal, Step, Update
 from starsd_vllm.protocol.tokens import pack
@@ -35,6 +37,15 @@ def test_a_service_that_is_absent_killed_and_then_another_model(toy_service, cap
         service = toy_service(port=port)
         assert request.recovers()
     assert has_no_sessions(service)
+
+
+def test_an_engine_whose_steps_outlast_the_silence_limit_still_connects(toy_service, monkeypatch):
+    monkeypatch.setattr(link, "SILENCE_S", 0.3)
+    with Proxy(toy_service().endpoint) as proxy:
+        proxy.round_trip_s = 0.02  # so that a new socket cannot send at once
+        with connect(proxy.endpoint) as client:
+            request = Request(client)
+            assert eventually(lambda: time.sleep(0.5) or request.step(), 10)
 
 
 def test_a_paused_service(toy_service):

@@ -30,7 +30,6 @@ class Tally:
     drafted_tokens: int = 0  # committed by the steps that verified those drafts
     proposals: int = 0
     hits: int = 0  # proposals whose drafts were all at hand in full
-    waits: int = 0
     wait_s: float = 0.0
     step_times: list[float] = field(default_factory=list)
 
@@ -110,10 +109,9 @@ class ReplayEngine:
 
     def _propose(self, client: DraftClient, new_tokens: dict[int, list[int]]) -> None:
         counters, tally = client._stepper.counters, self.tally
-        hits, waited, started = counters.hits, counters.wait_seconds, time.monotonic()
+        hits, started = counters.hits, time.monotonic()
         for tag, draft in client.propose(new_tokens, self._k).items():
             self._requests[tag].draft = draft
         tally.wait_s += time.monotonic() - started
         tally.proposals += 1
         tally.hits += counters.hits - hits == len(new_tokens)
-        tally.waits += counters.wait_seconds > waited

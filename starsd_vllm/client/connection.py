@@ -73,8 +73,7 @@ class Connection:
     @property
     def socket(self) -> zmq.Socket[bytes]:
         if self._socket is None or self._pid != os.getpid():  # a socket does not survive a fork
-            self._pid = os.getpid()
-            self._socket = self._open(next(self._addresses))
+            return self._connect()
         return self._socket
 
     def send(self, frame: bytes, parts: Sequence[bytes] = ()) -> bool:
@@ -97,6 +96,7 @@ class Connection:
 
     def reset(self) -> None:
         self._discard(linger_ms=0)
+        self._connect()
 
     def close(self) -> None:
         self._discard(linger_ms=100)  # in the background: time for the last releases to leave
@@ -135,7 +135,8 @@ class Connection:
         self._socket = self._monitor = None
         self._failure, self._connected = 0, False
 
-    def _open(self, address: Endpoint) -> zmq.Socket[bytes]:
+    def _connect(self) -> zmq.Socket[bytes]:
+        self._pid, address = os.getpid(), next(self._addresses)
         dealer: zmq.Socket[bytes] = _context(self._pid).socket(zmq.DEALER)
         dealer.linger = 0
         dealer.immediate = 1  # queue nothing for a service that is not there
@@ -153,6 +154,7 @@ class Connection:
         self._monitor.rcvhwm = 0  # at a limit, ZeroMQ's thread would block until we read
         self._monitor.connect(name)
         dealer.connect(str(address))
+        self._socket = dealer
         return dealer
 
 

@@ -103,11 +103,14 @@ class Link:
                 self._on_refusal(message, now)
             elif isinstance(message, Answer) or self._on_welcome(message, now):
                 yield message
+        # The hello comes first, or an engine with slow steps would drop each connection unused.
+        if self.limits is None and now >= self._hello_at and self.transport.send(self._hello):
+            if not self._greeting:
+                self._unanswered_since = now
+            self._hello_at, self._greeting = now + REPEAT_HELLO_S, True
         if self._unanswered_since is not None and now - self._unanswered_since > SILENCE_S:
             self.refusal = ""
             self._reconnect(now, delay_s=0)
-        if self.limits is None and now >= self._hello_at and self.transport.send(self._hello):
-            self._hello_at, self._greeting = now + REPEAT_HELLO_S, True
         if self.limits is None and self._unanswered_since is None:
             self._unanswered_since = now if self._greeting else max(now, self._hello_at)
 
