@@ -1,4 +1,4 @@
-"""Trains a small EAGLE or EAGLE-3 head on a target's own answers, in about 15 minutes on two cores.
+"""Trains a small EAGLE or EAGLE-3 head on a target's own answers. It needs no GPU.
 
 python examples/train_eagle_head.py build/head
 starsd serve build/head --target-model HuggingFaceTB/SmolLM2-135M-Instruct

@@ -39,6 +39,7 @@ def test_a_service_that_is_absent_killed_and_then_another_model(toy_service, cap
     assert has_no_sessions(service)
 
 
+@pytest.mark.slow
 def test_an_engine_whose_steps_outlast_the_silence_limit_still_connects(toy_service, monkeypatch):
     monkeypatch.setattr(link, "SILENCE_S", 0.3)
     with Proxy(toy_service().endpoint) as proxy:

@@ -68,6 +68,7 @@ def test_our_messages_have_all_that_it_reads(release, direction):
         assert covers(msgpack.unpackb(new), msgpack.unpackb(old))
 
 
+@pytest.mark.slow
 def test_its_code_works_with_ours_over_sockets_in_both_directions(release, toy_service, tmp_path):
     commit = (release / "commit").read_text().strip()
     archive = subprocess.run(["git", "-C", ROOT, "archive", commit], capture_output=True)

@@ -17,6 +17,8 @@ from tests.support import toy
 from tests.support.driver import Request, connect
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def check(tmp_path, capsys):
