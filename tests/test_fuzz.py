@@ -1,10 +1,14 @@
 """Both ends, fed real conversations with some values or bytes replaced."""
 
+from types import SimpleNamespace
+
 import msgpack
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from starsd_vllm.client import link
+from starsd_vllm.service import server
 from tests.support import simulation, toy, toy_head
 from tests.support.simulation import EXACT, Engine, World
 
@@ -25,6 +29,13 @@ values = st.recursive(
     lambda inner: st.lists(inner, max_size=3),
     max_leaves=3,
 )
+
+
+@pytest.fixture(autouse=True)
+def fixed_ids(monkeypatch):
+    """A spoiled frame may be read from within a random id, and Hypothesis needs runs to repeat."""
+    monkeypatch.setattr(server, "os", SimpleNamespace(urandom=bytes))
+    monkeypatch.setattr(link, "os", SimpleNamespace(urandom=bytes))
 
 
 def places(node):
@@ -73,7 +84,10 @@ def converse(engine, steps=6):
 @given(data=st.data())
 def test_a_hostile_engine_costs_the_others_nothing(kind, data):
     world = kind.World(token_s=1e-5, drafter={"check": False})
-    hostile, honest = kind.Engine(world, timeout_ms=200), kind.Engine(world, seed=1, **EXACT)
+    hostile, honest = (
+        kind.Engine(world, timeout_ms=200),
+        kind.Engine(world, seed=1, tenant="b", **EXACT),
+    )
     honest.open(0, 20)
     spoil(hostile, "up", data)
     converse(hostile)

@@ -40,7 +40,7 @@ class Wait:
         if num_welcomes != self.replica.num_welcomes:
             self._unsent = self._sessions
         else:
-            self._unsent = [session for session in self.awaited if not session.number]
+            self._unsent = [s for s in self.wanted if not s.number and s in self.awaited]
 
     def untold(self) -> list[Session]:
         """The sessions whose drafts the replica has not heard."""
