@@ -26,6 +26,10 @@ def model_file(model: str, name: str, **hub_options: Any) -> Path:
     return path
 
 
+def model_config(model: str, **hub_options: Any) -> Any:
+    return json.loads(model_file(model, "config.json", **hub_options).read_bytes())
+
+
 def weights_files(model: str, **hub_options: Any) -> list[Path]:
     names = dict.fromkeys(_weight_map(model, hub_options).values())
     return [model_file(model, name, **hub_options) for name in names]

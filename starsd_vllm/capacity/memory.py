@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import json
 from typing import Any, NamedTuple
 
 from starsd_vllm.errors import StarSDError, first_line
-from starsd_vllm.model_files import model_file
+from starsd_vllm.model_files import model_config
 
 BYTES_PER_VALUE = 2  # engines run in 16 bits
 
@@ -31,7 +30,7 @@ class Footprint(NamedTuple):
 
 def load_footprint(model: str) -> Footprint:
     try:
-        return Footprint.of(json.loads(model_file(model, "config.json").read_bytes()))
+        return Footprint.of(model_config(model))
     except KeyError as error:
         raise StarSDError(f"cannot size {model}: its config.json has no {error}.") from None
     except Exception as error:  # the hub has many kinds

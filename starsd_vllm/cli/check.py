@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import json
 import logging
 import os
 import shlex
@@ -89,13 +88,13 @@ def run(args: argparse.Namespace) -> None:
 
 def _target(name: str, aux_layers: list[int]) -> Target | None:
     """What an engine here would say of its hidden states."""
-    from starsd_vllm.model_files import model_file
+    from starsd_vllm.model_files import model_config
     from starsd_vllm.protocol.target import describe
 
     if (versions.installed_version() or versions.NEWEST_TESTED) < versions.FIRST_WITH_SPECULATORS:
         return None
     try:
-        config = json.loads(model_file(name, "config.json").read_bytes())
+        config = model_config(name)
     except (OSError, ValueError):  # only a head needs it, and says that the sizes differ
         config = {}
     return describe(name, config, "bfloat16", aux_layers)

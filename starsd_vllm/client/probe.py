@@ -26,7 +26,7 @@ class Greeting(NamedTuple):
 
 def greet_all(network: Network, hello: Hello, timeout_s: float) -> list[Greeting]:
     deadline = time.monotonic() + timeout_s
-    while not (addresses := network.addresses(time.monotonic())):
+    while not network.addresses(time.monotonic()):
         if time.monotonic() > deadline:
             raise StarSDError(network.problem)
         time.sleep(0.01)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import gc
-import json
 import logging
 import math
 import os
@@ -21,7 +20,7 @@ from starsd_vllm.drafters.kv_cache import PAGE_SIZE
 from starsd_vllm.drafters.paths import Settings, build_drafter
 from starsd_vllm.drafters.self_check import SAMPLE_TEXT
 from starsd_vllm.errors import StarSDError, first_line
-from starsd_vllm.model_files import model_file
+from starsd_vllm.model_files import model_config
 from starsd_vllm.protocol.target import describe, state_bytes
 from starsd_vllm.protocol.vocabulary import Vocabulary
 from starsd_vllm.service.options import ServiceOptions
@@ -70,7 +69,7 @@ def _load_causal_lm(name: str, options: ServiceOptions, settings: Settings) -> L
 def _named_target(name: str, revision: str | None) -> str | None:
     """A head from `speculators` names its target."""
     with _explained(name):
-        config = json.loads(model_file(name, "config.json", revision=revision).read_bytes())
+        config = model_config(name, revision=revision)
     target = config.get("speculators_config", {}).get("verifier", {}).get("name_or_path")
     if not target and "draft_vocab_size" in config:
         raise StarSDError(f"{name} is an EAGLE head. Add --target-model, with the model it is for.")

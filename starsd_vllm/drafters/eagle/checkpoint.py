@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +14,7 @@ from torch import Tensor
 from starsd_vllm.drafters.eagle.head import weight_shapes
 from starsd_vllm.drafters.llama_weights import has_static_rope
 from starsd_vllm.errors import StarSDError
-from starsd_vllm.model_files import model_file, weights_file, weights_files
+from starsd_vllm.model_files import model_config, weights_file, weights_files
 from starsd_vllm.protocol.target import EMBEDDING
 
 OUTPUT = "lm_head.weight"
@@ -30,7 +29,7 @@ class Checkpoint(NamedTuple):
 
 
 def read_checkpoint(name: str, revision: str | None, target: str, target_config: Any) -> Checkpoint:
-    config = _config(json.loads(model_file(name, "config.json", revision=revision).read_bytes()))
+    config = _config(model_config(name, revision=revision))
     weights = {
         key.removeprefix("model.").replace("midlayer.", "layers.0."): weight
         for path in weights_files(name, revision=revision)

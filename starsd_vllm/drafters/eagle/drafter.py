@@ -45,7 +45,8 @@ class EagleDrafter:
     @torch.no_grad()
     def run(self, rows: list[Row]) -> list[list[Prediction]]:
         order = sorted(range(len(rows)), key=lambda i: -rows[i].num_steps)
-        [batch] = make_batches([rows[i] for i in order], self._head.vocab_size)
+        ordered = [rows[i] for i in order]
+        [batch] = make_batches(ordered, self._head.vocab_size)
         token_ids, positions, slots, last, scales = (
             torch.from_numpy(each).to(self._device)
             for each in (
@@ -54,7 +55,7 @@ class EagleDrafter:
             )
         )  # fmt: skip
         attend = paged(self._kv, slots, GatherAttention(batch, self._device))
-        features = self._features([rows[i] for i in order])
+        features = self._features(ordered)
         outputs = self._head.forward(token_ids, positions, features, attend)[last]
         predictions: list[list[Prediction]] = [[] for _ in rows]
         if len(outputs):
