@@ -1,0 +1,5 @@
+version: 1
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+max-model-len: 4096
+kv-cache-memory-bytes: 4G
+drain-timeout-s: 8
