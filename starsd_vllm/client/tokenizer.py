@@ -14,12 +14,12 @@ def load_vocabulary(tokenizer: Any) -> Vocabulary:
     """`tokenizer` is a model's name, a folder, a tokenizer.json, or a loaded tokenizer."""
     if isinstance(tokenizer, Vocabulary):
         return tokenizer
-    if hasattr(tokenizer, "get_vocab"):
+    from tokenizers import Tokenizer
+
+    if isinstance(tokenizer, Tokenizer) or hasattr(tokenizer, "get_vocab"):
         return Vocabulary.of(tokenizer)
     if not isinstance(tokenizer, str | os.PathLike):
         raise StarSDError("tokenizer must be a model's name, a path or a loaded tokenizer.")
-    from tokenizers import Tokenizer
-
     name = os.fspath(tokenizer)
     try:
         path = name if os.path.isfile(name) else model_file(name, "tokenizer.json")

@@ -20,10 +20,11 @@ class Vocabulary:
     def __init__(self, name: str, ids: Mapping[str, int], special_ids: Iterable[int] = ()) -> None:
         self.name = name[: MAX_TEXT_LEN // 4]
         self.size = max(ids.values()) + 1
-        self._hashes = np.zeros(self.size, np.uint64)
+        hashes = [0] * self.size
         for token, id_ in ids.items():
             pair = f"{id_} {token}".encode(errors="surrogatepass")
-            self._hashes[id_] ^= int.from_bytes(hashlib.sha256(pair).digest()[:8], "little")
+            hashes[id_] ^= int.from_bytes(hashlib.sha256(pair).digest()[:8], "little")
+        self._hashes = np.array(hashes, np.uint64)
         # An id without a token counts as special.
         self._special = self._hashes == 0
         self._special[[id_ for id_ in special_ids if id_ < self.size]] = True
@@ -31,7 +32,11 @@ class Vocabulary:
     @classmethod
     def of(cls, tokenizer: Any, name: str | None = None) -> Vocabulary:
         """From a tokenizer of `tokenizers`, `transformers` or vLLM."""
-        if hasattr(tokenizer, "get_added_tokens_decoder"):
+        if hasattr(tokenizer, "compile"):  # from `tokenizers` 1.0 on, only this form has ids
+            tokenizer = tokenizer.compile()
+        if hasattr(tokenizer, "added_tokens"):
+            added = list(tokenizer.added_tokens)
+        elif hasattr(tokenizer, "get_added_tokens_decoder"):
             added = list(tokenizer.get_added_tokens_decoder())
         else:
             added = [*tokenizer.get_added_vocab().values(), *tokenizer.all_special_ids]
