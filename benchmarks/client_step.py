@@ -8,10 +8,10 @@ from types import SimpleNamespace
 
 import numpy as np
 import torch
+from starsd_vllm.engine.requests import Requests
 
 from benchmarks.common import CPUS, arguments, running_service, save, show
 from starsd_vllm import DraftClient
-from starsd_vllm.engine.requests import Requests
 from starsd_vllm.engine.rows import Rows
 from tests.support import toy
 

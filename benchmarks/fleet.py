@@ -37,7 +37,7 @@ def brief(run):
 
 
 def acceptance(args):
-    """Tokens per step in mixed batches, and what long matches change."""
+    """Tokens per step in mixed batches, and what the floor changes."""
     results = {}
     with running_service("--no-lookahead") as service:
         bench = bench_for(service, args)
@@ -48,12 +48,12 @@ def acceptance(args):
             for ngram in (False, True):
                 with bench.connect(**{**PATIENT, "ngram": ngram}) as client:
                     tally = replay_all(client, traces, K)
-                    counters = client._stepper.counters
-                label = f"{name}, {'with' if ngram else 'without'} long matches"
+                    counters = client.stats()
+                label = f"{name}, {'with' if ngram else 'without'} the floor"
                 results[label] = {
                     "tokens_per_step": tally.drafted_tokens / tally.drafts,
                     # For an engine with one request, each draft that it waits for is k passes.
-                    "awaited_passes": K * (counters.drafts - counters.hits),
+                    "awaited_passes": K * (counters["drafts"] - counters["hits"]),
                 }
                 show(label, results[label])
     return results

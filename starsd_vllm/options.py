@@ -78,6 +78,13 @@ def boolean(value: Any) -> bool:
     return word in ("true", "yes", "on", "1")
 
 
+def boolean_or_auto(value: Any) -> bool | str:
+    try:
+        return "auto" if str(value).lower() == "auto" else boolean(value)
+    except ValueError:
+        raise ValueError("true, false or auto") from None
+
+
 def number(low: float, high: float, *, whole: bool = False, auto: bool = False) -> Parser:
     expected = f"a {'whole ' * whole}number from {low:.10g} to {high:.10g}{', or auto' * auto}"
 

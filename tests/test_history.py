@@ -3,44 +3,57 @@ import random
 from hypothesis import given
 from hypothesis import strategies as st
 
-from starsd_vllm.client.history import LONG_MATCH, SHORT_MATCHES, History
+from starsd_vllm.client.history import SEARCH_RANGE, History
+from starsd_vllm.client.matching import LONG_MATCH, MAX_MATCH
 from starsd_vllm.protocol.tokens import pack, unpack
 
 # The bytes of these ids also match at offsets that are not whole tokens.
 tokens = st.lists(st.sampled_from([0, 1, 256, 65536]), max_size=100)
 
 
-def by_search(history, length, k):
-    for end in range(len(history) - 1, length - 1, -1):
-        if history[end - length : end] == history[-length:]:
-            return (history[end:] * k)[:k]
-    return []
+def by_search(history, k, at_least=1):
+    for length in range(min(MAX_MATCH, len(history)), at_least - 1, -1):
+        for end in range(len(history) - 1, length - 1, -1):
+            if history[end - length : end] == history[-length:]:
+                return length, (history[end:] * k)[:k]
+    return 0, []
 
 
-@given(tokens, st.integers(1, 8))
-def test_matches_equal_a_plain_search(history, k):
-    subject = History(pack(history))
-    assert unpack(subject.long_match(k)) == by_search(history, LONG_MATCH, k)
-    found = (by_search(history, min(length, len(history)), k) for length in SHORT_MATCHES)
-    assert unpack(subject.short_match(k)) == next(filter(None, found), [])
+def match(history, *arguments):
+    length, following = history.match(*arguments)
+    return length, unpack(following)
 
 
-def test_the_index_finds_nearly_all_repeats_as_the_history_grows_and_invents_none():
-    rng = random.Random(0)
-    history, subject = [], History(b"")
-    found = expected = 0
-    while len(history) < 5000:
-        start = rng.randrange(len(history) + 1)
-        new = history[start : start + 7] if rng.random() < 0.3 else rng.sample(range(50_000), 3)
+@given(tokens, st.integers(1, 3), st.integers(1, 8), st.sampled_from([1, LONG_MATCH]))
+def test_a_match_equals_a_plain_search(part, repeats, k, at_least):
+    history = part * repeats
+    assert match(History(pack(history)), k, at_least) == by_search(history, k, at_least)
+
+
+def test_the_index_finds_nearly_all_far_repeats_as_the_history_grows_and_invents_none():
+    rng, history, subject = random.Random(0), [], History(b"")
+    fresh, found = iter(range(10**6)), []
+    while len(history) < 10 * SEARCH_RANGE:
+        new = [next(fresh) for _ in range(50)]
+        far = len(history) > 2 * SEARCH_RANGE
+        start = rng.randrange(history[-SEARCH_RANGE - 100] // 2) if far else 0
+        new += range(start - start % 50, start - start % 50 + 8) if far else []
         history += new
         subject.data += pack(new)
-        match, reference = unpack(subject.long_match(4)), by_search(history, LONG_MATCH, 4)
-        assert match in ([], reference)
-        found, expected = found + bool(match), expected + bool(reference)
-    assert expected > 200
-    assert found > 0.8 * expected
+        length, following = match(subject, 1, LONG_MATCH)
+        if length:
+            assert history[-length:] + following in [
+                history[at - length + 1 : at + 2]
+                for at, token in enumerate(history[:-1])
+                if token == history[-1]
+            ]
+        if far:
+            found.append(bool(length))
+        else:
+            assert not length
+    assert sum(found) > 0.8 * len(found) > 200
 
 
 def test_a_repeat_is_found_a_hundred_thousand_tokens_back():
-    history = History(pack([*range(100_000), *range(500, 506)]))
-    assert unpack(history.long_match(3)) == [506, 507, 508]
+    history = History(pack([*range(100_000), *range(500, 509)]))
+    assert match(history, 3) == (9, [509, 510, 511])

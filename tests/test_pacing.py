@@ -1,7 +1,13 @@
 """When an engine waits. Time is simulated, and a pass of one row takes 5.2 ms."""
 
-import pytest
+import copy
 
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from starsd_vllm.client.options import ClientOptions
+from starsd_vllm.client.pacing import Pacing
 from tests.support.simulation import EXACT, Engine, World
 
 
@@ -119,3 +125,37 @@ def test_far_past_capacity_a_flood_is_told_not_to_wait_and_a_light_engine_is_not
     assert flood.replica.overloaded
     assert flood.counters.wait_seconds == waited
     assert not light.replica.overloaded
+
+
+def test_a_wait_that_pays_for_one_engine_does_not_when_it_stalls_sixteen():
+    def share_waited(num_in_lockstep):
+        engine = Engine(World(lookahead=False), ngram=False, num_in_lockstep=num_in_lockstep)
+        engine.open(0, 20)
+        engine.rate(0.05, 20)
+        before, started = engine.counters.wait_seconds, engine.world.now
+        engine.rate(0.05, 100)
+        return (engine.counters.wait_seconds - before) / (engine.world.now - started)
+
+    assert share_waited(16) < 0.02 < 0.2 < share_waited(1)
+
+
+@given(
+    st.integers(1, 300),
+    st.lists(st.tuples(st.floats(0, 0.05), st.integers(0, 9), st.booleans()), max_size=8),
+    st.sampled_from(["auto", 0, 20]),
+    st.booleans(),
+    st.booleans(),
+)
+def test_a_devices_terms_allow_just_the_waits_that_the_step_would_make(
+    num_sessions, waits, timeout_ms, responsive, overloaded
+):
+    pacing = Pacing(ClientOptions(timeout_ms=timeout_ms))
+    pacing.observe_step(0.02)
+    for wait in waits:
+        pacing.observe_wait(*wait)
+    state = {"responsive": responsive, "overloaded": overloaded}
+    min_missing, limit_s = pacing.terms(num_sessions, **state)
+    for num_missing in {1, min_missing - 1, min_missing, num_sessions} - {0, -1}:
+        budget_s = copy.copy(pacing).budget_s(num_sessions, num_missing, **state)
+        assert (budget_s > 0) == (limit_s > 0 and num_missing >= min_missing)
+        assert budget_s <= limit_s

@@ -35,7 +35,7 @@ class Tally:
 
 
 @dataclass
-class _Request:
+class Request:
     trace: Trace
     position: int = 0
     draft: list[int] = field(default_factory=list)
@@ -68,7 +68,7 @@ class ReplayEngine:
         self._client = client
         self._k = k
         self._remote = remote
-        self._requests: dict[int, _Request] = {}
+        self._requests: dict[int, Request] = {}
         self._tags = itertools.count()
 
     def step(self) -> bool:
@@ -80,7 +80,7 @@ class ReplayEngine:
             self.tally,
         )
         for trace in itertools.islice(self._traces, self.spec.concurrency - len(requests)):
-            requests[tag := next(self._tags)] = _Request(trace)
+            requests[tag := next(self._tags)] = Request(trace)
             if client:
                 client.open(tag, trace.prompt, remote=self._remote)
         if not requests:
@@ -108,10 +108,9 @@ class ReplayEngine:
         return True
 
     def _propose(self, client: DraftClient, new_tokens: dict[int, list[int]]) -> None:
-        counters, tally = client._stepper.counters, self.tally
-        hits, started = counters.hits, time.monotonic()
+        tally, hits, started = self.tally, client.stats()["hits"], time.monotonic()
         for tag, draft in client.propose(new_tokens, self._k).items():
             self._requests[tag].draft = draft
         tally.wait_s += time.monotonic() - started
         tally.proposals += 1
-        tally.hits += counters.hits - hits == len(new_tokens)
+        tally.hits += client.stats()["hits"] - hits == len(new_tokens)

@@ -7,7 +7,6 @@ import logging
 import os
 import shlex
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from starsd_vllm.cli.flags import add_flags, from_flags
@@ -36,11 +35,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from starsd_vllm.client.connection import Sockets
+    from starsd_vllm.client.connection import open_network
     from starsd_vllm.client.link import hello_of
     from starsd_vllm.client.probe import Greeting, greet_all
     from starsd_vllm.client.tokenizer import load_vocabulary
-    from starsd_vllm.protocol.keys import read_engine_key
 
     options = CheckOptions(**from_flags(CheckOptions, args))
     if not options.target:
@@ -48,7 +46,7 @@ def run(args: argparse.Namespace) -> None:
     endpoints = parse_endpoints(args.endpoint)
     given = from_environment(ClientOptions, os.environ) | from_flags(ClientOptions, args)
     key_file = given.get("key_file")
-    network = Sockets(endpoints, read_engine_key(Path(key_file)) if key_file else None)
+    network = open_network(args.endpoint, key_file)
     hello = hello_of("starsd-check", 1, load_vocabulary(options.target))
     logging.getLogger("starsd_vllm.client").setLevel(logging.ERROR)  # the report says it all
 

@@ -7,14 +7,15 @@ import itertools
 import os
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, Protocol
 
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from starsd_vllm.client.directory import Addresses, Directory
-from starsd_vllm.client.endpoint import Endpoint
-from starsd_vllm.protocol.keys import EngineKey
+from starsd_vllm.client.endpoint import Endpoint, parse_endpoints
+from starsd_vllm.protocol.keys import EngineKey, read_engine_key
 from starsd_vllm.protocol.messages import MAX_FRAME_BYTES
 
 QUEUE_FRAMES = 256
@@ -181,6 +182,10 @@ class Sockets:
             zmq.zmq_poll([(each.socket, _POLLIN) for each in transports], int(timeout_s * 1000))
         else:
             time.sleep(min(timeout_s, 0.0001))
+
+
+def open_network(endpoint: str | Sequence[str], key_file: str | None) -> Sockets:
+    return Sockets(parse_endpoints(endpoint), read_engine_key(Path(key_file)) if key_file else None)
 
 
 @functools.cache

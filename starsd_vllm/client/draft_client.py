@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import os
 import random
-import socket
 import struct
 import time
 from collections.abc import Hashable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from starsd_vllm.client.connection import Sockets
-from starsd_vllm.client.endpoint import parse_endpoints
+from msgspec.structs import asdict
+
+from starsd_vllm.client.access import Access
+from starsd_vllm.client.connection import open_network
+from starsd_vllm.client.floor import Floor
 from starsd_vllm.client.history import History
 from starsd_vllm.client.link import hello_of
 from starsd_vllm.client.options import ClientOptions
@@ -22,14 +22,11 @@ from starsd_vllm.client.stepper import Stepper
 from starsd_vllm.client.tokenizer import load_vocabulary
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.options import from_mapping
-from starsd_vllm.protocol.keys import read_engine_key
 from starsd_vllm.protocol.messages import Hello
 from starsd_vllm.protocol.tokens import pack, unpack
 from starsd_vllm.protocol.vocabulary import Vocabulary
 
 REQUIRED_TIMEOUT_S = 10.0
-# After one replica's welcome, the others get this long, so that the first sessions are spread.
-STRAGGLER_TIMEOUT_S = 0.25
 
 Tag = TypeVar("Tag", bound=Hashable)
 
@@ -41,17 +38,20 @@ class DraftClient:
     docs/configuration.md lists the options.
     """
 
+    _num_in_lockstep = 1
+
     def __init__(self, endpoint: str | Sequence[str], tokenizer: Any, **options: Any) -> None:
         self._options = ClientOptions(**from_mapping(ClientOptions, options))
-        endpoints = parse_endpoints(endpoint)
-        key_file = self._options.key_file
-        key = read_engine_key(Path(key_file)) if key_file else None
+        network = open_network(endpoint, self._options.key_file)
         vocabulary = load_vocabulary(tokenizer)
         self._vocab_size = vocabulary.size
         self._sessions: dict[Hashable, Session] = {}
         self._closed = False
-        self._pool = Pool(Sockets(endpoints, key), self._hello(vocabulary), random.Random())
-        self._stepper = Stepper(self._options, self._pool, time.monotonic)
+        self._pool = Pool(network, self._hello(vocabulary), random.Random())
+        self._floor = Floor(self._options)
+        self._stepper = Stepper(
+            self._options, self._pool, time.monotonic, self._floor, self._num_in_lockstep
+        )
         self._pool.poll(time.monotonic())  # starts to connect
         if self._options.required:
             try:
@@ -63,21 +63,7 @@ class DraftClient:
     def wait_ready(self, timeout_s: float = 30.0) -> None:
         """Return once a replica has welcomed this engine, or raise StarSDError with the cause."""
         self._check_open()
-        pool, deadline = self._pool, time.monotonic() + timeout_s
-        for replica in pool.replicas:
-            replica.link.refusal = ""
-        while True:
-            now = time.monotonic()
-            pool.poll(now)
-            links = [replica.link for replica in pool.replicas]
-            welcome = any(link.limits for link in links)
-            if now >= deadline or (links and all(link.limits or link.refusal for link in links)):
-                break
-            if welcome:
-                deadline = min(deadline, now + STRAGGLER_TIMEOUT_S)
-            pool.network.wait([link.transport for link in links], min(deadline - now, 0.01))
-        if not welcome:
-            raise StarSDError(pool.problem())
+        self._pool.wait_ready(timeout_s, time.monotonic)
 
     def open(
         self,
@@ -87,23 +73,22 @@ class DraftClient:
         temperature: float = 0.0,
         *,
         remote: bool = True,
+        scope: str | None = None,
     ) -> None:
         """Start a session, or replace the one with this tag. This returns at once.
 
         The service may reuse a cached prefix as far as `num_cached_tokens`. With `remote=False`
-        the tokens stay in this process, and the session gets n-gram drafts only.
+        the tokens stay in this process, and the session is drafted from its own history alone.
+        With a `scope` of its own, its answer is kept out of the client's recent answers.
         """
         self._check_open()
         if not (num_cached_tokens >= 0 and temperature >= 0):
             raise StarSDError("num_cached_tokens and temperature must not be negative.")
+        if not (scope is None or (isinstance(scope, str) and scope)):
+            raise StarSDError(f"scope must be a name, or None, not {scope!r}.")
         history = History(_pack(prompt_token_ids))
-        self.release(tag)
-        session = Session(history, int(num_cached_tokens), min(float(temperature), 100.0), remote)
-        self._sessions[tag] = session
-        if remote:
-            self._pool.open(session, time.monotonic())
-        if self._options.ngram:
-            history.long_match(1)  # builds the index now, while the service reads the prompt
+        access = (Access.NARROWED if scope else Access.ALL) if remote else Access.NONE
+        self._begin(tag, Session(history, num_cached_tokens, temperature, access, len(history)))
 
     def propose(self, new_token_ids: Mapping[Tag, Sequence[int]], k: int) -> dict[Tag, list[int]]:
         """Commit each session's new tokens, and return up to k tokens that may follow them.
@@ -131,9 +116,14 @@ class DraftClient:
         session = self._sessions.get(tag)
         return [confidence / 255 for confidence in session.confidences] if session else []
 
+    def stats(self) -> dict[str, float]:
+        """This client's totals, named as the service's `starsd:engine_*` counters are."""
+        return asdict(self._stepper.counters)
+
     def release(self, tag: Hashable) -> None:
         """End a session. An unknown tag is ignored."""
         if (session := self._sessions.pop(tag, None)) is not None:
+            self._floor.remember(session)
             self._pool.release([session], time.monotonic())
 
     def close(self) -> None:
@@ -150,9 +140,15 @@ class DraftClient:
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
+    def _begin(self, tag: Hashable, session: Session) -> None:
+        self.release(tag)
+        self._sessions[tag] = session
+        if session.remote:
+            self._pool.open(session, time.monotonic())
+        self._floor.match(session, 1)  # builds the index now, while the service reads the prompt
+
     def _hello(self, vocabulary: Vocabulary) -> Hello:
-        name = self._options.name or f"{socket.gethostname()}-{os.getpid()}"
-        return hello_of(name, self._options.weight, vocabulary)
+        return hello_of(self._options.name, self._options.weight, vocabulary)
 
     def _check_open(self) -> None:
         if self._closed:

@@ -8,10 +8,14 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from starsd_vllm.client.access import Admission
 from starsd_vllm.client.draft_client import DraftClient
+from starsd_vllm.client.history import History
+from starsd_vllm.client.session import Session
 from starsd_vllm.client.states import Backlog
 from starsd_vllm.protocol.messages import Hello, Target
 from starsd_vllm.protocol.target import state_bytes
+from starsd_vllm.protocol.tokens import pack
 from starsd_vllm.protocol.vocabulary import Vocabulary
 
 # Of all unsent states. Beyond it, the sessions that hold the most lose their oldest.
@@ -22,20 +26,29 @@ class HeadClient(DraftClient):
     """In each step: `add_states`, `propose` and then `send_prompts`, if `wants_states`."""
 
     def __init__(
-        self, endpoint: str | Sequence[str], tokenizer: Any, target: Target | None, **options: Any
+        self,
+        endpoint: str | Sequence[str],
+        tokenizer: Any,
+        target: Target | None,
+        num_in_lockstep: int = 1,
+        **options: Any,
     ) -> None:
-        self._target = target
+        self._target, self._num_in_lockstep = target, num_in_lockstep
         super().__init__(endpoint, tokenizer, **options)
 
     @property
     def wants_states(self) -> bool:
-        return any(replica.courier and replica.link.is_up for replica in self._pool.replicas)
+        return self._pool.wants_states
+
+    def admit(self, tag: Hashable, tokens: Sequence[int], request: Admission) -> None:
+        """As `open`. After a preemption, the tokens include the start of the answer."""
+        self._begin(tag, Session(History(pack(tokens)), *request))
 
     def add_states(self, tag: Hashable, start: int, states: memoryview) -> None:
         """The raw states of committed tokens, from position `start` on."""
         session = self._sessions[tag]
         replica = session.replica
-        if not session.remote or self._target is None or (replica and not replica.courier):
+        if not session.remote or self._target is None or (replica and not replica.state_sender):
             return
         if session.backlog is None:
             session.backlog = Backlog(state_bytes(self._target))

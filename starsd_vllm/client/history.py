@@ -6,15 +6,11 @@ import struct
 
 import numpy as np
 
+from starsd_vllm.client.matching import LONG_MATCH, MAX_MATCH, NO_MATCH, Match, common_suffix
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
 
-# A repeat of this many tokens predicts as well as a draft model. It is found at any distance.
-LONG_MATCH = 6
-# Shorter ones are a last resort, and are sought among the most recent tokens only.
-SHORT_MATCHES = (3, 2, 1)
-SHORT_MATCH_RANGE = 2048
-# Tokens enter the index of long matches in bulk. Until then they are searched directly.
-MAX_UNINDEXED = 128
+# This many recent tokens are searched directly. Further back, an index finds long matches only.
+SEARCH_RANGE = 2048
 
 _LONG_BYTES = LONG_MATCH * TOKEN_BYTES
 _WORDS = struct.Struct("<3Q")  # a long match's tokens, two to a word
@@ -36,42 +32,40 @@ class History:
     def __len__(self) -> int:
         return len(self.data) // TOKEN_BYTES
 
-    def long_match(self, k: int) -> bytes:
-        """What followed the last time that the history's last LONG_MATCH tokens occurred."""
+    def match(self, k: int, at_least: int = 1) -> Match:
+        """The longest earlier occurrence of the history's end, and the k tokens that followed."""
         data = self.data
-        if len(data) // TOKEN_BYTES - self._num_indexed > MAX_UNINDEXED:
-            self._index()
-        tail = data[-_LONG_BYTES:]
-        end = self._search(tail, self._num_indexed - LONG_MATCH)
-        if not end and self._num_indexed:
-            a, b, c = _WORDS.unpack(tail)
-            end = (
-                self._ends[((a * _A + b * _B + c * _C) & (2**64 - 1)) >> self._shift] * TOKEN_BYTES
-            )
-            if not data.endswith(tail, 0, end):
-                return b""
-        return self._continuation(end, k) if end else b""
-
-    def short_match(self, k: int) -> bytes:
-        for length in SHORT_MATCHES:
-            if end := self._search(
-                self.data[-length * TOKEN_BYTES :], len(self) - SHORT_MATCH_RANGE
-            ):
-                return self._continuation(end, k)
-        return b""
-
-    def _search(self, tail: bytearray, first_token: int) -> int:
-        """The byte at which the latest earlier occurrence of `tail` ends, or 0."""
-        start = first_token * TOKEN_BYTES if first_token > 0 else 0
-        at = self.data.rfind(tail, start, -TOKEN_BYTES)
-        while at > 0 and at % TOKEN_BYTES:
-            at = self.data.rfind(tail, start, at + len(tail) - 1)
-        return at + len(tail) if at >= 0 else 0
-
-    def _continuation(self, end: int, k: int) -> bytes:
+        tail, first = data[-MAX_MATCH * TOKEN_BYTES :], len(data) - SEARCH_RANGE * TOKEN_BYTES
+        length, end = at_least - 1, len(data)
+        # Each search goes on backwards, for one token more than the last one found.
+        while length * TOKEN_BYTES < len(tail) and (
+            found := self._search(tail[-(length + 1) * TOKEN_BYTES :], max(first, 0), end)
+        ):
+            length, end = common_suffix(tail, data, found), found
+        if first > 0 and length < MAX_MATCH and (found := self._look_up()):
+            far_length = common_suffix(tail, data, found)
+            if far_length > length:
+                length, end = far_length, found
+        if end == len(data):
+            return NO_MATCH
         # A match that reaches the end of the history is a cycle, and goes round again.
-        following = bytes(self.data[end : end + k * TOKEN_BYTES])
-        return (following * k)[: k * TOKEN_BYTES]
+        following = bytes(data[end : end + k * TOKEN_BYTES])
+        return Match(length, (following * k)[: k * TOKEN_BYTES])
+
+    def _search(self, tokens: bytearray, start: int, before: int) -> int:
+        """The last byte before `before` at which these tokens end, or 0."""
+        at = self.data.rfind(tokens, start, before - TOKEN_BYTES)
+        while at > 0 and at % TOKEN_BYTES:
+            at = self.data.rfind(tokens, start, at + len(tokens) - 1)
+        return at + len(tokens) if at >= 0 else 0
+
+    def _look_up(self) -> int:
+        """The byte at which the history's last LONG_MATCH tokens may have ended before, or 0."""
+        if len(self) - self._num_indexed > SEARCH_RANGE // 2:
+            self._index()
+        a, b, c = _WORDS.unpack(self.data[-_LONG_BYTES:])
+        end: int = self._ends[((a * _A + b * _B + c * _C) & (2**64 - 1)) >> self._shift]
+        return end * TOKEN_BYTES
 
     def _index(self) -> None:
         """Add all occurrences but the newest, which is the one being looked up."""

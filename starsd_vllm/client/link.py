@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import os
+import socket
 from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
@@ -35,9 +36,10 @@ REPEAT_HELLO_S = 0.5
 REPEAT_WARNING_S = 60.0
 
 
-def hello_of(name: str, weight: float, vocabulary: Vocabulary) -> Hello:
-    """Without its tag, which each link adds."""
-    return Hello(VERSION, b"", name[:256], weight, vocabulary.name, vocabulary.fingerprint())
+def hello_of(name: str | None, weight: float, vocabulary: Vocabulary) -> Hello:
+    """Each link replaces its tag."""
+    name = name or f"{socket.gethostname()}-{os.getpid()}"
+    return Hello(VERSION, bytes(16), name[:256], weight, vocabulary.name, vocabulary.fingerprint())
 
 
 class Link:

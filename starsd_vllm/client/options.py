@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from starsd_vllm.options import boolean, number, option, several, text
+from starsd_vllm.options import boolean, boolean_or_auto, number, option, several, text
 
 
 @dataclass(frozen=True)
@@ -19,8 +19,25 @@ class ClientOptions:
     ngram: bool = option(
         True,
         boolean,
-        "Match the history against itself where a draft is missing, or where it repeats at "
-        "length. False gives only the service's drafts.",
+        "Draft from the request's own history too. With false and no `scope`, all drafts are "
+        "the service's.",
+    )
+    scope: str | None = option(
+        None,
+        text,
+        "Names a group of users who may learn of each other's answers. With it, the engine also "
+        "drafts from its recent answers. Without it, nothing outlives a request.",
+    )
+    scope_all_requests: bool = option(
+        False,
+        boolean,
+        "Allow a `scope` before vLLM 0.35, where no request can opt out of it.",
+    )
+    overlap: bool | Literal["auto"] = option(
+        "auto",
+        boolean_or_auto,
+        "Use the mailbox, so that a step never blocks. `auto` uses it on a GPU where its start-up "
+        "check passes. `true` uses it or stops at start-up. `false` always blocks.",
     )
     required: bool = option(
         False, boolean, "Stop at start-up if the service is unreachable for 10 s, or refuses."

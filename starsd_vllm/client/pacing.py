@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import bisect
 import math
 from collections import deque
+from typing import NamedTuple
 
 from starsd_vllm.client.options import ClientOptions
 
@@ -13,6 +15,16 @@ MAX_STRIKES = 3
 MAX_PAUSE_STEPS = 128
 # The usual chance that a draft's next token is accepted, if those before it were.
 TYPICAL_CONFIDENCE = 0.75
+
+
+class Terms(NamedTuple):
+    """A step may wait, for at most `limit_s`, if it lacks at least `min_missing` drafts."""
+
+    min_missing: int
+    limit_s: float
+
+
+NO_WAIT = Terms(0, 0.0)
 
 
 class _Acceptance:
@@ -37,7 +49,9 @@ class Pacing:
     The record covers slow links, overload and silence alike.
     """
 
-    def __init__(self, options: ClientOptions) -> None:
+    def __init__(self, options: ClientOptions, num_in_lockstep: int = 1) -> None:
+        """`num_in_lockstep` engines, with batches like this one's, stall while this one waits."""
+        self._num_in_lockstep = num_in_lockstep
         self._timeout_ms = options.timeout_ms
         self._min_confidence = options.min_confidence
         self.complete = _Acceptance(1.7)  # of the service's full drafts
@@ -68,7 +82,7 @@ class Pacing:
         self, num_sessions: int, num_missing: int, *, responsive: bool, overloaded: bool
     ) -> float:
         """How long to wait in this step. `responsive`: the service has answered all we sent."""
-        if self._strikes >= MAX_STRIKES and (self._pause > 0 or not responsive):
+        if self._is_paused(responsive):
             self._pause -= 1
             return 0.0
         if self._timeout_ms != "auto":
@@ -76,13 +90,26 @@ class Pacing:
         if overloaded:
             return 0.0
         self._gain = self.complete.mean - self.fallback.mean
-        tokens = num_sessions * (1 + self.complete.mean) - num_missing * self._gain
-        self._rate = tokens / self.step_s
-        break_even_s = min(num_missing * self._gain / self._rate, MAX_AUTO_WAIT_S)
+        self._rate = self._rate_without_waiting(num_sessions, num_missing)
+        break_even_s = self._break_even_s(num_sessions, num_missing)
         if break_even_s <= self._latency_s:
             self._latency_s *= 0.98  # so that an old measurement is tested again some day
             return 0.0
         return break_even_s
+
+    def terms(self, num_sessions: int, *, responsive: bool, overloaded: bool) -> Terms:
+        """What `budget_s` would allow in the next step, for a device that must know beforehand."""
+        if self._is_paused(responsive):
+            return NO_WAIT
+        if self._timeout_ms != "auto":
+            return Terms(1, self._timeout_ms / 1000)
+        counts = range(1, num_sessions + 1)
+        index = bisect.bisect(
+            counts, self._latency_s, key=lambda count: self._break_even_s(num_sessions, count)
+        )
+        if overloaded or index == num_sessions:
+            return NO_WAIT
+        return Terms(counts[index], self._break_even_s(num_sessions, num_sessions))
 
     def patience_s(self, num_awaited: int) -> float:
         """How much longer a wait may go on, now that only these drafts can still come."""
@@ -100,3 +127,16 @@ class Pacing:
         else:
             self._strikes += 1
             self._pause = min(2 ** min(self._strikes - 1, 16), MAX_PAUSE_STEPS)
+
+    def _is_paused(self, responsive: bool) -> bool:
+        return self._strikes >= MAX_STRIKES and (self._pause > 0 or not responsive)
+
+    def _rate_without_waiting(self, num_sessions: int, num_missing: int) -> float:
+        """The tokens a second that a wait holds up."""
+        tokens = num_sessions * (1 + self.complete.mean)
+        tokens -= num_missing * (self.complete.mean - self.fallback.mean)
+        return self._num_in_lockstep * tokens / self.step_s
+
+    def _break_even_s(self, num_sessions: int, num_missing: int) -> float:
+        gained = num_missing * (self.complete.mean - self.fallback.mean)
+        return min(gained / self._rate_without_waiting(num_sessions, num_missing), MAX_AUTO_WAIT_S)

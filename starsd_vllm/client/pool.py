@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import random
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from starsd_vllm.client.connection import Network
 from starsd_vllm.client.directory import Addresses
@@ -13,9 +13,13 @@ from starsd_vllm.client.link import Link
 from starsd_vllm.client.placement import Placement
 from starsd_vllm.client.replica import Replica
 from starsd_vllm.client.session import Session
+from starsd_vllm.errors import StarSDError
 from starsd_vllm.protocol.messages import ACKNOWLEDGE_S, Hello
 
 logger = logging.getLogger(__name__)
+
+# After one replica's welcome, the others get this long, so that the first sessions are spread.
+STRAGGLER_TIMEOUT_S = 0.25
 
 
 class Pool:
@@ -25,6 +29,36 @@ class Pool:
         self._hello = hello
         self._placement = Placement(rng)
         self._addresses: Addresses = {}
+
+    @property
+    def wants_states(self) -> bool:
+        """Whether a replica serves a head, which needs the target's hidden states."""
+        return any(replica.state_sender and replica.link.is_up for replica in self.replicas)
+
+    def wait_ready(self, timeout_s: float, clock: Callable[[], float]) -> None:
+        """Return once a replica has welcomed this engine, or raise StarSDError with the cause."""
+        deadline = clock() + timeout_s
+        for replica in self.replicas:
+            replica.link.refusal = ""
+        while True:
+            self.poll(now := clock())
+            links = [replica.link for replica in self.replicas]
+            welcome = any(link.limits for link in links)
+            if now >= deadline or (links and all(link.limits or link.refusal for link in links)):
+                break
+            if welcome:
+                deadline = min(deadline, now + STRAGGLER_TIMEOUT_S)
+            self.network.wait([link.transport for link in links], min(deadline - now, 0.01))
+        if not welcome:
+            raise StarSDError(self._problem())
+
+    def take_guessed(self) -> list[Session]:
+        """The sessions that have had a new table since the last call."""
+        sessions: list[Session] = []
+        for replica in self.replicas:
+            sessions += replica.guessed
+            replica.guessed.clear()
+        return sessions
 
     def poll(self, now: float) -> None:
         if (addresses := self.network.addresses(now)) is not self._addresses:
@@ -75,14 +109,14 @@ class Pool:
             ):
                 replica.report(now)
 
-    def problem(self) -> str:
-        """Why none has welcomed us. A refusal says the most."""
-        links = sorted((r.link for r in self.replicas), key=lambda link: not link.refusal)
-        return links[0].problem() if links else self.network.problem
-
     def close(self) -> None:
         for replica in self.replicas:
             replica.link.close()
+
+    def _problem(self) -> str:
+        """Why none has welcomed us. A refusal says the most."""
+        links = sorted((r.link for r in self.replicas), key=lambda link: not link.refusal)
+        return links[0].problem() if links else self.network.problem
 
     def _place(self, session: Session, up: list[Replica], now: float) -> None:
         if session.replica is not None:

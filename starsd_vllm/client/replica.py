@@ -7,7 +7,7 @@ import logging
 
 from starsd_vllm.client.link import Link
 from starsd_vllm.client.session import Session
-from starsd_vllm.client.states import Courier
+from starsd_vllm.client.states import StateSender
 from starsd_vllm.protocol.messages import (
     MAX_DRAFT_LEN,
     MAX_SESSIONS_PER_ENGINE,
@@ -39,7 +39,8 @@ class Replica:
         self.draining = False
         self.placed = RecentSum()  # the sessions that this engine has given it
         self.counters = Counters()  # of the sessions that it has had
-        self.courier: Courier | None = None  # if it serves a head
+        self.state_sender: StateSender | None = None  # if it serves a head
+        self.guessed: set[Session] = set()  # those with a table that the pool has not taken
         self.num_welcomes = 0
         self.max_draft_len = MAX_DRAFT_LEN
         self._sessions: dict[int, Session] = {}
@@ -98,7 +99,7 @@ class Replica:
                     continue
                 self._rebuild_bytes -= len(step.opens[-1].tokens)
                 start = session.num_sent
-            if self.courier and not self.courier.add_step(session, step):
+            if self.state_sender and not self.state_sender.add_step(session, step):
                 draft = draft or b""  # no draft can come before its states have gone
                 behind.add(session)
             tokens = bytes(data[start * TOKEN_BYTES :])
@@ -111,14 +112,15 @@ class Replica:
         return [session for session in updated if session not in behind] if behind else updated
 
     def send_chunk(self, now: float) -> None:
-        if self.courier and self.link.limits:
-            self.courier.add_chunk(self._sessions.values(), step := Step())
+        if self.state_sender and self.link.limits:
+            self.state_sender.add_chunk(self._sessions.values(), step := Step())
             if step.states:
                 self._deliver(step, now)
 
     def _deliver(self, step: Step, now: float) -> bool:
         step.releases, step.counters = self._releases, self.counters
-        if sent := self.link.send(step, self.courier.seal(step) if self.courier else (), now):
+        parts = self.state_sender.seal(step) if self.state_sender else ()
+        if sent := self.link.send(step, parts, now):
             self._releases = []
         else:
             for opening in step.opens:
@@ -141,6 +143,7 @@ class Replica:
 
     def _forget(self, session: Session) -> None:
         self._sessions.pop(session.number, None)
+        self.guessed.discard(session)
         session.number = 0
 
     def _on_welcome(self, welcome: Welcome) -> None:
@@ -152,7 +155,7 @@ class Replica:
                 self._forget(session)
             self._releases, self.counters, self.load = [], Counters(), 0.0
         self._boot_id = welcome.boot_id
-        self.courier = Courier() if welcome.wants_states else None
+        self.state_sender = StateSender() if welcome.wants_states else None
         self._note_draining(welcome.draining)
 
     def _note_draining(self, draining: bool) -> None:
@@ -163,12 +166,13 @@ class Replica:
     def _on_answer(self, answer: Answer, answered: list[Session], declined: list[Session]) -> None:
         self.pass_s, self.overloaded = answer.pass_s or self.pass_s, answer.overloaded
         self.load = answer.load
-        if self.courier:
-            self.courier.acknowledged = answer.serial
+        if self.state_sender:
+            self.state_sender.acknowledged = answer.serial
         self._note_draining(answer.draining)
         for table in answer.tables:
             if (session := self._sessions.get(table.session)) is not None:
                 session.table, session.num_losses = table, 0
+                self.guessed.add(session)
                 answered.append(session)
         declined += [self._sessions[n] for n in answer.declined if n in self._sessions]
         for number in answer.lost:

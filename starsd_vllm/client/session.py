@@ -6,6 +6,7 @@ import zlib
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from starsd_vllm.client.access import Access
 from starsd_vllm.client.history import History
 from starsd_vllm.client.states import Backlog
 from starsd_vllm.protocol import guesses
@@ -24,9 +25,9 @@ class Session:
     history: History
     num_cached: int
     temperature: float
-    # False keeps the tokens in the engine, and its drafts independent of timing.
-    remote: bool
-    prompt_len: int = field(init=False)
+    access: Access
+    prompt_len: int  # the rest of the history is the answer
+    remote: bool = field(init=False)
 
     replica: Replica | None = None
     # The number that it has at the replica, or 0 while it is not open there.
@@ -37,13 +38,13 @@ class Session:
     reopen_step: int = 0
     backlog: Backlog | None = None
 
-    # The draft that the engine is verifying, and whether the service supplied it in full.
+    # The draft that the engine is verifying, and whether no wait could improve on it.
     draft: bytes = b""
     confidences: bytes = b""
     complete: bool = False
 
     def __post_init__(self) -> None:
-        self.prompt_len = len(self.history)
+        self.remote = Access.SERVICE in self.access
 
     def guess(self, k: int) -> tuple[bytes, bytes]:
         """The tokens that the newest table has to follow the history, and their confidences."""
@@ -63,6 +64,6 @@ class Session:
             tokens=bytes(data[: head * TOKEN_BYTES] + data[tail:]),
             num_skipped=num_skipped,
             checksum=zlib.crc32(data[:tail]),
-            num_cached=min(self.num_cached, len(self.history)),
-            temperature=self.temperature,
+            num_cached=int(min(self.num_cached, len(self.history))),
+            temperature=min(float(self.temperature), 100.0),
         )

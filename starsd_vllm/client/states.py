@@ -41,7 +41,7 @@ class Backlog:
             del self.data[: count * self.state_bytes]
 
 
-class Courier:
+class StateSender:
     """A step's states go with that step. A prompt's go after it, one chunk at a time.
 
     A chunk is as large as the link carries while the target verifies, so it delays no draft.

@@ -1,12 +1,15 @@
-"""An engine's step: look for drafts, wait if that pays, and fill what is still missing."""
+"""An engine's step: commit, take guesses, choose, wait if that pays, and report."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
+from starsd_vllm.client.floor import Floor
+from starsd_vllm.client.matching import LONG_MATCH, NO_MATCH, guess_wins
 from starsd_vllm.client.options import ClientOptions
-from starsd_vllm.client.pacing import Pacing
+from starsd_vllm.client.pacing import NO_WAIT, Pacing, Terms
 from starsd_vllm.client.pool import Pool
 from starsd_vllm.client.replica import Replica
 from starsd_vllm.client.session import Session
@@ -16,8 +19,8 @@ from starsd_vllm.protocol.guesses import confidence_byte, is_complete, num_confi
 from starsd_vllm.protocol.messages import MAX_DRAFT_LEN, Counters, Step
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
 
-_LONG_MATCH_CONFIDENCE = bytes([confidence_byte(0.85)])
-_SHORT_MATCH_CONFIDENCE = bytes([confidence_byte(0.25)])
+# A whole guess that starts this well seldom loses to a short match, so none is sought.
+_CONFIDENT = confidence_byte(0.5)
 # A wait looks at the connection's health at least this often.
 _MAX_POLL_S = 0.25
 
@@ -31,41 +34,53 @@ class _Share(NamedTuple):
 
 
 class Stepper:
-    """It has no socket or clock of its own, so tests can run it against services in memory."""
+    """`step` is the blocking step. A courier calls its parts, and leaves `choose` to the device.
 
-    def __init__(self, options: ClientOptions, pool: Pool, clock: Callable[[], float]) -> None:
+    It has no socket or clock of its own, so tests can run it against services in memory.
+    """
+
+    def __init__(
+        self,
+        options: ClientOptions,
+        pool: Pool,
+        clock: Callable[[], float],
+        floor: Floor | None = None,
+        num_in_lockstep: int = 1,
+    ) -> None:
         self.counters = Counters()
         self.pool = pool
+        # A guess is complete at this length, or where its chance falls below the minimum.
+        self.max_guess_len = MAX_DRAFT_LEN
+        self.min_confidence = 0.0
         self._options = options
         self._clock = clock
-        self._pacing = Pacing(options)
+        self._floor = floor
+        self._pacing = Pacing(options, num_in_lockstep)
         self._stats = StatsLog()
-        self._last_step_end = 0.0
+        self._began_at = self._last_step_end = 0.0
         self._num_welcomes = 0
-        self._k = 1
-        self._min_confidence = 0.0
+        self._k = self._guess_len = 1
+        # Between `wait` and `report`:
+        self._untold: dict[Replica | None, _Share] = {}
+        self._waits: dict[Replica | None, Wait] = {}
 
     def step(self, new_tokens: dict[Session, bytes], k: int) -> None:
         """Commit each session's new tokens, and set its `draft` to at most k more."""
-        now, pool = self._clock(), self.pool
-        self._commit(new_tokens, now)
-        pool.poll(now)
-        num_welcomes, pass_s, self._k = 0, 0.0, min(k, MAX_DRAFT_LEN)
-        for replica in pool.replicas:
-            replica.begin_step()
-            num_welcomes += replica.num_welcomes
-            pass_s, self._k = max(pass_s, replica.pass_s), min(self._k, replica.max_draft_len)
-        if self._num_welcomes != num_welcomes:
-            self._num_welcomes = num_welcomes
-            self._pacing.reset()
+        self.commit(new_tokens, k)
+        self.take_guesses()
+        waited_s = 0.0
         if k:
-            self._min_confidence = self._pacing.min_confidence(pass_s)
-            self._draft(new_tokens, min(k, MAX_DRAFT_LEN), now)
-        now = self._last_step_end = self._clock()
-        pool.keep_in_touch(now)
-        self._stats.note(self.counters, pool.replicas, now)
+            for session in new_tokens:
+                self.choose(session)
+            waited_s = self.wait(new_tokens, len(new_tokens))
+        self.report(waited_s)
 
-    def _commit(self, new_tokens: dict[Session, bytes], now: float) -> None:
+    def commit(self, new_tokens: dict[Session, bytes], k: int) -> None:
+        """Begin a step whose drafts have at most k tokens."""
+        now = self._began_at = self._clock()
+        self._k, self._untold, self._waits = min(k, MAX_DRAFT_LEN), {}, {}
+        for replica in self.pool.replicas:
+            replica.begin_step()
         accepted, drafts = [0, 0], [0, 0]  # of fallbacks, and of complete drafts
         for session, tokens in new_tokens.items():
             session.history.data += tokens
@@ -85,43 +100,82 @@ class Stepper:
         if self._last_step_end and any(drafts):
             self._pacing.observe_step(now - self._last_step_end)
 
-    def _draft(self, sessions: Iterable[Session], k: int, now: float) -> None:
-        shares = {
-            replica: _Share(replica, group, [s for s in group if not self._take_at_hand(s, k)])
-            for replica, group in self.pool.assign(sessions, now).items()
-        }
-        waits, budget_s = self._choose_waits(list(shares.values()))
-        waiting = [shares.pop(wait.replica) for wait in waits]
-        for share in shares.values():  # their look-ahead begins at once
-            self._finish(share, share.sessions, k, 0.0)
-        if waits:
-            waited_s = self._wait(waits, now + budget_s)
-            self.counters.wait_seconds += waited_s
-            for share, wait in zip(waiting, waits, strict=True):
-                self._finish(share, wait.untold(), k, waited_s)
-        self.counters.steps += 1
+    def take_guesses(self) -> list[Session]:
+        """Take in what the replicas have sent. Return the sessions that have new tables."""
+        self.pool.poll(self._clock())
+        num_welcomes, pass_s, self.max_guess_len = 0, 0.0, MAX_DRAFT_LEN
+        for replica in self.pool.replicas:
+            num_welcomes += replica.num_welcomes
+            pass_s = max(pass_s, replica.pass_s)
+            self.max_guess_len = min(self.max_guess_len, replica.max_draft_len)
+        if self._num_welcomes != num_welcomes:
+            self._num_welcomes = num_welcomes
+            self._pacing.reset()
+        self._guess_len = min(self._k, self.max_guess_len)
+        self.min_confidence = self._pacing.min_confidence(pass_s)
+        return self.pool.take_guessed()
 
-    def _take_at_hand(self, session: Session, k: int) -> bool:
-        if self._options.ngram and (match := session.history.long_match(k)):
-            session.draft, session.complete = match, True
-            session.confidences = _LONG_MATCH_CONFIDENCE * k
-            return True
-        return self._take_guess(session)
-
-    def _take_guess(self, session: Session) -> bool:
-        """Set the session's draft from its table, and say whether that draft is complete."""
-        tokens, confidences = session.guess(self._k)
-        session.complete = is_complete(confidences, self._k, self._min_confidence)
-        if self._min_confidence and self._options.min_confidence != "auto":
-            count = num_confident(confidences, self._min_confidence)
+    def choose(self, session: Session) -> bool:
+        """Make the service's guess or the floor's match the draft. Say whether that is complete."""
+        tokens, confidences = session.guess(self._guess_len)
+        complete = is_complete(confidences, self._guess_len, self.min_confidence)
+        at_least = LONG_MATCH if complete and confidences[0] >= _CONFIDENT else 1
+        if self.min_confidence and self._options.min_confidence != "auto":
+            count = num_confident(confidences, self.min_confidence)
             tokens, confidences = tokens[: count * TOKEN_BYTES], confidences[:count]
+        match = self._floor.match(session, self._k, at_least) if self._floor else NO_MATCH
+        if match.length and not guess_wins(tokens, confidences, match):
+            tokens, confidences = match.following, match.confidences
         session.draft, session.confidences = tokens, confidences
+        session.complete = complete or match.length >= LONG_MATCH
         return session.complete
 
-    def _choose_waits(self, shares: list[_Share]) -> tuple[list[Wait], float]:
+    def wait(
+        self, sessions: Collection[Session], batch_size: int, limit_s: float = math.inf
+    ) -> float:
+        """Wait for the incomplete drafts, if that pays. Return how long that took."""
+        shares = self._untold = {
+            replica: _Share(replica, group, [s for s in group if not s.complete])
+            for replica, group in self.pool.assign(sessions, self._began_at).items()
+        }
+        self.counters.steps += 1
+        waits, budget_s = self._choose_waits(list(shares.values()), batch_size)
+        if not (waits and limit_s):
+            return 0.0
+        self._waits = {wait.replica: wait for wait in waits}
+        for replica in shares.keys() - self._waits.keys():  # their look-ahead begins at once
+            self._tell(shares.pop(replica), 0.0)
+        return self._wait(waits, self._began_at + min(budget_s, limit_s))
+
+    def report(self, waited_s: float, timed_out: bool = False) -> None:
+        """End a step that held the engine this long. Say which drafts are being verified."""
+        waits = self._waits.values()
+        num_completed = sum([session.complete for wait in waits for session in wait.wanted])
+        if num_completed or waited_s:
+            timed_out = timed_out or any(wait.awaited for wait in waits)
+            self._pacing.observe_wait(waited_s, num_completed, timed_out)
+        self.counters.wait_seconds += waited_s
+        for share in self._untold.values():
+            self._tell(share, waited_s)
+        now = self._last_step_end = self._clock()
+        self.pool.keep_in_touch(now)
+        self._stats.note(self.counters, self.pool.replicas, now)
+
+    def terms(self, batch_size: int) -> Terms:
+        """When the next step's `wait` would wait, as far as that can be known now."""
+        up = [replica for replica in self.pool.replicas if replica.link.is_up]
+        responsive = [replica for replica in up if replica.link.responsive]
+        overloaded = all(replica.overloaded for replica in responsive or up)
+        if not up:
+            return NO_WAIT
+        return self._pacing.terms(batch_size, responsive=bool(responsive), overloaded=overloaded)
+
+    def _choose_waits(self, shares: list[_Share], batch_size: int) -> tuple[list[Wait], float]:
         """The replicas to wait for, and for how long."""
         waits = [
-            Wait(r, all_, missing) for r, all_, missing in shares if missing and r and r.link.is_up
+            Wait(share.replica, share.sessions, share.missing)
+            for share in shares
+            if share.missing and share.replica and share.replica.link.is_up
         ]
         if not waits:
             return [], 0.0
@@ -132,7 +186,7 @@ class Stepper:
         if willing and self._options.timeout_ms == "auto":
             waits = willing
         budget_s = self._pacing.budget_s(
-            sum(len(share.sessions) for share in shares),
+            batch_size,
             sum(len(wait.wanted) for wait in waits),
             responsive=bool(responsive),
             overloaded=not willing,
@@ -151,24 +205,14 @@ class Stepper:
             self.pool.network.wait(transports, min(deadline - now, _MAX_POLL_S))
             now = self._clock()
             for wait in going:
-                wait.receive(now, self._take_guess)
+                wait.receive(now, self.choose)
             num_awaited = sum(len(wait.awaited) for wait in going)
             deadline = min(deadline, now + self._pacing.patience_s(num_awaited))
-        num_completed = sum(session.complete for wait in waits for session in wait.wanted)
-        if num_completed or now > started:
-            timed_out = any(wait.awaited for wait in waits)
-            self._pacing.observe_wait(now - started, num_completed, timed_out)
         return now - started
 
-    def _finish(self, share: _Share, untold: list[Session], k: int, waited_s: float) -> None:
-        """Fill what is missing, count, and tell the replica which drafts are being verified."""
+    def _tell(self, share: _Share, waited_s: float) -> None:
         replica, sessions, missing = share
-        num_misses = 0
-        for session in missing:
-            num_misses += session.remote and not session.complete
-            if self._options.ngram and not (session.draft or session.complete):
-                session.draft = session.history.short_match(k)
-                session.confidences = _SHORT_MATCH_CONFIDENCE * (len(session.draft) // TOKEN_BYTES)
+        num_misses = sum([session.remote and not session.complete for session in missing])
         num_tokens = sum([len(session.draft) for session in sessions]) // TOKEN_BYTES
         for counters in (self.counters, replica.counters) if replica else (self.counters,):
             counters.drafts += len(sessions)
@@ -179,7 +223,8 @@ class Stepper:
             replica.counters.steps += 1
             replica.counters.wait_seconds += waited_s
             message = self._message(self._pacing.step_s)
+            untold = wait.untold() if (wait := self._waits.get(replica)) else sessions
             replica.send(message, {session: session.draft for session in untold}, self._clock())
 
     def _message(self, due_s: float) -> Step:
-        return Step(k=self._k, min_confidence=self._min_confidence, due_s=due_s)
+        return Step(k=self._guess_len, min_confidence=self.min_confidence, due_s=due_s)

@@ -31,10 +31,10 @@ class Wait:
         if self.awaited:
             self.replica.link.responsive = False
 
-    def receive(self, now: float, take_guess: Callable[[Session], bool]) -> None:
+    def receive(self, now: float, choose: Callable[[Session], bool]) -> None:
         num_welcomes = self.replica.num_welcomes
         answered, declined = self.replica.poll(now)
-        self.awaited -= {s for s in answered if s in self.awaited and take_guess(s)}
+        self.awaited -= {s for s in answered if s in self.awaited and choose(s)}
         self.awaited.difference_update(declined)
         # A service that has lost a session, or all of them, gets it again within the wait.
         if num_welcomes != self.replica.num_welcomes:

@@ -4,6 +4,8 @@ import itertools
 import random
 from collections import Counter, deque
 
+from starsd_vllm.client.access import Access
+from starsd_vllm.client.floor import Floor
 from starsd_vllm.client.history import History
 from starsd_vllm.client.link import hello_of
 from starsd_vllm.client.options import ClientOptions
@@ -165,13 +167,24 @@ class Network:
 class Engine:
     """Requests with the toy target, through the client's own stepper."""
 
-    def __init__(self, *worlds, delay_s=0.0001, tenant="", seed=0, acceptance=0.75, **options):
+    def __init__(
+        self,
+        *worlds,
+        delay_s=0.0001,
+        tenant="",
+        seed=0,
+        acceptance=0.75,
+        num_in_lockstep=1,
+        **options,
+    ):
         world = worlds[0]
         self.world, self.rng, self.acceptance = world, random.Random(seed), acceptance
         self.network = Network(worlds, delay_s, tenant)
         self.options = options = ClientOptions(**options)
         self.pool = Pool(self.network, self.hello(), random.Random(seed))
-        self.stepper = Stepper(options, self.pool, lambda: world.now)
+        self.stepper = Stepper(
+            options, self.pool, lambda: world.now, Floor(options), num_in_lockstep
+        )
         self.counters = self.stepper.counters
         self.sessions, self.histories, self.drafts = {}, {}, {}
         for _ in range(2):
@@ -190,7 +203,9 @@ class Engine:
         self.release(tag)
         if isinstance(prompt, int):
             prompt = [self.rng.randrange(toy.VOCAB_SIZE) for _ in range(prompt)]
-        self.sessions[tag] = Session(History(pack(prompt)), num_cached, 0.0, remote=True)
+        self.sessions[tag] = Session(
+            History(pack(prompt)), num_cached, 0.0, Access.ALL, len(prompt)
+        )
         self.histories[tag], self.drafts[tag] = list(prompt), []
         self.pool.open(self.sessions[tag], self.world.now)
 

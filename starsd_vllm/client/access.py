@@ -1,0 +1,23 @@
+"""What an engine says of a request as it admits it, and what that request may share."""
+
+import enum
+from typing import NamedTuple
+
+
+class Access(enum.IntFlag):
+    """Without any of these, a request is drafted from its own history alone."""
+
+    NONE = 0
+    SERVICE = 1  # its tokens go to the service, which drafts for it
+    READS_ANSWERS = 2  # the engine's recent answers draft for it
+    JOINS_ANSWERS = 4  # its own answer becomes one of them
+    ALL = SERVICE | READS_ANSWERS | JOINS_ANSWERS
+    # A request with a scope of its own must not write to the engine's.
+    NARROWED = SERVICE | READS_ANSWERS
+
+
+class Admission(NamedTuple):
+    num_cached: int  # the service may reuse a cached prefix this far
+    temperature: float
+    access: Access
+    prompt_len: int  # the rest of the history is the answer
