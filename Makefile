@@ -15,7 +15,7 @@ setup: .venv/.ready
 demo: setup
 	@$(BIN)/python -m examples.demo
 
-test: setup .venvs/vllm-0.33/.ready
+test: setup .venvs/vllm-0.33/.ready .venvs/vllm-0.34/.ready
 	$(BIN)/pytest -m "not matrix"
 
 test-quick: setup

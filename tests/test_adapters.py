@@ -10,9 +10,8 @@ from hypothesis import strategies as st
 
 from starsd_vllm import StarSDError
 from starsd_vllm.engine.rows import MAX_ABSENT_STEPS, Rows
-from starsd_vllm.engine.settings import check_pipeline, read_settings
+from starsd_vllm.engine.settings import check_pipeline, check_version, read_settings
 from tests.support import toy
-from tests.support.driver import connect
 
 
 class RecordingClient:
@@ -83,33 +82,6 @@ def test_a_repeated_prompt_is_a_new_session_that_reuses_only_if_allowed(share_pr
     assert client.opened == expected
 
 
-@pytest.mark.slow
-def test_a_steps_own_k_is_honoured_and_each_token_has_a_conditional_confidence(toy_service):
-    import torch
-
-    from starsd_vllm.engine.requests import Requests
-
-    history = [5, 6, 7, 8]
-    states = SimpleNamespace(
-        index_to_req_id=["a"],
-        req_id_to_index={"a": 0},
-        all_token_ids=SimpleNamespace(gpu=torch.tensor([history + [0] * 12], dtype=torch.int32)),
-        total_len=SimpleNamespace(gpu=torch.tensor([4], dtype=torch.int32)),
-        num_computed_prefill_tokens=[0],
-        prompt_len=SimpleNamespace(np=[3]),
-        max_seq_len=[16],
-    )
-    batch = SimpleNamespace(req_ids=["a"], num_reqs=1, idx_mapping=torch.tensor([0]))
-    with connect(toy_service().endpoint) as client:
-        client.wait_ready()
-        options = {"vocab_size": toy.VOCAB_SIZE, "reports_hits": True, "share_prefixes": False}
-        requests = Requests(client, states, 4, **options)
-        requests.add(0, None)
-        ids, bits = requests.propose(batch, torch.tensor([1]), 3, adaptive=True)
-    assert ids.tolist() == [[*toy.continuation(history, 3), 0]]
-    assert bits.view(np.float32)[0] == pytest.approx([0.75, 0.75, 0.75, 0], abs=0.01)
-
-
 def spec(**changes):
     fields = {"method": None, "model": "starsd", "num_speculative_tokens": 4}
     return SimpleNamespace(**{**fields, **changes})
@@ -150,3 +122,17 @@ def test_a_pipeline_without_async_scheduling_is_refused():
     scheduler.async_scheduling = False
     with pytest.raises(StarSDError, match="--async-scheduling"):
         check_pipeline(config)
+
+
+@pytest.mark.parametrize(
+    ("options", "too_old", "new_enough", "message"),
+    [
+        ({"overlap": True}, (0, 33), (0, 34), "overlap needs vLLM 0.34"),
+        ({"scope": "a"}, (0, 34), (0, 35), "scope_all_requests"),
+    ],
+)
+def test_an_option_that_this_vllm_cannot_honour_stops_it(options, too_old, new_enough, message):
+    check_version(options, new_enough)
+    check_version(options | {"overlap": "auto", "scope_all_requests": True}, too_old)
+    with pytest.raises(StarSDError, match=message):
+        check_version(options, too_old)

@@ -96,6 +96,7 @@ def _view(url: str, status: Status, before: Status) -> RenderableType:
     )
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 1, 0, 0))
     table.add_column("engine", overflow="fold")
+    table.add_column("step", no_wrap=True)
     for title in ("requests", "tokens/step", "wait ms", "hits", "misses", "silent s"):
         table.add_column(title, justify="right", no_wrap=True)
     for name, now in sorted(status["engines"].items()):
@@ -112,5 +113,7 @@ def _view(url: str, status: Status, before: Status) -> RenderableType:
                 f"{new['hits'] / drafts:.0%}",
                 f"{new['misses'] / drafts:.0%}",
             ]
-        table.add_row(plain(name), str(now["sessions"]), *rates, f"{now['silent_seconds']:.0f}")
+        step = plain(status.get("engine_steps", {}).get(name, "-"))  # 0.2.0 does not say
+        silence = f"{now['silent_seconds']:.0f}"
+        table.add_row(plain(name), step, str(now["sessions"]), *rates, silence)
     return Group(heading, table)

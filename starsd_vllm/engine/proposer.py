@@ -6,9 +6,9 @@ import contextlib
 from typing import Any
 
 from starsd_vllm.engine.rows import Rows
-from starsd_vllm.engine.settings import read_settings
-from starsd_vllm.engine.startup import FaultLog, start_client
-from starsd_vllm.engine.versions import has_speculators, wrong_adapter
+from starsd_vllm.engine.settings import check_version, read_settings
+from starsd_vllm.engine.startup import FaultLog, log_blocking, read_setup, start_client
+from starsd_vllm.engine.versions import has_speculators, vllm_version, wrong_adapter
 from starsd_vllm.errors import StarSDError
 
 
@@ -21,7 +21,8 @@ class RemoteProposer:
         from vllm.distributed import get_tp_group
 
         spec, model = vllm_config.speculative_config, vllm_config.model_config
-        read_settings(spec, vllm_config.additional_config)  # a mistake stops all ranks alike
+        # A mistake stops all ranks alike.
+        check_version(read_settings(spec, vllm_config.additional_config)[1], vllm_version())
         if model.enable_prompt_embeds:
             raise StarSDError(
                 "With --enable-prompt-embeds, this vLLM would show us one request's tokens as "
@@ -34,9 +35,10 @@ class RemoteProposer:
         self._faults = FaultLog()
         self._rows: Rows | None = None
         if self._group.rank_in_group == 0:
-            client, share_prefixes = start_client(vllm_config)
-            k = spec.num_speculative_tokens
-            self._rows = Rows(client, k, model.get_vocab_size(), share_prefixes)
+            setup, k = read_setup(vllm_config), spec.num_speculative_tokens
+            log_blocking("the mailbox needs vLLM 0.34 or later")
+            client = start_client(setup)
+            self._rows = Rows(client, k, setup.vocab_size, setup.options.share_prefixes)
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         """The draft model is the service's."""

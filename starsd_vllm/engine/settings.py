@@ -8,6 +8,7 @@ from typing import Any
 
 from starsd_vllm.client.endpoint import parse_endpoints
 from starsd_vllm.client.options import ClientOptions
+from starsd_vllm.engine.versions import FIRST_WITH_REQUEST_FIELDS, FIRST_WITH_SPECULATORS
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.options import from_environment, from_mapping
 
@@ -34,6 +35,17 @@ def check_pipeline(vllm_config: Any) -> None:
     if pipelined and not vllm_config.scheduler_config.async_scheduling:
         raise StarSDError(
             "With pipeline parallelism, vLLM needs --async-scheduling to verify drafts."
+        )
+
+
+def check_version(options: Mapping[str, Any], version: tuple[int, int]) -> None:
+    if options.get("overlap") is True and version < FIRST_WITH_SPECULATORS:
+        raise StarSDError('overlap needs vLLM 0.34 or later. Leave it out, or set it to "auto".')
+    accepted = options.get("scope_all_requests")
+    if options.get("scope") and version < FIRST_WITH_REQUEST_FIELDS and not accepted:
+        raise StarSDError(
+            "This vLLM hides vllm_xargs and seeds from us, so no request could stay out of the "
+            "scope. Use vLLM 0.35 or later, or accept that by setting scope_all_requests."
         )
 
 

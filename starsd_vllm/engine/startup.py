@@ -1,7 +1,8 @@
-"""Starts a worker's client, and keeps our faults out of the engine."""
+"""Reads a worker's set-up from vLLM, starts its client, and keeps our faults out of the engine."""
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 import time
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from typing import Any
 from starsd_vllm.client.head_client import HeadClient
 from starsd_vllm.client.tokenizer import load_vocabulary
 from starsd_vllm.engine.settings import read_settings
+from starsd_vllm.engine.setup import GREETING_TIMEOUT_S, SERVING_ALONE, Setup
 from starsd_vllm.engine.versions import (
     NEWEST_TESTED,
     has_speculators,
@@ -23,12 +25,11 @@ from starsd_vllm.protocol.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 
-GREETING_TIMEOUT_S = 2.0
 FAULT_LOG_INTERVAL_S = 60.0
 
 
-def start_client(vllm_config: Any) -> tuple[HeadClient, bool]:
-    """Return the client, and the `share_prefixes` option. Only the rank that talks calls this."""
+def read_setup(vllm_config: Any) -> Setup:
+    """Only the rank that talks to the service calls this."""
     _log_through_vllm()
     endpoint, options = read_settings(vllm_config.speculative_config, vllm_config.additional_config)
     version = "{}.{}".format(*vllm_version())
@@ -39,13 +40,36 @@ def start_client(vllm_config: Any) -> tuple[HeadClient, bool]:
         version,
         refused_requests(),
     )
-    target = _target(vllm_config, options.get("aux_layers", ())) if has_speculators() else None
-    client = HeadClient(endpoint, _vocabulary(vllm_config.model_config), target, **options)
-    try:
-        client.wait_ready(GREETING_TIMEOUT_S)
-    except StarSDError as error:
-        logger.warning("Serving without model drafts, and trying again meanwhile: %s", error)
-    return client, options.get("share_prefixes", False)
+    model = vllm_config.model_config
+    setup = Setup(endpoint, options, _vocabulary(model), model.get_vocab_size())
+    if not has_speculators():
+        return setup
+    from vllm.utils.platform_utils import is_uva_available
+
+    return dataclasses.replace(
+        setup,
+        target=_target(vllm_config, options.get("aux_layers", ())),
+        # The ranks of a mixture of experts exchange tokens in every step.
+        num_in_lockstep=vllm_config.parallel_config.data_parallel_size if model.is_moe else 1,
+        shares_host_memory=is_uva_available(),
+    )
+
+
+def start_client(setup: Setup, *, greet: bool = True) -> HeadClient:
+    """The blocking step's."""
+    client = HeadClient(
+        setup.endpoint, setup.vocabulary, setup.target, setup.num_in_lockstep, **setup.given
+    )
+    if greet:
+        try:
+            client.wait_ready(GREETING_TIMEOUT_S)
+        except StarSDError as error:
+            logger.warning(SERVING_ALONE, error)
+    return client
+
+
+def log_blocking(reason: str, level: int = logging.INFO) -> None:
+    logger.log(level, "Using the blocking step, since %s.", reason)
 
 
 class FaultLog:

@@ -10,6 +10,7 @@ from starsd_vllm.errors import StarSDError
 PATCHABLE = (0, 21)  # see patches/
 FIRST_WITH_PROPOSERS = (0, 22)
 FIRST_WITH_SPECULATORS = (0, 34)
+FIRST_WITH_REQUEST_FIELDS = (0, 35)  # it shows us a request's sampling parameters
 NEWEST_TESTED = (0, 35)
 
 

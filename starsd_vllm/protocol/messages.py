@@ -59,6 +59,7 @@ class Hello(Struct, tag="hello"):
     fingerprint: Fingerprint
     min_version: int = 1
     target: Target | None = None
+    step: Text = "blocking"  # or "mailbox"
 
 
 class Limits(Struct, frozen=True):

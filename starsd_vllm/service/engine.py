@@ -31,6 +31,7 @@ class Engine:
     met_at: float
     heard_at: float
     target: Target | None = None
+    step: str = ""  # the kind that it uses
     serial: int = 0
     sessions: dict[int, Session] = field(default_factory=dict)
     counters: Counters = field(default_factory=Counters)

@@ -59,10 +59,12 @@ def snapshot(core: Core) -> dict[str, Any]:
     """Engines of one name are added up."""
     now, cache = time.monotonic(), core.drafter.cache
     engines: dict[str, Counter[str]] = defaultdict(Counter)
+    steps: dict[str, str] = {}
     known = core.registry.all_engines()
     for engine in known:
         crowded = engine.name not in engines and len(engines) >= MAX_ENGINE_LABELS
-        values: Any = engines[OTHER_ENGINES if crowded else engine.name]
+        values: Any = engines[name := OTHER_ENGINES if crowded else engine.name]
+        steps[name] = engine.step  # the newest engine's
         silence = min(values.get("silent_seconds", float("inf")), max(0, now - engine.heard_at))
         counters = asdict(engine.counters)
         values.update(counters, sessions=len(engine.sessions))
@@ -78,6 +80,7 @@ def snapshot(core: Core) -> dict[str, Any]:
         "kv_cache_usage_perc": cache.usage,
         "totals": {**dataclasses.asdict(core.totals), "evictions": core.evictor.num_evictions},
         "engines": {name: dict(values) for name, values in engines.items()},
+        "engine_steps": steps,
     }
 
 

@@ -57,7 +57,7 @@ class Registry:
         resumed = engine is not None
         if engine is None:
             engine = Engine(tenant, hello.tag, name, hello.weight, peer, met_at=now, heard_at=now)
-            engine.target = hello.target
+            engine.target, engine.step = hello.target, plain(hello.step, 16)
             self.engines[tenant, hello.tag] = engine
             logger.info("Engine %s connected.", name)
         self._by_peer.pop((tenant, engine.peer), None)

@@ -46,12 +46,15 @@ FORMS = {
 }
 
 
+MORE_SETUPS = ("0.35 mailbox", "0.34", "0.34 mailbox", "0.33")
+
+
 @pytest.fixture(
     scope="module",
-    params=["0.35", *(pytest.param(v, marks=pytest.mark.matrix) for v in ("0.34", "0.33"))],
+    params=["0.35", *(pytest.param(v, marks=pytest.mark.matrix) for v in MORE_SETUPS)],
 )
 def rig(request, models, tmp_path_factory):
-    version, folder = request.param, tmp_path_factory.mktemp("features")
+    (version, *mailbox), folder = request.param.split(), tmp_path_factory.mktemp("features")
     flags = ["--enable-lora", "--max-lora-rank", 8, "--lora-modules", f"tuned={models / 'lora'}"]
     flags += ["--enable-prefix-caching", *["--enable-prompt-embeds"] * (version == "0.35")]
     flags += ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
@@ -62,6 +65,7 @@ def rig(request, models, tmp_path_factory):
     ]
     # That setting does not reach structural tags, so tool calls use a JSON schema instead.
     target, env = models / "padded-target", {"VLLM_ENFORCE_STRICT_TOOL_CALLING": "0"}
+    env["STARSD_OVERLAP"] = str(bool(mailbox))
     with contextlib.ExitStack() as stack:
         service = stack.enter_context(start_service(models, "draft", folder))
         plain, ours = (

@@ -1,4 +1,4 @@
-"""Engines of two real ranks, and async scheduling. Here the draft is padded, and not the target."""
+"""Each step under parallelism and async scheduling. Here the draft is padded, not the target."""
 
 import contextlib
 import random
@@ -21,14 +21,22 @@ from tests.support.waiting import eventually, has_no_sessions
 pytestmark = pytest.mark.vllm
 PROMPTS = [prompt(length) for length in (3, 30, 90, 91)]
 TIMEOUT_MS = 300
+TENSOR = ["--tensor-parallel-size", 2]
+PIPELINE = ["--pipeline-parallel-size", 2, "--async-scheduling"]
+DATA = ["--data-parallel-size", 2, "--api-server-count", 1]
+# The version, whether it uses the mailbox, and its flags.
 SETUPS = {
-    "tensor": ("0.35", ["--tensor-parallel-size", 2]),
-    "tensor-0.33": ("0.33", ["--tensor-parallel-size", 2]),
-    "pipeline": ("0.35", ["--pipeline-parallel-size", 2, "--async-scheduling"]),
-    "async": ("0.35", ["--async-scheduling"]),
-    "data": ("0.35", ["--data-parallel-size", 2, "--api-server-count", 1]),
+    "tensor": ("0.35", False, TENSOR),
+    "tensor-mailbox": ("0.35", True, TENSOR),
+    "tensor-0.33": ("0.33", False, TENSOR),
+    "pipeline": ("0.35", False, PIPELINE),
+    "pipeline-mailbox": ("0.35", True, PIPELINE),
+    "async": ("0.35", False, ["--async-scheduling"]),
+    "data": ("0.35", False, DATA),
+    "data-mailbox": ("0.35", True, DATA),
+    "0.34-mailbox": ("0.34", True, []),
 }
-IN_CI = ("tensor",)
+IN_CI = ("tensor", "tensor-mailbox", "0.34-mailbox")
 
 
 class JitteryProxy(Proxy):
@@ -56,12 +64,10 @@ def service(models, tmp_path_factory):
 def test_output_is_the_same_with_late_answers_and_faults_of_ours(
     setup, models, service, expected, tmp_path
 ):
-    version, flags = SETUPS[setup]
+    version, overlap, flags = SETUPS[setup]
     flags = [*flags, "--worker-extension-cls", "tests.support.saboteur.Extension"]
-    env = {
-        "SABOTAGE": str(tmp_path / "sabotage"),
-        "STARSD_CPU_OPS_ASYNC": str(int("--async-scheduling" in flags)),
-    }
+    env = {"SABOTAGE": str(tmp_path / "sabotage"), "STARSD_OVERLAP": str(overlap)}
+    env["STARSD_NGRAM"] = "false"  # so every accepted token is the service's
     options = {"log": tmp_path / "engine.log", "env": env, "timeout_ms": TIMEOUT_MS}
     logged = len(service.log.read_text())
     with contextlib.ExitStack() as stack:
@@ -74,6 +80,7 @@ def test_output_is_the_same_with_late_answers_and_faults_of_ours(
                 PROMPTS, lambda text: generate(engine, text, 24, request_id=f"r{len(text)}")[0]
             )
 
+        assert f"Using the {'mailbox' if overlap else 'blocking'} step" in engine.log.read_text()
         with drafting(engine):
             assert outputs() == expected
         names = set(re.findall(r"Engine (\S+) connected", service.log.read_text()[logged:]))

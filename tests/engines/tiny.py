@@ -27,15 +27,18 @@ def start_service(models, name, folder, *more, port=None):
     return Service(models / name, *flags, log=folder / f"{name}.log", port=port)
 
 
-def start_engine(version, target, endpoint, *flags, log, env=(), timeout_ms=3000, options=None):
-    """Plain vLLM, if `endpoint` is None."""
-    config = {"method": "starsd", "model": endpoint}
+def start_engine(
+    version, target, endpoint, *flags, log, env=(), timeout_ms=3000, options=None, **more
+):
+    """Plain vLLM, if `endpoint` is None. `more` goes into the speculative config."""
+    config = {"method": "starsd", "model": endpoint, **more}
     if version <= "0.33":
         config = {"method": "custom_class", "model": "starsd_vllm.RemoteProposer"}
     elif options:
         config["speculator_options"] = options
     config["num_speculative_tokens"] = K
     env = {"STARSD_ENDPOINT": endpoint or "", "STARSD_TIMEOUT_MS": str(timeout_ms), **dict(env)}
+    env["STARSD_CPU_OPS_ASYNC"] = str(int("--async-scheduling" in flags))
     env |= {"STARSD_MIN_CONFIDENCE": "0", "PYTHONPATH": str(ROOT)}
     return Engine(
         target, endpoint and config, *FLAGS, *flags, log=log, venv=venv_of(version), env=env

@@ -18,8 +18,8 @@ from starsd_vllm.protocol.messages import (
 
 
 class Liar:
-    def __init__(self, port, row):
-        self.row = row
+    def __init__(self, port, row, wants_states=False):
+        self.row, self._wants_states = row, wants_states
         self.num_tables = 0
         self._context = zmq.Context()
         self._router = self._context.socket(zmq.ROUTER)
@@ -46,6 +46,7 @@ class Liar:
             if isinstance(message, Hello):
                 known.add(peer)
                 reply = Welcome(1, b"boot", "liar", Limits(1 << 20, 1024, 16, 32, 100), False)
+                reply.wants_states = self._wants_states
             elif peer in known:
                 rows = [pack_row(self.row, b"\xff" * len(self.row))]
                 updates = message.updates

@@ -1,20 +1,24 @@
-"""A vLLM worker extension. While the file $SABOTAGE exists, our client raises now and then."""
+"""A vLLM worker extension. While the file $SABOTAGE exists, our step raises now and then."""
 
 import itertools
 import os
 
 from starsd_vllm.client.stepper import Stepper
+from starsd_vllm.mailbox.device import DeviceFloor
 
-_step, _calls = Stepper.step, itertools.count()
-
-
-def _failing_step(self, *args):
-    if os.path.exists(os.environ["SABOTAGE"]) and next(_calls) % 3 == 0:
-        raise ZeroDivisionError("sabotage")
-    return _step(self, *args)
+_calls = itertools.count()
 
 
-Stepper.step = _failing_step
+def _failing(method):
+    def call(*args):
+        if os.path.exists(os.environ["SABOTAGE"]) and next(_calls) % 3 == 0:
+            raise ZeroDivisionError("sabotage")
+        return method(*args)
+
+    return call
+
+
+Stepper.step, DeviceFloor.match = _failing(Stepper.step), _failing(DeviceFloor.match)
 
 
 class Extension:

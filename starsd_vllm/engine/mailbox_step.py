@@ -1,0 +1,98 @@
+"""The step that never blocks, for vLLM 0.34 and later: a device, a courier, and their mailbox."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec.structs import replace
+from torch import Tensor
+
+from starsd_vllm.client.access import Access, Admission
+from starsd_vllm.client.draft_client import REQUIRED_TIMEOUT_S
+from starsd_vllm.client.link import hello_of
+from starsd_vllm.engine.drafts import Drafts
+from starsd_vllm.engine.setup import GREETING_TIMEOUT_S, SERVING_ALONE, Setup
+from starsd_vllm.errors import StarSDError, first_line
+from starsd_vllm.mailbox.layout import Layout
+from starsd_vllm.mailbox.memory import SharedMemory
+from starsd_vllm.mailbox.orders import Orders
+from starsd_vllm.mailbox.supervisor import Supervisor
+
+logger = logging.getLogger(__name__)
+
+SERVES_A_HEAD = "the service runs an EAGLE head, whose hidden states need the blocking step"
+
+
+class MailboxUnusableError(Exception):
+    """The text says why."""
+
+
+class MailboxStep:
+    def __init__(self, setup: Setup, req_states: Any, drafts: Drafts) -> None:
+        options, tokens = setup.options, req_states.all_token_ids.gpu
+        num_slots, k = drafts.ids.shape
+        layout = Layout.of(num_slots, k, tokens.shape[1])
+        hello = hello_of(options.name, options.weight, setup.vocabulary)
+        hello = replace(hello, target=setup.target, step="mailbox")
+        timeout_s = REQUIRED_TIMEOUT_S if options.required else GREETING_TIMEOUT_S
+        # The slots stay with their requests through a preemption, until others take them.
+        self._slots: dict[str, int] = {}
+        self._holders: dict[int, tuple[str, Admission]] = {}
+        with contextlib.ExitStack() as stack:
+            try:
+                # Some builds of vLLM have no Triton, and only these modules need it.
+                from starsd_vllm.mailbox import device, self_check
+
+                memory = stack.enter_context(contextlib.closing(SharedMemory(layout)))
+                self._histories = device.Histories(tokens, req_states.total_len.gpu)
+                self._device = device.Device(
+                    memory, options, *drafts, setup.vocab_size, tokens.shape[1]
+                )
+                stack.callback(self._device.close)
+                self_check.check(self._device)
+                orders = Orders(
+                    endpoint=setup.endpoint,
+                    options=setup.given,
+                    hello=hello,
+                    num_in_lockstep=setup.num_in_lockstep,
+                    layout=layout,
+                    memory_fd=memory.fd,
+                    greeting_timeout_s=timeout_s,
+                )
+                self.courier = Supervisor(orders, after_exit=self._device.mailbox.end_waits)
+                stack.callback(self.courier.stop)
+                problem = self.courier.start()
+            except Exception as error:  # a driver or a compiler may raise anything
+                cause = first_line(error) or type(error).__name__
+                raise MailboxUnusableError(f"its start-up check failed ({cause})") from error
+            if self.courier.wants_states:
+                raise MailboxUnusableError(SERVES_A_HEAD)
+            if problem and options.required:
+                raise StarSDError(problem)
+            self.close = stack.pop_all().close
+        if problem:
+            logger.warning(SERVING_ALONE, problem)
+
+    def begin(
+        self, req_id: str, slot: int, request: Admission, num_tokens: int, _: list[int] | None
+    ) -> None:
+        """The tokens themselves reach the courier from the device."""
+        if (last_slot := self._slots.pop(req_id, None)) is not None:
+            del self._holders[last_slot]
+            self._device.mailbox.vacate(last_slot)
+        if slot in self._holders:
+            del self._slots[self._holders[slot][0]]
+        self._slots[req_id], self._holders[slot] = slot, (req_id, request)
+        self._device.begin(slot, request, num_tokens)
+        if Access.SERVICE in request.access:
+            self.courier.wake()
+
+    def end(self, req_id: str) -> None:
+        if (slot := self._slots.pop(req_id, None)) is not None:
+            self._device.end(slot, self._holders.pop(slot)[1], self._histories)
+
+    def propose(self, batch: Any, num_sampled: Tensor, k: int, hidden: Sequence[Tensor]) -> None:
+        self._device.propose(self._histories, batch.idx_mapping, num_sampled, batch.num_reqs, k)

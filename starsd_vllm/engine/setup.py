@@ -1,0 +1,29 @@
+"""All that either kind of step needs to know of its engine."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from starsd_vllm.client.options import ClientOptions
+from starsd_vllm.protocol.messages import Target
+from starsd_vllm.protocol.vocabulary import Vocabulary
+
+# How long start-up waits for a service that is not `required`.
+GREETING_TIMEOUT_S = 2.0
+SERVING_ALONE = "Serving without model drafts, and trying again meanwhile: %s"
+
+
+@dataclass(frozen=True)
+class Setup:
+    endpoint: str
+    given: dict[str, Any]  # the options that the operator set
+    vocabulary: Vocabulary
+    vocab_size: int  # the model's, which may be padded
+    target: Target | None = None
+    num_in_lockstep: int = 1  # the engines that stall when this one does, itself included
+    shares_host_memory: bool = True  # a GPU under Confidential Computing does not
+
+    @property
+    def options(self) -> ClientOptions:
+        return ClientOptions(**self.given)

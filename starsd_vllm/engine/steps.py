@@ -1,0 +1,106 @@
+"""Chooses between the mailbox and the blocking step, and tells that one of vLLM's requests."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+from typing import Any
+
+from starsd_vllm.client.access import Admission
+from starsd_vllm.engine.admission import KEPT_IN_ENGINE, admit
+from starsd_vllm.engine.blocking_step import BlockingStep
+from starsd_vllm.engine.drafts import Drafts
+from starsd_vllm.engine.mailbox_step import SERVES_A_HEAD, MailboxStep, MailboxUnusableError
+from starsd_vllm.engine.setup import Setup
+from starsd_vllm.engine.startup import log_blocking, start_client
+from starsd_vllm.errors import StarSDError
+
+logger = logging.getLogger(__name__)
+
+
+class Steps:
+    def __init__(
+        self, setup: Setup, req_states: Any, drafts: Drafts, *, adaptive: bool, reports_hits: bool
+    ) -> None:
+        """`reports_hits`: a new request's count of computed tokens is the prefix cache's hit."""
+        self._setup, self._options = setup, setup.options
+        self._states, self._drafts = req_states, drafts
+        self._adaptive, self._reports_hits = adaptive, reports_hits
+        self._requests: dict[str, Admission] = {}
+        self._has_met_head = False
+        self.current: MailboxStep | BlockingStep = self._start()
+
+    def add(self, slot: int, data: Any) -> None:
+        req_id, request = self._states.index_to_req_id[slot], KEPT_IN_ENGINE
+        try:
+            self._follow_service()
+            # After a preemption, the count is no longer the hit.
+            known, shares = req_id not in self._requests, self._options.share_prefixes
+            request = admit(
+                self._states, slot, data, hit_is_known=self._reports_hits and known, shares=shares
+            )
+        finally:  # whatever happens, it must not pass for the slot's last request
+            self._requests[req_id] = request
+            num_tokens = int(self._states.prefill_len.np[slot])
+            self.current.begin(req_id, slot, request, num_tokens, data and data.prefill_token_ids)
+
+    def finish(self, req_ids: set[str]) -> None:
+        for req_id in req_ids:
+            self._requests.pop(req_id, None)
+            self.current.end(req_id)
+
+    def close(self) -> None:
+        self.current.close()
+
+    def _start(self) -> MailboxStep | BlockingStep:
+        overlap = self._options.overlap
+        if not overlap:
+            reason = "overlap is false"
+        elif overlap == "auto" and not _has_gpu(self._drafts):
+            reason = "this engine has no GPU"
+        else:
+            try:
+                step = self._start_mailbox()
+            except MailboxUnusableError as error:
+                if overlap is True:
+                    raise StarSDError(
+                        f'overlap is true, but the mailbox cannot be used: {error}. With "auto", '
+                        "the engine would use the blocking step."
+                    ) from error
+                log_blocking(f"the mailbox cannot be used: {error}", logging.WARNING)
+                return self._start_blocking(self._setup)
+            logger.info("Using the mailbox step, with its courier in process %s.", step.courier.pid)
+            return step
+        log_blocking(reason)
+        return self._start_blocking(self._setup)
+
+    def _start_mailbox(self) -> MailboxStep:
+        if self._options.aux_layers:
+            raise MailboxUnusableError(SERVES_A_HEAD)
+        if _has_gpu(self._drafts) and not self._setup.shares_host_memory:
+            raise MailboxUnusableError("this GPU cannot read host memory in place")
+        return MailboxStep(self._setup, self._states, self._drafts)
+
+    def _start_blocking(self, setup: Setup, greet: bool = True) -> BlockingStep:
+        client = start_client(setup, greet=greet)
+        return BlockingStep(client, self._states, self._drafts, setup.vocab_size, self._adaptive)
+
+    def _follow_service(self) -> None:
+        """A service that came up after the engine may turn out to serve a head."""
+        step = self.current
+        if self._has_met_head or not (isinstance(step, MailboxStep) and step.courier.wants_states):
+            return
+        self._has_met_head = True
+        if self._options.overlap is True:
+            logger.error("The service cannot draft while overlap is true: %s.", SERVES_A_HEAD)
+            return
+        log_blocking(SERVES_A_HEAD)
+        given = self._setup.given | {"required": False}
+        self.current = self._start_blocking(dataclasses.replace(self._setup, given=given), False)
+        for req_id, request in self._requests.items():
+            self.current.begin(req_id, 0, request, 0, None)
+        step.close()
+
+
+def _has_gpu(drafts: Drafts) -> bool:
+    return drafts.ids.device.type != "cpu"

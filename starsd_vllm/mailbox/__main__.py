@@ -1,0 +1,89 @@
+"""The courier's process. A thread would compete with vLLM's scheduler for the GIL."""
+
+from __future__ import annotations
+
+import ctypes
+import logging
+import os
+import random
+import select
+import signal
+import sys
+import time
+
+import msgspec
+
+from starsd_vllm.client.connection import open_network
+from starsd_vllm.client.options import ClientOptions
+from starsd_vllm.client.pool import Pool
+from starsd_vllm.client.stepper import Stepper
+from starsd_vllm.errors import StarSDError, without_text
+from starsd_vllm.mailbox.box import Mailbox
+from starsd_vllm.mailbox.courier import Courier
+from starsd_vllm.mailbox.memory import SharedMemory
+from starsd_vllm.mailbox.orders import Log, Notice, Orders, Ready, WantsStates
+from starsd_vllm.options import from_mapping
+
+# A device cannot wake a process, so the mailbox is polled: after this part of the time since the
+# last step, within these bounds. A step is then seen within 2% of its length.
+POLL_SHARE, MIN_POLL_S, MAX_POLL_S = 0.02, 0.0001, 0.05
+_PR_SET_PDEATHSIG = 1
+
+
+class _ToWorker(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        _say(Log(record.levelno, record.getMessage()))
+
+
+def _say(notice: Notice) -> None:
+    sys.stdout.buffer.write(msgspec.json.encode(notice) + b"\n")
+    sys.stdout.buffer.flush()
+
+
+def _serve(orders: Orders) -> None:
+    options = ClientOptions(**from_mapping(ClientOptions, orders.options))
+    pool = Pool(open_network(orders.endpoint, options.key_file), orders.hello, random.Random())
+    stepper = Stepper(options, pool, time.monotonic, num_in_lockstep=orders.num_in_lockstep)
+    mailbox = Mailbox(SharedMemory(orders.layout, orders.memory_fd).arrays)
+    courier, problem = Courier(mailbox, stepper, time.monotonic), ""
+    try:
+        pool.wait_ready(orders.greeting_timeout_s, time.monotonic)
+    except StarSDError as error:
+        problem = str(error)
+    if wanted_states := pool.wants_states:
+        _say(WantsStates())
+    _say(Ready(problem))
+
+    active_at = time.monotonic()
+    while True:
+        if courier.turn():
+            active_at = time.monotonic()
+        if not wanted_states and (wanted_states := pool.wants_states):
+            _say(WantsStates())
+        pause_s = min(max(POLL_SHARE * (time.monotonic() - active_at), MIN_POLL_S), MAX_POLL_S)
+        if select.select([sys.stdin], [], [], None if courier.is_idle else pause_s)[0]:
+            if not os.read(sys.stdin.fileno(), 1 << 16):
+                break
+            active_at = time.monotonic()
+    courier.close()
+
+
+def main() -> int:
+    # The input would not end with a killed worker while one of its forks still had the pipe.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    logger = logging.getLogger("starsd_vllm")
+    logger.addHandler(_ToWorker())
+    logger.setLevel(logging.INFO)
+    try:
+        _serve(msgspec.json.decode(sys.stdin.buffer.readline(), type=Orders))
+    except StarSDError as error:
+        logger.error("The courier cannot start: %s", error)
+    except Exception as error:
+        logger.error("Output is unaffected, but the courier failed with %s", without_text(error))
+    else:
+        return 0
+    return 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,193 @@
+"""Reads and writes the mailbox's words, for the worker's host thread and for the courier."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from starsd_vllm.client.access import Access, Admission
+from starsd_vllm.client.pacing import Terms
+from starsd_vllm.mailbox import layout as lay
+from starsd_vllm.mailbox.layout import FIELDS_MASK, ID_BITS, ID_MASK, STAMP_SHIFT, stamp
+from starsd_vllm.mailbox.memory import Words
+from starsd_vllm.protocol.messages import Table
+from starsd_vllm.protocol.tokens import TOKEN_BYTES
+
+# Bounds the courier's time and memory in a step that brings many prompts.
+MAX_READ_TOKENS = 1 << 18
+_MIN_READ_TOKENS = 64
+_TEMPERATURE_SCALE = 1e6
+
+
+class Picks(NamedTuple):
+    drafts: list[bytes]
+    complete: list[bool]
+
+
+class PostedStep(NamedTuple):
+    """The arrays have an item for each of the batch's requests."""
+
+    number: int
+    k: int
+    limit_s: float  # the device waits for at most this long
+    slots: Words
+    generations: Words
+    lengths: Words
+    sampled: NDArray[np.bool_]  # else its prompt is still being read
+    picks: Picks
+
+
+class Mailbox:
+    def __init__(self, arrays: Mapping[str, Words]) -> None:
+        self._control, self._descriptors = arrays["control"], arrays["descriptors"]
+        self._heads, self._records = arrays["heads"], arrays["records"]
+        self._verdicts, self._guesses = arrays["verdicts"], arrays["guesses"]
+        self._tokens, self._acks = arrays["tokens"], arrays["acks"]
+        self._k: int = (self._records.shape[2] - 2) // 2
+
+    # The worker.
+
+    def describe(self, slot: int, generation: int, request: Admission, num_tokens: int) -> None:
+        temperature = round(min(request.temperature, 100) * _TEMPERATURE_SCALE)
+        numbers = (request.num_cached, temperature, request.prompt_len, num_tokens)
+        self._descriptors[slot] = [generation << STAMP_SHIFT | number for number in numbers]
+
+    def vacate(self, slot: int) -> None:
+        self._descriptors[slot] = 0
+
+    def announce(self, number: int, num_reqs: int, k: int) -> bool:
+        """Return whether the step may wait. The device decides, by the terms that it then finds."""
+        may_wait = bool(k and self._control.item(lay.TERMS) & lay.MAX_LIMIT_US)
+        head = stamp(number) << STAMP_SHIFT | may_wait << 24 | k << 16 | num_reqs
+        self._heads[number % lay.NUM_STEPS] = head
+        self._control[lay.LAUNCHED] = number
+        return may_wait
+
+    def end_waits(self) -> None:
+        """For when no courier is left to end them."""
+        self._control[lay.TERMS] = 0
+        self.release(self.launched)
+
+    # The courier.
+
+    @property
+    def launched(self) -> int:
+        return self._control.item(lay.LAUNCHED)
+
+    def generations(self) -> Words:
+        """That of each slot's request, or 0 where none is described."""
+        return self._descriptors[:, 0] >> STAMP_SHIFT
+
+    def description(self, slot: int, generation: int) -> tuple[Admission, int] | None:
+        """The request, and how many tokens it came with."""
+        words = self._descriptors[slot].tolist()
+        if any(word >> STAMP_SHIFT != generation for word in words):
+            return None
+        num_cached, temperature, prompt_len, num_tokens = (word & FIELDS_MASK for word in words)
+        temperature /= _TEMPERATURE_SCALE
+        return Admission(num_cached, temperature, Access.SERVICE, prompt_len), num_tokens
+
+    def read_step(self, number: int) -> PostedStep | None:
+        """None unless all of it is there."""
+        index, expected = number % lay.NUM_STEPS, stamp(number)
+        head, verdict = self._heads.item(index), self._verdicts.item(index)
+        if not head >> 24 & 1:
+            verdict = expected << STAMP_SHIFT
+        first = self._records.item(index, 0, 0)
+        if not head >> STAMP_SHIFT == verdict >> STAMP_SHIFT == first >> STAMP_SHIFT == expected:
+            return None
+        words = self._records[index, : head & lay.MAX_SLOTS, : 2 + self._k].copy()
+        if (words >> STAMP_SHIFT != expected).any():
+            return None
+        words &= FIELDS_MASK
+        return PostedStep(
+            number,
+            k=head >> 16 & 0xFF,
+            limit_s=(verdict & FIELDS_MASK) / 1e6,
+            slots=words[:, 0] >> lay.SLOT_SHIFT,
+            generations=words[:, 0] >> 1 & lay.STAMP_MASK,
+            lengths=words[:, 1],
+            sampled=words[:, 0] & 1 > 0,
+            picks=_picks(words[:, 2:]),
+        )
+
+    def read_second_picks(self, number: int, rows: Sequence[int]) -> Picks | None:
+        """After a wait, the device picks again for the rows that were incomplete."""
+        words = self._records[number % lay.NUM_STEPS, list(rows), 2 + self._k :]
+        return None if (words >> STAMP_SHIFT != stamp(number)).any() else _picks(words)
+
+    def take_tokens(
+        self, slots: Words, generations: Words, starts: Words, stops: Words
+    ) -> list[bytes]:
+        """Each history's tokens from its start on, as far as they have arrived."""
+        ring_len = self._tokens.shape[1]
+        counts = np.clip(stops - starts, 0, ring_len)
+        num_long = int(np.count_nonzero(counts > _MIN_READ_TOKENS))
+        counts = np.minimum(counts, max(_MIN_READ_TOKENS, MAX_READ_TOKENS // max(num_long, 1)))
+        ends = counts.cumsum()
+        firsts, owners = ends - counts, np.repeat(np.arange(len(slots)), counts)
+        laps, places = np.divmod(np.arange(len(owners)) + (starts - firsts)[owners], ring_len)
+        words = self._tokens[slots[owners], places]
+        expected = generations[owners] << STAMP_SHIFT - ID_BITS | laps & lay.LAP_MASK
+        absent = np.flatnonzero(words >> ID_BITS != expected)
+        np.minimum.at(ends, owners[absent], absent)
+        self._acks[slots] = generations << STAMP_SHIFT | starts + ends - firsts
+        return _slices(words, firsts, ends)
+
+    def forget_tokens(self) -> None:
+        """Have the device post each history from its start."""
+        self._acks[:] = 0
+
+    def write_guesses(self, slots: Words, generations: Words, tables: Sequence[Table]) -> None:
+        _, num_rows, width = self._guesses.shape
+        places: list[int] = []
+        owners, lengths, ids, confidences = [], [], [], []
+        for owner, table in enumerate(tables):
+            rows = [row for row in table.rows if len(row) > TOKEN_BYTES][:num_rows]
+            owners += [owner] * len(rows)
+            places += range(len(rows))
+            for row in rows:
+                length = len(row) // (TOKEN_BYTES + 1)
+                lengths.append(length)
+                ids.append(row[: width * TOKEN_BYTES].ljust(width * TOKEN_BYTES))
+                confidences.append(row[length * TOKEN_BYTES :][:width].ljust(width))
+        row_ids = np.frombuffer(b"".join(ids), "<u4").reshape(-1, width)
+        row_confidences = np.frombuffer(b"".join(confidences), np.uint8).reshape(-1, width)
+        columns = np.arange(width)
+        starts = np.array([table.start & lay.POSITION_MASK for table in tables], np.int64)
+        positions = starts[:, None] + columns & lay.POSITION_MASK
+        stamps = generations[:, None] << STAMP_SHIFT | positions << lay.POSITION_SHIFT
+        filled = (columns < np.array(lengths)[:, None]) & (row_ids <= ID_MASK)
+        words = np.zeros((len(tables), num_rows, width), np.int64)
+        words[owners, places] = filled * (
+            stamps[owners] | row_confidences.astype(np.int64) << ID_BITS | row_ids
+        )
+        self._guesses[slots] = words
+
+    def post_terms(self, number: int, terms: Terms) -> None:
+        """They hold for that step only, so a courier that has stopped costs at most one wait."""
+        limit_us = min(int(terms.limit_s * 1e6), lay.MAX_LIMIT_US)
+        fields = terms.min_missing << lay.LIMIT_BITS | limit_us
+        self._control[lay.TERMS] = stamp(number) << STAMP_SHIFT | fields
+
+    def post_rules(self, min_confidence: float, max_guess_len: int) -> None:
+        self._control[lay.RULES] = int(min_confidence * lay.CONFIDENCE_SCALE) << 8 | max_guess_len
+
+    def release(self, number: int) -> None:
+        self._control[lay.RELEASED] = stamp(number)
+
+
+def _picks(words: Words) -> Picks:
+    firsts = np.arange(len(words)) * words.shape[1]
+    ends = firsts + np.count_nonzero(words & lay.FILLED, axis=1)
+    return Picks(_slices(words, firsts, ends), (words[:, 0] & lay.COMPLETE > 0).tolist())
+
+
+def _slices(words: Words, firsts: Words, ends: Words) -> list[bytes]:
+    """The packed ids of each range of words."""
+    data = (words & ID_MASK).astype("<u4").tobytes()
+    bounds = zip((firsts * TOKEN_BYTES).tolist(), (ends * TOKEN_BYTES).tolist(), strict=True)
+    return [data[first:end] for first, end in bounds]

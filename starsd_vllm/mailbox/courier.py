@@ -1,0 +1,135 @@
+"""Carries an engine's steps from the mailbox to the service, and the service's guesses back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from starsd_vllm.client.history import History
+from starsd_vllm.client.session import Session
+from starsd_vllm.client.stepper import Stepper
+from starsd_vllm.mailbox.box import Mailbox, PostedStep
+from starsd_vllm.mailbox.layout import NUM_STEPS
+from starsd_vllm.protocol.tokens import TOKEN_BYTES
+
+# A released device picks again within microseconds, or a second under Triton's interpreter.
+SECOND_PICK_TIMEOUT_S = 2.0
+_POLL_S = 0.0001
+
+
+@dataclass(slots=True)
+class _Request:
+    session: Session
+    num_tokens: int  # that it came with. The service hears of it once they have all arrived.
+
+
+class Courier:
+    """It knows only the requests that may leave the engine, and can be replaced at any time."""
+
+    def __init__(self, mailbox: Mailbox, stepper: Stepper, clock: Callable[[], float]) -> None:
+        self._mailbox, self._stepper, self._clock = mailbox, stepper, clock
+        self._requests: dict[int, _Request] = {}  # by slot
+        self._slots: dict[Session, int] = {}
+        self._generations = np.zeros_like(mailbox.generations())
+        self._number = mailbox.launched  # of the last step handled
+        self._batch_size = 1
+        mailbox.forget_tokens()
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._requests
+
+    def turn(self) -> bool:
+        """Do what there is to do. Return whether that included a step."""
+        mailbox, stepper, launched = self._mailbox, self._stepper, self._mailbox.launched
+        numbers = range(max(self._number, launched - NUM_STEPS) + 1, launched + 1)
+        steps = [step for step in map(mailbox.read_step, numbers) if step]
+        self._follow_slots()
+        for step in steps:
+            self._handle(step, is_current=step is steps[-1])
+        self._pass_on_guesses()
+        mailbox.post_rules(stepper.min_confidence, stepper.max_guess_len)
+        mailbox.post_terms(self._number + 1, stepper.terms(self._batch_size))
+        return bool(steps)
+
+    def close(self) -> None:
+        self._stepper.pool.release(self._slots, self._clock())
+        self._stepper.pool.close()
+
+    def _follow_slots(self) -> None:
+        generations, ended = self._mailbox.generations(), []
+        for slot in np.flatnonzero(generations != self._generations).tolist():
+            if request := self._requests.pop(slot, None):
+                ended.append(request.session)
+                del self._slots[request.session]
+            generation = generations.item(slot)
+            described = self._mailbox.description(slot, generation) if generation else None
+            self._generations[slot] = generation if described else 0
+            if described:
+                session = Session(History(b""), *described[0])
+                self._requests[slot], self._slots[session] = _Request(session, described[1]), slot
+        if ended:
+            self._stepper.pool.release(ended, self._clock())
+
+    def _handle(self, step: PostedStep, is_current: bool) -> None:
+        """A step that another has followed already is only committed."""
+        stepper, seen_at = self._stepper, self._clock()
+        self._number, self._batch_size = step.number, len(step.slots)
+        rows = self._commit(step)
+        for session, row in rows.items():
+            session.draft, session.complete = step.picks.drafts[row], step.picks.complete[row]
+        missing = {s: row for s, row in rows.items() if step.limit_s and not s.complete}
+        too_late = bool(missing) and self._take_second_picks(step, missing, timeout_s=0)
+        if is_current and step.k and rows:
+            self._pass_on_guesses()
+            limit_s = step.limit_s if missing and not too_late else 0
+            stepper.wait(rows, int(step.sampled.sum()), limit_s)
+        stalled_s = 0.0
+        if step.limit_s:
+            self._pass_on_guesses()
+            self._mailbox.release(step.number)
+            stalled_s = step.limit_s if too_late else min(self._clock() - seen_at, step.limit_s)
+            self._take_second_picks(step, missing, SECOND_PICK_TIMEOUT_S * is_current)
+        stepper.report(stalled_s, timed_out=0 < step.limit_s <= stalled_s)
+
+    def _commit(self, step: PostedStep) -> dict[Session, int]:
+        """Return the sessions that have a whole history and a draft, each with its row."""
+        ours = (step.generations == self._generations[step.slots]) & (step.generations > 0)
+        slots, lengths = step.slots[ours], step.lengths[ours]
+        requests = [self._requests[slot] for slot in slots.tolist()]
+        starts = np.array([len(request.session.history) for request in requests], np.int64)
+        arrived = self._mailbox.take_tokens(slots, step.generations[ours], starts, lengths)
+        new_tokens = {}
+        for request, tokens in zip(requests, arrived, strict=True):
+            session = request.session
+            if len(session.history) >= request.num_tokens:
+                new_tokens[session] = tokens
+            else:
+                session.history.data += tokens
+                if len(session.history) >= request.num_tokens:
+                    self._stepper.pool.open(session, self._clock())
+        self._stepper.commit(new_tokens, step.k)
+        stops = starts + [len(tokens) // TOKEN_BYTES for tokens in arrived]
+        drafted = ((stops == lengths) & step.sampled[ours]).tolist()
+        rows = zip(requests, np.flatnonzero(ours).tolist(), drafted, strict=True)
+        return {request.session: row for request, row, has_draft in rows if has_draft}
+
+    def _take_second_picks(
+        self, step: PostedStep, rows: dict[Session, int], timeout_s: float
+    ) -> bool:
+        deadline, wanted = self._clock() + timeout_s, list(rows.values())
+        while (picks := self._mailbox.read_second_picks(step.number, wanted)) is None:
+            if self._clock() >= deadline:
+                return False
+            self._stepper.pool.network.wait([], _POLL_S)
+        for session, draft, complete in zip(rows, *picks, strict=True):
+            session.draft, session.complete = draft, complete
+        return True
+
+    def _pass_on_guesses(self) -> None:
+        tables = {self._slots[s]: s.table for s in self._stepper.take_guesses() if s.table}
+        if tables:
+            slots = np.array(list(tables))
+            self._mailbox.write_guesses(slots, self._generations[slots], list(tables.values()))

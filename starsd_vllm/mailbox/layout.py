@@ -1,0 +1,90 @@
+"""What the mailbox holds, word by word.
+
+Nobody locks it, and a reader may see any mix of old and new words. So each 64-bit word carries,
+in its top bits, a stamp that says which step or which of a slot's requests it belongs to. A word
+with another stamp counts as not written yet. Fields are listed from the top bits down:
+
+array        writer   stamp       fields
+descriptors  host     generation  one number each: see `Mailbox.describe`
+heads        host     step        may wait (1), k (8), requests (16)
+records      device   step        word 0: slot (16), generation (23), sampled (1)
+                                  word 1: the history's length
+                                  k words for each of two picks: complete (1), filled (1), id (22)
+verdicts     device   step        how long it waits, in microseconds, or 0
+tokens       device   generation  laps of the ring (18), id (22)
+acks         courier  generation  how many tokens it has read
+guesses      courier  generation  position in the history (10), confidence (8), id (22)
+control      see the four words below
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from starsd_vllm.protocol.messages import MAX_DRAFT_LEN
+
+STAMP_SHIFT = 40
+FIELDS_MASK = (1 << STAMP_SHIFT) - 1
+STAMP_MASK = (1 << 23) - 1
+ID_BITS = 22
+ID_MASK = (1 << ID_BITS) - 1
+LAP_MASK = (1 << 18) - 1
+POSITION_SHIFT, POSITION_MASK = 30, (1 << 10) - 1
+FILLED, COMPLETE = 1 << ID_BITS, 2 << ID_BITS
+SLOT_SHIFT = 24
+MAX_SLOTS = (1 << 16) - 1
+LIMIT_BITS = 24
+MAX_LIMIT_US = (1 << LIMIT_BITS) - 1
+CONFIDENCE_SCALE = 1 << 16
+
+# The control words. Only TERMS has a stamp beside its fields.
+LAUNCHED = 0  # host: the number of the newest step
+TERMS = 1  # courier: the drafts that must be missing (16), and the longest wait (24)
+RULES = 2  # courier: `Stepper.min_confidence` in CONFIDENCE_SCALE, and `max_guess_len` (8)
+RELEASED = 3  # courier: the stamp of the step whose wait is over
+
+# The host is a step or two ahead of the device. A courier further behind skips steps.
+NUM_STEPS = 8
+# A service sends at most 15 rows: its draft and 14 branches.
+NUM_GUESS_ROWS = 16
+# For all slots. A prompt that is longer than its slot's part passes in several steps.
+TOKEN_RINGS_BYTES = 32 << 20
+
+
+def stamp(number: int) -> int:
+    """Never 0, which is what new memory holds."""
+    return number % STAMP_MASK + 1
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()
+
+
+@dataclass(frozen=True)
+class Layout:
+    num_slots: int
+    k: int
+    ring_len: int  # a power of two
+
+    @classmethod
+    def of(cls, num_slots: int, k: int, max_model_len: int) -> Layout:
+        share = TOKEN_RINGS_BYTES // 8 // power_of_two(num_slots)
+        return cls(num_slots, k, min(share, power_of_two(max_model_len)))
+
+    @property
+    def guess_len(self) -> int:
+        """A row looks ahead: an accepted draft, the target's own token, and the next draft."""
+        return power_of_two(2 * min(self.k, MAX_DRAFT_LEN) + 1)
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {
+            "control": (4,),
+            "descriptors": (self.num_slots, 4),
+            "heads": (NUM_STEPS,),
+            "records": (NUM_STEPS, self.num_slots, 2 + 2 * self.k),
+            "verdicts": (NUM_STEPS,),
+            "tokens": (self.num_slots, self.ring_len),
+            "acks": (self.num_slots,),
+            "guesses": (self.num_slots, NUM_GUESS_ROWS, self.guess_len),
+        }

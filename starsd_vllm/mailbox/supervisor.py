@@ -1,0 +1,131 @@
+"""Starts a worker's courier, passes on its log, and replaces it if it dies."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import queue
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+
+import msgspec
+
+from starsd_vllm.mailbox.orders import Log, Notice, Orders, Ready
+
+logger = logging.getLogger(__name__)
+
+START_TIMEOUT_S = 60.0
+STOP_TIMEOUT_S = 2.0
+# A courier that keeps dying is replaced less and less often.
+MIN_RESTART_DELAY_S, MAX_RESTART_DELAY_S = 0.1, 30.0
+
+_NOTICES = msgspec.json.Decoder(Notice)
+
+
+class Supervisor:
+    """Its thread sleeps on the courier's output, so it takes nothing from the engine's thread."""
+
+    def __init__(self, orders: Orders, after_exit: Callable[[], None]) -> None:
+        self.wants_states = False
+        self._orders, self._after_exit = orders, after_exit
+        self._first_news: queue.SimpleQueue[Ready | OSError] = queue.SimpleQueue()
+        self._was_ready = False
+        self._stopping = threading.Event()
+        self._lock = threading.Lock()  # of `_process`
+        self._process: subprocess.Popen[bytes] | None = None  # once it has its orders
+        self._thread = threading.Thread(target=self._watch, name="starsd-supervisor", daemon=True)
+
+    @property
+    def pid(self) -> int | None:
+        return process.pid if (process := self._process) else None
+
+    def start(self) -> str:
+        """Return why no replica has welcomed the courier, if none has. Raises OSError."""
+        self._thread.start()
+        try:
+            news = self._first_news.get(timeout=START_TIMEOUT_S)
+        except queue.Empty:
+            news = OSError(f"the courier did not start in {START_TIMEOUT_S:.0f} s")
+        if isinstance(news, OSError):
+            self.stop()
+            raise news
+        return news.problem
+
+    def wake(self) -> None:
+        with self._lock, contextlib.suppress(OSError):  # it has died, or has wakings to read
+            if self._process and self._process.stdin and not self._process.stdin.closed:
+                os.write(self._process.stdin.fileno(), b".")
+
+    def stop(self) -> None:
+        with self._lock:
+            self._stopping.set()
+            process = self._process
+            if process and process.stdin:
+                process.stdin.close()
+        self._thread.join(STOP_TIMEOUT_S)
+        if process:
+            process.kill()
+
+    def _watch(self) -> None:
+        delay_s = MIN_RESTART_DELAY_S
+        while not self._stopping.is_set():
+            started = time.monotonic()
+            try:
+                problem = OSError(f"the courier ended with status {self._run()}")
+            except OSError as error:
+                problem = OSError(f"the courier cannot be started ({error})")
+            self._after_exit()
+            if self._stopping.is_set() or not self._was_ready:
+                self._first_news.put(problem)
+                return
+            if time.monotonic() - started > MAX_RESTART_DELAY_S:
+                delay_s = MIN_RESTART_DELAY_S
+            logger.warning("Drafting without the service for a moment, since %s.", problem)
+            self._stopping.wait(delay_s)
+            delay_s = min(2 * delay_s, MAX_RESTART_DELAY_S)
+
+    def _run(self) -> int:
+        # vLLM's workers are daemonic, so `multiprocessing` would refuse them a child.
+        with subprocess.Popen(
+            [sys.executable, "-P", "-m", "starsd_vllm.mailbox"],
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            pass_fds=[self._orders.memory_fd],
+            env={
+                **os.environ,
+                "PYTHONPATH": os.pathsep.join(sys.path),
+                "OPENBLAS_NUM_THREADS": "1",
+            },
+            process_group=0,  # so that Ctrl-C reaches only vLLM, which then stops us
+        ) as process:
+            assert process.stdin
+            assert process.stdout
+            with contextlib.suppress(BrokenPipeError):
+                process.stdin.write(msgspec.json.encode(self._orders) + b"\n")
+            os.set_blocking(process.stdin.fileno(), False)
+            with self._lock:
+                if self._stopping.is_set():
+                    process.kill()
+                self._process = process
+            with open(process.stdout.fileno(), "rb", closefd=False) as lines:
+                for line in lines:
+                    with contextlib.suppress(msgspec.DecodeError):  # some library has printed
+                        self._hear(_NOTICES.decode(line))
+            with self._lock:
+                self._process = None
+        return process.returncode
+
+    def _hear(self, notice: Notice) -> None:
+        if isinstance(notice, Log):
+            logger.log(notice.level, "%s", notice.text)
+        elif not isinstance(notice, Ready):
+            self.wants_states = True
+        elif not self._was_ready:
+            self._was_ready = True
+            self._orders = msgspec.structs.replace(self._orders, greeting_timeout_s=0.0)
+            self._first_news.put(notice)

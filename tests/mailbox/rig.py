@@ -1,0 +1,53 @@
+"""The real kernels on their own, on a GPU or under Triton's interpreter."""
+
+import torch
+
+from starsd_vllm.client.access import Access, Admission
+from starsd_vllm.client.options import ClientOptions
+from starsd_vllm.engine.drafts import Drafts
+from starsd_vllm.mailbox.device import Device, Histories
+from starsd_vllm.mailbox.layout import Layout
+from starsd_vllm.mailbox.memory import SharedMemory
+from tests.support.slots import Slots
+from tests.support.toy import VOCAB_SIZE
+
+CAPACITY = 1024
+
+
+class Rig:
+    def __init__(self, num_slots=3, k=4, ring_len=16, max_len=256, **options):
+        where = "cuda" if torch.cuda.is_available() else "cpu"
+        self.slots, self.drafts = (
+            Slots(num_slots, max_len, where),
+            Drafts.zeros(num_slots, k, where),
+        )
+        self.memory, self.options = (
+            SharedMemory(Layout(num_slots, k, ring_len)),
+            ClientOptions(**options),
+        )
+        self.device = Device(self.memory, self.options, *self.drafts, VOCAB_SIZE, max_len, CAPACITY)
+        self.mailbox, self.requests, self.k = self.device.mailbox, {}, k
+        self.histories = Histories(self.slots.all_token_ids.gpu, self.slots.total_len.gpu)
+
+    def add(self, req_id, tokens, access=Access.ALL):
+        request = self.requests[req_id] = Admission(0, 0.0, access, len(tokens))
+        self.device.begin(self.slots.add(req_id, tokens), request, len(tokens))
+
+    def finish(self, req_id):
+        slot = self.slots.req_id_to_index[req_id]
+        self.device.end(slot, self.requests.pop(req_id), self.histories)
+        self.slots.remove(req_id)
+
+    def step(self, new_tokens, k=None):
+        batch, num_sampled = self.slots.commit(new_tokens)
+        self.drafts.ids.fill_(-1)  # as vLLM may
+        k = self.k if k is None else k
+        self.device.propose(self.histories, batch.idx_mapping, num_sampled, batch.num_reqs, k)
+        return dict(zip(new_tokens, self.drafts.ids.tolist(), strict=False))
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exc_info):
+        self.device.close()
+        self.memory.close()

@@ -1,0 +1,39 @@
+"""Prints how many drafts of vLLM's own `suffix` kernels were compared with our model of them."""
+
+import random
+from types import SimpleNamespace
+
+import torch
+from vllm.v1.worker.gpu.spec_decode.suffix.speculator import SuffixSpeculator
+
+from benchmarks.suffix_model import DEPTH, SuffixModel
+from tests.support.slots import Slots
+
+K, MAX_LEN = 4, 128
+config = SimpleNamespace(
+    speculative_config=SimpleNamespace(
+        num_speculative_tokens=K,
+        suffix_decoding_max_tree_depth=DEPTH,
+        suffix_decoding_corpus_tokens=1 << 20,
+        suffix_decoding_max_cached_requests=10_000,
+        enable_adaptive_verification=False,
+    ),
+    scheduler_config=SimpleNamespace(max_num_seqs=1),
+    model_config=SimpleNamespace(max_model_len=MAX_LEN),
+)
+rng, slots, model, count = random.Random(0), Slots(1, MAX_LEN), SuffixModel(), 0
+real = SuffixSpeculator(config, slots.device, slots)
+phrases = [rng.choices(range(1, 12), k=rng.randint(2, 4)) for _ in range(6)]
+for tag in range(10):
+    slots.add(tag, prompt := rng.choice(phrases))
+    model.open(tag, prompt)
+    for tokens in rng.choices(phrases, k=4):
+        batch, num_sampled = slots.commit({tag: tokens})
+        last = torch.tensor([tokens[-1]])
+        drafts = real.propose(batch, *[None] * 4, num_sampled, None, last, *[None] * 3)
+        assert drafts[0].tolist() == model.propose({tag: tokens}, K)[tag]
+        count += 1
+    real.on_requests_finished({tag})
+    model.release(tag)
+    slots.remove(tag)
+print(count)
