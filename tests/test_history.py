@@ -3,7 +3,7 @@ import random
 from hypothesis import given
 from hypothesis import strategies as st
 
-from starsd_vllm.client.history import SEARCH_RANGE, History
+from starsd_vllm.client.history import MAX_UNINDEXED, SEARCH_RANGE, History
 from starsd_vllm.client.matching import LONG_MATCH, MAX_MATCH
 from starsd_vllm.protocol.tokens import pack, unpack
 
@@ -26,7 +26,7 @@ def match(history, *arguments):
 
 @given(tokens, st.integers(1, 3), st.integers(1, 8), st.sampled_from([1, LONG_MATCH]))
 def test_a_match_equals_a_plain_search(part, repeats, k, at_least):
-    history = part * repeats
+    history = (part * repeats)[: MAX_UNINDEXED if at_least > 1 else None]
     assert match(History(pack(history)), k, at_least) == by_search(history, k, at_least)
 
 

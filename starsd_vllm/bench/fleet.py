@@ -39,9 +39,9 @@ class Bench:
     on_progress: Callable[[float], None] = lambda seconds: None
 
     def connect(self, endpoint: str | None = None, **options: Any) -> DraftClient:
-        client = DraftClient(
-            endpoint or self.endpoint, self.vocabulary, **self.client_options | options
-        )
+        # The traces come round again, so with a scope the client would simply recall them.
+        options = self.client_options | options | {"scope": None}
+        client = DraftClient(endpoint or self.endpoint, self.vocabulary, **options)
         try:
             client.wait_ready(5)
         except StarSDError:

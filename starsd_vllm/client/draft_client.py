@@ -15,6 +15,7 @@ from starsd_vllm.client.connection import open_network
 from starsd_vllm.client.floor import Floor
 from starsd_vllm.client.history import History
 from starsd_vllm.client.link import hello_of
+from starsd_vllm.client.matching import LONG_MATCH
 from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.client.pool import Pool
 from starsd_vllm.client.session import Session
@@ -145,7 +146,8 @@ class DraftClient:
         self._sessions[tag] = session
         if session.remote:
             self._pool.open(session, time.monotonic())
-        self._floor.match(session, 1)  # builds the index now, while the service reads the prompt
+        # This builds the history's index now, while the service reads the prompt.
+        self._floor.match(session, 1, LONG_MATCH)
 
     def _hello(self, vocabulary: Vocabulary) -> Hello:
         return hello_of(self._options.name, self._options.weight, vocabulary)

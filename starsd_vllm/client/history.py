@@ -11,6 +11,8 @@ from starsd_vllm.protocol.tokens import TOKEN_BYTES
 
 # This many recent tokens are searched directly. Further back, an index finds long matches only.
 SEARCH_RANGE = 2048
+# Tokens enter that index in bulk. Where only a long match will do, only the rest are searched.
+MAX_UNINDEXED = 128
 
 _LONG_BYTES = LONG_MATCH * TOKEN_BYTES
 _WORDS = struct.Struct("<3Q")  # a long match's tokens, two to a word
@@ -35,7 +37,8 @@ class History:
     def match(self, k: int, at_least: int = 1) -> Match:
         """The longest earlier occurrence of the history's end, and the k tokens that followed."""
         data = self.data
-        tail, first = data[-MAX_MATCH * TOKEN_BYTES :], len(data) - SEARCH_RANGE * TOKEN_BYTES
+        searched = SEARCH_RANGE if at_least < LONG_MATCH else MAX_UNINDEXED + LONG_MATCH
+        tail, first = data[-MAX_MATCH * TOKEN_BYTES :], len(data) - searched * TOKEN_BYTES
         length, end = at_least - 1, len(data)
         # Each search goes on backwards, for one token more than the last one found.
         while length * TOKEN_BYTES < len(tail) and (
@@ -61,7 +64,7 @@ class History:
 
     def _look_up(self) -> int:
         """The byte at which the history's last LONG_MATCH tokens may have ended before, or 0."""
-        if len(self) - self._num_indexed > SEARCH_RANGE // 2:
+        if len(self) - self._num_indexed > MAX_UNINDEXED:
             self._index()
         a, b, c = _WORDS.unpack(self.data[-_LONG_BYTES:])
         end: int = self._ends[((a * _A + b * _B + c * _C) & (2**64 - 1)) >> self._shift]

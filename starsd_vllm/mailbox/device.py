@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.mailbox.box import Mailbox
 from starsd_vllm.mailbox.exchange_kernels import exchange_kernel, wait_kernel
 from starsd_vllm.mailbox.floor_kernels import ACCESS_SHIFT, match_kernel, remember_kernel
+from starsd_vllm.mailbox.launcher import Launcher
 from starsd_vllm.mailbox.layout import NUM_STEPS, STAMP_SHIFT, power_of_two, stamp
 from starsd_vllm.mailbox.memory import SharedMemory
 from starsd_vllm.protocol.messages import MAX_DRAFT_LEN
@@ -24,11 +25,16 @@ SCAN_BLOCK, REMEMBER_BLOCK = 4096, 1024
 _PORTABLE_AND_MAPPED = 3  # cudaHostRegister's flags
 
 
-class Histories(NamedTuple):
-    """The engine's own record of its requests, in int32."""
+@dataclass(frozen=True, slots=True)
+class Histories:
+    """The engine's own record of its requests."""
 
     tokens: Tensor  # [slots, max_model_len]
     lengths: Tensor  # [slots]
+
+    def __post_init__(self) -> None:
+        if not (self.tokens.dtype == self.lengths.dtype == torch.int32):
+            raise TypeError("the engine's token table is not int32")
 
 
 class DeviceFloor:
@@ -38,6 +44,8 @@ class DeviceFloor:
         (num_slots, k), device = drafts.shape, drafts.device
         share = COPIES_BYTES // 2 // power_of_two(num_slots)
         self._window = min(share, power_of_two(max_model_len)) if options.ngram else 0
+        self._match = Launcher(match_kernel, num_warps=8)
+        self._remember = Launcher(remember_kernel, num_warps=8)
         self._capacity = capacity if options.scope else 0
         self._block = min(SCAN_BLOCK, max(self._window, 16))
         self.lanes = max(2, power_of_two(k))
@@ -54,22 +62,21 @@ class DeviceFloor:
     def match(
         self, histories: Histories, slots: Tensor, num_sampled: Tensor, n: int, claims: Tensor
     ) -> None:
-        tokens, lengths = histories
-        match_kernel[(n,)](
+        tokens, lengths = histories.tokens, histories.lengths
+        self._match(
+            *(n, (slots.dtype, num_sampled.dtype)),
             *(tokens, tokens.stride(0), lengths, slots, num_sampled, claims),
             *(self._copies, self._text, self._index, self._multipliers),
             *(self.matches, self.match_lens, self._window, self._capacity, self.lanes, self._block),
-            num_warps=8,
         )
 
     def remember(self, histories: Histories, slot: int, prompt_len: int) -> None:
         if self._capacity:
-            tokens, lengths = histories
-            remember_kernel[(1,)](
-                *(tokens, tokens.stride(0), lengths, slot, prompt_len),
+            tokens, lengths = histories.tokens, histories.lengths
+            self._remember(
+                *(1, (), tokens, tokens.stride(0), lengths, slot, prompt_len),
                 *(self._text, self._text_head, self._index, self._multipliers),
                 *(self._capacity, REMEMBER_BLOCK),
-                num_warps=8,
             )
 
 
@@ -93,6 +100,8 @@ class Device:
         self._missing = torch.zeros(layout.num_slots, dtype=torch.int32, device=device)
         self._num_rows = max(2, power_of_two(layout.num_slots))
         self._number = 0
+        self._exchange = Launcher(exchange_kernel, num_warps=1)
+        self._wait = Launcher(wait_kernel, num_warps=1)
 
         shared = {name: torch.from_numpy(array) for name, array in memory.arrays.items()}
         self._control = shared["control"]
@@ -130,16 +139,14 @@ class Device:
         may_wait = self.mailbox.announce(number, n, k)
         if k:
             self._floor.match(histories, slots, num_sampled, n, self._claims)
-        tokens, lengths = histories
+        tokens, lengths = histories.tokens, histories.lengths
         step = (tokens, tokens.stride(0), lengths, slots, num_sampled, stamped, k)
-        exchange, records = exchange_kernel[(n,)], self._records[index]
-        exchange(*step, 0, records, *self._exchange_arguments, num_warps=1)
+        dtypes, records = (slots.dtype, num_sampled.dtype), self._records[index]
+        self._exchange(n, dtypes, *step, 0, records, *self._exchange_arguments)
         if may_wait:
             verdict = self._verdicts[index]
-            wait_kernel[(1,)](
-                self._control, verdict, self._missing, stamped, n, self._num_rows, num_warps=1
-            )
-            exchange(*step, 1, records, *self._exchange_arguments, num_warps=1)
+            self._wait(1, (), self._control, verdict, self._missing, stamped, n, self._num_rows)
+            self._exchange(n, dtypes, *step, 1, records, *self._exchange_arguments)
 
     def close(self) -> None:
         if (pinned := self._pinned) is not None:

@@ -85,7 +85,7 @@ def test_output_is_the_same_with_late_answers_and_faults_of_ours(
             assert outputs() == expected
         names = set(re.findall(r"Engine (\S+) connected", service.log.read_text()[logged:]))
         # A data-parallel rank is an engine of its own. Other ranks share one connection.
-        assert len(names) == (2 if setup == "data" else 1)
+        assert len(names) == (2 if setup.startswith("data") else 1)
 
         proxy.jitter_s = 2 * TIMEOUT_MS / 1000
         assert outputs() == expected

@@ -10,6 +10,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from starsd_vllm.client.pacing import Terms
+from starsd_vllm.mailbox.launcher import Launcher
 from tests.mailbox.rig import Rig
 
 
@@ -19,11 +20,17 @@ def pretend(arch, on_load=lambda name: None):
         on_load(name)
         return object(), object(), 0, 0, 1024
 
+    def make_launcher(source, metadata):
+        def launch(x, y, z, stream, function, packed, more, on_enter, on_exit, *arguments):
+            assert len(arguments) == len(source.signature)
+
+        return launch
+
     driver = SimpleNamespace(
         get_current_device=lambda: 0,
         get_current_stream=lambda device: 0,
         get_current_target=lambda: GPUTarget("cuda", arch, 32),
-        launcher_cls=lambda source, metadata: lambda *arguments: None,
+        launcher_cls=make_launcher,
         utils=SimpleNamespace(
             load_binary=load_binary,
             unload_module=lambda module: None,
@@ -35,6 +42,14 @@ def pretend(arch, on_load=lambda name: None):
 
 if __name__ == "__main__":
     pretend(int(sys.argv[1]), print)
+    direct = Launcher.__call__
+
+    def through_dispatch_too(self, num_programs, dtypes, *arguments):
+        direct(self, num_programs, dtypes, *arguments)
+        self._kernel[(num_programs,)](*arguments, num_warps=self._num_warps)
+
+    # If Triton would choose another form of a kernel than the one that we keep, it compiles that.
+    Launcher.__call__ = through_dispatch_too
     for options in ({"k": 5, "max_len": 1 << 17, "scope": "a"}, {"k": 1, "ngram": False}):
         with Rig(num_slots=17, **options) as rig:
             rig.mailbox.post_terms(1, Terms(1, 1))
