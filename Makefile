@@ -40,6 +40,10 @@ WORKLOAD := $(if $(TRACES),--traces $(TRACES))
 bench: setup .venvs/vllm-0.33/.ready
 	$(BIN)/python -m benchmarks.draft_step
 	$(BIN)/python -m benchmarks.client_step
+	$(BIN)/python -m benchmarks.propose
+	$(BIN)/python -m benchmarks.courier
+	$(BIN)/python -m benchmarks.floor $(TRACES)
+	$(BIN)/python -m benchmarks.gpu
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.conversation $(WORKLOAD)
 	$(BIN)/python -m benchmarks.fleet $(WORKLOAD) $(if $(CODE_TRACES),--code-traces $(CODE_TRACES))

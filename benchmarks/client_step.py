@@ -1,4 +1,4 @@
-"""What a step costs an engine when its guesses are at hand, by batch size and history length."""
+"""What a blocking step costs when its guesses are at hand, by batch size and history length."""
 
 import os
 import random
@@ -8,10 +8,12 @@ from types import SimpleNamespace
 
 import numpy as np
 import torch
-from starsd_vllm.engine.requests import Requests
 
 from benchmarks.common import CPUS, arguments, running_service, save, show
-from starsd_vllm import DraftClient
+from starsd_vllm.client.access import Access, Admission
+from starsd_vllm.client.head_client import HeadClient
+from starsd_vllm.engine.blocking_step import BlockingStep
+from starsd_vllm.engine.drafts import Drafts
 from starsd_vllm.engine.rows import Rows
 from tests.support import toy
 
@@ -59,23 +61,17 @@ def from_0_34(client, histories):
     states = SimpleNamespace(
         all_token_ids=SimpleNamespace(gpu=torch.from_numpy(tokens)),
         total_len=SimpleNamespace(gpu=torch.from_numpy(lengths)),
-        index_to_req_id=ids,
         req_id_to_index={req_id: row for row, req_id in enumerate(ids)},
-        num_computed_prefill_tokens=[0] * len(ids),
-        prompt_len=SimpleNamespace(np=lengths),
-        max_seq_len=lengths + 1000,
     )
-    requests = Requests(
-        client, states, K, vocab_size=toy.VOCAB_SIZE, reports_hits=True, share_prefixes=False
-    )
-    for row in range(len(ids)):
-        requests.add(row, None)
+    step = BlockingStep(client, states, Drafts.zeros(len(ids), K, "cpu"), toy.VOCAB_SIZE, False)
+    for row, history in enumerate(histories):
+        step.begin(ids[row], row, Admission(0, 0, Access.ALL, len(history)), len(history), history)
     batch = SimpleNamespace(req_ids=ids, num_reqs=len(ids), idx_mapping=torch.arange(len(ids)))
 
     def prepare(new):
         append(new)
         num_sampled = torch.tensor([len(each) for each in new])
-        return lambda: requests.propose(batch, num_sampled, K, False)
+        return lambda: step.propose(batch, num_sampled, K, ())
 
     return prepare
 
@@ -86,20 +82,21 @@ def measure(service, adapter, num_sessions, length, pause_s):
     histories = (
         np.random.default_rng(0).integers(toy.VOCAB_SIZE, size=(num_sessions, length)).tolist()
     )
-    with DraftClient(
-        service.endpoint, toy.VOCABULARY, timeout_ms=60_000, min_confidence=0
+    with HeadClient(
+        service.endpoint, toy.VOCABULARY, None, timeout_ms=60_000, min_confidence=0
     ) as client:
         client.wait_ready()
-        prepare, counters, times = adapter(client, histories), client._stepper.counters, []
+        prepare, times = adapter(client, histories), []
         for _ in range(STEPS):
             new = [toy.continuation(history, rng.randint(1, K + 1)) for history in histories]
             for history, tokens in zip(histories, new, strict=True):
                 history += tokens
-            step, hits = prepare(new), counters.hits
+            step, hits = prepare(new), client.stats()["hits"]
             started = time.perf_counter()
             step()
-            if counters.hits - hits == num_sessions:
-                times.append(time.perf_counter() - started)
+            seconds = time.perf_counter() - started
+            if client.stats()["hits"] - hits == num_sessions:
+                times.append(seconds)
             # Busy, as an engine's core is: a sleeping one wakes slowly.
             while time.perf_counter() < started + pause_s:
                 pass

@@ -27,12 +27,12 @@ def arguments(doc, traces=False):
     return parser
 
 
-def load_traces(path):
+def load_traces(path, tokenizer=DRAFT_MODEL):
     if path:
         return read_traces(path)
     from transformers import AutoTokenizer
 
-    return read_chats(BUILT_IN_CHATS, AutoTokenizer.from_pretrained(DRAFT_MODEL))
+    return read_chats(BUILT_IN_CHATS, AutoTokenizer.from_pretrained(tokenizer))
 
 
 @contextlib.contextmanager

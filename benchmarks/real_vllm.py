@@ -1,85 +1,23 @@
-"""Real vLLM on one core, and the service on another, against vLLM's own methods.
+"""Real vLLM with our drafts, against plain decoding and vLLM's own methods.
 
-The machine's speed drifts, so each rival takes turns with us, prompt by prompt.
+On a GPU it compares plain decoding, `suffix`, the mailbox and the blocking step. On CPUs, vLLM has
+one core and the service another. Their speed drifts, so each rival takes turns with us.
 """
 
 import contextlib
 import json
-import os
-import signal
-import subprocess
 import tempfile
-import time
 from pathlib import Path
 
-from benchmarks.common import (
-    CPUS,
-    DRAFT_MODEL,
-    ENGINE_CPUS,
-    arguments,
-    load_traces,
-    running_service,
-    save,
-    show,
-)
-from examples.launch import ROOT, cpu_environment, free_port
+from benchmarks import real_steps
+from benchmarks.common import CPUS, DRAFT_MODEL, arguments, load_traces, running_service, save, show
+from benchmarks.contender import K, contender
+from examples.launch import free_port, has_gpu
 from starsd_vllm import DraftClient
 from starsd_vllm.bench.calibration import PATIENT
 
-K = 4
-VENVS = {"0.33": ROOT / ".venvs/vllm-0.33", "0.35": ROOT / ".venv"}
 NGRAM = {"method": "ngram", "prompt_lookup_min": 2, "prompt_lookup_max": 4}
 DRAFT = {"method": "draft_model", "model": DRAFT_MODEL}
-
-
-@contextlib.contextmanager
-def contender(args, speculative, *, version="0.33", cpus=ENGINE_CPUS, env=(), **more):
-    """Yield a function that runs a job. Between jobs the engine is stopped, and takes no CPU."""
-    llm = {"model": args.target, "max_model_len": 1024, "max_num_seqs": 32, **more}
-    llm |= {"enable_prefix_caching": False, "block_size": 32}
-    if speculative:
-        llm["speculative_config"] = {**speculative, "num_speculative_tokens": K}
-    cores = ",".join(map(str, cpus))
-    env = {**cpu_environment(), "OMP_NUM_THREADS": str(len(cpus)), "PYTHONPATH": ROOT, **dict(env)}
-    # One process: a second would spin on the same core while it waits.
-    env |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_CPU_KVCACHE_SPACE": "2"}
-    if version == "0.33":
-        # As for a custom proposer. The other runner's kernels are interpreted here, and slow.
-        env["VLLM_USE_V2_MODEL_RUNNER"] = "0"
-    with tempfile.TemporaryDirectory() as folder, open(f"{folder}/log", "w") as log:
-        results = Path(folder, "results")
-        command = [
-            "taskset",
-            "-c",
-            cores,
-            VENVS[version] / "bin/python",
-            "-m",
-            "benchmarks.vllm_worker",
-        ]
-        options = {"stdout": log, "stderr": log, "text": True, "start_new_session": True}
-        process = subprocess.Popen(
-            [*command, json.dumps(llm), results], stdin=subprocess.PIPE, env=env, **options
-        )
-
-        def run(prompts, temperature=0, max_tokens=args.max_tokens):
-            results.write_text("")
-            os.killpg(process.pid, signal.SIGCONT)
-            job = {"prompts": prompts, "temperature": temperature, "max_tokens": max_tokens}
-            print(json.dumps(job), file=process.stdin, flush=True)
-            while not results.read_text().endswith("\n"):
-                if process.poll() is not None:
-                    raise RuntimeError(Path(log.name).read_text()[-4000:])
-                time.sleep(0.2)
-            os.killpg(process.pid, signal.SIGSTOP)
-            return json.loads(results.read_text())
-
-        try:
-            run([[1, 2, 3]], max_tokens=8)
-            run([[1, 2, 3]], temperature=1, max_tokens=4)
-            yield run
-        finally:
-            os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
 
 
 def duel(ours, rival, batches, **options):
@@ -114,8 +52,14 @@ def main():
     parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--num-prompts", type=int, default=4)
     parser.add_argument("--max-tokens", type=int, default=128)
+    parser.add_argument("--steps", action="store_true", help="run the GPU's comparison on CPUs")
+    parser.add_argument("--draft", default=DRAFT_MODEL, help="for the GPU's comparison")
+    parser.add_argument("--endpoint", help="the same: a running service, in place of --draft")
     args, results = parser.parse_args(), {}
-    prompts = [trace.prompt for trace in load_traces(args.traces)]
+    prompts = [trace.prompt for trace in load_traces(args.traces, args.target)]
+    if (gpu := has_gpu()) or args.steps:
+        save(args, "real_vllm", real_steps.compare(args, prompts, gpu))
+        return
     stride = max(1, len(prompts) // args.num_prompts)
     spread = prompts[stride // 2 :: stride][: args.num_prompts]
     singly, short = [[prompt] for prompt in spread], sorted(prompts, key=len) * 4

@@ -26,7 +26,7 @@ class ReplayProposer:
 def main(llm_arguments, results):
     from vllm import LLM, SamplingParams
 
-    llm = LLM(dtype="float32", enforce_eager=True, **json.loads(llm_arguments))
+    llm = LLM(**json.loads(llm_arguments))
     for job in map(json.loads, sys.stdin):
         params = SamplingParams(temperature=job["temperature"], max_tokens=job["max_tokens"])
         prompts = [{"prompt_token_ids": prompt} for prompt in job["prompts"]]

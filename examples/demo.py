@@ -2,7 +2,6 @@
 
 import contextlib
 import signal
-import subprocess
 import sys
 import tempfile
 import textwrap
@@ -10,7 +9,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from examples.launch import DRAFT_MODEL, TARGET_MODEL, Engine, Service
+from examples.launch import DRAFT_MODEL, TARGET_MODEL, Engine, Service, has_gpu
 
 CHATS = {
     "engine-1": [
@@ -23,11 +22,6 @@ CHATS = {
     ],
 }
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-
-
-def has_gpu():
-    probe = "import sys, torch; sys.exit(not torch.cuda.is_available())"
-    return subprocess.run([sys.executable, "-c", probe], capture_output=True).returncode == 0
 
 
 def wait_for(servers):

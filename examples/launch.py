@@ -28,6 +28,11 @@ def free_port():
             return port
 
 
+def has_gpu():
+    probe = "import sys, torch; sys.exit(not torch.cuda.is_available())"
+    return subprocess.run([sys.executable, "-c", probe], capture_output=True).returncode == 0
+
+
 def cpu_environment():
     """This process's environment, after sourcing patches/cpu-ops/env.sh."""
     dump = "import json, os; print(json.dumps(dict(os.environ)))"

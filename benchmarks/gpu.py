@@ -1,0 +1,105 @@
+"""What our step costs a GPU engine, with a stand-in for the engine. It needs no vLLM or download.
+
+The mailbox, the floor, the courier and the service are real. The service runs a toy draft model on
+the CPU, so that it takes none of the GPU's time. Without a GPU, a few steps run under Triton's
+interpreter: that shows that the benchmark works, and its times mean nothing.
+"""
+
+import contextlib
+import os
+import statistics
+
+import torch
+
+from benchmarks.common import CPUS, arguments, running_service, save, show
+from benchmarks.stand_in import LIFE_STEPS, Forward, K, StandIn, make_texts, seconds_of
+from starsd_vllm.client.access import Access, Admission
+from starsd_vllm.client.options import ClientOptions
+from starsd_vllm.engine.drafts import Drafts
+from starsd_vllm.mailbox.layout import Layout
+from starsd_vllm.mailbox.memory import SharedMemory
+
+STEP_S, GOAL = 0.010, 1.01
+# A wait lengthens a step on purpose, so the cost of a step is measured without any.
+CONTENDERS = {
+    "no speculator": None,
+    "mailbox": {"overlap": True, "timeout_ms": 0, "scope": "bench"},
+    "blocking": {"overlap": False, "timeout_ms": 0, "scope": "bench"},
+    "mailbox, waiting where it pays": {"overlap": True, "scope": "bench"},
+    "blocking, waiting where it pays": {"overlap": False, "scope": "bench"},
+}
+
+
+def compare(forward, endpoint, device, batch_size, num_rounds, num_steps):
+    """The contenders take turns. Each figure is the median of the rounds."""
+    texts = make_texts(batch_size * (3 + 2 * num_steps // LIFE_STEPS))  # none comes twice
+    rounds = {name: [] for name in CONTENDERS}
+    for _ in range(num_rounds):
+        for name, options in CONTENDERS.items():
+            engine = StandIn(forward, texts, batch_size, device, endpoint, options)
+            with contextlib.closing(engine):
+                engine.run(num_steps // 2)
+                rounds[name].append(engine.run(num_steps))
+    medians = {
+        name: {key: statistics.median(run[key] for run in runs) for key in runs[0]}
+        for name, runs in rounds.items()
+    }
+    for figures in medians.values():
+        figures["over_no_speculator"] = figures["step_ms"] / medians["no speculator"]["step_ms"]
+    return medians
+
+
+def kernel_costs(device, batch_size, length, num_slots=1024, max_len=1 << 17):
+    """The device's time in a step's kernels, when whole histories are searched in vain."""
+    from starsd_vllm.mailbox.device import Device, Histories
+
+    # vLLM keeps its token table in pinned host memory too.
+    tokens = torch.randint(100_000, (batch_size, length), dtype=torch.int32).pin_memory()
+    lengths = torch.full((batch_size,), length, dtype=torch.int32, device=device)
+    step = Histories(tokens, lengths), torch.arange(batch_size, device=device), lengths.clamp(max=1)
+    before = torch.cuda.memory_allocated()
+    with contextlib.closing(SharedMemory(Layout.of(num_slots, K, max_len))) as memory:
+        drafts = Drafts.zeros(num_slots, K, device)
+        ours = Device(memory, ClientOptions(scope="bench"), *drafts, 100_000, max_len)
+        with contextlib.closing(ours):
+            for slot in range(batch_size):
+                ours.begin(slot, Admission(0, 0, Access.ALL, length), length)
+            ours.propose(*step, batch_size, K)
+            torch.cuda._sleep(10**8)  # so that the host gets ahead, and its time is left out
+            return {
+                "device_us": 1e6 * seconds_of(lambda: ours.propose(*step, batch_size, K), 20),
+                "device_mib": (torch.cuda.memory_allocated() - before) / 2**20,
+                "pinned_mib": memory.words.nbytes / 2**20,
+            }
+
+
+def main():
+    args, on_gpu = arguments(__doc__).parse_args(), torch.cuda.is_available()
+    if not on_gpu:
+        os.environ["TRITON_INTERPRET"] = "1"
+    device = torch.device("cuda" if on_gpu else "cpu")
+    results = {"device": torch.cuda.get_device_name() if on_gpu else "none: Triton's interpreter"}
+    sizes, num_rounds, num_steps = ((1, 32, 256), 3, 200) if on_gpu else ((2,), 1, 8)
+    torch.set_num_threads(1)
+    forward, results["steps"] = Forward(device, STEP_S), {}
+    flags = ("--max-model-len", "1024", "--kv-cache-memory-bytes", "1M")
+    with running_service(*flags, model="toy", module="tests.support.toy") as service:
+        os.sched_setaffinity(0, CPUS)  # the courier inherits this
+        for size in sizes:
+            figures = compare(forward, service.endpoint, device, size, num_rounds, num_steps)
+            results["steps"][f"{size} requests"] = figures
+            for name in figures:
+                show(f"{size} requests, {name}", figures[name])
+    if on_gpu:
+        worst = max(each["mailbox"]["over_no_speculator"] for each in results["steps"].values())
+        results["meets_goal"] = worst <= GOAL
+        print(f"The mailbox's step is at most {worst:.3f} of no speculator's. The goal is {GOAL}.")
+        for size, length in ((1, 1024), (256, 1024), (1, 1 << 16), (256, 1 << 16)):
+            label = f"kernels, {size} requests of {length} tokens"
+            results[label] = kernel_costs(device, size, length)
+            show(label, results[label])
+    save(args, "gpu", results)
+
+
+if __name__ == "__main__":
+    main()
