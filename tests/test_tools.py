@@ -86,6 +86,7 @@ def test_top_shows_each_engines_figures(toy_service, capsys):
     assert re.search(r"ready, toy, load \d+%, KV cache \d+%, 1 sessions", output)
     [row] = [line.split() for line in output.splitlines() if "[/red]:smile:" in line]
     assert (row[1], row[2], row[5]) == ("1", f"{(len(request.history) - 3) / 20:.2f}", "0%")
+    assert row[-1] == "blocking"
 
 
 def test_top_names_the_right_port(toy_service, capsys):

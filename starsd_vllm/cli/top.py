@@ -94,10 +94,10 @@ def _view(url: str, status: Status, before: Status) -> RenderableType:
         f"{url}: {status['state']}, {status['model']}, load {status['load']:.0%}, "
         f"KV cache {status['kv_cache_usage_perc']:.0%}, {status['num_sessions']} sessions"
     )
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 1, 0, 0))
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
     table.add_column("engine", overflow="fold")
-    table.add_column("step", no_wrap=True)
-    for title in ("requests", "tokens/step", "wait ms", "hits", "misses", "silent s"):
+    # Titles of two lines leave room for a pod's name in 80 columns.
+    for title in ("requests", "tokens/step", "wait\nms", "hits", "misses", "silent\ns", "step"):
         table.add_column(title, justify="right", no_wrap=True)
     for name, now in sorted(status["engines"].items()):
         then = before.get("engines", {}).get(name)
@@ -115,5 +115,5 @@ def _view(url: str, status: Status, before: Status) -> RenderableType:
             ]
         step = plain(status.get("engine_steps", {}).get(name, "-"))  # 0.2.0 does not say
         silence = f"{now['silent_seconds']:.0f}"
-        table.add_row(plain(name), step, str(now["sessions"]), *rates, silence)
+        table.add_row(plain(name), str(now["sessions"]), *rates, silence, step)
     return Group(heading, table)
