@@ -57,6 +57,8 @@ def run(stack, logs):
     flags = ["--max-model-len", "1024", "--max-num-seqs", "4"]
     if gpu:  # they share it
         flags += ["--gpu-memory-utilization", "0.3", "--kv-cache-memory-bytes", str(1 << 29)]
+    else:  # a third of the smallest cache that can be asked for in bytes
+        flags += ["--num-gpu-blocks-override", "33"]
     engines = {}
     for name in CHATS:
         log, env = logs / f"{name}.log", {"STARSD_NAME": name}

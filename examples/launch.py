@@ -13,6 +13,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 DRAFT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TARGET_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+# For CPU engines that share a small machine.
+FRUGAL = {"OMP_NUM_THREADS": "1", "STARSD_CPU_OPS_FORK": "1"}
 
 _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 _ports_given = set()
@@ -157,7 +159,7 @@ class Engine(Server):
             command += ["--speculative-config", json.dumps(speculative_config)]
         if not gpu:
             command += ["--dtype", "float32", "--enforce-eager"]
-        base = os.environ if gpu else {"OMP_NUM_THREADS": "1", **cpu_environment()}
+        base = os.environ if gpu else {**FRUGAL, **cpu_environment()}
         super().__init__([*command, *flags], port, log, env={**base, **dict(env)}, **more)
 
     def speculation(self):

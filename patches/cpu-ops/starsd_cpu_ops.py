@@ -61,22 +61,25 @@ def register() -> None:
 
         # It would swap the Triton kernels for compiled ones, which this wheel lacks.
         CPUModelRunner._postprocess_triton = lambda self: None
-    if os.environ.get("STARSD_CPU_OPS_ASYNC") == "1":
-        _keep_async_scheduling()
+    _keep_requested_settings()
 
 
-def _keep_async_scheduling() -> None:
-    """The CPU platform turns off --async-scheduling, which gains nothing there but does work."""
+def _keep_requested_settings() -> None:
+    """The CPU platform overrides two settings that do work there, if the environment asks."""
     from vllm.platforms.cpu import CpuPlatform
 
     update = CpuPlatform.check_and_update_config.__func__
 
-    def update_all_but_async(platform: Any, config: Any) -> None:
-        wanted = config.scheduler_config.async_scheduling
+    def update_the_rest(platform: Any, config: Any) -> None:
+        is_async = config.scheduler_config.async_scheduling
         update(platform, config)
-        config.scheduler_config.async_scheduling = wanted
+        if os.environ.get("STARSD_CPU_OPS_ASYNC") == "1":
+            config.scheduler_config.async_scheduling = is_async
+        # An engine's three processes then share one import of vLLM, in time and in memory.
+        if os.environ.get("STARSD_CPU_OPS_FORK") == "1":
+            os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
 
-    CpuPlatform.check_and_update_config = classmethod(update_all_but_async)
+    CpuPlatform.check_and_update_config = classmethod(update_the_rest)
 
 
 def _sample(logits: Tensor, seeds: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from examples.launch import DRAFT_MODEL, ROOT, Service, cpu_environment
+from examples.launch import DRAFT_MODEL, FRUGAL, ROOT, Service, cpu_environment
 
 
 def venv_of(version):
@@ -33,7 +33,7 @@ def run_offline(version, folder, name, job, env=()):
     with log.open("w") as output:
         process = subprocess.Popen(
             [venv_of(version) / "bin/python", ROOT / "tests/support/offline.py", job_file],
-            env={**cpu_environment(), "OMP_NUM_THREADS": "1", **dict(env)},
+            env={**cpu_environment(), **FRUGAL, **dict(env)},
             stdout=output,
             stderr=output,
             start_new_session=True,

@@ -37,6 +37,7 @@ def rig(models, tmp_path_factory):
             *("0.35", target, service.endpoint, "--async-scheduling"),
             *GRAMMAR,
             log=folder / "ours.log",
+            env={"STARSD_CPU_OPS_FORK": "0"},  # as `vllm serve` starts its workers by default
             options={"overlap": True, "scope": "tests"},
             num_speculative_tokens_per_batch_size=[[1, 4, K], [5, 5, 1], [6, 8, 0]],
         )
@@ -129,6 +130,19 @@ def test_with_a_dead_service_it_drafts_as_well_as_suffix(rig):
             rig.same(batch, 18, engine)
         rates.append(engine.tokens_per_step(since=before))
     assert rates[0] >= 0.98 * rates[1] > 1.2
+
+
+@pytest.mark.parametrize("fields", [{"starsd_scope": "customer-17"}, {"starsd": "off"}], ids=str)
+def test_a_request_can_keep_its_answer_out_of_the_scope(rig, fields):
+    rig.service.kill()
+
+    def rate(**more):
+        before = rig.ours.speculation()
+        rig.same([prompt(24, str(fields))], 10, **more)
+        return rig.ours.tokens_per_step(since=before)
+
+    kept_out, unaided, recalled = rate(vllm_xargs=fields), rate(), rate()
+    assert max(kept_out, unaided) < 2 < recalled
 
 
 def test_the_courier_ends_when_the_engine_is_killed(rig):

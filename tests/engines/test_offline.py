@@ -22,6 +22,7 @@ PROPOSER = {
 def test_output_equals_plain_decoding_at_two_tokens_a_step(version, service, tmp_path):
     # Fewer seats than requests of unequal lengths, so that rows move and are reused.
     llm = {"model": TARGET_MODEL, "max_model_len": 512, "max_num_seqs": 3}
+    llm["num_gpu_blocks_override"] = 16
     batches = [[[prompt, {"max_tokens": 20 + 4 * i}] for i, prompt in enumerate(PROMPTS * 2)]]
     plain = run_offline(version, tmp_path, "plain", {"llm": llm, "batches": batches})
     job = {"llm": {**llm, "speculative_config": PROPOSER}, "batches": batches}

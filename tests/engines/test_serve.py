@@ -13,7 +13,7 @@ from tests.support.prompts import PROMPTS
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.vllm
-FLAGS = ["--max-model-len", "512", "--max-num-seqs", "4"]
+FLAGS = ["--max-model-len", "512", "--max-num-seqs", "4", "--num-gpu-blocks-override", "17"]
 
 
 @pytest.fixture(scope="module", params=["0.35", pytest.param("0.34", marks=pytest.mark.matrix)])
@@ -22,7 +22,15 @@ def version(request):
 
 
 @pytest.fixture(scope="module")
-def engines(version, service, tmp_path_factory):
+def expected(version, tmp_path_factory):
+    log = tmp_path_factory.mktemp("plain") / "plain.log"
+    with Engine(TARGET_MODEL, None, *FLAGS, log=log, venv=venv_of(version)) as plain:
+        return texts(plain.wait_healthy())
+
+
+@pytest.fixture(scope="module")
+def engines(version, expected, service, tmp_path_factory):
+    """They start after plain vLLM has ended: three engines would take more than 12 GB."""
     folder, venv = tmp_path_factory.mktemp("engines"), venv_of(version)
     starsd = {"method": "starsd", "model": service.endpoint, "num_speculative_tokens": 4}
     # The machine is crowded, so one engine waits patiently, and one has the defaults.
@@ -32,7 +40,7 @@ def engines(version, service, tmp_path_factory):
             name: stack.enter_context(
                 Engine(TARGET_MODEL, config, *FLAGS, log=folder / f"{name}.log", venv=venv)
             )
-            for name, config in {"plain": None, "default": starsd, "patient": patient}.items()
+            for name, config in {"default": starsd, "patient": patient}.items()
         }
         yield {name: engine.wait_healthy() for name, engine in started.items()}
 
@@ -44,11 +52,6 @@ def complete(engine, prompt=PROMPTS, **options):
 
 def texts(engine):
     return [choice.text for choice in complete(engine).choices]
-
-
-@pytest.fixture(scope="module")
-def expected(engines):
-    return texts(engines["plain"])
 
 
 @pytest.mark.parametrize("name", ["default", "patient"])
