@@ -19,7 +19,7 @@ VENVS = {"0.33": ROOT / ".venvs/vllm-0.33", "0.35": ROOT / ".venv"}
 
 def _on_cpus(version, cpus):
     """Its Python, its variables, and its arguments for `LLM`."""
-    env = {**cpu_environment(), "OMP_NUM_THREADS": str(len(cpus))}
+    env = {**cpu_environment(VENVS[version]), "OMP_NUM_THREADS": str(len(cpus))}
     # One process: a second would spin on the same core while it waits.
     env |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_CPU_KVCACHE_SPACE": "2"}
     if version == "0.33":

@@ -35,12 +35,14 @@ def has_gpu():
     return subprocess.run([sys.executable, "-c", probe], capture_output=True).returncode == 0
 
 
-def cpu_environment():
+def cpu_environment(venv=None):
     """This process's environment, after sourcing patches/cpu-ops/env.sh."""
     dump = "import json, os; print(json.dumps(dict(os.environ)))"
     script = ROOT / "patches/cpu-ops/env.sh"
     command = ["sh", "-c", '. "$0" && "$1" -c "$2"', script, sys.executable, dump]
-    return json.loads(subprocess.check_output(command))
+    # Two versions of vLLM void each other's cache of model classes, which takes 20 s to fill.
+    cache = {"VLLM_CACHE_ROOT": str(Path(venv or sys.prefix) / "vllm-cache")}
+    return cache | json.loads(subprocess.check_output(command))
 
 
 class Server:
@@ -159,7 +161,7 @@ class Engine(Server):
             command += ["--speculative-config", json.dumps(speculative_config)]
         if not gpu:
             command += ["--dtype", "float32", "--enforce-eager"]
-        base = os.environ if gpu else {**FRUGAL, **cpu_environment()}
+        base = os.environ if gpu else {**FRUGAL, **cpu_environment(venv)}
         super().__init__([*command, *flags], port, log, env={**base, **dict(env)}, **more)
 
     def speculation(self):

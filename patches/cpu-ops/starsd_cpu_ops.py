@@ -63,6 +63,13 @@ def register() -> None:
         CPUModelRunner._postprocess_triton = lambda self: None
     _keep_requested_settings()
 
+    from triton.runtime import interpreter
+
+    # It would work out whether each sum overflows, and then not look at the answer.
+    interpreter.interpreter_builder.options = interpreter.InterpreterOptions(
+        sanitize_overflow=False
+    )
+
 
 def _keep_requested_settings() -> None:
     """The CPU platform overrides two settings that do work there, if the environment asks."""

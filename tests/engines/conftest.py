@@ -33,7 +33,7 @@ def run_offline(version, folder, name, job, env=()):
     with log.open("w") as output:
         process = subprocess.Popen(
             [venv_of(version) / "bin/python", ROOT / "tests/support/offline.py", job_file],
-            env={**cpu_environment(), **FRUGAL, **dict(env)},
+            env={**cpu_environment(venv_of(version)), **FRUGAL, **dict(env)},
             stdout=output,
             stderr=output,
             start_new_session=True,

@@ -16,7 +16,7 @@ METHOD = {"method": "starsd", "model": "tcp://127.0.0.1:7400", "num_speculative_
 def run(version, program, *arguments):
     command = [venv_of(version) / "bin" / program, *arguments]
     return subprocess.run(
-        command, env=cpu_environment(), capture_output=True, text=True, timeout=400
+        command, env=cpu_environment(venv_of(version)), capture_output=True, text=True, timeout=400
     )
 
 
