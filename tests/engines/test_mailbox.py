@@ -13,6 +13,7 @@ from tests.engines.test_features import FORMS
 from tests.engines.tiny import (
     FLAGS,
     K,
+    abort,
     drafting,
     generate,
     greedy,
@@ -77,11 +78,7 @@ def test_preempted_requests_are_the_same_and_leave_no_session(rig):
 
 
 def test_an_aborted_request_is_freed_and_its_id_can_be_used_again(rig):
-    body = {"request_id": "the-same", "ignore_eos": True}
-    with rig.ours.client().completions.create(
-        model="tiny", prompt=prompt(20), max_tokens=600, stream=True, extra_body=body
-    ) as stream:
-        next(stream), next(stream)
+    abort(rig.ours, "the-same")
     with drafting(rig.ours):
         rig.same([prompt(21)], 24, request_id="the-same")
     assert has_no_sessions(rig.service)

@@ -54,6 +54,15 @@ def generate(engine, prompt, max_tokens=16, model="tiny", **fields):
     return [choice.token_ids for choice in reply.choices]
 
 
+def abort(engine, request_id):
+    """Disconnect in the middle of an answer."""
+    body = {"request_id": request_id, "ignore_eos": True}
+    with engine.client().completions.create(
+        model="tiny", prompt=prompt(20), max_tokens=600, stream=True, extra_body=body
+    ) as stream:
+        next(stream), next(stream)
+
+
 def greedy(folder, prompts, max_tokens):
     """What `transformers` makes of each prompt."""
     model = AutoModelForCausalLM.from_pretrained(folder)

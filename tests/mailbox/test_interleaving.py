@@ -28,6 +28,7 @@ class SlowBus:
         self._views, self._rng = views, rng
         self._known = [view.copy() for view in views]
         self._on_the_way = defaultdict(deque)
+        self.held_back = set()  # addresses
 
     def deliver(self, chance):
         for side, (view, known) in enumerate(zip(self._views, self._known, strict=True)):
@@ -35,7 +36,7 @@ class SlowBus:
                 self._on_the_way[1 - side, address].append(view[address])
             known[:] = view
         for (side, address), words in self._on_the_way.items():
-            while words and self._rng.random() < chance:
+            while words and address not in self.held_back and self._rng.random() < chance:
                 self._views[side][address] = self._known[side][address] = words.popleft()
 
 
@@ -88,6 +89,7 @@ def test_no_torn_or_stale_word_gives_an_invalid_id_or_another_requests_tokens(se
     with Rig(num_slots=2, k=2, ring_len=8, ngram=False) as rig:
         theirs = SharedMemory(rig.memory.layout)
         bus = SlowBus([rig.memory.words, theirs.words], rng)
+        guess_addresses = range(theirs.words.size)[-theirs.arrays["guesses"].size :]
 
         class Interrupted(Mailbox):
             def __getattribute__(self, name):
@@ -109,18 +111,22 @@ def test_no_torn_or_stale_word_gives_an_invalid_id_or_another_requests_tokens(se
             return sum(any(draft) for draft in drafts.values())
 
         courier, guesser = new_courier()
-        for _ in range(45):
+        for _ in range(60):
             if rig.requests and rng.random() < 0.25:  # a preempted one just loses its slot
                 n = rng.choice(list(rig.requests))
                 rig.finish(n) if rng.random() < 0.5 else (rig.requests.pop(n), rig.slots.remove(n))
             while len(rig.requests) < 2:
                 n = len(truth) + 1
-                private |= {n} if rng.random() < 0.2 else set()
+                private |= {n} if n % 5 == 0 else set()
                 prompt = [n * IDS + rng.randrange(3) for _ in range(rng.choice([3, 3, 3, 20]))]
                 rig.add(n, prompt, Access.NONE if n in private else Access.ALL)
                 truth[n] = rig.slots.histories[n]
+                # So that its first guesses are mixed with those of the slot's last request.
+                bus.held_back = set(rng.sample(guess_addresses, len(guess_addresses) // 3))
             num_guessed += step(rng.choice([0.3, 0.9, 1, 1]))
             assert not private & set(((rig.memory.arrays["tokens"] & 0xFFFF) // IDS).flat)
+            if rng.random() < 0.3:
+                bus.held_back.clear()
             if rng.random() < 0.05:
                 courier, guesser = new_courier()
             if rng.random() < 0.9:
