@@ -53,7 +53,8 @@ def test_the_services_drafts_arrive_with_the_steps_own_k_and_confidences(
 
         assert main(["top", service.url, "--once"]) == 0
         [line] = [line for line in capsys.readouterr().out.splitlines() if "ours" in line]
-        assert line.split()[:3] == ["ours", "mailbox" if overlap else "blocking", "2"]
+        name, num_requests, *_, step = line.split()
+        assert (name, num_requests, step) == ("ours", "2", "mailbox" if overlap else "blocking")
         for tag in "ab":
             worker.finish(tag)
         assert has_no_sessions(service)
