@@ -3,6 +3,9 @@
 import enum
 from typing import NamedTuple
 
+# A higher one is passed on as this.
+MAX_TEMPERATURE = 100.0
+
 
 class Access(enum.IntFlag):
     """Without any of these, a request is drafted from its own history alone."""

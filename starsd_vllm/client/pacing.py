@@ -89,7 +89,7 @@ class Pacing:
             return self._timeout_ms / 1000
         if overloaded:
             return 0.0
-        self._gain = self.complete.mean - self.fallback.mean
+        self._gain = self._gain_per_draft()
         self._rate = self._rate_without_waiting(num_sessions, num_missing)
         break_even_s = self._break_even_s(num_sessions, num_missing)
         if break_even_s <= self._latency_s:
@@ -103,11 +103,13 @@ class Pacing:
             return NO_WAIT
         if self._timeout_ms != "auto":
             return Terms(1, self._timeout_ms / 1000)
+        if overloaded:
+            return NO_WAIT
         counts = range(1, num_sessions + 1)
         index = bisect.bisect(
             counts, self._latency_s, key=lambda count: self._break_even_s(num_sessions, count)
         )
-        if overloaded or index == num_sessions:
+        if index == num_sessions:
             return NO_WAIT
         return Terms(counts[index], self._break_even_s(num_sessions, num_sessions))
 
@@ -131,12 +133,16 @@ class Pacing:
     def _is_paused(self, responsive: bool) -> bool:
         return self._strikes >= MAX_STRIKES and (self._pause > 0 or not responsive)
 
+    def _gain_per_draft(self) -> float:
+        """The tokens that a complete draft adds over a fallback."""
+        return self.complete.mean - self.fallback.mean
+
     def _rate_without_waiting(self, num_sessions: int, num_missing: int) -> float:
         """The tokens a second that a wait holds up."""
         tokens = num_sessions * (1 + self.complete.mean)
-        tokens -= num_missing * (self.complete.mean - self.fallback.mean)
+        tokens -= num_missing * self._gain_per_draft()
         return self._num_in_lockstep * tokens / self.step_s
 
     def _break_even_s(self, num_sessions: int, num_missing: int) -> float:
-        gained = num_missing * (self.complete.mean - self.fallback.mean)
+        gained = num_missing * self._gain_per_draft()
         return min(gained / self._rate_without_waiting(num_sessions, num_missing), MAX_AUTO_WAIT_S)

@@ -6,7 +6,7 @@ import zlib
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from starsd_vllm.client.access import Access
+from starsd_vllm.client.access import MAX_TEMPERATURE, Access
 from starsd_vllm.client.history import History
 from starsd_vllm.client.states import Backlog
 from starsd_vllm.protocol import guesses
@@ -65,5 +65,5 @@ class Session:
             num_skipped=num_skipped,
             checksum=zlib.crc32(data[:tail]),
             num_cached=int(min(self.num_cached, len(self.history))),
-            temperature=min(float(self.temperature), 100.0),
+            temperature=min(float(self.temperature), MAX_TEMPERATURE),
         )

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from starsd_vllm.client.access import Access, Admission
+from starsd_vllm.client.access import MAX_TEMPERATURE, Access, Admission
 from starsd_vllm.client.pacing import Terms
 from starsd_vllm.mailbox import layout as lay
 from starsd_vllm.mailbox.layout import FIELDS_MASK, ID_BITS, ID_MASK, STAMP_SHIFT, stamp
@@ -51,7 +51,7 @@ class Mailbox:
     # The worker.
 
     def describe(self, slot: int, generation: int, request: Admission, num_tokens: int) -> None:
-        temperature = round(min(request.temperature, 100) * _TEMPERATURE_SCALE)
+        temperature = round(min(request.temperature, MAX_TEMPERATURE) * _TEMPERATURE_SCALE)
         numbers = (request.num_cached, temperature, request.prompt_len, num_tokens)
         self._descriptors[slot] = [generation << STAMP_SHIFT | number for number in numbers]
 
