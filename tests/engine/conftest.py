@@ -44,7 +44,7 @@ def run_offline(version, folder, **jobs):
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)  # vLLM's workers too
         log, out = (folder / f"{name}.log").read_text(), folder / f"{name}.out"
-        assert out.exists(), log[-6000:]
+        assert (out.exists(), process.returncode) == (True, 0), log[-6000:]
         return {**json.loads(out.read_text()), "log": log}
 
     return results

@@ -29,7 +29,10 @@ def run(job_file):
 
 
 if __name__ == "__main__":
+    exit_codes = []
     for job_file in sys.argv[1:]:
         process = multiprocessing.get_context("fork").Process(target=run, args=[Path(job_file)])
         process.start()
         process.join()
+        exit_codes.append(process.exitcode)
+    sys.exit(f"The jobs' exit codes are {exit_codes}." if any(exit_codes) else 0)

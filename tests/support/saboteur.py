@@ -12,12 +12,13 @@ from starsd_vllm.mailbox import self_check
 from starsd_vllm.mailbox.chooser import Chooser
 from starsd_vllm.mailbox.device import DeviceFloor
 
-_calls = itertools.count()  # a start-up check makes the first three
+# Every third call fails, but for the first three, which a start-up check may make.
+_fails = itertools.chain([False] * 3, itertools.cycle([True, False, False]))
 
 
 def _failing(method):
     def call(*args):
-        if os.path.exists(os.environ.get("SABOTAGE", "")) and next(_calls) % 4 == 3:
+        if os.path.exists(os.environ.get("SABOTAGE", "")) and next(_fails):
             raise ZeroDivisionError("sabotage")
         return method(*args)
 
