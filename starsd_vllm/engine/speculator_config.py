@@ -32,9 +32,8 @@ class StarSDConfig(SpeculatorConfig):
         except StarSDError as error:
             raise ValueError(str(error)) from None  # which vLLM reports as a mistake in its options
         if aux_layers:
-            spec.method = (
-                "starsd"  # so that a target that cannot give its states refuses us by name
-            )
+            # So that a target that cannot give its states refuses us by name.
+            spec.method = "starsd"
             target = spec.target_model_config
             if aux_layers[-1] > (depth := target.get_total_num_hidden_layers()):
                 raise ValueError(f"aux_layers goes beyond the target's {depth} layers.")
