@@ -22,6 +22,7 @@ class Figures(NamedTuple):
     tokens_per_step: float
     us: float  # of the drafter's, for a request's step
     verdicts: list  # each verified token's confidence, and whether it passed
+    committed: list  # the tokens of each step that had a draft, counted or not
 
 
 def read_conversations(path, template):
@@ -55,7 +56,7 @@ def replay(conversations, drafters, k):
     """Each drafter is one engine's, and has the calls of a `DraftClient`."""
     waiting = ((c % len(drafters), deque(each)) for c, each in enumerate(conversations) if each)
     num_uncounted, tags = sum(map(len, conversations)) // 2, itertools.count()
-    batches, verdicts = [{} for _ in drafters], []
+    batches, verdicts, committed = [{} for _ in drafters], [], []
     tokens = steps = seconds = num_drafts = 0
 
     def begin(engine, turns):
@@ -68,9 +69,10 @@ def replay(conversations, drafters, k):
         for engine, (drafter, batch) in enumerate(zip(drafters, batches, strict=True)):
             new_tokens = {}
             for tag, (request, _) in batch.items():
-                is_counted = request.position > 0 and tag >= num_uncounted
+                has_begun = request.position > 0
                 count = len(new_tokens.setdefault(tag, request.verify()))
-                if is_counted:
+                committed += [count] * has_begun
+                if has_begun and tag >= num_uncounted:
                     tokens, steps = tokens + count, steps + 1
                     passed = map(int.__eq__, request.draft, new_tokens[tag])
                     verdicts += zip(drafter.confidences(tag), passed, strict=False)
@@ -84,4 +86,4 @@ def replay(conversations, drafters, k):
                     drafter.release(tag)
                     if conversation := (engine, turns) if turns else next(waiting, None):
                         begin(*conversation)
-    return Figures(tokens / steps, 1e6 * seconds / num_drafts, verdicts)
+    return Figures(tokens / steps, 1e6 * seconds / num_drafts, verdicts, committed)

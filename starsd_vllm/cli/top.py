@@ -1,4 +1,4 @@
-"""Show a live table of a service's engines."""
+"""Show a live table of a service's engines and adapters."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from starsd_vllm.protocol.text import plain
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
+    from rich.table import Table
 
 Status = dict[str, Any]
 
@@ -84,9 +85,7 @@ def _fetch(url: str) -> Status:
 
 def _view(url: str, status: Status, before: Status) -> RenderableType:
     """The rates are those since `before`."""
-    from rich import box
     from rich.console import Group
-    from rich.table import Table
 
     if "engines" not in status:
         return plain(f"{url}: {status['state']}")
@@ -95,11 +94,9 @@ def _view(url: str, status: Status, before: Status) -> RenderableType:
         f"KV cache {status['kv_cache_usage_perc']:.0%}, {status['num_sessions']} sessions, "
         f"{status.get('memory_tokens', 0)} tokens in memory"
     )
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
-    table.add_column("engine", overflow="fold")
     # Titles of two lines leave room for a pod's name in 80 columns.
-    for title in ("requests", "tokens/step", "wait\nms", "hits", "misses", "silent\ns", "step"):
-        table.add_column(title, justify="right", no_wrap=True)
+    titles = ("requests", "tokens/step", "wait\nms", "hits", "misses", "silent\ns", "step")
+    table = _table("engine", *titles)
     for name, now in sorted(status["engines"].items()):
         then = before.get("engines", {}).get(name)
         if then and then["drafts"] <= now["drafts"]:  # else its counters have started again
@@ -117,4 +114,31 @@ def _view(url: str, status: Status, before: Status) -> RenderableType:
         step = plain(status.get("engine_steps", {}).get(name, "-"))  # 0.2.0 does not say
         silence = f"{now['silent_seconds']:.0f}"
         table.add_row(plain(name), str(now["sessions"]), *rates, silence, step)
-    return Group(heading, table)
+    adapters = [_adapters_view(found)] if (found := status.get("adapters")) else []
+    return Group(heading, table, *adapters)
+
+
+def _adapters_view(adapters: list[Status]) -> RenderableType:
+    """The shares are of the tokens lately drafted, before they were mixed with memory."""
+    table = _table(
+        "scope", "serves", "tokens\nlearned", "swaps", "plain\nright", "now\nright", "gain"
+    )
+    for adapter in adapters:
+        before, now, shares = adapter["plain_right"], adapter["served_right"], ["-"] * 3
+        if before is not None:
+            shares = [f"{before:.0%}", f"{now:.0%}", f"{now / before - 1:+.0%}" if before else "-"]
+        counts = (str(adapter[name]) for name in ("learned_tokens", "swaps"))
+        serves = "adapter" if adapter["serving"] else "-"
+        table.add_row(plain(adapter["scope"]), serves, *counts, *shares)
+    return table
+
+
+def _table(first: str, *others: str) -> Table:
+    from rich import box
+    from rich.table import Table
+
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    table.add_column(first, overflow="fold")
+    for title in others:
+        table.add_column(title, justify="right", no_wrap=True)
+    return table

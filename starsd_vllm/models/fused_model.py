@@ -72,7 +72,7 @@ class FusedModel:
         self._num_heads = weights.num_heads
         self._eps = weights.eps
 
-    def forward(self, inputs: Inputs, attend: Attend) -> Tensor:
+    def forward(self, inputs: Inputs, attend: Attend) -> tuple[Tensor, Tensor]:
         _, num_kv_heads, head_dim, dtype = self.kv_shape
         num_rotated = self._num_heads + num_kv_heads
         rotate = self._rotary.at(inputs.positions, dtype)
@@ -86,7 +86,8 @@ class FusedModel:
             x = x + layer.out(attend(index, q, k, v, head_dim**-0.5, layer.window).flatten(1))
             gate, up = layer.gate_up(self._norm(x, layer.mlp_norm)).chunk(2, dim=1)
             x = x + layer.down(silu(gate).mul_(up))
-        return self._output(self._norm(x.index_select(0, inputs.logit_indices), self._final_norm))
+        hidden = self._norm(x.index_select(0, inputs.logit_indices), self._final_norm)
+        return hidden, self._output(hidden)
 
     def _norm(self, x: Tensor, weight: Tensor | None) -> Tensor:
         return rms_norm(x, x.shape[-1:], weight, self._eps)

@@ -8,9 +8,9 @@ import gc
 import logging
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -42,7 +42,11 @@ class LoadedHead(NamedTuple):
     target: Target  # the states that it reads
 
 
-def load_model(options: ModelOptions) -> LoadedModel | LoadedHead:
+# It is shown a `transformers` causal LM and its device, before the KV cache fills that.
+OnLoad = Callable[[Any, torch.device], None]
+
+
+def load_model(options: ModelOptions, on_load: OnLoad | None = None) -> LoadedModel | LoadedHead:
     settings = settings_for(options)
     torch.set_num_threads(settings.threads)
     transformers.logging.set_verbosity_error()
@@ -53,7 +57,7 @@ def load_model(options: ModelOptions) -> LoadedModel | LoadedHead:
     if target := options.target_model or _named_target(name, options.revision):
         loaded = _load_head(name, os.path.expanduser(target), options, settings)
     else:
-        loaded = _load_causal_lm(name, options, settings)
+        loaded = _load_causal_lm(name, options, settings, on_load)
     _return_memory()
     profile = loaded.model.profile
     num_tokens = profile.num_pages * PAGE_SIZE
@@ -61,7 +65,9 @@ def load_model(options: ModelOptions) -> LoadedModel | LoadedHead:
     return loaded
 
 
-def _load_causal_lm(name: str, options: ModelOptions, settings: Settings) -> LoadedModel:
+def _load_causal_lm(
+    name: str, options: ModelOptions, settings: Settings, on_load: OnLoad | None
+) -> LoadedModel:
     source = {"revision": options.revision, "trust_remote_code": options.trust_remote_code}
     with _explained(name):
         model, report = transformers.AutoModelForCausalLM.from_pretrained(
@@ -75,6 +81,8 @@ def _load_causal_lm(name: str, options: ModelOptions, settings: Settings) -> Loa
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **source)
     if not (sample := tokenizer.encode(SAMPLE_TEXT, add_special_tokens=False)):
         raise StarSDError(f"{name} has no tokenizer. Save one in the same folder.")
+    if on_load:
+        on_load(model, settings.device)
     num_ids = model.get_input_embeddings().num_embeddings
     paged = build_model(model, [id_ % num_ids for id_ in sample], settings)
     return LoadedModel(paged, Vocabulary.of(tokenizer, name))

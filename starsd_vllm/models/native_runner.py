@@ -15,7 +15,7 @@ from starsd_vllm.models.candidates import NUM_CANDIDATES, Candidates
 from starsd_vllm.models.kernels import native
 from starsd_vllm.models.kernels.int8 import quantize_rows
 from starsd_vllm.models.llama_weights import LlamaWeights, Projection
-from starsd_vllm.models.runner import KVShape, host_zeros
+from starsd_vllm.models.runner import KVShape, Predictions, host_zeros
 
 
 def _padded(size: int) -> int:
@@ -78,6 +78,13 @@ class NativeRunner:
         logits = self._stage(batch)
         self._library.forward(self._model, self._batch)
         return torch.from_numpy(logits[:, : len(self._embedding)].copy())
+
+    def predict(self, batch: Batch) -> Predictions:
+        ids, probs = self.launch(batch)
+        hidden = self._buffer("hidden", len(ids), self._model.output.inputs)
+        return Predictions(
+            *map(torch.from_numpy, (hidden[:, : self._model.hidden_size], ids, probs))
+        )
 
     def launch(self, batch: Batch) -> Candidates:
         self._stage(batch)

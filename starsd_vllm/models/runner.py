@@ -14,6 +14,7 @@ from torch import Tensor
 
 from starsd_vllm.models.batch import PAGE_SIZE, Batch, Ints, Span, make_batch, pages_for
 from starsd_vllm.models.interface import Pass
+from starsd_vllm.models.transfer import upload
 
 
 class KVShape(NamedTuple):
@@ -35,6 +36,14 @@ class KVShape(NamedTuple):
         return torch.zeros(shape, dtype=self.dtype, device=device)
 
 
+class Predictions(NamedTuple):
+    """For each span that wants logits. They are on the device, and the next pass may reuse them."""
+
+    hidden: Tensor  # [spans, hidden]: the output layer's input
+    ids: Tensor  # [spans, NUM_CANDIDATES], as in `Candidates`
+    probs: Tensor
+
+
 class Runner(Protocol):
     """A model's forward pass over a paged cache."""
 
@@ -47,13 +56,16 @@ class Runner(Protocol):
     def logits(self, batch: Batch) -> Tensor:
         """[len(batch.logit_scales), vocabulary], by the same code that `launch` runs."""
 
+    def predict(self, batch: Batch) -> Predictions:
+        """In place of `launch`, for a caller that has more work for the device."""
+
     def launch(self, batch: Batch) -> Pass: ...
 
 
 def copy_pages(kv: Tensor, copies: Ints) -> None:
-    pages = torch.from_numpy(copies).long()
-    sources, targets = pages.pin_memory().to(kv.device, non_blocking=True) if kv.is_cuda else pages
-    kv.index_copy_(3, targets, kv.index_select(3, sources))
+    if copies.size:
+        sources, targets = upload(copies.astype("int64"), kv.device)
+        kv.index_copy_(3, targets, kv.index_select(3, sources))
 
 
 def time_passes(

@@ -14,7 +14,8 @@ from starsd_vllm.models.batch import PAGE_SIZE, Batch, pages_for
 from starsd_vllm.models.candidates import NUM_CANDIDATES, Candidates
 from starsd_vllm.models.gather_attention import GatherAttention
 from starsd_vllm.models.inputs import Inputs
-from starsd_vllm.models.runner import KVShape
+from starsd_vllm.models.runner import KVShape, Predictions
+from starsd_vllm.models.transfer import Download
 
 # Batches of up to this many tokens are padded to the next size and replayed from a graph.
 GRAPH_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256)
@@ -27,34 +28,20 @@ class TorchModel(Protocol):
     kv_shape: KVShape
     device: torch.device
 
-    def forward(self, inputs: Inputs, attend: Attend) -> Tensor:
-        """The logits of the tokens at `inputs.logit_indices`."""
+    def forward(self, inputs: Inputs, attend: Attend) -> tuple[Tensor, Tensor]:
+        """The output layer's input and its logits, for the tokens at `inputs.logit_indices`."""
 
 
 class _Outputs(NamedTuple):
+    hidden: Tensor
     logits: Tensor
     # [2, rows, NUM_CANDIDATES]: ids, and the bits of their float32 probabilities
     candidates: Tensor
 
 
-class _Pass:
-    """On a GPU, the copy to the host joins the stream, and an event marks its end."""
-
-    def __init__(self, candidates: Tensor) -> None:
-        self._event = None
-        if candidates.is_cuda:
-            on_host = torch.empty(candidates.shape, dtype=candidates.dtype, pin_memory=True)
-            candidates = on_host.copy_(candidates, non_blocking=True)
-            self._event = torch.cuda.current_stream().record_event()
-        self._candidates = candidates
-
-    def is_done(self) -> bool:
-        return self._event is None or bool(self._event.query())
-
+class _Pass(Download):
     def result(self) -> Candidates:
-        if self._event is not None:
-            self._event.synchronize()
-        ids, bits = self._candidates.numpy()
+        [(ids, bits)] = self.arrays()
         return Candidates(ids, bits.view(np.float32))
 
 
@@ -90,6 +77,12 @@ class TorchRunner:
         return logits.to("cpu", torch.float32, copy=True)
 
     @torch.no_grad()
+    def predict(self, batch: Batch) -> Predictions:
+        outputs, count = self._step(batch), len(batch.logit_scales)
+        ids, bits = outputs.candidates[:, :count]
+        return Predictions(outputs.hidden[:count], ids, bits.view(torch.float32))
+
+    @torch.no_grad()
     def launch(self, batch: Batch) -> _Pass:
         return _Pass(self._step(batch).candidates[:, : len(batch.logit_scales)].contiguous())
 
@@ -115,9 +108,9 @@ class TorchRunner:
         else:
             assert batch is not None
             attention = GatherAttention(batch, self.kv.device)
-        logits = self._model.forward(inputs, paged(self.kv, inputs.slots, attention)).float()
+        hidden, logits = self._model.forward(inputs, paged(self.kv, inputs.slots, attention))
         ids, probs = best_candidates(logits, inputs.logit_scales)
-        return _Outputs(logits, torch.stack((ids.int(), probs.view(torch.int32))))
+        return _Outputs(hidden, logits, torch.stack((ids.int(), probs.view(torch.int32))))
 
 
 def paged(cache: Tensor, slots: Tensor, attention: Callable[..., Tensor]) -> Attend:

@@ -42,6 +42,9 @@ class TransformersModel:
         elif device.type != "cpu":
             self._model = copy.deepcopy(self._model).to(device)
         self._model.set_attn_implementation("starsd")
+        self._hidden: list[Tensor] = []
+        keep = self._hidden.extend
+        self._model.get_output_embeddings().register_forward_pre_hook(lambda _, args: keep(args))
 
         shapes, windows = [], set()
 
@@ -60,7 +63,7 @@ class TransformersModel:
         num_kv_heads, head_dim = shapes[0][0]
         self.kv_shape = KVShape(len(shapes), num_kv_heads, head_dim, dtype)
 
-    def forward(self, inputs: Inputs, attend: Attend) -> Tensor:
+    def forward(self, inputs: Inputs, attend: Attend) -> tuple[Tensor, Tensor]:
         output = self._model(
             input_ids=inputs.token_ids[None].long(),
             position_ids=inputs.positions[None].long(),
@@ -68,8 +71,7 @@ class TransformersModel:
             use_cache=False,
             starsd=(attend, itertools.count()),
         )
-        logits: Tensor = output.logits[0]
-        return logits
+        return self._hidden.pop()[0], output.logits[0]
 
 
 def _attention(

@@ -23,6 +23,7 @@ from starsd_vllm.service.outbox import News
 from starsd_vllm.service.registry import Registry
 from starsd_vllm.service.totals import EngineTotals, Totals
 from starsd_vllm.sources.interface import MAX_TABLES, Source, Wanted
+from starsd_vllm.sources.learning import TOTALS as LEARNING_TOTALS
 from starsd_vllm.sources.ledger import Ledger, Slots
 from starsd_vllm.sources.memory.source import Memory
 
@@ -33,19 +34,23 @@ ENGINE_TIMEOUT_FACTOR = 10
 UPKEEP_INTERVAL_S = 0.05
 # A draining service does not wait for sessions that have been quiet for this long.
 QUIET_S = 2.0
+# Look-ahead for unlikely outcomes can fill any idle time. It leaves this part of it for learning.
+LEARNING_SHARE = 0.1
 
 
 class Core:
     def __init__(self, source: Source, options: ServiceOptions, offset_s: float = 0.0) -> None:
         """The calendar's time is `offset_s` later than the times that this is told."""
         ledger = Ledger.empty(source.max_len)
-        self.source, self.memory = source, (memory := Memory(ledger, options, offset_s))
+        self.source = source
+        self.memory = memory = Memory(ledger, options, offset_s, source.learning)
         source.start(ledger, memory.blender)
         self.registry = registry = Registry(
             options.model or MEMORY_ONLY, source, memory, os.urandom(8)
         )
         # It says when the disk has caught up with an erasure, and why not.
-        self.after_erasure: Callable[[Callable[[str], None]], None] = lambda then: then("")
+        self.after_erasure: Callable[[str, bytes, Callable[[str], None]], None]
+        self.after_erasure = lambda tenant, name, then: then("")
         self.totals, self.engine_totals = Totals(), EngineTotals(registry.all_engines)
         self._intake = intake = Intake(source, memory, ledger, self.totals)
         self.sessions, self.fairness, self._outbox = intake.sessions, intake.fairness, intake.outbox
@@ -55,9 +60,12 @@ class Core:
         self._replies: list[tuple[bytes, ServiceMessage]] = []
         self._due_at = self._upkeep_at = 0.0
         self._deaf_s = 0.0  # how long a pass may have held up the messages that are now arriving
+        self._spare_s = 0.0  # that learning may take from unlikely look-ahead
 
     def all_totals(self) -> dict[str, float]:
-        return dataclasses.asdict(self.totals) | self.source.report().totals
+        learning = self.source.learning
+        learned = learning.totals if learning else dict.fromkeys(LEARNING_TOTALS, 0)
+        return {**dataclasses.asdict(self.totals), **self.source.report().totals, **learned}
 
     def receive(self, peer: bytes, tenant: str | None, frames: list[bytes], now: float) -> None:
         """A tenant of None is one whose key has been revoked."""
@@ -89,6 +97,17 @@ class Core:
             self._fail(error, now)
         return True
 
+    def may_learn(self) -> bool:
+        """Ask while no pass is running."""
+        source = self.source
+        if not (source.learning and source.learning.has_work()) or source.has_likely_work():
+            return False
+        return self._spare_s > 0 or not source.busy().any()
+
+    def note_slice(self, seconds: float) -> None:
+        """Of learning. Admission counts it against the steps that have arrived meanwhile."""
+        self._deaf_s, self._spare_s = seconds, max(self._spare_s - seconds, -seconds)
+
     def remaining_s(self, now: float) -> float:
         """Of the running pass, by its cost."""
         return 0 if self.launched_at is None else max(0, self._due_at - now)
@@ -107,6 +126,7 @@ class Core:
         totals, seconds = self.totals, now - self.launched_at
         self.launched_at, self.num_failures = None, 0
         self._deaf_s = 0.0 if self.source.overlaps else seconds
+        self._spare_s = min(self._spare_s, 0) + LEARNING_SHARE * seconds
         self.source.cost.observe(outcome.num_tokens, seconds)
         self._intake.admission.observe(outcome)
         totals.passes += 1
@@ -189,7 +209,9 @@ class Core:
             if engine.tenant == tenant and engine.scope:
                 self._outbox.news(engine)
         self.after_erasure(
-            lambda problem: self._reply(peer, messages.Forgotten(num_tokens, plain(problem)))
+            tenant,
+            name,
+            lambda problem: self._reply(peer, messages.Forgotten(num_tokens, plain(problem))),
         )
 
     def _on_step(self, engine: Engine, step: Step, parts: list[bytes], now: float) -> None:

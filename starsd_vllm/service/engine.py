@@ -22,6 +22,7 @@ class Engine:
     met_at: float
     has_model: bool  # whether the source drafts for it
     scope: int  # its number in the memory, or 0
+    scope_name: str
     ngram: bool
     heard_at: float = 0.0
     peer: bytes = b""  # its connection's routing id

@@ -2,6 +2,7 @@
 
 A device runs its pass while the loop sends the last one's answers, takes in steps, commits them and
 queues their work. Between two passes, the loop only stores one's tokens and picks the other's rows.
+Under `--learn`, a slice of training takes the place of a pass that has nothing likely to draft.
 """
 
 from __future__ import annotations
@@ -47,7 +48,7 @@ class Loop:
                 self._progress_at = now
                 if not core.source.overlaps:
                     self._send()  # what needs no pass does not wait for one
-                has_work = core.launch(time.monotonic())
+                has_work = self._learn() or core.launch(time.monotonic())
                 core.collect(time.monotonic())
             if self._saver:
                 self._saver.turn(now)
@@ -85,6 +86,16 @@ class Loop:
             deadline = deadline or now + MAX_RECEIVE_S
             if time.monotonic() > deadline:
                 break
+
+    def _learn(self) -> bool:
+        """Run one slice, if there is time for it. Messages are read again before the next."""
+        if not ((learning := self.core.source.learning) and self.core.may_learn()):
+            return False
+        self._send()
+        started = time.monotonic()
+        learning.run_slice()
+        self.core.note_slice(time.monotonic() - started)
+        return True
 
     def _send(self) -> None:
         for peer, message in self._timed(self.core.take_messages, time.monotonic()):

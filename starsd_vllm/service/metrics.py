@@ -10,7 +10,10 @@ from msgspec.structs import asdict
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from starsd_vllm.protocol.messages import Counters
+from starsd_vllm.protocol.scopes import digest
+from starsd_vllm.protocol.text import plain
 from starsd_vllm.service.core import Core
+from starsd_vllm.service.engine import Engine
 
 GAUGES = {
     "num_engines": "Engines that the service knows.",
@@ -34,6 +37,8 @@ COUNTERS = {
     "expired_sessions": "Sessions dropped after silence.",
     "refusals": "Handshakes and messages refused.",
     "received_bytes": "Bytes received from engines.",
+    "learned_tokens": "Tokens of answers that adapters were trained on.",
+    "adapter_swaps": "Times that a scope got a new adapter, or went back to the plain model.",
 }
 ENGINE_GAUGES = {
     "sessions": "Open sessions.",
@@ -71,10 +76,33 @@ def snapshot(core: Core) -> dict[str, Any]:
         "num_sessions": len(core.sessions),
         "kv_cache_usage_perc": report.kv_cache_usage_perc,
         "memory_tokens": core.memory.num_tokens,
+        "adapters": _adapters(core, known),
         "totals": core.all_totals(),
         "engines": engines,
         "engine_steps": {e.label: e.step for e in known if e.label in engines},  # the newest's
     }
+
+
+def _adapters(core: Core, engines: list[Engine]) -> list[dict[str, Any]]:
+    """Only an engine's scope comes by name. Others are shown by the start of their digests."""
+    names = {(e.tenant, digest(e.scope_name)): plain(e.scope_name) for e in engines}
+    found = []
+    for standing in core.source.learning.standings() if core.source.learning else ():
+        key, (plain_right, served_right) = standing.key, standing.shares_right or (None, None)
+        parts = [names.get((key.tenant, key.name), key.name.hex()[:8])]
+        parts += [f"LoRA {key.adapter.hex()[:8]}"] * bool(key.adapter)
+        parts += [key.narrowed.hex()[:8]] * bool(key.narrowed)
+        found.append(
+            {
+                "scope": "/".join(parts),
+                "serving": standing.is_serving,
+                "learned_tokens": standing.num_learned,
+                "swaps": standing.num_swaps,
+                "plain_right": plain_right,
+                "served_right": served_right,
+            }
+        )
+    return sorted(found, key=lambda each: str(each["scope"]))
 
 
 class Collector:

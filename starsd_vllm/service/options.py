@@ -39,5 +39,8 @@ class ServiceOptions(SourceOptions):
                 "name a draft model: starsd serve HuggingFaceTB/SmolLM2-135M-Instruct. "
                 "Or serve without one: starsd serve --memory-only"
             )
+        if self.learn and (self.memory_only or self.target_model):
+            other = "--memory-only" if self.memory_only else "an EAGLE head"
+            raise StarSDError(f"--learn trains a draft model, so it cannot be used with {other}.")
         if self.port == self.http_port:
             raise StarSDError(f"--port and --http-port are both {self.port}. Change one.")

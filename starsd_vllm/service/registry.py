@@ -13,8 +13,8 @@ from starsd_vllm.protocol.text import plain
 from starsd_vllm.service.engine import Engine
 from starsd_vllm.sources.interface import Source
 from starsd_vllm.sources.ledger import MAX_ENGINES, SINK_LEN
-from starsd_vllm.sources.memory.scopes import MAX_ENGINE_SCOPES, NO_SCOPE, Key
 from starsd_vllm.sources.memory.source import Memory
+from starsd_vllm.sources.scopes import MAX_ENGINE_SCOPES, NO_SCOPE, Key
 
 logger = logging.getLogger(__name__)
 
@@ -81,6 +81,7 @@ class Registry:
                 met_at=now,
                 has_model=no_model is None,
                 scope=scope,
+                scope_name=hello.scope or "",
                 ngram=hello.ngram,
             )
             logger.info("Engine %s connected.", name)

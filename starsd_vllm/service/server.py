@@ -34,7 +34,12 @@ def started(options: ServiceOptions, load: Callable[[ServiceOptions], Source]) -
             store = stack.enter_context(contextlib.closing(Store(options.state_dir)))
         core = Core(load(options), options, time.time() - time.monotonic())
         if store:
-            saver = stack.enter_context(contextlib.closing(Saver(core.memory, store)))
+            adapters = None
+            if learning := core.source.learning:
+                from starsd_vllm.sources.adapters.files import AdapterFiles  # needs safetensors
+
+                adapters = AdapterFiles(store, learning, options.memory_max_age)
+            saver = stack.enter_context(contextlib.closing(Saver(core.memory, store, adapters)))
             core.after_erasure = saver.after_erasure
         loop = Loop(core, router, saver)
         gc.freeze()  # a full collection over torch's objects would stall a pass

@@ -18,6 +18,7 @@ class NoModel:
     """It refuses every engine, so it never has a session, and needs no more of `Source`."""
 
     wants_states = overlaps = False
+    learning = None
 
     def __init__(self, options: SourceOptions) -> None:
         self.cost = Cost(1e-9, 1e-9, max_rows=1, max_tokens=1)

@@ -114,7 +114,7 @@ class EagleSource(PagedSource):
             while (slot := sessions.next_evicted(self.state)) != NONE:
                 self._start_anew(slot)
 
-    def _run(self, batch: Batch, slots: Ints) -> interface.Pass:
+    def _run(self, batch: Batch, slots: Ints, tails: Counts) -> interface.Pass:
         owners, inputs = [self._states[slot] for slot in slots.tolist()], []
         for own, count in zip(owners, np.diff(batch.span_starts).tolist(), strict=True):
             states = interface.States(own.unread[: count * own.size], own.dtype)

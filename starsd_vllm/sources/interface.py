@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from starsd_vllm.cost import Cost
 from starsd_vllm.models.candidates import Candidates
 from starsd_vllm.protocol.messages import Hello, Open, Refusal, States, Target
+from starsd_vllm.sources.learning import Learning
 from starsd_vllm.sources.ledger import Ledger, Slots
 
 Counts = NDArray[np.int64]
@@ -82,6 +83,7 @@ class Source(Protocol):
     # Whether `launch` returns while a device works.
     overlaps: bool
     details: dict[str, str]  # for /status
+    learning: Learning | None
 
     def start(self, ledger: Ledger, blender: Blender) -> None: ...
 
@@ -108,6 +110,9 @@ class Source(Protocol):
 
     def busy(self) -> NDArray[np.bool_]:
         """By an engine's index, whether it has work that is queued or running."""
+
+    def has_likely_work(self) -> bool:
+        """Whether more is queued than look-ahead for unlikely outcomes."""
 
     def launch(self, now: float) -> int:
         """Start a pass with the most valuable work, if there is any. Return its tokens."""

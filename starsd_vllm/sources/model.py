@@ -38,5 +38,5 @@ class ModelSource(PagedSource):
     def add_states(self, slot: int, record: States, states: bytes) -> None:
         """It has no use for them."""
 
-    def _run(self, batch: Batch, slots: Ints) -> Pass:
+    def _run(self, batch: Batch, slots: Ints, tails: Counts) -> Pass:
         return self._model.launch(batch)

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 from starsd_vllm.models.options import ModelOptions
 from starsd_vllm.options import boolean, number, option
+from starsd_vllm.sources.adapters.options import LearningOptions
 from starsd_vllm.sources.memory.options import MemoryOptions
 
 
 @dataclass(frozen=True)
-class SourceOptions(MemoryOptions, ModelOptions):
+class SourceOptions(LearningOptions, MemoryOptions, ModelOptions):
     max_num_seqs: int | None = option(
         None,
         number(1, 4096, whole=True),

@@ -6,7 +6,7 @@ import pytest
 
 from starsd_vllm import DraftClient, StarSDError
 from starsd_vllm.protocol.scopes import MAX_NAME_LEN, digest
-from starsd_vllm.sources.memory import scopes
+from starsd_vllm.sources import scopes
 from tests.service.test_memory import TEXT, either_service, kept_text, recalls, scoped
 from tests.support import toy
 from tests.support.simulation import World

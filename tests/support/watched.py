@@ -12,10 +12,10 @@ from starsd_vllm.sources.paged.state import NONE
 class Watched:
     """A simulated world sets `world`, and its clock says when a pass is done."""
 
-    def _run(self, batch, slots):
+    def _run(self, batch, slots, tails):
         state, world = self.state, self.world
         written = state.pages[batch.slots // PAGE_SIZE]
-        result = super()._run(batch, slots)
+        result = super()._run(batch, slots, tails)
         world.note_pass(slots.tolist(), len(batch.token_ids))
         assert (written["refs"] == 1).all(), "a shared page is being written"
         assert not written["is_published"].any(), "a published page is being written"

@@ -26,7 +26,7 @@ typedef struct {
 
 // Rows are as wide as the padded linear layer that reads or writes them.
 typedef struct {
-  float *hidden;           // [tokens][...]: embeddings on entry
+  float *hidden;           // [tokens][...]: embeddings on entry, the output layer's input on exit
   const float *cos, *sin;  // [tokens][head_dim / 2]
   const int32_t *indices, *slots, *span_starts, *page_table;
   float *logits;  // [num_logits][...]
@@ -50,6 +50,7 @@ static void norm_and_quantize(const Model *m, const Batch *b, const float *weigh
     memset(x, 0, sizeof x);
     rms_norm(b->hidden + (size_t)r * width, weight, m->hidden_size, m->eps, x);
     quantize(x, width, b->groups + r * (width / GROUP));
+    if (weight == m->final_norm) memcpy(b->hidden + (size_t)r * width, x, sizeof x);
   }
 }
 

@@ -14,7 +14,7 @@ from starsd_vllm.protocol.tokens import TOKEN_BYTES
 from starsd_vllm.sources.memory import contexts
 from starsd_vllm.sources.memory.contexts import Ints
 from starsd_vllm.sources.memory.counts import NUM_STAMPS, Counts
-from starsd_vllm.sources.memory.scopes import NUM_SCOPES, Scopes
+from starsd_vllm.sources.scopes import NUM_SCOPES, Scopes
 
 # Text is entered and erased this many tokens at a time, which takes a few milliseconds.
 BATCH_TOKENS = 2048

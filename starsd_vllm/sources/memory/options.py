@@ -22,5 +22,5 @@ class MemoryOptions:
         None, duration, "Erase answers that are older than this, such as `12h` or `7d`."
     )
     state_dir: str | None = option(
-        None, text, "A folder that keeps the memory across restarts. Each replica needs its own."
+        None, text, "A folder that keeps memory and adapters across restarts. One for each replica."
     )

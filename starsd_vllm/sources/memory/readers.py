@@ -9,7 +9,7 @@ from starsd_vllm.sources.memory import contexts, mixer, repeats
 from starsd_vllm.sources.memory.contexts import Floats, Ints
 from starsd_vllm.sources.memory.counts import Counts
 from starsd_vllm.sources.memory.mixer import Mixer, Witnesses
-from starsd_vllm.sources.memory.scopes import NUM_SCOPES
+from starsd_vllm.sources.scopes import NUM_SCOPES
 
 
 class Readers:

@@ -12,15 +12,16 @@ from starsd_vllm.protocol.messages import Open, Passage
 from starsd_vllm.protocol.scopes import CONTEXT_LEN, UNKEPT
 from starsd_vllm.protocol.tokens import pack
 from starsd_vllm.sources.interface import Verifying
+from starsd_vllm.sources.learning import Learning
 from starsd_vllm.sources.ledger import NO_TOKEN, Ledger, Slots
 from starsd_vllm.sources.memory import drafting
 from starsd_vllm.sources.memory.archive import BATCH_TOKENS, Archive, Piece, in_batches
 from starsd_vllm.sources.memory.blending import Blender
 from starsd_vllm.sources.memory.options import MemoryOptions
 from starsd_vllm.sources.memory.readers import Readers
-from starsd_vllm.sources.memory.scopes import NO_SCOPE, Key, Scopes
 from starsd_vllm.sources.memory.store import Contents
 from starsd_vllm.sources.memory.writers import Writers
+from starsd_vllm.sources.scopes import NO_SCOPE, Key, Scopes
 
 MAX_ERASURES = 4096  # that are known, so that late news of an erased answer is dropped
 # Answers in flight are filed at least this often, and age from then on.
@@ -30,16 +31,20 @@ FILE_INTERVAL_S = 10.0
 class Memory:
     """It is told the service's time, and keeps the calendar's, which is `offset_s` later."""
 
-    def __init__(self, ledger: Ledger, options: MemoryOptions, offset_s: float = 0.0) -> None:
-        self._scopes = Scopes()
+    def __init__(
+        self, ledger: Ledger, options: MemoryOptions, offset_s: float, learning: Learning | None
+    ) -> None:
+        self._scopes, self._learning = Scopes(), learning
         self.archive = Archive(self._scopes, options.memory_tokens)
         self._readers = Readers(ledger, self.archive.counts)
         self.blender = Blender(self._readers)
-        self._writers = Writers(ledger, self._readers, self.blender, self.archive)
+        self._writers = Writers(ledger, self._readers, self.blender, self.archive, learning)
         self._erasures: dict[tuple[str, bytes], float] = {}  # by tenant and name, the oldest first
         self._max_age_s, self._offset_s = options.memory_max_age or math.inf, offset_s
         self._file_at = 0.0
         self.num_tokens = 0  # as of the last time that room was made. Any thread may read it.
+        if learning:
+            learning.start(self._scopes, self.join)
 
     def join(self, key: Key) -> int:
         """Hold a scope, and return its number, or NO_SCOPE if there is no room for it."""
@@ -56,6 +61,8 @@ class Memory:
         shared, narrowed, keeping = self._join_within(scope, opening.adapter, opening.narrowed)
         self._readers.open(slot, shared, narrowed, reads_history)
         self.blender.open(slot)
+        if self._learning:
+            self._learning.assign(slot, shared, keeping)
         num_answered = min(opening.num_answered, opening.history_len)
         self._writers.open(slot, keeping, opening.history_len, num_answered)
 
@@ -65,6 +72,8 @@ class Memory:
             self.leave(scopes.item(slot))
             scopes[slot] = NO_SCOPE
         self._readers.reads_history[slot] = False
+        if self._learning:
+            self._learning.assign(slot, NO_SCOPE, NO_SCOPE)
 
     def commit(self, slots: Slots, now: float) -> None:
         self._writers.commit(slots)
@@ -103,6 +112,8 @@ class Memory:
             self._file_at = now + min(FILE_INTERVAL_S, self._max_age_s / 4)
             self._writers.file_all(time)
         self.archive.expire(time - self._max_age_s, 2 * BATCH_TOKENS)
+        if self._learning:
+            self._learning.keep_up(time)
 
     def forget(self, tenant: str, name: bytes, now: float) -> int:
         """Erase the tenant's scopes of this name, and all within them. Return their tokens."""
@@ -119,6 +130,8 @@ class Memory:
         for scope in named:
             self._writers.stop(scope)
             self._writers.start(scope, like=NO_SCOPE)
+            if self._learning:
+                self._learning.forget(scope)
             self.leave(scope)
         self.settle(now)
         return num_tokens

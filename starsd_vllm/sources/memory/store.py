@@ -10,7 +10,6 @@ import fcntl
 import gzip
 import logging
 import os
-import time
 import zlib
 from pathlib import Path
 from typing import Annotated, Literal, NamedTuple
@@ -20,10 +19,11 @@ import msgspec
 from msgspec import Meta, Struct
 
 from starsd_vllm.errors import StarSDError
-from starsd_vllm.protocol.scopes import CONTEXT_LEN
+from starsd_vllm.protocol.scopes import CONTEXT_LEN, digest
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
+from starsd_vllm.sources.durable import private, replacing, set_aside, sync_folder, unfinished
 from starsd_vllm.sources.memory.archive import Piece
-from starsd_vllm.sources.memory.scopes import Key
+from starsd_vllm.sources.scopes import Key
 
 logger = logging.getLogger(__name__)
 
@@ -54,13 +54,14 @@ class _Batch(Struct):
 class Store:
     def __init__(self, folder: str) -> None:
         self.folder = Path(folder).expanduser()
-        self._path, self._unfinished = self.folder / FILE_NAME, self.folder / f"{FILE_NAME}.new"
+        self._path, self.adapters = self.folder / FILE_NAME, self.folder / "adapters"
         try:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._lock = _private(self.folder / "lock", os.O_RDWR | os.O_CREAT)
+            self._lock = private(self.folder / "lock", os.O_RDWR | os.O_CREAT)
             try:
                 fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                self._unfinished.unlink(missing_ok=True)
+                for path in (unfinished(self._path), *self.adapters.glob("*.new")):
+                    path.unlink(missing_ok=True)
             except OSError:
                 self.close()
                 raise
@@ -87,7 +88,7 @@ class Store:
             TypeError,
             msgspec.MsgspecError,
         ):
-            aside = self._path.rename(f"{self._path}.damaged-{time.time_ns()}")
+            aside = set_aside(self._path)
             logger.warning(
                 "%s is damaged, so it is set aside as %s. The memory starts empty.",
                 self._path,
@@ -98,29 +99,29 @@ class Store:
         return Contents([], [])
 
     def write(self, contents: Contents) -> None:
-        """The old file stays until the whole of the new one is on the disk."""
-        try:
-            with open(self._unfinished, "wb", opener=_private) as file:
-                with gzip.GzipFile(fileobj=file, mode="wb", compresslevel=0) as stream:
-                    header = _Header("starsd-memory", FORMAT_VERSION, contents.erasures)
-                    stream.write(msgspec.msgpack.encode(header))
-                    for key, pieces in contents.texts:
-                        for at in range(0, len(pieces), _BATCH_PIECES):
-                            records = [(p.time, p.tokens) for p in pieces[at : at + _BATCH_PIECES]]
-                            stream.write(msgspec.msgpack.encode(_Batch(key, records)))
-                file.flush()
-                os.fsync(file.fileno())
-            self._unfinished.replace(self._path)
-        finally:
-            self._unfinished.unlink(missing_ok=True)
-        folder = os.open(self.folder, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+        with (
+            replacing(self._path) as file,
+            gzip.GzipFile(fileobj=file, mode="wb", compresslevel=0) as stream,
+        ):
+            header = _Header("starsd-memory", FORMAT_VERSION, contents.erasures)
+            stream.write(msgspec.msgpack.encode(header))
+            for key, pieces in contents.texts:
+                for at in range(0, len(pieces), _BATCH_PIECES):
+                    records = [(p.time, p.tokens) for p in pieces[at : at + _BATCH_PIECES]]
+                    stream.write(msgspec.msgpack.encode(_Batch(key, records)))
 
-    def erase_damaged(self) -> None:
-        """Nobody can tell whose text they hold."""
+    def adapter_path(self, key: Key, rest: str) -> Path:
+        """Its name says whose it is, so that `erase` need not open it."""
+        names = digest(key.tenant).hex(), key.name.hex(), key.narrowed.hex(), rest
+        return self.adapters / "-".join(names)
+
+    def erase(self, tenant: str, name: bytes) -> None:
+        """Delete a scope's adapters, and damaged memories, which may hold anybody's text."""
+        adapters = list(self.adapters.glob(f"{digest(tenant).hex()}*-{name.hex()}-*"))
+        for path in adapters:
+            path.unlink()
+        if adapters:
+            sync_folder(self.adapters)
         for path in self.folder.glob(f"{FILE_NAME}.damaged-*"):
             path.unlink()
 
@@ -139,7 +140,3 @@ class Store:
                 raise ValueError
             texts.setdefault(batch.scope, []).extend(Piece(t, 0, ids) for t, ids in batch.pieces)
         return Contents(list(texts.items()), header.erasures)
-
-
-def _private(path: str | Path, flags: int) -> int:
-    return os.open(path, flags, 0o600)

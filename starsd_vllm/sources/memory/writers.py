@@ -5,13 +5,14 @@ from __future__ import annotations
 import numpy as np
 
 from starsd_vllm.protocol.scopes import LEAD_IN
+from starsd_vllm.sources.learning import Learning
 from starsd_vllm.sources.ledger import MAX_SESSIONS, NO_TOKEN, Ledger, Slots, preallocate
 from starsd_vllm.sources.memory import contexts, mixer
 from starsd_vllm.sources.memory.archive import Archive, Piece
 from starsd_vllm.sources.memory.blending import Blender
 from starsd_vllm.sources.memory.contexts import Ints
 from starsd_vllm.sources.memory.readers import Readers
-from starsd_vllm.sources.memory.scopes import NO_SCOPE, NUM_SCOPES
+from starsd_vllm.sources.scopes import NO_SCOPE, NUM_SCOPES
 
 # The mixer is fitted to all of a scope's first tokens, and then to one step in so many.
 NUM_FIRST_LESSONS, LESSON_INTERVAL = 20_000, 8
@@ -22,10 +23,15 @@ MAX_UNENTERED = 32
 
 class Writers:
     def __init__(
-        self, ledger: Ledger, readers: Readers, blender: Blender, archive: Archive
+        self,
+        ledger: Ledger,
+        readers: Readers,
+        blender: Blender,
+        archive: Archive,
+        learning: Learning | None,
     ) -> None:
         self._readers, self._blender, self._archive = readers, blender, archive
-        self._tokens = ledger.tokens
+        self._tokens, self._learning = ledger.tokens, learning
         self._lengths, self._num_skipped = ledger.windows["length"], ledger.windows["num_skipped"]
         # By slot: the scope that keeps its answer, and the stamp of its piece that is not filed.
         self._scopes, self._stamps = (preallocate((MAX_SESSIONS,), np.int64) for _ in range(2))
@@ -68,6 +74,8 @@ class Writers:
             keeping = slots[kept]
             shorter = contexts.hash_contexts(self._lead_ins(keeping, places[kept]))
             self._archive.count(scopes[kept], shorter, followers[kept], self._stamps[keeping])
+            if self._learning:
+                self._learning.commit(keeping, hashes[-1, kept], followers[kept])
         own = readers.reads_history[slots]
         readers.repeats.add(slots[own], hashes[:, own], followers[own])
 

@@ -27,6 +27,8 @@ DRAFTS = (1 << BEGUN_PROMPT) - 1
 PROMPTS = (1 << FIRST_AHEAD) - 1 - DRAFTS
 AHEAD = (1 << NUM_LEVELS) - (1 << FIRST_AHEAD)
 URGENT_PROMPTS = PROMPTS - (1 << PROMPT)
+# All but look-ahead that is worth less than a branch with a chance of about a quarter.
+LIKELY = (1 << FIRST_AHEAD + 5) - 1
 
 
 @inner

@@ -23,9 +23,10 @@ from starsd_vllm.sources.interface import (
     Verifying,
     Wanted,
 )
+from starsd_vllm.sources.learning import Learning
 from starsd_vllm.sources.ledger import Ledger, Slots, preallocate
 from starsd_vllm.sources.options import SourceOptions
-from starsd_vllm.sources.paged import passes, scheduler, sessions
+from starsd_vllm.sources.paged import passes, queues, scheduler, sessions
 from starsd_vllm.sources.paged.state import MAX_BRANCHES, MAX_GUESS_LEN, SESSION, State
 
 # A greedy target agrees with the draft's best token more often than the draft's own softmax
@@ -39,6 +40,7 @@ class PagedSource:
     """A subclass says what its model reads, and how it runs a batch."""
 
     state: State
+    learning: Learning | None = None
 
     def __init__(self, profile: Profile, vocabulary: Vocabulary, options: SourceOptions) -> None:
         on_cpu = profile.device == "cpu"
@@ -88,6 +90,9 @@ class PagedSource:
         count = self.state.common["num_engines"]
         return np.logical_or(self._levels[:count], self._running[:count])
 
+    def has_likely_work(self) -> bool:
+        return bool((self._levels[: self.state.common["num_engines"]] & queues.LIKELY).any())
+
     def launch(self, now: float) -> int:
         state = self.state
         num_spans, num_tokens, width = scheduler.schedule(state, self.cost.break_even, now)
@@ -108,9 +113,9 @@ class PagedSource:
             logit_scales=scales[0, :num_logits],
             copies=per_span[2:, :num_copies],
         )
-        self._pass = self._run(batch, per_span[1, :-1])
         tails = np.empty((CONTEXT_LEN, num_logits), np.int64)
         passes.write_tails(state, tails)
+        self._pass = self._run(batch, per_span[1, :-1], tails)
         self._blend = self._blender.begin(per_span[1, :num_logits].astype(np.int64), tails)
         return num_tokens
 
@@ -157,6 +162,6 @@ class PagedSource:
         scale = 1 / max(temperature, MIN_TEMPERATURE)
         return sessions.begin(self.state, slot, prompt_len, num_cached, scale)
 
-    def _run(self, batch: Batch, slots: Ints) -> Pass:
-        """`slots` has each span's session."""
+    def _run(self, batch: Batch, slots: Ints, tails: Counts) -> Pass:
+        """`slots` has each span's session, and `tails` the last tokens of those that predict."""
         raise NotImplementedError

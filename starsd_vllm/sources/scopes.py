@@ -7,8 +7,6 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from starsd_vllm.sources.memory.contexts import Ints
-
 NO_SCOPE = 0
 MAX_ENGINE_SCOPES = 256
 # Adapters' and requests' own scopes lie within an engine's. They have room of their own, so that
@@ -70,7 +68,9 @@ class Scopes:
             if outer != scope:
                 self.release(outer)
 
-    def yielding(self, sizes: Ints, oldest: NDArray[np.float64], capacity: int) -> tuple[int, int]:
+    def yielding(
+        self, sizes: NDArray[np.int64], oldest: NDArray[np.float64], capacity: int
+    ) -> tuple[int, int]:
         """Of the scopes above their shares, the one with the oldest text, and that share.
 
         Tenants share equally, then a tenant's engines' scopes, and then those within one.

@@ -1,0 +1,1 @@
+"""Adapters that fit a draft model to what targets say. This knows nothing of sessions."""

@@ -1,0 +1,82 @@
+"""Adapters at fixed places on the model's device, so that rows of different ones share a pass."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.functional import gelu
+
+from starsd_vllm.learning import cpu_kernel
+from starsd_vllm.learning.adapter import Adapter, Rows, score
+from starsd_vllm.models.candidates import NUM_CANDIDATES, Candidates
+from starsd_vllm.models.transfer import upload
+
+Places = NDArray[np.int64]
+PLAIN = -1  # in place of a place: no adapter
+
+
+class Bank:
+    def __init__(self, output: Tensor, num_places: int, *, in_torch: bool) -> None:
+        """`output` is in bfloat16. A GPU's passes are adapted `in_torch`, and a CPU's need not."""
+        self.in_torch, self._output = in_torch, output
+        self._stacks = Adapter.zeros(output, num_places)
+        if in_torch:
+            shape = (*self._stacks.favourites.shape, output.shape[1])
+            self._vectors = torch.zeros(shape, device=output.device)  # the favourites' in `output`
+        else:
+            self._arrays = [each.numpy() for each in (output.view(torch.uint16), *self._stacks)]
+
+    def __getitem__(self, place: int) -> Adapter:
+        return Adapter._make(stack[place] for stack in self._stacks)
+
+    def __setitem__(self, place: int, adapter: Adapter) -> None:
+        for own, tensor in zip(self[place], adapter, strict=True):
+            own.copy_(tensor)
+        if self.in_torch:
+            self._vectors[place] = self._output[self[place].favourites]
+
+    def clear(self, place: int) -> None:
+        self[place] = Adapter.zeros(self._output)
+
+    def rerank(self, rows: Rows, places: Places) -> tuple[Tensor, Tensor]:
+        """Each row's best tokens and their chances, by the adapter at its place.
+
+        Every adapter from the lowest place to the highest multiplies every row, so the number of
+        launches is fixed. What comes out for a PLAIN row means nothing.
+        """
+        used = slice(first := int(places[places != PLAIN].min()), int(places.max()) + 1)
+        own = upload(np.maximum(places - first, 0), self._output.device)
+        down, bias, up, favourites = (stack[used] for stack in self._stacks)
+
+        def times(x: Tensor, stack: Tensor) -> Tensor:
+            products = x.expand(len(stack), -1, -1).bmm(stack)
+            if len(stack) > 1:
+                products = products.gather(0, own[None, :, None].expand_as(products[:1]))
+            return products[0]
+
+        corrections = times(gelu(times(rows.hidden, down) + bias.index_select(0, own)), up)
+        logits = times(rows.hidden + corrections, self._vectors[used].mT)
+        favourites = favourites.index_select(0, own)
+        tokens, scores = score(rows, self._output, corrections, favourites, logits)
+        probs, best = scores.softmax(1)[:, :-1].topk(NUM_CANDIDATES)
+        return tokens.gather(1, best), probs
+
+    def rerank_on_cpu(
+        self, hidden: NDArray[np.float32], plain: Candidates, places: Places
+    ) -> Candidates:
+        """As `rerank`, but a PLAIN row stays as it is."""
+        adapted = Candidates(plain.ids.copy(), plain.probs.copy())
+        cpu_kernel.rerank(hidden, *adapted, places, *self._arrays)
+        return adapted
+
+    def best(self, rows: Rows, place: int) -> NDArray[Any]:
+        """Each row's best token, by one adapter. This waits for the device."""
+        places = np.full(len(rows.ids), place)
+        if self.in_torch:
+            return self.rerank(rows, places)[0][:, 0].cpu().numpy()
+        hidden, *plain = (each.numpy() for each in rows)
+        return self.rerank_on_cpu(hidden, Candidates(*plain), places).ids[:, 0]

@@ -1,0 +1,1 @@
+"""Gives scopes their adapters, under `--learn`."""

@@ -1,0 +1,117 @@
+"""The adapters in `--state-dir`, one safetensors file for each. docs/learning.md describes them."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import math
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+import numpy as np
+import safetensors.numpy
+from safetensors import SafetensorError, safe_open
+
+from starsd_vllm.errors import StarSDError
+from starsd_vllm.protocol.scopes import digest
+from starsd_vllm.sources.durable import replacing, set_aside
+from starsd_vllm.sources.learning import Learning, Saved
+from starsd_vllm.sources.memory.store import Store
+from starsd_vllm.sources.scopes import Key
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+
+
+class _Metadata(msgspec.Struct):
+    format: Literal["starsd-adapter"]
+    version: int
+    base_model: str
+    scope: str  # as JSON
+    time: float
+
+
+class AdapterFiles:
+    def __init__(self, store: Store, learning: Learning, max_age_s: float | None) -> None:
+        """It begins by restoring what was saved. Files that find no place are left as they are."""
+        self._store, self._learning, self._base = store, learning, learning.base
+        found = self._read_all(time.time() - (max_age_s or math.inf))
+        learning.restore(found, time.time())
+        self._written = {self._path(saved.key): saved for saved in learning.contents()}
+        self._num_saved_changes = learning.num_changes
+        logger.info("Restored %d of %d saved adapters.", len(self._written), len(found))
+
+    def has_news(self) -> bool:
+        return self._num_saved_changes != self._learning.num_changes
+
+    def saving(self) -> Callable[[], None]:
+        self._num_saved_changes = self._learning.num_changes
+        return functools.partial(self._write, self._learning.contents())
+
+    def _read_all(self, oldest: float) -> list[Saved]:
+        """Those of this draft model. Files from before `oldest` are deleted."""
+        found = {}
+        for path in sorted(self._store.adapters.glob("*.safetensors")):
+            try:
+                if saved := self._read(path, oldest):
+                    found[saved.key] = saved
+            except (SafetensorError, msgspec.MsgspecError, TypeError, ValueError):
+                aside = set_aside(path)
+                logger.warning("%s is damaged, so it is set aside as %s.", path, aside.name)
+            except OSError as error:
+                raise StarSDError(f"cannot read {path}: {error.strerror or error}.") from None
+        return list(found.values())
+
+    def _write(self, contents: list[Saved]) -> None:
+        """Write those that are new, and delete those that no longer serve."""
+        wanted = {self._path(saved.key): saved for saved in contents}
+        for path in self._written.keys() - wanted.keys():
+            path.unlink(missing_ok=True)
+            del self._written[path]
+        for path, saved in wanted.items():
+            if self._written.get(path) is not saved or not path.exists():
+                self._store.adapters.mkdir(mode=0o700, exist_ok=True)
+                with replacing(path) as file:
+                    file.write(safetensors.numpy.save(saved.weights, self._metadata(saved)))
+                self._written[path] = saved
+
+    def _path(self, key: Key) -> Path:
+        """Each draft model has files of its own, so that going back to one finds its adapters."""
+        rest = digest(f"{self._base.identity} {key.tokenizer.hex()} {key.adapter.hex()}").hex()
+        return self._store.adapter_path(key, f"{rest}.safetensors")
+
+    def _metadata(self, saved: Saved) -> dict[str, str]:
+        scope = msgspec.json.encode(saved.key).decode()
+        fields = _Metadata("starsd-adapter", FORMAT_VERSION, self._base.identity, scope, saved.time)
+        return {name: str(value) for name, value in msgspec.structs.asdict(fields).items()}
+
+    def _read(self, path: Path, oldest: float) -> Saved | None:
+        with safe_open(path, "numpy") as file:
+            fields = file.metadata() or {}
+            if int(fields.get("version", 0)) > FORMAT_VERSION:
+                raise StarSDError(
+                    f"{path} has format version {int(fields['version'])}, and this release reads "
+                    f"version {FORMAT_VERSION}. Upgrade, or name another --state-dir."
+                )
+            metadata = msgspec.convert(fields, _Metadata, strict=False)
+            weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        key = msgspec.json.decode(metadata.scope, type=Key)
+        if metadata.time < oldest:
+            path.unlink()
+            return None
+        if metadata.base_model != self._base.identity:
+            logger.warning("%s was made for another draft model, so it is set aside.", path)
+            return None
+        if {name: each.shape for name, each in weights.items()} != self._base.shapes:
+            raise ValueError
+        ids = weights["favourites"]
+        in_range = ids.dtype == np.int64 and 0 <= ids.min() <= ids.max() < self._base.vocab_size
+        if not (in_range and all(np.isfinite(each).all() for each in weights.values())):
+            raise ValueError
+        # `forget` goes by names, and would miss a file that someone has renamed.
+        path.rename(self._path(key))
+        return Saved(key, metadata.time, weights)
