@@ -21,7 +21,7 @@ test: setup .venvs/vllm-0.33/.ready
 	$(BIN)/pytest -m "vllm and not matrix" $(FEATURES:%=--ignore=%) $(PARTS:%=--ignore=%)
 
 # The tests without engines mostly use one core, so their two halves run side by side.
-DRAFTING := tests/client tests/models tests/sources tests/mailbox/test_kernels.py
+DRAFTING := tests/client tests/learning tests/models tests/sources tests/mailbox/test_kernels.py
 
 test-drafting: setup
 	$(BIN)/pytest -m "not vllm and not matrix" $(DRAFTING)
@@ -69,6 +69,8 @@ bench: setup .venvs/vllm-0.33/.ready
 	$(BIN)/python -m benchmarks.rollouts
 	$(BIN)/python -m benchmarks.sharing $(TRACES) build/bench/rollouts.jsonl
 	$(BIN)/python -m benchmarks.beside_head $(TRACES)
+	$(BIN)/python -m benchmarks.learning $(TRACES)
+	$(BIN)/python -m benchmarks.learning_cost $(WORKLOAD)
 	$(BIN)/python -m benchmarks.memory_step
 	$(BIN)/python -m benchmarks.memory_pace $(TRACES)
 	$(BIN)/python -m benchmarks.gpu

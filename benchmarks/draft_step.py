@@ -19,8 +19,8 @@ from starsd_vllm.protocol import codec
 from starsd_vllm.protocol.messages import VERSION, Hello, Open, Step, Update
 from starsd_vllm.protocol.tokens import pack
 from starsd_vllm.protocol.vocabulary import Vocabulary
+from starsd_vllm.service.core import Core
 from starsd_vllm.service.options import ServiceOptions
-from starsd_vllm.service.server import make_core
 from starsd_vllm.sources.model import ModelSource
 
 CONTEXT, LONG_CONTEXT, PROMPT, STEPS = 128, 4096, 512, 16
@@ -43,7 +43,7 @@ class Ours:
         self.model = build_model(model, sample, settings_for(options))
         self._text = sample * (LONG_CONTEXT // len(sample) + 1)
         vocabulary = Vocabulary("any", {"token": 0})
-        self._core = make_core(options, ModelSource(self.model, vocabulary, options))
+        self._core = Core(ModelSource(self.model, vocabulary, options), options)
         self._serve(Hello(VERSION, b"engine 1", "", 1, "", vocabulary.fingerprint()))
 
     def _serve(self, request):

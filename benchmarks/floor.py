@@ -23,7 +23,7 @@ def main():
             figures = {"suffix": replay(conversations, [SuffixModel()], k)[0]}
             for name, scope in (("no scope", None), ("scope", "replay")):
                 with DraftClient(f"127.0.0.1:{free_port()}", DRAFT_MODEL, scope=scope) as client:
-                    figures[name], figures[f"{name}, us"], _ = replay(conversations, [client], k)
+                    figures[name], figures[f"{name}, us"], *_ = replay(conversations, [client], k)
             figures["over suffix"] = figures["scope"] / figures["suffix"]
             results[label := f"{Path(path).stem}, k={k}"] = figures
             show(label, figures)

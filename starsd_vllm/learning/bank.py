@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import gelu
 
-from starsd_vllm.learning import cpu_kernel
 from starsd_vllm.learning.adapter import Adapter, Rows, score
 from starsd_vllm.models.candidates import NUM_CANDIDATES, Candidates
 from starsd_vllm.models.transfer import upload
@@ -28,6 +27,9 @@ class Bank:
             shape = (*self._stacks.favourites.shape, output.shape[1])
             self._vectors = torch.zeros(shape, device=output.device)  # the favourites' in `output`
         else:
+            from starsd_vllm.learning.cpu_kernel import rerank  # which needs numba
+
+            self._kernel = rerank
             self._arrays = [each.numpy() for each in (output.view(torch.uint16), *self._stacks)]
 
     def __getitem__(self, place: int) -> Adapter:
@@ -70,7 +72,7 @@ class Bank:
     ) -> Candidates:
         """As `rerank`, but a PLAIN row stays as it is."""
         adapted = Candidates(plain.ids.copy(), plain.probs.copy())
-        cpu_kernel.rerank(hidden, *adapted, places, *self._arrays)
+        self._kernel(hidden, *adapted, places, *self._arrays)
         return adapted
 
     def best(self, rows: Rows, place: int) -> NDArray[Any]:

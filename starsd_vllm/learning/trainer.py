@@ -18,6 +18,9 @@ from starsd_vllm.models.transfer import upload
 
 LEARNING_RATE, BETAS = 1e-3, (0.9, 0.99)
 AVERAGED_STEPS = 50
+# A candidate gives this part of the correction. The whole is too sure of what it was trained on,
+# and memory, which knows the same text, would count that twice.
+STRENGTH = 0.7
 AVERAGED_LOOKS = 32  # for the hidden states' mean and spread
 NUM_MISSES = 4096  # the newest, of which the most frequent are the favourites
 
@@ -62,9 +65,10 @@ class Trainer:
         spread = (hidden - self._mean).square().mean(0).sqrt() + 0.01 * hidden.abs().mean()
         self._spread.lerp_(spread, rate)
         if self._num_looks == 1 and not self._is_new:  # the inverse of what `candidate` does
-            for down, bias, _ in (self._weights, self._averages):
+            for down, bias, up in (self._weights, self._averages):
                 bias += self._mean @ down
                 down *= self._spread[:, None]
+                up /= STRENGTH
         known = misses[misses < len(self._output)]  # a target's vocabulary may be padded
         self._misses = np.append(self._misses, known)[-NUM_MISSES:]
         self._choose_favourites()
@@ -89,7 +93,7 @@ class Trainer:
     def candidate(self) -> Adapter:
         down, bias, up = self._averages
         down = down / self._spread[:, None]
-        return Adapter(down, bias - self._mean @ down, up, self._favourites)
+        return Adapter(down, bias - self._mean @ down, STRENGTH * up, self._favourites)
 
     @torch.no_grad()
     def _update(self) -> None:

@@ -20,3 +20,12 @@ def test_its_small_form_runs_every_contender_without_vllm(tmp_path):
     assert all(figures["step_ms"] > 0 for figures in steps.values())
     assert steps["mailbox"]["tokens_per_step"] > 1.2
     assert [each["swapped"] for name, each in results.items() if "head" in name] == [1, 1]
+    assert results["learning"]["2 rows"]["one_adapter"] > 0
+    assert results["learning"]["training"]["slice_ms"] > 0
+
+
+@pytest.mark.slow
+def test_every_benchmark_finds_what_it_imports():
+    names = [path.stem for path in (ROOT / "benchmarks").glob("*.py") if "vllm" not in path.stem]
+    code = "; ".join(f"import benchmarks.{name}" for name in names)
+    subprocess.run([sys.executable, "-c", code], cwd=ROOT, env=cpu_environment(), check=True)

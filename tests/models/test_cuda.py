@@ -8,6 +8,7 @@ from starsd_vllm.models.fused_model import FusedModel
 from starsd_vllm.models.llama_weights import LlamaWeights
 from starsd_vllm.models.torch_runner import GRAPH_SIZES, TorchRunner
 from starsd_vllm.models.transformers_model import TransformersModel
+from tests.support.adapters import adapted_error
 from tests.support.tiny_models import FAMILIES, LLAMA_LIKE, logit_error, several_passes, tiny_model
 
 pytestmark = [
@@ -46,3 +47,10 @@ def test_start_up_takes_the_graph_path_and_keeps_to_its_share_of_memory():
     assert model.profile.path == "fused Triton graph"
     total = torch.cuda.get_device_properties(CUDA).total_memory
     assert 0.05 * total < torch.cuda.memory_reserved() <= 0.2 * total
+
+
+@pytest.mark.parametrize("graph_sizes", [(), GRAPH_SIZES], ids=["eager", "graphs"])
+@pytest.mark.parametrize("family", ["qwen3", "gpt2"])
+def test_rows_of_different_adapters_share_a_pass(family, graph_sizes):
+    runner = runner_for(family, torch.float32, graph_sizes)
+    assert adapted_error(tiny_model(family), runner, in_torch=True) < 0.05

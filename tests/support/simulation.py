@@ -88,7 +88,7 @@ class World:
     def sleep(self, seconds):
         self.run_until(self.now + seconds)
 
-    def _turn(self):
+    def _turn(self, may_launch=True):
         core = self.core
         if self.paused or (self.pass_ends_at > self.now and not self._overlaps):
             return
@@ -100,7 +100,7 @@ class World:
                 core.receive(wire.peer, wire.tenant, [frame, *wire.parts.get(frame, ())], self.now)
         self._send()
         core.keep_up(self.now)
-        if core.launched_at is None and not core.launch(self.now):
+        if may_launch and core.launched_at is None and not core.launch(self.now):
             assert not self.source.busy().any(), "the service would sleep with work to do"
             self._send()
 
@@ -259,10 +259,14 @@ class Engine:
 
     def say(self, tag, tokens, k=4):
         """Commit these tokens, and return the next draft."""
-        self.commit(tag, tokens := list(tokens))
-        self.stepper.step({self.sessions[tag]: pack(tokens)}, k)
-        self.drafts[tag] = unpack(self.sessions[tag].draft)
-        return self.drafts[tag]
+        return self.say_each({tag: list(tokens)}, k)[tag]
+
+    def say_each(self, new, k=4):
+        for tag, tokens in new.items():
+            self.commit(tag, tokens)
+        self.stepper.step({self.sessions[tag]: pack(tokens) for tag, tokens in new.items()}, k)
+        self.drafts.update({tag: unpack(self.sessions[tag].draft) for tag in new})
+        return self.drafts
 
     def answer(self, tokens, prompt=(1, 2, 3), k=4, **request):
         """A whole request of one step. Return its draft."""

@@ -120,7 +120,8 @@ class Learner:
             if scope := outer and self._join(saved.key):
                 if self._free and (seat := self._admit(scope)):
                     seat.pupil.restore(saved.weights)
-                    seat.saved, self._serving[scope] = saved, seat.pupil.place
+                    seat.saved, seat.heard_at = saved, saved.time
+                    self._serving[scope] = seat.pupil.place
                 self._scopes.release(scope)
             self._scopes.release(outer)
 

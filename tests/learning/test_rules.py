@@ -1,0 +1,106 @@
+"""Trials, samples and places, which need no model."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from starsd_vllm.learning import samples as sampling
+from starsd_vllm.learning.trial import NUM_TOKENS, Contender, Trial
+from starsd_vllm.models.candidates import Candidates
+from starsd_vllm.sources.adapters.places import Holder, yielding
+from starsd_vllm.sources.scopes import Key
+
+PLAIN, SERVING, CANDIDATE = Contender
+
+
+def winner(*right, succeeds):
+    (trial := Trial()).add(*right)
+    return trial.winner(succeeds=succeeds)
+
+
+@given(st.permutations([0.5, 0.7, 0.9]), st.booleans(), st.integers(0, 99))
+def test_the_best_of_three_wins(rates, succeeds, seed):
+    right = np.random.default_rng(seed).random((3, NUM_TOKENS)) < np.array(rates)[:, None]
+    assert winner(*right, succeeds=succeeds) == np.argmax(rates)
+
+
+@pytest.mark.parametrize(("rate", "most"), [(0.0001, 0), (0.005, 0), (0.5, 30)])
+def test_luck_seldom_displaces_the_plain_model(rate, most):
+    pairs = np.random.default_rng(0).random((2000, 2, NUM_TOKENS)) < rate
+    winners = Counter(winner(plain, plain, lucky, succeeds=False) for plain, lucky in pairs)
+    assert winners[CANDIDATE] <= most
+
+
+def test_one_token_is_lead_enough_only_over_an_earlier_candidate():
+    right = np.arange(NUM_TOKENS) < [[200], [400], [401]]
+    assert (winner(*right, succeeds=True), winner(*right, succeeds=False)) == (CANDIDATE, SERVING)
+
+
+def numbered(start, count):
+    """Each sample's token and time are its number."""
+    numbers, unconfirmed = np.arange(start, start + count), sampling.Unconfirmed(1)
+    unconfirmed.add(numbers, np.ones((count, 1)), Candidates(0, 0), 0)
+    samples = unconfirmed.confirm(numbers, numbers, 0)[1]
+    samples["time"] = numbers
+    return samples
+
+
+@given(
+    st.lists(
+        st.tuples(st.sampled_from(["add", "take", "expire"]), st.integers(1, 9000)), max_size=12
+    )
+)
+def test_a_trial_sees_only_samples_that_training_has_not_and_old_ones_are_gone(events):
+    samples, end, newest_seen, oldest = sampling.Samples(1), 1, 0, 0
+    for event, size in events:
+        if event == "add":
+            samples.add(numbered(end, size))
+            end += size
+        elif event == "expire":
+            samples.expire(oldest := max(oldest, end - size))
+            assert not any(0 < token < oldest for token in samples._records["token"].tolist())
+        elif len(taken := samples.take_fresh(size % 100)["token"]):
+            assert taken[0] > newest_seen
+            assert taken[0] >= max(end - sampling.MAX_FRESH, oldest)
+            newest_seen = taken[-1]
+        if len(drawn := samples.draw(50)["token"]):
+            assert drawn.min() >= max(end - sampling.CAPACITY, oldest, 1)
+            newest_seen = max(newest_seen, drawn.max())
+
+
+def key(tenant, name, narrowed=""):
+    return Key(tenant, b"", name.encode(), b"", narrowed.encode())
+
+
+@given(
+    st.lists(
+        st.builds(
+            key, st.sampled_from("ab"), st.sampled_from("uvwxyz"), st.sampled_from(["", "c"])
+        ),
+        min_size=5,
+        unique=True,
+    )
+)
+def test_busy_scopes_settle_into_fair_places_and_then_keep_them(keys):
+    holders = [Holder(each, 0, True) for each in keys[:4]]
+    for _ in range(6):
+        for newcomer in keys:
+            if newcomer not in [h.key for h in holders] and (gone := yielding(holders, newcomer)):
+                holders[holders.index(gone)] = Holder(newcomer, 0, True)
+    counts = Counter(holder.key.tenant for holder in holders)
+    for left in set(keys) - {holder.key for holder in holders}:
+        assert yielding(holders, left) is None
+        assert counts[left.tenant] >= 2
+        assert left.narrowed or not any(
+            h.key.narrowed for h in holders if h.key.tenant == left.tenant
+        )
+
+
+def test_silence_costs_a_place_sooner_if_no_adapter_has_won():
+    idle, useful = Holder(key("a", "x"), 3600, False), Holder(key("a", "y"), 3600, True)
+    assert yielding([useful, idle], key("a", "z", "c")) == idle
+    assert yielding([useful], key("a", "z")) is None
+    assert yielding([old := useful._replace(silent_s=2 * 86400)], key("a", "z")) == old
