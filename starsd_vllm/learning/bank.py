@@ -23,14 +23,15 @@ class Bank:
         """`output` is in bfloat16. A GPU's passes are adapted `in_torch`, and a CPU's need not."""
         self.in_torch, self._output = in_torch, output
         self._stacks = Adapter.zeros(output, num_places)
-        if in_torch:
-            shape = (*self._stacks.favourites.shape, output.shape[1])
-            self._vectors = torch.zeros(shape, device=output.device)  # the favourites' in `output`
-        else:
+        # The favourites' rows of `output`.
+        shape = (*self._stacks.favourites.shape, output.shape[1])
+        self._vectors = output.new_zeros(shape, dtype=torch.float32 if in_torch else None)
+        if not in_torch:
             from starsd_vllm.learning.cpu_kernel import rerank  # which needs numba
 
             self._kernel = rerank
-            self._arrays = [each.numpy() for each in (output.view(torch.uint16), *self._stacks)]
+            tensors = output.view(torch.uint16), *self._stacks, self._vectors.view(torch.uint16)
+            self._arrays = [tensor.numpy() for tensor in tensors]
 
     def __getitem__(self, place: int) -> Adapter:
         return Adapter._make(stack[place] for stack in self._stacks)
@@ -38,8 +39,7 @@ class Bank:
     def __setitem__(self, place: int, adapter: Adapter) -> None:
         for own, tensor in zip(self[place], adapter, strict=True):
             own.copy_(tensor)
-        if self.in_torch:
-            self._vectors[place] = self._output[self[place].favourites]
+        self._vectors[place] = self._output.index_select(0, self[place].favourites)
 
     def clear(self, place: int) -> None:
         self[place] = Adapter.zeros(self._output)

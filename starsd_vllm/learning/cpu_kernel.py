@@ -22,24 +22,35 @@ _compiled: Any = numba.njit(fastmath={"reassoc", "contract"}, error_model="numpy
 
 
 @_compiled
-def _dot_bfloat16(a: Floats, bits: NDArray[np.uint16]) -> Any:
+def _dot(a: Floats, b: Floats) -> Any:
     total = np.float32(0)
     for i in range(len(a)):
-        total += a[i] * np.uint32(bits[i] << 16).view(np.float32)
+        total += a[i] * b[i]
     return total
 
 
 @_compiled
-def _add_product(out: Floats, x: Floats, matrix: Floats) -> None:
-    """Four rows at a time, since storing the sums takes longer than making them."""
-    whole = len(x) - len(x) % 4
+def _widen(out: Floats, bfloat16: NDArray[np.uint16]) -> Floats:
+    for i in range(len(out)):
+        out[i] = np.uint32(bfloat16[i] << 16).view(np.float32)
+    return out
+
+
+@_compiled
+def _times(x: Floats, matrix: Floats) -> Floats:
+    """Four of the matrix's rows at a time, which stay in the nearest cache for all of x's."""
+    out, whole = np.zeros((len(x), matrix.shape[1]), np.float32), len(matrix) - len(matrix) % 4
     for i in range(0, whole, 4):
-        a, b, c, d = x[i], x[i + 1], x[i + 2], x[i + 3]
-        for j in range(len(out)):
-            first = a * matrix[i, j] + b * matrix[i + 1, j]
-            out[j] += first + c * matrix[i + 2, j] + d * matrix[i + 3, j]
-    for i in range(whole, len(x)):
-        out += x[i] * matrix[i]
+        for row in range(len(x)):
+            a, b, c, d = x[row, i], x[row, i + 1], x[row, i + 2], x[row, i + 3]
+            for j in range(out.shape[1]):
+                first = a * matrix[i, j] + b * matrix[i + 1, j]
+                out[row, j] += first + c * matrix[i + 2, j] + d * matrix[i + 3, j]
+    for i in range(whole, len(matrix)):
+        for row in range(len(x)):
+            for j in range(out.shape[1]):
+                out[row, j] += x[row, i] * matrix[i, j]
+    return out
 
 
 @_compiled
@@ -75,32 +86,40 @@ def rerank(
     bias: Floats,
     up: Floats,
     favourites: NDArray[np.int64],
+    vectors: NDArray[np.uint16],  # the favourites' rows of `output`
 ) -> None:
-    num_own = ids.shape[1]
+    num_own, vector = ids.shape[1], np.empty(hidden.shape[1], np.float32)
     tokens = np.empty(num_own + favourites.shape[1], np.int32)
-    scores = np.empty(len(tokens), np.float32)
-    for row, place in enumerate(places):
-        if place < 0:
+    for place in range(places.max() + 1):
+        rows = np.flatnonzero(places == place)
+        if not len(rows):
             continue
-        inner, correction = bias[place].copy(), np.zeros(hidden.shape[1], np.float32)
-        _add_product(inner, hidden[row], down[place])
-        for i, x in enumerate(inner):
-            inner[i] = x * (1 + math.erf(x / math.sqrt(2))) / 2
-        _add_product(correction, inner, up[place])
+        states = hidden[rows]
+        inner = _times(states, down[place])
+        for at in range(len(rows)):
+            for i in range(inner.shape[1]):
+                x = inner[at, i] + bias[place, i]
+                inner[at, i] = x * (1 + math.erf(x / math.sqrt(2))) / 2
+        corrections = _times(inner, up[place])
+        states += corrections
 
-        others = 1.0
-        for i in range(num_own):
-            tokens[i], others = ids[row, i], others - probs[row, i]
-            scores[i] = math.log(max(probs[row, i], MIN_PROBABILITY))
-        shift = scores[0] - _dot_bfloat16(hidden[row], output[tokens[0]])
-        for i in range(num_own):
-            scores[i] += _dot_bfloat16(correction, output[tokens[i]])
-        for i in range(len(correction)):
-            correction[i] += hidden[row, i]
-        for at, token in enumerate(favourites[place], num_own):
-            tokens[at], scores[at] = token, shift + _dot_bfloat16(correction, output[token])
-            for i in range(num_own):
-                if token == tokens[i]:
-                    scores[at] = -math.inf
-
-        _keep_best(tokens, scores, math.log(max(others, MIN_PROBABILITY)), ids[row], probs[row])
+        scores = np.empty((len(rows), len(tokens)), np.float32)
+        for i in range(favourites.shape[1]):
+            tokens[num_own + i] = favourites[place, i]
+            _widen(vector, vectors[place, i])
+            for at in range(len(rows)):
+                scores[at, num_own + i] = _dot(states[at], vector)
+        for at, row in enumerate(rows):
+            own, others = scores[at], 1.0
+            for rank in range(num_own - 1, -1, -1):  # so that `vector` ends as the best one's
+                token, others = ids[row, rank], others - probs[row, rank]
+                log_prob = math.log(max(probs[row, rank], MIN_PROBABILITY))
+                own[rank] = log_prob + _dot(corrections[at], _widen(vector, output[token]))
+                tokens[rank] = token
+            shift = np.float32(log_prob - _dot(hidden[row], vector))
+            for i in range(num_own, len(tokens)):
+                own[i] += shift
+            for token in ids[row]:
+                for i in range(num_own, len(tokens)):
+                    own[i] = -np.inf if tokens[i] == token else own[i]
+            _keep_best(tokens, own, math.log(max(others, MIN_PROBABILITY)), ids[row], probs[row])
