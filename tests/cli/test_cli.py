@@ -43,6 +43,7 @@ def failure(*words):
         (["m", "--config", "/no/such.yaml"], "cannot read /no/such.yaml"),
         ([], "name a draft model"),
         (["m", "--memory-only"], "serves no draft model"),
+        (["--memory-only", "--learn"], "--learn trains a draft model"),
         (["--memory-only", "--memory-max-age", "1 week"], "a time such as 90s"),
         pytest.param(["/no/such/model"], "there is no such folder", marks=pytest.mark.slow),
         pytest.param(

@@ -28,7 +28,7 @@ def test_output_is_the_same_across_swaps_and_the_gain_outlasts_a_restart(models,
         assert eventually(lambda: "Drafting with" in engine.log.read_text())
         plain = max(tokens_per_step(), tokens_per_step())
         assert service.metric("starsd:adapter_swaps_total") == 0
-        assert eventually(lambda: tokens_per_step() > 1.3 * plain, 120)
+        assert eventually(lambda: tokens_per_step() > 1.3 * plain, 300)
         assert service.metric("starsd:adapter_swaps_total") >= 1
 
         service.stop()

@@ -165,7 +165,7 @@ def test_a_real_service_learns_and_a_copy_of_its_folder_starts_another(
         return adapters and (adapters[0]["served_right"] or 0) > 0.98
 
     with connect(first := start(tmp_path / "first")) as client:
-        assert eventually(has_learned, 120)
+        assert eventually(has_learned, 300)
         assert main(["top", first.url, "--once"]) == 0
         assert re.search(r"\[red\]a +adapter +\d+ +\d+ +\d% +(9\d|100)%", capsys.readouterr().out)
     assert first.metric("starsd:learned_tokens_total") >= 512

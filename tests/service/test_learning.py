@@ -123,7 +123,8 @@ def test_erasing_leaves_nothing_of_an_adapter_and_frees_its_scope(taught, how):
     if how == "forget":
         world.core.memory.forget("", digest("a"), world.now)
     else:
-        world.sleep(1100)
+        for seconds in (1100, *[0.1] * 10):  # memory erases a part in each turn
+            world.sleep(seconds)
     assert not world.standings()
     assert not any(tensor.any() for place in range(6) for tensor in world.school.bank[place])
     assert not any(trainer.candidate().up.any() for trainer in world.school.trainers)
