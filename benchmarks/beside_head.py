@@ -2,6 +2,7 @@
 
 The head is a stand-in: the draft model's recorded drafts and chances. The service and its memory
 are real, and each step has their answer in time. The device's choice is its model in NumPy.
+Beside that gain stand `starsd eval`'s estimate of it, and the live gain that the engines report.
 """
 
 import contextlib
@@ -18,8 +19,15 @@ from benchmarks.conversations import read_conversations, replay
 from benchmarks.sharing import WAITING, numbered
 from harness.launch import free_port
 from starsd_vllm import DraftClient
-from starsd_vllm.bench.replay import Request
 from starsd_vllm.bench.workload import BUILT_IN_CHATS
+from starsd_vllm.client.access import Access
+from starsd_vllm.client.comparison import MAILBOX_SAMPLE, Comparison, Counts, head_code
+from starsd_vllm.client.history import History
+from starsd_vllm.client.session import Session
+from starsd_vllm.evaluate import replay as replaying
+from starsd_vllm.evaluate.head import Prospects
+from starsd_vllm.evaluate.replay import Request
+from starsd_vllm.protocol.tokens import pack
 
 NUM_ENGINES = 8
 CONTENDERS = {
@@ -39,15 +47,25 @@ class Engine:
     """It has the calls of a `DraftClient`."""
 
     def __init__(self, ids, probs, client, shows_logits=True, **rule):
+        self._first_counted = len(ids) // 2
         self._ids, self._probs, self._shows_logits = ids, probs, shows_logits
         self._client, self._choice, self._rule = client, ChoiceModel(), rule
         self.places = {}  # by tag: its trace's number, and its place in that
+        self._comparison, self._sessions, self.counts = (
+            Comparison(None, MAILBOX_SAMPLE),
+            {},
+            Counts(),
+        )
 
     def open(self, tag, prompt):
         self.places[tag] = [prompt[0], len(prompt) - 1]
         self._client.open(tag, prompt)
+        self._sessions[tag] = Session(History(b""), 0, 0, Access.ALL, 0)
+        if tag >= self._first_counted:
+            self._comparison.begin(self._sessions[tag])
 
     def release(self, tag):
+        self.counts.update(self._comparison.end(self._sessions.pop(tag)))
         self._client.release(tag)
 
     def confidences(self, tag):
@@ -67,6 +85,9 @@ class Engine:
             confidences = [round(255 * each) for each in self._client.confidences(tag)]
             self._choice.learn(tag, tokens, len(new_tokens))
             drafts[tag] = self._choice.choose(tag, drafts[tag], confidences, *head, **self._rule)
+            self._sessions[tag].history.data += pack(tokens)
+            self._sessions[tag].head_draft = list(map(head_code, head[0]))
+        self.counts.update(self._comparison.follow(k))
         return drafts
 
 
@@ -76,6 +97,27 @@ def steps_alone(trace, best_ids, k):
         request.draft = best_ids[len(trace.prompt) + request.position - 1 :][:k].tolist()
         count += bool(request.verify())
     return count
+
+
+def live_gain(engines):
+    counts = sum((engine.counts for engine in engines), Counts())
+    ours, alone = (
+        1 + counts[f"{side}_accepted_tokens"] / counts[f"{side}_drafts"]
+        for side in ("compared", "alone")
+    )
+    return ours / alone
+
+
+def prospects_of(conversations, endpoint, k):
+    """What `starsd eval` notes of memory's drafts."""
+    prospects, first_counted = Prospects(k), sum(map(len, conversations)) // 2
+    with DraftClient(
+        endpoint, recorded_device.vocabulary(), scope=f"eval {k}", **WAITING
+    ) as client:
+        for _, tag, _, tokens in replaying.replay(conversations, [client], k):
+            if tag >= first_counted:
+                prospects.add(client.confidences(tag), len(tokens) - 1)
+    return prospects
 
 
 def compare(conversations, recording, endpoint, k):
@@ -100,6 +142,9 @@ def compare(conversations, recording, endpoint, k):
         alone = sum(len(traces[n].output) - 1 for n in counted) / steps
         figures.setdefault("the head's tokens per step", alone)
         figures[name] = ours / alone
+        if name == "beside":
+            figures["live gain"] = live_gain(engines)
+            figures["estimate"] = prospects_of(conversations, endpoint, k).gain_beside((alone - 1,))
     return figures
 
 

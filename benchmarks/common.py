@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import itertools
 import json
 import os
 import platform
@@ -10,7 +11,9 @@ import tempfile
 from pathlib import Path
 
 from harness.launch import DRAFT_MODEL, Service
-from starsd_vllm.bench.workload import BUILT_IN_CHATS, read_chats, read_traces
+from starsd_vllm.bench.workload import BUILT_IN_CHATS
+from starsd_vllm.evaluate.logs import Logs
+from starsd_vllm.evaluate.rendering import Renderer
 
 CPUS = sorted(os.sched_getaffinity(0))
 # The service gets the last core to itself, and the engines the first.
@@ -28,11 +31,8 @@ def arguments(doc, traces=False):
 
 
 def load_traces(path, tokenizer=DRAFT_MODEL):
-    if path:
-        return read_traces(path)
-    from transformers import AutoTokenizer
-
-    return read_chats(BUILT_IN_CHATS, AutoTokenizer.from_pretrained(tokenizer))
+    with contextlib.closing(Logs(Renderer(tokenizer, None))) as logs:
+        return list(itertools.chain(*logs.read([str(path or BUILT_IN_CHATS)])))
 
 
 @contextlib.contextmanager

@@ -1,89 +1,59 @@
-"""Replays conversations on a fleet, and counts tokens per step. No time passes for the target.
+"""Replays conversations as `starsd eval` does, with the further figures that benchmarks want."""
 
-A file is replayed once, in order, and the second half of its answers is counted. Sixteen
-conversations take turns, and conversation c goes to engine c mod N. A first token is given.
-"""
-
+import contextlib
 import itertools
-import json
 import time
-from collections import deque
-from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.common import DRAFT_MODEL
-from starsd_vllm.bench.replay import Request
-from starsd_vllm.bench.workload import Trace, read_traces
+from starsd_vllm.evaluate import replay as replaying
+from starsd_vllm.evaluate.logs import Logs
+from starsd_vllm.evaluate.rendering import Renderer
 
-AT_ONCE, MAX_LEN = 16, 4096
+MAX_LEN = 4096
 
 
 class Figures(NamedTuple):
-    tokens_per_step: float
+    tokens_per_step: float  # in the second half of the answers
     us: float  # of the drafter's, for a request's step
     verdicts: list  # each verified token's confidence, and whether it passed
     committed: list  # the tokens of each step that had a draft, counted or not
 
 
+class Timed:
+    def __init__(self, drafter):
+        self.open, self.release, self.confidences = (
+            drafter.open,
+            drafter.release,
+            drafter.confidences,
+        )
+        self._drafter, self.seconds, self.num_drafts = drafter, 0, 0
+
+    def propose(self, new_tokens, k):
+        started, drafts = time.perf_counter(), self._drafter.propose(new_tokens, k)
+        self.seconds += time.perf_counter() - started
+        self.num_drafts += len(drafts)
+        return drafts
+
+
 def read_conversations(path, template):
-    """Each is a list of its answers. A line has token ids, or a chat's `messages`."""
-    from transformers import AutoTokenizer
+    """Each is a list of its answers, as far as they end within MAX_LEN tokens."""
 
-    records = [json.loads(line) for line in Path(path).read_text().splitlines()]
-    if "messages" not in records[0]:
-        return [[trace] for trace in read_traces(path)]
-    tokenizer = AutoTokenizer.from_pretrained(DRAFT_MODEL)
-    if template:
-        tokenizer.chat_template = template.read_text()
-    return [list(_answers(record["messages"], tokenizer)) for record in records]
+    def fits(trace):
+        return len(trace.prompt) + len(trace.output) <= MAX_LEN
 
-
-def _answers(messages, tokenizer):
-    for call in (call for message in messages for call in message.get("tool_calls") or []):
-        call["function"]["arguments"] = json.loads(call["function"]["arguments"])
-    render = tokenizer.apply_chat_template
-    for end, message in enumerate(messages):
-        if message["role"] == "assistant":
-            prompt = render(messages[:end], tokenize=False, add_generation_prompt=True)
-            answer = render(messages[: end + 1], tokenize=False)[len(prompt) :].rstrip()
-            trace = Trace(tokenizer.encode(prompt), tokenizer.encode(answer))
-            if len(trace.prompt) + len(trace.output) > MAX_LEN:
-                return
-            yield trace
+    with contextlib.closing(Logs(Renderer(DRAFT_MODEL, template))) as logs:
+        return [list(itertools.takewhile(fits, turns)) for turns in logs.read([str(path)])]
 
 
 def replay(conversations, drafters, k):
     """Each drafter is one engine's, and has the calls of a `DraftClient`."""
-    waiting = ((c % len(drafters), deque(each)) for c, each in enumerate(conversations) if each)
-    num_uncounted, tags = sum(map(len, conversations)) // 2, itertools.count()
-    batches, verdicts, committed = [{} for _ in drafters], [], []
-    tokens = steps = seconds = num_drafts = 0
-
-    def begin(engine, turns):
-        batches[engine][tag := next(tags)] = (request := Request(turns.popleft()), turns)
-        drafters[engine].open(tag, request.trace.prompt)
-
-    for conversation in itertools.islice(waiting, AT_ONCE):
-        begin(*conversation)
-    while any(batches):
-        for engine, (drafter, batch) in enumerate(zip(drafters, batches, strict=True)):
-            new_tokens = {}
-            for tag, (request, _) in batch.items():
-                has_begun = request.position > 0
-                count = len(new_tokens.setdefault(tag, request.verify()))
-                committed += [count] * has_begun
-                if has_begun and tag >= num_uncounted:
-                    tokens, steps = tokens + count, steps + 1
-                    passed = map(int.__eq__, request.draft, new_tokens[tag])
-                    verdicts += zip(drafter.confidences(tag), passed, strict=False)
-            started = time.perf_counter()
-            drafts = drafter.propose(new_tokens, k) if batch else {}
-            seconds, num_drafts = seconds + time.perf_counter() - started, num_drafts + len(drafts)
-            for tag, (request, turns) in list(batch.items()):
-                request.draft = drafts[tag]
-                if request.position == len(request.trace.output):
-                    del batch[tag]
-                    drafter.release(tag)
-                    if conversation := (engine, turns) if turns else next(waiting, None):
-                        begin(*conversation)
-    return Figures(tokens / steps, 1e6 * seconds / num_drafts, verdicts, committed)
+    timed, first_counted = list(map(Timed, drafters)), sum(map(len, conversations)) // 2
+    counted, verdicts, committed = [], [], []
+    for drafter, tag, draft, tokens in replaying.replay(conversations, timed, k):
+        committed.append(len(tokens))
+        if tag >= first_counted:
+            counted.append(len(tokens))
+            verdicts += zip(drafter.confidences(tag), map(int.__eq__, draft, tokens), strict=False)
+    us = 1e6 * sum(each.seconds for each in timed) / sum(each.num_drafts for each in timed)
+    return Figures(sum(counted) / len(counted), us, verdicts, committed)

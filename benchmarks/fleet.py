@@ -10,10 +10,10 @@ from starsd_vllm.bench.calibration import PATIENT, calibrate, replay_all, time_p
 from starsd_vllm.bench.fleet import Bench
 from starsd_vllm.bench.replay import EngineSpec
 from starsd_vllm.bench.report import plot
-from starsd_vllm.bench.workload import Trace
 from starsd_vllm.capacity import batched, paper
 from starsd_vllm.capacity.deployment import Deployment
 from starsd_vllm.client.tokenizer import load_vocabulary
+from starsd_vllm.evaluate.conversation import Trace
 
 K = 4
 ENGINE = EngineSpec(verify_s=0.3)

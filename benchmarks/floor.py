@@ -5,10 +5,10 @@ from pathlib import Path
 
 from benchmarks.common import DRAFT_MODEL, arguments, save, show
 from benchmarks.conversations import read_conversations, replay
-from benchmarks.suffix_model import SuffixModel
 from harness.launch import free_port
 from starsd_vllm import DraftClient
 from starsd_vllm.bench.workload import BUILT_IN_CHATS
+from starsd_vllm.evaluate.suffix import Suffix
 
 
 def main():
@@ -20,7 +20,7 @@ def main():
     for path in args.files:
         conversations = read_conversations(path, args.chat_template)
         for k in (4, 8):
-            figures = {"suffix": replay(conversations, [SuffixModel()], k)[0]}
+            figures = {"suffix": replay(conversations, [Suffix()], k)[0]}
             for name, scope in (("no scope", None), ("scope", "replay")):
                 with DraftClient(f"127.0.0.1:{free_port()}", DRAFT_MODEL, scope=scope) as client:
                     figures[name], figures[f"{name}, us"], *_ = replay(conversations, [client], k)

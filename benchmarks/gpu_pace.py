@@ -15,13 +15,13 @@ from typing import NamedTuple
 from benchmarks import recorded_device
 from benchmarks.common import DRAFT_MODEL, arguments, load_traces, running_service, save, show
 from benchmarks.recorded_device import laps
-from benchmarks.suffix_model import SuffixModel
 from starsd_vllm.bench.calibration import calibrate
 from starsd_vllm.bench.fleet import Bench, drive, service_summary, summary
 from starsd_vllm.bench.replay import EngineSpec, ReplayEngine
 from starsd_vllm.capacity import batched
 from starsd_vllm.capacity.deployment import Deployment
 from starsd_vllm.capacity.options import PlanOptions
+from starsd_vllm.evaluate.suffix import Suffix
 
 K, WARM_UP_S = 4, 4
 # Engines with `suffix` don't affect each other, so a few of them stand for a fleet.
@@ -77,17 +77,15 @@ class FreeClock:
         self.now += seconds
 
 
-class Suffix(SuffixModel):
-    def open(self, tag, prompt, remote):
-        super().open(tag, prompt)
-
+class FreeSuffix(Suffix):
     def stats(self):
         return {"hits": 0, "wait_seconds": 0}
 
 
 def with_suffix(fleet, workloads, duration_s):
     engines = [
-        ReplayEngine(fleet.spec, workload, Suffix(), K, clock=FreeClock()) for workload in workloads
+        ReplayEngine(fleet.spec, workload, FreeSuffix(), K, clock=FreeClock())
+        for workload in workloads
     ]
     found = summary([drive(engine, 0, WARM_UP_S, 2 * duration_s) for engine in engines])
     return found | {"tokens_per_s": found["tokens_per_s"] * fleet.engines / len(engines)}

@@ -14,8 +14,8 @@ import torch
 from benchmarks.common import CPUS, DRAFT_MODEL, arguments, load_traces, running_service, save, show
 from benchmarks.sharing import WAITING
 from starsd_vllm import DraftClient
-from starsd_vllm.bench.replay import Request
-from starsd_vllm.bench.workload import Trace
+from starsd_vllm.evaluate.conversation import Trace
+from starsd_vllm.evaluate.replay import Request
 from starsd_vllm.learning.adapted_pass import adapt
 from starsd_vllm.learning.bank import PLAIN
 from starsd_vllm.learning.pupil import BATCH_SIZE, Pupil

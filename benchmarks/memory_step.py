@@ -16,10 +16,10 @@ from msgspec.structs import replace
 from benchmarks import recorded_device
 from benchmarks.common import arguments, running_service, save, show
 from starsd_vllm import DraftClient
-from starsd_vllm.bench.workload import Trace
 from starsd_vllm.client.connection import open_network
 from starsd_vllm.client.link import hello_of
 from starsd_vllm.client.options import ClientOptions
+from starsd_vllm.evaluate.conversation import Trace
 from starsd_vllm.protocol import codec, columns
 from starsd_vllm.protocol.messages import Answer, Open, Step
 from starsd_vllm.protocol.tokens import TOKEN_BYTES, pack

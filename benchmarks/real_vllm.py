@@ -1,11 +1,13 @@
 """Real vLLM with our drafts, against plain decoding and vLLM's own methods.
 
 On a GPU it compares plain decoding, `suffix`, the mailbox and the blocking step. On CPUs, vLLM has
-one core and the service another. Their speed drifts, so each rival takes turns with us.
+one core and the service another. So a rival runs on one core, and again on both. Their speed
+drifts, so each rival takes turns with us.
 """
 
 import contextlib
 import json
+import random
 import tempfile
 from pathlib import Path
 
@@ -28,7 +30,9 @@ def duel(ours, rival, batches, **options):
         for side in zip(*runs, strict=True)
     ]
     figures = {"ours": rates[0], "rival": rates[1], "ratio": rates[0] / rates[1]}
+    each = [b["seconds"] / a["seconds"] for a, b in runs]
     if not options.get("temperature"):
+        figures["range"] = [min(each), max(each)]
         figures["same_output"] = all(a["outputs"] == b["outputs"] for a, b in runs)
     return figures
 
@@ -46,12 +50,13 @@ def record_drafts(service, ours, prompts, path):
 
 
 def main():
-    rivals = ("plain", "draft_model", "free_drafts", "draft_model_2_cores", "ngram", "dead_service")
+    rivals = ("plain", "draft_model", "plain_2_cores", "draft_model_2_cores", "ngram")
+    rivals += ("free_drafts", "sampled", "batches", "dead_service")
     parser = arguments(__doc__, traces=True)
     parser.add_argument("--rivals", nargs="+", choices=rivals, default=rivals)
     parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
-    parser.add_argument("--num-prompts", type=int, default=4)
-    parser.add_argument("--max-tokens", type=int, default=128)
+    parser.add_argument("--num-prompts", type=int, default=10)
+    parser.add_argument("--max-tokens", type=int, default=64)
     parser.add_argument("--steps", action="store_true", help="run the GPU's comparison on CPUs")
     parser.add_argument("--draft", default=DRAFT_MODEL, help="for the GPU's comparison")
     parser.add_argument("--endpoint", help="the same: a running service, in place of --draft")
@@ -60,9 +65,8 @@ def main():
     if (gpu := has_gpu()) or args.steps:
         save(args, "real_vllm", real_steps.compare(args, prompts, gpu))
         return
-    stride = max(1, len(prompts) // args.num_prompts)
-    spread = prompts[stride // 2 :: stride][: args.num_prompts]
-    singly, short = [[prompt] for prompt in spread], sorted(prompts, key=len) * 4
+    drawn = random.Random(0).sample(prompts, min(args.num_prompts, len(prompts)))
+    singly, short = [[prompt] for prompt in drawn], sorted(prompts, key=len) * 4
 
     def report(label, figures):
         results[label] = figures
@@ -77,7 +81,8 @@ def main():
         drafts = Path(stack.enter_context(tempfile.TemporaryDirectory()), "drafts.json")
         replay = {"method": "custom_class", "model": "benchmarks.vllm_worker.ReplayProposer"}
         setups = {
-            "plain": (None, {}),
+            **dict.fromkeys(("plain", "sampled", "batches"), (None, {})),
+            "plain_2_cores": (None, {"cpus": CPUS[:2]}),
             "draft_model": (DRAFT, {}),
             "free_drafts": (replay, {"additional_config": {"drafts": str(drafts)}}),
             "draft_model_2_cores": (DRAFT, {"cpus": CPUS[:2]}),
@@ -85,19 +90,14 @@ def main():
         }
         for name in [name for name in args.rivals if name in setups]:
             if name == "free_drafts":
-                record_drafts(service, ours, spread, drafts)
+                record_drafts(service, ours, drawn, drafts)
             with contender(args, setups[name][0], **setups[name][1]) as rival:
-                report(name, duel(ours, rival, singly))
-                if name == "plain":
-                    report(
-                        "plain, temperature 0.7",
-                        duel(ours, rival, singly[:2], temperature=0.7, max_tokens=64),
-                    )
+                if name == "batches":
                     for size in (8, 32):
-                        report(
-                            f"plain, {size} at once",
-                            duel(ours, rival, [short[:size]], max_tokens=48),
-                        )
+                        figures = duel(ours, rival, [short[:size]], max_tokens=48)
+                        report(f"plain, {size} at once", figures)
+                else:
+                    report(name, duel(ours, rival, singly, temperature=0.7 * (name == "sampled")))
     if "dead_service" in args.rivals:
         dead = {"method": "starsd", "model": f"tcp://127.0.0.1:{free_port()}"}
         with (

@@ -12,7 +12,7 @@ import time
 import numpy as np
 
 from harness.launch import DRAFT_MODEL
-from starsd_vllm.bench.workload import Trace
+from starsd_vllm.evaluate.conversation import Trace
 from starsd_vllm.models.batch import PAGE_SIZE
 from starsd_vllm.models.candidates import NUM_CANDIDATES, Candidates
 from starsd_vllm.models.interface import Profile

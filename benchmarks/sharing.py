@@ -12,9 +12,10 @@ from pathlib import Path
 from benchmarks import recorded_device
 from benchmarks.common import arguments, running_service, save, show
 from benchmarks.conversations import read_conversations, replay
-from benchmarks.suffix_model import SuffixModel
 from starsd_vllm import DraftClient
-from starsd_vllm.bench.workload import BUILT_IN_CHATS, Trace
+from starsd_vllm.bench.workload import BUILT_IN_CHATS
+from starsd_vllm.evaluate.conversation import Trace
+from starsd_vllm.evaluate.suffix import Suffix
 
 WAITING = {"timeout_ms": 60_000, "min_confidence": 0, "required": True}
 # Whether each has the draft model, and a scope, and matches in a request's own history.
@@ -51,7 +52,7 @@ def passed_near(verdicts, confidence):
 
 
 def compare(conversations, endpoints, num_engines, k):
-    rivals = [SuffixModel() for _ in range(num_engines)]
+    rivals = [Suffix() for _ in range(num_engines)]
     figures = {"suffix": replay(conversations, rivals, k).tokens_per_step}
     for name, (has_model, has_scope, ngram) in CONTENDERS.items():
         if has_model in endpoints and (has_scope or num_engines == 8):  # else size can't matter

@@ -23,7 +23,7 @@ try:
     import ray
     from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 except ImportError:
-    raise StarSDError('this needs Ray. In the checkout: pip install ".[ray]"') from None
+    raise StarSDError('this needs Ray: pip install "starsd-vllm[ray]"') from None
 
 __all__ = ["Replicas", "start_replicas"]
 

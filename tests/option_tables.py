@@ -11,6 +11,7 @@ from starsd_vllm.cli.control import ControlOptions
 from starsd_vllm.cli.flags import flag_of
 from starsd_vllm.cli.top import TopOptions
 from starsd_vllm.client.options import ClientOptions
+from starsd_vllm.evaluate.options import EvalOptions
 from starsd_vllm.service import metrics
 from starsd_vllm.service.options import ServiceOptions
 
@@ -31,6 +32,10 @@ def _metrics():
         ("{}_total", metrics.COUNTERS),
         ("engine_{}", metrics.ENGINE_GAUGES),
         ("engine_{}_total", metrics.ENGINE_COUNTERS),
+        (
+            "engine_{}_total",
+            {name: each[-1] for name, each in metrics.SPLIT_ENGINE_COUNTERS.items()},
+        ),
     ):
         yield from (f"| `starsd:{pattern.format(name)}` | {help} |" for name, help in helps.items())
 
@@ -39,6 +44,7 @@ def rendered():
     tables = {
         "engine": _options(ClientOptions, str),
         "service": _options(ServiceOptions, flag_of),
+        "eval": _options(EvalOptions, flag_of),
         "check": _options(CheckOptions, flag_of),
         "control": _options(ControlOptions, flag_of),
         "top": _options(TopOptions, flag_of),

@@ -12,6 +12,15 @@ groups:
         expr: >-
           1 + sum by (job) (rate(starsd:engine_accepted_tokens_total[5m]))
           / (sum by (job) (rate(starsd:engine_drafts_total[5m])) > 0)
+      # These two are of the same sample of requests.
+      - record: job:starsd_tokens_per_step_with:rate5m
+        expr: >-
+          1 + sum by (job) (rate(starsd:engine_compared_accepted_tokens_total[5m]))
+          / (sum by (job) (rate(starsd:engine_compared_drafts_total[5m])) > 0)
+      - record: job:starsd_tokens_per_step_without:rate5m
+        expr: >-
+          1 + sum by (job) (rate(starsd:engine_alone_accepted_tokens_total[5m]))
+          / (sum by (job) (rate(starsd:engine_alone_drafts_total[5m])) > 0)
 
       - alert: StarSDReplicaDown
         expr: up{job=~".*starsd.*"} == 0
@@ -39,3 +48,11 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Engines on {{ $labels.job }} commit a fifth fewer tokens a step than they did."
+      - alert: StarSDAddsNothing
+        expr: >-
+          job:starsd_tokens_per_step_with:rate5m / job:starsd_tokens_per_step_without:rate5m < 1.03
+          and max by (job) (starsd:num_paused_tenants) == 0
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.job }} adds under 3% to its engines' tokens a step. `starsd top` shows why."

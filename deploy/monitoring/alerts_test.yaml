@@ -56,3 +56,25 @@ tests:
           - exp_labels: {severity: warning, job: starsd}
             exp_annotations:
               summary: Engines on starsd commit a fifth fewer tokens a step than they did.
+
+  - name: two services stop adding anything, but one of them has been paused
+    interval: 1m
+    input_series:
+      - {series: 'starsd:num_paused_tenants{job="starsd"}', values: 0x150}
+      - {series: 'starsd:engine_compared_drafts_total{job="starsd",engine="a"}', values: 0+100x150}
+      - {series: 'starsd:engine_compared_accepted_tokens_total{job="starsd",engine="a"}', values: 0+100x60 6052+52x89}
+      - {series: 'starsd:engine_alone_drafts_total{job="starsd",engine="a"}', values: 0+100x150}
+      - {series: 'starsd:engine_alone_accepted_tokens_total{job="starsd",engine="a"}', values: 0+50x150}
+      - {series: 'starsd:num_paused_tenants{job="starsd-b"}', values: 0x60 1x89}
+      - {series: 'starsd:engine_compared_drafts_total{job="starsd-b",engine="a"}', values: 0+100x150}
+      - {series: 'starsd:engine_compared_accepted_tokens_total{job="starsd-b",engine="a"}', values: 0+100x60 6050+50x89}
+      - {series: 'starsd:engine_alone_drafts_total{job="starsd-b",engine="a"}', values: 0+100x150}
+      - {series: 'starsd:engine_alone_accepted_tokens_total{job="starsd-b",engine="a"}', values: 0+50x150}
+    alert_rule_test:
+      - {alertname: StarSDAddsNothing, eval_time: 100m, exp_alerts: []}
+      - alertname: StarSDAddsNothing
+        eval_time: 140m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: starsd}
+            exp_annotations:
+              summary: starsd adds under 3% to its engines' tokens a step. `starsd top` shows why.

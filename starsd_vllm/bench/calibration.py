@@ -9,8 +9,9 @@ from typing import Any
 
 from starsd_vllm.bench.fleet import Bench
 from starsd_vllm.bench.replay import EngineSpec, ReplayEngine, Tally
-from starsd_vllm.bench.workload import Trace
 from starsd_vllm.client.draft_client import DraftClient
+from starsd_vllm.evaluate.conversation import Trace
+from starsd_vllm.evaluate.spool import Progress
 
 # With these the client gives the draft model's own drafts, whole, however long they take.
 PATIENT: dict[str, Any] = {
@@ -21,30 +22,38 @@ PATIENT: dict[str, Any] = {
 }
 MAX_TRACES = 24
 MAX_TOKENS = 128
+# A service on a CPU reads about a thousand tokens a second, so only each prompt's end is given.
+MAX_PROMPT_TOKENS = 512
 MANY_ROWS = 24
 CONTEXT = 128
 
 
 def replay_all(
-    client: DraftClient, traces: list[Trace], k: int, concurrency: int = 12, remote: bool = True
+    client: DraftClient,
+    traces: list[Trace],
+    k: int,
+    remote: bool = True,
+    progress: Progress = lambda part: None,
 ) -> Tally:
-    engine = ReplayEngine(EngineSpec(0, concurrency=concurrency), iter(traces), client, k, remote)
+    engine = ReplayEngine(EngineSpec(0, concurrency=12), iter(traces), client, k, remote)
+    total = sum(len(trace.output) for trace in traces)
     while engine.step():
-        pass
+        progress(engine.tally.tokens / total)
     return engine.tally
 
 
-def calibrate(bench: Bench) -> dict[str, Any]:
+def calibrate(bench: Bench, progress: Progress = lambda part: None) -> dict[str, Any]:
     spread = bench.traces[:: -(-len(bench.traces) // MAX_TRACES)]
-    sample = [Trace(prompt, output[:MAX_TOKENS]) for prompt, output in spread]
+    sample = [Trace(prompt[-MAX_PROMPT_TOKENS:], output[:MAX_TOKENS]) for prompt, output in spread]
     with bench.connect(**PATIENT) as client:
-        model = replay_all(client, sample, bench.k)
+        model = replay_all(client, sample, bench.k, progress=progress)
         draft_model = next(each.model for each in client._pool.replicas if each.model)
     with bench.connect(ngram=True) as client:
         ngram = replay_all(client, sample, bench.k, remote=False)
     lengths = [sum(len(trace[part]) for trace in bench.traces) for part in (0, 1)]
     return {
         "draft_model": draft_model,
+        "num_turns": len(sample),
         "tokens_per_step": max(1, model.drafted_tokens / max(model.drafts, 1)),
         "ngram_tokens_per_step": max(1, ngram.drafted_tokens / max(ngram.drafts, 1)),
         "prompt_ratio": lengths[0] / lengths[1],

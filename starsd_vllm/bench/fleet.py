@@ -18,10 +18,11 @@ import numpy as np
 
 from starsd_vllm.bench.replay import EngineSpec, ReplayEngine, Tally
 from starsd_vllm.bench.slow_link import SlowLink
-from starsd_vllm.bench.workload import Trace
 from starsd_vllm.client.draft_client import DraftClient
 from starsd_vllm.client.endpoint import parse_endpoints
 from starsd_vllm.errors import StarSDError
+from starsd_vllm.evaluate.conversation import Trace
+from starsd_vllm.evaluate.spool import Progress
 from starsd_vllm.protocol.vocabulary import Vocabulary
 
 # This part of a run's duration passes first, unmeasured.
@@ -36,7 +37,6 @@ class Bench:
     k: int = 4
     client_options: dict[str, Any] = field(default_factory=dict)
     status_url: str | None = None
-    on_progress: Callable[[float], None] = lambda seconds: None
 
     def connect(self, endpoint: str | None = None, **options: Any) -> DraftClient:
         # The traces come round again, so with a scope the client would simply recall them.
@@ -49,14 +49,20 @@ class Bench:
             raise
         return client
 
-    def compare(self, specs: list[EngineSpec], duration_s: float) -> dict[str, Any]:
+    def compare(
+        self, specs: list[EngineSpec], duration_s: float, progress: Progress = lambda part: None
+    ) -> dict[str, Any]:
         """The baselines ask nothing of the service, so they run together, and first."""
-        plain, ngram = self.run(specs, duration_s, ("plain", "ngram"))
-        [starsd] = self.run(specs, duration_s, ("starsd",))
+        plain, ngram = self.run(specs, duration_s, ("plain", "ngram"), lambda x: progress(x / 2))
+        [starsd] = self.run(specs, duration_s, ("starsd",), lambda x: progress((1 + x) / 2))
         return {"engines": len(specs), "plain": plain, "ngram": ngram, "starsd": starsd}
 
     def run(
-        self, specs: list[EngineSpec], duration_s: float, modes: tuple[str, ...]
+        self,
+        specs: list[EngineSpec],
+        duration_s: float,
+        modes: tuple[str, ...],
+        progress: Progress = lambda part: None,
     ) -> list[dict[str, Any]]:
         stop = threading.Event()
         with contextlib.ExitStack() as stack:
@@ -72,9 +78,11 @@ class Bench:
                 ]
                 for fleet in fleets
             ]
-            self._sleep_until(start)
+            time.sleep(max(0, start - time.monotonic()))
             before = self.service_totals()
-            self._sleep_until(start + duration_s)
+            while (left_s := start + duration_s - time.monotonic()) > 0:
+                progress(1 - left_s / duration_s)
+                time.sleep(min(left_s, 0.25))
             after = self.service_totals()
             results = [summary([future.result() for future in fleet]) for fleet in futures]
         if after and "starsd" in modes:
@@ -114,11 +122,6 @@ class Bench:
             traces = spec.traces or self.traces
             order = itertools.cycle(random.Random(index).sample(traces, len(traces)))
             yield ReplayEngine(spec, order, client, self.k, remote=mode == "starsd")
-
-    def _sleep_until(self, end: float) -> None:
-        while (left := end - time.monotonic()) > 0:
-            time.sleep(min(left, 0.25))
-            self.on_progress(min(left, 0.25))
 
 
 def drive(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from starsd_vllm.evaluate.options import chat_template_option
 from starsd_vllm.options import number, option, several, text
 
 _EACH = " With several values, the engines take them in turn."
@@ -18,11 +19,15 @@ class BenchOptions:
         shown_default="SmolLM2-360M-Instruct",
     )
     requests: str | None = option(
-        None, text, "JSON lines of OpenAI chats with their answers.", shown_default="built in"
+        None,
+        text,
+        "A log of requests with their answers, as for `starsd eval`.",
+        shown_default="built in",
     )
     traces: str | None = option(
         None, text, "JSON lines with `prompt_token_ids` and `output_token_ids`."
     )
+    chat_template: str | None = chat_template_option()
     engines: tuple[int, ...] = option(
         (1, 4),
         several(number(1, 256, whole=True)),

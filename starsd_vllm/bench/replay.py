@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from starsd_vllm.bench.workload import Trace
 from starsd_vllm.client.draft_client import DraftClient
+from starsd_vllm.evaluate.conversation import Trace
+from starsd_vllm.evaluate.replay import Request
 
 
 @dataclass(frozen=True)
@@ -42,23 +43,6 @@ class Tally:
     waits: int = 0  # proposals that waited for the service
     wait_s: float = 0.0  # all the time in proposals
     step_times: list[float] = field(default_factory=list)
-
-
-@dataclass
-class Request:
-    trace: Trace
-    position: int = 0
-    draft: list[int] = field(default_factory=list)
-
-    def verify(self) -> list[int]:
-        start, output = self.position, self.trace.output
-        end = start
-        for token in self.draft:
-            if end + 1 >= len(output) or output[end] != token:
-                break
-            end += 1
-        self.position = end + 1
-        return output[start : self.position]
 
 
 class ReplayEngine:

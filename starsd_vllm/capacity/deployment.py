@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,6 +16,11 @@ MAX_PASS_TOKENS = 2048
 def tokens_per_step(acceptance: float, k: int) -> float:
     """The accepted tokens of a draft of k, and the target's own."""
     return sum(acceptance**depth for depth in range(k + 1))
+
+
+def acceptance_of(found: float, k: int) -> float:
+    """The inverse of `tokens_per_step`."""
+    return bisect.bisect(range(1000), found, key=lambda p: tokens_per_step(p / 1000, k)) / 1000
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,8 @@ from starsd_vllm.capacity.deployment import Deployment
 MAX_ENGINES = 100_000
 # A replica carries as many engines as keep this part of the gain that one has alone.
 KEPT_GAIN = 0.8
+# Over drafts that need no service. Less than this is within the error of a bench or of the model.
+MIN_GAIN = 1.03
 
 
 class Forecast(NamedTuple):
@@ -37,6 +39,23 @@ def most_engines_above(
 ) -> int:
     """The largest fleet in which each engine still makes more than `rate` tokens a second."""
     return _largest(lambda n: throughput(d, n) > n * rate * (1 + 1e-9))
+
+
+def reason_against(d: Deployment, measured_gain: float | None) -> str:
+    """Why no service would pay, if none would. `measured_gain` is a bench's, over n-gram drafts."""
+    if d.tokens_per_step < MIN_GAIN * d.ngram_tokens_per_step:
+        return (
+            f"the service's drafts make {d.tokens_per_step:.2f} tokens per step, and n-gram drafts "
+            f"{d.ngram_tokens_per_step:.2f} without it"
+        )
+    alone = batched.throughput(d, 1)
+    if alone < MIN_GAIN * d.plain_rate():
+        return "verifying drafts costs this target more time than they save"
+    if alone < MIN_GAIN * d.ngram_rate():
+        return "even an idle service's drafts would come too late to add to n-gram drafts"
+    if measured_gain is not None and measured_gain < MIN_GAIN:
+        return f"the bench ran at best {measured_gain:.2f} times as fast as with n-gram drafts"
+    return ""
 
 
 def engines_per_replica(d: Deployment) -> int:

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import argparse
 import sys
+from importlib import metadata
 from typing import NoReturn
 
-from starsd_vllm.cli import bench, check, control, keygen, plan, serve, top
+from starsd_vllm.cli import bench, check, control, eval, keygen, plan, serve, top
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.logs import log_to_stderr
 from starsd_vllm.options import suggest
 
 COMMANDS = {
+    "eval": eval,
     "serve": serve,
     "check": check,
     "top": top,
@@ -29,6 +31,9 @@ class _Parser(argparse.ArgumentParser):
 
 def main(argv: list[str] | None = None) -> int:
     parser = _Parser(prog="starsd", description="One draft service for a fleet of vLLM engines.")
+    parser.add_argument(
+        "--version", action="version", version=f"starsd {metadata.version('starsd-vllm')}"
+    )
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, module in COMMANDS.items():
         summary = module.__doc__

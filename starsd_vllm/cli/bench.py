@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import dataclasses
-import json
 import logging
 import os
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from starsd_vllm.bench.options import BenchOptions
-from starsd_vllm.cli.flags import add_flags, check_writable, from_flags, require
+from starsd_vllm.cli.flags import add_flags, from_flags, require
+from starsd_vllm.cli.output import check_writable, console_beside, progress_bars, write_json
 from starsd_vllm.client.endpoint import parse_endpoints
 from starsd_vllm.client.options import ClientOptions
-from starsd_vllm.errors import StarSDError, first_line
+from starsd_vllm.errors import StarSDError
 from starsd_vllm.options import from_environment
 
 if TYPE_CHECKING:
     from starsd_vllm.bench.replay import EngineSpec
-    from starsd_vllm.bench.workload import Trace
+    from starsd_vllm.evaluate.conversation import Trace
+    from starsd_vllm.evaluate.spool import Progress
     from starsd_vllm.protocol.vocabulary import Vocabulary
 
 FORMAT_VERSION = 1
@@ -35,39 +36,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from rich.console import Console
-    from rich.progress import Progress
-
     from starsd_vllm.bench import report
-    from starsd_vllm.bench.calibration import calibrate
-    from starsd_vllm.bench.fleet import WARM_UP, Bench
+    from starsd_vllm.bench.calibration import MAX_PROMPT_TOKENS, MAX_TOKENS, calibrate
+    from starsd_vllm.bench.fleet import Bench
 
     options = BenchOptions(**from_flags(BenchOptions, args))
     parse_endpoints(args.endpoint)
-    check_writable(options.json, options.plot)
+    check_writable(options.json, options.plot, inputs=[options.traces or options.requests or ""])
     if options.plot:
         require("bench", "matplotlib")
     logging.getLogger("starsd_vllm.client").setLevel(logging.WARNING)
     client_options = from_environment(ClientOptions, os.environ) | from_flags(ClientOptions, args)
-    vocabulary, traces = _workload(options)
-    k = options.num_speculative_tokens
-    bench = Bench(args.endpoint, vocabulary, traces, k, client_options, options.status_url)
-    bench.service_totals()
-
-    with Progress(console=Console(stderr=True), transient=True, refresh_per_second=2) as progress:
-        task = progress.add_task("Measuring acceptance and passes", total=None)
-        calibration = calibrate(bench)
-        total_s = 2 * (1 + WARM_UP) * options.duration_s * len(options.engines)
-        bench.on_progress = lambda seconds: progress.advance(task, seconds)
-        runs = []
+    k, console = options.num_speculative_tokens, console_beside(options.json)
+    with progress_bars() as new_bar:
+        vocabulary, traces, notes = _workload(options, new_bar("Reading"))
+        bench = Bench(args.endpoint, vocabulary, traces, k, client_options, options.status_url)
+        bench.service_totals()
+        calibration, runs = calibrate(bench, new_bar("Measuring acceptance and passes")), []
         for size in options.engines:
-            progress.update(task, description=f"Replaying a fleet of {size}", total=total_s)
-            runs.append(bench.compare(_specs(options, size), options.duration_s))
+            bar = new_bar(f"Replaying a fleet of {size}")
+            runs.append(bench.compare(_specs(options, size), options.duration_s, bar))
 
-    console = Console(stderr=options.json == "-", highlight=False, markup=False)
+    console.print(*notes, sep="\n")
     console.print(
         f"{calibration['draft_model']} gives {calibration['tokens_per_step']:.2f} tokens per step "
         f"at k={k} on these requests, and n-gram alone {calibration['ngram_tokens_per_step']:.2f}. "
+        f"That is from {calibration['num_turns']} answers: up to {MAX_TOKENS} tokens each, after "
+        f"the last {MAX_PROMPT_TOKENS} of its prompt. "
         "The target is replayed: a sleep stands in for it."
     )
     console.print(report.table(runs))
@@ -83,10 +78,7 @@ def run(args: argparse.Namespace) -> None:
         "calibration": calibration,
         "runs": runs,
     }
-    if options.json == "-":
-        print(json.dumps(results, indent=1))
-    elif options.json:
-        Path(options.json).write_text(json.dumps(results, indent=1) + "\n")
+    write_json(options.json, results)
     if options.plot:
         curves = {
             label: [each[mode]["tokens_per_s"] for each in runs]
@@ -112,24 +104,19 @@ def _specs(options: BenchOptions, size: int) -> list[EngineSpec]:
     ]
 
 
-def _workload(options: BenchOptions) -> tuple[Vocabulary, list[Trace]]:
-    from starsd_vllm.bench.workload import BUILT_IN_CHATS, read_chats, read_traces
-    from starsd_vllm.client.tokenizer import load_vocabulary
+def _workload(
+    options: BenchOptions, progress: Progress
+) -> tuple[Vocabulary, list[Trace], list[str]]:
+    """The last are lines for the user."""
+    from starsd_vllm.bench.workload import BUILT_IN_CHATS, sample
+    from starsd_vllm.evaluate.logs import Logs
+    from starsd_vllm.evaluate.rendering import Renderer
 
     if options.traces and options.requests:
         raise StarSDError("give --traces or --requests, not both.")
-    if options.traces:
-        traces = read_traces(options.traces)
-        return load_vocabulary(options.target), traces
-    require("bench", "transformers", "jinja2")
-    from transformers import AutoTokenizer
-
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(options.target, trust_remote_code=False)
-    except Exception as error:  # the hub and the file formats each have their own
-        raise StarSDError(
-            f"cannot load the tokenizer of --target {options.target}: {first_line(error)}"
-        ) from None
-    if not tokenizer.chat_template:
-        raise StarSDError(f"--target {options.target} has no chat template. Use --traces.")
-    return load_vocabulary(tokenizer), read_chats(options.requests or BUILT_IN_CHATS, tokenizer)
+    renderer = Renderer(options.target, options.chat_template)
+    with contextlib.closing(Logs(renderer)) as logs:
+        logs.read([options.traces or options.requests or str(BUILT_IN_CHATS)], progress=progress)
+        traces = sample(logs, logs.num_turns)
+    drawn = f"The engines draw on {len(traces):,} of {logs.num_turns:,} answers."
+    return renderer.vocabulary(), traces, [drawn, *logs.notes()]

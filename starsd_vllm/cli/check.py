@@ -70,7 +70,7 @@ def run(args: argparse.Namespace) -> None:
             print(
                 f"{label} serves {plain(welcome.model)}, {'with' if key_file else 'without'} "
                 f"encryption. {_fit(welcome, scope)} A round trip takes {1000 * round_trip_s:.2f} "
-                f"ms.{' It is draining.' * welcome.draining}"
+                f"ms.{' It is draining.' * welcome.draining}{' It is paused.' * welcome.paused}"
             )
     if problems := [greeting.problem for greeting in greetings if greeting.problem]:
         raise StarSDError("\n".join(problems))
@@ -146,7 +146,5 @@ def _versions() -> list[tuple[str, tuple[int, int]]]:
     name = "vLLM {}.{}".format(*installed)
     if installed < versions.PATCHABLE:
         raise StarSDError(f"{name} has no hook for a plugin. Upgrade it to 0.22 or later.")
-    patch = ", with patches/vllm-0.21-custom-class.patch applied" * (
-        installed == versions.PATCHABLE
-    )
+    patch = ", once it has our patch for custom_class" * (installed == versions.PATCHABLE)
     return [(f"For {name}{patch}", installed)]

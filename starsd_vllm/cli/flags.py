@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import importlib.util
-import os
 from typing import Any
 
 from starsd_vllm.errors import StarSDError
@@ -38,10 +37,4 @@ def from_flags(cls: Any, args: argparse.Namespace) -> dict[str, Any]:
 def require(extra: str, *modules: str) -> None:
     for module in modules:
         if importlib.util.find_spec(module) is None:
-            raise StarSDError(f'this needs {module}. In the checkout: pip install ".[{extra}]"')
-
-
-def check_writable(*paths: str | None) -> None:
-    for path in filter(None, paths):
-        if os.path.isdir(path) or not os.access(os.path.dirname(path) or ".", os.W_OK):
-            raise StarSDError(f"cannot write {path}: name a file in a folder that exists.")
+            raise StarSDError(f'this needs {module}: pip install "starsd-vllm[{extra}]"')

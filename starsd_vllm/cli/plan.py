@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import argparse
-import bisect
 import json
 import statistics
 from pathlib import Path
 from typing import Any
 
 from starsd_vllm.capacity import batched, paper, plan
-from starsd_vllm.capacity.deployment import Deployment, tokens_per_step
+from starsd_vllm.capacity.deployment import Deployment, acceptance_of, tokens_per_step
 from starsd_vllm.capacity.memory import context_tokens, load_footprint
 from starsd_vllm.capacity.options import PlanOptions
 from starsd_vllm.cli.bench import FORMAT_VERSION
@@ -29,10 +28,14 @@ def run(args: argparse.Namespace) -> None:
     from rich.console import Console
     from rich.table import Table
 
-    measured = read_bench(args.bench) if args.bench else {}
-    options = PlanOptions(**measured | from_flags(PlanOptions, args))
+    measured, gain = read_bench(args.bench) if args.bench else ({}, None)
+    options = PlanOptions(**measured | (flags := from_flags(PlanOptions, args)))
     d = deployment_of(options)
     console = Console(highlight=False, markup=False)
+    is_as_measured = not flags.keys() - {"engines", "service_cost", "draft_model", "target"}
+    if reason := plan.reason_against(d, gain if is_as_measured else None):
+        console.print(f"Do not deploy: {reason}.")
+        return
 
     titles = ("engines", "plain", "paper's model", "batched", "replicas", "with them", "local")
     table = Table(title="Tokens a second, for the whole fleet", box=box.SIMPLE_HEAD)
@@ -93,17 +96,19 @@ def deployment_of(options: PlanOptions) -> Deployment:
     )
 
 
-def read_bench(path: str) -> dict[str, Any]:
-    """Engines that differed count as their mean."""
+def read_bench(path: str) -> tuple[dict[str, Any], float]:
+    """Options, in which engines that differed count as their mean, and the best gain of any run."""
     try:
         results = json.loads(Path(path).read_bytes())
         if results["version"] != FORMAT_VERSION:
             raise StarSDError(f"{path} is from a newer release. This one reads version 1.")
         ran, measured = results["options"], results["calibration"]
         k, found = ran["num_speculative_tokens"], measured["tokens_per_step"]
-        permille = bisect.bisect(range(1000), found, key=lambda p: tokens_per_step(p / 1000, k))
+        gain = max(
+            r["starsd"]["tokens_per_s"] / r["ngram"]["tokens_per_s"] for r in results["runs"]
+        )
         values = {
-            "acceptance": permille / 1000,
+            "acceptance": acceptance_of(found, k),
             "num_speculative_tokens": k,
             "target": ran["target"],
             "concurrency": round(statistics.mean(ran["concurrency"])),
@@ -116,9 +121,9 @@ def read_bench(path: str) -> dict[str, Any]:
         values |= {name: measured[name] for name in kept}
     except OSError as error:
         raise StarSDError(f"cannot read {path}: {error.strerror}.") from None
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, ZeroDivisionError):
         raise StarSDError(f"{path} is not a file from `starsd bench --json`.") from None
-    return from_mapping(PlanOptions, values, f"{path}: ")
+    return from_mapping(PlanOptions, values, f"{path}: "), gain
 
 
 def _memory(options: PlanOptions) -> str:

@@ -19,6 +19,9 @@ if TYPE_CHECKING:
 
 Status = dict[str, Any]
 
+SOURCES = "model", "memory", "engine", "head"
+OUTCOMES = "used", "weaker", "late", "busy", "unreachable", "paused"
+
 
 @dataclass(frozen=True)
 class TopOptions:
@@ -89,21 +92,23 @@ def _view(url: str, status: Status, before: Status) -> RenderableType:
 
     if "engines" not in status:
         return plain(f"{url}: {status['state']}")
+    state = status["state"] + " (paused)" * bool(status.get("num_paused_tenants"))
     heading = plain(
-        f"{url}: {status['state']}, {status['model']}, load {status['load']:.0%}, "
+        f"{url}: {state}, {status['model']}, load {status['load']:.0%}, "
         f"KV cache {status['kv_cache_usage_perc']:.0%}, {status['num_sessions']} sessions, "
         f"{status.get('memory_tokens', 0)} tokens in memory"
     )
     # Titles of two lines leave room for a pod's name in 80 columns.
     titles = ("requests", "tokens/step", "wait\nms", "hits", "misses", "silent\ns", "step")
     table = _table("engine", *titles)
+    news = {}
     for name, now in sorted(status["engines"].items()):
         then = before.get("engines", {}).get(name)
         if then and then["drafts"] <= now["drafts"]:  # else its counters have started again
             new = {key: now[key] - then[key] for key in now}
         else:
             new = now
-        rates = ["-"] * 4
+        news[plain(name)], rates = new, ["-"] * 4
         if (drafts := new["drafts"]) and new["steps"]:
             rates = [
                 f"{1 + new['accepted_tokens'] / drafts:.2f}",
@@ -114,8 +119,29 @@ def _view(url: str, status: Status, before: Status) -> RenderableType:
         step = plain(status.get("engine_steps", {}).get(name, "-"))  # 0.2.0 does not say
         silence = f"{now['silent_seconds']:.0f}"
         table.add_row(plain(name), str(now["sessions"]), *rates, silence, step)
-    adapters = [_adapters_view(found)] if (found := status.get("adapters")) else []
-    return Group(heading, table, *adapters)
+    adapters = ["", _adapters_view(found)] if (found := status.get("adapters")) else []
+    # Before 0.3.0, a service has none of these counters.
+    news = {name: new for name, new in news.items() if "kept_requests" in new}
+    return Group(heading, table, *(_gain_views(news) if news else ()), *adapters)
+
+
+def _gain_views(engines: dict[str, Status]) -> list[RenderableType]:
+    gains = _table("tokens/step of", "with us", "without", "gain", *(f"from\n{s}" for s in SOURCES))
+    outcomes = _table("drafts of", *OUTCOMES, "kept\nrequests")
+    for name, new in engines.items():
+        rates = ["-"] * 3
+        if new["compared_drafts"] and new["alone_drafts"]:
+            ours = 1 + new["compared_accepted_tokens"] / new["compared_drafts"]
+            alone = 1 + new["alone_accepted_tokens"] / new["alone_drafts"]
+            rates = [f"{ours:.2f}", f"{alone:.2f}", f"{ours / alone - 1:+.0%}"]
+        gains.add_row(name, *rates, *_shares([new[f"accepted_{each}"] for each in SOURCES]))
+        shares = _shares([new[f"outcome_{each}"] for each in OUTCOMES])
+        outcomes.add_row(name, *shares, str(new["kept_requests"]))
+    return ["", gains, "", outcomes]
+
+
+def _shares(counts: list[int]) -> list[str]:
+    return [f"{count / sum(counts):.0%}" if any(counts) else "-" for count in counts]
 
 
 def _adapters_view(adapters: list[Status]) -> RenderableType:

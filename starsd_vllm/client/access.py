@@ -19,6 +19,11 @@ class Access(enum.IntFlag):
     NARROWED = SERVICE | READS_ANSWERS
 
 
+def access_of(narrowed: bytes, adapter: bytes) -> Access:
+    """The most that a request may have. The engine's recent answers are all the base model's."""
+    return Access.SERVICE if adapter else Access.NARROWED if narrowed else Access.ALL
+
+
 class Admission(NamedTuple):
     num_cached: int  # the service may reuse a cached prefix this far
     temperature: float
@@ -27,3 +32,8 @@ class Admission(NamedTuple):
     # As in `Open`:
     narrowed: bytes = b""
     adapter: bytes = b""
+
+    @property
+    def is_kept(self) -> bool:
+        """It wants drafts, but stays in the engine. One that wants none has no `prompt_len`."""
+        return Access.SERVICE not in self.access and self.prompt_len > 0

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from starsd_vllm.client.floor import Floor
 from starsd_vllm.client.matching import LONG_MATCH, MAX_MATCH, guess_wins
-from starsd_vllm.client.session import Session
+from starsd_vllm.client.session import Session, Source
 from starsd_vllm.protocol.guesses import MARK, confidence_byte, is_complete, num_confident
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
 
@@ -32,9 +32,10 @@ class Rules(NamedTuple):
 
 
 def choose(sessions: Iterable[Session], k: int, rules: Rules, floor: Floor | None) -> None:
-    """Set each session's `draft`, `confidences` and `complete`."""
+    """Set each session's `draft`, `confidences`, `complete` and `source`."""
     length, min_confidence, trims = min(k, rules.max_len), rules.min_confidence, rules.trims
     size, mixes, enough_match = length * TOKEN_BYTES, rules.mixes, rules.enough_match
+    engine = Source.ENGINE
     for session in sessions:
         _, start, tokens, confidences = session.table
         data, start = session.history.data, start * TOKEN_BYTES
@@ -56,10 +57,11 @@ def choose(sessions: Iterable[Session], k: int, rules: Rules, floor: Floor | Non
         if trims:
             count = num_confident(confidences, min_confidence)
             tokens, confidences = tokens[: count * TOKEN_BYTES], confidences[:count]
+        session.source = session.table_source if tokens else engine
         if floor and (not is_confident or floor.may_match_long(session)):
             at_least = LONG_MATCH if is_confident else 1
             match = session.match = session.match or floor.match(session, k, at_least)
             complete = complete or match.length >= enough_match
             if not guess_wins(tokens, confidences, match, mixes):
-                tokens, confidences = match.following, match.confidences
+                tokens, confidences, session.source = match.following, match.confidences, engine
         session.draft, session.confidences, session.complete = tokens, confidences, complete

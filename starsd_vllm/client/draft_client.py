@@ -13,7 +13,8 @@ from typing import Any, Self, TypeVar
 from msgspec.structs import asdict
 
 from starsd_vllm.client.access import Access, Admission
-from starsd_vllm.client.connection import open_network
+from starsd_vllm.client.comparison import BLOCKING_SAMPLE, Comparison
+from starsd_vllm.client.connection import Network, open_network
 from starsd_vllm.client.floor import Floor
 from starsd_vllm.client.history import History
 from starsd_vllm.client.link import hello_of
@@ -47,20 +48,22 @@ class DraftClient:
 
     _num_in_lockstep = 1
     _sends_states = False
+    _sample_size = BLOCKING_SAMPLE
 
     def __init__(self, endpoint: str | Sequence[str], tokenizer: Any, **options: Any) -> None:
         self._options = ClientOptions(**from_mapping(ClientOptions, options))
         if self._options.aux_layers and not self._sends_states:
             logger.warning("aux_layers has no effect, since a DraftClient sends no hidden states.")
-        network = open_network(endpoint, self._options.key_file)
+        network = self._open_network(endpoint)
         vocabulary = load_vocabulary(tokenizer)
         self._vocab_size = vocabulary.size
         self._sessions: dict[Hashable, Session] = {}
         self._closed = False
         self._pool = Pool(network, self._hello(vocabulary), random.Random())
-        self._floor = Floor(self._options)
+        self._floor = self._make_floor()
         self._stepper = Stepper(
-            self._options, self._pool, time.monotonic, self._floor, self._num_in_lockstep
+            *(self._options, self._pool, time.monotonic, self._floor, self._num_in_lockstep),
+            Comparison(self._floor, self._sample_size),
         )
         self._pool.poll(time.monotonic())  # starts to connect
         if self._options.required:
@@ -107,7 +110,7 @@ class DraftClient:
         access = (Access.NARROWED if scope else Access.ALL) if remote else Access.NONE
         num_cached = len(history) if self._options.share_prefixes else num_cached_tokens
         request = Admission(num_cached, temperature, access, len(history), narrowed_to(scope))
-        self._begin(tag, Session(history, *request))
+        self._begin(tag, history, request)
 
     def propose(self, new_token_ids: Mapping[Tag, Sequence[int]], k: int) -> dict[Tag, list[int]]:
         """Commit each session's new tokens, and return up to k tokens that may follow them.
@@ -144,8 +147,7 @@ class DraftClient:
     def release(self, tag: Hashable) -> None:
         """End a session. An unknown tag is ignored."""
         if (session := self._sessions.pop(tag, None)) is not None:
-            self._floor.remember(session)
-            self._pool.release([session], time.monotonic())
+            self._stepper.release([session])
 
     def close(self) -> None:
         if self._closed:
@@ -161,12 +163,20 @@ class DraftClient:
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
-    def _begin(self, tag: Hashable, session: Session) -> None:
+    def _begin(self, tag: Hashable, history: History, request: Admission) -> None:
         self.release(tag)
-        self._sessions[tag] = session
-        self._pool.open(session, time.monotonic())
+        session = self._sessions[tag] = Session(history, *request)
+        self._stepper.open(session)
+        if request.is_kept:
+            self._stepper.note_kept(1)
         # This builds the history's index now, while the service reads the prompt.
         self._floor.match(session, 1, LONG_MATCH)
+
+    def _open_network(self, endpoint: str | Sequence[str]) -> Network:
+        return open_network(endpoint, self._options.key_file)
+
+    def _make_floor(self) -> Floor:
+        return Floor(self._options)
 
     def _hello(self, vocabulary: Vocabulary) -> Hello:
         return hello_of(self._options, vocabulary)

@@ -12,7 +12,6 @@ from starsd_vllm.client.access import Admission
 from starsd_vllm.client.backlog import Backlog
 from starsd_vllm.client.draft_client import DraftClient
 from starsd_vllm.client.history import History
-from starsd_vllm.client.session import Session
 from starsd_vllm.protocol.messages import Hello, Target
 from starsd_vllm.protocol.target import state_bytes
 from starsd_vllm.protocol.tokens import pack
@@ -44,7 +43,7 @@ class HeadClient(DraftClient):
 
     def admit(self, tag: Hashable, tokens: Sequence[int], request: Admission) -> None:
         """As `open`. After a preemption, the tokens include the start of the answer."""
-        self._begin(tag, Session(History(pack(tokens)), *request))
+        self._begin(tag, History(pack(tokens)), request)
 
     def add_states(self, tag: Hashable, start: int, states: memoryview) -> None:
         """The raw states of committed tokens, from position `start` on."""

@@ -47,7 +47,7 @@ class History:
         length, end = at_least - 1, len(data)
         # Each search goes on backwards, for one token more than the last one found.
         while length * TOKEN_BYTES < len(tail) and (
-            found := self._search(tail[-(length + 1) * TOKEN_BYTES :], max(first, 0), end)
+            found := last_end(data, tail[-(length + 1) * TOKEN_BYTES :], max(first, 0), end)
         ):
             length, end = common_suffix(tail, data, found), found
         if first > 0 and length < MAX_MATCH and (found := self._look_up(tail[-_LONG_BYTES:])):
@@ -59,13 +59,6 @@ class History:
         # A match that reaches the end of the history is a cycle, and goes round again.
         following = bytes(data[end : end + k * TOKEN_BYTES])
         return Match(length, (following * k)[: k * TOKEN_BYTES])
-
-    def _search(self, tokens: bytearray, start: int, before: int) -> int:
-        """The last byte before `before` at which these tokens end, or 0."""
-        at = self.data.rfind(tokens, start, before - TOKEN_BYTES)
-        while at > 0 and at % TOKEN_BYTES:
-            at = self.data.rfind(tokens, start, at + len(tokens) - 1)
-        return at + len(tokens) if at >= 0 else 0
 
     def _look_up(self, tail: bytearray) -> int:
         """The byte at which these LONG_MATCH tokens may have ended before, or 0."""
@@ -86,3 +79,11 @@ class History:
         hashes = np.correlate(tokens, weights).view(np.uint64) % np.uint64(size)
         np.asarray(self._ends)[hashes.view(np.int64)] = np.arange(first + LONG_MATCH, length + 1)
         self._ends_until = length * TOKEN_BYTES
+
+
+def last_end(data: bytearray, tokens: bytearray, start: int, before: int) -> int:
+    """The last byte before `before` at which these tokens end, or 0."""
+    at = data.rfind(tokens, start, before - TOKEN_BYTES)
+    while at > 0 and at % TOKEN_BYTES:
+        at = data.rfind(tokens, start, at + len(tokens) - 1)
+    return at + len(tokens) if at >= 0 else 0

@@ -66,9 +66,14 @@ class Link:
         self._was_welcome = False
         # Whether the service has answered anything since the engine last waited in vain.
         self.responsive = False
+        self.paused = False  # as in `Welcome`
 
     @property
     def is_up(self) -> bool:
+        return self.is_reachable and not self.paused
+
+    @property
+    def is_reachable(self) -> bool:
         """It welcomes us, or it has forgotten us and a round trip will mend that."""
         if self.limits is None:
             return self._was_welcome and self._greeting

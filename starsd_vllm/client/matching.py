@@ -49,6 +49,13 @@ def common_suffix(tail: bytes | bytearray, text: bytearray, end: int) -> int:
     return num_bits // (8 * TOKEN_BYTES)
 
 
+def num_common(draft: bytes, tokens: bytes | bytearray) -> int:
+    """How many of their first tokens are the same."""
+    size = min(len(draft), len(tokens))
+    difference = int.from_bytes(draft[:size]) ^ int.from_bytes(tokens[:size])
+    return (8 * size - difference.bit_length()) // (8 * TOKEN_BYTES)
+
+
 def guess_wins(tokens: bytes, confidences: bytes, match: Match, mixes: bool) -> bool:
     """Whether the service's guess is likelier than the match, at the token where they part."""
     if tokens.startswith(match.following):

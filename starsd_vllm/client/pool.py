@@ -119,11 +119,9 @@ class Pool:
             replica.send_releases(now)
 
     def keep_in_touch(self, now: float) -> None:
-        """Ask the replicas that have no part in the engine's steps for their load and state."""
+        """Report to the replicas that have no part in the engine's steps, and hear their state."""
         for replica in self.replicas:
-            if now > replica.link.sent_at + ACKNOWLEDGE_S and (
-                len(self.replicas) > 1 or not replica.link.is_up
-            ):
+            if now > replica.link.sent_at + ACKNOWLEDGE_S:
                 replica.report(now)
 
     def close(self, clock: Callable[[], float]) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Container
 
 from starsd_vllm.client.link import Link
 from starsd_vllm.client.passages import Passages
-from starsd_vllm.client.session import Session
+from starsd_vllm.client.session import Session, Source
 from starsd_vllm.client.states import StateSender
 from starsd_vllm.protocol import columns
 from starsd_vllm.protocol.messages import (
@@ -92,7 +92,7 @@ class Replica:
 
     def finish(self, session: Session, *, is_own: bool) -> None:
         """Its request has ended. Memory gets what it lacks of the answer."""
-        if self.remembers:
+        if self.remembers and not self.link.paused:
             self._passages.add(session, is_own * session.num_sent_bytes // TOKEN_BYTES)
         if is_own:
             self.release(session)
@@ -130,7 +130,7 @@ class Replica:
         self, step: Step, sessions: list[Session], awaited: Container[Session], now: float
     ) -> list[Session]:
         """Complete `step` with what the service lacks. Return the sessions it can draft for."""
-        if self.link.limits is None:
+        if self.link.limits is None or self.link.paused:
             return []
         sessions = [
             s
@@ -203,6 +203,7 @@ class Replica:
         assert limits is not None
         if (
             not session.history.data
+            or self.link.paused
             or self._step < session.reopen_step
             or len(self._sessions) >= min(limits.max_sessions, MAX_SESSIONS_PER_ENGINE)
         ):
@@ -237,6 +238,7 @@ class Replica:
         self.has_model, self.mixes = welcome.has_model, welcome.mixes
         self.remembers = welcome.remembers
         self._note_draining(welcome.draining)
+        self._note_pause(welcome.paused)
         self._note_erasure(welcome.erased_at)
 
     def _note_erasure(self, erased_at: float) -> None:
@@ -248,25 +250,37 @@ class Replica:
             logger.info("The draft service at %s is draining.", self.link.label)
         self.draining = draining
 
+    def _note_pause(self, paused: bool) -> None:
+        if paused != self.link.paused:
+            news = "is paused" if paused else "has resumed"
+            logger.info("The draft service at %s %s.", self.link.label, news)
+            self.link.paused, self.num_welcomes = paused, self.num_welcomes + (not paused)
+            for session in list(self._sessions.values()):
+                self.release(session)
+
     def _on_answer(self, answer: Answer, answered: list[Session], declined: list[Session]) -> None:
         self.pass_s, self.overloaded = answer.pass_s or self.pass_s, answer.overloaded
         self.load, self.retry_s = answer.load, answer.retry_s
         if self.state_sender:
             self.state_sender.acknowledged = answer.serial
         self._note_draining(answer.draining)
+        self._note_pause(answer.paused)
         self._note_erasure(answer.erased_at)
         if answer.columns:
             tables = columns.read_tables(answer.columns)
         else:
             tables = columns.read_table_records(answer.tables)
         first, find = len(answered), self._sessions.get
+        source = Source.MEMORY if answer.recalled else Source.MODEL
         for table in tables:
             if (session := find(table[0])) is not None:
-                session.table, session.num_losses = table, 0
+                session.table, session.table_source, session.num_losses = table, source, 0
                 answered.append(session)
         self.guessed.update(answered[first:])
         self._is_flushed |= 0 in answer.lost
-        declined += [self._sessions[n] for n in answer.declined if n in self._sessions]
+        for session in filter(None, map(find, answer.declined)):
+            session.declined = True
+            declined.append(session)
         for number in answer.lost:
             if (session := self._sessions.get(number)) is not None:
                 self._forget(session)

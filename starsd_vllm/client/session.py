@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import enum
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from starsd_vllm.client.access import MAX_TEMPERATURE, Access
@@ -12,6 +14,15 @@ from starsd_vllm.client.matching import Match
 from starsd_vllm.protocol.columns import NO_TABLE, ReadTable
 from starsd_vllm.protocol.messages import Limits, Open
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
+
+
+class Source(enum.StrEnum):
+    """Of a draft."""
+
+    MODEL = enum.auto()  # the service's, which may be mixed with memory
+    MEMORY = enum.auto()
+    ENGINE = enum.auto()  # the floor
+    HEAD = enum.auto()  # the engine's own
 
 
 @dataclass(slots=True, eq=False)
@@ -31,6 +42,7 @@ class Session:
     number: int = 0
     num_sent_bytes: int = 0
     table: ReadTable = NO_TABLE
+    table_source: Source = Source.MODEL
     num_losses: int = 0
     reopen_step: int = 0
     backlog: Backlog | None = None
@@ -39,7 +51,10 @@ class Session:
     draft: bytes = b""
     confidences: bytes = b""
     complete: bool = False
+    source: Source = Source.ENGINE
+    declined: bool = False  # by the service, in this step
     match: Match | None = None  # the floor's, once this step has sought it
+    head_draft: Sequence[int] = ()  # as `head_code`s, if the engine has a head whose draft is known
 
     def __post_init__(self) -> None:
         self.remote = Access.SERVICE in self.access

@@ -8,15 +8,18 @@ from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
 from starsd_vllm.client.choice import Rules, choose
+from starsd_vllm.client.comparison import Comparison
 from starsd_vllm.client.floor import Floor
+from starsd_vllm.client.matching import num_common
 from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.client.pacing import NO_WAIT, Pacing, Terms
 from starsd_vllm.client.pool import Groups, Pool
 from starsd_vllm.client.replica import Replica
-from starsd_vllm.client.session import Session
+from starsd_vllm.client.session import Session, Source
 from starsd_vllm.client.stats import StatsLog
+from starsd_vllm.client.tally import Tally
 from starsd_vllm.client.wait import Wait
-from starsd_vllm.protocol.messages import MAX_DRAFT_LEN, Counters, Step
+from starsd_vllm.protocol.messages import MAX_DRAFT_LEN, Step
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
 
 # A wait looks at the connection's health at least this often.
@@ -44,12 +47,15 @@ class Stepper:
         clock: Callable[[], float],
         floor: Floor | None = None,
         num_in_lockstep: int = 1,
+        comparison: Comparison | None = None,
     ) -> None:
-        self.counters = Counters()
+        self._tally, self._comparison = Tally(), comparison or Comparison(None, 0)
+        self.counters = self._tally.totals
         self.pool = pool
         self._options = options
         self._clock = clock
-        self._floor = floor
+        self._floor = floor  # which drafts. A courier has one only to compare with.
+        self._any_floor = floor or self._comparison.floor
         self._pacing = Pacing(options, num_in_lockstep)
         self._stats = StatsLog()
         self._began_at = self._last_step_end = 0.0
@@ -59,6 +65,24 @@ class Stepper:
         # Between `wait` and `report`:
         self._untold: dict[Replica | None, _Share] = {}
         self._waits: dict[Replica | None, Wait] = {}
+
+    def open(self, session: Session) -> None:
+        self.pool.open(session, self._clock())
+        self._comparison.begin(session)
+
+    def release(self, sessions: Collection[Session]) -> None:
+        for session in sessions:
+            self._tally.add(self._comparison.end(session))
+            if self._any_floor:
+                self._any_floor.remember(session)
+        self._tally.place(self.pool.replicas)
+        self.pool.release(sessions, self._clock())
+
+    def note_kept(self, num_requests: int) -> None:
+        """These stay in the engine. It may go idle before its next report, so this is one."""
+        self._tally.add({"kept_requests": num_requests})
+        if replica := self._tally.place(self.pool.replicas):
+            replica.report(self._clock())
 
     def step(self, new_tokens: dict[Session, bytes], k: int) -> None:
         """Commit each session's new tokens, and set its `draft` to at most k more."""
@@ -77,34 +101,35 @@ class Stepper:
     def commit(self, new_tokens: dict[Session, bytes], k: int) -> None:
         """Begin a step whose drafts have at most k tokens."""
         now = self._began_at = self._clock()
-        self._observe_gain(new_tokens)
+        if self._options.timeout_ms == "auto":
+            self._observe_gain(new_tokens)
         self._k, self._untold, self._waits, self._rules = min(k, MAX_DRAFT_LEN), {}, {}, {}
         accepted, drafts = [0, 0], [0, 0]  # of fallbacks, and of complete drafts
-        by_label: dict[str, int] = defaultdict(int)
+        by_origin: dict[tuple[str, Source], int] = defaultdict(int)
         for session, tokens in new_tokens.items():
             if tokens:
                 session.history.data += tokens
                 complete, drafted = session.complete, tokens[:-TOKEN_BYTES]
                 drafts[complete] += 1
-                if drafted and session.draft[: len(drafted)] == drafted:
+                # What a head has sampled is not known here.
+                if drafted and (session.draft.startswith(drafted) or session.source is Source.HEAD):
                     accepted[complete] += (count := len(drafted) // TOKEN_BYTES)
-                    by_label[session.placed_at] += count
+                    by_origin[session.placed_at, session.source] += count
             session.draft = session.confidences = b""
-            session.complete, session.match = False, None
+            session.complete, session.declined, session.match = False, False, None
         for replica in self.pool.replicas:
             replica.begin_step()
-            replica.counters.accepted_tokens += by_label[replica.link.label]
         self._pacing.fallback.observe(accepted[False], drafts[False])
         self._pacing.complete.observe(accepted[True], drafts[True])
-        self.counters.accepted_tokens += sum(accepted)
+        self._tally.note_accepted(by_origin, self.pool.replicas)
         if self._last_step_end and any(drafts):
             self._pacing.observe_step(now - self._last_step_end)
 
     def take_guesses(self) -> dict[Replica, set[Session]]:
         """Take in what the replicas have sent. Return the sessions that have new tables."""
         self.pool.poll(self._clock())
-        if self._floor:
-            self._floor.erase(self.pool.erased_at)
+        if self._any_floor:
+            self._any_floor.erase(self.pool.erased_at)
         num_welcomes = sum([replica.num_welcomes for replica in self.pool.replicas])
         if self._num_welcomes != num_welcomes:
             self._num_welcomes = num_welcomes
@@ -170,6 +195,8 @@ class Stepper:
         self.counters.wait_seconds += waited_s
         for share in self._untold.values():
             self._tell(share, waited_s)
+        self._tally.add(self._comparison.follow(self._k))  # while the service looks ahead
+        self._tally.place(self.pool.replicas)
         now = self._last_step_end = self._clock()
         self.pool.keep_in_touch(now)
         self._stats.note(self.counters, self.pool.replicas, now)
@@ -186,7 +213,7 @@ class Stepper:
     def _observe_gain(self, new_tokens: dict[Session, bytes]) -> None:
         """Compare the drafts that the last wait brought with those that they replaced."""
         gains = [
-            _num_common(session.draft, tokens) - _num_common(replaced, tokens)
+            num_common(session.draft, tokens) - num_common(replaced, tokens)
             for wait in self._waits.values()
             for session, replaced in zip(wait.wanted, wait.fallbacks, strict=True)
             if session.complete and (tokens := new_tokens.get(session))
@@ -235,13 +262,9 @@ class Stepper:
 
     def _tell(self, share: _Share, waited_s: float) -> None:
         replica, sessions, missing = share
-        num_misses = sum([session.remote and not session.complete for session in missing])
-        num_tokens = sum([len(session.draft) for session in sessions]) // TOKEN_BYTES
-        for counters in (self.counters, replica.counters) if replica else (self.counters,):
-            counters.drafts += len(sessions)
-            counters.hits += len(sessions) - len(missing)
-            counters.misses += num_misses
-            counters.draft_tokens += num_tokens
+        paused = any(each.link.paused and each.link.is_reachable for each in self.pool.replicas)
+        self._tally.note_drafts(replica, sessions, missing, paused)
+        self._tally.place(self.pool.replicas)
         if replica:
             replica.counters.steps += 1
             replica.counters.wait_seconds += waited_s
@@ -252,10 +275,3 @@ class Stepper:
     def _message(self, replica: Replica, due_s: float) -> Step:
         max_len, min_confidence, *_ = self.rules(replica)
         return Step(k=min(self._k, max_len), min_confidence=min_confidence, due_s=due_s)
-
-
-def _num_common(draft: bytes, tokens: bytes) -> int:
-    """How many of their first tokens are the same."""
-    size = min(len(draft), len(tokens))
-    difference = int.from_bytes(draft[:size]) ^ int.from_bytes(tokens[:size])
-    return (8 * size - difference.bit_length()) // (8 * TOKEN_BYTES)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from starsd_vllm.client.access import Access, Admission
+from starsd_vllm.client.access import Access, Admission, access_of
 from starsd_vllm.protocol.scopes import digest, narrowed_to
 
 KEPT_IN_ENGINE = Admission(0, 0.0, Access.NONE, 0)
@@ -34,9 +34,7 @@ def admit(states: Any, slot: int, data: Any, *, hit_is_known: bool, shares: bool
     scope = (params.extra_args or {}).get("starsd_scope")
     narrowed = narrowed_to(None if scope is None else str(scope))
     adapter = digest(data.lora_request.lora_name) if data.lora_request else b""
-    # The engine's own recent answers are all the base model's.
-    most = Access.SERVICE if adapter else Access.NARROWED if narrowed else Access.ALL
-    access = _access(data, most)
+    access = _access(data, access_of(narrowed, adapter))
     return Admission(num_cached, params.temperature, access, prompt_len, narrowed, adapter)
 
 

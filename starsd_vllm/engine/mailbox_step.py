@@ -41,6 +41,7 @@ class MailboxStep:
         # The slots stay with their requests through a preemption, until others take them.
         self._slots: dict[str, int] = {}
         self._holders: dict[int, tuple[str, Admission]] = {}
+        self._kept: set[int] = set()  # the slots of the requests that stay in the engine
         with contextlib.ExitStack() as stack:
             try:
                 # Some builds of vLLM have no Triton, and only these modules need it.
@@ -61,6 +62,7 @@ class MailboxStep:
                     layout=layout,
                     memory_fd=memory.fd,
                     greeting_timeout_s=timeout_s,
+                    beside_head=setup.beside_head,
                 )
                 self.courier = Supervisor(orders, after_exit=self.device.mailbox.end_waits)
                 stack.callback(self.courier.stop)
@@ -82,17 +84,22 @@ class MailboxStep:
         """The tokens themselves reach the courier from the device."""
         if (last_slot := self._slots.pop(req_id, None)) is not None:
             del self._holders[last_slot]
+            self._kept.discard(last_slot)
             self.device.mailbox.vacate(last_slot)
         if slot in self._holders:
             del self._slots[self._holders[slot][0]]
         self._slots[req_id], self._holders[slot] = slot, (req_id, request)
         self.device.begin(slot, request, num_tokens)
-        if Access.SERVICE in request.access:
+        (self._kept.add if request.is_kept else self._kept.discard)(slot)
+        self.device.mailbox.note_kept(request.is_kept and last_slot is None, len(self._kept))
+        if Access.SERVICE in request.access or request.is_kept:
             self.courier.wake()
 
     def end(self, req_id: str) -> None:
         if (slot := self._slots.pop(req_id, None)) is not None:
             self.device.end(slot, self._holders.pop(slot)[1], self.histories)
+            self._kept.discard(slot)
+            self.device.mailbox.note_kept(0, len(self._kept))
 
     def propose(self, batch: Any, num_sampled: Tensor, k: int, hidden: Sequence[Tensor]) -> None:
         self.device.propose(self.histories, batch.idx_mapping, num_sampled, batch.num_reqs, k)

@@ -40,7 +40,7 @@ class Steps:
                 self._states, slot, data, hit_is_known=self._reports_hits and known, shares=shares
             )
             if self._setup.beside_head and self._setup.watermarks and is_watermarked(data):
-                request = KEPT_IN_ENGINE
+                request = KEPT_IN_ENGINE._replace(prompt_len=request.prompt_len)
         finally:  # whatever happens, it must not pass for the slot's last request
             self._requests[req_id] = request
             num_tokens = int(self._states.prefill_len.np[slot])

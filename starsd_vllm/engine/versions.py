@@ -55,10 +55,10 @@ def selection(
     return env, json.dumps({**config, "num_speculative_tokens": k, **more})
 
 
-def selection_beside(method: str, endpoint: str, k: int) -> str:
+def selection_beside(method: str, endpoint: str, k: int, **options: str) -> str:
     """The `--speculative-config` for an engine that keeps its head."""
     config = {"method": f"starsd+{method}", "num_speculative_tokens": k}
-    return json.dumps({**config, "speculator_options": {"endpoint": endpoint}})
+    return json.dumps({**config, "speculator_options": {"endpoint": endpoint, **options}})
 
 
 def wrong_adapter() -> StarSDError:

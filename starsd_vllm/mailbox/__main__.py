@@ -13,7 +13,9 @@ import time
 
 import msgspec
 
+from starsd_vllm.client.comparison import MAILBOX_SAMPLE, Comparison
 from starsd_vllm.client.connection import open_network
+from starsd_vllm.client.floor import Floor
 from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.client.pool import Pool
 from starsd_vllm.client.stepper import Stepper
@@ -28,7 +30,8 @@ from starsd_vllm.options import from_mapping
 # last step, within these bounds. A step is then seen within 2% of its length.
 POLL_SHARE, MIN_POLL_S, MAX_POLL_S = 0.02, 0.0001, 0.05
 # An idle engine must hear that its scope has been forgotten before its next request is drafted.
-ERASURE_POLL_S = 0.5
+# One whose requests all stay in the engine must not look silent.
+IDLE_POLL_S = 0.5
 _PR_SET_PDEATHSIG = 1
 
 
@@ -45,7 +48,8 @@ def _say(notice: Notice) -> None:
 def _serve(orders: Orders) -> None:
     options = ClientOptions(**from_mapping(ClientOptions, orders.options))
     pool = Pool(open_network(orders.endpoint, options.key_file), orders.hello, random.Random())
-    stepper = Stepper(options, pool, time.monotonic, num_in_lockstep=orders.num_in_lockstep)
+    comparison = Comparison(None if orders.beside_head else Floor(options), MAILBOX_SAMPLE)
+    stepper = Stepper(options, pool, time.monotonic, None, orders.num_in_lockstep, comparison)
     mailbox = Mailbox(SharedMemory(orders.layout, orders.memory_fd).arrays)
     courier, problem = Courier(mailbox, stepper, time.monotonic), ""
     try:
@@ -56,13 +60,14 @@ def _serve(orders: Orders) -> None:
         _say(WantsStates())
     _say(Ready(problem))
 
-    active_at, idle_s = time.monotonic(), ERASURE_POLL_S if options.scope else None
+    active_at = time.monotonic()
     while True:
         if courier.turn():
             active_at = time.monotonic()
         if not wanted_states and (wanted_states := pool.wants_states):
             _say(WantsStates())
         pause_s = min(max(POLL_SHARE * (time.monotonic() - active_at), MIN_POLL_S), MAX_POLL_S)
+        idle_s = IDLE_POLL_S if options.scope or mailbox.runs_kept else None
         if select.select([sys.stdin], [], [], idle_s if courier.is_idle else pause_s)[0]:
             if not os.read(sys.stdin.fileno(), 1 << 16):
                 break

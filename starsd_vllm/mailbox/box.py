@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from starsd_vllm.client.access import MAX_TEMPERATURE, Access, Admission
+from starsd_vllm.client.access import MAX_TEMPERATURE, Admission, access_of
 from starsd_vllm.client.choice import Rules
 from starsd_vllm.client.pacing import Terms
 from starsd_vllm.mailbox import layout as lay
@@ -28,6 +28,8 @@ _TEMPERATURE_SCALE = 1e6
 class Picks(NamedTuple):
     drafts: list[bytes]
     complete: list[bool]
+    sources: list[int]  # IS_GUESS, IS_HEADS or 0
+    head_drafts: Words  # [requests, k]
 
 
 class PostedStep(NamedTuple):
@@ -74,6 +76,10 @@ class Mailbox:
         self._control[lay.LAUNCHED] = number
         return may_wait
 
+    def note_kept(self, num_new: int, num_running: int) -> None:
+        self._control[lay.KEPT] += num_new
+        self._control[lay.KEPT_RUNNING] = num_running
+
     def end_waits(self) -> None:
         """For when no courier is left to end them."""
         self._control[lay.TERMS] = 0
@@ -89,6 +95,14 @@ class Mailbox:
     def launched(self) -> int:
         return self._control.item(lay.LAUNCHED)
 
+    @property
+    def num_kept(self) -> int:
+        return self._control.item(lay.KEPT)
+
+    @property
+    def runs_kept(self) -> bool:
+        return self._control.item(lay.KEPT_RUNNING) > 0
+
     def generations(self) -> Words:
         """That of each slot's request, or 0 where none is described."""
         return self._descriptors[:, 0] >> STAMP_SHIFT
@@ -101,7 +115,8 @@ class Mailbox:
         num_cached, temperature, prompt_len, num_tokens, *halves = (w & FIELDS_MASK for w in words)
         temperature /= _TEMPERATURE_SCALE
         digests = _whole(*halves[:2]), _whole(*halves[2:])
-        return Admission(num_cached, temperature, Access.SERVICE, prompt_len, *digests), num_tokens
+        request = Admission(num_cached, temperature, access_of(*digests), prompt_len, *digests)
+        return request, num_tokens
 
     def read_step(self, number: int) -> PostedStep | None:
         """None unless all of it is there."""
@@ -206,7 +221,9 @@ def _whole(high: int, low: int) -> bytes:
 def _picks(words: Words) -> Picks:
     firsts = np.arange(len(words)) * words.shape[1]
     ends = firsts + np.count_nonzero(words & lay.FILLED, axis=1)
-    return Picks(_slices(words, firsts, ends), (words[:, 0] & lay.COMPLETE > 0).tolist())
+    complete, sources = words[:, 0] & lay.COMPLETE > 0, words[:, 0] & (lay.IS_GUESS | lay.IS_HEADS)
+    head_drafts = (words & FIELDS_MASK) >> lay.HEAD_CODE_SHIFT
+    return Picks(_slices(words, firsts, ends), complete.tolist(), sources.tolist(), head_drafts)
 
 
 def _slices(words: Words, firsts: Words, ends: Words) -> list[bytes]:

@@ -12,10 +12,13 @@ import math
 import triton
 import triton.language as tl
 
+from starsd_vllm.client import comparison
+from starsd_vllm.mailbox import layout
 from starsd_vllm.mailbox.exchange_kernels import (
     COMPLETE,
     FILLED,
     ID_BITS,
+    IS_GUESS,
     MAX_LIMIT_US,
     SERVICE,
     STAMP_SHIFT,
@@ -50,6 +53,9 @@ LOG_HEAD_CHANCE = tl.constexpr(math.log(HEAD_CHANCE.value))
 CLOSE_CALL, TRIAL_STEPS = tl.constexpr(1.0), tl.constexpr(4)
 # A slot's last choice is its generation (23 bits), these flags, and the history's length then (31).
 UNSEEN, SWAPPED, JUDGED = (tl.constexpr(1 << bit) for bit in (32, 33, 34))
+IS_HEADS = tl.constexpr(layout.IS_HEADS)
+HEAD_CODE_SHIFT = tl.constexpr(layout.HEAD_CODE_SHIFT)
+NUM_HEAD_CODES = tl.constexpr(comparison.NUM_HEAD_CODES)
 
 
 @triton.jit(
@@ -115,7 +121,7 @@ def choose_kernel(
         if terms >> STAMP_SHIFT == stamp:
             spin(control, stamp, terms & MAX_LIMIT_US)
     sampled = tl.load(num_sampled + row) > 0
-    ours, chances, complete = pick(
+    ours, chances, complete, is_guess = pick(
         control, guesses, matches, match_lens, row, slot, claim, history, length, sampled, k,
         LANES, GUESS_LEN, VOCAB_SIZE,
     )  # fmt: skip
@@ -157,6 +163,10 @@ def choose_kernel(
     told = tl.where(swapped, ours, tl.where(is_drawn, -1, theirs))
     told = tl.where((told >= 0) & (access & SERVICE != 0), FILLED | told, 0)
     told |= tl.where(complete, COMPLETE, 0)
+    told |= tl.where(swapped, tl.where(is_guess, IS_GUESS, 0), IS_HEADS)
+    # For the live gain. The text does not show how far a sampled draft would have gone.
+    codes = tl.where((theirs >= 0) & (access & SERVICE != 0), theirs % NUM_HEAD_CODES + 1, 0)
+    told = tl.where(is_drawn, 0, codes).to(tl.int64) << HEAD_CODE_SHIFT | told
     second_pick = records + row * (2 + 2 * K) + 2 + K + lanes
     tl.store(second_pick, stamp.to(tl.int64) << STAMP_SHIFT | told, lanes < K, cache_modifier=".wt")
 

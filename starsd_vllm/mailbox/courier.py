@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
 from starsd_vllm.client.history import History
-from starsd_vllm.client.session import Session
+from starsd_vllm.client.session import Session, Source
 from starsd_vllm.client.stepper import Stepper
-from starsd_vllm.mailbox.box import Mailbox, PostedStep
-from starsd_vllm.mailbox.layout import NUM_STEPS
+from starsd_vllm.mailbox.box import Mailbox, Picks, PostedStep
+from starsd_vllm.mailbox.layout import IS_GUESS, IS_HEADS, NUM_STEPS
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
 
 # A device picks again within microseconds of its release, or milliseconds if a head runs first.
@@ -38,6 +39,7 @@ class Courier:
         self._batch_size = 1
         self._head_s = 0.0  # how long the engine's own head ran in the last step
         self._erased_at = stepper.pool.erased_at
+        self._num_kept = mailbox.num_kept
         mailbox.forget_tokens()
 
     @property
@@ -53,6 +55,9 @@ class Courier:
         for step in steps:
             self._handle(step, is_current=step is steps[-1])
         self._pass_on_guesses()
+        if num_kept := mailbox.num_kept - self._num_kept:
+            self._num_kept += num_kept
+            stepper.note_kept(num_kept)
         if self._erased_at != stepper.pool.erased_at:
             self._erased_at = stepper.pool.erased_at
             mailbox.note_erasure()
@@ -76,15 +81,14 @@ class Courier:
                 session = Session(History(b""), *described[0])
                 self._requests[slot], self._slots[session] = _Request(session, described[1]), slot
         if ended:
-            self._stepper.pool.release(ended, self._clock())
+            self._stepper.release(ended)
 
     def _handle(self, step: PostedStep, is_current: bool) -> None:
         """A step that another has followed already is only committed."""
         stepper, seen_at = self._stepper, self._clock()
         self._number, self._batch_size = step.number, len(step.slots)
         rows = self._commit(step)
-        for session, row in rows.items():
-            session.draft, session.complete = step.picks.drafts[row], step.picks.complete[row]
+        _adopt(step.picks, rows.items())
         missing = {s: row for s, row in rows.items() if step.limit_s and not s.complete}
         too_late = bool(missing) and self._take_second_picks(step, missing, timeout_s=0)
         if is_current and step.k and rows:
@@ -123,7 +127,7 @@ class Courier:
             else:
                 session.history.data += tokens
                 if len(session.history) >= request.num_tokens:
-                    self._stepper.pool.open(session, self._clock())
+                    self._stepper.open(session)
         self._stepper.commit(new_tokens, step.k)
         stops = starts + [len(tokens) // TOKEN_BYTES for tokens in arrived]
         drafted = ((stops == lengths) & step.sampled[ours]).tolist()
@@ -139,8 +143,10 @@ class Courier:
                 return False
             self._stepper.pool.network.wait([], _POLL_S)
             self._pass_on_guesses()
-        for session, draft, complete in zip(rows, *picks, strict=True):
-            session.draft, session.complete = draft, complete
+        _adopt(picks, zip(rows, itertools.count()))
+        if step.beside_head:
+            for session, codes in zip(rows, picks.head_drafts.tolist(), strict=True):
+                session.head_draft = codes
         return True
 
     def _pass_on_guesses(self) -> None:
@@ -148,3 +154,11 @@ class Courier:
             slots = np.array([self._slots[session] for session in sessions])
             tables, rules = [session.table for session in sessions], self._stepper.rules(replica)
             self._mailbox.write_guesses(slots, self._generations[slots], tables, rules)
+
+
+def _adopt(picks: Picks, rows: Iterable[tuple[Session, int]]) -> None:
+    drafts, complete, sources, _ = picks
+    own = {0: Source.ENGINE, IS_HEADS: Source.HEAD}
+    for session, row in rows:
+        session.draft, session.complete = drafts[row], complete[row]
+        session.source = session.table_source if sources[row] == IS_GUESS else own[sources[row]]

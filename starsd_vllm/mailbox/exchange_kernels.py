@@ -22,6 +22,7 @@ POSITION_SHIFT = tl.constexpr(layout.POSITION_SHIFT)
 POSITION_MASK = tl.constexpr(layout.POSITION_MASK)
 FILLED = tl.constexpr(layout.FILLED)
 COMPLETE = tl.constexpr(layout.COMPLETE)
+IS_GUESS = tl.constexpr(layout.IS_GUESS)
 SLOT_SHIFT = tl.constexpr(layout.SLOT_SHIFT)
 MAX_SLOTS = tl.constexpr(layout.MAX_SLOTS)
 LIMIT_BITS = tl.constexpr(layout.LIMIT_BITS)
@@ -91,7 +92,7 @@ def exchange_kernel(
             tl.store(record + 1, stamped | length, cache_modifier=".wt")
 
         lanes = tl.arange(0, LANES)
-        draft, chances, complete = pick(
+        draft, chances, complete, is_guess = pick(
             control, guesses, matches, match_lens, row, slot, claim, history, length, sampled, k,
             LANES, GUESS_LEN, VOCAB_SIZE,
         )  # fmt: skip
@@ -101,6 +102,7 @@ def exchange_kernel(
         tl.store(confidences + at, tl.where(filled, chances / 255, 0.0), lanes < K)
         tl.store(missing + row, (~complete & (posted == length)).to(tl.int32))
         told = tl.where(filled & remote, FILLED | draft, 0) | tl.where(complete, COMPLETE, 0)
+        told |= tl.where(is_guess, IS_GUESS, 0)
         tl.store(record + 2 + again * K + lanes, stamped | told, lanes < K, cache_modifier=".wt")
 
 
@@ -120,8 +122,8 @@ def pick(
     LANES: tl.constexpr,
     GUESS_LEN: tl.constexpr,
     VOCAB_SIZE: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """A request's draft, with -1 after its end, its confidences, and whether it is complete."""
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """A draft, with -1 after its end, its confidences, and whether it is complete, and a guess."""
     lanes, generation = tl.arange(0, LANES), claim >> STAMP_SHIFT
     wanted = sampled & (lanes < k)
     asks = (claim >> ACCESS_SHIFT & SERVICE != 0) & sampled & (k > 0)
@@ -138,8 +140,9 @@ def pick(
     match, match_len = tl.load(matches + row * LANES + lanes), tl.load(match_lens + row)
     # An image's placeholders may lie outside the vocabulary.
     match = tl.where(lanes < count_while(wanted & (match < VOCAB_SIZE), lanes, LANES), match, -1)
-    draft, chances = _choose(guess, chances, match, match_len, mixes, lanes, LANES)
-    return draft, chances, complete | (match_len >= tl.where(mixes, MAX_MATCH, LONG_MATCH))
+    draft, chances, guess_wins = _choose(guess, chances, match, match_len, mixes, lanes, LANES)
+    complete |= match_len >= tl.where(mixes, MAX_MATCH, LONG_MATCH)
+    return draft, chances, complete, guess_wins & (tl.max(guess) >= 0)
 
 
 @triton.jit
@@ -220,7 +223,7 @@ def _choose(
     mixes: tl.tensor,
     lanes: tl.tensor,
     LANES: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """As `matching.guess_wins`."""
     lengths = match_len + lanes + tl.where(match_len + lanes >= MAX_MATCH, UNSEEN_MATCH, 0)
     match_chances = 255 * lengths // (lengths + EVEN_ODDS_MATCH)
@@ -228,7 +231,8 @@ def _choose(
     wins = (match < 0) | ((guess >= 0) & is_likelier)
     loses = (lanes == count_while((guess == match) & (guess >= 0), lanes, LANES)) & ~wins
     guess_wins = tl.sum(loses.to(tl.int32)) == 0
-    return tl.where(guess_wins, guess, match), tl.where(guess_wins, chances, match_chances)
+    draft = tl.where(guess_wins, guess, match)
+    return draft, tl.where(guess_wins, chances, match_chances), guess_wins
 
 
 @triton.jit

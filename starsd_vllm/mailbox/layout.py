@@ -9,7 +9,8 @@ descriptors  host     generation  one number each: see `Mailbox.describe`
 heads        host     step        beside a head (1), may wait (1), k (8), requests (16)
 records      device   step        word 0: slot (16), generation (23), sampled (1)
                                   word 1: the history's length
-                                  k words for each of two picks: complete (1), filled (1), id (22)
+                                  k words for each of two picks: the head's token as a code (14),
+                                  head's (1), guess (1), complete (1), filled (1), id (22)
 verdicts     device   step        how long it waits, in microseconds, or 0. Beside a head, the host
                                   writes it, and the device always picks a second time.
 tokens       device   generation  laps of the ring (18), id (22)
@@ -31,7 +32,8 @@ ID_BITS = 22
 ID_MASK = (1 << ID_BITS) - 1
 LAP_MASK = (1 << 18) - 1
 POSITION_SHIFT, POSITION_MASK = 30, (1 << 10) - 1
-FILLED, COMPLETE = 1 << ID_BITS, 2 << ID_BITS
+FILLED, COMPLETE, IS_GUESS, IS_HEADS = (1 << ID_BITS + bit for bit in range(4))
+HEAD_CODE_SHIFT = ID_BITS + 4
 SLOT_SHIFT = 24
 MAX_SLOTS = (1 << 16) - 1
 LIMIT_BITS = 24
@@ -43,8 +45,9 @@ LAUNCHED = 0  # host: the number of the newest step
 TERMS = 1  # courier: the drafts that must be missing (16), and the longest wait (24)
 RELEASED = 2  # courier: the stamp of the step whose wait is over
 ERASURES = 3  # courier: how often the scope has been forgotten
+KEPT, KEPT_RUNNING = 4, 5  # host: the requests that have stayed in the engine, and those that run
 # Courier, one for each slot: `min_confidence` in CONFIDENCE_SCALE, `mixes` (1), `max_len` - 1 (7).
-RULES = 4
+RULES = 6
 MIXES = 1 << 7
 
 # The host is a step or two ahead of the device. A courier further behind skips steps.

@@ -23,6 +23,7 @@ class Orders(Struct):
     layout: Layout
     memory_fd: int
     greeting_timeout_s: float  # how long it waits for a welcome before it says Ready
+    beside_head: bool = False
 
 
 class Ready(Struct, tag=True):

@@ -12,6 +12,8 @@ from starsd_vllm.protocol.tokens import TOKEN_BYTES
 VERSION = 2
 # From this version on, updates and tables travel in columns.
 COLUMNS_VERSION = 2
+# An engine of an earlier version does not know `paused`, and is refused during a pause.
+PAUSE_VERSION = 2
 
 MAX_FRAME_BYTES = 8 << 20
 MAX_MODEL_LEN = 1 << 20
@@ -93,6 +95,7 @@ class Welcome(Struct, tag="welcome"):
     remembers: bool = False  # it keeps the engine's scope
     erased_at: Seconds = 0.0  # it changes whenever that scope is forgotten
     warning: Text = ""
+    paused: bool = False  # it takes no sessions, and has ended those that it had
 
 
 class Refusal(Struct, tag="refusal"):
@@ -171,6 +174,24 @@ class Counters(Struct, array_like=True):
     misses: Count = 0  # drafts that the service did not supply in full
     draft_tokens: Count = 0
     accepted_tokens: Count = 0
+    # The same tokens, by where their draft came from.
+    accepted_model: Count = 0
+    accepted_memory: Count = 0
+    accepted_engine: Count = 0
+    accepted_head: Count = 0
+    # Drafts, by whether they were the service's, or else why not.
+    outcome_used: Count = 0
+    outcome_weaker: Count = 0
+    outcome_late: Count = 0
+    outcome_busy: Count = 0
+    outcome_unreachable: Count = 0
+    outcome_paused: Count = 0
+    kept_requests: Count = 0
+    # Of a sample of requests: as they ran, and as they would have without the service.
+    compared_drafts: Count = 0
+    compared_accepted_tokens: Count = 0
+    alone_drafts: Count = 0
+    alone_accepted_tokens: Count = 0
 
 
 class Step(Struct, tag="step", omit_defaults=True):
@@ -218,7 +239,9 @@ class Answer(Struct, tag="answer", omit_defaults=True):
     columns: Tables | None = None  # in place of `tables`
     # If all were declined for their unread prompts: when to expect half of those to be read.
     retry_s: Seconds = 0.0
-    erased_at: Seconds = 0.0  # as in `Welcome`
+    erased_at: Seconds = 0.0  # these two are as in `Welcome`
+    paused: bool = False
+    recalled: bool = False  # its tables are from memory alone
 
 
 class Forget(Struct, tag="forget"):
@@ -232,5 +255,15 @@ class Forgotten(Struct, tag="forgotten"):
     problem: Text = ""  # why its disk may still hold them
 
 
-EngineMessage = Hello | Step | Forget
-ServiceMessage = Welcome | Refusal | Answer | Forgotten
+class Pause(Struct, tag="pause"):
+    """From `starsd control` too. It holds for all engines of the sender's tenant."""
+
+    paused: bool
+
+
+class Paused(Struct, tag="paused"):
+    num_engines: Count = 0
+
+
+EngineMessage = Hello | Step | Forget | Pause
+ServiceMessage = Welcome | Refusal | Answer | Forgotten | Paused

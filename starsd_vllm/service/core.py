@@ -79,6 +79,8 @@ class Core:
                 self._greet(peer, tenant, message, now)
             elif isinstance(message, messages.Forget):
                 self._forget(peer, tenant, message.scope, now)
+            elif isinstance(message, messages.Pause):
+                self._pause(peer, tenant, message.paused, now)
             elif (engine := self.registry.find(peer, tenant, now)) is None:
                 self._reply(peer, Refusal(messages.UNKNOWN_ENGINE, "say hello first."))
             else:
@@ -154,6 +156,7 @@ class Core:
                     answer.erased_at = self.memory.erased_at(engine.scope)
                     answer.pass_s, answer.load, answer.overloaded = pass_s, load, overloaded
                     answer.draining, answer.serial = draining, engine.serial
+                    answer.paused = engine.tenant in self.registry.paused
                     replies.append((engine.peer, answer))
         return replies
 
@@ -177,8 +180,7 @@ class Core:
         """End the tenant's sessions. An engine with another key of that tenant rebuilds its own."""
         for engine in self.registry.all_engines():
             if engine.tenant == tenant:
-                for slot in list(engine.slots.values()):
-                    self._intake.close(slot, now)
+                self._intake.close_all(engine, now)
                 self.registry.remove(engine)
 
     def drain(self) -> None:
@@ -214,6 +216,21 @@ class Core:
             lambda problem: self._reply(peer, messages.Forgotten(num_tokens, plain(problem))),
         )
 
+    def _pause(self, peer: bytes, tenant: str, paused: bool, now: float) -> None:
+        (self.registry.paused.add if paused else self.registry.paused.discard)(tenant)
+        engines = [engine for engine in self.registry.all_engines() if engine.tenant == tenant]
+        logger.info(
+            "%s for %d engines, as ordered.", "Paused" if paused else "Resumed", len(engines)
+        )
+        for engine in engines:
+            if paused:
+                self._intake.close_all(engine, now)
+            if paused and engine.version < messages.PAUSE_VERSION:
+                self.registry.remove(engine)
+            else:
+                self._outbox.news(engine)
+        self._reply(peer, messages.Paused(len(engines)))
+
     def _on_step(self, engine: Engine, step: Step, parts: list[bytes], now: float) -> None:
         written = step.columns or (columns.updates_of(step.updates) if step.updates else None)
         updates = columns.read_updates(written) if written else None
@@ -223,6 +240,9 @@ class Core:
             engine.serial = step.serial
             self._outbox.news(engine)
         self._outbox.note_step(engine, step.due_s if updates else None, now)
+        if engine.tenant in self.registry.paused:
+            self._outbox.news(engine)
+            return
         try:
             self._intake.prepare(engine, step, parts, now)
             if updates:
@@ -273,6 +293,8 @@ class Core:
             Answer(columns=tables) if in_columns else Answer(columns.table_records(tables))
             for tables in (*found, *news.recalled)
         ]
+        for answer in answers[len(found) :]:
+            answer.recalled = True
         *_, last = answers = answers or [Answer()]
         last.declined, last.lost, last.retry_s = declined, lost, news.retry_s
         return answers

@@ -103,6 +103,10 @@ class Intake:
         self.outbox.withdraw(engine, slot)
         self.sessions.close(slot)
 
+    def close_all(self, engine: Engine, now: float) -> None:
+        for slot in list(engine.slots.values()):
+            self.close(slot, now)
+
     def lose(self, engine: Engine, numbers: list[int], now: float) -> None:
         """Close these sessions, and tell their engine to open them again."""
         for number in numbers:

@@ -18,6 +18,7 @@ from starsd_vllm.service.engine import Engine
 GAUGES = {
     "num_engines": "Engines that the service knows.",
     "num_sessions": "Open sessions.",
+    "num_paused_tenants": "Tenants for which it is paused. Without keys, there is one tenant.",
     "load": "The part of the service's time that all prompts, and full drafts, would take.",
     "kv_cache_usage_perc": "The part of the KV cache that open sessions hold, from 0 to 1.",
     "memory_tokens": "Tokens of answers that the memory holds, in all scopes.",
@@ -52,6 +53,16 @@ ENGINE_COUNTERS = {
     "misses": "Drafts that the service did not supply in full.",
     "draft_tokens": "Tokens proposed to the target.",
     "accepted_tokens": "Tokens that the target accepted.",
+    "kept_requests": "Requests that stayed in the engine, such as seeded and opted-out ones.",
+    "compared_drafts": "Drafts of the requests that are sampled for the live gain.",
+    "compared_accepted_tokens": "Tokens that the target accepted of those.",
+    "alone_drafts": "Drafts that the same requests would have taken without the service.",
+    "alone_accepted_tokens": "Tokens that the target would have accepted of those.",
+}
+# Each joins the counters whose names have a prefix. The rest of a name is the value of a label.
+SPLIT_ENGINE_COUNTERS = {
+    "source_tokens": ("accepted_", "source", "Accepted tokens, by their draft's `source`."),
+    "outcomes": ("outcome_", "outcome", "Drafts by `outcome`: the service's was used, or why not."),
 }
 
 
@@ -74,6 +85,7 @@ def snapshot(core: Core) -> dict[str, Any]:
         "num_engines": len(known),
         "load": core.fairness.load(now),
         "num_sessions": len(core.sessions),
+        "num_paused_tenants": len(core.registry.paused),
         "kv_cache_usage_perc": report.kv_cache_usage_perc,
         "memory_tokens": core.memory.num_tokens,
         "adapters": _adapters(core, known),
@@ -122,3 +134,10 @@ class Collector:
                 for engine, values in state["engines"].items():
                     family.add_metric([engine], values[name])
                 yield family
+        for name, (prefix, label, help) in SPLIT_ENGINE_COUNTERS.items():
+            split = CounterMetricFamily(f"starsd:engine_{name}", help, labels=["engine", label])
+            for engine, values in state["engines"].items():
+                for key, value in values.items():
+                    if key.startswith(prefix) and key not in ENGINE_COUNTERS:
+                        split.add_metric([engine, key.removeprefix(prefix)], value)
+            yield split

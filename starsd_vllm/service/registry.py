@@ -27,6 +27,7 @@ _NO_ROOM_FOR_SCOPE = Refusal(
     f"it has {MAX_ENGINE_SCOPES} scopes already. Erase one that no engine uses with "
     "`starsd control`, or run another service.",
 )
+_PAUSED = Refusal("paused", "it is paused, until `starsd control` resumes it.")
 
 
 class Registry:
@@ -34,6 +35,7 @@ class Registry:
         self.model = model[: messages.MAX_TEXT_LEN]
         self.boot_id = boot_id
         self.draining = False
+        self.paused: set[str] = set()  # tenants
         self.limits = Limits(
             max_frame_bytes=messages.MAX_FRAME_BYTES,
             max_model_len=source.max_len,
@@ -54,6 +56,8 @@ class Registry:
         engine = self._engines.get((tenant, hello.tag))
         no_model = self._source.refusal(hello)
         refusal = _check_version(hello) or _check_drafts(hello, no_model)
+        if not refusal and tenant in self.paused and hello.version < messages.PAUSE_VERSION:
+            refusal = _PAUSED
         if not refusal and self._by_peer.get((tenant, peer), engine) is not engine:
             refusal = Refusal("protocol", "one connection carries one engine.")
         if not refusal and engine is None and not self._make_room():
@@ -102,6 +106,7 @@ class Registry:
             remembers=bool(engine.scope),
             erased_at=self._memory.erased_at(engine.scope),
             warning=_warning(hello, no_model)[: messages.MAX_TEXT_LEN],
+            paused=tenant in self.paused,
         )
 
     def find(self, peer: bytes, tenant: str, now: float) -> Engine | None:

@@ -4,67 +4,28 @@ import dataclasses
 import json
 import math
 import random
+import statistics
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from harness.launch import DRAFT_MODEL
-from starsd_vllm import StarSDError
-from starsd_vllm.bench.workload import BUILT_IN_CHATS, Trace, read_chats, read_traces
+from starsd_vllm.bench.workload import MAX_TRACES, sample
 from starsd_vllm.capacity import batched, paper, plan
 from starsd_vllm.capacity.deployment import Deployment, tokens_per_step
 from starsd_vllm.capacity.memory import load_footprint
 from starsd_vllm.cli import main
+from starsd_vllm.evaluate.conversation import Trace
 from tests.support import toy
 
-LINE = '{"prompt_token_ids": [1, 2], "output_token_ids": [3]}'
-QUESTION = {"role": "user", "content": "Hi\u2028there"}
-ANSWER = {"role": "assistant", "content": "Hello."}
 
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_traces_may_have_blank_lines_a_bom_and_crlf(tmp_path, encoding):
-    (tmp_path / "t").write_bytes(f"{LINE}\r\n\r\n  \r\n{LINE}".encode(encoding))
-    assert read_traces(tmp_path / "t") == [Trace([1, 2], [3])] * 2
-
-
-@pytest.mark.parametrize(
-    ("line", "message"),
-    [
-        (LINE[:-1], "not JSON"),
-        ("[1]", "one JSON object"),
-        (LINE.replace("3", "-3"), "output_token_ids must be"),
-        ('{"messages": []}', "Chats go to --requests"),
-    ],
-)
-def test_a_bad_line_is_named_by_number(tmp_path, line, message):
-    (tmp_path / "t").write_text(f"{LINE}\n\n{line}\n")
-    with pytest.raises(StarSDError, match=f"line 3: .*{message}"):
-        read_traces(tmp_path / "t")
-
-
-@pytest.mark.slow
-def test_chats_in_each_logged_form_give_the_targets_tokens(tmp_path):
-    from transformers import AutoTokenizer
-
-    tokenizer = AutoTokenizer.from_pretrained(DRAFT_MODEL)
-    in_parts = {"role": "user", "content": [{"type": "text", "text": QUESTION["content"]}]}
-    records = [
-        {"messages": [QUESTION, ANSWER]},
-        {"messages": [in_parts], "response": "Hello."},
-        {"messages": [QUESTION], "choices": [{"message": ANSWER}]},
-        {"request": {"messages": [QUESTION]}, "response": {"choices": [{"message": ANSWER}]}},
-    ]
-    path = tmp_path / "chats"
-    path.write_text("\n".join(json.dumps(record, ensure_ascii=False) for record in records))
-    prompt = tokenizer.apply_chat_template([QUESTION], add_generation_prompt=True)["input_ids"]
-    assert read_chats(path, tokenizer) == [Trace(prompt, tokenizer.encode("Hello.<|im_end|>"))] * 4
-    assert len(read_chats(BUILT_IN_CHATS, tokenizer)) == 12
-
-    path.write_text(json.dumps({"messages": [QUESTION]}))
-    with pytest.raises(StarSDError, match="line 1: a chat must end with the assistant's answer"):
-        read_chats(path, tokenizer)
+def test_a_long_log_is_sampled_from_end_to_end():
+    traces = [Trace([number], [1]) for number in range(10 * MAX_TRACES)]
+    numbers = [trace.prompt[0] for trace in sample([traces], len(traces))]
+    assert len(set(numbers)) == MAX_TRACES
+    assert statistics.mean(numbers) == pytest.approx(len(traces) / 2, rel=0.1)
+    assert sample([traces[:5], traces[5:9]], 9) == traces[:9]
 
 
 def test_bench_finds_the_acceptance_and_plan_reads_its_file(toy_service, tmp_path, capsys):
@@ -98,6 +59,12 @@ def test_bench_finds_the_acceptance_and_plan_reads_its_file(toy_service, tmp_pat
 
     assert main(["plan", str(results), "--draft-model", str(tmp_path)]) == 0
     assert "N_full" in capsys.readouterr().out
+
+    for run in found["runs"]:
+        run["starsd"] = run["ngram"]
+    results.write_text(json.dumps(found))
+    assert main(["plan", str(results)]) == 0
+    assert capsys.readouterr().out.startswith("Do not deploy: the bench")
 
 
 def test_the_papers_model_follows_its_formulas():
@@ -159,6 +126,20 @@ def test_a_heads_states_take_link_time_and_can_fill_the_link():
     )
     assert batched.n_full(head) == 2  # each engine would send 6e7 bytes a second
     assert batched.n_full(d) > 10
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        ("--acceptance 0.2 --pass-ms 1", "n-gram drafts 1.25"),
+        ("--acceptance 0.7 --pass-ms 200", "too late"),
+        ("--acceptance 0.7 --pass-ms 1 --verify-ms-per-token 50", "costs this target more"),
+    ],
+)
+def test_plan_advises_no_replica_that_would_add_nothing(capsys, flags, reason):
+    assert main(f"plan --verify-ms 20 --ngram-tokens-per-step 1.25 {flags}".split()) == 0
+    shown = " ".join(capsys.readouterr().out.split())
+    assert (shown[:13], reason in shown, "replicas" in shown) == ("Do not deploy", True, False)
 
 
 def test_plan_names_what_it_lacks(capsys):

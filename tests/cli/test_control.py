@@ -7,7 +7,7 @@ from starsd_vllm.cli import main
 from starsd_vllm.protocol.tokens import pack
 from starsd_vllm.security.keys import create_tenant
 from tests.service.test_memory import TEXT
-from tests.support.driver import answer, connect, forget, recalls
+from tests.support.driver import Request, answer, connect, forget, recalls
 from tests.support.waiting import eventually
 
 
@@ -69,3 +69,22 @@ def test_it_fails_and_names_each_replica_that_it_cannot_reach(memory_service, ca
 def test_it_needs_a_scopes_name(words, capsys):
     assert main(["control", "127.0.0.1:1", "forget", *words]) == 1
     assert "--scope" in capsys.readouterr().err
+
+
+def test_pause_and_resume_reach_each_replica_and_show_in_top(toy_service, capsys):
+    replicas = [toy_service() for _ in range(2)]
+    endpoint = ",".join(each.endpoint for each in replicas)
+    with connect(endpoint) as client:
+        request = Request(client)
+        for order, outcome in (("pause", request.goes_without), ("resume", request.recovers)):
+            assert main(["control", endpoint, order]) == 0
+            assert capsys.readouterr().out.count(f"has {order}d") == 2
+            assert outcome()
+            assert main(["top", replicas[0].url, "--once"]) == 0
+            assert ("(paused)" in capsys.readouterr().out) == (order == "pause")
+
+
+@pytest.mark.parametrize(("flags", "cause"), [(["--scope", "a"], "--scope"), ([], "everywhere")])
+def test_pause_fails_rather_than_do_less_than_it_was_told(flags, cause, capsys):
+    assert main(["control", f"127.0.0.1:{free_port()}", "pause", "--timeout-s", "0.1", *flags]) == 1
+    assert cause in capsys.readouterr().err

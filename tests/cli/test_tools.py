@@ -109,9 +109,12 @@ def test_top_shows_each_engines_figures(toy_service, capsys):
         assert main(["top", service.url.removeprefix("http://"), "--once"]) == 0
     output = capsys.readouterr().out
     assert re.search(r"ready, toy, load \d+%, KV cache \d+%, 1 sessions", output)
-    [row] = [line.split() for line in output.splitlines() if "[/red]:smile:" in line]
+    row, gain, outcomes = [line.split() for line in output.splitlines() if "[/red]:smile:" in line]
     assert (row[1], row[2], row[5]) == ("1", f"{(len(request.history) - 3) / 20:.2f}", "0%")
     assert row[-1] == "blocking"
+    assert gain[2:] == ["1.00", gain[3], "100%", "0%", "0%", "0%"]
+    assert int(gain[3].removesuffix("%")) > 100
+    assert outcomes[1:] == ["100%", *["0%"] * 5, "0"]
 
 
 def test_top_names_the_right_port(toy_service, capsys):

@@ -7,12 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.conversations import replay
-from benchmarks.suffix_model import SuffixModel
 from harness.launch import free_port
 from starsd_vllm import DraftClient, StarSDError
-from starsd_vllm.bench.workload import Trace
 from starsd_vllm.client.answers import LEAD_IN, Answers
 from starsd_vllm.client.matching import Match, guess_wins
+from starsd_vllm.evaluate.conversation import Trace
+from starsd_vllm.evaluate.suffix import Suffix
 from starsd_vllm.protocol.tokens import pack, unpack
 from tests.support import toy
 
@@ -101,6 +101,9 @@ def test_stats_count_the_drafts_and_what_was_accepted():
         assert client.propose({"a": [1]}, 3) == {"a": [2, 3, 1]}
         client.propose({"a": [2, 3, 7]}, 3)
         counts = {"steps": 2, "drafts": 2, "misses": 2, "draft_tokens": 3, "accepted_tokens": 2}
+        counts |= {"accepted_engine": 2, "outcome_unreachable": 2}
+        counts |= {"compared_drafts": 2, "compared_accepted_tokens": 2}
+        counts |= {"alone_drafts": 2, "alone_accepted_tokens": 2}
         assert client.stats() == before | counts
         assert not any(before.values())
 
@@ -116,6 +119,6 @@ def test_with_a_scope_it_drafts_as_well_as_suffix_on_answers_made_of_common_phra
     conversations = [[Trace(text(5), text(15))] for _ in range(150)]
     with alone(scope="a") as scoped, alone() as unscoped:
         ours, own_only, theirs = (
-            replay(conversations, [drafter], 4)[0] for drafter in (scoped, unscoped, SuffixModel())
+            replay(conversations, [drafter], 4)[0] for drafter in (scoped, unscoped, Suffix())
         )
     assert ours >= 0.98 * theirs > 1.3 * own_only

@@ -1,5 +1,6 @@
 """What the mailbox and the blocking step both promise, with a real courier and a real service."""
 
+import json
 import logging
 import random
 import time
@@ -12,7 +13,7 @@ from starsd_vllm import StarSDError
 from starsd_vllm.cli import main
 from starsd_vllm.engine import steps
 from starsd_vllm.mailbox import self_check
-from starsd_vllm.mailbox.__main__ import ERASURE_POLL_S
+from starsd_vllm.mailbox.__main__ import IDLE_POLL_S
 from starsd_vllm.mailbox.box import Mailbox
 from tests.support import toy
 from tests.support.driver import connect, forget, recalls
@@ -55,12 +56,49 @@ def test_the_services_drafts_arrive_with_the_steps_own_k_and_confidences(
         assert sum(drafts_exactly(worker) for _ in range(10)) >= 9
 
         assert main(["top", service.url, "--once"]) == 0
-        [line] = [line for line in capsys.readouterr().out.splitlines() if "ours" in line]
+        line, *_ = [line for line in capsys.readouterr().out.splitlines() if "ours" in line]
         name, num_requests, *_, step = line.split()
         assert (name, num_requests, step) == ("ours", "2", "mailbox" if overlap else "blocking")
         for tag in "ab":
             worker.finish(tag)
         assert has_no_sessions(service)
+
+
+@either_step
+def test_the_service_hears_of_the_gain_of_a_pause_and_of_requests_that_stay(overlap, toy_service):
+    service = toy_service()
+
+    def counts():
+        return json.loads(service.get("/status"))["engines"]["ours"]
+
+    def verifies():
+        """The target says what the model guesses."""
+        return worker.step({"a": toy.continuation(worker.histories["a"], 5)})["a"] != [0] * 4
+
+    with Worker(service.endpoint, overlap=overlap, name="ours", **EXACT) as worker:
+        worker.add("seeded", [1, 2, 3], seed=1, temperature=1.0)
+        assert eventually(lambda: counts()["kept_requests"] == 1)
+        time.sleep(1.1)
+        assert eventually(
+            lambda: worker.step({"seeded": [4]}) and counts()["silent_seconds"] < 1, 3
+        )
+        worker.finish("seeded")
+
+        worker.add("a", [1, 2, 3])
+        assert eventually(lambda: verifies() and counts()["compared_accepted_tokens"] >= 16)
+        found = counts()
+        assert found["accepted_model"] == found["accepted_tokens"] > 0
+        assert found["alone_drafts"] > 2 * found["compared_drafts"]
+        assert (found["alone_accepted_tokens"], found["outcome_used"] > 2) == (0, True)
+
+        assert main(["control", service.endpoint, "pause"]) == 0
+        assert eventually(lambda: not verifies())
+        worker.finish("a")
+        worker.add("a", [4, 5])
+        assert not verifies()
+        assert main(["control", service.endpoint, "resume"]) == 0
+        assert eventually(verifies)
+        assert eventually(lambda: counts()["outcome_paused"] > 0)
 
 
 @either_step
@@ -143,7 +181,7 @@ def test_answers_reach_the_memory_of_their_requests_scope_and_forget_reaches_the
         assert recalls(other, text)
 
         assert forget(service.endpoint, "a") == 0
-        time.sleep(2 * ERASURE_POLL_S)
+        time.sleep(2 * IDLE_POLL_S)
         assert answer(text[:20]) != text[20:24]
 
 

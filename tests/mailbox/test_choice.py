@@ -10,9 +10,18 @@ from benchmarks.choice_model import ChoiceModel, num_common
 from harness.launch import free_port
 from starsd_vllm.client.access import Access
 from starsd_vllm.client.choice import Rules
+from starsd_vllm.client.comparison import head_code
 from starsd_vllm.client.pacing import Terms
 from starsd_vllm.mailbox.launcher import Launcher
-from starsd_vllm.mailbox.layout import POSITION_MASK, POSITION_SHIFT, STAMP_SHIFT, TERMS, stamp
+from starsd_vllm.mailbox.layout import (
+    IS_GUESS,
+    IS_HEADS,
+    POSITION_MASK,
+    POSITION_SHIFT,
+    STAMP_SHIFT,
+    TERMS,
+    stamp,
+)
 from starsd_vllm.mailbox.sketch import Sketches
 from starsd_vllm.protocol import guesses
 from starsd_vllm.protocol.tokens import pack
@@ -93,6 +102,13 @@ def test_the_choice_turns_to_whichever_is_right_though_its_chances_say_otherwise
 @pytest.mark.parametrize(("acceptance", "draft"), [(0.0, OURS), (0.7, THEIRS)])
 def test_only_a_head_whose_drafts_pass_can_overrule_a_likely_draft(rig, acceptance, draft):
     assert step(rig, head_of(rig, acceptance), probs=SURE) == draft
+
+
+@pytest.mark.parametrize(("probs", "source"), [(UNSURE, IS_GUESS), (SURE, IS_HEADS)])
+def test_the_courier_is_told_whose_draft_won_and_what_the_head_said(rig, probs, source):
+    step(rig, head_of(rig), probs=probs)
+    picks = rig.mailbox.read_second_picks(rig.mailbox.launched, [0])
+    assert (picks.sources, picks.head_drafts.tolist()) == ([source], [list(map(head_code, THEIRS))])
 
 
 def test_above_temperature_0_only_the_heads_first_distribution_counts(rig):
@@ -228,3 +244,9 @@ def test_another_engines_answer_arrives_while_the_head_runs_or_in_a_wait(
             assert eventually(lambda: control[TERMS] >> STAMP_SHIFT == stamp(mailbox.launched + 1))
             draft = head.step({"b": text[start:stop]}, [THEIRS], UNSURE, runs)["b"]
             assert draft == text[stop : stop + 4]
+        worker.finish("b")
+        assert eventually(
+            lambda: service.metric("starsd:engine_compared_accepted_tokens_total") >= 8
+        )
+        assert service.metric("starsd:engine_alone_drafts_total") > 0
+        assert service.metric("starsd:engine_alone_accepted_tokens_total") == 0

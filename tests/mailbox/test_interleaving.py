@@ -48,10 +48,10 @@ class Guesser:
     def __init__(self, truth, rng):
         self.pool, self.sessions, self._truth, self._rng = self, set(), truth, rng
 
-    def open(self, session, now):
+    def open(self, session):
         self.sessions.add(session)
 
-    def release(self, sessions, now):
+    def release(self, sessions):
         self.sessions -= set(sessions)
 
     def assign(self, sessions, now):

@@ -105,6 +105,9 @@ def test_drafts_and_confidences_equal_the_hosts(seed, max_k, options, mixes, mon
                 assert found == confidences + padding
                 if session.remote:
                     assert (unpack(picks.drafts[row]), picks.complete[row]) == (draft, complete)
+                    guess, match = guess_of(session, k, told), host_floor.match(session, k)
+                    is_served = guess[0] and guess_wins(*guess, match, told.mixes)
+                    assert bool(picks.sources[row]) == bool(is_served)
                 is_guess = pack(draft) == guess_of(session, k, told)[0]
                 sources.add(bool(draft) and ("guess" if is_guess else "floor"))
             for tag in new:

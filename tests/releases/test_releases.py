@@ -105,11 +105,19 @@ def test_its_code_works_with_ours_over_sockets_in_both_directions(
         assert eventually(lambda: not theirs.metric("starsd:num_sessions"))
     assert not theirs.metric("starsd:refusals_total")
     assert forget(theirs.endpoint, "a", "--key-file", key) == 0
+    orders = ("pause", "resume")
+    assert [main(["control", theirs.endpoint, o, "--key-file", key]) for o in orders] == [1, 0]
     code = f"""
+import subprocess, sys
 import starsd_vllm
 from tests.support.driver import Request, connect
 assert starsd_vllm.__file__.startswith({str(tmp_path)!r})
-assert Request(connect({ours.endpoint!r}, key_file={key!r})).recovers()
+request = Request(connect({ours.endpoint!r}, key_file={key!r}))
+assert request.recovers()
+for order, outcome in (("pause", request.goes_without), ("resume", request.recovers)):
+    words = ["control", {ours.endpoint!r}, order, "--key-file", {key!r}]
+    subprocess.run([sys.executable, "-m", "starsd_vllm.cli", *words], cwd={str(ROOT)!r}, check=True)
+    assert outcome()
 client = connect({memory_service(*keys).endpoint!r}, key_file={key!r}, required=True)
 assert Request(client).goes_without()
 """

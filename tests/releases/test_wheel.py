@@ -43,8 +43,11 @@ def test_check_and_the_client_work(resolution, wheel, toy_service, tmp_path):
     run(*install, "--only-binary=:all:", "--resolution", resolution, "-r", ROOT / "pyproject.toml")
     run(*install, wheel)
 
+    assert run(programs / "starsd", "--version").split() == ["starsd", wheel.name.split("-")[1]]
     endpoint = toy_service().endpoint
     report = run(programs / "starsd", "check", endpoint, "--target", toy.save_tokenizer(tmp_path))
     assert "The tokenizer matches." in report
+    (tmp_path / "log").write_text('{"prompt_token_ids": [1], "output_token_ids": [2, 3, 4]}')
+    assert "Do not deploy" in run(programs / "starsd", "eval", "log", "--target", tmp_path)
     draft = run(programs / "python", "-c", USE_A_LOADED_TOKENIZER, endpoint)
     assert draft.strip() == str(toy.continuation([1, 2, 3], 2))

@@ -9,6 +9,7 @@ from unittest import mock
 import numpy as np
 
 from starsd_vllm.client.access import Access
+from starsd_vllm.client.comparison import Comparison
 from starsd_vllm.client.floor import Floor
 from starsd_vllm.client.history import History
 from starsd_vllm.client.link import hello_of
@@ -202,6 +203,7 @@ class Engine:
         num_in_lockstep=1,
         vocabulary=toy.VOCABULARY,
         has_floor=True,
+        sample_size=0,
         **options,
     ):
         world = worlds[0]
@@ -210,7 +212,10 @@ class Engine:
         self.options = options = ClientOptions(**{"name": "sim", **options})
         self.pool = Pool(self.network, self.hello(), random.Random(seed))
         self.floor = floor = Floor(options) if has_floor else None
-        self.stepper = Stepper(options, self.pool, lambda: world.now, floor, num_in_lockstep)
+        self.stepper = Stepper(
+            *(options, self.pool, lambda: world.now, floor, num_in_lockstep),
+            Comparison(floor, sample_size),
+        )
         self.counters = self.stepper.counters
         self.sessions, self.histories, self.drafts = {}, {}, {}
         for _ in range(2):
@@ -235,13 +240,11 @@ class Engine:
             History(pack(prompt)), num_cached, 0.0, access, len(prompt), *names
         )
         self.histories[tag], self.drafts[tag] = list(prompt), []
-        self.pool.open(self.sessions[tag], self.world.now)
+        self.stepper.open(self.sessions[tag])
 
     def release(self, tag):
         if tag in self.sessions:
-            if self.floor:
-                self.floor.remember(self.sessions[tag])
-            self.pool.release([self.sessions.pop(tag)], self.world.now)
+            self.stepper.release([self.sessions.pop(tag)])
             del self.histories[tag], self.drafts[tag]
 
     def commit(self, tag, tokens):

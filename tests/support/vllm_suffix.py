@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import torch
 from vllm.v1.worker.gpu.spec_decode.suffix.speculator import SuffixSpeculator
 
-from benchmarks.suffix_model import DEPTH, SuffixModel
+from starsd_vllm.evaluate.suffix import DEPTH, Suffix
 from tests.support.slots import Slots
 
 K, MAX_LEN = 4, 128
@@ -21,7 +21,7 @@ config = SimpleNamespace(
     scheduler_config=SimpleNamespace(max_num_seqs=1),
     model_config=SimpleNamespace(max_model_len=MAX_LEN),
 )
-rng, slots, model, count = random.Random(0), Slots(1, MAX_LEN), SuffixModel(), 0
+rng, slots, model, count = random.Random(0), Slots(1, MAX_LEN), Suffix(), 0
 real = SuffixSpeculator(config, slots.device, slots)
 phrases = [rng.choices(range(1, 12), k=rng.randint(2, 4)) for _ in range(6)]
 for tag in range(10):

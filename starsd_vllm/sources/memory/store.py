@@ -110,6 +110,14 @@ class Store:
                     records = [(p.time, p.tokens) for p in pieces[at : at + _BATCH_PIECES]]
                     stream.write(msgspec.msgpack.encode(_Batch(key, records)))
 
+    def add(self, more: Contents) -> None:
+        """Write them after what the folder holds."""
+        saved = self.read()
+        try:
+            self.write(Contents(saved.texts + more.texts, saved.erasures))
+        except OSError as error:
+            raise StarSDError(f"cannot write to {self.folder}: {error.strerror}.") from None
+
     def adapter_path(self, key: Key, rest: str) -> Path:
         """Its name says whose it is, so that `erase` need not open it."""
         names = digest(key.tenant).hex(), key.name.hex(), key.narrowed.hex(), rest

@@ -1,0 +1,144 @@
+"""What an engine reports of the service's worth: the live gain, sources and outcomes."""
+
+import random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from msgspec.structs import asdict
+
+from starsd_vllm.client.access import Access
+from starsd_vllm.client.comparison import Comparison, Counts, head_code
+from starsd_vllm.client.floor import Floor
+from starsd_vllm.client.history import History
+from starsd_vllm.client.options import ClientOptions
+from starsd_vllm.client.session import Session
+from starsd_vllm.evaluate.conversation import Trace
+from starsd_vllm.evaluate.replay import Request, replay
+from starsd_vllm.protocol.tokens import pack, unpack
+from tests.client.test_floor import alone
+from tests.support import toy
+from tests.support.driver import connect
+from tests.support.simulation import EXACT, Engine, World
+
+texts = st.lists(st.integers(1, 3), min_size=1, max_size=60)
+
+
+def session_of(prompt):
+    return Session(History(pack(prompt)), 0, 0.0, Access.ALL, len(prompt))
+
+
+def rate(counts, prefix=""):
+    return 1 + counts[f"{prefix}accepted_tokens"] / counts[f"{prefix}drafts"]
+
+
+def nonzero(counters, prefix):
+    found = asdict(counters).items()
+    return {k.removeprefix(prefix): n for k, n in found if n and k.startswith(prefix)}
+
+
+@given(texts, texts, st.integers(1, 6), st.randoms())
+def test_however_the_real_steps_fall_the_count_alone_is_that_of_a_run_alone(prompt, text, k, rng):
+    floor, session, request = Floor(ClientOptions()), session_of(prompt), Request(Trace([], text))
+    num_drafts = 0
+    while request.position < len(text):
+        session.history.data += pack(request.verify())
+        request.draft, num_drafts = unpack(floor.match(session, k).following), num_drafts + 1
+
+    comparison, session, counts, at, size = Comparison(floor, 1), session_of(prompt), Counts(), 0, 1
+    comparison.begin(session)
+    while at < len(text):
+        session.history.data += pack(text[at : (at := at + size)])
+        counts.update(comparison.follow(k))
+        size = rng.randint(1, k + 1)
+    counts.update(comparison.end(session))
+    assert counts["alone_drafts"] == num_drafts
+    for prefix in ("alone_", "compared_"):
+        assert counts[f"{prefix}drafts"] + counts[f"{prefix}accepted_tokens"] == len(text)
+
+
+def test_steps_that_want_no_drafts_count_for_neither_side():
+    comparison, session, counts = Comparison(Floor(ClientOptions()), 1), session_of([1]), Counts()
+    comparison.begin(session)
+    for token, k in enumerate([0, 0, 4, 4, 0, 0, 4, 0], 2):
+        session.history.data += pack([token])
+        counts.update(comparison.follow(k))
+    assert +counts == {"compared_drafts": 3, "alone_drafts": 3}
+
+
+def test_a_heads_draft_is_judged_by_the_text_that_follows_even_if_ours_was_verified():
+    comparison, session, counts = Comparison(None, 1), session_of([1]), Counts()
+    comparison.begin(session)
+    for said, heads in [([2], [3, 4, 9]), ([3], [4, 5, 9]), ([4, 5, 6, 7], []), ([8], [9, 9, 9])]:
+        session.history.data += pack(said)
+        session.head_draft = list(map(head_code, heads))
+        counts.update(comparison.follow(3))
+    counts.update(comparison.end(session))
+    assert (rate(counts, "compared_"), rate(counts, "alone_")) == (2.5, 3)
+
+
+@pytest.mark.slow
+def test_the_figure_without_the_service_is_within_3_percent_of_a_real_run(memory_service):
+    rng, service = random.Random(0), memory_service()
+    phrases = [rng.choices(range(200), k=rng.randint(2, 12)) for _ in range(400)]
+
+    def text(count):
+        return [token for phrase in rng.choices(phrases, k=count) for token in phrase]
+
+    conversations = [[Trace(text(5), text(rng.randint(3, 15)))] for _ in range(500)]
+    with connect(service.endpoint, scope="a") as other:  # the rest of the fleet
+        other.wait_ready()
+        list(replay([[Trace([1], text(10))] for _ in range(200)], [other], 4))
+    with connect(service.endpoint, scope="a", ngram=True) as served, alone(scope="a") as unserved:
+        served.wait_ready()
+        for client in (served, unserved):
+            list(replay(conversations, [client], 4))
+        live, real = served.stats(), unserved.stats()
+    assert live["compared_drafts"] < 0.4 * live["drafts"]
+    assert rate(live, "compared_") == pytest.approx(rate(live), rel=0.03)
+    assert rate(live, "alone_") == pytest.approx(rate(real), rel=0.03)
+    assert rate(live) > 1.1 * rate(real)
+    for name in ("alone_drafts", "alone_accepted_tokens"):
+        assert service.metric(f"starsd:engine_{name}_total") >= live[name] > 0
+
+
+def test_accepted_tokens_are_counted_by_where_their_draft_came_from():
+    text = list(range(100, 130))
+    engine = Engine(World(), **EXACT)
+    engine.open("a", [1, 2, 3])
+    engine.say("a", [*engine.say("a", [4])[:2], 999])
+    assert nonzero(engine.counters, "accepted_") == {"tokens": 2, "model": 2}
+
+    world = World(memory_only=True)
+    Engine(world, scope="a", **EXACT).answer(text)
+    engine = Engine(world, scope="a", **EXACT | {"ngram": True})
+    engine.open("a", [1, 2, 3])
+    for tokens in (text[:10], text[10:14]):
+        engine.say("a", tokens)
+    assert nonzero(engine.counters, "accepted_") == {"tokens": 3, "memory": 3}
+    assert nonzero(engine.replica.counters, "accepted_") == {"tokens": 3, "memory": 3}
+
+
+def test_each_draft_has_an_outcome_that_says_why_it_was_not_the_services():
+    def outcomes(world, prompt, **options):
+        engine = Engine(world, **EXACT | options)
+        engine.open("a", prompt)
+        engine.say("a", [7])
+        return nonzero(engine.counters, "outcome_")
+
+    assert outcomes(World(), [1, 2]) == {"used": 1}
+    assert outcomes(World(), [1, 2], timeout_ms=0) == {"late": 1}
+    assert outcomes(World(), 200, timeout_ms=1) == {"busy": 1}
+    assert outcomes(World(), [7, 8] * 20, ngram=True) == {"weaker": 1}
+
+
+def test_the_service_hears_later_of_the_drafts_that_went_without_it():
+    (world := World()).paused = True
+    engine = Engine(world, **EXACT)
+    engine.open("a", [1, 2, 3])
+    for _ in range(3):
+        engine.step()
+    world.paused = False
+    engine.rate(0.1, 10)
+    assert engine.drafts["a"] == toy.continuation(engine.histories["a"], 4)
+    assert world.core.engine_totals.by_label["sim"].outcome_unreachable >= 3
