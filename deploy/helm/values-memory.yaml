@@ -3,7 +3,7 @@ memoryOnly: true
 options:
   memory-tokens: 16M
   memory-max-age: 7d
-  # This outlasts a restart of the container. A new pod starts with an empty memory.
+  # This outlasts a restart of the container. To outlast the pod, set it to null and enable stateVolume.
   state-dir: /cache/state
 resources:
   requests: {cpu: 1, memory: 2Gi}

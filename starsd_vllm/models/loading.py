@@ -6,10 +6,8 @@ import contextlib
 import ctypes
 import gc
 import logging
-import math
 import os
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +16,7 @@ import transformers
 from starsd_vllm.errors import StarSDError, first_line
 from starsd_vllm.model_files import model_config
 from starsd_vllm.models.batch import PAGE_SIZE
+from starsd_vllm.models.cpus import num_cpus
 from starsd_vllm.models.eagle.checkpoint import read_checkpoint
 from starsd_vllm.models.eagle.paged_head import PagedHead
 from starsd_vllm.models.options import ModelOptions
@@ -49,6 +48,8 @@ OnLoad = Callable[[Any, torch.device], None]
 def load_model(options: ModelOptions, on_load: OnLoad | None = None) -> LoadedModel | LoadedHead:
     settings = settings_for(options)
     torch.set_num_threads(settings.threads)
+    if settings.threads > num_cpus():
+        logger.warning("--threads exceeds the %d CPUs allowed here, which is slower.", num_cpus())
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     name = os.path.expanduser(str(options.model))
@@ -138,20 +139,12 @@ def settings_for(options: ModelOptions) -> Settings:
         device=device,
         dtype=getattr(torch, dtype),
         int8=can_quantize and options.quantization != "none",
-        threads=options.threads or max(1, min(_num_cpus() // 2, 8)),
+        threads=options.threads or max(1, min(num_cpus() // 2, 8)),
         max_model_len=options.max_model_len,
         kv_cache_memory_bytes=options.kv_cache_memory_bytes,
         gpu_memory_utilization=options.gpu_memory_utilization,
         enforce_eager=options.enforce_eager,
     )
-
-
-def _num_cpus() -> int:
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    with contextlib.suppress(OSError, ValueError):  # a container's limit, if it has one
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return min(count or 1, math.ceil(int(quota) / int(period)))
-    return count or 1
 
 
 @contextlib.contextmanager

@@ -36,7 +36,7 @@ class ModelOptions:
         None,
         number(1, 1024, whole=True),
         "CPU threads for a pass. Give each one a core of its own.",
-        shown_default="half the CPUs, at most 8",
+        shown_default="half the CPUs that its container may use, at most 8",
     )
     dtype: str = option(
         "auto", _dtype, "`float32`, `bfloat16` or `float16`. `auto` is 16 bits on a GPU only."

@@ -23,26 +23,44 @@ def closed(**properties):
     return {"type": "object", "properties": properties}
 
 
-# The part of the Prometheus operator's resource that the chart may use.
+# The part of the Prometheus operator's resources that the chart may use.
 TEXT = {"type": "string"}
 MONITOR_SPEC = closed(
     selector=closed(matchLabels={"type": "object", "additionalProperties": TEXT}),
     endpoints={"type": "array", "items": closed(port=TEXT, path=TEXT, interval=TEXT)},
 )
-MONITOR = {
-    "apiVersion": "apiextensions.k8s.io/v1",
-    "kind": "CustomResourceDefinition",
-    "metadata": {"name": "servicemonitors.monitoring.coreos.com"},
-    "spec": {
-        "group": "monitoring.coreos.com",
-        "scope": "Namespaced",
-        "names": {"plural": "servicemonitors", "kind": "ServiceMonitor"},
-        "versions": [
-            {"name": "v1", "served": True, "storage": True}
-            | {"schema": {"openAPIV3Schema": closed(spec=MONITOR_SPEC)}}
-        ],
-    },
-}
+TEXTS = {"type": "object", "additionalProperties": TEXT}
+RULE = closed(
+    **dict.fromkeys(("record", "alert", "expr", "for"), TEXT), labels=TEXTS, annotations=TEXTS
+)
+RULES_SPEC = closed(
+    groups={"type": "array", "items": closed(name=TEXT, rules={"type": "array", "items": RULE})}
+)
+DIGEST = "sha256:" + "ab" * 32
+RULED = ",".join(
+    [
+        f"{EVERYTHING},alerts.enabled=true,dashboard.enabled=true,image.digest={DIGEST}",
+        "podLabels.team=7,serviceAccountName=ours,priorityClassName=high,runtimeClassName=nvidia",
+        "modelCache.persistentVolumeClaim.claimName=models,networkPolicy.engineNamespaces={a,b}",
+        "stateVolume.enabled=true,stateVolume.storageClassName=fast,options.state-dir=null",
+        "podSecurityContext.runAsUser=null,podSecurityContext.fsGroup=null",
+    ]
+)
+
+
+def definition(kind, spec):
+    plural, version = f"{kind.lower()}s", {"name": "v1", "served": True, "storage": True}
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": f"{plural}.monitoring.coreos.com"},
+        "spec": {
+            "group": "monitoring.coreos.com",
+            "scope": "Namespaced",
+            "names": {"plural": plural, "kind": kind},
+            "versions": [version | {"schema": {"openAPIV3Schema": closed(spec=spec)}}],
+        },
+    }
 
 
 @pytest.fixture(scope="module")
@@ -76,8 +94,9 @@ def kubectl(tmp_path_factory):
             stack.callback(Server(command.split(), port, folder / "log").kill)
         ready = eventually(lambda: not kubectl("get", "--raw=/readyz", check=False).returncode, 120)
         assert ready, (folder / "log").read_text()[-3000:]
-        kubectl("apply", "-f", "-", input=json.dumps(MONITOR))
-        kubectl("wait", "--for=condition=established", f"crd/{MONITOR['metadata']['name']}")
+        for each in (("ServiceMonitor", MONITOR_SPEC), ("PrometheusRule", RULES_SPEC)):
+            kubectl("apply", "-f", "-", input=json.dumps(definition(*each)))
+        kubectl("wait", "--for=condition=established", "crd", "--all")
         kubectl("create", "namespace", "drafts")
         kubectl("label", "namespace", "drafts", "pod-security.kubernetes.io/warn=restricted")
         yield kubectl
@@ -93,13 +112,14 @@ def by_kind(manifests):
 
 
 @pytest.mark.parametrize(
-    ("family", "values", "count"), [("llama3", EVERYTHING, 6), ("qwen3", "keys.insecure=true", 4)]
+    ("family", "values", "count"),
+    [("llama3", EVERYTHING, 6), ("qwen3", "keys.insecure=true", 4), ("memory", RULED, 8)],
 )
 def test_the_api_server_takes_the_manifests_without_a_warning(kubectl, family, values, count):
     manifests = render(family, values).stdout
     apply = ["apply", "--validate=strict", "--warnings-as-errors", "-f", "-"]
     assert kubectl(*apply, input=manifests).stdout.count(" created\n") == count
-    for old, new in (("minReadySeconds", "minReady"), ("runAsNonRoot: true", "runAsGroup: 1")):
+    for old, new in (("minReadySeconds", "minReady"), ('"runAsNonRoot":true', '"runAsGroup":1')):
         assert kubectl(*apply, input=manifests.replace(old, new), check=False).returncode
 
 
@@ -136,9 +156,72 @@ def test_the_pod_is_one_that_the_service_understands_and_the_rest_selects(family
         ("keys.insecure=true,model=", "model"),
         ("keys.insecure=true,memoryOnly=true", "either model, or memoryOnly"),
         ("keys.insecure=true,options.port=1", "port"),
+        ("keys.insecure=true,image.digest=latest", "digest"),
+        ("keys.insecure=true,stateVolume.enabled=true,options.state-dir=/a", "sets the folder"),
     ],
 )
 def test_bad_values_are_named(values, message):
     result = render("qwen3", values, check=False)
     assert result.returncode
     assert message in result.stderr
+
+
+def test_a_restricted_namespace_admits_its_pod_under_a_user_id_of_the_clusters(kubectl):
+    pod = by_kind(render("llama3", RULED).stdout)["StatefulSet"]["spec"]["template"]
+    context = pod["spec"]["securityContext"]
+    assert not context.keys() & {"runAsUser", "fsGroup"}
+    # What the cluster and the StatefulSet's controller would add.
+    context["runAsUser"], pod["metadata"]["name"] = 1000660000, "replica"
+    pod["spec"]["volumes"].append({"name": "state", "persistentVolumeClaim": {"claimName": "a"}})
+    runtime = {"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "handler": "nvidia"}
+    kubectl("create", "-f", "-", input=json.dumps(runtime | {"metadata": {"name": "nvidia"}}))
+    kubectl("create", "priorityclass", "high", "--value=1000")
+    kubectl("create", "namespace", "strict")
+    kubectl("label", "namespace", "strict", "pod-security.kubernetes.io/enforce=restricted")
+    kubectl("create", "serviceaccount", "ours", "--namespace=strict")
+
+    def create():
+        manifest = json.dumps({"apiVersion": "v1", "kind": "Pod", **pod})
+        words = ["create", "--namespace=strict", "--dry-run=server", "-o", "json", "-f", "-"]
+        return kubectl(*words, input=manifest, check=False)
+
+    assert eventually(lambda: not create().returncode), create().stderr
+    admitted = json.loads(create().stdout)
+    assert (admitted["metadata"]["labels"]["team"], admitted["spec"]["priority"]) == ("7", 1000)
+    assert admitted["spec"]["runtimeClassName"] == "nvidia"
+    assert admitted["spec"]["containers"][0]["image"] == f"starsd@{DIGEST}"
+    context["runAsUser"] = 0
+    assert "violates PodSecurity" in create().stderr
+
+
+def test_volumes_namespaces_alerts_and_the_dashboard_are_where_they_are_used():
+    found = by_kind(render("memory", RULED).stdout)
+    [container] = found["StatefulSet"]["spec"]["template"]["spec"]["containers"]
+    mounts = {each["name"]: each["mountPath"] for each in container["volumeMounts"]}
+    env = {each["name"]: each["value"] for each in container["env"]}
+    serve.add_arguments(parser := argparse.ArgumentParser())
+    options = serve.read_options(parser.parse_args(container["args"]), env)
+    assert options.state_dir.startswith(f"{mounts['state']}/")
+    assert env["HF_HOME"] == mounts["model-cache"]
+    assert found["HorizontalPodAutoscaler"]["spec"]["scaleTargetRef"]["kind"] == "StatefulSet"
+    [peer] = found["NetworkPolicy"]["spec"]["ingress"][1]["from"]  # two would admit either
+    assert peer["namespaceSelector"]["matchExpressions"][0]["values"] == ["a", "b"]
+    assert peer["podSelector"] == {"matchLabels": {"starsd-client": "true"}}
+    folder = ROOT / "deploy/monitoring"
+    assert found["PrometheusRule"]["spec"] == yaml.safe_load((folder / "alerts.yaml").read_text())
+    assert found["ConfigMap"]["data"] == {"starsd.json": (folder / "dashboard.json").read_text()}
+
+
+@pytest.mark.parametrize(
+    ("family", "values", "surge"),
+    [("qwen3", "", 1), ("llama3", "", 0), ("llama3", ",rollingUpdate.maxSurge=2", 2)],
+)
+def test_a_rollout_takes_no_further_gpu_unless_it_is_told_to(family, values, surge):
+    spec = by_kind(render(family, f"keys.insecure=true{values}").stdout)["Deployment"]["spec"]
+    assert spec["strategy"]["rollingUpdate"]["maxSurge"] == surge
+
+
+def test_the_example_of_a_stock_vllm_pod_is_valid(kubectl):
+    kubectl("create", "serviceaccount", "default")
+    example = ROOT / "deploy/stock-vllm.yaml"
+    assert "created" in kubectl("create", "--validate=strict", "-f", example).stdout

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+import yaml
 
 from harness.launch import ROOT
 from tests.support import toy
@@ -51,3 +52,16 @@ def test_check_and_the_client_work(resolution, wheel, toy_service, tmp_path):
     assert "Do not deploy" in run(programs / "starsd", "eval", "log", "--target", tmp_path)
     draft = run(programs / "python", "-c", USE_A_LOADED_TOKENIZER, endpoint)
     assert draft.strip() == str(toy.continuation([1, 2, 3], 2))
+
+
+def test_the_stock_vllm_examples_init_container_installs_the_plugin(wheel, tmp_path):
+    pod = yaml.safe_load((ROOT / "deploy/stock-vllm.yaml").read_text())["spec"]
+    *shell, line = pod["initContainers"][0]["command"]
+    line = line.replace("/plugin", f"{tmp_path}/plugin").replace("/wheel/", f"{wheel.parent}/")
+    subprocess.run([UV, "venv", "-q", "--seed", "-p", sys.executable, tmp_path / "v"], check=True)
+    env = os.environ | {"PATH": f"{tmp_path}/v/bin:{os.environ['PATH']}"}
+    subprocess.run([*shell, line], env=env, check=True)
+    code = "from importlib.metadata import *; print(*entry_points(group='vllm.general_plugins'))"
+    env["PYTHONPATH"] = f"{tmp_path}{pod['containers'][0]['env'][0]['value']}"
+    assert b"starsd" in subprocess.check_output(["python3", "-c", code], env=env, cwd=tmp_path)
+    assert wheel.stat().st_size < 1 << 20  # a ConfigMap's limit

@@ -11,6 +11,7 @@ image:
   # Built from deploy/Dockerfile.
   repository: starsd
   tag: ""  # the chart's appVersion
+  digest: ""  # sha256:…, in place of the tag
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
@@ -21,7 +22,20 @@ keys:
 # A Secret whose key `token` opens gated models.
 hfTokenSecret: ""
 
+# Where downloaded models are kept: any source of a volume, such as
+# {persistentVolumeClaim: {claimName: models}}. Without it, each new pod downloads its model.
+modelCache: {}
+# A claim for each replica, as its --state-dir, so that memory and adapters outlast a pod.
+# The replicas are then a StatefulSet, which replaces one at a time.
+stateVolume:
+  enabled: false
+  size: 2Gi
+  storageClassName: ""  # the cluster's default
+
 replicaCount: 2
+# As in a Deployment. By default a rollout starts a new replica first. If `resources` has a GPU,
+# it stops an old one first, so that it needs no spare GPU.
+rollingUpdate: {}
 # How long a stopping replica serves its open sessions.
 drainTimeoutSeconds: 30
 # How long a replica may take to download and load its model.
@@ -37,6 +51,8 @@ networkPolicy:
   engines:
     - podSelector:
         matchLabels: {starsd-client: "true"}
+  # Also admit the pods with the label starsd-client: "true" in these namespaces.
+  engineNamespaces: []
   monitoring:
     - namespaceSelector:
         matchLabels: {kubernetes.io/metadata.name: monitoring}
@@ -59,6 +75,25 @@ serviceMonitor:
   interval: 15s
   labels: {}
 
+# These two cover all releases, so turn them on in one only.
+# The alerts, as a PrometheusRule.
+alerts:
+  enabled: false
+  labels: {}
+# The dashboard, as a ConfigMap that Grafana's sidecar finds by these labels.
+dashboard:
+  enabled: false
+  labels: {grafana_dashboard: "1"}
+
+# Set runAsUser and fsGroup to null where the cluster assigns them, as OpenShift does.
+podSecurityContext:
+  runAsUser: 10001
+  fsGroup: 10001
+  fsGroupChangePolicy: OnRootMismatch
+serviceAccountName: ""
+priorityClassName: ""
+runtimeClassName: ""
+podLabels: {}
 podAnnotations: {}
 nodeSelector: {}
 tolerations: []

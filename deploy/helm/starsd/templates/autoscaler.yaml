@@ -4,7 +4,10 @@ kind: HorizontalPodAutoscaler
 metadata:
   {{- include "starsd.metadata" . | nindent 2 }}
 spec:
-  scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: {{ include "starsd.name" . }}}
+  scaleTargetRef:
+    apiVersion: apps/v1
+    kind: {{ include "starsd.kind" . }}
+    name: {{ include "starsd.name" . }}
   minReplicas: {{ .Values.autoscaling.minReplicas }}
   maxReplicas: {{ .Values.autoscaling.maxReplicas }}
   metrics:

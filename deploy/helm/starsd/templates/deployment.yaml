@@ -4,8 +4,12 @@
 {{- if eq (.Values.memoryOnly | default false) (ne .Values.model "") }}
 {{- fail "Set either model, or memoryOnly=true." }}
 {{- end }}
+{{- $hasState := (.Values.stateVolume).enabled }}
+{{- if and $hasState (pick .Values.options "state-dir" "state_dir" | values | compact) }}
+{{- fail "stateVolume sets the folder. Set options.state-dir to null." }}
+{{- end }}
 apiVersion: apps/v1
-kind: Deployment
+kind: {{ include "starsd.kind" . }}
 metadata:
   {{- include "starsd.metadata" . | nindent 2 }}
 spec:
@@ -14,8 +18,22 @@ spec:
   {{- end }}
   # Engines take some seconds to find a new replica through DNS.
   minReadySeconds: 10
+  {{- if $hasState }}
+  serviceName: {{ include "starsd.name" . }}
+  podManagementPolicy: Parallel
+  volumeClaimTemplates:
+    - metadata: {name: state}
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources:
+          requests: {storage: {{ quote .Values.stateVolume.size }}}
+        {{- with .Values.stateVolume.storageClassName }}
+        storageClassName: {{ quote . }}
+        {{- end }}
+  {{- else }}
   strategy:
-    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+    rollingUpdate: {{ include "starsd.rollingUpdate" . }}
+  {{- end }}
   selector:
     matchLabels:
       {{- include "starsd.selector" . | nindent 6 }}
@@ -23,16 +41,22 @@ spec:
     metadata:
       labels:
         {{- include "starsd.selector" . | nindent 8 }}
+        {{- $own := omit (.Values.podLabels | default dict) "app.kubernetes.io/name" "app.kubernetes.io/instance" }}
+        {{- include "starsd.labels" $own | indent 8 }}
       annotations: {{ toJson .Values.podAnnotations }}
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
       terminationGracePeriodSeconds: {{ add .Values.drainTimeoutSeconds 10 }}
-      securityContext:
-        runAsNonRoot: true
-        runAsUser: 10001
-        fsGroup: 10001
-        seccompProfile: {type: RuntimeDefault}
+      {{- /* An upgrade with --reuse-values has no podSecurityContext. */}}
+      {{- $user := .Values.podSecurityContext | default (dict "runAsUser" 10001 "fsGroup" 10001) }}
+      {{- $restricted := dict "runAsNonRoot" true "seccompProfile" (dict "type" "RuntimeDefault") }}
+      securityContext: {{ mergeOverwrite $restricted $user | toJson }}
+      {{- range $name := list "serviceAccountName" "priorityClassName" "runtimeClassName" }}
+      {{- with get $.Values $name }}
+      {{ $name }}: {{ quote . }}
+      {{- end }}
+      {{- end }}
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
       nodeSelector: {{ toJson .Values.nodeSelector }}
       tolerations: {{ toJson .Values.tolerations }}
@@ -46,21 +70,31 @@ spec:
               {{- include "starsd.selector" . | nindent 14 }}
       containers:
         - name: starsd
+          {{- if .Values.image.digest }}
+          image: {{ printf "%s@%s" .Values.image.repository .Values.image.digest | quote }}
+          {{- else }}
           image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+          {{- end }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           args:
             - {{ .Values.model | default "--memory-only" | quote }}
             - --drain-timeout-s={{ .Values.drainTimeoutSeconds }}
             - {{ ternary "--keys=/keys" "--insecure" (ne .Values.keys.secretName "") }}
+            {{- if $hasState }}
+            - --state-dir=/state/starsd
+            {{- end }}
             {{- range $name, $value := .Values.options }}
             {{- if kindIs "bool" $value }}
             - --{{ ternary "" "no-" $value }}{{ $name }}
-            {{- else }}
+            {{- else if not (kindIs "invalid" $value) }}
             - {{ printf "--%s=%v" $name $value | quote }}
             {{- end }}
             {{- end }}
           env:
             - {name: STARSD_HOST, value: 0.0.0.0}
+            {{- if .Values.modelCache }}
+            - {name: HF_HOME, value: /model-cache}
+            {{- end }}
             {{- with .Values.hfTokenSecret }}
             - name: HF_TOKEN
               valueFrom:
@@ -93,6 +127,12 @@ spec:
           volumeMounts:
             - {name: cache, mountPath: /cache}
             - {name: tmp, mountPath: /tmp}
+            {{- if .Values.modelCache }}
+            - {name: model-cache, mountPath: /model-cache}
+            {{- end }}
+            {{- if $hasState }}
+            - {name: state, mountPath: /state}
+            {{- end }}
             {{- if .Values.keys.secretName }}
             # The whole Secret, not a subPath, so that a changed tenant shows without a restart.
             - {name: keys, mountPath: /keys, readOnly: true}
@@ -103,6 +143,9 @@ spec:
       volumes:
         - {name: cache, emptyDir: {}}
         - {name: tmp, emptyDir: {}}
+        {{- with .Values.modelCache }}
+        - {{ merge (dict "name" "model-cache") . | toJson }}
+        {{- end }}
         {{- with .Values.keys.secretName }}
         - name: keys
           secret: {secretName: {{ quote . }}, defaultMode: 288}  # 0440

@@ -14,6 +14,15 @@ spec:
     - from: {{ toJson . }}
       ports: [{port: drafts}]
     {{- end }}
+    {{- with .Values.networkPolicy.engineNamespaces }}
+    - from:
+        - namespaceSelector:
+            matchExpressions:
+              - {key: kubernetes.io/metadata.name, operator: In, values: {{ toJson . }}}
+          podSelector:
+            matchLabels: {starsd-client: "true"}
+      ports: [{port: drafts}]
+    {{- end }}
     {{- with .Values.networkPolicy.monitoring }}
     - from: {{ toJson . }}
       ports: [{port: http}]
