@@ -84,11 +84,11 @@ class _FloorAlone(_Follower):
 
     def _step(self, num_new: int, k: int, counts: Counts) -> None:
         copy = self._copy
-        if self._k:
+        if self._k and num_new <= self._k + 1:
             counts["compared_accepted_tokens"] += num_new - 1
             self._catch_up(counts, is_final=not k)
             counts["alone_drafts"] -= not k  # its last one is never verified
-        else:  # nothing was drafted, so the two have kept level
+        else:  # these tokens verified no draft, and may be any number
             copy.history.data += self._data[len(copy.history.data) :]
             copy.draft = self._floor.match(copy, k).following if k else b""
             counts["alone_drafts"] += k > 0

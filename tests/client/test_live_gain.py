@@ -66,6 +66,15 @@ def test_steps_that_want_no_drafts_count_for_neither_side():
     assert +counts == {"compared_drafts": 3, "alone_drafts": 3}
 
 
+def test_a_long_run_of_tokens_that_no_step_made_is_passed_over():
+    comparison, session, counts = Comparison(Floor(ClientOptions()), 1), session_of([1]), Counts()
+    comparison.begin(session)
+    for tokens in ([2], range(10_000)):
+        session.history.data += pack(tokens)
+        counts.update(comparison.follow(4))
+    assert +counts == {"compared_drafts": 2, "alone_drafts": 2}
+
+
 def test_a_heads_draft_is_judged_by_the_text_that_follows_even_if_ours_was_verified():
     comparison, session, counts = Comparison(None, 1), session_of([1]), Counts()
     comparison.begin(session)
