@@ -21,7 +21,8 @@ test: setup .venvs/vllm-0.33/.ready
 	$(BIN)/pytest -m "vllm and not matrix" $(FEATURES:%=--ignore=%) $(PARTS:%=--ignore=%)
 
 # The tests without engines mostly use one core, so their two halves run side by side.
-DRAFTING := tests/client tests/learning tests/models tests/sources tests/mailbox/test_kernels.py
+DRAFTING := tests/client tests/learning tests/models tests/sources tests/mailbox/test_kernels.py \
+	tests/service/test_learning.py
 
 test-drafting: setup
 	$(BIN)/pytest -m "not vllm and not matrix" $(DRAFTING)

@@ -2,6 +2,7 @@ import contextlib
 import functools
 import logging
 import os
+import random
 import shutil
 
 import pytest
@@ -37,6 +38,12 @@ def logs_as_found():
     for name in ("starsd_vllm", "starsd_vllm.client"):
         logging.getLogger(name).handlers.clear()
         logging.getLogger(name).setLevel(logging.NOTSET)
+
+
+@pytest.fixture(autouse=True)
+def seeded_salts(monkeypatch):
+    """A learner's salts decide which of its samples collide, and so where its trials end."""
+    monkeypatch.setattr("secrets.randbits", random.Random(0).getrandbits)
 
 
 @pytest.fixture

@@ -10,6 +10,8 @@ from starsd_vllm.protocol.scopes import digest
 from starsd_vllm.service import core
 from tests.support.learners import SLICE_S, TO_WIN, LearningWorld, jargon, noise, speak, speaker
 
+pytestmark = pytest.mark.slow
+
 
 def right(world, narrowed=False):
     return world.standings()[narrowed].shares_right[1]
@@ -73,6 +75,7 @@ def test_an_adapter_that_has_become_harmful_is_withdrawn_within_2000_tokens(taug
         world.core.may_learn = lambda: False
     speak(engine, 1536, lambda count, rng: rng.choice(texts))
     assert not world.standings()[False].is_serving
+    speak(engine, 1024, lambda count, rng: rng.choice(texts))  # for a whole trial without it
     assert world.standings()[False].shares_right == (1, 1)
 
 
