@@ -130,6 +130,7 @@ def drafter(heads, tmp_path_factory):
         yield {"endpoint": service.wait_healthy().endpoint, "timeout_ms": 3000}
 
 
+@pytest.mark.matrix
 def test_two_ranks_with_preemption_async_scheduling_and_faults_of_ours(heads, drafter, tmp_path):
     """The head has not seen these prompts, and alone makes under 1.4 tokens a step on them."""
     prompts, seeded = [prompt(60, seed) for seed in range(3)], {"seed": 7, "max_tokens": 8}

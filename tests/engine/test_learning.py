@@ -5,7 +5,7 @@ import pytest
 from tests.engine.tiny import generate, greedy, prompt, start_engine, start_service
 from tests.support.waiting import eventually
 
-pytestmark = pytest.mark.vllm
+pytestmark = [pytest.mark.vllm, pytest.mark.matrix]
 
 
 def test_output_is_the_same_across_swaps_and_the_gain_outlasts_a_restart(models, tmp_path):
