@@ -16,6 +16,7 @@ from benchmarks import recorded_device
 from benchmarks.choice_model import ChoiceModel
 from benchmarks.common import arguments, running_service, save, show
 from benchmarks.conversations import read_conversations, replay
+from benchmarks.live_gain import rate
 from benchmarks.sharing import WAITING, numbered
 from harness.launch import free_port
 from starsd_vllm import DraftClient
@@ -101,11 +102,7 @@ def steps_alone(trace, best_ids, k):
 
 def live_gain(engines):
     counts = sum((engine.counts for engine in engines), Counts())
-    ours, alone = (
-        1 + counts[f"{side}_accepted_tokens"] / counts[f"{side}_drafts"]
-        for side in ("compared", "alone")
-    )
-    return ours / alone
+    return rate(counts, "compared_") / rate(counts, "alone_")
 
 
 def prospects_of(conversations, endpoint, k):

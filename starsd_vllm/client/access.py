@@ -1,7 +1,8 @@
 """What an engine says of a request as it admits it, and what that request may share."""
 
 import enum
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 # A higher one is passed on as this.
 MAX_TEMPERATURE = 100.0
@@ -17,6 +18,10 @@ class Access(enum.IntFlag):
     ALL = SERVICE | READS_ANSWERS | JOINS_ANSWERS
     # A request with a scope of its own must not write to the engine's.
     NARROWED = SERVICE | READS_ANSWERS
+
+
+def opts_out(vllm_xargs: Mapping[str, Any]) -> bool:
+    return str(vllm_xargs.get("starsd")).lower() in ("off", "false", "0")
 
 
 def access_of(narrowed: bytes, adapter: bytes) -> Access:

@@ -12,7 +12,7 @@ from typing import Any, Self, TypeVar
 
 from msgspec.structs import asdict
 
-from starsd_vllm.client.access import Access, Admission
+from starsd_vllm.client.access import Access, Admission, access_of
 from starsd_vllm.client.comparison import BLOCKING_SAMPLE, Comparison
 from starsd_vllm.client.connection import Network, open_network
 from starsd_vllm.client.floor import Floor
@@ -107,9 +107,10 @@ class DraftClient:
             history = History(pack(prompt_token_ids))
         except (struct.error, TypeError):
             raise StarSDError(_BAD_IDS) from None
-        access = (Access.NARROWED if scope else Access.ALL) if remote else Access.NONE
+        narrowed = narrowed_to(scope)
+        access = access_of(narrowed, b"") if remote else Access.NONE
         num_cached = len(history) if self._options.share_prefixes else num_cached_tokens
-        request = Admission(num_cached, temperature, access, len(history), narrowed_to(scope))
+        request = Admission(num_cached, temperature, access, len(history), narrowed)
         self._begin(tag, history, request)
 
     def propose(self, new_token_ids: Mapping[Tag, Sequence[int]], k: int) -> dict[Tag, list[int]]:

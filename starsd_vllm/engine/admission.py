@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from starsd_vllm.client.access import Access, Admission, access_of
+from starsd_vllm.client.access import Access, Admission, access_of, opts_out
 from starsd_vllm.protocol.scopes import digest, narrowed_to
 
 KEPT_IN_ENGINE = Admission(0, 0.0, Access.NONE, 0)
@@ -46,7 +46,7 @@ def is_watermarked(data: Any) -> bool:
 
 def _access(data: Any, most: Access) -> Access:
     params = data.sampling_params
-    opted_out = str((params.extra_args or {}).get("starsd")).lower() in ("off", "false", "0")
+    opted_out = opts_out(params.extra_args or {})
     # Which sample a seed gives depends on the drafts, so those must not depend on other requests.
     if opted_out or (params.seed is not None and params.temperature > 0):
         return Access.NONE

@@ -7,6 +7,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
+from starsd_vllm.client.access import opts_out
 from starsd_vllm.evaluate.records import UnusableError
 
 Json = dict[str, Any]
@@ -58,9 +59,9 @@ def options_of(request: Json) -> Json:
     """What an engine would let this request share, as the arguments of `DraftClient.open`."""
     fields = request.get("vllm_xargs")
     fields = fields if isinstance(fields, dict) else {}
-    scope, opted_out = fields.get("starsd_scope"), str(fields.get("starsd")).lower()
+    scope = fields.get("starsd_scope")
     is_seeded = request.get("seed") is not None and request.get("temperature") != 0
-    if is_seeded or opted_out in ("off", "false", "0") or scope == "":
+    if is_seeded or opts_out(fields) or scope == "":
         return {"remote": False}
     return {} if scope is None else {"scope": str(scope)}
 
