@@ -61,6 +61,10 @@ WORKLOAD := $(if $(TRACES),--traces $(TRACES))
 
 bench: setup .venvs/vllm-0.33/.ready
 	$(BIN)/python -m benchmarks.draft_step
+	for shape in lfm2-350m qwen3.5-0.8b gemma-4-e2b; do \
+		$(BIN)/python -m benchmarks.draft_step --random $$shape --only-32-rows || exit; \
+	done
+	$(BIN)/python -m benchmarks.launches
 	$(BIN)/python -m benchmarks.service_step
 	$(BIN)/python -m benchmarks.gpu_pace $(WORKLOAD)
 	$(BIN)/python -m benchmarks.client_step

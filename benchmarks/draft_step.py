@@ -8,10 +8,11 @@ import warnings
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks import llama_cpp
 from benchmarks.common import CPUS, DRAFT_MODEL, arguments, save, show
+from benchmarks.shapes import SHAPES, random_model
 from starsd_vllm.models.loading import settings_for
 from starsd_vllm.models.paths import build_model
 from starsd_vllm.models.self_check import SAMPLE_TEXT
@@ -24,16 +25,6 @@ from starsd_vllm.service.options import ServiceOptions
 from starsd_vllm.sources.model import ModelSource
 
 CONTEXT, LONG_CONTEXT, PROMPT, STEPS = 128, 4096, 512, 16
-LLAMA_1B = LlamaConfig(
-    vocab_size=128256,
-    hidden_size=2048,
-    intermediate_size=8192,
-    num_hidden_layers=16,
-    num_attention_heads=32,
-    num_key_value_heads=8,
-    max_position_embeddings=8192,
-    tie_word_embeddings=True,
-)
 
 
 class Ours:
@@ -89,9 +80,9 @@ def transformers_seconds(model, rows, context, steps):
     return times[0], statistics.mean(times[1:] or [0])
 
 
-def measure_round(ours, model, gguf, threads):
+def measure_round(ours, model, gguf, threads, only_32):
     seconds = {}
-    for rows in (1, 8, 32):
+    for rows in (32,) if only_32 else (1, 8, 32):
         seconds[f"ours, {rows} rows"] = ours.step([CONTEXT] * rows)
         if hasattr(ours.model.runner, "repeat_linear_layers"):
             seconds[f"floor, {rows} rows"] = ours.floor()
@@ -100,6 +91,8 @@ def measure_round(ours, model, gguf, threads):
             seconds[f"llama.cpp, {rows} rows"] = llama_cpp.step_seconds(
                 gguf, rows, CONTEXT, threads, STEPS
             )
+    if only_32:
+        return seconds
     seconds["ours, prompt"] = ours.read([PROMPT])
     seconds["transformers, prompt"] = transformers_seconds(model, 1, PROMPT, 0)[0]
     seconds["ours, 1 long row"] = ours.step([LONG_CONTEXT])
@@ -110,7 +103,8 @@ def measure_round(ours, model, gguf, threads):
 def main():
     parser = arguments(__doc__)
     parser.add_argument("--model", default=DRAFT_MODEL)
-    parser.add_argument("--random-1b", action="store_true", help="random weights, no download")
+    parser.add_argument("--random", choices=SHAPES, help="random weights of this model's shape")
+    parser.add_argument("--only-32-rows", action="store_true")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=3)
@@ -122,12 +116,11 @@ def main():
     # `past_key_values` is the name that every transformers 5 takes.
     warnings.filterwarnings("ignore", message=".*past_key_values")
     options = ServiceOptions(
-        device=args.device, threads=args.threads, lookahead=False, kv_cache_memory_bytes=2 << 30
+        device=args.device, threads=args.threads, lookahead=False, kv_cache_memory_bytes=4 << 30
     )
     dtype = settings_for(options).dtype
-    if args.random_1b:
-        with torch.device(args.device):
-            model = AutoModelForCausalLM.from_config(LLAMA_1B, dtype=dtype).eval()
+    if args.random:
+        model = random_model(args.random, args.device, dtype)
         sample = list(range(1000, 1050))
     else:
         model = AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype)
@@ -141,7 +134,10 @@ def main():
             print(f"Skipping llama.cpp: {llama_cpp.PROGRAM} is not on PATH (conda-forge has it).")
         elif args.device == "cpu" and model.config.model_type == "llama" and not args.no_llama_cpp:
             llama_cpp.write_gguf(model, gguf := Path(folder, "model.gguf"))
-        rounds = [measure_round(ours, model, gguf, args.threads) for _ in range(args.rounds)]
+        rounds = [
+            measure_round(ours, model, gguf, args.threads, args.only_32_rows)
+            for _ in range(args.rounds)
+        ]
 
     ms = {name: 1000 * statistics.median(each[name] for each in rounds) for name in rounds[0]}
     ratios = {
@@ -149,14 +145,15 @@ def main():
         for name in ms
         if not name.startswith("ours")
     }
-    ratios["long context"] = ms["ours, 1 long row"] / ms["ours, 1 rows"]
     print(f"Path: {ours.model.profile.path}. Medians of {args.rounds} rounds, and ratios to ours:")
     for name in ms:
         print(f"  {name:32} {ms[name]:8.2f} ms", f"{ratios[name]:6.2f}x" if name in ratios else "")
-    show("a step at 4,096 tokens of context, over one at 128", ratios["long context"])
+    if not args.only_32_rows:
+        ratios["long context"] = ms["ours, 1 long row"] / ms["ours, 1 rows"]
+        show("a step at 4,096 tokens of context, over one at 128", ratios["long context"])
     save(
         args,
-        "draft_step",
+        "-".join(filter(None, ("draft_step", args.random))),
         {"path": ours.model.profile.path, "threads": args.threads, "ms": ms, "ratios": ratios},
     )
 

@@ -4,7 +4,8 @@ The mailbox, the floor, the courier and the service are real. The service runs a
 the CPU, so that it takes none of the GPU's time. Without a GPU, a few steps run under Triton's
 interpreter: that shows that the benchmark works, and its times mean nothing.
 
-It also times what `--learn` adds to the service: an adapter in a pass, and a slice of training.
+It also times the draft model's pass and its attention, and what `--learn` adds to the service: an
+adapter in a pass, and a slice of training.
 """
 
 import contextlib
@@ -125,18 +126,15 @@ def head_costs(device, batch_size, samples, vocab_size):
 
 def learning_costs(device):
     """For a Llama of 1B random weights, or without a GPU a tiny one."""
-    from transformers import AutoModelForCausalLM
-
-    from benchmarks.draft_step import LLAMA_1B
     from benchmarks.learning_cost import adapter_costs
+    from benchmarks.shapes import random_model
     from starsd_vllm.models.paths import Settings
     from tests.support.tiny_models import tiny_model
 
     if device.type == "cpu":
         settings = Settings(device, torch.float32, int8=False, kv_cache_memory_bytes=1 << 22)
         return adapter_costs(tiny_model("llama"), settings, (2,), 2)
-    with device:
-        model = AutoModelForCausalLM.from_config(LLAMA_1B, dtype=torch.bfloat16).eval()
+    model = random_model("llama-3.2-1b", device, torch.bfloat16)
     settings = Settings(device, torch.bfloat16, int8=False, kv_cache_memory_bytes=4 << 30)
     return adapter_costs(model, settings, (1, 32, 256), 50)
 
@@ -162,9 +160,13 @@ def main():
         label = f"beside a head that {'samples' if samples else 'is greedy'}, {size} requests"
         results[label] = head_costs(device, size, samples, 150_000 if on_gpu else 1000)
         show(label, results[label])
-    results["learning"] = learning_costs(device)
-    for label, figures in results["learning"].items():
-        show(f"learning, {label}", figures)
+    from benchmarks.cuda_pass import attention_times, pass_times  # after Triton's mode is set
+
+    parts = {"pass": pass_times, "attention": attention_times, "learning": learning_costs}
+    for part, measure in parts.items():
+        results[part] = measure(device)
+        for label, figures in results[part].items():
+            show(f"{part}, {label}", figures)
     if on_gpu:
         worst = max(each["mailbox"]["over_no_speculator"] for each in results["steps"].values())
         results["meets_goal"] = worst <= GOAL

@@ -10,6 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 PAGE_SIZE = 16
+# A convolution reads at most this many tokens before its own.
+REACH = 3
 
 Ints = NDArray[np.int32]
 
@@ -28,13 +30,27 @@ class Batch:
     slots: Ints  # [tokens] in the cache: page * PAGE_SIZE + place in the page
     span_starts: Ints  # [spans + 1] in `token_ids`
     page_table: Ints  # [spans, pages]
+    # Each page's carry, from that of the token REACH before the span. Without carries, the page.
+    carry_table: Ints
     # The first len(logit_scales) spans each want the logits of their last token.
     logit_scales: NDArray[np.float32]
     copies: Ints  # [2, copies]: pages to copy before the pass, and where to
+    carry_copies: Ints
 
     @property
     def logit_indices(self) -> Ints:
         return self.span_starts[1 : len(self.logit_scales) + 1] - np.int32(1)
+
+    @property
+    def spans(self) -> NDArray[np.intp]:
+        """Each token's."""
+        return np.repeat(np.arange(len(self.page_table)), np.diff(self.span_starts))
+
+    def recent_slots(self) -> Ints:
+        """[1 + REACH, tokens]: in the carries, each token and those before it. -1 for none."""
+        indices = self.indices - np.arange(1 + REACH, dtype=np.int32)[:, None]
+        slots = self.carry_table[self.spans, indices // PAGE_SIZE] * PAGE_SIZE + indices % PAGE_SIZE
+        return np.where(indices < 0, np.int32(-1), slots)
 
 
 class Span(NamedTuple):
@@ -48,7 +64,7 @@ class Span(NamedTuple):
 
 
 def make_batch(spans: list[Span]) -> Batch:
-    """For start-up's checks and timings. Every span wants logits."""
+    """For start-up's checks and timings. Every span wants logits, and carries go by their pages."""
     page_table = np.zeros((len(spans), max(len(span.pages) for span in spans)), np.int32)
     columns = []
     for table_row, (text, pages, start, end, offset) in zip(page_table, spans, strict=True):
@@ -60,5 +76,5 @@ def make_batch(spans: list[Span]) -> Batch:
     token_ids, positions, indices, slots = np.array(columns, np.int32).T.copy()
     starts = np.cumsum([0, *(span.end - span.start for span in spans)], dtype=np.int32)
     scales = np.ones(len(spans), np.float32)
-    no_copies = np.zeros((2, 0), np.int32)
-    return Batch(token_ids, positions, indices, slots, starts, page_table, scales, no_copies)
+    tables, copies = (page_table, page_table), np.zeros((2, 2, 0), np.int32)
+    return Batch(token_ids, positions, indices, slots, starts, *tables, scales, *copies)

@@ -1,93 +1,133 @@
-"""A Llama-like model's forward pass in torch, with fused projections."""
+"""The forward pass of the families that we know, with stacked projections and fused operations."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding, linear, rms_norm, silu
+from torch.nn.functional import linear
 
-from starsd_vllm.models.inputs import Inputs
-from starsd_vllm.models.kernels.int8 import int8_linear
-from starsd_vllm.models.llama_weights import LlamaWeights, Projection
+from starsd_vllm.models import llama_weights
+from starsd_vllm.models.cache import Slab
+from starsd_vllm.models.fused_layers import (
+    FeedForward,
+    GatedDelta,
+    LayerEmbeddings,
+    Loader,
+    SelfAttention,
+    ShortConvolution,
+    first_of,
+)
+from starsd_vllm.models.kernels.int8 import Quantize
+from starsd_vllm.models.ops import ACTIVATIONS, Norm, Ops
 from starsd_vllm.models.rotary import Rotary
-from starsd_vllm.models.runner import KVShape
-from starsd_vllm.models.torch_runner import Attend
 
-Linear = Callable[[Tensor], Tensor]
+FAMILIES = (*llama_weights.FAMILIES, "gemma3_text", "gemma4_text", "lfm2", "qwen3_5_text")
 
 
-class _Layer(NamedTuple):
-    qkv: Linear
-    out: Linear
-    gate_up: Linear
-    down: Linear
-    attention_norm: Tensor
-    mlp_norm: Tensor
-    qk_norm: Tensor | None
-    window: int
+def can_fuse(config: Any) -> bool:
+    """`config` is that of the model's text."""
+    return (
+        config.model_type in FAMILIES
+        and _activation(config) in ACTIVATIONS
+        and llama_weights.has_static_rope(config)
+        and not getattr(config, "enable_moe_block", False)
+    )
+
+
+def _activation(config: Any) -> str:
+    return str(first_of(config, "hidden_activation", "hidden_act") or "silu")
+
+
+class _Block:
+    def __init__(self, layer: Any, rotary: Callable[[], Rotary], load: Loader) -> None:
+        self._mixer: Callable[[Tensor, Ops], Tensor]
+        if hasattr(layer, "linear_attn"):
+            self._mixer = GatedDelta(layer.linear_attn, load)
+        elif hasattr(layer, "conv"):
+            self._mixer = ShortConvolution(layer.conv, load)
+        else:
+            self._mixer = SelfAttention(layer.self_attn, rotary(), load)
+        self._activation = _activation(load.config)
+        self._mlp = FeedForward(first_of(layer, "mlp", "feed_forward"), self._activation, load)
+        self.first_norm = load.norm(first_of(layer, "input_layernorm", "operator_norm"))
+        self._mlp_norm = load.norm(
+            first_of(layer, "pre_feedforward_layernorm", "post_attention_layernorm", "ffn_norm")
+        )
+        self._after_mixer = self._after_mlp = None
+        if hasattr(layer, "post_feedforward_layernorm"):  # Gemma norms their outputs too
+            self._after_mixer = load.norm(layer.post_attention_layernorm)
+            self._after_mlp = load.norm(layer.post_feedforward_layernorm)
+        if hasattr(layer, "per_layer_projection"):
+            self._own_gate = load.linear(layer.per_layer_input_gate)
+            self._own_out = load.linear(layer.per_layer_projection)
+            self._after_own = load.norm(layer.post_per_layer_input_norm)
+        self._scale = float(getattr(layer, "layer_scalar", 1))
+
+    def __call__(
+        self, x: Tensor, normed: Tensor, own: Tensor | None, next_norm: Norm, ops: Ops
+    ) -> tuple[Tensor, Tensor]:
+        """Each sum is normed for its next reader at once. `own` is this layer's embedding."""
+        x, normed = ops.add_norm(x, self._mixer(normed, ops), self._after_mixer, 1, self._mlp_norm)
+        out, after = self._mlp(normed, ops), self._after_mlp
+        if own is not None:
+            x, _ = ops.add_norm(x, out, after, 1, None)
+            out = self._own_out(ops.gated(self._activation, self._own_gate(x), own))
+            after = self._after_own
+        return ops.add_norm(x, out, after, self._scale, next_norm)
 
 
 class FusedModel:
     def __init__(
-        self, weights: LlamaWeights, device: torch.device, dtype: torch.dtype, *, int8: bool
+        self, model: Any, device: torch.device, dtype: torch.dtype, quantize: Quantize | None = None
     ) -> None:
-        def own(tensor: Tensor) -> Tensor:
-            return tensor.to(device, dtype, copy=True)
+        """`model` is a `transformers` causal LM. Of a multimodal one, this is the text alone."""
+        config, body = model.config.get_text_config(), model.get_decoder()
+        load = Loader(config, device, dtype, quantize)
 
-        def project(projection: Projection) -> Linear:
-            weight, bias = projection.weight, projection.bias
-            if int8:
-                return int8_linear(weight, bias).forward
-            bias = None if bias is None else own(bias)
-            return functools.partial(linear, weight=weight.to(device, dtype), bias=bias)
+        @functools.cache
+        def rotary(prefix: str) -> Rotary:
+            waves = body.rotary_emb
+            scale = getattr(waves, f"{prefix}attention_scaling")
+            return Rotary(getattr(waves, f"{prefix}inv_freq").float(), scale, device)
 
-        self.device = device
-        self.kv_shape = KVShape(len(weights.layers), weights.num_kv_heads, weights.head_dim, dtype)
-        self._layers = [
-            _Layer(
-                project(layer.qkv),
-                project(layer.out),
-                project(layer.gate_up),
-                project(layer.down),
-                own(layer.attention_norm),
-                own(layer.mlp_norm),
-                None if layer.qk_norm is None else own(layer.qk_norm),
-                layer.window,
-            )
-            for layer in weights.layers
+        is_one = hasattr(body.rotary_emb, "inv_freq")  # else there is one for each type of layer
+        prefixes = ("" if is_one else f"{config.layer_types[i]}_" for i in range(len(body.layers)))
+        self._blocks = [
+            _Block(layer, functools.partial(rotary, prefix), load)
+            for layer, prefix in zip(body.layers, prefixes, strict=True)
         ]
-        self._embedding = own(weights.embedding)
-        self._final_norm = own(weights.final_norm)
-        tied = weights.output.parts[0].weight.data_ptr() == weights.embedding.data_ptr()
+        self._norms = [block.first_norm for block in self._blocks]
+        self._norms.append(load.norm(first_of(body, "norm", "embedding_norm")))
+        self._embedding = load.own(body.embed_tokens.weight)
+        self._embedding_scale = float(getattr(body.embed_tokens, "embed_scale", 1))
+        has_own = hasattr(body, "embed_tokens_per_layer")
+        self._layer_embeddings = LayerEmbeddings(body, load) if has_own else None
+        output = model.get_output_embeddings()
+        tied = output.weight is body.embed_tokens.weight and not quantize
         self._output = (
-            functools.partial(linear, weight=self._embedding)
-            if tied and not int8
-            else project(weights.output)
+            functools.partial(linear, weight=self._embedding) if tied else load.linear(output)
         )
-        self._rotary = Rotary(weights.inv_freq, weights.rope_scale, device)
-        self._num_heads = weights.num_heads
-        self._eps = weights.eps
+        self._cap = getattr(config, "final_logit_softcapping", None)
+        self.device = device
+        self.slabs: Sequence[Slab] = load.slabs
 
-    def forward(self, inputs: Inputs, attend: Attend) -> tuple[Tensor, Tensor]:
-        _, num_kv_heads, head_dim, dtype = self.kv_shape
-        num_rotated = self._num_heads + num_kv_heads
-        rotate = self._rotary.at(inputs.positions, dtype)
-        x = embedding(inputs.token_ids, self._embedding)  # [tokens, hidden]
-        for index, layer in enumerate(self._layers):
-            heads = layer.qkv(self._norm(x, layer.attention_norm)).unflatten(1, (-1, head_dim))
-            qk, v = heads.split((num_rotated, num_kv_heads), dim=1)
-            if layer.qk_norm is not None:
-                qk = self._norm(qk, None) * layer.qk_norm
-            q, k = rotate(qk).split((self._num_heads, num_kv_heads), dim=1)
-            x = x + layer.out(attend(index, q, k, v, head_dim**-0.5, layer.window).flatten(1))
-            gate, up = layer.gate_up(self._norm(x, layer.mlp_norm)).chunk(2, dim=1)
-            x = x + layer.down(silu(gate).mul_(up))
-        hidden = self._norm(x.index_select(0, inputs.logit_indices), self._final_norm)
-        return hidden, self._output(hidden)
+    def forward(self, ops: Ops) -> Tensor:
+        x = self._embedding.index_select(0, ops.token_ids)  # [tokens, hidden]
+        if self._embedding_scale != 1:
+            x *= self._embedding_scale
+        own = self._layer_embeddings(x, ops) if self._layer_embeddings else None
+        normed = ops.norm(x, self._norms[0])
+        for i, block in enumerate(self._blocks):
+            x, normed = block(
+                x, normed, None if own is None else own[:, i], self._norms[i + 1], ops
+            )
+        return normed
 
-    def _norm(self, x: Tensor, weight: Tensor | None) -> Tensor:
-        return rms_norm(x, x.shape[-1:], weight, self._eps)
+    def logits(self, hidden: Tensor) -> Tensor:
+        if self._cap:
+            return self._output(hidden / self._cap).tanh_().mul_(self._cap)
+        return self._output(hidden)

@@ -22,6 +22,7 @@ class Profile:
     token_s: float
     device: str  # "cpu" or "cuda"
     path: str  # the name of the forward pass in use
+    num_carries: int = 0  # for a model with recurrent layers
 
 
 class Pass(Protocol):

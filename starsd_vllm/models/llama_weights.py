@@ -1,4 +1,4 @@
-"""The weights of a Llama-like model, fused for the tuned forward passes."""
+"""The weights of a Llama-like model, as the pass in C wants them."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 # With these, a token's rotation depends on its position alone and not on the sequence's length.
-STATIC_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+STATIC_ROPE_TYPES = ("default", "linear", "llama3", "proportional", "yarn")
 
 
 def has_static_rope(config: Any) -> bool:
@@ -21,6 +21,12 @@ def has_static_rope(config: Any) -> bool:
 
 def is_llama_like(config: Any) -> bool:
     return config.model_type in FAMILIES and config.hidden_act == "silu" and has_static_rope(config)
+
+
+def window_of(attention: Any) -> int:
+    """Qwen sets it by layer, and Mistral for the model. 0 means none."""
+    owner = attention if hasattr(attention, "sliding_window") else attention.config
+    return getattr(owner, "sliding_window", None) or 0
 
 
 @dataclass
@@ -54,9 +60,7 @@ class LayerWeights:
             queries = attention.q_norm.weight.expand(attention.config.num_attention_heads, -1)
             keys = attention.k_norm.weight.expand(attention.config.num_key_value_heads, -1)
             self.qk_norm = torch.cat([queries, keys]).detach()
-        # Qwen sets the window by layer, and Mistral for the model. 0 means none.
-        owner = attention if hasattr(attention, "sliding_window") else attention.config
-        self.window: int = getattr(owner, "sliding_window", None) or 0
+        self.window = window_of(attention)
 
 
 class LlamaWeights:

@@ -63,6 +63,8 @@ def load_model(options: ModelOptions, on_load: OnLoad | None = None) -> LoadedMo
     profile = loaded.model.profile
     num_tokens = profile.num_pages * PAGE_SIZE
     logger.info("The KV cache holds %d tokens, and the window is %d.", num_tokens, profile.max_len)
+    if profile.num_carries:
+        logger.info("It holds the recurrent state of about %d sessions.", profile.num_carries // 2)
     return loaded
 
 

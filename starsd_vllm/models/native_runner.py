@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.functional import pad
 
 from starsd_vllm.models.batch import PAGE_SIZE, Batch
+from starsd_vllm.models.cache import Cache, CacheSize, Slab, host_zeros, kv_slab
 from starsd_vllm.models.candidates import NUM_CANDIDATES, Candidates
 from starsd_vllm.models.kernels import native
-from starsd_vllm.models.kernels.int8 import quantize_rows
+from starsd_vllm.models.kernels.native_linear import Packed, padded
 from starsd_vllm.models.llama_weights import LlamaWeights, Projection
-from starsd_vllm.models.runner import KVShape, Predictions, host_zeros
-
-
-def _padded(size: int) -> int:
-    return size + -size % native.GROUP
+from starsd_vllm.models.runner import Predictions
 
 
 def supports(weights: LlamaWeights) -> bool:
@@ -28,21 +25,21 @@ def supports(weights: LlamaWeights) -> bool:
 
 
 class NativeRunner:
-    kv: Tensor
+    cache: Cache
 
     def __init__(self, weights: LlamaWeights, isa: str, threads: int) -> None:
         self._library = native.build(isa)
-        self._tensors: list[Tensor] = []  # all that the C structs point to
+        self._tensors: list[Tensor] = []  # that the C structs point to
+        self._packed: list[Packed] = []
         self._embedding = weights.embedding.to(torch.bfloat16, copy=True)
         self._inv_freq = weights.inv_freq.double().numpy()
         self._rope_scale = weights.rope_scale
-        self.kv_shape = KVShape(
-            len(weights.layers), weights.num_kv_heads, weights.head_dim, torch.float16
-        )
+        slab = kv_slab(weights.num_kv_heads, weights.head_dim, torch.float16)
+        self.slabs: Sequence[Slab] = [slab] * len(weights.layers)
         # One block in the order of use, so that prefetching runs on from each layer to the next.
         used = [p for w in weights.layers for p in (w.qkv, w.out, w.gate_up, w.down)]
         shapes = [part.weight.shape for p in [*used, weights.output] for part in p.parts]
-        size = sum(_padded(outputs) * _padded(inputs) for outputs, inputs in shapes)
+        size = sum(padded(outputs) * padded(inputs) for outputs, inputs in shapes)
         self._unused = host_zeros((size,), torch.uint8)
         self._layers = (native.Layer * len(weights.layers))()
         for layer, source in zip(self._layers, weights.layers, strict=True):
@@ -69,10 +66,10 @@ class NativeRunner:
         self._batch = native.Batch()
         self._scratch: dict[str, NDArray[Any]] = {}
 
-    def allocate(self, num_pages: int, max_len: int) -> None:
-        self.kv = self.kv_shape.allocate(num_pages, torch.device("cpu"))
-        self._model.cache = self.kv.data_ptr()
-        self._model.num_pages = num_pages
+    def allocate(self, size: CacheSize) -> None:
+        self.cache = Cache(self.slabs, size, torch.device("cpu"))
+        self._model.cache = self.cache[0].data_ptr()  # the other layers follow it
+        self._model.num_pages = size.num_pages
 
     def logits(self, batch: Batch) -> Tensor:
         logits = self._stage(batch)
@@ -107,6 +104,7 @@ class NativeRunner:
 
     def _stage(self, batch: Batch) -> NDArray[np.float32]:
         """Point the C struct at `batch`, and return where its logits will be."""
+        self.cache.copy_for(batch)
         c, model, layer = self._batch, self._model, self._layers[0]
         num_tokens = c.num_tokens = len(batch.token_ids)
         c.num_logits = len(batch.logit_scales)
@@ -145,20 +143,7 @@ class NativeRunner:
     def _pack(
         self, projection: Projection, num_halves: int = 1, padding_bias: float = 0
     ) -> native.Linear:
-        """Quantize into linear.h's layout. Each half of the outputs is padded by itself."""
-        weight, bias = projection.weight.float(), projection.bias
-        bias = torch.zeros(len(weight)) if bias is None else bias.float()
-        weight, bias = weight.unflatten(0, (num_halves, -1)), bias.view(num_halves, -1)
-        more_outputs, more_inputs = (-size % native.GROUP for size in weight.shape[1:])
-        values, scale = quantize_rows(pad(weight, (0, more_inputs, 0, more_outputs)).flatten(0, 1))
-        outputs, inputs = values.shape
-        packed, self._unused = self._unused[: values.numel()], self._unused[values.numel() :]
-        panels = values.view(torch.uint8).view(-1, native.PANEL, inputs // 4, 4).transpose(1, 2)
-        packed.view(panels.shape).copy_(panels ^ 128)
-        return native.Linear(
-            weight=packed.data_ptr(),
-            scale=self._keep(scale),
-            bias=self._keep(pad(bias, (0, more_outputs), value=padding_bias)),
-            inputs=inputs,
-            outputs=outputs,
-        )
+        halves = projection.weight.unflatten(0, (num_halves, -1))
+        self._packed.append(packed := Packed(halves, projection.bias, self._unused, padding_bias))
+        self._unused = self._unused[len(packed.values) :]
+        return packed.struct

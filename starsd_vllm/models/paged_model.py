@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from starsd_vllm.models.batch import Batch
 from starsd_vllm.models.interface import Pass, Profile
-from starsd_vllm.models.runner import Predictions, Runner, copy_pages
+from starsd_vllm.models.runner import Predictions, Runner
 
 
 class PagedModel:
@@ -13,9 +13,7 @@ class PagedModel:
         self.profile = profile
 
     def launch(self, batch: Batch) -> Pass:
-        copy_pages(self.runner.kv, batch.copies)
         return self.runner.launch(batch)
 
     def predict(self, batch: Batch) -> Predictions:
-        copy_pages(self.runner.kv, batch.copies)
         return self.runner.predict(batch)

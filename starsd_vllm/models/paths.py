@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,15 +13,19 @@ import torch
 
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.models import native_runner
-from starsd_vllm.models.batch import PAGE_SIZE
-from starsd_vllm.models.fused_model import FusedModel
+from starsd_vllm.models.batch import PAGE_SIZE, pages_for
+from starsd_vllm.models.cache import CacheSize, Slab, bytes_of
+from starsd_vllm.models.fused_model import FusedModel, can_fuse
 from starsd_vllm.models.interface import Profile
 from starsd_vllm.models.kernels import native
+from starsd_vllm.models.kernels.int8 import Quantize, int8_linear
+from starsd_vllm.models.kernels.native_linear import NativeLinear
 from starsd_vllm.models.llama_weights import LlamaWeights, has_static_rope, is_llama_like
+from starsd_vllm.models.ops import TorchModel
 from starsd_vllm.models.paged_model import PagedModel
-from starsd_vllm.models.runner import KVShape, Runner, time_passes
+from starsd_vllm.models.runner import Runner, time_passes
 from starsd_vllm.models.self_check import SelfCheck
-from starsd_vllm.models.torch_runner import GRAPH_SIZES, TorchModel, TorchRunner
+from starsd_vllm.models.torch_runner import TorchRunner
 from starsd_vllm.models.transformers_model import TransformersModel
 
 logger = logging.getLogger(__name__)
@@ -28,6 +33,8 @@ logger = logging.getLogger(__name__)
 MIN_MODEL_LEN = 64
 DEFAULT_MODEL_LEN = 8192
 CPU_KV_BYTES = 2 << 30
+# Start-up's longest pass takes these, and one session's longest guess takes fewer.
+MIN_CARRIES = 16
 # Left free on a GPU, for activations and graphs.
 CUDA_HEADROOM_BYTES = 2 << 30
 
@@ -52,11 +59,11 @@ def build_model(model: Any, sample: list[int], settings: Settings) -> PagedModel
     for path, tolerance, make_runner in _paths(model, settings):
         try:
             runner = make_runner()
-            size = cache_size(runner.kv_shape, model.config.get_text_config(), settings)
-            runner.allocate(*size)
+            size = cache_size(runner.slabs, model.config.get_text_config(), settings)
+            runner.allocate(size)
             if (error := check.error(runner)) <= tolerance:
                 logger.info("Using the %s path (self-check error %.2g).", path, error)
-                return _warmed_up(runner, path, model, *size)
+                return _warmed_up(runner, path, model, size)
             reason = f"its logits differ from transformers' by {error:.2g} of their spread"
         except StarSDError:
             raise
@@ -67,48 +74,48 @@ def build_model(model: Any, sample: list[int], settings: Settings) -> PagedModel
         gc.collect()
     raise StarSDError(
         f"cannot run {type(model).__name__} as a draft model: {reason}. "
-        "Llama, Mistral, Qwen2, Qwen3, Gemma 3 and GPT-2 models are known to work."
+        "Llama, Mistral, Qwen2 to 3.5, Gemma 3 and 4, LFM2 and GPT-2 models are known to work."
     )
 
 
 def _paths(model: Any, settings: Settings) -> Iterator[tuple[str, float, Callable[[], Runner]]]:
     """Each path's name, the self-check error that rounding explains, and how to make it."""
     device, dtype = settings.device, settings.dtype
-    weights = LlamaWeights(model) if is_llama_like(model.config) else None
+    kinds: dict[str, Callable[..., TorchModel]] = {"transformers": TransformersModel}
+    if can_fuse(model.config.get_text_config()):
+        kinds = {"fused": FusedModel, **kinds}
+    best = next(iter(kinds))
 
-    def make(kind: str, *, int8: bool = False) -> TorchModel:
-        if weights and kind == "fused":
-            return FusedModel(weights, device, dtype, int8=int8)
-        return TransformersModel(model, device, dtype, int8=int8)
+    def in_torch(kind: str, quantize: Quantize | None = None) -> Runner:
+        return TorchRunner(kinds[kind](model, device, dtype, quantize))
 
-    def torch_path(kind: str, *, int8: bool = False, **options: Any) -> Callable[[], Runner]:
-        return lambda: TorchRunner(make(kind, int8=int8), **options)
+    def in_triton(**options: Any) -> Runner:
+        from starsd_vllm.models.triton_runner import TritonRunner  # a CPU's torch has no Triton
 
-    kinds = ["fused", "transformers"] if weights else ["transformers"]
+        return TritonRunner(kinds[best](model, device, dtype), **options)
+
     tolerance = 0.01 if dtype == torch.float32 else 0.15
     if settings.int8:
         isa = native.instruction_set()
-        if weights and isa and native_runner.supports(weights):
-            if native.find_compiler():
-                yield (
-                    f"native int8 {isa}",
-                    0.15,
-                    lambda: native_runner.NativeRunner(weights, isa, settings.threads),
-                )
-            else:
-                logger.warning("No C compiler was found. With one, drafting is much faster.")
-        yield f"{kinds[0]} int8", 0.35, torch_path(kinds[0], int8=True, triton=False)
+        if isa and native.find_compiler():
+            weights = LlamaWeights(model) if is_llama_like(model.config) else None
+            if weights and native_runner.supports(weights):
+                in_c = functools.partial(native_runner.NativeRunner, weights, isa, settings.threads)
+                yield f"native int8 {isa}", 0.15, in_c
+            linear = functools.partial(NativeLinear, isa, settings.threads)
+            yield f"{best} int8 {isa}", 0.35, functools.partial(in_torch, best, linear)
+        elif isa:
+            logger.warning("No C compiler was found. With one, drafting is much faster.")
+        yield f"{best} int8", 0.35, functools.partial(in_torch, best, int8_linear)
     if device.type == "cuda":
         if not settings.enforce_eager:
-            graphs = torch_path(kinds[0], triton=True, graph_sizes=GRAPH_SIZES)
-            yield f"{kinds[0]} Triton graph", tolerance, graphs
-        yield f"{kinds[0]} Triton", tolerance, torch_path(kinds[0], triton=True)
+            yield f"{best} Triton graph", tolerance, in_triton
+        yield f"{best} Triton", tolerance, functools.partial(in_triton, graph_sizes=())
     for kind in kinds:
-        yield kind, tolerance, torch_path(kind, triton=False)
+        yield kind, tolerance, functools.partial(in_torch, kind)
 
 
-def cache_size(shape: KVShape, config: Any, settings: Settings) -> tuple[int, int]:
-    """The number of pages, and the window."""
+def cache_size(slabs: Sequence[Slab], config: Any, settings: Settings) -> CacheSize:
     trained_len = getattr(config, "max_position_embeddings", None) or DEFAULT_MODEL_LEN
     max_len = settings.max_model_len or min(trained_len, DEFAULT_MODEL_LEN)
     if max_len > trained_len:
@@ -116,25 +123,32 @@ def cache_size(shape: KVShape, config: Any, settings: Settings) -> tuple[int, in
             f"--max-model-len {max_len} exceeds the draft model's {trained_len} positions. "
             "Leave it out: longer histories still get drafts."
         )
-    page_bytes = shape.page_bytes
+    page_bytes, carry_bytes = bytes_of(slabs, carried=False), bytes_of(slabs, carried=True)
     budget = settings.kv_cache_memory_bytes or _default_kv_bytes(settings)
-    num_pages = budget // page_bytes
-    if num_pages * PAGE_SIZE < MIN_MODEL_LEN:
+    least = pages_for(MIN_MODEL_LEN) * page_bytes + MIN_CARRIES * carry_bytes
+    if budget < least:
         raise StarSDError(
-            f"the KV cache needs at least {MIN_MODEL_LEN // PAGE_SIZE * page_bytes} bytes, and has "
-            f"{max(budget, 0)}. Raise --kv-cache-memory-bytes or --gpu-memory-utilization."
+            f"the KV cache needs at least {least} bytes, and has {max(budget, 0)}. "
+            "Raise --kv-cache-memory-bytes or --gpu-memory-utilization."
         )
+    # Both run out together when sessions fill a quarter of their windows, with two carries each.
+    num_sessions = budget // (2 * carry_bytes + pages_for(max_len // 4) * page_bytes)
+    num_carries = max(MIN_CARRIES, 2 * num_sessions) if carry_bytes else 0
+    num_pages = (budget - num_carries * carry_bytes) // page_bytes
     if num_pages * PAGE_SIZE < max_len:
         max_len = num_pages * PAGE_SIZE
         logger.warning("The KV cache holds only %d tokens, so that is the window.", max_len)
-    return num_pages, max_len // PAGE_SIZE * PAGE_SIZE
+    return CacheSize(num_pages, max_len // PAGE_SIZE * PAGE_SIZE, num_carries)
 
 
-def _warmed_up(runner: Runner, path: str, model: Any, num_pages: int, max_len: int) -> PagedModel:
-    vocab_size, device = model.get_input_embeddings().num_embeddings, runner.kv.device
+def _warmed_up(runner: Runner, path: str, model: Any, size: CacheSize) -> PagedModel:
+    vocab_size, device = model.get_input_embeddings().num_embeddings, runner.cache.device
     relative = has_static_rope(model.config.get_text_config())
+    num_pages, max_len, num_carries = size
     times = time_passes(lambda batch: runner.launch(batch).result(), max_len, device)
-    profile = Profile(num_pages, max_len, vocab_size, relative, *times, device.type, path)
+    profile = Profile(
+        num_pages, max_len, vocab_size, relative, *times, device.type, path, num_carries
+    )
     return PagedModel(runner, profile)
 
 

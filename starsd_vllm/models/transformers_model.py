@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,10 +12,9 @@ from torch import Tensor
 from transformers import AttentionInterface
 from transformers.pytorch_utils import Conv1D
 
-from starsd_vllm.models.inputs import Inputs
-from starsd_vllm.models.kernels.int8 import int8_linear
-from starsd_vllm.models.runner import KVShape
-from starsd_vllm.models.torch_runner import Attend
+from starsd_vllm.models.cache import Slab, kv_slab
+from starsd_vllm.models.kernels.int8 import Quantize
+from starsd_vllm.models.ops import Attend, Ops, attend_with
 
 _UNSUPPORTED = {
     "softcap": "soft-capped attention",
@@ -26,7 +26,9 @@ _UNSUPPORTED = {
 class TransformersModel:
     """Raises NotImplementedError for a model whose attention we cannot stand in for."""
 
-    def __init__(self, model: Any, device: torch.device, dtype: torch.dtype, *, int8: bool) -> None:
+    def __init__(
+        self, model: Any, device: torch.device, dtype: torch.dtype, quantize: Quantize | None = None
+    ) -> None:
         config = model.config.get_text_config()
         layer_types = set(getattr(config, "layer_types", None) or ())
         if others := layer_types - {"full_attention", "sliding_attention"}:
@@ -37,41 +39,50 @@ class TransformersModel:
         self.device = device
         # Modules of our own around the same weights, so that the caller's model stays as it is.
         self._model = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
-        if int8:
-            _quantize(self._model)
+        if quantize:
+            _replace_linears(self._model, quantize)
         elif device.type != "cpu":
             self._model = copy.deepcopy(self._model).to(device)
         self._model.set_attn_implementation("starsd")
-        self._hidden: list[Tensor] = []
-        keep = self._hidden.extend
-        self._model.get_output_embeddings().register_forward_pre_hook(lambda _, args: keep(args))
-
-        shapes, windows = [], set()
+        slabs, windows = [], set()
 
         def record(_: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int) -> Tensor:
-            shapes.append((k.shape[1:], v.shape[1:]))
+            if k.shape != v.shape:
+                raise NotImplementedError("its keys and values have different shapes")
+            slabs.append(kv_slab(k.shape[1], k.shape[2], dtype))
             windows.add(window)
-            return q.new_zeros((*q.shape[:2], v.shape[2]))
+            return torch.zeros_like(q)
 
+        # The layers run on every token. The rest of the model runs later, on a few of their rows.
+        decoder = self._model.get_decoder()
+        self._layers = decoder.forward
         with torch.no_grad():
-            self.forward(Inputs(1, 1, torch.zeros(0, device=device)), record)
-        if len({shape for pair in shapes for shape in pair}) != 1:
-            raise NotImplementedError("its layers' keys and values do not all have one shape")
+            first = torch.zeros(1, dtype=torch.long, device=device)
+            self._output = self._run_layers(first, first, record)
+        decoder.forward = lambda *_, **__: self._output
         has_window = getattr(config, "sliding_window", None) and layer_types != {"full_attention"}
         if has_window and not any(windows):
             raise NotImplementedError("it applies its sliding window through a mask")
-        num_kv_heads, head_dim = shapes[0][0]
-        self.kv_shape = KVShape(len(shapes), num_kv_heads, head_dim, dtype)
+        self.slabs: Sequence[Slab] = slabs
 
-    def forward(self, inputs: Inputs, attend: Attend) -> tuple[Tensor, Tensor]:
-        output = self._model(
-            input_ids=inputs.token_ids[None].long(),
-            position_ids=inputs.positions[None].long(),
-            logits_to_keep=inputs.logit_indices.long(),
+    def forward(self, ops: Ops) -> Tensor:
+        output = self._run_layers(ops.token_ids.long(), ops.positions.long(), attend_with(ops))
+        hidden: Tensor = output.last_hidden_state[0]
+        return hidden
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        self._output.last_hidden_state = hidden[None]
+        unread = hidden.new_zeros((1, len(hidden)), dtype=torch.long)
+        logits: Tensor = self._model(input_ids=unread, use_cache=False).logits[0]
+        return logits
+
+    def _run_layers(self, token_ids: Tensor, positions: Tensor, attend: Attend) -> Any:
+        return self._layers(
+            input_ids=token_ids[None],
+            position_ids=positions[None],
             use_cache=False,
             starsd=(attend, itertools.count()),
         )
-        return self._hidden.pop()[0], output.logits[0]
 
 
 def _attention(
@@ -93,10 +104,10 @@ def _attention(
     return attend(next(layers), q, k, v, scale, sliding_window or 0)[None], None
 
 
-def _quantize(model: torch.nn.Module) -> None:
+def _replace_linears(model: torch.nn.Module, quantize: Quantize) -> None:
     for parent in list(model.modules()):
         for name, child in parent.named_children():
             if type(child) in (torch.nn.Linear, Conv1D):
                 layer: Any = child
                 weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
-                setattr(parent, name, int8_linear(weight.detach().contiguous(), layer.bias))
+                setattr(parent, name, quantize(weight.detach().contiguous(), layer.bias))

@@ -6,6 +6,7 @@ import torch
 
 from starsd_vllm.learning.school import identity_of
 from tests.models.test_models import fused, generic, in_c
+from tests.models.test_triton import runner_for
 from tests.support.adapters import adapted_error
 from tests.support.tiny_models import tiny_model
 
@@ -15,7 +16,7 @@ PATHS = {
     "fused int8": ("llama", lambda model: fused(model, quantized=True), 0.5),
     "transformers int8": ("gemma3_text", lambda model: generic(model, quantized=True), 0.5),
     "native": ("llama", in_c, 0.3),
-    "padded as for graphs": ("qwen3", lambda m: fused(m, triton=True, graph_sizes=(64,)), 1e-3),
+    "padded as for graphs": ("qwen3", lambda model: runner_for(model, (64,)), 1e-3),
 }
 
 

@@ -5,11 +5,11 @@ import torch
 
 from starsd_vllm.models import paths
 from starsd_vllm.models.fused_model import FusedModel
-from starsd_vllm.models.llama_weights import LlamaWeights
-from starsd_vllm.models.torch_runner import GRAPH_SIZES, TorchRunner
 from starsd_vllm.models.transformers_model import TransformersModel
+from starsd_vllm.models.triton_runner import GRAPH_SIZES, TritonRunner
+from tests.support import kernel_checks
 from tests.support.adapters import adapted_error
-from tests.support.tiny_models import FAMILIES, LLAMA_LIKE, logit_error, several_passes, tiny_model
+from tests.support.tiny_models import FAMILIES, logit_error, several_passes, tiny_model
 
 pytestmark = [
     pytest.mark.cuda,
@@ -20,11 +20,19 @@ TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.1}
 
 
 def runner_for(family, dtype, graph_sizes):
-    if family in LLAMA_LIKE:
-        model = FusedModel(LlamaWeights(tiny_model(family)), CUDA, dtype, int8=False)
-    else:
-        model = TransformersModel(tiny_model(family).to(dtype), CUDA, dtype, int8=False)
-    return TorchRunner(model, triton=True, graph_sizes=graph_sizes)
+    kind = TransformersModel if family == "gpt2" else FusedModel
+    return TritonRunner(kind(tiny_model(family).to(dtype), CUDA, dtype), graph_sizes)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+def test_each_kernel_equals_its_formula(dtype):
+    tolerance = TOLERANCES[dtype] / 5
+    for shape in kernel_checks.ATTENTION_SHAPES:
+        assert kernel_checks.attention_error(*shape, CUDA, dtype) < tolerance
+    assert kernel_checks.delta_rule_error(CUDA, dtype) < tolerance
+    assert kernel_checks.rotation_error(CUDA, dtype) < tolerance
+    kernel_checks.check_best_tokens(151_936, CUDA, dtype)
+    kernel_checks.check_copies(CUDA)
 
 
 @pytest.mark.parametrize("graph_sizes", [(), GRAPH_SIZES], ids=["eager", "graphs"])

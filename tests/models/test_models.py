@@ -1,5 +1,7 @@
 """Every forward pass against `transformers`, on small models with random weights."""
 
+import dataclasses
+import functools
 import os
 import shlex
 import subprocess
@@ -10,16 +12,20 @@ import torch
 
 from harness.launch import ROOT
 from starsd_vllm import StarSDError
-from starsd_vllm.models import paths
+from starsd_vllm.models import fused_model, paths
 from starsd_vllm.models.batch import Span, make_batch
 from starsd_vllm.models.fused_model import FusedModel
 from starsd_vllm.models.kernels import int8, native
+from starsd_vllm.models.kernels.native_linear import NativeLinear
 from starsd_vllm.models.llama_weights import LlamaWeights
 from starsd_vllm.models.native_runner import NativeRunner
+from starsd_vllm.models.rotary import Rotary
+from starsd_vllm.models.torch_ops import TorchOps
 from starsd_vllm.models.torch_runner import TorchRunner
 from starsd_vllm.models.transformers_model import TransformersModel
+from tests.support.kernel_checks import delta_rule_error
 from tests.support.tiny_models import (
-    FAMILIES,
+    HYBRIDS,
     LLAMA_LIKE,
     allocate,
     logit_error,
@@ -33,14 +39,16 @@ SAMPLE = list(range(5, 60))
 torch.set_num_threads(1)
 
 
-def fused(model, quantized=False, **options):
-    fused_model = FusedModel(LlamaWeights(model), CPU, torch.float32, int8=quantized)
-    return TorchRunner(fused_model, **{"triton": False, **options})
+def fused(model, quantized=False):
+    return TorchRunner(
+        FusedModel(model, CPU, torch.float32, int8.int8_linear if quantized else None)
+    )
 
 
-def generic(model, quantized=False, **options):
-    wrapped = TransformersModel(model, CPU, torch.float32, int8=quantized)
-    return TorchRunner(wrapped, **{"triton": False, **options})
+def generic(model, quantized=False):
+    return TorchRunner(
+        TransformersModel(model, CPU, torch.float32, int8.int8_linear if quantized else None)
+    )
 
 
 def in_c(model, isa=None, threads=1):
@@ -50,18 +58,59 @@ def in_c(model, isa=None, threads=1):
     return NativeRunner(LlamaWeights(model), isa or best, threads)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*LLAMA_LIKE, "gemma3_text", "gemma4_text", "gpt2"])
 @pytest.mark.parametrize(("quantized", "tolerance"), [(False, 1e-4), (True, 0.2)])
 def test_the_attention_interface_gives_transformers_logits(family, quantized, tolerance):
     model = tiny_model(family)
     assert logit_error(model, generic(model, quantized)) < tolerance
 
 
-@pytest.mark.parametrize("family", LLAMA_LIKE)
+@pytest.mark.parametrize("family", [*LLAMA_LIKE, "gemma3_text"])
 @pytest.mark.parametrize(("quantized", "tolerance"), [(False, 1e-4), (True, 0.2)])
 def test_the_fused_pass_gives_transformers_logits(family, quantized, tolerance):
     model = tiny_model(family)
     assert logit_error(model, fused(model, quantized)) < tolerance
+
+
+@pytest.mark.parametrize("family", HYBRIDS)
+@pytest.mark.parametrize(("quantized", "tolerance"), [(False, 1e-4), (True, 0.3)])
+def test_a_hybrid_gives_transformers_logits(family, quantized, tolerance):
+    model = tiny_model(family)
+    assert logit_error(model, fused(model, quantized)) < tolerance
+
+
+@pytest.mark.parametrize(
+    ("family", "kind"), [*((name, FusedModel) for name in HYBRIDS), ("gpt2", TransformersModel)]
+)
+def test_a_pass_in_torch_can_use_the_c_passes_linear_layers(family, kind):
+    in_c(tiny_model("llama"))
+    model, linear = tiny_model(family), functools.partial(NativeLinear, native.instruction_set(), 2)
+    assert logit_error(model, TorchRunner(kind(model, CPU, torch.float32, linear))) < 0.25
+
+
+def test_a_compiler_without_openmp_is_named(tmp_path, monkeypatch, caplog):
+    in_c(tiny_model("llama"))
+    real, fake = shlex.join(native.find_compiler()), tmp_path / "clang"
+    fake.write_text(f'#!/bin/sh\ncase "$*" in *-fopenmp*) exit 1;; esac\nexec {real} "$@" -O0\n')
+    fake.chmod(0o755)
+    monkeypatch.setenv("CC", str(fake))
+    assert native.build.__wrapped__("avx2").forward
+    assert "clang has no OpenMP, so the C kernels run on one thread" in caplog.text
+
+
+def test_the_delta_rule_equals_its_recurrence_when_tokens_repeat_too():
+    assert delta_rule_error(CPU, torch.float32, TorchOps) < 1e-4
+
+
+@pytest.mark.parametrize("family", ["granite", "opt"])
+def test_what_a_model_does_around_its_output_layer_is_kept(family):
+    model = tiny_model(family, logits_scaling=3.0, word_embed_proj_dim=48, ffn_dim=64)
+    assert logit_error(model, generic(model)) < 1e-4
+
+
+def test_gemmas_keys_may_be_its_values_too():
+    model = tiny_model("gemma4_text", attention_k_eq_v=True, num_global_key_value_heads=1)
+    assert logit_error(model, fused(model)) < 1e-4
 
 
 @pytest.mark.parametrize("family", LLAMA_LIKE)
@@ -130,6 +179,7 @@ class TestChoiceOfPath:
                 self.inv_freq = -self.inv_freq
 
         monkeypatch.setattr(paths, "LlamaWeights", WrongRotation)
+        monkeypatch.setattr(fused_model, "Rotary", lambda inv_freq, *more: Rotary(-inv_freq, *more))
         assert paths.build_model(tiny_model("llama"), SAMPLE, INT8).profile.path == "transformers"
         assert "Not using the fused int8 path: its logits differ" in caplog.text
 
@@ -139,11 +189,11 @@ class TestChoiceOfPath:
             ("mamba", "MambaForCausalLM"),
             ("bloom", "BloomForCausalLM"),
             ("gemma2", "Gemma2ForCausalLM"),
-            ("lfm2", "Lfm2ForCausalLM"),
+            ("lfm2_moe", "Lfm2MoeForCausalLM"),
         ],
     )
     def test_an_architecture_that_we_cannot_run_is_refused_by_name(self, family, name):
-        changes = {"layer_types": ["conv", "full_attention"]} if family == "lfm2" else {}
+        changes = {"layer_types": ["conv", "full_attention"]} if family == "lfm2_moe" else {}
         with pytest.raises(StarSDError, match=f"cannot run {name}"):
             paths.build_model(tiny_model(family, **changes), SAMPLE, INT8)
 
@@ -152,45 +202,19 @@ class TestChoiceOfPath:
         paged = paths.build_model(tiny_model(family), SAMPLE, INT8)
         assert paged.profile.relative_positions == relative
 
-    def test_the_cache_stays_within_its_bytes(self):
-        paged = paths.build_model(tiny_model("llama"), SAMPLE, INT8)
-        assert 0.95 * (1 << 22) < paged.runner.kv.nbytes <= 1 << 22
+    @pytest.mark.parametrize("family", ["llama", *HYBRIDS])
+    def test_the_cache_stays_within_its_bytes(self, family):
+        paged = paths.build_model(tiny_model(family), SAMPLE, INT8)
+        assert paged.profile.path.startswith(("native int8", "fused int8"))
+        num_bytes = sum(tensor.nbytes for tensor in paged.runner.cache.tensors.values())
+        assert 0.95 * (1 << 22) < num_bytes <= 1 << 22
+
+    def test_a_cache_too_small_for_the_recurrent_state_is_refused(self):
+        settings = dataclasses.replace(INT8, kv_cache_memory_bytes=1 << 19)
+        with pytest.raises(StarSDError, match="needs at least"):
+            paths.build_model(tiny_model("qwen3_5_text"), SAMPLE, settings)
 
     def test_a_gpus_cache_takes_what_is_left_of_the_services_share(self):
         gib = 1 << 30
         assert paths.cuda_kv_bytes(77 * gib, 80 * gib, 3 * gib, 0.5) == 35 * gib
         assert paths.cuda_kv_bytes(10 * gib, 80 * gib, 3 * gib, 0.9) == 8 * gib
-
-
-@pytest.mark.slow
-class TestCudaPathWithoutAGpu:
-    @pytest.fixture
-    def interpreter(self):
-        pytest.importorskip("triton")
-        if os.environ.get("TRITON_INTERPRET") != "1":
-            pytest.skip("needs TRITON_INTERPRET=1; on a GPU, `pytest -m cuda` covers this")
-
-    @pytest.mark.usefixtures("interpreter")
-    @pytest.mark.parametrize("graph_sizes", [(), (1, 4, 16)], ids=["exact", "padded"])
-    @pytest.mark.parametrize(
-        ("family", "make"), [("llama", fused), ("qwen2", fused), ("gpt2", generic)]
-    )
-    def test_the_triton_kernel_gives_transformers_logits(self, family, make, graph_sizes):
-        model = tiny_model(family)
-        runner = make(model, triton=True, graph_sizes=graph_sizes)
-        assert logit_error(model, runner, lengths=(140, 20, 3)) < 1e-4
-
-    @pytest.mark.usefixtures("interpreter")
-    def test_padded_passes_give_the_best_tokens(self):
-        model = tiny_model("qwen3")
-        runner = fused(model, triton=True, graph_sizes=(4, 96))
-        for ids, _, probs in several_passes(model, runner):
-            assert ids == probs.topk(8).indices.tolist()
-
-    def test_the_triton_kernel_compiles_for_sm80_and_sm90(self):
-        pytest.importorskip("triton")
-        env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-        command = [sys.executable, "-m", "tests.support.compile_triton"]
-        result = subprocess.run(command, env=env, capture_output=True, text=True)
-        assert result.returncode == 0, result.stderr
-        assert result.stdout.count("compiled") == 6

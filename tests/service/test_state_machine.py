@@ -15,6 +15,7 @@ TIMEOUT_S = 0.5
 class Fleet(RuleBasedStateMachine):
     @initialize(
         num_pages=st.sampled_from([6, 9, 20, 200]),
+        num_carries=st.sampled_from([0, 0, 5, 30]),
         max_len=st.sampled_from([64, 96]),
         relative=st.booleans(),
         overlaps=st.booleans(),
@@ -23,7 +24,8 @@ class Fleet(RuleBasedStateMachine):
         lookahead=st.booleans(),
     )
     def start(self, **options):
-        model = {name: options.pop(name) for name in ("num_pages", "max_len", "relative")}
+        names = ("num_pages", "num_carries", "max_len", "relative")
+        model = {name: options.pop(name) for name in names}
         self.world = World(model=model, token_s=1e-5, session_timeout_s=10, **options)
         self.engines = [
             Engine(self.world, ngram=False, min_confidence=0, timeout_ms=1000 * TIMEOUT_S),

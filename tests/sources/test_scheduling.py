@@ -198,3 +198,40 @@ class TestWindowAndPrefixes:
         self.tokens_read(Engine(world, tenant="a", **EXACT), prompt)
         assert self.tokens_read(Engine(world, tenant="b", **EXACT), prompt, 200) == 200
         assert self.tokens_read(Engine(world, tenant="a", **EXACT), prompt, 200) == 8
+
+
+class TestCarries:
+    tokens_read = staticmethod(TestWindowAndPrefixes.tokens_read)
+
+    def test_a_system_prompts_state_outlasts_the_prompts_that_follow_it(self):
+        world = World(model={**BIG, "check": True, "num_carries": 24})
+        engine, system = Engine(world, **EXACT), list(range(100))
+        self.tokens_read(engine, system + [1] * 900)
+        self.tokens_read(engine, system + [2] * 900, num_cached=96)  # which shows where it ends
+        for token in (3, 4):
+            assert self.tokens_read(engine, system + [token] * 900, num_cached=96) == 904
+
+    def test_a_chats_next_turn_reads_only_what_is_new_beyond_the_window_too(self):
+        engine = Engine(World(model={"num_carries": 16}), **EXACT)
+        for end in range(80, 1000, 80):
+            assert self.tokens_read(engine, list(range(end)), num_cached=end - 80) == 80
+
+    def test_a_session_holds_no_more_than_three(self):
+        world = World(model={**BIG, "num_carries": 30}, lookahead=False)
+        engine = Engine(world, **EXACT)
+        for tag in range(10):
+            engine.open(tag, 300 + tag)
+        engine.rate(verify_s=0.1, steps=30)
+        assert engine.has_exact_drafts()
+        assert world.totals.evictions == 0
+        assert world.source.report().kv_cache_usage_perc >= 1 / 3
+
+    def test_more_awaited_drafts_than_carries_all_finish(self):
+        world = World(model={**BIG, "check": True, "num_carries": 4}, max_num_batched_tokens=7)
+        engines = [Engine(world, **EXACT) for _ in range(2)]
+        for engine in engines:
+            for tag in range(6):
+                engine.open(tag, 14 + 16 * tag)
+        for engine in engines * 4:
+            engine.step()
+            assert engine.has_exact_drafts()

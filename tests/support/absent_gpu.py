@@ -15,8 +15,8 @@ from starsd_vllm.mailbox.launcher import Launcher
 from tests.mailbox.rig import Rig, StandInHead
 
 
-def pretend(arch, on_load=lambda name: None):
-    def load_binary(name, binary, shared_bytes, device):
+def pretend(arch, on_load=lambda name: None, shared_bytes=48 << 10):
+    def load_binary(name, binary, num_shared, device):
         assert binary.startswith(b"\x7fELF")
         on_load(name)
         return object(), object(), 0, 0, 1024
@@ -35,7 +35,7 @@ def pretend(arch, on_load=lambda name: None):
         utils=SimpleNamespace(
             load_binary=load_binary,
             unload_module=lambda module: None,
-            get_device_properties=lambda device: {"max_shared_mem": 48 << 10},
+            get_device_properties=lambda device: {"max_shared_mem": shared_bytes},
         ),
     )
     triton.runtime.driver.set_active(driver)

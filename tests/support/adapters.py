@@ -22,7 +22,7 @@ def random_adapter(output):
 def adapted_error(model, runner, in_torch):
     """The mean error in a log-probability. Each row must be scored by the adapter at its place."""
     output, pages = model.get_output_embeddings().weight, allocate(runner)
-    bank = Bank(output.to(runner.kv.device, torch.bfloat16), 4, in_torch=in_torch)
+    bank = Bank(output.to(runner.cache.device, torch.bfloat16), 4, in_torch=in_torch)
     adapters = {place: random_adapter(output) for place in (1, 3)}
     for place, adapter in adapters.items():
         bank[place] = adapter

@@ -6,6 +6,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from starsd_vllm.models.batch import Span, make_batch
+from starsd_vllm.models.cache import CacheSize
 
 VOCAB_SIZE = 211
 _COMMON = {
@@ -37,7 +38,35 @@ FAMILIES = {
     "qwen3": {"head_dim": 32},
     "gemma3_text": {"head_dim": 32, "query_pre_attn_scalar": 20, **_MIXED},
     "gpt2": {},
+    "qwen3_5_text": {
+        "num_hidden_layers": 3,
+        "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+        "head_dim": 32,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "linear_key_head_dim": 24,
+        "linear_value_head_dim": 20,
+    },
+    "lfm2": {
+        "num_hidden_layers": 3,
+        "layer_types": ["conv", "full_attention", "conv"],
+        "conv_bias": True,
+        "block_auto_adjust_ff_dim": False,
+    },
+    "gemma4_text": {
+        "num_hidden_layers": 5,
+        "num_kv_shared_layers": 2,
+        "layer_types": ["sliding_attention", *_MIXED["layer_types"] * 2],
+        "sliding_window": 21,
+        "head_dim": 16,
+        "global_head_dim": 32,
+        "hidden_size_per_layer_input": 24,
+        "vocab_size_per_layer_input": VOCAB_SIZE,
+        "use_double_wide_mlp": True,
+        "final_logit_softcapping": 3.0,
+    },
 }
+HYBRIDS = ("qwen3_5_text", "lfm2", "gemma4_text")
 LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen3")
 
 
@@ -49,13 +78,21 @@ def tiny_model(family, **changes):
         for weight in model.parameters():
             if weight.ndim == 1:  # norms and biases start at values that would hide mistakes
                 weight += 0.2 * torch.randn_like(weight)
+        for name, tensor in model.state_dict().items():
+            if name.endswith("A_log"):  # a state should outlast many pages
+                tensor.uniform_(-7, -1)
+            elif name.endswith("layer_scalar"):
+                tensor.uniform_(0.6, 1.4)
+            elif family == "gemma4_text" and name.endswith("q_norm.weight"):
+                tensor *= 0.25  # its scores have no other scale
     return model
 
 
 def allocate(runner):
     """Return scattered pages for each of four texts."""
-    runner.allocate(40, 256)
-    runner.kv.normal_()  # what a page held before must not matter
+    runner.allocate(CacheSize(40, 256, num_carries=40))
+    for tensor in runner.cache.tensors.values():
+        tensor.normal_()  # what a page held before must not matter
     return [list(range(39 - text, -1, -4)) for text in range(4)]
 
 

@@ -60,11 +60,22 @@ def predict(contexts):
 
 
 class ToyModel:
-    """Its cache holds each token's id and position."""
+    """Its cache holds each token's id and position. A carry has those, and the ids' sum."""
 
-    def __init__(self, num_pages=256, max_len=256, relative=True, times=(12e-5, 1e-5), pass_s=0):
-        self.profile = Profile(num_pages, max_len, POISON + 1, relative, *times, "cpu", "toy")
+    def __init__(
+        self,
+        num_pages=256,
+        max_len=256,
+        relative=True,
+        times=(12e-5, 1e-5),
+        pass_s=0,
+        num_carries=0,
+    ):
+        self.profile = Profile(
+            num_pages, max_len, POISON + 1, relative, *times, "cpu", "toy", num_carries
+        )
         self.kv = np.full((num_pages, PAGE_SIZE, 2), -1)
+        self.carries = np.full((num_carries, PAGE_SIZE, 3), -1)
         self._pass_s = pass_s
 
     def store(self, batch):
@@ -74,6 +85,12 @@ class ToyModel:
             raise RuntimeError(f"cannot read {POISON}")
         self.kv[batch.copies[1]] = self.kv[batch.copies[0]]
         self.kv.reshape(-1, 2)[batch.slots] = np.stack([batch.token_ids, batch.positions], 1)
+        if len(self.carries):
+            self.carries[batch.carry_copies[1]] = self.carries[batch.carry_copies[0]]
+            log, (own, before, *_) = self.carries.reshape(-1, 3), batch.recent_slots()
+            for at, token in enumerate(batch.token_ids):
+                total = log[before[at], 2] if before[at] >= 0 else 0
+                log[own[at]] = token, batch.positions[at], total + token
 
     def launch(self, batch):
         self.store(batch)

@@ -10,14 +10,16 @@ import torch
 from torch import Tensor
 
 from starsd_vllm.models.batch import Batch
+from starsd_vllm.models.cache import Cache, kv_slab
 from starsd_vllm.models.candidates import NUM_CANDIDATES, Candidates
 from starsd_vllm.models.eagle.checkpoint import Checkpoint
 from starsd_vllm.models.eagle.head import Head
-from starsd_vllm.models.gather_attention import GatherAttention
 from starsd_vllm.models.interface import Profile, States
+from starsd_vllm.models.ops import attend_with
 from starsd_vllm.models.paths import Settings, cache_size
-from starsd_vllm.models.runner import KVShape, time_passes
-from starsd_vllm.models.torch_runner import best_candidates, paged
+from starsd_vllm.models.runner import time_passes
+from starsd_vllm.models.torch_ops import TorchOps, best_candidates
+from starsd_vllm.models.transfer import upload
 
 
 class PagedHead:
@@ -28,11 +30,10 @@ class PagedHead:
         weights = {name: weight.to(self._device, self._dtype) for name, weight in weights.items()}
         self._head = Head(config, weights, int8=settings.int8)
         self._token_ids = token_ids.to(self._device, torch.int32)
-        shape = KVShape(
-            config.num_hidden_layers, config.num_key_value_heads, config.head_dim, self._dtype
-        )
-        num_pages, max_len = cache_size(shape, config, settings)
-        self._kv = shape.allocate(num_pages, self._device)
+        slab = kv_slab(config.num_key_value_heads, config.head_dim, self._dtype)
+        slabs = [slab] * config.num_hidden_layers
+        num_pages, max_len, _ = size = cache_size(slabs, config, settings)
+        self._cache = Cache(slabs, size, self._device)
 
         def run(batch: Batch) -> None:
             self.run(batch, [States(bytearray(len(batch.token_ids) * state_bytes), "float32")])
@@ -45,22 +46,18 @@ class PagedHead:
 
     @torch.no_grad()
     def run(self, batch: Batch, inputs: list[States | Any]) -> tuple[Candidates, list[Any]]:
-        token_ids, positions, slots, last, scales = (
-            torch.from_numpy(each).to(self._device)
-            for each in (
-                batch.token_ids, batch.positions, batch.slots, batch.logit_indices,
-                batch.logit_scales,
-            )
-        )  # fmt: skip
-        attend = paged(self._kv, slots, GatherAttention(batch, self._device))
+        ops = TorchOps(batch, self._cache)
         features = self._features(inputs, np.diff(batch.span_starts).tolist())
-        outputs = self._head.forward(token_ids, positions, features, attend)[last]
+        outputs = self._head.forward(ops.token_ids, ops.positions, features, attend_with(ops))
+        outputs = outputs[upload(batch.logit_indices, self._device)]
         if not len(outputs):
-            if self._kv.is_cuda:
+            if outputs.is_cuda:
                 torch.cuda.synchronize()  # passes must not queue up
             shape = (0, NUM_CANDIDATES)
             return Candidates(np.zeros(shape, np.int32), np.zeros(shape, np.float32)), []
-        ranks, probs = best_candidates(self._head.logits(outputs), scales)
+        scales = upload(batch.logit_scales, self._device)
+        ranks, bits = best_candidates(self._head.logits(outputs), scales)
+        probs = bits.view(torch.float32)
         candidates = Candidates(self._token_ids[ranks].cpu().numpy(), probs.cpu().numpy())
         return candidates, [output[None].clone() for output in outputs]
 

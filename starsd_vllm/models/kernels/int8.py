@@ -7,10 +7,14 @@ them, and where they or fbgemm are missing, `int8_linear` takes the weight-only 
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+
+# Makes a linear layer from its weight and its bias.
+Quantize = Callable[[Tensor, Tensor | None], torch.nn.Module]
 
 
 def quantize_rows(weight: Tensor) -> tuple[Tensor, Tensor]:

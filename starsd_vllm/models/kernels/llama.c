@@ -165,6 +165,18 @@ void forward(const Model *m, const Batch *b) {
   }
 }
 
+// One linear layer, for a pass that runs in torch. `groups` is scratch space.
+void project(const Linear *layer, const float *x, int rows, Group *groups, float *y, int threads) {
+  const size_t width = layer->inputs;
+  if (!rows) return;
+#pragma omp parallel num_threads(threads)
+  {
+#pragma omp for
+    for (int r = 0; r < rows; r++) quantize(x + r * width, width, groups + r * (width / GROUP));
+    linear(layer, groups, rows, y, 0);
+  }
+}
+
 // The linear layers alone, on whatever the scratch space holds: the floor of a pass's time.
 void linear_layers(const Model *m, const Batch *b) {
 #pragma omp parallel num_threads(m->threads)

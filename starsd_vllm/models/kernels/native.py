@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import logging
 import os
 import platform
 import shlex
@@ -15,6 +16,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+
+logger = logging.getLogger(__name__)
 
 GROUP = 64
 GROUP_BYTES = GROUP + 8
@@ -90,7 +93,20 @@ def build(isa: str) -> ctypes.CDLL:
         else:
             raise RuntimeError(f"{compiler[0]} failed: {result.stderr.strip()[-300:]}")
         library = ctypes.CDLL(path)
+    if not threading:
+        logger.warning(
+            "%s has no OpenMP, so the C kernels run on one thread. Install libomp, or set CC=gcc.",
+            compiler[0],
+        )
     shared: list[Any] = [ctypes.POINTER(Model), ctypes.POINTER(Batch)]
     library.forward.argtypes = library.linear_layers.argtypes = shared
     library.top_k.argtypes = [*shared, c_void_p, c_int32, c_void_p, c_void_p]
+    library.project.argtypes = [
+        ctypes.POINTER(Linear),
+        c_void_p,
+        c_int32,
+        c_void_p,
+        c_void_p,
+        c_int32,
+    ]
     return library

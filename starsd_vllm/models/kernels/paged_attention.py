@@ -1,4 +1,4 @@
-"""Causal attention in Triton that reads pages in place."""
+"""Causal attention in Triton that reads pages in place, and splits long histories."""
 
 import torch
 import triton
@@ -6,59 +6,64 @@ import triton.language as tl
 from torch import Tensor
 
 from starsd_vllm.models.batch import PAGE_SIZE
-from starsd_vllm.models.inputs import TILE_TOKENS, Inputs
+from starsd_vllm.models.inputs import PART_FIELDS, TILE_TOKENS, Inputs
+
+# A program's float32 sums, which should stay in its registers.
+MAX_SUMS = 16384
+_PAGE, _PART_FIELDS = tl.constexpr(PAGE_SIZE), tl.constexpr(PART_FIELDS)
+_MERGED_AT_ONCE = tl.constexpr(16)
 
 
 @triton.jit
 def attention_kernel(
     output: tl.tensor,  # [tokens, heads, head_dim]
+    partial_sums: tl.tensor,  # [parts, groups, BLOCK_M, BLOCK_D]
+    partial_weights: tl.tensor,  # [parts, groups, BLOCK_M, 2]: the peak score, and the total
     query: tl.tensor,
     keys: tl.tensor,  # [kv_heads, slots, head_dim]
     values: tl.tensor,
     page_table: tl.tensor,
-    spans: tl.tensor,
-    indices: tl.tensor,
-    tile_lens: tl.tensor,
-    query_token_stride: int,
-    query_head_stride: int,
+    parts: tl.tensor,
     cache_head_stride: int,
-    table_stride: int,
     scale: float,
     window: int,
     SHARING: tl.constexpr,  # query heads for each KV head
+    GROUP: tl.constexpr,  # those of them that one program takes
     HEAD_DIM: tl.constexpr,
-    PAGE: tl.constexpr,
     BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
-    """One program takes a tile's tokens, with all the query heads that share one KV head."""
-    first_token, kv_head = tl.program_id(0), tl.program_id(1)
-    tile_len = tl.load(tile_lens + first_token)
+    """One program takes a tile's tokens and a group of heads through one part of their history."""
+    group, num_groups = tl.program_id(0), tl.num_programs(0)
+    part = parts + tl.program_id(1) * _PART_FIELDS
+    tile_len = tl.load(part + 2)
     if tile_len == 0:
         return
-    first_index = tl.load(indices + first_token)
-    pages = page_table + tl.load(spans + first_token) * table_stride
+    first_token, first_index, num_parts = tl.load(part), tl.load(part + 1), tl.load(part + 5)
+    pages = page_table + tl.load(part + 3)
+    oldest, end = tl.maximum(first_index + 1 - window, 0), first_index + tile_len
+    part_len = tl.cdiv(tl.cdiv(end - oldest, num_parts), BLOCK_N) * BLOCK_N
+    begin = oldest + tl.load(part + 4) * part_len
+    end = tl.minimum(end, begin + part_len)
 
     m, d = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)
     # Spare rows repeat the tile's last token, and are not stored.
-    token = tl.minimum(m // SHARING, tile_len - 1)
-    head = kv_head * SHARING + m % SHARING
+    token, is_row = tl.minimum(m // GROUP, tile_len - 1), m < tile_len * GROUP
     in_head = d[None, :] < HEAD_DIM
-    at = (first_token + token) * query_token_stride + head * query_head_stride
-    q = tl.load(query + at[:, None] + d[None, :], mask=in_head, other=0.0)
+    at = (((first_token + token) * num_groups + group) * GROUP + m % GROUP) * HEAD_DIM
+    q = tl.load(query + at[:, None] + d[None, :], in_head, 0.0)
+    own_head = (group * GROUP // SHARING).to(tl.int64) * cache_head_stride
 
     peak = tl.full([BLOCK_M], -1e30, tl.float32)
     total = tl.zeros([BLOCK_M], tl.float32)
     mixed = tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
-    end = first_index + tile_len
-    for start in range(tl.maximum(first_index + 1 - window, 0), end, BLOCK_N):
+    for start in range(begin, end, BLOCK_N):
         n = start + tl.arange(0, BLOCK_N)
-        slot = tl.load(pages + n // PAGE, mask=n < end, other=0).to(tl.int64) * PAGE + n % PAGE
-        cached = kv_head.to(tl.int64) * cache_head_stride + slot[:, None] * HEAD_DIM + d[None, :]
+        slot = tl.load(pages + n // _PAGE, n < end, 0).to(tl.int64) * _PAGE + n % _PAGE
+        cached = own_head + slot[:, None] * HEAD_DIM + d[None, :]
         exists = (n[:, None] < end) & in_head
-        k = tl.load(keys + cached, mask=exists, other=0.0)
-        v = tl.load(values + cached, mask=exists, other=0.0)
+        k, v = tl.load(keys + cached, exists, 0.0), tl.load(values + cached, exists, 0.0)
         distance = (first_index + token)[:, None] - n[None, :]
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
         scores = tl.where((distance >= 0) & (distance < window), scores, float("-inf"))
@@ -68,44 +73,82 @@ def attention_kernel(
         mixed = mixed * fade[:, None] + tl.dot(weights.to(v.dtype), v, input_precision="ieee")
         peak = new_peak
 
-    at = ((first_token + token) * tl.num_programs(1) * SHARING + head) * HEAD_DIM
-    result = (mixed / total[:, None]).to(output.dtype.element_ty)
-    tl.store(output + at[:, None] + d[None, :], result, (m[:, None] < tile_len * SHARING) & in_head)
+    is_stored = is_row[:, None] & in_head
+    if num_parts == 1:
+        tl.store(output + at[:, None] + d[None, :], mixed / total[:, None], is_stored)
+    else:
+        row = (tl.program_id(1) * num_groups + group) * BLOCK_M + m
+        tl.store(partial_sums + row[:, None] * BLOCK_D + d[None, :], mixed, is_stored)
+        tl.store(partial_weights + 2 * row, peak, is_row)
+        tl.store(partial_weights + 2 * row + 1, total, is_row)
 
 
-def block_sizes(sharing: int, head_dim: int) -> dict[str, int]:
-    return {
-        "SHARING": sharing,
-        "HEAD_DIM": head_dim,
-        "PAGE": PAGE_SIZE,
-        "BLOCK_M": max(16, triton.next_power_of_2(TILE_TOKENS * sharing)),
-        "BLOCK_N": 128 if head_dim <= 64 else 64 if head_dim <= 128 else 32,
-        "BLOCK_D": max(16, triton.next_power_of_2(head_dim)),
-    }
+@triton.jit
+def merge_kernel(
+    output: tl.tensor,
+    partial_sums: tl.tensor,
+    partial_weights: tl.tensor,
+    parts: tl.tensor,
+    merges: tl.tensor,
+    GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> None:
+    """One program joins the parts of a tile that was split, for a group of heads."""
+    group, num_groups = tl.program_id(0), tl.num_programs(0)
+    first_part = tl.load(merges + tl.program_id(1))
+    if first_part < 0:
+        return
+    part = parts + first_part * _PART_FIELDS
+    first_token, tile_len, num_parts = tl.load(part), tl.load(part + 2), tl.load(part + 5)
+    d = tl.arange(0, BLOCK_D)
+    for m in range(tile_len * GROUP):
+        peak, total = tl.full([], -1e30, tl.float32), tl.zeros([], tl.float32)
+        mixed = tl.zeros([BLOCK_D], tl.float32)
+        for start in range(0, num_parts, _MERGED_AT_ONCE):
+            n = start + tl.arange(0, _MERGED_AT_ONCE)
+            row = ((first_part + n) * num_groups + group) * BLOCK_M + m
+            exists = (n[:, None] < num_parts) & (d[None, :] < HEAD_DIM)
+            sums = tl.load(partial_sums + row[:, None] * BLOCK_D + d[None, :], exists, 0.0)
+            peaks = tl.load(partial_weights + 2 * row, n < num_parts, -1e30)
+            totals = tl.load(partial_weights + 2 * row + 1, n < num_parts, 0.0)
+            new_peak = tl.maximum(peak, tl.max(peaks))
+            weights, fade = tl.exp(peaks - new_peak), tl.exp(peak - new_peak)
+            total = total * fade + tl.sum(weights * totals)
+            mixed = mixed * fade + tl.sum(weights[:, None] * sums, 0)
+            peak = new_peak
+        at = (((first_token + m // GROUP) * num_groups + group) * GROUP + m % GROUP) * HEAD_DIM
+        tl.store(output + at + d, mixed / total, d < HEAD_DIM)
 
 
 def paged_attention(query: Tensor, kv: Tensor, inputs: Inputs, scale: float, window: int) -> Tensor:
-    """query is [tokens, heads, head_dim], and kv is one layer of the cache."""
-    num_tokens, num_heads, head_dim = query.shape
-    num_kv_heads = kv.shape[1]
-    query = query if query.stride(2) == 1 else query.contiguous()
-    output = torch.empty(query.shape, dtype=query.dtype, device=query.device)
-    attention_kernel[num_tokens, num_kv_heads](
+    """query is [tokens, heads, head_dim] without gaps, and kv is one layer's slab."""
+    _, num_heads, head_dim = query.shape
+    sharing, block_d = 2 * num_heads // len(kv), max(16, triton.next_power_of_2(head_dim))
+    largest = max(1, MAX_SUMS // (TILE_TOKENS * block_d))
+    group = next(size for size in range(largest, 0, -1) if sharing % size == 0)
+    block_m, num_groups = max(16, triton.next_power_of_2(TILE_TOKENS * group)), num_heads // group
+    blocks = {"GROUP": group, "HEAD_DIM": head_dim, "BLOCK_M": block_m, "BLOCK_D": block_d}
+    output, rows = torch.empty_like(query), (2 * inputs.num_splits, num_groups, block_m)
+    partials = [query.new_empty((*rows, size), dtype=torch.float32) for size in (block_d, 2)]
+    attention_kernel[num_groups, len(inputs.parts)](
         output,
+        *partials,
         query,
-        kv[0],
-        kv[1],
-        inputs.page_table,
-        inputs.spans,
-        inputs.indices,
-        inputs.tile_lens,
-        query.stride(0),
-        query.stride(1),
-        kv.stride(1),
-        inputs.page_table.stride(0),
-        scale,
+        *kv.chunk(2),
+        inputs.tables,
+        inputs.parts,
+        kv.stride(0),
+        float(scale),
         window or 1 << 30,
+        sharing,
+        **blocks,
+        BLOCK_N=min(128, max(16, 16384 // (block_d * kv.itemsize))),
+        num_warps=8 if 2 * block_m * block_d > MAX_SUMS else 4,
         num_stages=2,
-        **block_sizes(num_heads // num_kv_heads, head_dim),
+    )
+    merge_kernel[num_groups, inputs.num_splits](
+        output, *partials, inputs.parts, inputs.merges, **blocks
     )
     return output

@@ -36,7 +36,8 @@ def _cache_folder() -> Path:
     """numba would notice changes to a function's own file only, so this is named after them all."""
     package = Path(__file__).parents[2]
     # The constants that the loops import are compiled into them.
-    patterns = ("sources/*.py", "sources/paged/*.py", "protocol/*.py", "models/*.py", "cost.py")
+    patterns = ["sources/*.py", "sources/paged/*.py", "protocol/*.py", "cost.py"]
+    patterns += ["models/batch.py", "models/candidates.py"]
     paths = [path for pattern in patterns for path in package.glob(pattern)]
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(paths)))
     home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))

@@ -7,7 +7,7 @@ may take from older sessions too, but it is awaited only if it can be computed i
 
 from __future__ import annotations
 
-from starsd_vllm.sources.paged import guesses, lists, pages, queues
+from starsd_vllm.sources.paged import carries, guesses, lists, pages, queues
 from starsd_vllm.sources.paged.compiled import inner
 from starsd_vllm.sources.paged.state import BY_AGE, BY_SILENCE, EVICTED, HOLDERS, QUEUED, State
 
@@ -17,8 +17,11 @@ STALE_S = 2.0
 
 @inner
 def make_room(state: State, slot: int, num_tokens: int, now: float) -> bool:
-    """Reserve pages for that many tokens of the session's trunk, if it may have them."""
-    if pages.shortfall(state, slot, num_tokens):
+    """Reserve pages for that many tokens of the session's trunk, if it may have them.
+
+    There is then also a carry for its next token.
+    """
+    if _is_short(state, slot, num_tokens, 0, 0):
         if state.sessions[slot].last_pass != state.common.pass_number:
             guesses.drop_branches(state, slot)
         # An eviction that cannot lead to a draft would be pure loss, so the first round counts.
@@ -30,12 +33,18 @@ def make_room(state: State, slot: int, num_tokens: int, now: float) -> bool:
 
 
 @inner
+def _is_short(state: State, slot: int, num_tokens: int, more_pages: int, more_carries: int) -> bool:
+    lacks_pages = pages.shortfall(state, slot, num_tokens) > more_pages
+    return lacks_pages or carries.shortfall(state, slot) > more_carries
+
+
+@inner
 def _visit_victims(state: State, slot: int, num_tokens: int, now: float, evicts: bool) -> bool:
     """Go through them in order, until their pages are enough. Return whether they are."""
-    urgent, num_found = state.statuses[slot].awaited, 0
+    urgent, num_pages, num_carries = state.statuses[slot].awaited, 0, 0
     for order in (BY_SILENCE, BY_AGE):
         victim = lists.after(state.links[order], HOLDERS)
-        while victim != HOLDERS and num_found < pages.shortfall(state, slot, num_tokens):
+        while victim != HOLDERS and _is_short(state, slot, num_tokens, num_pages, num_carries):
             following = lists.after(state.links[order], victim)
             session, status = state.sessions[victim], state.statuses[victim]
             is_stale = status.heard_at < now - STALE_S
@@ -54,24 +63,27 @@ def _visit_victims(state: State, slot: int, num_tokens: int, now: float, evicts:
                 if evicts:
                     _evict(state, victim, slot, num_tokens)
                 else:
-                    num_found += session.num_pages
+                    num_pages += session.num_pages
+                    num_carries += carries.num_held(state, victim)
             victim = following
-    return num_found >= pages.shortfall(state, slot, num_tokens)
+    return not _is_short(state, slot, num_tokens, num_pages, num_carries)
 
 
 @inner
 def _evict(state: State, victim: int, slot: int, num_tokens: int) -> None:
     """Its tokens stay, to be read again. It is set aside until its next update."""
-    session, loses_all = state.sessions[victim], state.common.needs_states
+    session, common = state.sessions[victim], state.common
+    # A recurrent state cannot be had again for an earlier page.
+    loses_all = common.needs_states or common.num_carries > 0
     guesses.drop_branches(state, victim)
-    state.common.evictions += 1
+    common.evictions += 1
     session.has_claims = session.may_fork = False
     # Pages that it shares with others free nothing, so this may take several rounds.
-    while session.num_pages and pages.shortfall(state, slot, num_tokens):
+    while session.num_pages and _is_short(state, slot, num_tokens, 0, 0):
         num_kept = session.num_pages - pages.shortfall(state, slot, num_tokens)
         pages.truncate(state, victim, 0 if loses_all else max(0, num_kept))
     queues.remove(state, victim)
-    if loses_all:
+    if common.needs_states:
         lists.push_back(state.links[QUEUED], EVICTED, victim)
     elif state.statuses[victim].awaited:
         queues.file(state, victim, False)

@@ -11,7 +11,16 @@ from starsd_vllm.models.batch import PAGE_SIZE
 from starsd_vllm.models.candidates import NUM_CANDIDATES
 from starsd_vllm.sources.paged import pages
 from starsd_vllm.sources.paged.compiled import inner
-from starsd_vllm.sources.paged.state import MAX_ALL_BRANCHES, MAX_BRANCHES, NONE, Record, State
+from starsd_vllm.sources.paged.state import (
+    CARRIES,
+    MAX_ALL_BRANCHES,
+    MAX_BRANCHES,
+    NO_CARRY,
+    NONE,
+    PAGES,
+    Record,
+    State,
+)
 
 MIN_BRANCH_CHANCE = 0.005
 
@@ -34,6 +43,8 @@ def free_guess(state: State, index: int) -> None:
     guess = state.guesses[index]
     for own in range(guess.num_pages):
         pages.release(state, guess.pages[own])
+        if state.common.num_carries:
+            pages.release(state, guess.carries[own])
     clear(guess)
     guess.next_free, state.common.free_guess = state.common.free_guess, index
 
@@ -109,8 +120,10 @@ def fork(state: State, slot: int, place: int, chance: float) -> int:
     """Start the branch that `best_fork` found, if there are pages to spare. It evicts nobody."""
     session, start = state.sessions[slot], state.windows[slot].length + place
     num_pages = pages.pages_for(start + session.k) - start // PAGE_SIZE
-    if state.common.num_available <= num_pages:
-        return NONE
+    carries = state.common.num_carries > 0
+    for pool in range(1 + carries):
+        if state.pools[pool].num_available <= num_pages:
+            return NONE
     index = new_guess(state)
     branch, trunk = state.guesses[index], state.guesses[session.trunk]
     session.num_forks[place] += 1
@@ -121,7 +134,8 @@ def fork(state: State, slot: int, place: int, chance: float) -> int:
     branch.length, branch.wanted_len, branch.chance = place + 1, place + 1 + session.k, chance
     branch.first_page, branch.num_pages = start // PAGE_SIZE, num_pages
     for own in range(num_pages):
-        branch.pages[own] = pages.take(state)
+        branch.pages[own] = pages.take(state, PAGES)
+        branch.carries[own] = pages.take(state, CARRIES) if carries else NO_CARRY
     session.branches[session.num_branches] = index
     session.num_branches += 1
     state.common.num_branches += 1
@@ -170,6 +184,6 @@ def _take_pages(state: State, slot: int, start: int) -> None:
     trunk = state.guesses[session.trunk]
     pages.truncate(state, slot, trunk.first_page)
     for own in range(trunk.num_pages):
-        pages.append(state, slot, trunk.pages[own])
+        pages.append(state, slot, trunk.pages[own], trunk.carries[own])
     trunk.num_pages = 0
     session.num_computed = start + trunk.length - 1 + trunk.running

@@ -1,7 +1,8 @@
 """The KV cache's accounts: who holds which page. The tensors are the model's.
 
 Pages are reference-counted. Only full pages are shared, and a shared page is never written to.
-A published page stays findable until its room is needed.
+A published page stays findable until its room is needed. Carries are a second pool, under the same
+rules.
 """
 
 from __future__ import annotations
@@ -11,7 +12,16 @@ import numpy as np
 from starsd_vllm.models.batch import PAGE_SIZE
 from starsd_vllm.sources.paged import lists
 from starsd_vllm.sources.paged.compiled import inner
-from starsd_vllm.sources.paged.state import BY_AGE, BY_SILENCE, HOLDERS, NONE, Record, State
+from starsd_vllm.sources.paged.state import (
+    BY_AGE,
+    BY_SILENCE,
+    HOLDERS,
+    NO_CARRY,
+    NONE,
+    PAGES,
+    Record,
+    State,
+)
 
 
 @inner
@@ -20,37 +30,56 @@ def pages_for(num_tokens: int) -> int:
 
 
 @inner
-def take(state: State) -> int:
-    page = state.common.free_page
+def take(state: State, pool: int) -> int:
+    page = state.pools[pool].free_page
     if page != NONE:
-        state.common.free_page = state.pages[page].next
+        state.pools[pool].free_page = state.pages[page].next
     else:
-        page = lists.after(state.idle_links, len(state.pages))
+        page = lists.after(state.idle_links, len(state.pages) + pool)
         lists.unlink(state.idle_links, page)
         _unpublish(state, page)
     state.pages[page].refs = 1
-    state.common.num_available -= 1
+    state.pools[pool].num_available -= 1
     return page
 
 
 @inner
 def hold(state: State, page: int) -> None:
     """Take a further reference to a published page."""
-    state.common.num_available -= state.pages[page].refs == 0
+    state.pools[_pool_of(state, page)].num_available -= state.pages[page].refs == 0
     state.pages[page].refs += 1
     lists.unlink(state.idle_links, page)
 
 
 @inner
 def release(state: State, page: int) -> None:
-    record = state.pages[page]
+    record, pool = state.pages[page], _pool_of(state, page)
     record.refs -= 1
     if record.refs == 0:
-        state.common.num_available += 1
+        state.pools[pool].num_available += 1
         if record.is_published:
-            lists.push_back(state.idle_links, len(state.pages), page)
+            lists.push_back(state.idle_links, len(state.pages) + pool, page)
         else:
-            record.next, state.common.free_page = state.common.free_page, page
+            record.next, state.pools[pool].free_page = state.pools[pool].free_page, page
+
+
+@inner
+def demote(state: State, page: int) -> None:
+    """If it is idle, it is the next to give up its room."""
+    if state.pages[page].refs == 0 and state.pages[page].is_published:
+        lists.push_front(state.idle_links, len(state.pages) + _pool_of(state, page), page)
+
+
+@inner
+def release_carry(state: State, place: Record) -> None:
+    if place.carry != NO_CARRY:
+        release(state, place.carry)
+        place.carry = NO_CARRY
+
+
+@inner
+def _pool_of(state: State, page: int) -> int:
+    return int(page >= state.common.num_pages)
 
 
 @inner
@@ -93,22 +122,23 @@ def _unpublish(state: State, page: int) -> None:
 def shortfall(state: State, slot: int, num_tokens: int) -> int:
     """How many pages must be freed before `reserve` can succeed."""
     lacking = pages_for(num_tokens) - state.sessions[slot].num_pages
-    return max(0, lacking - state.common.num_available)
+    return max(0, lacking - state.pools[PAGES].num_available)
 
 
 @inner
 def reserve(state: State, slot: int, num_tokens: int) -> None:
     while state.sessions[slot].num_pages * PAGE_SIZE < num_tokens:
-        append(state, slot, take(state))
+        append(state, slot, take(state, PAGES), NO_CARRY)
 
 
 @inner
-def append(state: State, slot: int, page: int) -> None:
+def append(state: State, slot: int, page: int, carry: int) -> None:
     session = state.sessions[slot]
     if session.num_pages == 0:
         lists.push_front(state.links[BY_AGE], HOLDERS, slot)
         lists.push_back(state.links[BY_SILENCE], HOLDERS, slot)
-    state.places[slot, session.num_pages].page = page
+    place = state.places[slot, session.num_pages]
+    place.page, place.carry = page, carry
     session.num_pages += 1
 
 
@@ -119,6 +149,7 @@ def truncate(state: State, slot: int, num_pages: int) -> None:
     while session.num_pages > num_pages:
         session.num_pages -= 1
         release(state, state.places[slot, session.num_pages].page)
+        release_carry(state, state.places[slot, session.num_pages])
     session.num_computed = min(session.num_computed, session.num_pages * PAGE_SIZE)
     session.num_published = min(session.num_published, session.num_pages)
     if session.num_pages == 0:
@@ -137,8 +168,10 @@ def cut(state: State, slot: int, first: int, count: int) -> None:
         return
     for index in range(first, first + count):
         release(state, places[index].page)
+        release_carry(state, places[index])
     session.num_pages -= count
     for index in range(first, session.num_pages):
         places[index].page = places[index + count].page
+        places[index].carry = places[index + count].carry
     session.num_computed -= count * PAGE_SIZE
     session.num_published = max(0, session.num_published - count)

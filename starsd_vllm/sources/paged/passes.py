@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from starsd_vllm.models.batch import PAGE_SIZE
 from starsd_vllm.models.candidates import NUM_CANDIDATES
 from starsd_vllm.sources.ledger import NO_TOKEN, Slots
-from starsd_vllm.sources.paged import guesses, pages, prefixes, queues
+from starsd_vllm.sources.paged import carries, guesses, pages, prefixes, queues
 from starsd_vllm.sources.paged.compiled import entry
 from starsd_vllm.sources.paged.state import State
 
@@ -17,12 +17,14 @@ from starsd_vllm.sources.paged.state import State
 def pack(
     state: State,
     per_token: NDArray[np.int32],  # ids, positions, indices and slots, as in `Batch`
-    per_span: NDArray[np.int32],  # each one's start, its session, and the two sides of the copies
+    per_span: NDArray[np.int32],  # each one's start and session, and then the copies, as in `Batch`
     page_table: NDArray[np.int32],
+    carry_table: NDArray[np.int32],
     logit_scales: NDArray[np.float32],  # [1, spans]
 ) -> tuple[int, int]:
     """The rows that predict come first. Return how many they are, and how many copies."""
     span = at = num_predicting = num_copies = 0
+    first_carry = state.common.num_pages
     for predicts in (True, False):
         for row in state.rows[: state.common.num_rows]:
             if row.predicts != predicts:
@@ -30,12 +32,16 @@ def pack(
             session, guess = state.sessions[row.slot], state.guesses[row.guess]
             length, places = state.windows[row.slot].length, state.places[row.slot]
             for index in range(pages.pages_for(row.end)):
-                is_own = guess.num_pages > 0 and index >= guess.first_page
-                page = guess.pages[index - guess.first_page] if is_own else places[index].page
-                page_table[span, index] = page
+                own = index - guess.first_page if guess.num_pages else -1
+                page_table[span, index] = guess.pages[own] if own >= 0 else places[index].page
+                if state.common.num_carries:
+                    carry = guess.carries[own] if own >= 0 else places[index].carry
+                    carry_table[span, index] = carry - first_carry
             if row.copies:
                 per_span[2, num_copies] = places[guess.first_page].page
                 per_span[3, num_copies] = guess.pages[0]
+                per_span[4, num_copies] = places[guess.first_page].carry - first_carry
+                per_span[5, num_copies] = guess.carries[0] - first_carry
                 num_copies += 1
             per_span[0, span], per_span[1, span] = at, row.slot
             logit_scales[0, span] = session.logit_scale
@@ -98,6 +104,7 @@ def unpack(
         session.num_reading = session.last_pass = 0
         if session.is_open:
             prefixes.publish(state, row.slot)
+            carries.trim(state, row.slot)
             queues.file(state, row.slot, True)
     for slot in guessed[:num_guessed]:
         session = state.sessions[slot]

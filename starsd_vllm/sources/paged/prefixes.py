@@ -15,9 +15,9 @@ import zlib
 import numpy as np
 
 from starsd_vllm.models.batch import PAGE_SIZE
-from starsd_vllm.sources.paged import pages
+from starsd_vllm.sources.paged import carries, pages
 from starsd_vllm.sources.paged.compiled import inner
-from starsd_vllm.sources.paged.state import NONE, State
+from starsd_vllm.sources.paged.state import NO_CARRY, NONE, State
 
 _ONES = 0xFFFFFFFF
 _CRC_TABLE = np.array([zlib.crc32(bytes([byte]), _ONES) ^ _ONES for byte in range(256)], np.int64)
@@ -31,18 +31,41 @@ def publish(state: State, slot: int) -> None:
     num_full = min(state.windows[slot].length, session.num_computed) // PAGE_SIZE
     if not state.common.needs_states:
         for index in range(max(session.num_published, _first_shared(state, slot)), num_full):
-            page, tenant = state.places[slot, index].page, state.statuses[slot].tenant
-            pages.publish(state, page, tenant, _key(state, slot, index))
+            place, tenant = state.places[slot, index], state.statuses[slot].tenant
+            pages.publish(state, place.page, tenant, _key(state, slot, index))
+            if place.carry != NO_CARRY:
+                pages.publish(state, place.carry, tenant, ~_key(state, slot, index))
     session.num_published = num_full
 
 
 @inner
 def reuse(state: State, slot: int) -> None:
-    """Skip the next pages, as far as they are published."""
+    """Skip the next pages, as far as they are published, and as far as a carry is."""
     session = state.sessions[slot]
     if session.num_reading or session.num_branches:
         return
+    if not state.common.num_carries:
+        _skip_to(state, slot, _num_reusable(state, slot))
+        return
+    tenant, end, carry = state.statuses[slot].tenant, 0, NONE
     for index in range(_next_page(state, slot), _num_reusable(state, slot)):
+        if pages.find(state, tenant, _key(state, slot, index)) == NONE:
+            break
+        found = pages.find(state, tenant, ~_key(state, slot, index))
+        if found != NONE:
+            end, carry = index + 1, found
+    if carry != NONE:
+        _skip_to(state, slot, end)
+        if session.num_computed == end * PAGE_SIZE:
+            carries.resume_from(state, slot, carry)
+        elif session.stale_sink:  # which took the room of a page on the way
+            pages.truncate(state, slot, 0)
+
+
+@inner
+def _skip_to(state: State, slot: int, end: int) -> None:
+    session = state.sessions[slot]
+    for index in range(_next_page(state, slot), end):
         page = pages.find(state, state.statuses[slot].tenant, _key(state, slot, index))
         if page == NONE:
             return
@@ -57,7 +80,7 @@ def reuse(state: State, slot: int) -> None:
             pages.release(state, state.places[slot, index].page)
             state.places[slot, index].page = page
         else:
-            pages.append(state, slot, page)
+            pages.append(state, slot, page, NO_CARRY)
         state.common.reused_tokens += (index + 1) * PAGE_SIZE - session.num_computed
         session.num_computed = (index + 1) * PAGE_SIZE
 

@@ -6,7 +6,7 @@ from starsd_vllm.cost import SPARE_PASSES
 from starsd_vllm.models.batch import PAGE_SIZE
 from starsd_vllm.sources.interface import MAX_CATCH_UP
 from starsd_vllm.sources.ledger import Records
-from starsd_vllm.sources.paged import eviction, guesses, pages, prefixes, queues
+from starsd_vllm.sources.paged import carries, eviction, guesses, pages, prefixes, queues
 from starsd_vllm.sources.paged.compiled import entry, inner
 from starsd_vllm.sources.paged.queues import AHEAD, DRAFTS, PROMPTS, URGENT_PROMPTS, VALUES
 from starsd_vllm.sources.paged.state import NONE, State
@@ -39,12 +39,13 @@ def _add_trunk(state: State, slot: int, room: int, now: float) -> bool:
     ahead = trunk.wanted_len - 1 if wants and status.awaited else trunk.length
     if not eviction.make_room(state, slot, length + ahead, now):
         return False
+    count = carries.reserve(state, slot, min(num_unread - (not wants), room))
     if session.stale_sink:
         _add_row(state, slot, session.trunk, 0, PAGE_SIZE, False)
         session.stale_sink = False
         common.num_sinks += 1
         common.num_tokens -= PAGE_SIZE
-    start, count = session.num_computed, min(num_unread - (not wants), room)
+    start = session.num_computed
     _add_row(state, slot, session.trunk, start, start + count, count == num_unread)
     session.num_computed, session.num_reading = start + count, count
     unread_prompt = session.prompt_len - state.windows[slot].num_skipped - start
@@ -97,6 +98,11 @@ def _serve(state: State, slot: int, room: int, now: float) -> bool:
         state.sessions[reader].has_claims = False
         return True
     if _add_trunk(state, slot, room, now):
+        return True
+    if session.begun and state.statuses[slot].awaited:
+        # It lacks a carry. If all such drafts kept theirs, none could go on.
+        session.begun = False
+        queues.file(state, slot, True)
         return True
     if state.statuses[slot].awaited:  # for the drafts that have begun
         return False

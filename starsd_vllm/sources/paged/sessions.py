@@ -9,9 +9,9 @@ from starsd_vllm.models.batch import PAGE_SIZE
 from starsd_vllm.protocol.guesses import MARK_ID
 from starsd_vllm.sources.interface import Counts
 from starsd_vllm.sources.ledger import Slots
-from starsd_vllm.sources.paged import guesses, lists, pages, prefixes, queues
+from starsd_vllm.sources.paged import carries, guesses, lists, pages, prefixes, queues
 from starsd_vllm.sources.paged.compiled import entry
-from starsd_vllm.sources.paged.state import BY_SILENCE, EVICTED, HOLDERS, NONE, QUEUED, State
+from starsd_vllm.sources.paged.state import BY_SILENCE, EVICTED, HOLDERS, NONE, PAGES, QUEUED, State
 
 # A draft that must evict costs more than its own tokens: its victim is read again later.
 EVICTION_PENALTY = 4
@@ -61,16 +61,17 @@ def slide(state: State, slot: int) -> None:
     session.num_keys = 0
     guesses.drop_branches(state, slot)
     if not state.common.relative_positions:
-        pages.truncate(state, slot, 1)
+        pages.truncate(state, slot, 0 if state.common.num_carries else 1)
         return
     pages.cut(state, slot, 1, num_pages)
     if session.num_pages:
         sink = state.places[slot, 0]
-        if state.pages[sink.page].refs > 1 and not state.common.num_available:
+        if state.pages[sink.page].refs > 1 and not state.pools[PAGES].num_available:
             pages.truncate(state, slot, 0)
         else:
             pages.release(state, sink.page)
-            sink.page, session.stale_sink = pages.take(state), True
+            pages.release_carry(state, sink)
+            sink.page, session.stale_sink = pages.take(state, PAGES), True
 
 
 @entry
@@ -85,7 +86,8 @@ def quote(
         prefixes.reuse(state, slot)
         num_shared = prefixes.num_shared(state, slot)
         num_read = max(0, guesses.num_unread(state, slot) - 1 - num_shared)
-        if pages.shortfall(state, slot, state.windows[slot].length - num_shared):
+        num_own = state.windows[slot].length - num_shared
+        if pages.shortfall(state, slot, num_own) or carries.shortfall(state, slot):
             num_read = EVICTION_PENALTY * (num_read + k)
         out[0, i], out[1, i], out[2, i] = k - trunk.length, num_read, num_shared
 

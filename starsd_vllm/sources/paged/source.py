@@ -99,10 +99,13 @@ class PagedSource:
         if not num_spans:
             return 0
         per_token = np.empty((4, num_tokens), np.int32)
-        per_span = np.empty((4, num_spans + 1), np.int32)
+        per_span = np.empty((6, num_spans + 1), np.int32)
         page_table = np.zeros((num_spans, width), np.int32)
+        carry_table = np.zeros_like(page_table) if self._profile.num_carries else page_table
         scales = np.empty((1, num_spans), np.float32)
-        num_logits, num_copies = passes.pack(state, per_token, per_span, page_table, scales)
+        num_logits, num_copies = passes.pack(
+            state, per_token, per_span, page_table, carry_table, scales
+        )
         batch = Batch(
             token_ids=per_token[0],
             positions=per_token[1],
@@ -110,8 +113,10 @@ class PagedSource:
             slots=per_token[3],
             span_starts=per_span[0],
             page_table=page_table,
+            carry_table=carry_table,
             logit_scales=scales[0, :num_logits],
-            copies=per_span[2:, :num_copies],
+            copies=per_span[2:4, :num_copies],
+            carry_copies=per_span[4:, :num_copies],
         )
         tails = np.empty((CONTEXT_LEN, num_logits), np.int64)
         passes.write_tails(state, tails)
@@ -154,7 +159,8 @@ class PagedSource:
 
     def report(self) -> Report:
         common, num_pages = self.state.common, self._profile.num_pages
-        usage = 1 - int(common["num_available"]) / num_pages
+        pools = zip(self.state.pools, (num_pages, self._profile.num_carries), strict=True)
+        usage = max(1 - int(pool["num_available"]) / size for pool, size in pools if size)
         return Report(num_pages * PAGE_SIZE, usage, {name: common[name].item() for name in TOTALS})
 
     def _begin(self, slot: int, prompt_len: int, num_cached: int, temperature: float) -> int:

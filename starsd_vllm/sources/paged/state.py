@@ -41,6 +41,11 @@ QUEUED, BY_AGE, BY_SILENCE = range(3)
 HOLDERS = EVICTED = MAX_SESSIONS
 FIRST_QUEUE = MAX_SESSIONS + 1
 
+# The pools of the cache. Carries are numbered after the pages: see carries.py.
+PAGES, CARRIES = range(2)
+NO_CARRY = 0
+_BRANCH_PAGES = pages_for(PAGE_SIZE - 1 + MAX_DRAFT_LEN)
+
 Record = Any  # one element of an array with named fields
 
 
@@ -57,7 +62,8 @@ GUESS = _record(
     # A branch reads its session's pages up to this one, and then its own.
     ("first_page", "i4"),
     ("num_pages", "i4"),
-    ("pages", "i4", (pages_for(PAGE_SIZE - 1 + MAX_DRAFT_LEN),)),
+    ("pages", "i4", (_BRANCH_PAGES,)),
+    ("carries", "i4", (_BRANCH_PAGES,)),
     # At each place, its own token and then the runners-up.
     ("confidences", "u1", (MAX_GUESS_LEN, NUM_CANDIDATES)),
     ("tokens", "u4", (MAX_GUESS_LEN, NUM_CANDIDATES)),
@@ -91,7 +97,8 @@ SESSION = _record(
     ("draft", "u4", (MAX_DRAFT_LEN,)),
 )
 # One page of a session, and the key under which it may be shared.
-PLACE = _record(("key", "u8"), ("page", "i4"))
+PLACE = _record(("key", "u8"), ("page", "i4"), ("carry", "i4"))
+POOL = _record(("free_page", "i8"), ("num_available", "i8"))
 PAGE = _record(
     ("key", "u8"),
     ("refs", "i4"),
@@ -116,6 +123,8 @@ ROW = _record(
 COMMON = _record(
     ("max_len", "i8"),
     ("vocab_size", "i8"),
+    ("num_pages", "i8"),
+    ("num_carries", "i8"),
     ("relative_positions", "?"),
     # A head's pages come from states that are read once. So they can't be shared or made again.
     ("needs_states", "?"),
@@ -127,8 +136,6 @@ COMMON = _record(
     ("num_guesses", "i8"),  # the same
     ("num_branches", "i8"),
     ("free_guess", "i8"),
-    ("free_page", "i8"),
-    ("num_available", "i8"),  # pages
     ("passes_without_prompt", "i8"),
     # Of the newest pass:
     ("pass_number", "i8"),
@@ -161,19 +168,21 @@ class State(NamedTuple):
     engines: Records
     turns: Records  # a heap
     rows: Records
-    pages: Records
+    pools: Records
+    pages: Records  # and carries
     buckets: Records
-    idle_links: NDArray[np.int32]  # published pages that nobody holds, the oldest first
+    idle_links: NDArray[np.int32]  # for each pool, the published pages that nobody holds
 
     @classmethod
     def of(cls, ledger: Ledger, profile: Profile, max_rows: int) -> State:
-        num_pages = profile.num_pages
-        common, pages = np.zeros(1, COMMON)[0], np.zeros(num_pages, PAGE)
-        for name in ("max_len", "vocab_size", "relative_positions"):
+        num_pages, num_carries = profile.num_pages, profile.num_carries
+        common, pages = np.zeros(1, COMMON)[0], np.zeros(num_pages + num_carries, PAGE)
+        for name in ("max_len", "vocab_size", "num_pages", "num_carries", "relative_positions"):
             common[name] = getattr(profile, name)
         common["max_rows"], common["seed"] = max_rows, int.from_bytes(os.urandom(8))
-        common["free_guess"], common["num_available"] = NONE, num_pages
-        pages["next"] = np.append(np.arange(1, num_pages), NONE)
+        common["free_guess"] = NONE
+        pages["next"] = np.arange(1, len(pages) + 1)
+        pages["next"][[num_pages - 1, -1]] = NONE
         return cls(
             *ledger,
             common=common,
@@ -184,9 +193,12 @@ class State(NamedTuple):
             engines=np.zeros(MAX_ENGINES, ENGINE),
             turns=np.zeros(MAX_ENGINES, TURN),
             rows=np.zeros(2 * max_rows, ROW),
+            pools=np.array(
+                [(0, num_pages), (num_pages if num_carries else NONE, num_carries)], POOL
+            ),
             pages=pages,
-            buckets=np.full(4 * num_pages + 1024, NONE, BUCKET),
-            idle_links=np.zeros((num_pages + 1, 2), np.int32),
+            buckets=np.full(4 * len(pages) + 1024, NONE, BUCKET),
+            idle_links=np.zeros((len(pages) + 2, 2), np.int32),
         )
 
     @classmethod

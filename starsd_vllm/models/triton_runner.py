@@ -1,0 +1,104 @@
+"""Runs a torch model with Triton's kernels, and replays its passes from CUDA graphs."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from starsd_vllm.models.batch import Batch, pages_for
+from starsd_vllm.models.cache import CacheSize
+from starsd_vllm.models.inputs import Inputs
+from starsd_vllm.models.kernels.carried import copy_pages
+from starsd_vllm.models.kernels.top_tokens import best_candidates
+from starsd_vllm.models.ops import TorchModel
+from starsd_vllm.models.torch_runner import Outputs, TorchRunner
+from starsd_vllm.models.triton_ops import TritonOps
+
+# The layers have a graph for each of these numbers of tokens. The output layer has its own, for
+# the rows that want logits. A pass is padded to the next size, and past the last it has no graph.
+GRAPH_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 320, 384, 512, 768, 1024, 1536, 2048)
+MAX_GRAPH_LOGITS = 256
+MAX_GRAPH_SPANS = 2 * MAX_GRAPH_LOGITS  # each row may bring its sink
+
+Result = TypeVar("Result")
+
+
+class TritonRunner(TorchRunner):
+    """Off a GPU, what would be a graph runs anew each time, on the same padded buffers."""
+
+    def __init__(self, model: TorchModel, graph_sizes: tuple[int, ...] = GRAPH_SIZES) -> None:
+        super().__init__(model)
+        self._graph_sizes = graph_sizes
+        self._bodies: list[tuple[Inputs, Callable[[], None]]] = []
+        self._outputs: list[tuple[int, Callable[[], Outputs]]] = []
+
+    @torch.no_grad()
+    def allocate(self, size: CacheSize) -> None:
+        super().allocate(size)
+        device = self.cache.device
+        pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
+        example = self.model.forward(TritonOps(Inputs(1, 1, 1, 1, device), self.cache))
+        # What the layers' graphs hand to the output layer's.
+        self._hidden = example.new_zeros((MAX_GRAPH_LOGITS, example.shape[1]))
+        self._scales = torch.ones(MAX_GRAPH_LOGITS, device=device)
+        # Largest first, so that the smaller graphs fit in its memory.
+        for count in sorted(self._graph_sizes, reverse=True):
+            limits = min(count, MAX_GRAPH_SPANS), min(count, MAX_GRAPH_LOGITS)
+            inputs = Inputs(count, *limits, pages_for(size.max_len), device)
+            self._bodies.insert(0, (inputs, _capture(functools.partial(self._body, inputs), pool)))
+            if count <= MAX_GRAPH_LOGITS:
+                output = functools.partial(self._output, self._hidden[:count], self._scales[:count])
+                self._outputs.insert(0, (count, _capture(output, pool)))
+
+    def step(self, batch: Batch) -> Outputs:
+        self.cache.copy_for(batch, copy_pages)
+        num_logits = len(batch.logit_scales)
+        body = next((each for each in self._bodies if each[0].fits(batch)), None)
+        output = next((run for count, run in self._outputs if count >= num_logits), None)
+        if body is None or output is None:
+            return self._step_without_graphs(batch)
+        inputs, run_body = body
+        inputs.fill(batch)
+        run_body()
+        return output() if num_logits else Outputs.none(self._hidden)
+
+    def _step_without_graphs(self, batch: Batch) -> Outputs:
+        num_spans, width = batch.page_table.shape
+        num_logits = len(batch.logit_scales)
+        inputs = Inputs(len(batch.token_ids), num_spans, num_logits, width, self.cache.device)
+        inputs.fill(batch)
+        hidden = self.model.forward(TritonOps(inputs, self.cache))
+        if not num_logits:
+            return Outputs.none(hidden)
+        return self._output(hidden.index_select(0, inputs.logit_indices), inputs.logit_scales)
+
+    def _body(self, inputs: Inputs) -> None:
+        hidden, count = self.model.forward(TritonOps(inputs, self.cache)), len(inputs.logit_scales)
+        torch.index_select(hidden, 0, inputs.logit_indices, out=self._hidden[:count])
+        self._scales[:count].copy_(inputs.logit_scales)
+
+    def _output(self, hidden: Tensor, scales: Tensor) -> Outputs:
+        logits = self.model.logits(hidden)
+        return Outputs(hidden, logits, best_candidates(logits, scales))
+
+
+def _capture(
+    step: Callable[[], Result], pool: torch.cuda._POOL_HANDLE | None
+) -> Callable[[], Result]:
+    if pool is None:
+        return step
+    step()  # Triton compiles, and cuBLAS allocates, outside the capture
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, pool=pool):
+        result = step()
+
+    def replay() -> Result:
+        graph.replay()
+        return result
+
+    return replay
