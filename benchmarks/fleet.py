@@ -12,8 +12,8 @@ from starsd_vllm.bench.replay import EngineSpec
 from starsd_vllm.bench.report import plot
 from starsd_vllm.capacity import batched, paper
 from starsd_vllm.capacity.deployment import Deployment
-from starsd_vllm.client.tokenizer import load_vocabulary
 from starsd_vllm.evaluate.conversation import Trace
+from starsd_vllm.protocol.tokenizer import load_vocabulary
 
 K = 4
 ENGINE = EngineSpec(verify_s=0.3)

@@ -12,7 +12,7 @@ from harness.launch import DRAFT_MODEL
 from starsd_vllm.bench.calibration import PATIENT
 from starsd_vllm.bench.fleet import Bench
 from starsd_vllm.bench.replay import EngineSpec
-from starsd_vllm.client.tokenizer import load_vocabulary
+from starsd_vllm.protocol.tokenizer import load_vocabulary
 
 ENGINE = EngineSpec(verify_s=0.3, concurrency=4)
 ENGINES_PER_REPLICA = 16

@@ -1,5 +1,6 @@
 """The one exception that callers are meant to catch, and ways to describe the others."""
 
+import re
 import traceback
 
 
@@ -8,8 +9,8 @@ class StarSDError(Exception):
 
 
 def first_line(error: Exception) -> str:
-    """A library's complaint, short enough to quote."""
-    return str(error).strip().partition("\n")[0].rstrip(".")[:300]
+    """A library's complaint, short enough to quote. A line that ends in a colon goes on."""
+    return re.sub(r":\s*\n\s*", ": ", str(error).strip()).partition("\n")[0].rstrip(".")[:300]
 
 
 def without_text(error: Exception) -> str:

@@ -26,6 +26,17 @@ def model_file(model: str, name: str, **hub_options: Any) -> Path:
     return path
 
 
+def file_names(model: str, revision: str | None, token: str | None) -> list[str]:
+    """None at all, if they cannot be listed."""
+    from huggingface_hub import list_repo_files
+
+    with contextlib.suppress(Exception):  # the hub's clients each have their own
+        if (folder := Path(model)).is_dir() or folder.is_absolute():
+            return [path.name for path in folder.iterdir()]
+        return list_repo_files(model, revision=revision, token=token)
+    return []
+
+
 def model_config(model: str, **hub_options: Any) -> Any:
     return json.loads(model_file(model, "config.json", **hub_options).read_bytes())
 

@@ -12,6 +12,7 @@ from starsd_vllm.cli.flags import flag_of
 from starsd_vllm.cli.top import TopOptions
 from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.evaluate.options import EvalOptions
+from starsd_vllm.hub import HubOptions
 from starsd_vllm.service import metrics
 from starsd_vllm.service.options import ServiceOptions
 
@@ -20,7 +21,8 @@ PAGE = Path(__file__).parent.parent / "docs/configuration.md"
 
 def _options(cls, spell):
     yield from ("| Option | Default | Meaning |", "|---|---|---|")
-    for field in dataclasses.fields(cls):
+    shared = () if cls is HubOptions else dataclasses.fields(HubOptions)
+    for field in (field for field in dataclasses.fields(cls) if field not in shared):
         default, help = field.metadata["shown_default"], field.metadata["help"]
         yield f"| `{spell(field.name)}` | {default} | {help} |"
 
@@ -44,6 +46,7 @@ def rendered():
     tables = {
         "engine": _options(ClientOptions, str),
         "service": _options(ServiceOptions, flag_of),
+        "hub": _options(HubOptions, flag_of),
         "eval": _options(EvalOptions, flag_of),
         "check": _options(CheckOptions, flag_of),
         "control": _options(ControlOptions, flag_of),

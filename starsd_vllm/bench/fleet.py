@@ -8,7 +8,6 @@ import json
 import random
 import threading
 import time
-import urllib.request
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -24,6 +23,7 @@ from starsd_vllm.errors import StarSDError
 from starsd_vllm.evaluate.conversation import Trace
 from starsd_vllm.evaluate.spool import Progress
 from starsd_vllm.protocol.vocabulary import Vocabulary
+from starsd_vllm.web import open_url
 
 # This part of a run's duration passes first, unmeasured.
 WARM_UP = 0.25
@@ -93,7 +93,7 @@ class Bench:
         if not self.status_url:
             return {}
         try:
-            with urllib.request.urlopen(self.status_url, timeout=10) as response:
+            with open_url(self.status_url, 10) as response:
                 return dict(json.load(response)["totals"])
         except (OSError, ValueError, KeyError) as error:
             raise StarSDError(

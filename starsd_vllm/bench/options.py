@@ -5,13 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from starsd_vllm.evaluate.options import chat_template_option
+from starsd_vllm.hub import HubOptions
 from starsd_vllm.options import number, option, several, text
 
 _EACH = " With several values, the engines take them in turn."
 
 
 @dataclass(frozen=True)
-class BenchOptions:
+class BenchOptions(HubOptions):
     target: str = option(
         "HuggingFaceTB/SmolLM2-360M-Instruct",
         text,

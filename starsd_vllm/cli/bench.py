@@ -10,7 +10,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from starsd_vllm.bench.options import BenchOptions
-from starsd_vllm.cli.flags import add_flags, from_flags, require
+from starsd_vllm.cli.flags import add_flags, from_flags, require, require_temporary_folder
 from starsd_vllm.cli.output import check_writable, console_beside, progress_bars, write_json
 from starsd_vllm.client.endpoint import parse_endpoints
 from starsd_vllm.client.options import ClientOptions
@@ -43,6 +43,7 @@ def run(args: argparse.Namespace) -> None:
     options = BenchOptions(**from_flags(BenchOptions, args))
     parse_endpoints(args.endpoint)
     check_writable(options.json, options.plot, inputs=[options.traces or options.requests or ""])
+    require_temporary_folder()
     if options.plot:
         require("bench", "matplotlib")
     logging.getLogger("starsd_vllm.client").setLevel(logging.WARNING)
@@ -74,7 +75,7 @@ def run(args: argparse.Namespace) -> None:
             )
     results = {
         "version": FORMAT_VERSION,
-        "options": dataclasses.asdict(options),
+        "options": {k: v for k, v in dataclasses.asdict(options).items() if k != "hf_token"},
         "calibration": calibration,
         "runs": runs,
     }
@@ -114,7 +115,7 @@ def _workload(
 
     if options.traces and options.requests:
         raise StarSDError("give --traces or --requests, not both.")
-    renderer = Renderer(options.target, options.chat_template)
+    renderer = Renderer(options.target, options.chat_template, options)
     with contextlib.closing(Logs(renderer)) as logs:
         logs.read([options.traces or options.requests or str(BUILT_IN_CHATS)], progress=progress)
         traces = sample(logs, logs.num_turns)

@@ -7,7 +7,7 @@ import logging
 import os
 import shlex
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from starsd_vllm.cli.flags import add_flags, from_flags
@@ -16,6 +16,7 @@ from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.engine import versions
 from starsd_vllm.engine.own_heads import find_head
 from starsd_vllm.errors import StarSDError
+from starsd_vllm.hub import HubOptions
 from starsd_vllm.options import from_environment, number, option, text
 from starsd_vllm.protocol.scopes import MEMORY_ONLY
 from starsd_vllm.protocol.text import plain
@@ -27,7 +28,7 @@ EXAMPLE_SCOPE = "default"
 
 
 @dataclass(frozen=True)
-class CheckOptions:
+class CheckOptions(HubOptions):
     target: str | None = option(None, text, "The target model, as you give it to vLLM. Required.")
     num_speculative_tokens: int = option(4, number(1, 32, whole=True), "For the printed flags.")
     timeout_s: float = option(5, number(0.1, 600), "How long each replica has to answer.")
@@ -43,7 +44,8 @@ def run(args: argparse.Namespace) -> None:
     from starsd_vllm.client.connection import open_network
     from starsd_vllm.client.link import hello_of
     from starsd_vllm.client.probe import Greeting, greet_all
-    from starsd_vllm.client.tokenizer import load_vocabulary
+    from starsd_vllm.protocol.messages import CHECK
+    from starsd_vllm.protocol.tokenizer import load_vocabulary
 
     options = CheckOptions(**from_flags(CheckOptions, args))
     if not options.target:
@@ -53,13 +55,17 @@ def run(args: argparse.Namespace) -> None:
     key_file = given.get("key_file")
     network = open_network(args.endpoint, key_file)
     scope = given.get("scope")
-    head = find_head(options.target)
+    head = find_head(options.target, options)
     target = (head and head.verifier) or options.target
-    hello = hello_of(ClientOptions(name="starsd-check", scope=scope), load_vocabulary(target))
+    # The flags describe the checkpoint that was named, and not the target that a head there names.
+    hub = options if target == options.target else options.for_another_model()
+    vocabulary = load_vocabulary(target, replace(hub, tokenizer=options.tokenizer))
+    hello = hello_of(ClientOptions(name="starsd-check", scope=scope), vocabulary)
+    hello.step = CHECK
     logging.getLogger("starsd_vllm.client").setLevel(logging.ERROR)  # the report says it all
 
     def greet(aux_layers: list[int]) -> list[Greeting]:
-        hello.target = _target(target, aux_layers)
+        hello.target = _target(target, aux_layers, hub)
         return greet_all(network, hello, options.timeout_s)
 
     greetings = greet([])
@@ -93,11 +99,11 @@ def run(args: argparse.Namespace) -> None:
             continue
         if head and has_speculators and not wants_states:
             config = versions.selection_beside(head.method, endpoint, head.usable_k(k))
-            command = _command(variables, options.target, config)
+            command = _command(variables, [options.target, *options.vllm_flags()], config)
             print(f"\n{title}, beside the {head.method} head that this target has:\n{command}")
             title = "Without that head"
         env, config = versions.selection(version, endpoint, k, **more)
-        print(f"\n{title}:\n{_command(env | variables, target, config)}")
+        print(f"\n{title}:\n{_command(env | variables, [target, *hub.vllm_flags()], config)}")
     if scope and min(version for _, version in _versions()) < versions.FIRST_WITH_REQUEST_FIELDS:
         print(
             "\nBefore vLLM 0.35 no request can opt out of a scope. To accept that, also set "
@@ -108,9 +114,11 @@ def run(args: argparse.Namespace) -> None:
         raise StarSDError("VLLM_PLUGINS is set, and would keep our plugin out. Add starsd to it.")
 
 
-def _command(variables: Mapping[str, str | None], target: str, config: str) -> str:
+def _command(variables: Mapping[str, str | None], target: list[str], config: str) -> str:
     words = [f"{name}={shlex.quote(value)}" for name, value in variables.items() if value]
-    return " ".join([*words, shlex.join(["vllm", "serve", target, "--speculative-config", config])])
+    return " ".join(
+        [*words, shlex.join(["vllm", "serve", *target, "--speculative-config", config])]
+    )
 
 
 def _fit(welcome: Welcome, scope: str | None) -> str:
@@ -122,18 +130,17 @@ def _fit(welcome: Welcome, scope: str | None) -> str:
     return "The tokenizer matches." + " Its release has no memory." * lacks_memory
 
 
-def _target(name: str, aux_layers: list[int]) -> Target | None:
+def _target(name: str, aux_layers: list[int], hub: HubOptions) -> Target | None:
     """What an engine here would say of its hidden states."""
-    from starsd_vllm.model_files import model_config
     from starsd_vllm.protocol.target import describe
 
     if (versions.installed_version() or versions.NEWEST_TESTED) < versions.FIRST_WITH_SPECULATORS:
         return None
     try:
-        config = model_config(name)
+        config = hub.config(name)
     except (OSError, ValueError):  # only a head needs it, and says that the sizes differ
         config = {}
-    return describe(name, config, "bfloat16", aux_layers)
+    return describe(name, config, "bfloat16", aux_layers, **hub.hub())
 
 
 def _versions() -> list[tuple[str, tuple[int, int]]]:

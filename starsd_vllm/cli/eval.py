@@ -8,7 +8,7 @@ import logging
 import shlex
 from typing import TYPE_CHECKING, Any
 
-from starsd_vllm.cli.flags import add_flags, from_flags, require
+from starsd_vllm.cli.flags import add_flags, from_flags, require, require_temporary_folder
 from starsd_vllm.cli.output import check_writable, console_beside, progress_bars, write, write_json
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.evaluate.options import EvalOptions
@@ -59,6 +59,7 @@ def _checked(options: EvalOptions, logs: list[str]) -> EvalOptions:
     if options.head_acceptance and options.head_metrics:
         raise StarSDError("give --head-acceptance or --head-metrics, not both.")
     check_writable(options.json, options.report, inputs=logs)
+    require_temporary_folder()
     require("bench", *["prometheus_client"] * bool(options.head_metrics))
     require("bench", *["jinja2", "matplotlib"] * bool(options.report))
     require("service", *["numba", "torch", "transformers"] * bool(options.draft))
@@ -74,7 +75,7 @@ def _evaluate(
     from starsd_vllm.evaluate.rendering import Renderer
     from starsd_vllm.sources.memory.store import Store
 
-    renderer = Renderer(str(options.target), options.chat_template)
+    renderer = Renderer(str(options.target), options.chat_template, options)
     with contextlib.ExitStack() as stack:
         keep = None
         if options.state_dir:
@@ -114,6 +115,7 @@ def _lines_to_run(options: EvalOptions, results: dict[str, Any]) -> list[str]:
         return []
     has_model, scope = setup in (MODEL, MIX), {"scope": options.scope} if setup != MODEL else {}
     serve = ["starsd", "serve", str(options.draft) if has_model else "--memory-only"]
+    serve += options.for_another_model().vllm_flags() if has_model else []
     serve += ["--state-dir", options.state_dir] if options.state_dir and scope else []
     if setup == BESIDE_HEAD:
         config = versions.selection_beside("mtp", ENDPOINT, results["head"]["k"], **scope)
@@ -121,7 +123,7 @@ def _lines_to_run(options: EvalOptions, results: dict[str, Any]) -> list[str]:
     else:
         more = {"speculator_options": scope} if scope else {}
         config, remarks = versions.selection(versions.NEWEST_TESTED, ENDPOINT, k, **more)[1], []
-    engine = ["vllm", "serve", target, "--speculative-config", config]
+    engine = ["vllm", "serve", target, *options.vllm_flags(), "--speculative-config", config]
     engine += ["--chat-template", options.chat_template] if options.chat_template else []
     lines = [shlex.join(serve), *remarks, shlex.join(engine)]
     lines += ["# Users of one scope can learn of each other's answers by timing."] * bool(scope)

@@ -5,9 +5,11 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import importlib.util
+import tempfile
 from typing import Any
 
 from starsd_vllm.errors import StarSDError
+from starsd_vllm.hub import HubOptions
 from starsd_vllm.options import boolean, from_mapping
 
 
@@ -16,17 +18,20 @@ def flag_of(name: str) -> str:
 
 
 def add_flags(parser: argparse.ArgumentParser, cls: Any, only: tuple[str, ...] = ()) -> None:
+    as_in_vllm = parser.add_argument_group("where the model is, as for `vllm serve`")
     for field in dataclasses.fields(cls):
         if only and field.name not in only:
             continue
         help = f"{field.metadata['help']} (default: {field.metadata['shown_default']})"
         help = help.replace("`", "").replace("%", "%%")
+        group = as_in_vllm if field in dataclasses.fields(HubOptions) else parser
         if field.metadata["parse"] is boolean:
-            parser.add_argument(
+            group.add_argument(
                 flag_of(field.name), action=argparse.BooleanOptionalAction, help=help
             )
         else:
-            parser.add_argument(flag_of(field.name), metavar="VALUE", help=help)
+            nargs = "?" if field.name == "hf_token" else None  # vLLM takes it bare too
+            group.add_argument(flag_of(field.name), metavar="VALUE", nargs=nargs, help=help)
 
 
 def from_flags(cls: Any, args: argparse.Namespace) -> dict[str, Any]:
@@ -38,3 +43,13 @@ def require(extra: str, *modules: str) -> None:
     for module in modules:
         if importlib.util.find_spec(module) is None:
             raise StarSDError(f'this needs {module}: pip install "starsd-vllm[{extra}]"')
+
+
+def require_temporary_folder() -> None:
+    """Without one, even importing a model's code fails."""
+    try:
+        tempfile.gettempdir()
+    except FileNotFoundError:
+        raise StarSDError(
+            "there is no writable temporary folder. Set TMPDIR, or mount a volume at /tmp."
+        ) from None

@@ -7,7 +7,7 @@ import os
 from collections.abc import Mapping
 
 from starsd_vllm.cli.config_file import read_config
-from starsd_vllm.cli.flags import add_flags, from_flags, require
+from starsd_vllm.cli.flags import add_flags, from_flags, require, require_temporary_folder
 from starsd_vllm.options import from_environment
 from starsd_vllm.service.options import ServiceOptions
 
@@ -35,6 +35,7 @@ def run(args: argparse.Namespace) -> None:
     options = read_options(args, os.environ)
     if not options.memory_only:
         require("service", "numba", "torch", "transformers")
+        require_temporary_folder()
     from starsd_vllm.service import server
     from starsd_vllm.sources import loading
 

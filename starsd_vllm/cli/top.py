@@ -67,7 +67,8 @@ def run(args: argparse.Namespace) -> None:
 
 def _fetch(url: str) -> Status:
     import http.client
-    import urllib.request
+
+    from starsd_vllm.web import open_url
 
     hint = "Give the service's --http-port, such as http://127.0.0.1:7401."
     address = url.strip().rstrip("/").removesuffix("/status")
@@ -75,11 +76,11 @@ def _fetch(url: str) -> Status:
     if not address.startswith(("http://", "https://")):
         raise StarSDError(f"{url} is not an HTTP address. {hint}")
     try:
-        with urllib.request.urlopen(f"{address}/status", timeout=5) as response:
+        with open_url(f"{address}/status", 5) as response:
             status = json.load(response)
     except (OSError, ValueError, http.client.HTTPException) as error:
         raise StarSDError(
-            f"cannot read {address}/status ({plain(str(error), 80)}). {hint}"
+            f"cannot read {address}/status ({plain(str(error), 120)}). {hint}"
         ) from None
     if not (isinstance(status, dict) and "state" in status):
         raise StarSDError(f"{address} is not a draft service. {hint}")

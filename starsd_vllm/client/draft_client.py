@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import logging
 import random
@@ -23,11 +24,11 @@ from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.client.pool import Pool
 from starsd_vllm.client.session import Session
 from starsd_vllm.client.stepper import Stepper
-from starsd_vllm.client.tokenizer import load_vocabulary
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.options import from_mapping
-from starsd_vllm.protocol.messages import MAX_HISTORY_LEN, Hello
+from starsd_vllm.protocol.messages import MAX_DRAFT_LEN, MAX_HISTORY_LEN, Hello
 from starsd_vllm.protocol.scopes import narrowed_to
+from starsd_vllm.protocol.tokenizer import load_vocabulary
 from starsd_vllm.protocol.tokens import pack, pack_each, unpack_each
 from starsd_vllm.protocol.vocabulary import Vocabulary
 
@@ -37,6 +38,12 @@ REQUIRED_TIMEOUT_S = 10.0
 _BAD_IDS = "token ids must be a sequence of integers, 0 or more."
 
 Tag = TypeVar("Tag", bound=Hashable)
+
+
+@functools.lru_cache  # so each k is named once
+def warn_if_too_long(k: int) -> None:
+    if k > MAX_DRAFT_LEN:
+        logger.warning("k is %d, and starsd drafts %d tokens at most. Lower it.", k, MAX_DRAFT_LEN)
 
 
 class DraftClient:
@@ -121,6 +128,7 @@ class DraftClient:
         self._check_open()
         if not isinstance(k, int) or k < 0:
             raise StarSDError(f"k must be a whole number, 0 or more, not {k!r}.")
+        warn_if_too_long(k)
         try:
             sessions = list(map(self._sessions.__getitem__, new_token_ids))
             new_tokens = pack_each(new_token_ids.values())

@@ -26,9 +26,16 @@ class _Request:
 
 class BlockingStep:
     def __init__(
-        self, client: HeadClient, req_states: Any, drafts: Drafts, vocab_size: int, adaptive: bool
+        self,
+        client: HeadClient,
+        req_states: Any,
+        drafts: Drafts,
+        vocab_size: int,
+        adaptive: bool,
+        staging: Tensor | None = None,
     ) -> None:
-        self._client = client
+        """Only with a `staging` buffer can it send hidden states."""
+        self._client, self._staging = client, staging
         self._states = req_states
         self._drafts = drafts
         self._k = drafts.ids.shape[1]
@@ -57,7 +64,9 @@ class BlockingStep:
         recent = history[slots[:, None], (lengths + self._recent).clamp_(0, history.shape[1] - 1)]
         table = torch.cat((num_sampled[:, None].int(), lengths, recent), dim=1)
         # The step's one copy to the host.
-        states = HostStates(table, batch, hidden) if hidden and self._client.wants_states else None
+        states = None
+        if hidden and self._client.wants_states and self._staging is not None:
+            states = HostStates(table, batch, hidden, self._staging)
         on_host = states.table if states else table.tolist()
 
         new_tokens, rows = {}, []

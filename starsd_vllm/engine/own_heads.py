@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from starsd_vllm.engine.versions import HEAD_METHODS
-from starsd_vllm.model_files import model_config, model_file
+from starsd_vllm.hub import HubOptions
+from starsd_vllm.model_files import model_file
 
 # Each family has its own name for the number of its MTP modules, and its own place for that.
 _MTP_COUNTS = (
@@ -27,9 +28,9 @@ class OwnHead(NamedTuple):
         return k if k < self.num_modules else k - k % self.num_modules
 
 
-def find_head(target: str) -> OwnHead | None:
+def find_head(target: str, options: HubOptions) -> OwnHead | None:
     try:
-        return _in_config(model_config(target)) or _in_subfolder(target)
+        return _in_config(options.config(target)) or _in_subfolder(target, options)
     except (OSError, ValueError):  # such as a tokenizer's folder, which has no config.json
         return None
 
@@ -43,11 +44,11 @@ def _in_config(config: dict[str, Any]) -> OwnHead | None:
     return OwnHead("mtp", count) if count > 0 else None
 
 
-def _in_subfolder(target: str) -> OwnHead | None:
+def _in_subfolder(target: str, options: HubOptions) -> OwnHead | None:
     """vLLM looks in the subfolder that has the method's name. For MTP, it reads the target."""
     for method in (method for method in HEAD_METHODS if method != "mtp"):
         try:
-            model_file(target, f"{method}/config.json")
+            model_file(options.locate(target), f"{method}/config.json", **options.hub())
         except FileNotFoundError:
             continue
         return OwnHead(method)

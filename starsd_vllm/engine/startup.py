@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import logging
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from starsd_vllm.client.draft_client import warn_if_too_long
 from starsd_vllm.client.head_client import HeadClient
-from starsd_vllm.client.tokenizer import load_vocabulary
 from starsd_vllm.engine.settings import read_settings
 from starsd_vllm.engine.setup import GREETING_TIMEOUT_S, SERVING_ALONE, Setup
 from starsd_vllm.engine.versions import (
@@ -19,7 +20,7 @@ from starsd_vllm.engine.versions import (
     refused_requests,
     vllm_version,
 )
-from starsd_vllm.errors import StarSDError, without_text
+from starsd_vllm.errors import StarSDError, first_line, without_text
 from starsd_vllm.protocol.messages import Target
 from starsd_vllm.protocol.target import describe
 from starsd_vllm.protocol.vocabulary import Vocabulary
@@ -41,6 +42,7 @@ def read_setup(vllm_config: Any) -> Setup:
         version,
         refused_requests(),
     )
+    warn_if_too_long(vllm_config.speculative_config.num_speculative_tokens)
     model = vllm_config.model_config
     setup = Setup(endpoint, options, _vocabulary(model), model.get_vocab_size())
     if not has_speculators():
@@ -106,10 +108,18 @@ def _target(vllm_config: Any, aux_layers: Sequence[int]) -> Target:
 def _vocabulary(model_config: Any) -> Vocabulary:
     from vllm.tokenizers import cached_tokenizer_from_config
 
-    tokenizer = cached_tokenizer_from_config(model_config)  # None with --skip-tokenizer-init
-    if tokenizer is None:
-        return load_vocabulary(model_config.tokenizer)
-    return Vocabulary.of(tokenizer, model_config.tokenizer)
+    config, name = copy.copy(model_config), model_config.tokenizer
+    config.skip_tokenizer_init = False
+    try:
+        return Vocabulary.of(cached_tokenizer_from_config(config), name)
+    except Exception as error:  # under --skip-tokenizer-init, a target need not have one
+        logger.warning(
+            "No draft model can be matched to this engine, since the tokenizer of %s cannot be "
+            "read: %s. Name one with --tokenizer.",
+            name,
+            first_line(error),
+        )
+        return Vocabulary(name, {name: model_config.get_vocab_size() - 1})  # like no other's
 
 
 def _log_through_vllm() -> None:

@@ -1,4 +1,4 @@
-"""Brings a step's tokens, and with them the target's hidden states, to the host in one copy."""
+"""Brings a step's tokens, and with them the target's hidden states, to the host."""
 
 from __future__ import annotations
 
@@ -9,24 +9,42 @@ import numpy as np
 import torch
 from torch import Tensor
 
+# A step that fits in this takes one copy. A long prompt's states are hundreds of megabytes, for
+# which vLLM has left no room on the device, so they pass through it in pieces.
+STAGING_BYTES = 16 << 20
+
+
+def staging_buffer(device: torch.device) -> Tensor:
+    """It is made at start-up, so vLLM counts it before it sizes its KV cache."""
+    return torch.empty(STAGING_BYTES, dtype=torch.uint8, device=device)
+
 
 class HostStates:
     """Which of the verified tokens are committed is known only after the copy, so it has all."""
 
-    def __init__(self, table: Tensor, batch: Any, hidden: Sequence[Tensor]) -> None:
+    def __init__(self, table: Tensor, batch: Any, hidden: Sequence[Tensor], staging: Tensor):
         """`table` is int32, with a row for each request. `hidden` is by layer."""
-        count = len(table)
+        count, num_tokens = len(table), batch.num_tokens
         starts = batch.query_start_loc
         spans = torch.stack((starts[:count], starts[1 : count + 1], batch.seq_lens[:count]), 1)
         table = torch.cat((spans.int(), table), 1)
-        states = torch.cat([layer[: batch.num_tokens] for layer in hidden], 1)
-        raw = [each.view(torch.uint8).flatten() for each in (table, states)]
-        on_host = torch.cat(raw).cpu().numpy()
-        rows = on_host[: len(raw[0])].view(np.int32).reshape(table.shape)
+        size = self._state_bytes = sum(layer[0].nbytes for layer in hidden)
+        header = table.nbytes
+        on_host = torch.empty(header + num_tokens * size, dtype=torch.uint8)
+        staging[:header] = table.view(torch.uint8).flatten()
+        step = (len(staging) - header) // size
+        for start in range(0, num_tokens, step):
+            end = min(start + step, num_tokens)
+            staged = staging[: header + (end - start) * size]
+            states = staged[header:].view(hidden[0].dtype).view(end - start, -1)
+            torch.cat([layer[start:end] for layer in hidden], 1, out=states)
+            skipped = header if start else 0  # the table goes with the first piece
+            on_host[skipped + start * size : header + end * size] = staged[skipped:]
+        raw = on_host.numpy()
+        rows = raw[:header].view(np.int32).reshape(table.shape)
         self.table: list[list[int]] = rows[:, 3:].tolist()
         self._spans = rows[:, :3].tolist()
-        self._states = on_host[len(raw[0]) :].data
-        self._state_bytes = len(raw[1]) // len(states)
+        self._states = raw[header:].data
 
     def before(self, row: int, end: int) -> tuple[int, memoryview]:
         """The request's first position in this step, and its states from there to `end`."""

@@ -13,6 +13,7 @@ from starsd_vllm.engine.drafts import Drafts
 from starsd_vllm.engine.mailbox_step import SERVES_A_HEAD, MailboxStep, MailboxUnusableError
 from starsd_vllm.engine.setup import Setup
 from starsd_vllm.engine.startup import log_blocking, start_client
+from starsd_vllm.engine.states import staging_buffer
 from starsd_vllm.errors import StarSDError
 
 logger = logging.getLogger(__name__)
@@ -28,6 +29,7 @@ class Steps:
         self._adaptive, self._reports_hits = adaptive, reports_hits
         self._requests: dict[str, Admission] = {}
         self._has_met_head = False
+        self._staging = None if setup.beside_head else staging_buffer(drafts.ids.device)
         self.current: MailboxStep | BlockingStep = self._start()
 
     def add(self, slot: int, data: Any) -> None:
@@ -89,7 +91,9 @@ class Steps:
 
     def _start_blocking(self, setup: Setup, greet: bool = True) -> BlockingStep:
         client = start_client(setup, greet=greet)
-        return BlockingStep(client, self._states, self._drafts, setup.vocab_size, self._adaptive)
+        return BlockingStep(
+            client, self._states, self._drafts, setup.vocab_size, self._adaptive, self._staging
+        )
 
     def _follow_service(self) -> None:
         """A service that came up after the engine may turn out to serve a head."""

@@ -41,7 +41,9 @@ class Contenders:
         common = ServiceOptions(lookahead=False, session_timeout_s=86400)
         self._served = {
             False: dataclasses.replace(common, memory_only=True),
-            True: dataclasses.replace(common, model=options.draft),
+            True: dataclasses.replace(
+                common, model=options.draft, **vars(options.for_another_model())
+            ),
         }
         self._source = functools.cache(lambda has_model: load_source(self._served[has_model]))
         if options.draft:

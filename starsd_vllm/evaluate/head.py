@@ -10,7 +10,6 @@ import bisect
 import http.client
 import itertools
 import operator
-import urllib.request
 from collections import defaultdict
 from pathlib import Path
 
@@ -19,6 +18,7 @@ import numpy as np
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.protocol.messages import MAX_DRAFT_LEN
 from starsd_vllm.protocol.text import plain
+from starsd_vllm.web import open_url
 
 NUM_BINS = 32
 # How far the head's log-odds follow memory's. docs/eval.md says how well this assumption does.
@@ -72,11 +72,7 @@ def read_rates(source: str) -> tuple[float, ...]:
 
     try:
         is_url = source.startswith(("http://", "https://"))
-        with (
-            urllib.request.urlopen(source, timeout=10)
-            if is_url
-            else Path(source).expanduser().open("rb") as file
-        ):
+        with open_url(source, 10) if is_url else Path(source).expanduser().open("rb") as file:
             lines = file.read(MAX_METRICS_BYTES).decode("utf-8-sig").splitlines()
         ours = "\n".join(line for line in lines if line.startswith((_DRAFTS, _ACCEPTED)))
         totals: dict[tuple[str, int], float] = defaultdict(float)

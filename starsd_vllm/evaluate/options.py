@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from starsd_vllm.client.options import scope_name
+from starsd_vllm.hub import HubOptions
 from starsd_vllm.options import number, option, several, text
 
 
@@ -16,7 +17,7 @@ def chat_template_option() -> Any:
 
 
 @dataclass(frozen=True)
-class EvalOptions:
+class EvalOptions(HubOptions):
     target: str | None = option(
         None, text, "The target model, for its tokenizer and chat template only. Required."
     )

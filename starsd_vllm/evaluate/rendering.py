@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
 import os
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from starsd_vllm.client.tokenizer import load_vocabulary
 from starsd_vllm.errors import StarSDError, first_line
 from starsd_vllm.evaluate.formats import Chat, Completion, Json
 from starsd_vllm.evaluate.records import UnusableError
+from starsd_vllm.hub import HubOptions
+from starsd_vllm.protocol.tokenizer import load_tokenizer, load_vocabulary, uses_mistrals
 from starsd_vllm.protocol.tokens import pack
 from starsd_vllm.protocol.vocabulary import Vocabulary
 
@@ -24,8 +27,10 @@ _FIX = "Give --chat-template the file that you give to vLLM."
 class Renderer:
     """Tokens come out packed."""
 
-    def __init__(self, target: str, template_file: str | None) -> None:
-        self._target, self._template = target, None
+    def __init__(
+        self, target: str, template_file: str | None, options: HubOptions | None = None
+    ) -> None:
+        self._target, self._template, self._options = target, None, options or HubOptions()
         self._encode_kept = functools.lru_cache(NUM_KEPT_PIECES)(self._encode_piece)
         if template_file:
             try:
@@ -39,24 +44,18 @@ class Renderer:
     @functools.cached_property
     def tokenizer(self) -> Any:
         """Logs of token ids never need it."""
-        os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # it would miss torch aloud
-        try:
-            import jinja2  # noqa: F401
-            from transformers import AutoTokenizer
-        except ImportError:
-            raise StarSDError('logs of text need more: pip install "starsd-vllm[bench]"') from None
-        try:
-            tokenizer = AutoTokenizer.from_pretrained(self._target, trust_remote_code=False)
-        except Exception as error:  # the hub and the file formats each have their own
-            problem = first_line(error)
-            raise StarSDError(
-                f"cannot load the tokenizer of --target {self._target}: {problem}"
-            ) from None
+        if not all(map(importlib.util.find_spec, ("jinja2", "transformers"))):
+            raise StarSDError('logs of text need more: pip install "starsd-vllm[bench]"')
+        # Mistral's own tokenizer has the same tokens, and no template to render a chat with.
+        tokenizer = load_tokenizer(self._target, replace(self._options, tokenizer_mode="hf"))
         tokenizer.chat_template = self._template or tokenizer.chat_template
         return tokenizer
 
     def vocabulary(self) -> Vocabulary:
-        return load_vocabulary(vars(self).get("tokenizer") or self._target)
+        """As an engine's, since the memory of a scope is kept by its fingerprint."""
+        if "tokenizer" in vars(self) and not uses_mistrals(self._target, self._options):
+            return Vocabulary.of(self.tokenizer)
+        return load_vocabulary(self._target, self._options)
 
     def completion(self, given: Completion) -> tuple[bytes, bytes]:
         prompt, output = given.prompt, given.output

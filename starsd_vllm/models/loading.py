@@ -8,23 +8,27 @@ import gc
 import logging
 import os
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 import transformers
 
 from starsd_vllm.errors import StarSDError, first_line
-from starsd_vllm.model_files import model_config
+from starsd_vllm.hub import HubOptions
+from starsd_vllm.model_files import file_names
 from starsd_vllm.models.batch import PAGE_SIZE
 from starsd_vllm.models.cpus import num_cpus
 from starsd_vllm.models.eagle.checkpoint import read_checkpoint
 from starsd_vllm.models.eagle.paged_head import PagedHead
+from starsd_vllm.models.formats import foreign_format, quantized_format
 from starsd_vllm.models.options import ModelOptions
 from starsd_vllm.models.paged_model import PagedModel
 from starsd_vllm.models.paths import Settings, build_model
 from starsd_vllm.models.self_check import SAMPLE_TEXT
 from starsd_vllm.protocol.messages import Target
 from starsd_vllm.protocol.target import describe, state_bytes
+from starsd_vllm.protocol.tokenizer import load_tokenizer
 from starsd_vllm.protocol.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
@@ -52,13 +56,14 @@ def load_model(options: ModelOptions, on_load: OnLoad | None = None) -> LoadedMo
         logger.warning("--threads exceeds the %d CPUs allowed here, which is slower.", num_cpus())
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    name = os.path.expanduser(str(options.model))
+    name = str(options.model)
     logger.info("Loading %s on %s, with %d CPU threads.", name, settings.device, settings.threads)
     loaded: LoadedModel | LoadedHead
-    if target := options.target_model or _named_target(name, options.revision):
-        loaded = _load_head(name, os.path.expanduser(target), options, settings)
+    config = _read_config(name, options)
+    if target := options.target_model or _named_target(name, config):
+        loaded = _load_head(name, config, target, options, settings)
     else:
-        loaded = _load_causal_lm(name, options, settings, on_load)
+        loaded = _load_causal_lm(name, config, options, settings, on_load)
     _return_memory()
     profile = loaded.model.profile
     num_tokens = profile.num_pages * PAGE_SIZE
@@ -68,50 +73,85 @@ def load_model(options: ModelOptions, on_load: OnLoad | None = None) -> LoadedMo
     return loaded
 
 
+def _read_config(name: str, options: HubOptions) -> dict[str, Any]:
+    try:
+        with _explained(name):
+            return options.config(name)
+    except StarSDError:
+        names = file_names(options.locate(name), options.revision, options.hf_token)
+        if advice := foreign_format(name, names):
+            raise StarSDError(f"cannot load the model {name!r}: {advice}.") from None
+        raise
+
+
 def _load_causal_lm(
-    name: str, options: ModelOptions, settings: Settings, on_load: OnLoad | None
+    name: str,
+    given: dict[str, Any],
+    options: HubOptions,
+    settings: Settings,
+    on_load: OnLoad | None,
 ) -> LoadedModel:
-    source = {"revision": options.revision, "trust_remote_code": options.trust_remote_code}
-    with _explained(name):
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            name, dtype=settings.dtype, output_loading_info=True, **source
+    source, advice = options.pretrained(), quantized_format(given)
+    overrides = options.hf_overrides or {}
+    with _explained(name, advice):
+        config = transformers.AutoConfig.from_pretrained(
+            options.locate(options.hf_config_path or name), **source, **overrides
         )
-        if missing := sorted(report["missing_keys"]):
-            raise StarSDError(
-                f"cannot run {name} as {type(model).__name__}: its checkpoint lacks {missing[0]}. "
-                "If it is an EAGLE head, add --target-model."
-            )
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **source)
-    if not (sample := tokenizer.encode(SAMPLE_TEXT, add_special_tokens=False)):
-        raise StarSDError(f"{name} has no tokenizer. Save one in the same folder.")
+        # `from_pretrained` passes over the fields that config.json lacks.
+        config.update({k: v for k, v in overrides.items() if not hasattr(config, k)})
+        if (getattr(config, "quantization_config", None) or {}).get("quant_method") == "fp8":
+            config.quantization_config["dequantize"] = True
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            options.locate(name, weights=True),
+            config=config,
+            generation_config=transformers.GenerationConfig(),  # or it would read config.json
+            dtype=settings.dtype,
+            output_loading_info=True,
+            **source,
+        )
+    if missing := sorted(report["missing_keys"]):
+        fix = advice or "if it is an EAGLE head, add --target-model"
+        raise StarSDError(
+            f"cannot run {name} as {type(model).__name__}: its checkpoint lacks {missing[0]}. "
+            f"{fix[0].upper()}{fix[1:]}."
+        )
+    if advice and getattr(model, "is_quantized", False):
+        logger.warning("%s may draft slowly, since %s.", name, advice)
+    tokenizer = load_tokenizer(name, options)
+    sample = tokenizer.encode(SAMPLE_TEXT, add_special_tokens=False)
     if on_load:
         on_load(model, settings.device)
     num_ids = model.get_input_embeddings().num_embeddings
     paged = build_model(model, [id_ % num_ids for id_ in sample], settings)
-    return LoadedModel(paged, Vocabulary.of(tokenizer, name))
+    return LoadedModel(paged, Vocabulary.of(tokenizer, options.tokenizer or name))
 
 
-def _named_target(name: str, revision: str | None) -> str | None:
+def _named_target(name: str, config: dict[str, Any]) -> str | None:
     """A head from `speculators` names its target."""
-    with _explained(name):
-        config = model_config(name, revision=revision)
     target = config.get("speculators_config", {}).get("verifier", {}).get("name_or_path")
     if not target and "draft_vocab_size" in config:
         raise StarSDError(f"{name} is an EAGLE head. Add --target-model, with the model it is for.")
     return str(target) if target else None
 
 
-def _load_head(name: str, target: str, options: ModelOptions, settings: Settings) -> LoadedHead:
+def _load_head(
+    name: str, given: dict[str, Any], target: str, options: HubOptions, settings: Settings
+) -> LoadedHead:
+    """The tokenizer's flags are for the target's, as a head has none."""
+    theirs = options.for_another_model()
     with _explained(target):
-        source = {"trust_remote_code": options.trust_remote_code}
-        config = transformers.AutoConfig.from_pretrained(target, **source)
-        vocabulary = Vocabulary.of(
-            transformers.AutoTokenizer.from_pretrained(target, **source), target
-        )
+        place = theirs.locate(target, weights=True)
+        config = transformers.AutoConfig.from_pretrained(place, **theirs.pretrained())
+    tokenizer = load_tokenizer(target, replace(options, revision=None, code_revision=None))
+    vocabulary = Vocabulary.of(tokenizer, options.tokenizer or target)
     with _explained(name):
-        checkpoint = read_checkpoint(name, options.revision, target, config)
+        checkpoint = read_checkpoint(
+            options.locate(name, weights=True), given, place, config, options
+        )
     layers = checkpoint.aux_layers
-    described = describe(target, config.get_text_config().to_dict(), "float32", layers)
+    described = describe(
+        place, config.get_text_config().to_dict(), "float32", layers, **theirs.hub()
+    )
     head = PagedHead(checkpoint, settings, state_bytes(described))
     logger.info("This head reads %s of %s.", f"layers {layers}" if layers else "the end", target)
     return LoadedHead(head, vocabulary, described)
@@ -150,7 +190,7 @@ def settings_for(options: ModelOptions) -> Settings:
 
 
 @contextlib.contextmanager
-def _explained(name: str) -> Iterator[None]:
+def _explained(name: str, advice: str | None = None) -> Iterator[None]:
     if name.startswith(("/", ".")) and not os.path.isdir(name):
         raise StarSDError(f"cannot load the model {name!r}: there is no such folder.")
     try:
@@ -158,6 +198,8 @@ def _explained(name: str) -> Iterator[None]:
     except StarSDError:
         raise
     except Exception as error:  # the hub, the file formats and the models each have their own
+        if advice:
+            raise StarSDError(f"cannot load {name!r} ({first_line(error)}): {advice}.") from None
         raise StarSDError(
             f"cannot load the model {name!r}: {first_line(error)}. Give a causal LM's Hugging "
             "Face name or its folder, and set HF_TOKEN if it is gated."

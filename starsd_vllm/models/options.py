@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from starsd_vllm.hub import HubOptions
 from starsd_vllm.options import boolean, choice, number, option, size, text
 
 
@@ -22,15 +23,13 @@ def _dtype(value: Any) -> str:
 
 
 @dataclass(frozen=True)
-class ModelOptions:
+class ModelOptions(HubOptions):
     model: str | None = option(
         None, text, "The draft model or head: a Hugging Face name or a folder."
     )
     target_model: str | None = option(
         None, text, "For an EAGLE or EAGLE-3 head: the target that it was trained for."
     )
-    revision: str | None = option(None, text, "The model's branch, tag or commit.")
-    trust_remote_code: bool = option(False, boolean, "Run code that comes with the model.")
     device: str = option("auto", _device, "`cpu`, `cuda` or `cuda:N`. `auto` prefers a GPU.")
     threads: int | None = option(
         None,

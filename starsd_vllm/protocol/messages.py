@@ -20,6 +20,8 @@ MAX_MODEL_LEN = 1 << 20
 MAX_HISTORY_LEN = 1 << 30
 MAX_UPDATE_TOKENS = 256
 MAX_DRAFT_LEN = 32
+# The step of `starsd check`, which says hello and is no engine.
+CHECK = "check"
 MAX_TABLE_GUESSES = 32
 MAX_SESSIONS_PER_ENGINE = 4096
 MAX_VOCAB_SIZE = 1 << 22
@@ -38,12 +40,13 @@ Digest = Annotated[bytes, Meta(max_length=DIGEST_BYTES)]  # of a name, or empty:
 _PER_SESSION = Meta(max_length=MAX_SESSIONS_PER_ENGINE)
 
 
-class Fingerprint(Struct, frozen=True):
+class Fingerprint(Struct, frozen=True, omit_defaults=True):
     """A token-to-id map: see vocabulary.py."""
 
     size: Annotated[int, Meta(ge=1, le=MAX_VOCAB_SIZE)]
     special_ids: bytes
     digest: bytes
+    byte_digest: bytes = b""  # if it differs
 
 
 Layers = Annotated[list[Annotated[int, Meta(ge=0, le=4096)]], Meta(max_length=16)]
@@ -69,7 +72,7 @@ class Hello(Struct, tag="hello"):
     fingerprint: Fingerprint
     min_version: int = 1
     target: Target | None = None
-    step: Text = "blocking"  # or "mailbox"
+    step: Text = "blocking"  # or "mailbox", or CHECK
     scope: Text | None = None
     ngram: bool = False  # whether drafts may come from a session's own history
 

@@ -2,12 +2,16 @@
 
 A fingerprint is the XOR of a hash of each (id, token), so the service can leave out of its own
 digest the ids that are special to the engine, at little cost.
+
+Mistral's tekken writes " the" where other byte-level tokenizers write "Ġthe". So its tokens have a
+second digest, of their bytes as the others spell them. For any other, the two are the same.
 """
 
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable, Mapping
+import itertools
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,16 +19,39 @@ from numpy.typing import NDArray
 
 from starsd_vllm.protocol.messages import MAX_TEXT_LEN, Fingerprint
 
+# GPT-2's characters for bytes: a printable one stands for itself, and the rest go on from U+0100.
+_HIDDEN_BYTES = [*range(33), *range(127, 161), 173]
+_BYTE_LEVEL = {byte: 256 + rank for rank, byte in enumerate(_HIDDEN_BYTES)}
+
+
+def _hashes(tokens: Iterable[tuple[str, int]], size: int) -> NDArray[np.uint64]:
+    hashes = [0] * size
+    for token, id_ in tokens:
+        pair = f"{id_} {token}".encode(errors="surrogatepass")
+        hashes[id_] ^= int.from_bytes(hashlib.sha256(pair).digest()[:8], "little")
+    return np.array(hashes, np.uint64)
+
+
+def _digest(hashes: NDArray[np.uint64], included: NDArray[np.bool_]) -> bytes:
+    return int(np.bitwise_xor.reduce(hashes[: len(included)][included])).to_bytes(8, "little")
+
 
 class Vocabulary:
-    def __init__(self, name: str, ids: Mapping[str, int], special_ids: Iterable[int] = ()) -> None:
+    def __init__(
+        self,
+        name: str,
+        ids: Mapping[str, int],
+        special_ids: Iterable[int] = (),
+        bytes_of: Callable[[int], bytes] | None = None,
+    ) -> None:
         self.name = name[: MAX_TEXT_LEN // 4]
         self.size = max(ids.values()) + 1
-        hashes = [0] * self.size
-        for token, id_ in ids.items():
-            pair = f"{id_} {token}".encode(errors="surrogatepass")
-            hashes[id_] ^= int.from_bytes(hashlib.sha256(pair).digest()[:8], "little")
-        self._hashes = np.array(hashes, np.uint64)
+        self._hashes = self._byte_hashes = _hashes(ids.items(), self.size)
+        if bytes_of:
+            spelled = (
+                bytes_of(i).decode("latin-1").translate(_BYTE_LEVEL) for i in range(self.size)
+            )
+            self._byte_hashes = _hashes(zip(spelled, itertools.count()), self.size)
         # An id without a token counts as special.
         self._special = self._hashes == 0
         self._special[[id_ for id_ in special_ids if id_ < self.size]] = True
@@ -32,6 +59,16 @@ class Vocabulary:
     @classmethod
     def of(cls, tokenizer: Any, name: str | None = None) -> Vocabulary:
         """From a tokenizer of `tokenizers`, `transformers` or vLLM."""
+        name = str(name or getattr(tokenizer, "name_or_path", "") or "an unnamed tokenizer")
+        # vLLM and `transformers` each wrap Mistral's own tokenizer in their way.
+        inner = getattr(tokenizer, "tokenizer", None)
+        inner = getattr(getattr(inner, "instruct_tokenizer", None), "tokenizer", inner)
+        if inner is not None and hasattr(inner, "id_to_piece"):
+            # Pieces of a character all read as U+FFFD, and vLLM keeps the lowest such id.
+            ids = {inner.id_to_piece(id_): id_ for id_ in reversed(range(inner.n_words))}
+            return cls(
+                name, ids, tokenizer.all_special_ids, getattr(inner, "id_to_byte_piece", None)
+            )
         if hasattr(tokenizer, "compile"):  # from `tokenizers` 1.0 on, only this form has ids
             tokenizer = tokenizer.compile()
         if hasattr(tokenizer, "added_tokens"):
@@ -40,12 +77,12 @@ class Vocabulary:
             added = list(tokenizer.get_added_tokens_decoder())
         else:
             added = [*tokenizer.get_added_vocab().values(), *tokenizer.all_special_ids]
-        name = name or getattr(tokenizer, "name_or_path", "") or "an unnamed tokenizer"
-        return cls(str(name), tokenizer.get_vocab(), added)
+        return cls(name, tokenizer.get_vocab(), added)
 
     def fingerprint(self) -> Fingerprint:
         special_ids = np.flatnonzero(self._special).astype("<u4").tobytes()
-        return Fingerprint(self.size, special_ids, self._digest(~self._special))
+        digest, by_bytes = (_digest(h, ~self._special) for h in (self._hashes, self._byte_hashes))
+        return Fingerprint(self.size, special_ids, digest, by_bytes if by_bytes != digest else b"")
 
     def accepts(self, other: Fingerprint) -> bool:
         """Whether every ordinary token of the other vocabulary has the same id in this one."""
@@ -56,8 +93,6 @@ class Vocabulary:
         ordinary[special_ids[special_ids < other.size]] = False
         if ordinary[self.size :].any() or not ordinary.any():
             return False
-        return self._digest(ordinary[: self.size]) == other.digest
-
-    def _digest(self, included: NDArray[np.bool_]) -> bytes:
-        hashes = self._hashes[: len(included)][included]
-        return int(np.bitwise_xor.reduce(hashes)).to_bytes(8, "little")
+        ordinary = ordinary[: self.size]
+        same_bytes = _digest(self._byte_hashes, ordinary) == (other.byte_digest or other.digest)
+        return same_bytes or _digest(self._hashes, ordinary) == other.digest

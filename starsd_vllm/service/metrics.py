@@ -68,7 +68,7 @@ SPLIT_ENGINE_COUNTERS = {
 
 def snapshot(core: Core) -> dict[str, Any]:
     """Engines of one name are added up."""
-    now, report, known = time.monotonic(), core.source.report(), core.registry.all_engines()
+    now, report, known = time.monotonic(), core.source.report(), core.registry.real_engines()
     engines: dict[str, dict[str, float]] = {}
     for engine in filter(lambda engine: engine.label, known):  # which it gets just after greeting
         silence = max(0, now - engine.heard_at)

@@ -120,6 +120,9 @@ class Registry:
         """Oldest first. The copy is atomic, so any thread may call this."""
         return sorted(list(self._by_peer.values()), key=lambda engine: engine.met_at)  # noqa: C414
 
+    def real_engines(self) -> list[Engine]:
+        return [engine for engine in self.all_engines() if engine.step != messages.CHECK]
+
     def expire(self, heard_before: float) -> None:
         while self._engines:
             engine = next(iter(self._engines.values()))

@@ -21,7 +21,7 @@ class StatsLog:
         if (seconds := now - self._last_at) < INTERVAL_S:
             return
         core, last = self._core, self._last
-        totals, engines = core.all_totals(), core.registry.all_engines()
+        totals, engines = core.all_totals(), core.registry.real_engines()
         new = {name: total - last[name] for name, total in totals.items()}
         is_busy = new["received_bytes"] > 0
         if is_busy or self._was_busy:  # the last line shows that it has gone idle

@@ -13,6 +13,7 @@ from harness.launch import free_port
 from starsd_vllm.cli import main
 from starsd_vllm.engine import versions
 from starsd_vllm.security.keys import create_tenant
+from starsd_vllm.web import open_url
 from tests.support import toy
 from tests.support.driver import Request, connect
 from tests.support.waiting import eventually
@@ -115,6 +116,35 @@ def test_top_shows_each_engines_figures(toy_service, capsys):
     assert gain[2:] == ["1.00", gain[3], "100%", "0%", "0%", "0%"]
     assert int(gain[3].removesuffix("%")) > 100
     assert outcomes[1:] == ["100%", *["0%"] * 5, "0"]
+
+
+def test_check_does_not_count_as_an_engine(toy_service, check):
+    service = toy_service()
+    with connect(service.endpoint, name="real") as client:
+        client.wait_ready()
+        assert check(service.endpoint)[0] == 0
+        assert service.metric("starsd:num_engines") == 1
+        assert b"starsd-check" not in open_url(f"{service.url}/status", 5).read()
+
+
+def test_top_reaches_loopback_past_a_proxy_and_names_one_on_the_way(
+    toy_service, monkeypatch, capsys
+):
+    service = toy_service()
+    monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{free_port()}")
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    assert main(["top", service.url, "--once"]) == 0
+    assert main(["top", "http://service.invalid:7401", "--once"]) == 1
+    assert "through http_proxy" in capsys.readouterr().err
+
+
+def test_a_k_beyond_the_longest_draft_is_warned_of_once(toy_service, caplog):
+    with connect(toy_service().endpoint) as client:
+        client.wait_ready()
+        client.open(0, [1, 2, 3])
+        assert [len(client.propose({0: [4]}, 40)[0]) for _ in range(2)] == [32, 32]
+    assert caplog.text.count("k is 40, and starsd drafts 32 tokens at most") == 1
 
 
 def test_top_names_the_right_port(toy_service, capsys):

@@ -16,12 +16,14 @@ PATHS = {
     "fused int8": ("llama", lambda model: fused(model, quantized=True), 0.5),
     "transformers int8": ("gemma3_text", lambda model: generic(model, quantized=True), 0.5),
     "native": ("llama", in_c, 0.3),
-    "padded as for graphs": ("qwen3", lambda model: runner_for(model, (64,)), 1e-3),
+    "padded as for graphs": ("qwen3", lambda model: runner_for(model, (8, 36)), 1e-3),
 }
 
 
 @pytest.mark.parametrize("in_torch", [False, True], ids=["as on a CPU", "as on a GPU"])
-@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize(
+    "path", [*list(PATHS)[:-1], pytest.param("padded as for graphs", marks=pytest.mark.slow)]
+)
 def test_rows_of_different_adapters_share_a_pass(path, in_torch):
     if "graphs" in path and torch.cuda.is_available():
         pytest.skip("needs Triton's interpreter. tests/models/test_cuda.py has real graphs.")

@@ -226,6 +226,13 @@ class TestCarries:
         assert world.totals.evictions == 0
         assert world.source.report().kv_cache_usage_perc >= 1 / 3
 
+    def test_drafts_that_hold_all_carries_and_each_need_another_finish(self):
+        engine = Engine(World(model={"num_carries": 4}, lookahead=False), **EXACT)
+        for tag in range(4):
+            engine.open(tag, 14)
+        engine.step()
+        assert engine.has_exact_drafts()
+
     def test_more_awaited_drafts_than_carries_all_finish(self):
         world = World(model={**BIG, "check": True, "num_carries": 4}, max_num_batched_tokens=7)
         engines = [Engine(world, **EXACT) for _ in range(2)]

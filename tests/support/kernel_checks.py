@@ -45,6 +45,7 @@ def attention_error(num_heads, num_kv_heads, head_dim, window, device, dtype):
         Span(range(5000), [next(free) for _ in range(pages_for(at + n))], at, at + n)
         for at, n in runs
     ]
+    cache[0][:, spans[0].pages[-2:]] *= 2  # so that the highest scores come in a late part
     ops = in_triton(make_batch(spans), cache)
     heads = torch.randn(len(ops.token_ids), num_heads + 2 * num_kv_heads, head_dim).to(dtype)
     kept, expected = cache[0].cpu().double(), []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,13 +13,18 @@ from safetensors import safe_open
 from torch import Tensor
 
 from starsd_vllm.errors import StarSDError
-from starsd_vllm.model_files import model_config, weights_file, weights_files
+from starsd_vllm.hub import HubOptions
+from starsd_vllm.model_files import weights_file, weights_files
 from starsd_vllm.models.eagle.head import weight_shapes
+from starsd_vllm.models.eagle.scales import dequantized
 from starsd_vllm.models.llama_weights import has_static_rope
 from starsd_vllm.protocol.target import EMBEDDING
 
 OUTPUT = "lm_head.weight"
 _LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
+# The vocabulary's maps, what the config also gives, a part of parallel drafting, and the layer
+# that joins inner states in a head that reads none.
+_NEEDLESS = ("d2t", "t2d", "rotary_emb.inv_freq", "mask_hidden", "fc.weight")
 
 
 class Checkpoint(NamedTuple):
@@ -28,13 +34,19 @@ class Checkpoint(NamedTuple):
     token_ids: Tensor  # the target's id for each row of the output weights
 
 
-def read_checkpoint(name: str, revision: str | None, target: str, target_config: Any) -> Checkpoint:
-    config = _config(model_config(name, revision=revision))
+def read_checkpoint(
+    name: str, given: dict[str, Any], target: str, target_config: Any, options: HubOptions
+) -> Checkpoint:
+    """`given` is the head's config.json."""
     weights = {
         key.removeprefix("model.").replace("midlayer.", "layers.0."): weight
-        for path in weights_files(name, revision=revision)
+        for path in weights_files(name, **options.hub())
         for key, weight in _tensors(path, lambda key: True).items()
     }
+    weights = dequantized(
+        weights, (given.get("quantization_config") or {}).get("weight_block_size")
+    )
+    config = _config(given, "layers.0.self_attn.q_norm.weight" in weights)
     eagle3 = "layers.0.hidden_norm.weight" in weights
     if not (eagle3 or "fc.weight" in weights):
         raise StarSDError(f"{name} is no EAGLE head. For a draft model, leave out --target-model.")
@@ -55,12 +67,15 @@ def read_checkpoint(name: str, revision: str | None, target: str, target_config:
 
     offsets = weights.get("d2t")
     biases = [key.replace(".weight", ".bias") for key in shapes]
-    weights = {key: weights[key] for key in (*shapes, *biases, EMBEDDING, OUTPUT) if key in weights}
+    used, hub = {*shapes, *biases, EMBEDDING, OUTPUT}, options.for_another_model().hub()
+    if unused := [key for key in weights if key not in used and not key.endswith(_NEEDLESS)]:
+        raise StarSDError(f"cannot run the head {name}: we have no use for its {unused[0]}.")
+    weights = {key: weight for key, weight in weights.items() if key in used}
     if EMBEDDING not in weights:
-        weights[EMBEDDING] = _shared(target, EMBEDDING)
+        weights[EMBEDDING] = _shared(target, EMBEDDING, hub)
     if OUTPUT not in weights:
         tied = getattr(target_config, "tie_word_embeddings", False)
-        weights[OUTPUT] = _shared(target, EMBEDDING if tied else OUTPUT)
+        weights[OUTPUT] = _shared(target, EMBEDDING if tied else OUTPUT, hub)
     token_ids = torch.arange(len(weights[OUTPUT]))
     if offsets is not None and len(offsets) == len(token_ids):
         token_ids += offsets
@@ -69,7 +84,7 @@ def read_checkpoint(name: str, revision: str | None, target: str, target_config:
     return Checkpoint(config, weights, aux_layers, token_ids)
 
 
-def _config(given: dict[str, Any]) -> Any:
+def _config(given: dict[str, Any], norms_heads: bool) -> Any:
     if kind := given.get("speculators_model_type"):
         if kind != "eagle3":
             raise StarSDError(f"of the `speculators` formats, we serve eagle3, not {kind}.")
@@ -79,13 +94,34 @@ def _config(given: dict[str, Any]) -> Any:
             **{key: given[key] for key in kept if given.get(key)},
             "norm_before_residual": given.get("norm_before_residual", True),
         }
-    given = {"model_type": "llama", **given, **given.get("eagle_config", {})}
-    if given["model_type"] not in ("llama", "qwen3"):
-        raise StarSDError(f"a head's layers must be Llama's or Qwen3's, not {given['model_type']}.")
-    config = transformers.AutoConfig.for_model(**given)
+    nested = dict(given.get("eagle_config") or {})
+    # SpecForge nests its ids, and counts a layer's output. Its first is 1, where vLLM's is 2.
+    if (ids := nested.pop(_LAYER_IDS, None)) and not given.get(_LAYER_IDS):
+        nested[_LAYER_IDS] = [id_ + (min(ids) == 1) for id_ in ids]
+    _check_layers(given)
+    given = {**given, **nested, "model_type": "qwen3" if norms_heads else "llama"}
+    for key in ("rope_scaling", "rope_parameters"):  # M-RoPE gives text one position on every axis
+        if rope := given.get(key):
+            kinds = {name: "default" for name in ("type", "rope_type") if rope.get(name) == "mrope"}
+            given[key] = {k: v for k, v in rope.items() if not k.startswith("mrope")} | kinds
+    # `transformers` wants a Llama's heads to divide its hidden size, even if their size is given.
+    hidden, num_heads = given["hidden_size"], given["num_attention_heads"]
+    head_dim = given.get("head_dim") or hidden // num_heads
+    config = transformers.AutoConfig.for_model(
+        **given | {"head_dim": head_dim, "hidden_size": num_heads * head_dim}
+    )
+    config.hidden_size = hidden
     if config.hidden_act != "silu" or not has_static_rope(config):
         raise StarSDError("a head must use SiLU, and rotary positions that ignore the length.")
     return config
+
+
+def _check_layers(given: dict[str, Any]) -> None:
+    """vLLM goes by the architecture, as `model_type` is often just the target's."""
+    kind = given.get("model_type", "llama")
+    architectures = " ".join(given.get("architectures") or ())
+    if kind not in ("llama", "qwen3") and not re.search("Llama|Qwen3For", architectures):
+        raise StarSDError(f"a head's layers must be Llama's or Qwen3's, not {kind}.")
 
 
 def _aux_layers(config: Any, num_layers: int) -> list[int]:
@@ -96,9 +132,9 @@ def _aux_layers(config: Any, num_layers: int) -> list[int]:
     return sorted(set(named or (2, num_layers // 2, num_layers - 3)))
 
 
-def _shared(target: str, suffix: str) -> Tensor:
+def _shared(target: str, suffix: str, hub: dict[str, Any]) -> Tensor:
     """Only the file that has it is fetched, and only this tensor is read."""
-    found = _tensors(weights_file(target, suffix), lambda key: key.endswith(suffix))
+    found = _tensors(weights_file(target, suffix, **hub), lambda key: key.endswith(suffix))
     weight = found[min(found, key=len)] if found else None
     if weight is None or weight.dtype not in (torch.float32, torch.bfloat16, torch.float16):
         raise StarSDError(f"{target} has no unquantized {suffix}, which the head shares.")

@@ -1,0 +1,141 @@
+"""The flags that say where a model and its tokenizer are. They are those of `vllm serve`."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import hashlib
+import importlib
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from starsd_vllm.errors import StarSDError, first_line
+from starsd_vllm.model_files import model_config
+from starsd_vllm.options import boolean, option, text
+
+_BUCKETS = ("s3://", "gs://", "az://")
+_WEIGHTS = ["*.safetensors", "*.bin", "*.pt", "*.pth", "*.gguf"]
+_PASSED_ON = "Only for the printed `vllm serve` lines."
+
+
+def _json_object(value: Any) -> dict[str, Any]:
+    try:
+        parsed = json.loads(value) if isinstance(value, str) else value
+    except ValueError:
+        parsed = None
+    if not isinstance(parsed, dict):
+        raise ValueError("a JSON object")
+    return parsed
+
+
+def _token(value: Any) -> str | None:
+    """To vLLM, true means the token of `hf auth login`. That is the default here too."""
+    return None if value is True else text(value)
+
+
+@dataclass(frozen=True, kw_only=True)
+class HubOptions:
+    revision: str | None = option(None, text, "The model's branch, tag or commit.")
+    tokenizer: str | None = option(
+        None, text, "The tokenizer's name or folder.", shown_default="the model's"
+    )
+    tokenizer_revision: str | None = option(None, text, "The tokenizer's branch, tag or commit.")
+    tokenizer_mode: str = option(
+        "auto", text, "`mistral` reads Mistral's own format. Other modes read Hugging Face's."
+    )
+    trust_remote_code: bool = option(False, boolean, "Run code that comes with the model.")
+    code_revision: str | None = option(None, text, "That code's branch, tag or commit.")
+    download_dir: str | None = option(
+        None, text, "Where downloads are kept.", shown_default="Hugging Face's cache"
+    )
+    hf_token: str | None = option(
+        None, _token, "For a gated model.", shown_default="HF_TOKEN, or that of `hf auth login`"
+    )
+    hf_config_path: str | None = option(
+        None, text, "Another model or folder to take config.json from."
+    )
+    hf_overrides: Mapping[str, Any] | None = option(
+        None, _json_object, "A JSON object of changes to config.json."
+    )
+    config_format: str = option("auto", text, _PASSED_ON)
+    load_format: str = option("auto", text, _PASSED_ON)
+
+    def hub(self) -> dict[str, Any]:
+        """For the hub's and `transformers`' downloads."""
+        cache_dir = self.download_dir and os.path.expanduser(self.download_dir)
+        return {"revision": self.revision, "cache_dir": cache_dir, "token": self.hf_token}
+
+    def pretrained(self) -> dict[str, Any]:
+        """For `from_pretrained`."""
+        code = {"code_revision": self.code_revision} if self.code_revision else {}
+        return {**self.hub(), "trust_remote_code": self.trust_remote_code, **code}
+
+    def for_another_model(self) -> HubOptions:
+        """Only what is not particular to one model."""
+        return HubOptions(
+            trust_remote_code=self.trust_remote_code,
+            download_dir=self.download_dir,
+            hf_token=self.hf_token,
+        )
+
+    def locate(self, name: str, *, weights: bool = False) -> str:
+        """A folder or a name on Hugging Face's hub. A model from anywhere else is fetched first."""
+        name = os.path.expanduser(name)
+        if name.lower().startswith(_BUCKETS):
+            return _fetch("runai_model_streamer", name, None, self.download_dir, weights)
+        on_modelscope = os.environ.get("VLLM_USE_MODELSCOPE", "").lower() in ("1", "true")
+        if on_modelscope and not os.path.exists(name):
+            return _fetch("modelscope", name, self.revision, self.download_dir, weights)
+        return name
+
+    def config(self, name: str) -> dict[str, Any]:
+        """Raises what `model_config` does."""
+        config = model_config(self.locate(self.hf_config_path or name), **self.hub())
+        return _overridden(config, self.hf_overrides or {})
+
+    def vllm_flags(self) -> list[str]:
+        """Those that were given, less the token, which is a secret."""
+        words = []
+        for field in dataclasses.fields(HubOptions):
+            if (value := getattr(self, field.name)) != field.default and field.name != "hf_token":
+                words.append("--" + field.name.replace("_", "-"))
+                if value is not True:
+                    words.append(value if isinstance(value, str) else json.dumps(value))
+        return words
+
+
+def _overridden(config: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """A change to a nested config, such as `text_config`, keeps its other fields."""
+    nested = {
+        key: _overridden(config[key], value)
+        for key, value in changes.items()
+        if key.endswith("_config") and isinstance(config.get(key), dict) and isinstance(value, dict)
+    }
+    return {**config, **changes, **nested}
+
+
+@functools.cache
+def _fetch(package: str, name: str, revision: str | None, folder: str | None, weights: bool) -> str:
+    """With the package that vLLM uses for that place, and so with the same credentials."""
+    try:
+        client = importlib.import_module(package)
+    except ImportError:
+        needed = "modelscope" if package == "modelscope" else '"runai-model-streamer[s3,gcs,azure]"'
+        raise StarSDError(f"to fetch {name}: pip install {needed}") from None
+    skipped, folder = None if weights else _WEIGHTS, folder and os.path.expanduser(folder)
+    try:
+        if package == "modelscope":
+            return str(client.snapshot_download(name, revision, folder, ignore_patterns=skipped))
+        home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+        copy = Path(folder or home, "starsd", hashlib.sha256(name.encode()).hexdigest()[:16])
+        copy.mkdir(parents=True, exist_ok=True)
+        client.pull_files(name.rstrip("/") + "/", str(copy), None, skipped)
+    except Exception as error:  # each store has its own
+        raise StarSDError(f"cannot fetch {name}: {first_line(error)}.") from None
+    if not any(copy.iterdir()):
+        raise StarSDError(f"found no files under {name}.")
+    return str(copy)

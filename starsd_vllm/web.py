@@ -1,0 +1,25 @@
+"""Reads from an operator's own servers, such as a service's /status."""
+
+from __future__ import annotations
+
+import contextlib
+import ipaddress
+import urllib.request
+from typing import Any
+from urllib.parse import urlsplit
+
+
+def open_url(url: str, timeout_s: float) -> Any:
+    """No proxy can reach this machine's loopback. If one is on the way, a failure names it."""
+    parts = urlsplit(url)
+    is_local = (host := parts.hostname or "") == "localhost"
+    with contextlib.suppress(ValueError):
+        is_local = (address := ipaddress.ip_address(host)).is_loopback or address.is_unspecified
+    proxies = {} if is_local or urllib.request.proxy_bypass(host) else urllib.request.getproxies()
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler(proxies))
+    try:
+        return opener.open(url, timeout=timeout_s)
+    except OSError as error:
+        if parts.scheme in proxies:
+            raise OSError(f"through {parts.scheme}_proxy, which no_proxy avoids: {error}") from None
+        raise
