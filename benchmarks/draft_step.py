@@ -104,6 +104,7 @@ def main():
     parser = arguments(__doc__)
     parser.add_argument("--model", default=DRAFT_MODEL)
     parser.add_argument("--random", choices=SHAPES, help="random weights of this model's shape")
+    parser.add_argument("--random-1b", dest="random", action="store_const", const="llama-3.2-1b")
     parser.add_argument("--only-32-rows", action="store_true")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--threads", type=int, default=1)

@@ -33,11 +33,12 @@ class Inputs:
     ) -> None:
         """`width` is the most pages that a span has."""
         self.num_splits = min(MAX_SPLITS, math.ceil(num_tokens * width * PAGE_SIZE / MIN_PART_LEN))
+        num_tiles = min(num_tokens, num_tokens // TILE_TOKENS + num_spans)
         self._shapes = [
             (2, num_tokens),
             (2, num_logits),
             (2 + REACH, num_tokens),
-            (num_tokens + self.num_splits, PART_FIELDS),
+            (num_tiles + self.num_splits, PART_FIELDS),
             (self.num_splits,),
             (num_spans, SPAN_FIELDS),
         ]
