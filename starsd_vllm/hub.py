@@ -24,8 +24,8 @@ _PASSED_ON = "Only for the printed `vllm serve` lines."
 
 def _json_object(value: Any) -> dict[str, Any]:
     try:
-        parsed = json.loads(value) if isinstance(value, str) else value
-    except ValueError:
+        parsed = json.loads(value if isinstance(value, str) else json.dumps(value))
+    except (ValueError, TypeError):
         parsed = None
     if not isinstance(parsed, dict):
         raise ValueError("a JSON object")
@@ -34,7 +34,7 @@ def _json_object(value: Any) -> dict[str, Any]:
 
 def _token(value: Any) -> str | None:
     """To vLLM, true means the token of `hf auth login`. That is the default here too."""
-    return None if value is True else text(value)
+    return None if str(value).lower() == "true" else text(value)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -29,6 +29,12 @@ def read_config(path: str) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for key, node in root.value:
         where = f"{path}, line {key.start_mark.line + 1}: "
+        if isinstance(node, yaml.MappingNode) and key.value in ("hf-overrides", "hf_overrides"):
+            try:
+                section = yaml.safe_load(yaml.serialize(node))
+            except yaml.YAMLError:
+                raise StarSDError(f"{where}{key.value} must hold plain values.") from None
+            node = yaml.ScalarNode("", section)
         if not (isinstance(key, yaml.ScalarNode) and isinstance(node, yaml.ScalarNode)):
             raise StarSDError(f"{where}an option takes one value, not a list or a section.")
         if key.value.lower() == "version":

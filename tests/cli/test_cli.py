@@ -10,6 +10,7 @@ import pytest
 from harness.launch import free_port
 from starsd_vllm import StarSDError
 from starsd_vllm.cli import serve
+from starsd_vllm.cli.config_file import read_config
 from starsd_vllm.client.endpoint import parse_endpoint, parse_endpoints
 from starsd_vllm.options import size
 from tests import option_tables
@@ -191,3 +192,11 @@ def test_the_reference_page_is_up_to_date():
 def test_light_packages_import_nothing_heavy(modules, unwanted):
     code = f"import sys, {modules}; print(*set({unwanted.split()}) & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == []
+
+
+@pytest.mark.parametrize(
+    "overrides", ['{"a": {"b": 1}}', """'{"a": {"b": 1}}'""", "\n  a:\n    b: 1"]
+)
+def test_vllms_own_forms_of_overrides_and_of_the_token_are_read(tmp_path, overrides):
+    (path := tmp_path / "c.yaml").write_text(f"hf-token: true\nhf-overrides: {overrides}\n")
+    assert read_config(path) == {"hf_token": None, "hf_overrides": {"a": {"b": 1}}}
