@@ -28,6 +28,7 @@ def test_a_long_log_is_sampled_from_end_to_end():
     assert sample([traces[:5], traces[5:9]], 9) == traces[:9]
 
 
+@pytest.mark.slow
 def test_bench_finds_the_acceptance_and_plan_reads_its_file(toy_service, tmp_path, capsys):
     toy.save_tokenizer(tmp_path)
     rng = random.Random(0)

@@ -124,6 +124,7 @@ def test_an_adapter_past_the_age_limit_is_deleted(saved, tmp_path):
     assert not names(tmp_path)
 
 
+@pytest.mark.slow
 def test_one_that_finds_no_place_stays_on_the_disk_until_it_is_forgotten(saved, tmp_path):
     with saving(tmp_path) as world:
         speak(speaker(world), 2 * TO_WIN, lambda *args: jargon(*args, stride=11), scope="customer")
