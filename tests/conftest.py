@@ -4,6 +4,7 @@ import logging
 import os
 import random
 import shutil
+import warnings
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -44,6 +45,17 @@ def logs_as_found():
 def seeded_salts(monkeypatch):
     """A learner's salts decide which of its samples collide, and so where its trials end."""
     monkeypatch.setattr("secrets.randbits", random.Random(0).getrandbits)
+
+
+@pytest.fixture
+def nan_where_unwritten():
+    """Fills `torch.empty` with NaN. The rows of padding stay so, and must reach no other row."""
+    import torch
+
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+        yield
+    torch.use_deterministic_algorithms(False)
 
 
 @pytest.fixture

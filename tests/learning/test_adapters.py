@@ -20,6 +20,7 @@ PATHS = {
 }
 
 
+@pytest.mark.usefixtures("nan_where_unwritten")
 @pytest.mark.parametrize("in_torch", [False, True], ids=["as on a CPU", "as on a GPU"])
 @pytest.mark.parametrize(
     "path", [*list(PATHS)[:-1], pytest.param("padded as for graphs", marks=pytest.mark.slow)]

@@ -84,7 +84,7 @@ class TestKernels:
 
 @pytest.mark.slow
 @interpreted
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # padding's rows hold anything
+@pytest.mark.usefixtures("nan_where_unwritten")
 class TestPasses:
     @pytest.mark.parametrize("family", ["qwen2", "gpt2", *HYBRIDS])
     def test_they_give_transformers_logits_with_padding_and_past_the_last_graph(self, family):
