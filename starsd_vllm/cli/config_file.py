@@ -29,19 +29,19 @@ def read_config(path: str) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for key, node in root.value:
         where = f"{path}, line {key.start_mark.line + 1}: "
-        if isinstance(node, yaml.MappingNode) and key.value in ("hf-overrides", "hf_overrides"):
+        if isinstance(key, yaml.ScalarNode) and isinstance(node, yaml.ScalarNode):
+            value = None if node.tag.endswith(":null") else node.value
+        elif isinstance(node, yaml.MappingNode) and key.value in ("hf-overrides", "hf_overrides"):
             try:
-                section = yaml.safe_load(yaml.serialize(node))
+                value = yaml.safe_load(yaml.serialize(node))
             except yaml.YAMLError:
                 raise StarSDError(f"{where}{key.value} must hold plain values.") from None
-            node = yaml.ScalarNode("", section)
-        if not (isinstance(key, yaml.ScalarNode) and isinstance(node, yaml.ScalarNode)):
+        else:
             raise StarSDError(f"{where}an option takes one value, not a list or a section.")
         if key.value.lower() == "version":
             if node.value.strip() not in (str(FORMAT_VERSION), f"{FORMAT_VERSION}.0"):
                 raise StarSDError(f"{where}this release reads version {FORMAT_VERSION} only.")
             continue
-        value = None if node.tag.endswith(":null") else node.value
         parsed = from_mapping(ServiceOptions, {key.value: value}, where)
         if parsed.keys() & values.keys():
             raise StarSDError(f"{where}{key.value} is given twice.")
