@@ -2,49 +2,34 @@ PYTHON ?= python3
 UV := $(or $(shell command -v uv),.venvs/uv/bin/uv)
 BIN := .venv/bin
 PACKAGES := pyproject.toml patches/cpu-ops/pyproject.toml
-OLDER_VLLM := 0.21 0.22 0.33 0.34
+OLDER_VLLM := 0.21 0.22 0.33 0.34 0.35
 TOOLS := .venvs/tools
 
 # Without cached bytecode, each of vLLM's processes takes half a minute to import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-drafting test-serving test-features test-parts test-quick test-matrix tools bench lint docs lock
+.PHONY: setup demo test test-quick test-matrix tools bench lint docs lock
 
 setup: .venv/.ready
 
 demo: setup
 	@$(BIN)/python -m examples.demo
 
+# Most tests use one core, and an engine's start mostly does. So two files run at a time.
+PYTEST_IN_PAIRS := $(BIN)/pytest --numprocesses 2 --dist loadfile
+# These engines have real models, and take most of the memory.
+LARGE := tests/engine/test_serve.py tests/engine/test_offline.py
+
 test: setup .venvs/vllm-0.33/.ready
-	$(MAKE) --jobs 2 --output-sync test-drafting test-serving
-	$(MAKE) --jobs 2 --output-sync test-features test-parts
-	$(BIN)/pytest -m "vllm and not matrix" $(FEATURES:%=--ignore=%) $(PARTS:%=--ignore=%)
-
-# The tests without engines mostly use one core, so their two halves run side by side.
-DRAFTING := tests/client tests/learning tests/models tests/sources tests/mailbox/test_kernels.py \
-	tests/service/test_learning.py
-
-test-drafting: setup
-	$(BIN)/pytest -m "not vllm and not matrix" $(DRAFTING)
-
-test-serving: setup
-	$(BIN)/pytest -m "not vllm and not matrix" $(DRAFTING:%=--ignore=%)
-
-# So do the tests that run parts of vLLM, and they need little memory beside an engine's.
-FEATURES := tests/engine/test_features.py
-PARTS := tests/engine/test_mistakes.py tests/engine/test_overlap.py
-
-test-features: setup
-	$(BIN)/pytest -m "not matrix" $(FEATURES)
-
-test-parts: setup .venvs/vllm-0.33/.ready
-	$(BIN)/pytest -m "not matrix" $(PARTS)
+	$(PYTEST_IN_PAIRS) -m "not vllm and not matrix"
+	$(PYTEST_IN_PAIRS) -m "vllm and not matrix" $(LARGE:%=--ignore=%)
+	$(BIN)/pytest -m "not matrix" $(LARGE)
 
 test-quick: setup
-	$(BIN)/pytest -m "not vllm and not slow and not tools"
+	$(PYTEST_IN_PAIRS) -m "not vllm and not slow and not tools and not matrix"
 
 test-matrix: setup $(OLDER_VLLM:%=.venvs/vllm-%/.ready) .venvs/vllm-0.21/.patched
-	$(BIN)/pytest -m vllm
+	$(BIN)/pytest -m "vllm or matrix"
 
 # The programs that check deploy/. Without them, those tests are skipped. It needs micromamba and apt.
 tools: $(TOOLS)/.ready
@@ -71,8 +56,7 @@ bench: setup .venvs/vllm-0.33/.ready
 	$(BIN)/python -m benchmarks.propose
 	$(BIN)/python -m benchmarks.courier
 	$(BIN)/python -m benchmarks.floor $(TRACES)
-	$(BIN)/python -m benchmarks.rollouts
-	$(BIN)/python -m benchmarks.sharing $(TRACES) build/bench/rollouts.jsonl
+	$(BIN)/python -m benchmarks.scoreboard $(TRACES)
 	$(BIN)/python -m benchmarks.beside_head $(TRACES)
 	$(BIN)/python -m benchmarks.learning $(TRACES)
 	$(BIN)/python -m benchmarks.learning_cost $(WORKLOAD)

@@ -19,7 +19,7 @@ ENV HOME=/cache USER=starsd
 # GKE mounts the driver here, and does not tell the loader.
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
-# Listening beyond loopback also takes --keys or --insecure.
-ENV STARSD_HOST=0.0.0.0
+# Every address, of IPv4 and IPv6. That also takes --keys or --insecure.
+ENV STARSD_HOST=::
 EXPOSE 7400 7401
 ENTRYPOINT ["starsd", "serve"]

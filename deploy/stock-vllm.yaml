@@ -12,7 +12,7 @@ spec:
   enableServiceLinks: false
   initContainers:
     - name: plugin
-      image: &vllm vllm/vllm-openai:v0.35.0
+      image: &vllm vllm/vllm-openai:v0.36.0
       # vLLM has all our dependencies but msgpack. With --no-deps, none of its own is replaced.
       command: [sh, -c, "python3 -m pip install --no-deps --target /plugin /wheel/*.whl msgpack"]
       volumeMounts:

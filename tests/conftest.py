@@ -4,6 +4,7 @@ import logging
 import os
 import random
 import shutil
+import signal
 import warnings
 
 import pytest
@@ -14,6 +15,9 @@ from harness.launch import Service
 # Triton reads this when it is imported.
 if not shutil.which("nvidia-smi"):
     os.environ.setdefault("TRITON_INTERPRET", "1")
+
+# A shell starts a background job with SIGINT ignored, and the tests' children would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)

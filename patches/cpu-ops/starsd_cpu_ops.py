@@ -35,6 +35,7 @@ def register() -> None:
         "init_cpu_memory_env(int[] nodes) -> ()": lambda nodes: None,
         "greedy_argmax(Tensor logits) -> Tensor": lambda logits: logits.argmax(-1).view(-1),
         "fused_gumbel_argmax(Tensor logits, Tensor seeds) -> Tensor": _sample,
+        "cpu_topk_topp_exact(Tensor(a!) logits, Tensor? k, Tensor? p) -> ()": _keep_likeliest,
         # DFlash calls these two itself, and not through a layer.
         "rms_norm(Tensor(a!) out, Tensor x, Tensor weight, float epsilon) -> ()": _normalize,
         "rotary_embedding(Tensor positions, Tensor(a!) x, Tensor? key, int head_size, "
@@ -103,6 +104,12 @@ def _sample(logits: Tensor, seeds: Tensor) -> Tensor:
     generators = [torch.Generator().manual_seed(seed) for seed in seeds.tolist()]
     rows = zip(logits.softmax(-1), generators, strict=True)
     return torch.cat([probs.multinomial(1, generator=generator) for probs, generator in rows])
+
+
+def _keep_likeliest(logits: Tensor, k: Tensor | None, p: Tensor | None) -> None:
+    from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
+
+    logits.copy_(apply_top_k_top_p_pytorch(logits, k, p))
 
 
 def _normalize(out: Tensor, x: Tensor, weight: Tensor, epsilon: float) -> None:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from starsd_vllm.cli.flags import add_flags, from_flags
 from starsd_vllm.client.endpoint import parse_endpoints
-from starsd_vllm.client.options import ClientOptions
+from starsd_vllm.client.options import ClientOptions, unshared_name
 from starsd_vllm.engine import versions
 from starsd_vllm.engine.own_heads import find_head
 from starsd_vllm.errors import StarSDError
@@ -23,8 +23,6 @@ from starsd_vllm.protocol.text import plain
 
 if TYPE_CHECKING:
     from starsd_vllm.protocol.messages import Target, Welcome
-
-EXAMPLE_SCOPE = "default"
 
 
 @dataclass(frozen=True)
@@ -75,7 +73,7 @@ def run(args: argparse.Namespace) -> None:
         if welcome and not problem:
             print(
                 f"{label} serves {plain(welcome.model)}, {'with' if key_file else 'without'} "
-                f"encryption. {_fit(welcome, scope)} A round trip takes {1000 * round_trip_s:.2f} "
+                f"encryption. {_fit(welcome)} A round trip takes {1000 * round_trip_s:.2f} "
                 f"ms.{' It is draining.' * welcome.draining}{' It is paused.' * welcome.paused}"
             )
     if problems := [greeting.problem for greeting in greetings if greeting.problem]:
@@ -83,10 +81,10 @@ def run(args: argparse.Namespace) -> None:
 
     welcomes = [greeting.welcome for greeting in greetings if greeting.welcome]
     if not scope and any(welcome.model == MEMORY_ONLY for welcome in welcomes):
-        scope = EXAMPLE_SCOPE
+        scope = unshared_name()
         print(
-            f"\nMemory needs a scope, so the lines below name one: {scope}. Engines of one scope "
-            "draft from each other's answers. Choose its name with --scope."
+            f"\nMemory needs a scope, so the lines below name a new one: {scope}. Give the same "
+            "name only to engines whose users may see each other's answers, with --scope."
         )
     endpoint = ",".join(map(str, endpoints))
     variables = {"STARSD_KEY_FILE": key_file and os.path.abspath(os.path.expanduser(key_file))}
@@ -121,13 +119,10 @@ def _command(variables: Mapping[str, str | None], target: list[str], config: str
     )
 
 
-def _fit(welcome: Welcome, scope: str | None) -> str:
+def _fit(welcome: Welcome) -> str:
     if welcome.model == MEMORY_ONLY:
         return "It takes any tokenizer."
-    if welcome.warning:
-        return f"It {plain(welcome.warning)}"
-    lacks_memory = bool(scope) and not welcome.remembers
-    return "The tokenizer matches." + " Its release has no memory." * lacks_memory
+    return f"It {plain(welcome.warning)}" if welcome.warning else "The tokenizer matches."
 
 
 def _target(name: str, aux_layers: list[int], hub: HubOptions) -> Target | None:

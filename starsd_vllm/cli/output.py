@@ -15,6 +15,7 @@ from starsd_vllm.errors import StarSDError
 
 if TYPE_CHECKING:
     from rich.console import Console
+    from rich.table import Table
 
 # Between two lines of progress, where there is no terminal for a bar.
 LINE_INTERVAL_S = 5.0
@@ -73,3 +74,14 @@ def progress_bars() -> Iterator[Callable[[str], Callable[[float], None]]]:
             return advance
 
         yield new_bar
+
+
+def table_of(rows: Sequence[Sequence[str]]) -> Table:
+    """The first row has the titles."""
+    from rich import box
+    from rich.table import Table
+
+    table = Table(*rows[0], box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 1, 0, 0))
+    for row in rows[1:]:
+        table.add_row(*row)
+    return table

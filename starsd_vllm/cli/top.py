@@ -68,6 +68,7 @@ def run(args: argparse.Namespace) -> None:
 def _fetch(url: str) -> Status:
     import http.client
 
+    from starsd_vllm.protocol.messages import VERSION
     from starsd_vllm.web import open_url
 
     hint = "Give the service's --http-port, such as http://127.0.0.1:7401."
@@ -84,6 +85,8 @@ def _fetch(url: str) -> Status:
         ) from None
     if not (isinstance(status, dict) and "state" in status):
         raise StarSDError(f"{address} is not a draft service. {hint}")
+    if "engines" in status and status.get("protocol") != VERSION:
+        raise StarSDError(f"{address} runs another release. Use that one's `starsd top`.")
     return status
 
 
@@ -93,11 +96,11 @@ def _view(url: str, status: Status, before: Status) -> RenderableType:
 
     if "engines" not in status:
         return plain(f"{url}: {status['state']}")
-    state = status["state"] + " (paused)" * bool(status.get("num_paused_tenants"))
+    state = status["state"] + " (paused)" * bool(status["num_paused_tenants"])
     heading = plain(
         f"{url}: {state}, {status['model']}, load {status['load']:.0%}, "
         f"KV cache {status['kv_cache_usage_perc']:.0%}, {status['num_sessions']} sessions, "
-        f"{status.get('memory_tokens', 0)} tokens in memory"
+        f"{status['memory_tokens']} tokens in memory"
     )
     # Titles of two lines leave room for a pod's name in 80 columns.
     titles = ("requests", "tokens/step", "wait\nms", "hits", "misses", "silent\ns", "step")
@@ -117,12 +120,10 @@ def _view(url: str, status: Status, before: Status) -> RenderableType:
                 f"{new['hits'] / drafts:.0%}",
                 f"{new['misses'] / drafts:.0%}",
             ]
-        step = plain(status.get("engine_steps", {}).get(name, "-"))  # 0.2.0 does not say
+        step = plain(status["engine_steps"][name])
         silence = f"{now['silent_seconds']:.0f}"
         table.add_row(plain(name), str(now["sessions"]), *rates, silence, step)
-    adapters = ["", _adapters_view(found)] if (found := status.get("adapters")) else []
-    # Before 0.3.0, a service has none of these counters.
-    news = {name: new for name, new in news.items() if "kept_requests" in new}
+    adapters = ["", _adapters_view(found)] if (found := status["adapters"]) else []
     return Group(heading, table, *(_gain_views(news) if news else ()), *adapters)
 
 

@@ -1,8 +1,12 @@
 """What an engine says of a request as it admits it, and what that request may share."""
 
 import enum
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
+
+from starsd_vllm.client.ending import Ending
+from starsd_vllm.protocol.scopes import MAX_NAME_LEN, Owner, digest
 
 # A higher one is passed on as this.
 MAX_TEMPERATURE = 100.0
@@ -14,19 +18,37 @@ class Access(enum.IntFlag):
     NONE = 0
     SERVICE = 1  # its tokens go to the service, which drafts for it
     READS_ANSWERS = 2  # the engine's recent answers draft for it
-    JOINS_ANSWERS = 4  # its own answer becomes one of them
-    ALL = SERVICE | READS_ANSWERS | JOINS_ANSWERS
-    # A request with a scope of its own must not write to the engine's.
-    NARROWED = SERVICE | READS_ANSWERS
+    WRITES = 4  # its answer may be kept, for its owner
+    ALL = SERVICE | READS_ANSWERS | WRITES
 
 
 def opts_out(vllm_xargs: Mapping[str, Any]) -> bool:
-    return str(vllm_xargs.get("starsd")).lower() in ("off", "false", "0")
+    """A value that we do not know means off."""
+    return str(vllm_xargs.get("starsd", "on")).lower() not in ("on", "true", "yes", "1")
 
 
-def access_of(narrowed: bytes, adapter: bytes) -> Access:
-    """The most that a request may have. The engine's recent answers are all the base model's."""
-    return Access.SERVICE if adapter else Access.NARROWED if narrowed else Access.ALL
+def depends_on_seed(seed: object, samples: bool) -> bool:
+    """Which sample a seed gives depends on the drafts, so no other request may shape those."""
+    return seed is not None and samples
+
+
+def place_of(
+    scope: str | None, salt: bytes = b"", adapter: bytes = b"", *, stores: bool = True
+) -> tuple[Owner, Access]:
+    """The owner of a request with this scope of its own, and the most access that it may have."""
+    is_named = scope is not None and 0 < len(scope) <= MAX_NAME_LEN
+    owner = Owner(adapter, digest(str(scope)) if is_named else b"", salt)
+    access = Access.SERVICE
+    if not adapter:  # the engine's recent answers are all the base model's
+        access |= Access.READS_ANSWERS
+    if stores and (is_named or scope is None):
+        access |= Access.WRITES
+    return owner, access
+
+
+def joins_answers(access: Access, owner: Owner) -> bool:
+    """Whether it becomes one of the engine's recent answers, which the whole scope reads."""
+    return Access.WRITES in access and not any(owner)
 
 
 class Admission(NamedTuple):
@@ -34,11 +56,15 @@ class Admission(NamedTuple):
     temperature: float
     access: Access
     prompt_len: int  # the rest of the history is the answer
-    # As in `Open`:
-    narrowed: bytes = b""
-    adapter: bytes = b""
+    owner: Owner = Owner()
+    ending: Ending = Ending()
+    began_at: float = math.inf  # or when its session opens, if that is earlier
 
     @property
     def is_kept(self) -> bool:
         """It wants drafts, but stays in the engine. One that wants none has no `prompt_len`."""
         return Access.SERVICE not in self.access and self.prompt_len > 0
+
+    def unwritten(self) -> "Admission":
+        """The same, but nothing of its answer is kept."""
+        return self._replace(access=self.access & ~Access.WRITES, ending=Ending())

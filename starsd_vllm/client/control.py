@@ -2,56 +2,67 @@
 
 from __future__ import annotations
 
-import time
+import math
+from collections.abc import Callable
+from typing import Generic, TypeVar
 
 from starsd_vllm.client.connection import Network, Transport
 from starsd_vllm.protocol import codec
 from starsd_vllm.protocol.messages import Forget, Forgotten, Pause, Paused, Refusal
 from starsd_vllm.protocol.text import plain
 
-Reply = Forgotten | Paused | str  # or else the problem
+# An order that has had no reply is sent again, in case its replica has restarted.
+REPEAT_S = 0.5
+
+Reply = TypeVar("Reply", Forgotten, Paused)
 
 
-def tell_all(network: Network, order: Forget | Pause, timeout_s: float) -> dict[str, Reply]:
-    """By replica. A name that has no address counts as one that cannot be reached."""
-    deadline = time.monotonic() + timeout_s
-    transports: dict[str, Transport] = {}
-    replies: dict[str, Reply] = {}
-    sent: set[str] = set()
-    while (now := time.monotonic()) < deadline:
-        unresolved = network.unresolved
-        for label, addresses in network.addresses(now).items():
-            if label not in transports:
-                transports[label] = network.connect(addresses)
-            if label not in sent and transports[label].send(codec.encode(order)):
-                sent.add(label)
-            if (frame := transports[label].receive()) is not None:
-                replies[label] = _read(frame, order)
-        if len(replies) == len(transports) and not unresolved:
-            break
-        network.wait(list(transports.values()), 0.01)
-    for label, transport in transports.items():
-        cause = "it has not confirmed in time" if label in sent else transport.diagnosis()
-        replies.setdefault(label, f"{cause}.")
-        transport.close()
-    return replies | dict.fromkeys(network.unresolved, "it has no address.")
+class Orders(Generic[Reply]):
+    def __init__(self, network: Network, kind: type[Reply], clock: Callable[[], float]) -> None:
+        """`kind` is that of the replies."""
+        self._network, self._clock = network, clock
+        self._kind: type[Reply] = kind
 
+    def tell_all(self, order: Forget | Pause, timeout_s: float) -> dict[str, Reply | str]:
+        """Each replica's reply, or else its problem. A name with no address has a problem too.
 
-def _read(frame: bytes, order: Forget | Pause) -> Reply:
-    try:
-        reply = codec.decode_from_service(frame)
-    except codec.ProtocolError as error:
-        return f"{error}."
-    match order, reply:
-        case Forget(), Forgotten() as done:
-            return plain(done.problem) or done
-        case Pause(), Paused() as confirmed:
-            return confirmed
-        # A release that does not know an order has no memory, and is not paused.
-        case Forget(), Refusal(code="protocol"):
-            return Forgotten()
-        case Pause(paused=paused), Refusal(code="protocol"):
-            return "its release cannot pause. Stop it, or upgrade it." if paused else Paused()
-        case _, Refusal(message=message):
-            return plain(message)
-    return "it has answered something else."
+        The connections are new, so that no reply to an earlier order can pass for one to this.
+        """
+        network, started = self._network, self._clock()
+        transports: dict[str, Transport] = {}
+        replies: dict[str, Reply | str] = {}
+        sent_at: dict[str, float] = {}
+        switch_at: dict[str, float] = {}
+        while (now := self._clock()) < started + timeout_s:
+            unresolved = network.unresolved
+            for label, addresses in network.addresses(now).items():
+                if label not in transports:
+                    transports[label] = network.connect(addresses)
+                    switch_at[label] = now + REPEAT_S if len(addresses) > 1 else math.inf
+            waiting = {label: each for label, each in transports.items() if label not in replies}
+            for label, transport in waiting.items():
+                is_due = label not in sent_at or now >= sent_at[label] + REPEAT_S
+                if (frame := transport.receive()) is not None:
+                    replies[label] = self._read(frame)
+                elif is_due and transport.send(codec.encode(order)):
+                    sent_at[label] = now
+                elif label not in sent_at and now >= switch_at[label]:
+                    transport.reset()  # to its other address, which gets twice as long
+                    switch_at[label] = now + 2 * (now - started)
+            if len(replies) == len(transports) and not unresolved:
+                break
+            network.wait(list(waiting.values()), 0.01)
+        for label, transport in transports.items():
+            cause = "it has not confirmed in time" if label in sent_at else transport.diagnosis()
+            replies.setdefault(label, f"{cause}.")
+            transport.close()
+        return replies | dict.fromkeys(network.unresolved, "it has no address.")
+
+    def _read(self, frame: bytes) -> Reply | str:
+        try:
+            reply = codec.decode_from_service(frame)
+        except codec.ProtocolError as error:
+            return f"{error}."
+        if isinstance(reply, self._kind):
+            return reply
+        return plain(reply.message) if isinstance(reply, Refusal) else "it answered something else."

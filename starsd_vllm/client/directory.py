@@ -32,7 +32,7 @@ class Directory:
         self._refresh_at = 0.0
 
     def addresses(self, now: float) -> Addresses:
-        """The same object until they change. An idle engine looks nothing up."""
+        """The same object until they change. Names are looked up only while it is called."""
         if self._names and now >= self._refresh_at:
             self._refresh_at = now + REFRESH_S
             if self._resolver is None or not self._resolver.is_alive():

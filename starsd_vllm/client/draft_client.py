@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import logging
+import math
 import random
 import struct
 import time
@@ -13,21 +14,25 @@ from typing import Any, Self, TypeVar
 
 from msgspec.structs import asdict
 
-from starsd_vllm.client.access import Access, Admission, access_of
+from starsd_vllm.client.access import Access, Admission, place_of
 from starsd_vllm.client.comparison import BLOCKING_SAMPLE, Comparison
 from starsd_vllm.client.connection import Network, open_network
+from starsd_vllm.client.ending import Ending, Spelling
 from starsd_vllm.client.floor import Floor
 from starsd_vllm.client.history import History
+from starsd_vllm.client.keeper import Keeper
 from starsd_vllm.client.link import hello_of
 from starsd_vllm.client.matching import LONG_MATCH
 from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.client.pool import Pool
+from starsd_vllm.client.retention import Lease
 from starsd_vllm.client.session import Session
 from starsd_vllm.client.stepper import Stepper
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.options import from_mapping
+from starsd_vllm.protocol.generations import LEASE_S
 from starsd_vllm.protocol.messages import MAX_DRAFT_LEN, MAX_HISTORY_LEN, Hello
-from starsd_vllm.protocol.scopes import narrowed_to
+from starsd_vllm.protocol.scopes import salt_digest
 from starsd_vllm.protocol.tokenizer import load_vocabulary
 from starsd_vllm.protocol.tokens import pack, pack_each, unpack_each
 from starsd_vllm.protocol.vocabulary import Vocabulary
@@ -56,6 +61,9 @@ class DraftClient:
     _num_in_lockstep = 1
     _sends_states = False
     _sample_size = BLOCKING_SAMPLE
+    _lease_s = LEASE_S
+    _spelling = Spelling()
+    _ending = Ending()  # of each request that `open` starts
 
     def __init__(self, endpoint: str | Sequence[str], tokenizer: Any, **options: Any) -> None:
         self._options = ClientOptions(**from_mapping(ClientOptions, options))
@@ -66,13 +74,19 @@ class DraftClient:
         self._vocab_size = vocabulary.size
         self._sessions: dict[Hashable, Session] = {}
         self._closed = False
-        self._pool = Pool(network, self._hello(vocabulary), random.Random())
+        lease = Lease(length_s=self._lease_s)
+        self._pool = Pool(network, self._hello(vocabulary), random.Random(), lease)
         self._floor = self._make_floor()
         self._stepper = Stepper(
             *(self._options, self._pool, time.monotonic, self._floor, self._num_in_lockstep),
             Comparison(self._floor, self._sample_size),
+            self._spelling,
         )
-        self._pool.poll(time.monotonic())  # starts to connect
+        self._keeper = Keeper(
+            self._tend if self._options.scope and self._lease_s < math.inf else None
+        )
+        with self._keeper:
+            self._pool.poll(time.monotonic())  # starts to connect
         if self._options.required:
             try:
                 self.wait_ready(REQUIRED_TIMEOUT_S)
@@ -83,7 +97,8 @@ class DraftClient:
     def wait_ready(self, timeout_s: float = 30.0) -> None:
         """Return once a replica has welcomed this engine, or raise StarSDError with the cause."""
         self._check_open()
-        self._pool.wait_ready(timeout_s, time.monotonic)
+        with self._keeper:
+            self._pool.wait_ready(timeout_s, time.monotonic)
 
     def open(
         self,
@@ -94,6 +109,8 @@ class DraftClient:
         *,
         remote: bool = True,
         scope: str | None = None,
+        cache_salt: str | None = None,
+        store: bool = True,
     ) -> None:
         """Start a session, or replace the one with this tag. This returns at once.
 
@@ -101,6 +118,7 @@ class DraftClient:
         option `share_prefixes`. With `remote=False` the tokens stay in this process, and the
         session is drafted from its own history alone.
         With a `scope` of its own, it reads that and the client's, and writes only its own.
+        A `cache_salt` narrows that again. With `store=False`, nothing of its answer is kept.
         """
         self._check_open()
         for name, value in (("num_cached_tokens", num_cached_tokens), ("temperature", temperature)):
@@ -110,14 +128,16 @@ class DraftClient:
             raise StarSDError(f"prompt_token_ids may have {MAX_HISTORY_LEN} tokens at most.")
         if not (scope is None or (isinstance(scope, str) and scope)):
             raise StarSDError(f"scope must be a name, or None, not {scope!r}.")
+        if not isinstance(cache_salt, str | None):
+            raise StarSDError("cache_salt must be a string, or None.")
         try:
             history = History(pack(prompt_token_ids))
         except (struct.error, TypeError):
             raise StarSDError(_BAD_IDS) from None
-        narrowed = narrowed_to(scope)
-        access = access_of(narrowed, b"") if remote else Access.NONE
+        owner, access = place_of(scope, salt_digest(cache_salt), stores=store)
+        access = access if remote else Access.NONE
         num_cached = len(history) if self._options.share_prefixes else num_cached_tokens
-        request = Admission(num_cached, temperature, access, len(history), narrowed)
+        request = Admission(num_cached, temperature, access, len(history), owner, self._ending)
         self._begin(tag, history, request)
 
     def propose(self, new_token_ids: Mapping[Tag, Sequence[int]], k: int) -> dict[Tag, list[int]]:
@@ -136,7 +156,8 @@ class DraftClient:
             raise StarSDError(f"no session has the tag {error}. Call open() first.") from None
         except (struct.error, TypeError):
             raise StarSDError(_BAD_IDS) from None
-        self._stepper.step(dict(zip(sessions, new_tokens, strict=True)), k)
+        with self._keeper:
+            self._stepper.step(dict(zip(sessions, new_tokens, strict=True)), k)
         drafts = unpack_each([session.draft for session in sessions])
         if max(itertools.chain.from_iterable(drafts), default=0) >= self._vocab_size:
             for session, draft in zip(sessions, drafts, strict=True):
@@ -156,14 +177,17 @@ class DraftClient:
     def release(self, tag: Hashable) -> None:
         """End a session. An unknown tag is ignored."""
         if (session := self._sessions.pop(tag, None)) is not None:
-            self._stepper.release([session])
+            with self._keeper:
+                self._stepper.release([session])
 
     def close(self) -> None:
         if self._closed:
             return
+        self._keeper.close()
         self._pool.release(self._sessions.values(), time.monotonic())
         self._sessions.clear()
         self._pool.close(time.monotonic)
+        self._floor.expire(math.inf)
         self._closed = True
 
     def __enter__(self) -> Self:
@@ -175,11 +199,16 @@ class DraftClient:
     def _begin(self, tag: Hashable, history: History, request: Admission) -> None:
         self.release(tag)
         session = self._sessions[tag] = Session(history, *request)
-        self._stepper.open(session)
-        if request.is_kept:
-            self._stepper.note_kept(1)
-        # This builds the history's index now, while the service reads the prompt.
-        self._floor.match(session, 1, LONG_MATCH)
+        with self._keeper:
+            self._stepper.open(session)
+            if request.is_kept:
+                self._stepper.note_kept(1)
+            # This builds the history's index now, while the service reads the prompt.
+            self._floor.match(session, 1, LONG_MATCH)
+
+    def _tend(self) -> None:
+        self._stepper.take_guesses()
+        self._stepper.send_passages()
 
     def _open_network(self, endpoint: str | Sequence[str]) -> Network:
         return open_network(endpoint, self._options.key_file)

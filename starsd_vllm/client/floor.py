@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
-import math
-
-from starsd_vllm.client.access import Access
+from starsd_vllm.client.access import Access, joins_answers
 from starsd_vllm.client.answers import Answers
 from starsd_vllm.client.matching import MAX_MATCH, NO_MATCH, Match
 from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.client.session import Session
+from starsd_vllm.protocol.tokens import TOKEN_BYTES
 
 
 class Floor:
     def __init__(self, options: ClientOptions) -> None:
         self._reads_history = options.ngram
         self._answers = Answers() if options.scope else None
-        self._erased_at = -math.inf
 
-    def erase(self, erased_at: float) -> None:
+    def expire(self, horizon: float) -> None:
         """Forget the answers of the requests that began before then."""
-        if erased_at > self._erased_at:
-            self._erased_at, self._answers = erased_at, self._answers and Answers()
+        if self._answers:
+            self._answers.expire(horizon)
 
     def may_match_long(self, session: Session) -> bool:
         return bool(self._answers) or (self._reads_history and session.history.has_long_match())
@@ -34,6 +32,6 @@ class Floor:
         return best
 
     def remember(self, session: Session) -> None:
-        joins = Access.JOINS_ANSWERS in session.access and session.began_at >= self._erased_at
-        if self._answers and joins:
-            self._answers.add(session.history.data, session.prompt_len)
+        if self._answers and joins_answers(session.access, session.owner):
+            history = session.history.data[: session.kept_len * TOKEN_BYTES]
+            self._answers.add(history, session.prompt_len, session.began_at)

@@ -8,9 +8,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from starsd_vllm.client.access import Admission
+from starsd_vllm.client.access import Access, Admission
 from starsd_vllm.client.backlog import Backlog
 from starsd_vllm.client.draft_client import DraftClient
+from starsd_vllm.client.ending import Ending, Spelling
 from starsd_vllm.client.history import History
 from starsd_vllm.protocol.messages import Hello, Target
 from starsd_vllm.protocol.target import state_bytes
@@ -32,8 +33,11 @@ class HeadClient(DraftClient):
         tokenizer: Any,
         target: Target | None,
         num_in_lockstep: int = 1,
+        spelling: Spelling = DraftClient._spelling,
+        ending: Ending = DraftClient._ending,
         **options: Any,
     ) -> None:
+        self._spelling, self._ending = spelling, ending
         self._target, self._num_in_lockstep = target, num_in_lockstep
         super().__init__(endpoint, tokenizer, **options)
 
@@ -44,6 +48,12 @@ class HeadClient(DraftClient):
     def admit(self, tag: Hashable, tokens: Sequence[int], request: Admission) -> None:
         """As `open`. After a preemption, the tokens include the start of the answer."""
         self._begin(tag, History(pack(tokens)), request)
+
+    def resume(self, tag: Hashable, tokens: Sequence[int], began_at: float) -> None:
+        """As `open`, for what may be the rest of a request that began then."""
+        num_cached = len(tokens) * self._options.share_prefixes
+        request = Admission(num_cached, 0.0, Access.ALL, len(tokens), ending=self._ending)
+        self.admit(tag, tokens, request._replace(began_at=began_at))
 
     def add_states(self, tag: Hashable, start: int, states: memoryview) -> None:
         """The raw states of committed tokens, from position `start` on."""
@@ -59,10 +69,10 @@ class HeadClient(DraftClient):
             session.backlog.drop(len(session.backlog) - replica.link.limits.max_model_len)
 
     def send_prompts(self) -> None:
-        now = time.monotonic()
-        self._pool.poll(now)
-        for replica in self._pool.replicas:
-            replica.send_chunk(now)
+        with self._keeper:
+            self._pool.poll(now := time.monotonic())
+            for replica in self._pool.replicas:
+                replica.send_chunk(now)
         backlogs = [session.backlog for session in self._sessions.values() if session.backlog]
         if sum(len(backlog.data) for backlog in backlogs) > MAX_BACKLOG_BYTES:
             for backlog in backlogs:

@@ -21,6 +21,8 @@ from starsd_vllm.protocol.messages import (
     Hello,
     Limits,
     Refusal,
+    Renew,
+    Renewal,
     Step,
     Welcome,
 )
@@ -53,7 +55,6 @@ class Link:
         self.limits: Limits | None = None  # set while the service welcomes us
         self.refusal = ""
         self.wanted_layers: list[int] | None = None  # from the last refusal
-        self.sent_at = now
         self._cut = False  # the connection has dropped, and nothing has arrived since
         self._hello = hello
         self._take_identity()
@@ -88,17 +89,16 @@ class Link:
             return f"the draft service at {self.label} refuses this engine: {self.refusal}"
         return f"the draft service at {self.label} is unreachable: {self.transport.diagnosis()}."
 
-    def send(self, step: Step, parts: Sequence[bytes], now: float) -> bool:
-        if sent := self.transport.send(codec.encode(step), parts):
-            self.sent_at = now
-        elif not self.transport.is_connected():  # else its queue is full, which may pass
+    def send(self, message: Step | Renew, parts: Sequence[bytes], now: float) -> bool:
+        sent = self.transport.send(codec.encode(message), parts)
+        if not (sent or self.transport.is_connected()):  # else its queue is full, which may pass
             self._cut = True
         answer_is_due = now > self._heard_at + ACKNOWLEDGE_S
         if self._unanswered_since is None and answer_is_due:
             self._unanswered_since = now
         return sent
 
-    def poll(self, now: float) -> Iterator[Welcome | Answer]:
+    def poll(self, now: float) -> Iterator[Welcome | Answer | Renewal]:
         """Yield what has arrived, then greet or reconnect if that is due."""
         if self._pid != os.getpid():
             self._take_identity()
@@ -110,14 +110,17 @@ class Link:
             self.responsive, self._cut = True, False
             try:
                 message = codec.decode_from_service(frame)
+            except codec.VersionError as error:
+                message = Refusal("version", f"{error}.")
             except codec.ProtocolError as error:
                 self._warn(f"the draft service at {self.label} is faulty: {error}.", now)
                 break  # junk may be slow to decode, and the step has a deadline
             if isinstance(message, Refusal):
                 self._on_refusal(message, now)
-            elif isinstance(message, Answer) or (
-                isinstance(message, Welcome) and self._on_welcome(message, now)
-            ):
+            elif isinstance(message, Welcome):
+                self._on_welcome(message)
+                yield message
+            elif isinstance(message, Answer | Renewal):
                 yield message
         # The hello comes first, or an engine with slow steps would drop each connection unused.
         if self.limits is None and now >= self._hello_at and self.transport.send(self._frame):
@@ -134,18 +137,13 @@ class Link:
         """Two addresses may lead to one service, and a forked child is another engine."""
         self._frame, self._pid = codec.encode(replace(self._hello, tag=os.urandom(16))), os.getpid()
 
-    def _on_welcome(self, welcome: Welcome, now: float) -> bool:
-        if not 1 <= welcome.version <= VERSION:
-            message = f"it speaks protocol version {welcome.version}. Upgrade this engine's plugin."
-            self._on_refusal(Refusal("version", message), now)
-            return False
+    def _on_welcome(self, welcome: Welcome) -> None:
         if self._problem or not self._was_welcome:
             logger.info("Drafting with %s at %s.", plain(welcome.model), self.label)
             if welcome.warning:
                 logger.warning("The draft service at %s %s", self.label, plain(welcome.warning))
         self.limits, self._greeting, self._was_welcome = welcome.limits, False, True
         self.refusal = self._problem = ""
-        return True
 
     def _on_refusal(self, refusal: Refusal, now: float) -> None:
         if refusal.code != UNKNOWN_ENGINE:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import secrets
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -13,6 +14,11 @@ def scope_name(value: Any) -> str:
     if len(name := text(value)) > MAX_NAME_LEN:
         raise ValueError(f"a name of at most {MAX_NAME_LEN} characters")
     return name
+
+
+def unshared_name() -> str:
+    """For the lines that we print. With a fixed name, teams would share a scope by accident."""
+    return f"scope-{secrets.token_hex(6)}"
 
 
 @dataclass(frozen=True)
@@ -38,7 +44,8 @@ class ClientOptions:
     scope_all_requests: bool = option(
         False,
         boolean,
-        "Allow a `scope` before vLLM 0.35, where no request can opt out of it.",
+        "Keep answers even where a request's `cache_salt` or `store` is hidden from us: before "
+        "vLLM 0.35, or under its Rust frontend.",
     )
     overlap: bool | Literal["auto"] = option(
         "auto",

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import random
-import zlib
-from collections import OrderedDict
 
+from starsd_vllm.client.prefixes import Prefixes
 from starsd_vllm.client.replica import Replica
 from starsd_vllm.client.session import Session
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
@@ -16,7 +15,6 @@ SESSION_LOAD = 0.02
 JITTER = 0.15
 # A next turn goes back unless that replica is full, and this much busier than another.
 MAX_EXTRA_LOAD = 0.5
-MAX_TURNS = 1024
 # Some chat templates end a prompt with tokens that the next turn leaves out.
 UNSTABLE_TOKENS = 4
 
@@ -29,30 +27,17 @@ class Placement:
 
     def __init__(self, rng: random.Random) -> None:
         self._rng = rng
-        self._turns: OrderedDict[tuple[int, int], Replica] = OrderedDict()  # by size and checksum
+        self._turns = Prefixes[Replica]()
 
     def choose(self, session: Session, replicas: list[Replica], now: float) -> Replica:
         loads = {r: r.load + SESSION_LOAD * (1 + r.placed.value(now)) for r in replicas}
         best = min(replicas, key=lambda r: loads[r] * self._rng.uniform(1 - JITTER, 1 + JITTER))
         with memoryview(session.history.data) as history:
             prompt = history[: session.prompt_len * TOKEN_BYTES]
-            last = self._take_last_turn(prompt)
+            last = self._turns.take_longest(prompt[: -(UNSTABLE_TOKENS + 1) * TOKEN_BYTES])
             if last in loads and loads[last] < max(1, loads[best] + MAX_EXTRA_LOAD):
                 best = last
             if stable := prompt[: -UNSTABLE_TOKENS * TOKEN_BYTES]:
-                self._turns[len(stable), zlib.crc32(stable)] = best
-        if len(self._turns) > MAX_TURNS:
-            self._turns.popitem(last=False)
+                self._turns.put(stable, best)
         best.placed.add(1, now)
         return best
-
-    def _take_last_turn(self, prompt: memoryview) -> Replica | None:
-        """The replica of the longest earlier prompt that this one goes on from."""
-        found, checksum, start = None, 0, 0
-        for size in sorted({size for size, _ in self._turns}):
-            if size + UNSTABLE_TOKENS * TOKEN_BYTES >= len(prompt):
-                break
-            checksum, start = zlib.crc32(prompt[start:size], checksum), size
-            if (size, checksum) in self._turns:
-                found = size, checksum
-        return self._turns.pop(found) if found else None

@@ -9,11 +9,13 @@ from collections.abc import Callable, Collection, Iterable
 
 from starsd_vllm.client.connection import Network
 from starsd_vllm.client.directory import Addresses
-from starsd_vllm.client.link import Link
+from starsd_vllm.client.link import SILENCE_S, Link
 from starsd_vllm.client.placement import Placement
 from starsd_vllm.client.replica import Replica
+from starsd_vllm.client.retention import Lease, Retention
 from starsd_vllm.client.session import Session
 from starsd_vllm.errors import StarSDError
+from starsd_vllm.protocol.columns import NO_TABLE
 from starsd_vllm.protocol.messages import ACKNOWLEDGE_S, Hello
 
 logger = logging.getLogger(__name__)
@@ -28,10 +30,13 @@ Groups = dict[Replica | None, list[Session]]
 
 
 class Pool:
-    def __init__(self, network: Network, hello: Hello, rng: random.Random) -> None:
+    def __init__(
+        self, network: Network, hello: Hello, rng: random.Random, lease: Lease | None = None
+    ) -> None:
         self.replicas: list[Replica] = []
         self.network = network
-        self.erased_at = -math.inf  # when a replica last said that the scope has been forgotten
+        self.retention = Retention(hello.scope, lease or Lease()) if hello.scope else None
+        self._hold_until = math.inf
         self._hello = hello
         self._placement = Placement(rng)
         self._addresses: Addresses = {}
@@ -50,9 +55,10 @@ class Pool:
             self.poll(now := clock())
             links = [replica.link for replica in self.replicas]
             welcome = any(link.limits for link in links)
-            if now >= deadline or (links and all(link.limits or link.refusal for link in links)):
+            is_settled = all(r.takes_text or r.link.refusal for r in self.replicas)
+            if now >= deadline or (links and is_settled):
                 break
-            if welcome:
+            if any(replica.takes_text for replica in self.replicas):
                 deadline = min(deadline, now + STRAGGLER_TIMEOUT_S)
             self.network.wait([link.transport for link in links], min(deadline - now, 0.01))
         if not welcome:
@@ -61,12 +67,19 @@ class Pool:
     def replica_of(self, session: Session) -> Replica | None:
         return next((r for r in self.replicas if r.link.label == session.placed_at), None)
 
-    def take_guessed(self) -> dict[Replica, set[Session]]:
+    def take_guessed(self) -> dict[Replica | None, set[Session]]:
         """The sessions that have had a new table since the last call."""
-        guessed = {replica: replica.guessed for replica in self.replicas if replica.guessed}
-        for replica in guessed:
-            replica.guessed = set()
+        guessed: dict[Replica | None, set[Session]] = {}
+        for replica in self.replicas:
+            if replica.guessed:
+                guessed[replica], replica.guessed = replica.guessed, set()
         return guessed
+
+    def start_over(self, session: Session) -> None:
+        """Drop its guesses, and those on their way. Its next step opens it again."""
+        session.table = NO_TABLE
+        if replica := self.replica_of(session):
+            replica.release(session)
 
     def poll(self, now: float) -> None:
         if (addresses := self.network.addresses(now)) is not self._addresses:
@@ -74,15 +87,17 @@ class Pool:
             known = {replica.link.label for replica in self.replicas}
             for label in [label for label in addresses if label not in known]:
                 link = Link(label, self.network.connect(addresses[label]), self._hello, now)
-                self.replicas = [*self.replicas, Replica(link)]
+                self.replicas = [*self.replicas, Replica(link, self.retention)]
         for replica in self.replicas:
             replica.poll(now)
-            if replica.has_erased:
-                self.erased_at, replica.has_erased = now, False
             if replica.link.label not in addresses and not replica.is_in_use:
                 logger.info("The draft service at %s is no longer listed.", replica.link.label)
                 replica.close()
                 self.replicas = [other for other in self.replicas if other is not replica]
+                if self.retention:
+                    self.retention.unlist(replica.link.label)
+        if self.retention:
+            self._keep_up(self.retention, now)
 
     def assign(self, sessions: Collection[Session], now: float) -> Groups:
         """A session moves only when its replica is down and another is up."""
@@ -100,7 +115,7 @@ class Pool:
         return {replica: group for replica, group in groups.items() if group}
 
     def open(self, session: Session, now: float) -> None:
-        session.began_at = now
+        session.began_at = min(session.began_at, now)
         self.poll(now)
         [replica] = self.assign([session], now)
         if replica is not None:
@@ -108,6 +123,8 @@ class Pool:
 
     def release(self, sessions: Iterable[Session], now: float) -> None:
         """The other replicas learn each answer now."""
+        if self.retention:
+            self.retention.advance(now)
         replicas = set()
         for session in sessions:
             own = self.replica_of(session)
@@ -121,7 +138,7 @@ class Pool:
     def keep_in_touch(self, now: float) -> None:
         """Report to the replicas that have no part in the engine's steps, and hear their state."""
         for replica in self.replicas:
-            if now > replica.link.sent_at + ACKNOWLEDGE_S:
+            if now > replica.sent_at + ACKNOWLEDGE_S:
                 replica.report(now)
 
     def close(self, clock: Callable[[], float]) -> None:
@@ -135,6 +152,25 @@ class Pool:
                 replica.poll(clock())
         for replica in self.replicas:
             replica.close()
+
+    def _keep_up(self, retention: Retention, now: float) -> None:
+        """A replica that was away may have missed an erasure that only another one knows of.
+
+        So an engine that is new, or was cut off, gives them all a moment before it uses any.
+        """
+        retention.advance(now)
+        if retention.is_unsure:
+            self._hold_until = math.inf
+        else:
+            self._hold_until = min(self._hold_until, now + SILENCE_S)
+        is_held = now < self._hold_until and any(
+            r.renewals and r.renewals.renewed_at < now - retention.lease.length_s
+            for r in self.replicas
+            if not r.link.refusal
+        )
+        for replica in self.replicas:
+            replica.is_held = is_held
+            replica.keep_up(now)
 
     def _problem(self) -> str:
         """Why none has welcomed us. A refusal says the most."""

@@ -9,7 +9,8 @@ from typing import NamedTuple, TypeVar
 from starsd_vllm.client.connection import Network
 from starsd_vllm.client.link import Link
 from starsd_vllm.errors import StarSDError
-from starsd_vllm.protocol.messages import Answer, Hello, Step, Update, Welcome
+from starsd_vllm.protocol import columns
+from starsd_vllm.protocol.messages import Answer, Hello, Step, Welcome
 
 ROUND_TRIPS = 9
 
@@ -43,8 +44,7 @@ def _greet(network: Network, link: Link, timeout_s: float) -> Greeting:
     times: list[float] = []
     while welcome and len(times) < ROUND_TRIPS:
         started = time.monotonic()
-        # An update of a session that was never opened is answered at once, at no cost.
-        link.send(Step(updates=[Update(0, 0, b"", b"")]), (), started)
+        link.send(Step(updates=columns.echo()), (), started)
         if not _receive(network, link, Answer, timeout_s):
             break
         times.append(time.monotonic() - started)

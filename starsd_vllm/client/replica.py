@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import itertools
 import logging
+import math
 from collections.abc import Container
 
 from starsd_vllm.client.link import Link
 from starsd_vllm.client.passages import Passages
+from starsd_vllm.client.renewals import Renewals
+from starsd_vllm.client.retention import Retention
 from starsd_vllm.client.session import Session, Source
 from starsd_vllm.client.states import StateSender
 from starsd_vllm.protocol import columns
 from starsd_vllm.protocol.messages import (
-    COLUMNS_VERSION,
     MAX_DRAFT_LEN,
     MAX_SESSIONS_PER_ENGINE,
     MAX_UPDATE_TOKENS,
     Answer,
     Counters,
+    Renewal,
     Step,
-    Update,
     Welcome,
 )
 from starsd_vllm.protocol.text import plain
@@ -38,16 +40,19 @@ _MAX_UPDATE_BYTES = MAX_UPDATE_TOKENS * TOKEN_BYTES
 
 
 class Replica:
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: Link, retention: Retention | None) -> None:
+        """Only an engine with a scope has a `retention`."""
         self.link = link
-        self.model = ""
+        self.renewals = Renewals(link, retention) if retention else None
+        self.is_held = False  # by the pool, which gives it no new text meanwhile
+        self.sent_at = -math.inf  # its last step
+        self.model, self.has_model = "", False
         self.pass_s = 0.0
         self.retry_s = 0.0
         self.overloaded = False
         self.load = 0.0
         self.draining = False
-        self.has_model = self.mixes = self.remembers = False  # as in `Welcome`
-        self.has_erased = False  # the scope has been forgotten, and the pool has not taken note
+        self.has_model = self.mixes = False  # as in `Welcome`
         self.placed = RecentSum()  # the sessions that this engine has given it
         self.counters = Counters()  # of the sessions that it has had
         self.state_sender: StateSender | None = None  # if it serves a head
@@ -57,9 +62,11 @@ class Replica:
         self._sessions: dict[int, Session] = {}
         self._numbers = itertools.count(1)
         self._releases: list[int] = []
-        self._passages = Passages()
-        self._boot_id, self._erased_at = b"", 0.0
-        self._in_columns = False
+        self._retention, self._passages = (
+            retention,
+            None if retention is None else Passages(retention),
+        )
+        self._boot_id = b""
         self._is_flushed, self._is_flushing = True, False
         self._step = self._num_released = 0
         self._rebuild_bytes = REBUILD_BYTES
@@ -67,6 +74,17 @@ class Replica:
     @property
     def is_in_use(self) -> bool:
         return self.link.is_up and bool(self._sessions)
+
+    @property
+    def remembers(self) -> bool:
+        """It keeps the engine's scope, or did when it was last reached."""
+        return self._retention is not None and bool(self._boot_id)
+
+    @property
+    def takes_text(self) -> bool:
+        """A replica that has missed an erasure must carry it out before it drafts for anyone."""
+        is_informed = self.renewals is None or (self.renewals.agree and not self.is_held)
+        return is_informed and self.link.limits is not None
 
     def begin_step(self) -> None:
         self._step, self._num_released = self._step + 1, 0
@@ -79,9 +97,18 @@ class Replica:
         for message in self.link.poll(now):
             if isinstance(message, Welcome):
                 self._on_welcome(message)
-            else:
+            elif not isinstance(message, Renewal):
                 self._on_answer(message, answered, declined)
+            elif self.renewals:
+                self.renewals.hear(message, now)
         return answered, declined
+
+    def keep_up(self, now: float) -> None:
+        """With a scope, after all replicas have been polled."""
+        assert self.renewals is not None
+        assert self._passages is not None
+        self.renewals.ask_if_due(now)
+        self._passages.sweep()
 
     def release(self, session: Session) -> None:
         """The service hears of it with the next message."""
@@ -92,8 +119,8 @@ class Replica:
 
     def finish(self, session: Session, *, is_own: bool) -> None:
         """Its request has ended. Memory gets what it lacks of the answer."""
-        if self.remembers and not self.link.paused:
-            self._passages.add(session, is_own * session.num_sent_bytes // TOKEN_BYTES)
+        if not self.link.paused:
+            self._queue(session, is_own * session.num_sent_bytes)
         if is_own:
             self.release(session)
 
@@ -101,14 +128,16 @@ class Replica:
         is_burst = self._num_released > RELEASE_BURST and self._sessions
         if not is_burst or len(self._releases) >= RELEASE_BURST:
             self.report(now)
-            while self._passages and self.link.limits and self._deliver(Step(), now):
-                pass
+            self.send_passages(now)
+
+    def send_passages(self, now: float) -> None:
+        while self._passages and self.takes_text and self._deliver(Step(), now):
+            pass
 
     def flush(self, now: float) -> bool:
         """Return whether the service has confirmed all that was sent, or never will."""
         if not self._is_flushed and self.link.limits is not None and not self._is_flushing:
-            # No session has the number 0, so the service answers at once that it is lost.
-            self._is_flushing = self._deliver(Step(updates=[Update(0, 0, b"", b"")]), now)
+            self._is_flushing = self._deliver(Step(updates=columns.echo()), now)
         return self._is_flushed or not self.link.is_up
 
     def close(self) -> None:
@@ -118,7 +147,7 @@ class Replica:
     def open(self, session: Session, now: float) -> None:
         """Send a new request's prompt at once, outside the budget for rebuilding."""
         step = Step()
-        if self.link.limits is not None and self._open(session, step):
+        if self.link.limits is not None and self._open(session, step, now):
             self._deliver(step, now)
 
     def report(self, now: float) -> None:
@@ -136,7 +165,7 @@ class Replica:
             s
             for s in sessions
             if (s.number and len(s.history.data) - s.num_sent_bytes <= _MAX_UPDATE_BYTES)
-            or self._reopen(s, step)
+            or self._reopen(s, step, now)
         ]
         # No draft can come before its states have gone.
         sender, ready = self.state_sender, sessions
@@ -165,54 +194,56 @@ class Replica:
     def _add_updates(
         self, step: Step, sessions: list[Session], awaited: Container[Session]
     ) -> None:
-        fields = (
+        step.updates = columns.write_updates(
             [s.number for s in sessions],
             [s.num_sent_bytes // TOKEN_BYTES for s in sessions],
             [s.history.data[s.num_sent_bytes :] for s in sessions],
             [None if s in awaited else s.draft for s in sessions],
         )
-        if self._in_columns:
-            step.columns = columns.write_updates(*fields)
-        else:
-            step.updates = [
-                Update(n, at, bytes(new), d) for n, at, new, d in zip(*fields, strict=True)
-            ]
+        if self._retention:
+            step.ends = [(s.number, s.end.length) for s in sessions if s.end.length]
 
-    def _reopen(self, session: Session, step: Step) -> bool:
+    def _queue(self, session: Session, num_told_bytes: int) -> None:
+        if self._passages is not None and self.remembers:
+            self._passages.add(session, num_told_bytes // TOKEN_BYTES)
+
+    def _reopen(self, session: Session, step: Step, now: float) -> bool:
         self.release(session)
-        if self._rebuild_bytes <= 0 or not self._open(session, step):
+        if self._rebuild_bytes <= 0 or not self._open(session, step, now):
             return False
         self._rebuild_bytes -= len(step.opens[-1].tokens)
         return True
 
     def _deliver(self, step: Step, now: float) -> bool:
         step.releases, step.counters = self._releases, self.counters
-        if self._passages:
+        step.time = self.renewals.replica_time(now) if self.renewals else None
+        if self._passages and self.takes_text:
             step.passages, self._is_flushed = self._passages.next(now), False
         parts = self.state_sender.seal(step) if self.state_sender else ()
         if sent := self.link.send(step, parts, now):
-            self._releases = []
-            self._passages.drop(len(step.passages))
+            self._releases, self.sent_at = [], now
+            if self._passages:
+                self._passages.drop(len(step.passages))
         else:
             for opening in step.opens:
                 self._forget(self._sessions[opening.session])
         return sent
 
-    def _open(self, session: Session, step: Step) -> bool:
+    def _open(self, session: Session, step: Step, now: float) -> bool:
         limits = self.link.limits
         assert limits is not None
         if (
             not session.history.data
             or self.link.paused
+            or not self.takes_text
             or self._step < session.reopen_step
             or len(self._sessions) >= min(limits.max_sessions, MAX_SESSIONS_PER_ENGINE)
         ):
             return False
-        if self.remembers:  # an opening's tokens are not entered
-            self._passages.add(session, session.num_sent_bytes // TOKEN_BYTES)
+        self._queue(session, session.num_sent_bytes)  # an opening's tokens are not entered
         session.number, session.num_sent_bytes = next(self._numbers), len(session.history.data)
         self._sessions[session.number], self._is_flushed = session, False
-        step.opens.append(session.opening(session.number, limits))
+        step.opens.append(session.opening(session.number, limits, self._retention, now))
         return True
 
     def _forget(self, session: Session) -> None:
@@ -227,23 +258,18 @@ class Replica:
 
     def _on_welcome(self, welcome: Welcome) -> None:
         self.num_welcomes += 1
-        self.model = plain(welcome.model)
+        self.model, self.has_model = plain(welcome.model), welcome.has_model
         self.max_draft_len = min(welcome.limits.max_draft_len, MAX_DRAFT_LEN)
         if not welcome.resumed or welcome.boot_id != self._boot_id:
             self._forget_all()
             self._releases, self.counters, self.load = [], Counters(), 0.0
-        self._boot_id, self._in_columns = welcome.boot_id, welcome.version >= COLUMNS_VERSION
-        self._is_flushing = False
+        self._boot_id, self._is_flushing = welcome.boot_id, False
+        if self.renewals:
+            self.renewals.restart()
         self.state_sender = StateSender() if welcome.wants_states else None
         self.has_model, self.mixes = welcome.has_model, welcome.mixes
-        self.remembers = welcome.remembers
         self._note_draining(welcome.draining)
         self._note_pause(welcome.paused)
-        self._note_erasure(welcome.erased_at)
-
-    def _note_erasure(self, erased_at: float) -> None:
-        if erased_at and erased_at != self._erased_at:
-            self._erased_at, self.has_erased = erased_at, True
 
     def _note_draining(self, draining: bool) -> None:
         if draining and not self.draining:
@@ -265,14 +291,9 @@ class Replica:
             self.state_sender.acknowledged = answer.serial
         self._note_draining(answer.draining)
         self._note_pause(answer.paused)
-        self._note_erasure(answer.erased_at)
-        if answer.columns:
-            tables = columns.read_tables(answer.columns)
-        else:
-            tables = columns.read_table_records(answer.tables)
         first, find = len(answered), self._sessions.get
         source = Source.MEMORY if answer.recalled else Source.MODEL
-        for table in tables:
+        for table in columns.read_tables(answer.tables) if answer.tables else ():
             if (session := find(table[0])) is not None:
                 session.table, session.table_source, session.num_losses = table, source, 0
                 answered.append(session)

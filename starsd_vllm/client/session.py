@@ -9,10 +9,13 @@ from dataclasses import dataclass, field
 
 from starsd_vllm.client.access import MAX_TEMPERATURE, Access
 from starsd_vllm.client.backlog import Backlog
+from starsd_vllm.client.ending import AnswerEnd, Ending
 from starsd_vllm.client.history import History
 from starsd_vllm.client.matching import Match
+from starsd_vllm.client.retention import Retention
 from starsd_vllm.protocol.columns import NO_TABLE, ReadTable
 from starsd_vllm.protocol.messages import Limits, Open
+from starsd_vllm.protocol.scopes import Owner
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
 
 
@@ -27,15 +30,18 @@ class Source(enum.StrEnum):
 
 @dataclass(slots=True, eq=False)
 class Session:
+    """Its first fields are a history, and then those of an `Admission`."""
+
     history: History
     num_cached: int
     temperature: float
     access: Access
     prompt_len: int  # the rest of the history is the answer
-    narrowed: bytes = b""
-    adapter: bytes = b""
-    remote: bool = field(init=False)
+    owner: Owner = field(default_factory=Owner)
+    ending: Ending = field(default_factory=Ending)
     began_at: float = 0.0
+    remote: bool = field(init=False)
+    end: AnswerEnd = field(init=False)
 
     placed_at: str = ""  # its replica's label
     # The number that it has at the replica, or 0 while it is not open there.
@@ -58,13 +64,25 @@ class Session:
 
     def __post_init__(self) -> None:
         self.remote = Access.SERVICE in self.access
+        self.end = AnswerEnd(self.ending, self.prompt_len)
 
-    def opening(self, number: int, limits: Limits) -> Open:
+    @property
+    def kept_len(self) -> int:
+        """Of its history, without what came after the answer's end."""
+        return self.end.length or len(self.history)
+
+    def may_write(self, retention: Retention) -> bool:
+        return Access.WRITES in self.access and retention.allows(self.began_at, self.owner)
+
+    def opening(self, number: int, limits: Limits, retention: Retention | None, now: float) -> Open:
         """The history's sink, and as much of its tail as the service can use."""
         data, sink = self.history.data, limits.head_len
         window = min(limits.max_model_len, limits.max_frame_bytes // 2 // TOKEN_BYTES)
         num_skipped = max(0, -((window - len(self.history)) // sink) * sink)
         tail = (sink + num_skipped) * TOKEN_BYTES
+        generations = None
+        if retention and self.may_write(retention) and not self.end.length:
+            generations = retention.generations_of(self.owner)
         return Open(
             session=number,
             tokens=bytes(data[: sink * TOKEN_BYTES] + data[tail:]),
@@ -73,6 +91,7 @@ class Session:
             num_cached=int(min(self.num_cached, len(self.history))),
             temperature=min(float(self.temperature), MAX_TEMPERATURE),
             num_answered=max(0, len(self.history) - self.prompt_len),
-            narrowed=self.narrowed,
-            adapter=self.adapter,
+            owner=self.owner,
+            generations=generations,
+            age_s=max(now - self.began_at, 0.0),
         )

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from starsd_vllm.client.choice import Rules, choose
 from starsd_vllm.client.comparison import Comparison
+from starsd_vllm.client.ending import Spelling
 from starsd_vllm.client.floor import Floor
 from starsd_vllm.client.matching import num_common
 from starsd_vllm.client.options import ClientOptions
@@ -48,7 +49,10 @@ class Stepper:
         floor: Floor | None = None,
         num_in_lockstep: int = 1,
         comparison: Comparison | None = None,
+        spelling: Spelling | None = None,
     ) -> None:
+        self._spelling = spelling or Spelling()
+        self._sessions: set[Session] = set()
         self._tally, self._comparison = Tally(), comparison or Comparison(None, 0)
         self.counters = self._tally.totals
         self.pool = pool
@@ -67,16 +71,21 @@ class Stepper:
         self._waits: dict[Replica | None, Wait] = {}
 
     def open(self, session: Session) -> None:
+        self._sessions.add(session)
+        self._find_ends([session])
         self.pool.open(session, self._clock())
         self._comparison.begin(session)
 
     def release(self, sessions: Collection[Session]) -> None:
+        self._sessions.difference_update(sessions)
         for session in sessions:
             self._tally.add(self._comparison.end(session))
-            if self._any_floor:
-                self._any_floor.remember(session)
         self._tally.place(self.pool.replicas)
         self.pool.release(sessions, self._clock())
+        if self._any_floor and (retention := self.pool.retention):
+            for session in sessions:
+                if session.may_write(retention):
+                    self._any_floor.remember(session)
 
     def note_kept(self, num_requests: int) -> None:
         """These stay in the engine. It may go idle before its next report, so this is one."""
@@ -117,6 +126,7 @@ class Stepper:
                     by_origin[session.placed_at, session.source] += count
             session.draft = session.confidences = b""
             session.complete, session.declined, session.match = False, False, None
+        self._find_ends(new_tokens)
         for replica in self.pool.replicas:
             replica.begin_step()
         self._pacing.fallback.observe(accepted[False], drafts[False])
@@ -125,16 +135,20 @@ class Stepper:
         if self._last_step_end and any(drafts):
             self._pacing.observe_step(now - self._last_step_end)
 
-    def take_guesses(self) -> dict[Replica, set[Session]]:
+    def take_guesses(self) -> dict[Replica | None, set[Session]]:
         """Take in what the replicas have sent. Return the sessions that have new tables."""
         self.pool.poll(self._clock())
-        if self._any_floor:
-            self._any_floor.erase(self.pool.erased_at)
+        emptied = self._forget()
         num_welcomes = sum([replica.num_welcomes for replica in self.pool.replicas])
         if self._num_welcomes != num_welcomes:
             self._num_welcomes = num_welcomes
             self._pacing.reset()
-        return self.pool.take_guessed()
+        return self.pool.take_guessed() | ({None: emptied} if emptied else {})
+
+    def send_passages(self) -> None:
+        """For an idle engine, which has no step to carry them."""
+        for replica in self.pool.replicas:
+            replica.send_passages(self._clock())
 
     def rules(self, replica: Replica | None) -> Rules:
         """A replica's limit and pass time apply to its own sessions only."""
@@ -209,6 +223,28 @@ class Stepper:
         if not up:
             return NO_WAIT
         return self._pacing.terms(batch_size, responsive=bool(responsive), overloaded=overloaded)
+
+    def _find_ends(self, sessions: Iterable[Session]) -> None:
+        if self.pool.retention:
+            for session in sessions:
+                session.end.read(session.history.data, self._spelling)
+
+    def _forget(self) -> set[Session]:
+        """Drop what may no longer be drafted from. Return the sessions that lose their guesses."""
+        if (retention := self.pool.retention) is None:
+            return set()
+        if self._any_floor:
+            self._any_floor.expire(retention.lease.horizon)
+        if not (names := retention.take_doubted()):
+            return set()
+        readers = {
+            session
+            for session in self._sessions
+            if session.remote and not names.isdisjoint((retention.name, session.owner.narrowed))
+        }
+        for session in readers:
+            self.pool.start_over(session)
+        return readers
 
     def _observe_gain(self, new_tokens: dict[Session, bytes]) -> None:
         """Compare the drafts that the last wait brought with those that they replaced."""

@@ -2,40 +2,58 @@
 
 from __future__ import annotations
 
+import functools
+import logging
 import re
 from typing import Any
 
-from starsd_vllm.client.access import Access, Admission, access_of, opts_out
-from starsd_vllm.protocol.scopes import digest, narrowed_to
+from starsd_vllm.client.access import Access, Admission, depends_on_seed, opts_out, place_of
+from starsd_vllm.client.ending import Ending
+from starsd_vllm.client.options import ClientOptions
+from starsd_vllm.engine.wrappers import carried_by
+from starsd_vllm.protocol.scopes import digest
 
-KEPT_IN_ENGINE = Admission(0, 0.0, Access.NONE, 0)
+logger = logging.getLogger(__name__)
+
+# Nothing is known of it, so it counts as one that samples.
+KEPT_IN_ENGINE = Admission(0, 1.0, Access.NONE, 0)
 # vLLM warms up on requests that it invents, such as _warmup_0_.
 _INVENTED = re.compile(r"_\w*warmup\w*_")
 
 
-def admit(states: Any, slot: int, data: Any, *, hit_is_known: bool, shares: bool) -> Admission:
+def admit(
+    states: Any, slot: int, data: Any, options: ClientOptions, usual: Ending, *, hit_is_known: bool
+) -> Admission:
     """`states` is vLLM's RequestState, and `data` its NewRequestData, which 0.34 does not pass.
 
-    `hit_is_known`: the count of computed tokens is the prefix cache's hit. Otherwise the service
-    may reuse a cached prefix only if the operator `shares` prefixes.
+    Without that, a request is taken to end in the `usual` way. `hit_is_known`: the count of
+    computed tokens is the prefix cache's hit.
     """
     if _INVENTED.fullmatch(states.index_to_req_id[slot]):
         return KEPT_IN_ENGINE
     if hit_is_known:
         num_cached = int(states.num_computed_prefill_tokens[slot])
     else:
-        num_cached = int(states.prefill_len.np[slot]) if shares else 0
-    prompt_len = int(states.prompt_len.np[slot])
-    if states.max_seq_len[slot] - prompt_len <= 1:
+        num_cached = int(states.prefill_len.np[slot]) if options.share_prefixes else 0
+    prompt_len, max_len = int(states.prompt_len.np[slot]), int(states.max_seq_len[slot])
+    if max_len - prompt_len <= 1:
         return KEPT_IN_ENGINE
     if data is None:
-        return Admission(num_cached, 0.0, Access.ALL, prompt_len)
-    params = data.sampling_params
+        ending = usual._replace(max_len=max_len)
+        return Admission(num_cached, 0.0, Access.ALL, prompt_len, ending=ending)
+    params, (salt, stores, is_whole) = data.sampling_params, carried_by(data)
+    if options.scope and not (is_whole or options.scope_all_requests):
+        stores = False
+        _warn_of_unseen_requests()
+    # vLLM cuts such an answer at a place that only it knows.
+    stores = stores and not getattr(params, "repetition_detection", None)
     scope = (params.extra_args or {}).get("starsd_scope")
-    narrowed = narrowed_to(None if scope is None else str(scope))
-    adapter = digest(data.lora_request.lora_name) if data.lora_request else b""
-    access = _access(data, access_of(narrowed, adapter))
-    return Admission(num_cached, params.temperature, access, prompt_len, narrowed, adapter)
+    owner, most = place_of(
+        None if scope is None else str(scope), salt, _adapter(data.lora_request), stores=stores
+    )
+    stop_ids = frozenset({params.eos_token_id, *(params.stop_token_ids or ())} - {None})
+    ending = Ending(max_len, stop_ids, tuple(params.stop or ()), params.skip_special_tokens)
+    return Admission(num_cached, params.temperature, _access(data, most), prompt_len, owner, ending)
 
 
 def is_watermarked(data: Any) -> bool:
@@ -44,11 +62,22 @@ def is_watermarked(data: Any) -> bool:
     return bool(params and params.temperature > 0 and params.watermarking is not False)
 
 
+def _adapter(lora: Any) -> bytes:
+    """vLLM's prefix cache, too, tells adapters apart by their names and paths."""
+    return digest(repr((lora.lora_name, lora.lora_path))) if lora else b""
+
+
 def _access(data: Any, most: Access) -> Access:
     params = data.sampling_params
-    opted_out = opts_out(params.extra_args or {})
-    # Which sample a seed gives depends on the drafts, so those must not depend on other requests.
-    if opted_out or (params.seed is not None and params.temperature > 0):
+    if opts_out(params.extra_args or {}) or depends_on_seed(params.seed, params.temperature > 0):
         return Access.NONE
     # A draft model could make nothing of the placeholders in these prompts.
     return most & ~Access.SERVICE if data.mm_features or data.prompt_embeds is not None else most
+
+
+@functools.cache
+def _warn_of_unseen_requests() -> None:
+    logger.warning(
+        "This frontend hides `store` or `cache_salt` from us, so its requests add nothing to the "
+        "scope. Use vLLM's Python frontend, or accept that by setting scope_all_requests."
+    )

@@ -14,7 +14,11 @@ from vllm.config import SpeculativeConfig
 from vllm.v1.worker.gpu.spec_decode.speculator_config import SpeculatorConfig
 
 from starsd_vllm.engine.settings import check_head, check_speculative_config
+from starsd_vllm.engine.wrappers import wrap_frontend, wrap_scheduler
 from starsd_vllm.errors import StarSDError
+
+# vLLM imports this module only if it is selected, and then in the scheduler's process too.
+wrap_scheduler()
 
 
 def own_config(spec: Any) -> Any:
@@ -42,6 +46,7 @@ class BesideHeadConfig(SpeculatorConfig):
 
     @classmethod
     def configure(cls, spec: Any) -> None:
+        wrap_frontend()
         # vLLM has turned `subfolder` into `model` by now, and would refuse to see both.
         names = ("custom_method", "speculator_options", "subfolder")
         hidden = {name: getattr(spec, name, None) for name in names}

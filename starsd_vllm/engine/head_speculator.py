@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.distributed import get_pcp_group, get_tp_group
+from vllm.distributed import get_pcp_group
 from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 
@@ -17,7 +17,8 @@ from starsd_vllm.engine.contract import NUM_SAMPLED, TEMPERATURE, head_changes
 from starsd_vllm.engine.drafts import Drafts
 from starsd_vllm.engine.head_config import own_config
 from starsd_vllm.engine.mailbox_step import MailboxStep, MailboxUnusableError
-from starsd_vllm.engine.settings import check_version, read_settings
+from starsd_vllm.engine.ranks import Ranks
+from starsd_vllm.engine.settings import check_version, read_settings, verifies_drafts
 from starsd_vllm.engine.startup import FaultLog, read_setup
 from starsd_vllm.engine.steps import Steps
 from starsd_vllm.engine.versions import FIRST_WITH_REQUEST_FIELDS, vllm_version
@@ -105,7 +106,7 @@ class _Partner:
         check_version(options, vllm_version(), has_lora=vllm_config.lora_config is not None)
         self._insists = options.get("overlap") is True
         self._k: int = spec.num_speculative_tokens
-        self._group, self._faults = get_tp_group(), FaultLog()
+        self._ranks, self._faults = Ranks(head.device), FaultLog()
         # Each module of such a head caches what it made of the earlier modules' tokens, and vLLM
         # keeps that for the tokens that were accepted. So the modules must be given ours.
         self.chooses_first: bool = spec.use_multi_module_mtp()
@@ -119,16 +120,14 @@ class _Partner:
 
     def join(self, head: Any) -> None:
         """Once the head has loaded. If any rank has a problem, it runs alone on all."""
-        problems = [""] * self._group.world_size
         if self.swaps and not self._problem:
             self._problem = _problem_in(_attach, self.swaps, head)
-        torch.distributed.all_gather_object(problems, self._problem, self._group.cpu_group)
-        if problem := next(filter(None, problems), ""):
+        if problem := next(filter(None, self._ranks.gather(self._problem)), ""):
             self.tell(Steps.close)
             self.swaps = self._steps = self._chooser = None
             if self._insists:
                 raise StarSDError(f"overlap is true, but {problem}.")
-            if self._group.rank_in_group == 0:
+            if self._ranks.is_first:
                 logger.warning("The head runs alone, since %s.", problem)
 
     def tell(self, method: Any, *args: Any) -> None:
@@ -153,14 +152,17 @@ class _Partner:
         assert self.swaps is not None
         if self._chooser and not self._faults.guard(self._chooser.choose, temperatures, drafts):
             self.swaps.clear()
-        self._group.broadcast(self.swaps.words[: batch.num_reqs], src=0)
+        self._ranks.broadcast(self.swaps.words[: batch.num_reqs])
 
     def _start(self, head: Any) -> None:
-        setup = read_setup(self._config) if self._group.rank_in_group == 0 else None
+        setup = read_setup(self._config) if self._ranks.is_first else None
         if changes := head_changes(self._states):
             raise _RunsAloneError(changes)
-        if getattr(head, "context_kv_only", False):
+        if not verifies_drafts(self._config.speculative_config):
             raise _RunsAloneError("this engine verifies no drafts")
+        # It never writes the logits that the sampler reads, so ours would stay for its own drafts.
+        if head.use_draft_logits and getattr(head, "_speculator_name", "") == "XPress":
+            raise _RunsAloneError('XPress cannot take our drafts with "probabilistic" drafting')
         self.swaps = Swaps(head.draft_tokens)
         if setup is None:
             return

@@ -63,6 +63,7 @@ class MailboxStep:
                     memory_fd=memory.fd,
                     greeting_timeout_s=timeout_s,
                     beside_head=setup.beside_head,
+                    spelling=setup.spelling,
                 )
                 self.courier = Supervisor(orders, after_exit=self.device.mailbox.end_waits)
                 stack.callback(self.courier.stop)

@@ -39,7 +39,7 @@ class RemoteProposer:
             setup, k = read_setup(vllm_config), spec.num_speculative_tokens
             log_blocking("the mailbox needs vLLM 0.34 or later")
             client = start_client(setup)
-            self._rows = Rows(client, k, setup.vocab_size)
+            self._rows = Rows(client, k, setup.vocab_size, bool(setup.options.scope))
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         """The draft model is the service's."""

@@ -1,18 +1,23 @@
-"""Recognises requests by their tokens, since vLLM to 0.33 gives a proposer no request ids."""
+"""Recognises requests by their tokens, since vLLM to 0.33 gives a proposer no request ids.
+
+Whole histories are compared. Anything less could take a new request for one that has finished, and
+draft it that one's text. The cost is a `memcmp` of what the KV cache holds: 4 bytes a token.
+"""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+import time
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from starsd_vllm.client.draft_client import DraftClient
+from starsd_vllm.client.head_client import HeadClient
+from starsd_vllm.client.prefixes import Prefixes
+from starsd_vllm.protocol.tokens import TOKEN_BYTES
 
-# A request is known by its length and its last tokens. A mistake costs only its drafts.
-TAIL_TOKENS = 32
 # Being absent from a batch does not mean finished. A request that comes back later is new to us.
 MAX_ABSENT_STEPS = 8
 
@@ -20,17 +25,27 @@ MAX_ABSENT_STEPS = 8
 @dataclass(slots=True, eq=False)
 class _Request:
     tag: int
-    length: int = 0
-    tail: bytes = b""
-    seen_step: int = 0
+    history: bytearray
+    seen_step: int
+    began_at: float
+
+    @property
+    def length(self) -> int:
+        return len(self.history) // TOKEN_BYTES
 
 
 class Rows:
-    def __init__(self, client: DraftClient, k: int, vocab_size: int) -> None:
+    def __init__(
+        self, client: HeadClient, k: int, vocab_size: int, has_scope: bool = False
+    ) -> None:
         self._client = client
         self._k = k
         # vLLM skips the proposer while any request is within k tokens of the length limit.
-        self._max_unseen = (k + 2) * (k + 1)
+        # But unseen tokens may also be a next turn's prompt, which a scope must not keep.
+        self._max_unseen = 1 if has_scope else (k + 2) * (k + 1)
+        # With a scope: when the requests began that we have lost sight of. A row that goes on from
+        # one may be that request, and must not escape a `forget` by passing for a new one.
+        self._lost = Prefixes[float]() if has_scope else None
         self._vocab_size = vocab_size
         self._last_rows: list[_Request] = []
         self._requests: dict[int, _Request] = {}
@@ -49,8 +64,9 @@ class Rows:
         new_tokens = {}
         for row, (request, length) in enumerate(zip(requests, sizes, strict=True)):
             if sampled[row]:  # else its prompt is still being read
-                new_tokens[request.tag] = tokens[row, request.length : length].tolist()
-                _remember(request, tokens[row], length)
+                new = tokens[row, request.length : length]
+                new_tokens[request.tag] = new.tolist()
+                request.history += new.tobytes()
         drafts = self._client.propose(new_tokens, self._k) if new_tokens else {}
         if len(self._requests) > len(requests):
             self._release(self._step - MAX_ABSENT_STEPS)
@@ -72,7 +88,7 @@ class Rows:
             if (
                 request.seen_step == self._step
                 or not num_sampled[row] <= sizes[row] - end <= num_sampled[row] * self._max_unseen
-                or tokens[row, max(0, end - TAIL_TOKENS) : end].tobytes() != request.tail
+                or request.history != tokens[row, :end].data
             ):
                 return False
             request.seen_step = self._step
@@ -87,24 +103,35 @@ class Rows:
         if len(kept) < len(sizes):
             others = [r for r in self._requests.values() if r.seen_step != self._step]
             for row in range(len(sizes)):
+                if row not in kept and (moved := next((r for r in others if claim(r, row)), None)):
+                    kept[row] = moved
+            self._lose_sight_of(r for r in others if r.seen_step != self._step)
+            for row in range(len(sizes)):
                 if row not in kept:
-                    moved = next((request for request in others if claim(request, row)), None)
-                    kept[row] = moved or self._open(tokens[row], sizes[row] - num_sampled[row])
+                    kept[row] = self._open(tokens[row, : sizes[row] - num_sampled[row]])
         self._last_rows = [kept[row] for row in range(len(sizes))]
         return self._last_rows
 
-    def _open(self, tokens: NDArray[np.int32], length: int) -> _Request:
-        request = _Request(next(self._tags), seen_step=self._step)
-        _remember(request, tokens, length)
+    def _open(self, tokens: NDArray[np.int32]) -> _Request:
+        history = bytearray(tokens.data)
+        earlier = self._lost.take_longest(memoryview(history)) if self._lost else None
+        request = _Request(next(self._tags), history, self._step, earlier or time.monotonic())
         self._requests[request.tag] = request
-        self._client.open(request.tag, tokens[:length].tolist())
+        if earlier:
+            self._client.resume(request.tag, tokens.tolist(), earlier)
+        else:
+            self._client.open(request.tag, tokens.tolist())
         return request
 
+    def _lose_sight_of(self, requests: Iterable[_Request]) -> None:
+        if self._lost:
+            for request in requests:
+                self._lost.put(request.history, request.began_at)
+
     def _release(self, seen_before: int) -> None:
-        for request in [r for r in self._requests.values() if r.seen_step < seen_before]:
+        self._lose_sight_of(
+            gone := [r for r in self._requests.values() if r.seen_step < seen_before]
+        )
+        for request in gone:
             del self._requests[request.tag]
             self._client.release(request.tag)
-
-
-def _remember(request: _Request, tokens: NDArray[np.int32], length: int) -> None:
-    request.length, request.tail = length, tokens[max(0, length - TAIL_TOKENS) : length].tobytes()

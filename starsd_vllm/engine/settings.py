@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -45,6 +46,12 @@ def check_head(spec: Any) -> None:
         raise StarSDError("aux_layers is for a head that the service runs. Leave it out.")
 
 
+def verifies_drafts(spec: Any) -> bool:
+    """An engine that only reads prompts for others may be told to schedule none."""
+    names = ("prefill_skip_draft_verification", "prefill_context_kv_only")
+    return not any(getattr(spec, name, False) for name in names)
+
+
 def check_pipeline(vllm_config: Any) -> None:
     """Seen on vLLM 0.35: the first stage then fails an assertion on the scheduled tokens."""
     pipelined = vllm_config.parallel_config.pipeline_parallel_size > 1
@@ -57,7 +64,17 @@ def check_pipeline(vllm_config: Any) -> None:
 def check_version(options: Mapping[str, Any], version: tuple[int, int], has_lora: bool) -> None:
     if options.get("overlap") is True and version < FIRST_WITH_SPECULATORS:
         raise StarSDError('overlap needs vLLM 0.34 or later. Leave it out, or set it to "auto".')
-    if not options.get("scope") or version >= FIRST_WITH_REQUEST_FIELDS:
+    if not options.get("scope"):
+        return
+    if version >= FIRST_WITH_REQUEST_FIELDS:
+        # `vllm serve` sets this once it has chosen. The offline `LLM` has no frontend to choose.
+        is_rust = os.environ.get("VLLM_USE_RUST_FRONTEND") == "1" and "serve" in sys.argv
+        if is_rust and not options.get("scope_all_requests"):
+            raise StarSDError(
+                "vLLM's Rust frontend hides `store` from us, so a scope would keep the answers "
+                "that ask not to be. Set VLLM_USE_RUST_FRONTEND=0, or accept that by setting "
+                "scope_all_requests."
+            )
         return
     if has_lora:
         raise StarSDError(
@@ -66,8 +83,9 @@ def check_version(options: Mapping[str, Any], version: tuple[int, int], has_lora
         )
     if not options.get("scope_all_requests"):
         raise StarSDError(
-            "This vLLM hides vllm_xargs and seeds from us, so no request could stay out of the "
-            "scope. Use vLLM 0.35 or later, or accept that by setting scope_all_requests."
+            "This vLLM hides cache_salt, store, vllm_xargs and seeds from us, so no request could "
+            "stay out of the scope. Use vLLM 0.35 or later, or accept that by setting "
+            "scope_all_requests."
         )
 
 

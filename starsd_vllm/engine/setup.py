@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from starsd_vllm.client.ending import Ending, Spelling
 from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.protocol.messages import Target
 from starsd_vllm.protocol.vocabulary import Vocabulary
@@ -25,6 +26,9 @@ class Setup:
     shares_host_memory: bool = True  # a GPU under Confidential Computing does not
     beside_head: bool = False
     watermarks: bool = False
+    # With a scope: its tokens' texts, and how a request ends if vLLM does not show us that.
+    spelling: Spelling = field(default_factory=Spelling)
+    ending: Ending = field(default_factory=Ending)
 
     @property
     def options(self) -> ClientOptions:

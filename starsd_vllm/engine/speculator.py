@@ -6,12 +6,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.distributed import get_tp_group
 from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 
 from starsd_vllm.engine.contract import check_interface
 from starsd_vllm.engine.drafts import Drafts
-from starsd_vllm.engine.settings import check_pipeline, check_version, read_settings
+from starsd_vllm.engine.ranks import Ranks
+from starsd_vllm.engine.settings import (
+    check_pipeline,
+    check_version,
+    read_settings,
+    verifies_drafts,
+)
 from starsd_vllm.engine.startup import FaultLog, read_setup
 from starsd_vllm.engine.steps import Steps
 from starsd_vllm.engine.versions import vllm_version
@@ -28,13 +33,13 @@ class RemoteSpeculator(BaseSpeculator):
         check_version(options, vllm_version(), has_lora=vllm_config.lora_config is not None)
         check_pipeline(vllm_config)
         self._k: int = spec.num_speculative_tokens
-        self._group = get_tp_group()
+        self._ranks = Ranks(device)
         self._faults = FaultLog()
         self.enable_adaptive_verification: bool = spec.enable_adaptive_verification
         self._drafts = Drafts.zeros(vllm_config.scheduler_config.max_num_seqs, self._k, device)
         self.draft_token_confidence_probs = self._drafts.confidences
         self._steps: Steps | None = None
-        if self._group.rank_in_group == 0:
+        if self._ranks.is_first and verifies_drafts(spec):
             self._steps = Steps(
                 read_setup(vllm_config),
                 req_states,
@@ -82,9 +87,9 @@ class RemoteSpeculator(BaseSpeculator):
             step = (input_batch, num_sampled, k, hidden)
             if not self._faults.guard(self._steps.current.propose, *step):
                 ids.zero_()  # it holds the last step's, in which vLLM may have written -1
-        self._group.broadcast(ids, src=0)
+        self._ranks.broadcast(ids)
         if self.enable_adaptive_verification:
-            self._group.broadcast(self._drafts.confidences[: input_batch.num_reqs], src=0)
+            self._ranks.broadcast(self._drafts.confidences[: input_batch.num_reqs])
         return ids
 
     def _guarded(self, method: Any, *args: Any) -> None:

@@ -1,4 +1,4 @@
-"""The method `starsd`, as vLLM 0.34 and later configure it. Every vLLM process imports this."""
+"""The method `starsd`, as vLLM 0.34 and later configure it."""
 
 from __future__ import annotations
 
@@ -8,9 +8,13 @@ from typing import Any
 from vllm.v1.worker.gpu.spec_decode.speculator_config import SpeculatorConfig
 
 from starsd_vllm.engine.settings import NO_ENDPOINT, check_speculative_config
+from starsd_vllm.engine.wrappers import wrap_frontend, wrap_scheduler
 from starsd_vllm.errors import StarSDError
 
 LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
+
+# vLLM imports this module only if it is selected, and then in the scheduler's process too.
+wrap_scheduler()
 
 
 class StarSDConfig(SpeculatorConfig):
@@ -27,6 +31,7 @@ class StarSDConfig(SpeculatorConfig):
     @classmethod
     def configure(cls, spec: Any) -> None:
         super().configure(spec)
+        wrap_frontend()
         try:
             aux_layers = sorted(set(check_speculative_config(spec).get("aux_layers", ())))
         except StarSDError as error:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import logging
 import time
@@ -13,6 +12,7 @@ from starsd_vllm.client.draft_client import warn_if_too_long
 from starsd_vllm.client.head_client import HeadClient
 from starsd_vllm.engine.settings import read_settings
 from starsd_vllm.engine.setup import GREETING_TIMEOUT_S, SERVING_ALONE, Setup
+from starsd_vllm.engine.tokenizer import read_tokenizer
 from starsd_vllm.engine.versions import (
     HEAD_METHODS,
     NEWEST_TESTED,
@@ -20,10 +20,9 @@ from starsd_vllm.engine.versions import (
     refused_requests,
     vllm_version,
 )
-from starsd_vllm.errors import StarSDError, first_line, without_text
+from starsd_vllm.errors import StarSDError, without_text
 from starsd_vllm.protocol.messages import Target
 from starsd_vllm.protocol.target import describe
-from starsd_vllm.protocol.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +43,9 @@ def read_setup(vllm_config: Any) -> Setup:
     )
     warn_if_too_long(vllm_config.speculative_config.num_speculative_tokens)
     model = vllm_config.model_config
-    setup = Setup(endpoint, options, _vocabulary(model), model.get_vocab_size())
+    vocabulary, spelling, ending = read_tokenizer(model, has_scope=bool(options.get("scope")))
+    size = model.get_vocab_size()
+    setup = Setup(endpoint, options, vocabulary, size, spelling=spelling, ending=ending)
     if not has_speculators():
         return setup
     from vllm.utils.platform_utils import is_uva_available
@@ -63,7 +64,9 @@ def read_setup(vllm_config: Any) -> Setup:
 def start_client(setup: Setup, *, greet: bool = True) -> HeadClient:
     """The blocking step's."""
     client = HeadClient(
-        setup.endpoint, setup.vocabulary, setup.target, setup.num_in_lockstep, **setup.given
+        *(setup.endpoint, setup.vocabulary, setup.target, setup.num_in_lockstep),
+        *(setup.spelling, setup.ending),
+        **setup.given,
     )
     if greet:
         try:
@@ -103,23 +106,6 @@ def _target(vllm_config: Any, aux_layers: Sequence[int]) -> Target:
     config, dtype = model.hf_text_config.to_dict(), str(model.dtype).removeprefix("torch.")
     source = {"revision": model.revision, "cache_dir": vllm_config.load_config.download_dir}
     return describe(model.model, config, dtype, aux_layers, **source)
-
-
-def _vocabulary(model_config: Any) -> Vocabulary:
-    from vllm.tokenizers import cached_tokenizer_from_config
-
-    config, name = copy.copy(model_config), model_config.tokenizer
-    config.skip_tokenizer_init = False
-    try:
-        return Vocabulary.of(cached_tokenizer_from_config(config), name)
-    except Exception as error:  # under --skip-tokenizer-init, a target need not have one
-        logger.warning(
-            "No draft model can be matched to this engine, since the tokenizer of %s cannot be "
-            "read: %s. Name one with --tokenizer.",
-            name,
-            first_line(error),
-        )
-        return Vocabulary(name, {name: model_config.get_vocab_size() - 1})  # like no other's
 
 
 def _log_through_vllm() -> None:

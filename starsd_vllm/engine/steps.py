@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+import time
 from typing import Any
+
+import torch
 
 from starsd_vllm.client.access import Admission
 from starsd_vllm.engine.admission import KEPT_IN_ENGINE, admit, is_watermarked
@@ -14,6 +17,7 @@ from starsd_vllm.engine.mailbox_step import SERVES_A_HEAD, MailboxStep, MailboxU
 from starsd_vllm.engine.setup import Setup
 from starsd_vllm.engine.startup import log_blocking, start_client
 from starsd_vllm.engine.states import staging_buffer
+from starsd_vllm.engine.wrappers import age_of
 from starsd_vllm.errors import StarSDError
 
 logger = logging.getLogger(__name__)
@@ -34,17 +38,17 @@ class Steps:
 
     def add(self, slot: int, data: Any) -> None:
         req_id, request = self._states.index_to_req_id[slot], KEPT_IN_ENGINE
+        earlier = self._requests.get(req_id)  # if it was preempted
         try:
             self._follow_service()
             # After a preemption, the count is no longer the hit.
-            known, shares = req_id not in self._requests, self._options.share_prefixes
-            request = admit(
-                self._states, slot, data, hit_is_known=self._reports_hits and known, shares=shares
-            )
+            known, usual = self._reports_hits and not earlier, self._setup.ending
+            request = admit(self._states, slot, data, self._options, usual, hit_is_known=known)
             if self._setup.beside_head and self._setup.watermarks and is_watermarked(data):
                 request = KEPT_IN_ENGINE._replace(prompt_len=request.prompt_len)
         finally:  # whatever happens, it must not pass for the slot's last request
-            self._requests[req_id] = request
+            began_at = earlier.began_at if earlier else time.monotonic() - age_of(data)
+            request = self._requests[req_id] = request._replace(began_at=began_at)
             num_tokens = int(self._states.prefill_len.np[slot])
             self.current.begin(req_id, slot, request, num_tokens, data and data.prefill_token_ids)
 
@@ -83,6 +87,8 @@ class Steps:
     def _start_mailbox(self) -> MailboxStep:
         if self._options.aux_layers:
             raise MailboxUnusableError(SERVES_A_HEAD)
+        if platform := _foreign_platform(self._drafts):
+            raise MailboxUnusableError(f"its kernels are for NVIDIA GPUs, and this is {platform}")
         if _has_gpu(self._drafts) and not self._setup.shares_host_memory:
             raise MailboxUnusableError("this GPU cannot read host memory in place")
         step = MailboxStep(self._setup, self._states, self._drafts)
@@ -108,10 +114,16 @@ class Steps:
         log_blocking(SERVES_A_HEAD)
         given = self._setup.given | {"required": False}
         self.current = self._start_blocking(dataclasses.replace(self._setup, given=given), False)
-        for req_id, request in self._requests.items():
-            self.current.begin(req_id, 0, request, 0, None)
+        for req_id, request in self._requests.items():  # only the courier knew their generations
+            self.current.begin(req_id, 0, request.unwritten(), 0, None)
         step.close()
 
 
 def _has_gpu(drafts: Drafts) -> bool:
     return drafts.ids.device.type != "cpu"
+
+
+def _foreign_platform(drafts: Drafts) -> str:
+    """On ROCm the kernels would compile without their clock, and so without their wait."""
+    kind = drafts.ids.device.type
+    return "ROCm" if torch.version.hip else "" if kind in ("cpu", "cuda") else kind

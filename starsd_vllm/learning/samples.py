@@ -20,7 +20,6 @@ Records = Any  # a NumPy array with named fields
 def _records(count: int, hidden_size: int) -> Records:
     fields = [
         ("key", "i8"),
-        ("time", "f8"),
         ("token", "i4"),  # the target's
         ("served", "i4"),  # the best candidate, after any adapter
         ("ids", "i4", (NUM_CANDIDATES,)),  # these three are the plain model's, as in `Rows`
@@ -49,12 +48,12 @@ class Unconfirmed:
         self._records[keys % NUM_UNCONFIRMED] = new
 
     def confirm(
-        self, keys: NDArray[np.int64], tokens: NDArray[np.int64], time: float
+        self, keys: NDArray[np.int64], tokens: NDArray[np.int64]
     ) -> tuple[NDArray[np.bool_], Records]:
         """Whether each key has a row, and those rows as samples."""
         at = keys % NUM_UNCONFIRMED
         samples = self._records[at[found := self._records["key"][at] == keys]]
-        samples["token"], samples["time"] = tokens[found], time
+        samples["token"] = tokens[found]
         return found, samples
 
 
@@ -82,21 +81,12 @@ class Samples:
         return self._records[self._span(start, self._first_fresh)]
 
     def draw(self, count: int) -> Records:
-        """At random. There are none if all that were taken have expired."""
+        """At random. There are none if newer samples have pushed out all that were taken."""
         if self._first == self._first_fresh:
             return self._records[:0]
         return self._records[
             self._random.integers(self._first, self._first_fresh, count) % CAPACITY
         ]
-
-    def expire(self, before: float) -> None:
-        times = self._records["time"]
-        if self._first < self._end and times[self._first % CAPACITY] < before:
-            kept = self._span(self._first, self._end)
-            count = int(times[kept].searchsorted(before))
-            self._records[kept[:count]] = np.zeros((), self._records.dtype)
-            self._first += count
-            self._first_fresh = max(self._first_fresh, self._first)
 
     def _span(self, start: int, end: int) -> NDArray[np.int64]:
         return np.arange(start, end) % CAPACITY

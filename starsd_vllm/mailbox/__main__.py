@@ -29,8 +29,8 @@ from starsd_vllm.options import from_mapping
 # A device cannot wake a process, so the mailbox is polled: after this part of the time since the
 # last step, within these bounds. A step is then seen within 2% of its length.
 POLL_SHARE, MIN_POLL_S, MAX_POLL_S = 0.02, 0.0001, 0.05
-# An idle engine must hear that its scope has been forgotten before its next request is drafted.
-# One whose requests all stay in the engine must not look silent.
+# An idle engine with a scope must renew its lease. One whose requests all stay in the engine must
+# not look silent.
 IDLE_POLL_S = 0.5
 _PR_SET_PDEATHSIG = 1
 
@@ -47,15 +47,19 @@ def _say(notice: Notice) -> None:
 
 def _serve(orders: Orders) -> None:
     options = ClientOptions(**from_mapping(ClientOptions, orders.options))
-    pool = Pool(open_network(orders.endpoint, options.key_file), orders.hello, random.Random())
-    comparison = Comparison(None if orders.beside_head else Floor(options), MAILBOX_SAMPLE)
-    stepper = Stepper(options, pool, time.monotonic, None, orders.num_in_lockstep, comparison)
     mailbox = Mailbox(SharedMemory(orders.layout, orders.memory_fd).arrays)
+    network = open_network(orders.endpoint, options.key_file)
+    pool = Pool(network, orders.hello, random.Random(), mailbox.lease())
+    comparison = Comparison(None if orders.beside_head else Floor(options), MAILBOX_SAMPLE)
+    stepper = Stepper(
+        options, pool, time.monotonic, None, orders.num_in_lockstep, comparison, orders.spelling
+    )
     courier, problem = Courier(mailbox, stepper, time.monotonic), ""
     try:
         pool.wait_ready(orders.greeting_timeout_s, time.monotonic)
     except StarSDError as error:
         problem = str(error)
+    courier.turn()
     if wanted_states := pool.wants_states:
         _say(WantsStates())
     _say(Ready(problem))

@@ -5,24 +5,26 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from starsd_vllm.client.access import MAX_TEMPERATURE, Admission, access_of
+from starsd_vllm.client.access import Admission
 from starsd_vllm.client.choice import Rules
 from starsd_vllm.client.pacing import Terms
+from starsd_vllm.client.retention import Lease
 from starsd_vllm.mailbox import layout as lay
 from starsd_vllm.mailbox.layout import FIELDS_MASK, ID_BITS, ID_MASK, STAMP_SHIFT, stamp
 from starsd_vllm.mailbox.memory import Words
 from starsd_vllm.protocol.columns import ReadTable
 from starsd_vllm.protocol.guesses import MARK_ID
-from starsd_vllm.protocol.scopes import DIGEST_BYTES
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
 
 # Bounds the courier's time and memory in a step that brings many prompts.
 MAX_READ_TOKENS = 1 << 18
 _MIN_READ_TOKENS = 64
-_TEMPERATURE_SCALE = 1e6
+_FIELD_BYTES = STAMP_SHIFT // 8
+_DESCRIPTIONS = msgspec.msgpack.Decoder(tuple[Admission, int])
 
 
 class Picks(NamedTuple):
@@ -52,15 +54,18 @@ class Mailbox:
         self._heads, self._records = arrays["heads"], arrays["records"]
         self._verdicts, self._guesses = arrays["verdicts"], arrays["guesses"]
         self._tokens, self._acks = arrays["tokens"], arrays["acks"]
+        self._floats = self._control.view(np.float64)
         self._k: int = (self._records.shape[2] - 2) // 2
 
     # The worker.
 
     def describe(self, slot: int, generation: int, request: Admission, num_tokens: int) -> None:
-        temperature = round(min(request.temperature, MAX_TEMPERATURE) * _TEMPERATURE_SCALE)
-        numbers = (request.num_cached, temperature, request.prompt_len, num_tokens)
-        halves = (*_halves(request.narrowed), *_halves(request.adapter))
-        self._descriptors[slot] = [generation << STAMP_SHIFT | n for n in (*numbers, *halves)]
+        data = _encoded(request, num_tokens) or _encoded(request.unwritten(), num_tokens)
+        fields = np.zeros((lay.DESCRIPTOR_WORDS, 8), np.uint8)
+        fields[1:, :_FIELD_BYTES].flat[: len(data)] = np.frombuffer(data, np.uint8)
+        words = fields.view("<i8")[:, 0]
+        words[0] = len(data)
+        self._descriptors[slot] = generation << STAMP_SHIFT | words
 
     def vacate(self, slot: int) -> None:
         self._descriptors[slot] = 0
@@ -85,9 +90,13 @@ class Mailbox:
         self._control[lay.TERMS] = 0
         self.release(self.launched)
 
-    @property
-    def num_erasures(self) -> int:
-        return self._control.item(lay.ERASURES)
+    def lease(self) -> Lease:
+        """A renewal is read first and written last, so none is seen without its horizon."""
+        renewed_at = self._floats.item(lay.RENEWED_AT)
+        return Lease(self._floats.item(lay.HORIZON), renewed_at, self._floats.item(lay.MAX_AGE))
+
+    def forget_guesses(self) -> None:
+        self._guesses[:, 0, 0] = 0  # which has the table's stamp
 
     # The courier.
 
@@ -109,14 +118,11 @@ class Mailbox:
 
     def description(self, slot: int, generation: int) -> tuple[Admission, int] | None:
         """The request, and how many tokens it came with."""
-        words = self._descriptors[slot].tolist()
-        if any(word >> STAMP_SHIFT != generation for word in words):
+        words = self._descriptors[slot].astype("<i8")
+        if (words >> STAMP_SHIFT != generation).any():
             return None
-        num_cached, temperature, prompt_len, num_tokens, *halves = (w & FIELDS_MASK for w in words)
-        temperature /= _TEMPERATURE_SCALE
-        digests = _whole(*halves[:2]), _whole(*halves[2:])
-        request = Admission(num_cached, temperature, access_of(*digests), prompt_len, *digests)
-        return request, num_tokens
+        data = words[1:, None].view(np.uint8)[:, :_FIELD_BYTES].tobytes()
+        return _DESCRIPTIONS.decode(data[: words.item(0) & FIELDS_MASK])
 
     def read_step(self, number: int) -> PostedStep | None:
         """None unless all of it is there."""
@@ -196,8 +202,10 @@ class Mailbox:
         self._control[lay.RULES + slots] = scaled << 8 | rules.mixes * lay.MIXES | rules.max_len - 1
         self._guesses[slots] = words
 
-    def note_erasure(self) -> None:
-        self._control[lay.ERASURES] += 1
+    def post_lease(self, lease: Lease) -> None:
+        """The worker acts on it by its own clock, so a lease runs out even if its courier hangs."""
+        self._floats[lay.HORIZON], self._floats[lay.MAX_AGE] = lease.horizon, lease.max_age_s
+        self._floats[lay.RENEWED_AT] = lease.renewed_at
 
     def post_terms(self, number: int, terms: Terms) -> None:
         """They hold for that step only, so a courier that has stopped costs at most one wait."""
@@ -209,13 +217,13 @@ class Mailbox:
         self._control[lay.RELEASED] = stamp(number)
 
 
-def _halves(digest: bytes) -> tuple[int, int]:
-    """A digest fills two words' fields."""
-    return divmod(int.from_bytes(digest), 1 << STAMP_SHIFT)
-
-
-def _whole(high: int, low: int) -> bytes:
-    return (high << STAMP_SHIFT | low).to_bytes(DIGEST_BYTES) if high or low else b""
+def _encoded(request: Admission, num_tokens: int) -> bytes:
+    """Empty if it does not fit a descriptor."""
+    try:
+        data = msgspec.msgpack.encode((request, num_tokens))
+    except UnicodeError:  # a stop string may have half of a surrogate pair
+        return b""
+    return data if len(data) <= (lay.DESCRIPTOR_WORDS - 1) * _FIELD_BYTES else b""
 
 
 def _picks(words: Words) -> Picks:

@@ -27,7 +27,7 @@ from starsd_vllm.mailbox.exchange_kernels import (
     pick,
     spin,
 )
-from starsd_vllm.mailbox.floor_kernels import ACCESS_SHIFT, COUNT_MASK
+from starsd_vllm.mailbox.floor_kernels import ACCESS_SHIFT, COUNT_MASK, SAMPLES
 from starsd_vllm.mailbox.sketch import NUM_CLASSES
 from starsd_vllm.mailbox.swaps import KEEP
 
@@ -128,13 +128,15 @@ def choose_kernel(
     has_place = sampled & (lanes < k) & (head_has_run != 0)
     theirs = tl.load(head_drafts + row * head_stride + lanes, has_place, other=-1).to(tl.int32)
 
-    is_random = tl.load(temperatures + slot) > 0
+    # `temperatures` are the head's, which may be 0 for a request that samples. On vLLM 0.34 they
+    # are the only ones that we see.
+    is_random = (access & SAMPLES != 0) | (tl.load(temperatures + slot) > 0)
     # A choice that saw the head's samples would bend the distribution that the sampler relies on.
     unseen = is_random | (head_has_run == 0)
     at = tl.where(unseen, 0, count_while(ours == theirs, lanes, LANES))
     contested = at < count_while(ours >= 0, lanes, LANES)
     # Which sample a seed or a watermark gives depends on the drafts. Those requests have no access.
-    contested &= ~is_random | ((access != 0) & SHOWS_SEEDS)
+    contested &= ~is_random | ((access & SAMPLES - 1 != 0) & SHOWS_SEEDS)
     # A sampled draft passes more often than it equals the text. Only verifying it tells how often.
     is_drawn = is_random & HEAD_SAMPLES
     needs_trial = is_drawn | (head_has_run == 0)

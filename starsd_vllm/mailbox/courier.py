@@ -38,9 +38,10 @@ class Courier:
         self._number = mailbox.launched  # of the last step handled
         self._batch_size = 1
         self._head_s = 0.0  # how long the engine's own head ran in the last step
-        self._erased_at = stepper.pool.erased_at
+        self._started_at = clock()
         self._num_kept = mailbox.num_kept
         mailbox.forget_tokens()
+        mailbox.forget_guesses()
 
     @property
     def is_idle(self) -> bool:
@@ -58,9 +59,8 @@ class Courier:
         if num_kept := mailbox.num_kept - self._num_kept:
             self._num_kept += num_kept
             stepper.note_kept(num_kept)
-        if self._erased_at != stepper.pool.erased_at:
-            self._erased_at = stepper.pool.erased_at
-            mailbox.note_erasure()
+        if self.is_idle:
+            stepper.send_passages()
         mailbox.post_terms(self._number + 1, stepper.terms(self._batch_size))
         return bool(steps)
 
@@ -78,8 +78,13 @@ class Courier:
             described = self._mailbox.description(slot, generation) if generation else None
             self._generations[slot] = generation if described else 0
             if described:
-                session = Session(History(b""), *described[0])
-                self._requests[slot], self._slots[session] = _Request(session, described[1]), slot
+                admission, num_tokens = described
+                if (
+                    admission.began_at < self._started_at
+                ):  # only our predecessor knew its generation
+                    admission = admission.unwritten()
+                session = Session(History(b""), *admission)
+                self._requests[slot], self._slots[session] = _Request(session, num_tokens), slot
         if ended:
             self._stepper.release(ended)
 
@@ -154,6 +159,8 @@ class Courier:
             slots = np.array([self._slots[session] for session in sessions])
             tables, rules = [session.table for session in sessions], self._stepper.rules(replica)
             self._mailbox.write_guesses(slots, self._generations[slots], tables, rules)
+        if retention := self._stepper.pool.retention:
+            self._mailbox.post_lease(retention.lease)
 
 
 def _adopt(picks: Picks, rows: Iterable[tuple[Session, int]]) -> None:

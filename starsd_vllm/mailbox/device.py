@@ -3,21 +3,35 @@
 from __future__ import annotations
 
 import contextlib
+import math
+import time
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from starsd_vllm.client import answers
-from starsd_vllm.client.access import Access, Admission
+from starsd_vllm.client.access import Access, Admission, joins_answers
+from starsd_vllm.client.keeper import Keeper
 from starsd_vllm.client.options import ClientOptions
+from starsd_vllm.client.retention import Ages, Lease
+from starsd_vllm.client.suspension import Suspension
 from starsd_vllm.mailbox.box import Mailbox
 from starsd_vllm.mailbox.exchange_kernels import exchange_kernel, wait_kernel
-from starsd_vllm.mailbox.floor_kernels import ACCESS_SHIFT, match_kernel, remember_kernel
+from starsd_vllm.mailbox.floor_kernels import (
+    ACCESS_SHIFT,
+    MAX_STOP_IDS,
+    SAMPLES,
+    match_kernel,
+    remember_kernel,
+)
 from starsd_vllm.mailbox.launcher import Launcher
 from starsd_vllm.mailbox.layout import NUM_STEPS, STAMP_SHIFT, power_of_two, stamp
 from starsd_vllm.mailbox.memory import SharedMemory
+from starsd_vllm.models.transfer import upload
+from starsd_vllm.protocol.generations import LEASE_S
 from starsd_vllm.protocol.messages import MAX_DRAFT_LEN
 
 # For the copies of all histories: 64k tokens of each at 1,024 requests. Older ones are not matched.
@@ -66,6 +80,8 @@ class DeviceFloor:
 
         self._copies = zeros(num_slots * self._window, torch.int16)
         self._text, self._text_head = zeros(self._capacity), zeros(1)
+        self._ages, self._seconds = Ages(), zeros(self._capacity)  # by token
+        self._stream: torch.cuda.Stream | None = None  # that of the last answer
         self._index = zeros(self._capacity * len(answers.CONTEXT_LENGTHS))
         self._multipliers = torch.tensor(answers.MULTIPLIERS, device=device)
         self.matches, self.match_lens = zeros(num_slots * self.lanes), zeros(num_slots)
@@ -81,18 +97,32 @@ class DeviceFloor:
             *(self.matches, self.match_lens, self._window, self._capacity, self.lanes, self._block),
         )
 
-    def erase(self) -> None:
-        self._text.zero_()
-        self._index.zero_()
+    def expire(self, horizon: float) -> None:
+        """As `Answers.expire`. Any thread may call it."""
+        if (oldest := self._ages.expire(horizon)) is not None:
+            with torch.inference_mode(), torch.cuda.stream(self._stream):
+                if oldest == math.inf:
+                    self._text.fill_(-1)
+                    self._index.zero_()
+                else:
+                    self._text.masked_fill_(self._seconds < int(oldest), -1)
 
-    def remember(self, histories: Histories, slot: int, prompt_len: int) -> None:
-        if self._capacity:
-            tokens, lengths = histories.tokens, histories.lengths
-            self._remember(
-                *(1, (), tokens, tokens.stride(0), lengths, slot, prompt_len),
-                *(self._text, self._text_head, self._index, self._multipliers),
-                *(self._capacity, REMEMBER_BLOCK),
-            )
+    def remember(self, histories: Histories, slot: int, request: Admission) -> None:
+        """The device cannot find a stop string, so a request that has any stays out."""
+        max_len, stop_ids, stops, _ = request.ending
+        joins = joins_answers(request.access, request.owner) and not stops
+        if not (self._capacity and joins and len(stop_ids) <= MAX_STOP_IDS.value):
+            return
+        tokens, lengths, device = histories.tokens, histories.lengths, self._text.device
+        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        padded = np.array([*stop_ids, *[-1] * (MAX_STOP_IDS.value - len(stop_ids))], np.int32)
+        second = self._ages.add(min(request.began_at, time.monotonic()))
+        self._remember(
+            *(1, (), tokens, tokens.stride(0), lengths, slot, request.prompt_len),
+            *(max_len, upload(padded, device), second, self._seconds),
+            *(self._text, self._text_head, self._index, self._multipliers),
+            *(self._capacity, REMEMBER_BLOCK),
+        )
 
 
 class Device:
@@ -114,8 +144,10 @@ class Device:
         self._claims = torch.zeros((layout.num_slots, 2), dtype=torch.int64, device=device)
         self._missing = torch.zeros(layout.num_slots, dtype=torch.int32, device=device)
         self._num_rows = max(2, power_of_two(layout.num_slots))
-        self._number = self._num_erasures = 0
-        self._joining: set[int] = set()  # the slots whose answers the floor will keep
+        self._number, self._stepped_at = 0, math.inf
+        self._suspension, self._woke_at = Suspension(), -math.inf
+        self.mailbox.post_lease(Lease())
+        self._keeper = Keeper(self._expire if options.scope else None)
         self._exchange = Launcher(exchange_kernel, num_warps=1)
         self._wait = Launcher(wait_kernel, num_warps=1)
 
@@ -139,20 +171,19 @@ class Device:
     def begin(self, slot: int, request: Admission, num_tokens: int) -> None:
         """Give a slot to a request, which has this many tokens."""
         self.mailbox.vacate(slot)
-        self._follow_erasures()
-        joins = Access.JOINS_ANSWERS in request.access
-        (self._joining.add if joins else self._joining.discard)(slot)
         self._generations[slot] += 1
         generation = stamp(self._generations[slot])
         # In the stream's order, since the device may still be running the slot's last request.
-        self._claims[slot].fill_(generation << STAMP_SHIFT | request.access << ACCESS_SHIFT.value)
+        flags = int(request.access) | SAMPLES.value * (request.temperature > 0)
+        self._claims[slot].fill_(generation << STAMP_SHIFT | flags << ACCESS_SHIFT.value)
         if Access.SERVICE in request.access:
             self.mailbox.describe(slot, generation, request, num_tokens)
 
     def end(self, slot: int, request: Admission, histories: Histories) -> None:
         self.mailbox.vacate(slot)
-        if slot in self._joining:
-            self._floor.remember(histories, slot, request.prompt_len)
+        with self._keeper:
+            if request.began_at >= self._expire():
+                self._floor.remember(histories, slot, request)
 
     def propose(
         self, histories: Histories, slots: Tensor, num_sampled: Tensor, n: int, k: int
@@ -174,7 +205,12 @@ class Device:
         beside_head: bool = False,
     ) -> Posted:
         """As `propose`, up to its wait."""
-        self._follow_erasures()
+        with self._keeper:
+            self._expire()
+        # Guesses that a frozen engine finds may be from a scope that has been forgotten since.
+        if (now := time.monotonic()) > self._stepped_at + LEASE_S:
+            self.mailbox.forget_guesses()
+        self._stepped_at = now
         number = self._number = self._number + 1
         k = min(k, MAX_DRAFT_LEN)
         may_wait = self.mailbox.announce(number, n, k, beside_head)
@@ -187,15 +223,20 @@ class Device:
         return Posted(n, dtypes, step, records, may_wait)
 
     def close(self) -> None:
+        self._keeper.close()
         if (pinned := self._pinned) is not None:
             self._pinned = None
             torch.cuda.synchronize(self._claims.device)
             torch.cuda.cudart().cudaHostUnregister(pinned.data_ptr())
 
-    def _follow_erasures(self) -> None:
-        if self._num_erasures != (num_erasures := self.mailbox.num_erasures):
-            self._num_erasures, self._joining = num_erasures, set()
-            self._floor.erase()
+    def _expire(self) -> float:
+        """Return the lease's horizon."""
+        now = time.monotonic()
+        if self._suspension.has_happened():
+            self._woke_at = now
+            self.mailbox.forget_guesses()
+        self._floor.expire(horizon := max(self.mailbox.lease().advance(now), self._woke_at))
+        return horizon
 
 
 def _pin(words: Tensor, device: torch.device) -> Tensor:

@@ -18,6 +18,9 @@ INDEXED = tl.constexpr(sum(1 << n - 1 for n in answers.CONTEXT_LENGTHS))
 ACCESS_SHIFT = tl.constexpr(32)
 COUNT_MASK = tl.constexpr((1 << 31) - 1)
 READS_ANSWERS = tl.constexpr(int(Access.READS_ANSWERS))
+# Beside its access: the request's own temperature is above 0.
+SAMPLES = tl.constexpr(Access.ALL + 1)
+MAX_STOP_IDS = tl.constexpr(16)
 
 
 @triton.jit(
@@ -156,8 +159,8 @@ def _match_answers(
 
 
 @triton.jit(
-    do_not_specialize=["stride", "slot", "prompt_len"],
-    do_not_specialize_on_alignment=["histories", "lengths"],
+    do_not_specialize=["stride", "slot", "prompt_len", "max_len", "second"],
+    do_not_specialize_on_alignment=["histories", "lengths", "stop_ids"],
 )
 def remember_kernel(
     histories: tl.tensor,
@@ -165,6 +168,10 @@ def remember_kernel(
     lengths: tl.tensor,
     slot: tl.tensor,
     prompt_len: tl.tensor,
+    max_len: tl.tensor,
+    stop_ids: tl.tensor,  # [MAX_STOP_IDS], filled up with -1
+    second: tl.tensor,
+    seconds: tl.tensor,  # [CAPACITY]: when each token's request began
     text: tl.tensor,  # answers, each followed by -1
     text_head: tl.tensor,  # [1]
     index: tl.tensor,
@@ -172,18 +179,29 @@ def remember_kernel(
     CAPACITY: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """As `Answers.add`."""
-    length = tl.minimum(tl.load(lengths + slot), stride).to(tl.int32)
+    """As `Answers.add`, up to the answer's first stop token."""
+    history, stops = (
+        histories + slot.to(tl.int64) * stride,
+        tl.load(stop_ids + tl.arange(0, MAX_STOP_IDS)),
+    )
+    length = tl.minimum(tl.minimum(tl.load(lengths + slot), stride), max_len).to(tl.int32)
+    first = prompt_len
+    while first < length:
+        places = first + tl.arange(0, BLOCK)
+        said = tl.load(history + places, places < length, other=-2)
+        length = tl.min(tl.where(said[:, None] == stops[None, :], places[:, None] + 1, length))
+        first += BLOCK
     if length - prompt_len > 1:
         count = length - tl.maximum(prompt_len - LEAD_IN, 0)
         count = tl.minimum(count, CAPACITY // MAX_ANSWER_SHARE)
-        answer = histories + slot.to(tl.int64) * stride + length - count
+        answer = history + length - count
         head = tl.load(text_head)
         head = tl.where(head + count < CAPACITY, head, 0)
         start = count * 0
         while start <= count:
             at = start + tl.arange(0, BLOCK)
             tl.store(text + head + at, tl.load(answer + at, at < count, other=-1), at <= count)
+            tl.store(seconds + head + at, second, at <= count)
             tl.debug_barrier()
             hashes = tl.zeros((BLOCK,), tl.int64)
             for back in tl.static_range(MAX_MATCH):

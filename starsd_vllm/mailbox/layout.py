@@ -5,7 +5,7 @@ in its top bits, a stamp that says which step or which of a slot's requests it b
 with another stamp counts as not written yet. Fields are listed from the top bits down:
 
 array        writer   stamp       fields
-descriptors  host     generation  one number each: see `Mailbox.describe`
+descriptors  host     generation  a length, and then an `Admission` in MessagePack, 5 bytes a word
 heads        host     step        beside a head (1), may wait (1), k (8), requests (16)
 records      device   step        word 0: slot (16), generation (23), sampled (1)
                                   word 1: the history's length
@@ -44,14 +44,16 @@ CONFIDENCE_SCALE = 1 << 16
 LAUNCHED = 0  # host: the number of the newest step
 TERMS = 1  # courier: the drafts that must be missing (16), and the longest wait (24)
 RELEASED = 2  # courier: the stamp of the step whose wait is over
-ERASURES = 3  # courier: how often the scope has been forgotten
-KEPT, KEPT_RUNNING = 4, 5  # host: the requests that have stayed in the engine, and those that run
+KEPT, KEPT_RUNNING = 3, 4  # host: the requests that have stayed in the engine, and those that run
+HORIZON, RENEWED_AT, MAX_AGE = 5, 6, 7  # courier: as in `Lease`, in float64
 # Courier, one for each slot: `min_confidence` in CONFIDENCE_SCALE, `mixes` (1), `max_len` - 1 (7).
-RULES = 6
+RULES = 8
 MIXES = 1 << 7
 
 # The host is a step or two ahead of the device. A courier further behind skips steps.
 NUM_STEPS = 8
+# That leaves about 500 bytes for a request's stop strings. With more, its answer is not kept.
+DESCRIPTOR_WORDS = 128
 # A service sends at most 15 rows: its draft and 14 branches.
 NUM_GUESS_ROWS = 16
 # For all slots. A prompt that is longer than its slot's part passes in several steps.
@@ -87,7 +89,7 @@ class Layout:
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {
             "control": (RULES + self.num_slots,),
-            "descriptors": (self.num_slots, 8),
+            "descriptors": (self.num_slots, DESCRIPTOR_WORDS),
             "heads": (NUM_STEPS,),
             "records": (NUM_STEPS, self.num_slots, 2 + 2 * self.k),
             "verdicts": (NUM_STEPS,),

@@ -9,6 +9,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from starsd_vllm.client.ending import Spelling
 from starsd_vllm.mailbox.layout import Layout
 from starsd_vllm.protocol.messages import Hello
 
@@ -23,7 +24,8 @@ class Orders(Struct):
     layout: Layout
     memory_fd: int
     greeting_timeout_s: float  # how long it waits for a welcome before it says Ready
-    beside_head: bool = False
+    beside_head: bool
+    spelling: Spelling
 
 
 class Ready(Struct, tag=True):

@@ -20,6 +20,9 @@ MAX_SPLITS = 128
 # Of a part: its tile's first token, that token's index, the tile's length, where its row of the
 # page table starts, which part of the tile this is, and of how many. A span has the first four.
 PART_FIELDS, SPAN_FIELDS = 6, 4
+# Of a token whose history was split: its tile's first part, its place in the tile, and how many
+# parts there are. For any other token, all are 0.
+MERGE_FIELDS = 3
 
 
 class Inputs:
@@ -39,7 +42,7 @@ class Inputs:
             (2, num_logits),
             (2 + REACH, num_tokens),
             (num_tiles + self.num_splits, PART_FIELDS),
-            (self.num_splits,),
+            (num_tokens, MERGE_FIELDS),
             (num_spans, SPAN_FIELDS),
         ]
         # Rows stay aligned, or Triton would compile for each case.
@@ -60,7 +63,6 @@ class Inputs:
         self.logit_scales = logits[1, :num_logits].view(torch.float32)
         self.slots: Tensor = slots.fill_(-1)[0]
         self.recent_slots: Tensor = slots[1:]
-        self.merges.fill_(-1)  # the first part of each tile that was split
         self.tables = self._buffer[self._size :]  # of pages, and then of carries
 
     def fits(self, batch: Batch) -> bool:
@@ -84,7 +86,7 @@ class Inputs:
         np.concatenate(all_tables, out=host[self._size :].reshape(-1, width))
         tokens[:, :count] = batch.token_ids, batch.positions
         logits[:, : len(batch.logit_scales)] = batch.logit_indices, batch.logit_scales.view("i4")
-        slots[:], merges[:] = -1, -1
+        slots[:] = -1
         slots[0, :count], slots[1:, :count] = batch.slots, batch.recent_slots()
         firsts, rows = batch.span_starts[:-1], np.arange(num_spans)
         carry_rows = (rows + (len(all_tables) - 1) * num_spans) * width
@@ -94,7 +96,9 @@ class Inputs:
         planned = plan_parts(batch, self.num_splits)
         parts.T[:, : planned.shape[1]] = planned
         [split] = np.nonzero((planned[4] == 0) & (planned[5] > 1))
-        merges[: len(split)] = split
+        tiles, places = np.nonzero(np.arange(TILE_TOKENS) < planned[2, split, None])
+        split = split[tiles]
+        merges.T[:, planned[0, split] + places] = split, places, planned[5, split]
         self._buffer[:size].copy_(staged, non_blocking=True)
 
 

@@ -53,15 +53,18 @@ class Settings:
 
 def build_model(model: Any, sample: list[int], settings: Settings) -> PagedModel:
     """`model` is a `transformers` causal LM, and `sample` is the tokens of some natural text."""
-    check = SelfCheck(model.to(settings.device), sample)
+    config = model.config.get_text_config()
+    # A CPU splits no history, and a long text would only slow its start.
+    checked_len = _max_len(config, settings) if settings.device.type == "cuda" else MIN_MODEL_LEN
+    check = SelfCheck(model.to(settings.device), sample, checked_len)
     model.to("cpu")
     reason = ""
     for path, tolerance, make_runner in _paths(model, settings):
         try:
             runner = make_runner()
-            size = cache_size(runner.slabs, model.config.get_text_config(), settings)
+            size = cache_size(runner.slabs, config, settings)
             runner.allocate(size)
-            if (error := check.error(runner)) <= tolerance:
+            if (error := check.error(runner, size)) <= tolerance:
                 logger.info("Using the %s path (self-check error %.2g).", path, error)
                 return _warmed_up(runner, path, model, size)
             reason = f"its logits differ from transformers' by {error:.2g} of their spread"
@@ -115,7 +118,7 @@ def _paths(model: Any, settings: Settings) -> Iterator[tuple[str, float, Callabl
         yield kind, tolerance, functools.partial(in_torch, kind)
 
 
-def cache_size(slabs: Sequence[Slab], config: Any, settings: Settings) -> CacheSize:
+def _max_len(config: Any, settings: Settings) -> int:
     trained_len = getattr(config, "max_position_embeddings", None) or DEFAULT_MODEL_LEN
     max_len = settings.max_model_len or min(trained_len, DEFAULT_MODEL_LEN)
     if max_len > trained_len:
@@ -123,6 +126,11 @@ def cache_size(slabs: Sequence[Slab], config: Any, settings: Settings) -> CacheS
             f"--max-model-len {max_len} exceeds the draft model's {trained_len} positions. "
             "Leave it out: longer histories still get drafts."
         )
+    return max_len
+
+
+def cache_size(slabs: Sequence[Slab], config: Any, settings: Settings) -> CacheSize:
+    max_len = _max_len(config, settings)
     page_bytes, carry_bytes = bytes_of(slabs, carried=False), bytes_of(slabs, carried=True)
     budget = settings.kv_cache_memory_bytes or _default_kv_bytes(settings)
     least = pages_for(MIN_MODEL_LEN) * page_bytes + MIN_CARRIES * carry_bytes

@@ -10,6 +10,7 @@ import msgspec
 from starsd_vllm.protocol.messages import (
     MAX_FRAME_BYTES,
     MAX_SESSIONS_PER_ENGINE,
+    VERSION,
     EngineMessage,
     ServiceMessage,
 )
@@ -26,6 +27,14 @@ _FROM_ENGINE, _FROM_SERVICE = (
 
 class ProtocolError(Exception):
     """The peer's mistake. The text never quotes what it sent."""
+
+
+class VersionError(ProtocolError):
+    def __init__(self) -> None:
+        super().__init__(
+            "the two ends run different releases of starsd-vllm, which do not work together. "
+            "Install the same one on both"
+        )
 
 
 def encode(message: EngineMessage | ServiceMessage) -> bytes:
@@ -69,6 +78,8 @@ def _decode(frame: bytes, kinds: dict[str, Any]) -> Any:
     name = data.get("type") if isinstance(data, dict) else None
     if not (isinstance(name, str) and name in kinds):
         raise ProtocolError("a message has no known type")
+    if "version" in kinds[name].__struct_fields__ and data.get("version") != VERSION:
+        raise VersionError
     try:
         return msgspec.convert(data, kinds[name], builtin_types=(bytes,))
     except msgspec.ValidationError as error:

@@ -1,4 +1,4 @@
-"""Updates and tables in columns, which is how both ends work on them, and version 1's records."""
+"""Updates and tables in columns, which is how both ends work on them."""
 
 from __future__ import annotations
 
@@ -10,16 +10,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from starsd_vllm.protocol import guesses
 from starsd_vllm.protocol.codec import ProtocolError
 from starsd_vllm.protocol.messages import (
     MAX_DRAFT_LEN,
     MAX_HISTORY_LEN,
     MAX_SESSIONS_PER_ENGINE,
     MAX_UPDATE_TOKENS,
-    Table,
     Tables,
-    Update,
     Updates,
 )
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
@@ -29,7 +26,6 @@ ReadTable = tuple[int, int, bytes, bytes]
 NO_TABLE: ReadTable = (0, 0, b"", b"")
 
 _WAITING = struct.pack("b", -1)
-_TOO_LONG = f"an update may have {MAX_UPDATE_TOKENS} tokens at most"
 
 
 class UpdateArrays(NamedTuple):
@@ -61,18 +57,9 @@ def write_updates(
     )
 
 
-def updates_of(records: list[Update]) -> Updates:
-    for record in records:
-        if len(record.tokens) % TOKEN_BYTES or len(record.draft or b"") % TOKEN_BYTES:
-            raise ProtocolError("an update must have whole tokens")
-        if len(record.tokens) > MAX_UPDATE_TOKENS * TOKEN_BYTES:
-            raise ProtocolError(_TOO_LONG)
-    return write_updates(
-        [record.session for record in records],
-        [record.start for record in records],
-        [record.tokens for record in records],
-        [record.draft for record in records],
-    )
+def echo() -> Updates:
+    """No session has the number 0, so the service answers at once that it is lost."""
+    return write_updates([0], [0], [b""], [b""])
 
 
 def read_updates(updates: Updates) -> UpdateArrays:
@@ -87,7 +74,7 @@ def read_updates(updates: Updates) -> UpdateArrays:
     if len(set(sessions)) < count:
         raise ProtocolError("a step may update each session once")
     if np.count_nonzero(lengths > MAX_UPDATE_TOKENS):
-        raise ProtocolError(_TOO_LONG)
+        raise ProtocolError(f"an update may have {MAX_UPDATE_TOKENS} tokens at most")
     if np.count_nonzero(starts + lengths > MAX_HISTORY_LEN):
         raise ProtocolError(f"a history may have {MAX_HISTORY_LEN} tokens at most")
     if (known := updates.draft_lengths.replace(_WAITING, b"")) and max(known) > MAX_DRAFT_LEN:
@@ -137,21 +124,3 @@ def read_tables(tables: Tables) -> Iterator[ReadTable]:
         [confidences[first:end] for first, end in bounds],
         strict=True,
     )
-
-
-def read_table_records(records: list[Table]) -> Iterator[ReadTable]:
-    for record in records:
-        sizes = [len(guess) // (TOKEN_BYTES + 1) for guess in record.guesses]
-        pairs = (
-            (guess[: size * TOKEN_BYTES], guess[size * TOKEN_BYTES :][:size])
-            for guess, size in zip(record.guesses, sizes, strict=True)
-        )
-        if 0 <= record.start <= MAX_HISTORY_LEN:
-            yield record.session, record.start, *guesses.join(pairs)
-
-
-def table_records(tables: Tables) -> list[Table]:
-    return [
-        Table(session, start, [ids + odds for ids, odds in guesses.split(tokens, confidences)])
-        for session, start, tokens, confidences in read_tables(tables)
-    ]

@@ -1,4 +1,4 @@
-"""The messages. New fields need defaults, and go last in the structs that travel as arrays."""
+"""The messages. Any change to them takes a new VERSION."""
 
 from __future__ import annotations
 
@@ -6,14 +6,11 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from starsd_vllm.protocol.scopes import CONTEXT_LEN, DIGEST_BYTES
+from starsd_vllm.protocol.generations import ENTRY, MAX_GENERATION, MAX_NAMES
+from starsd_vllm.protocol.scopes import CONTEXT_LEN, DIGEST_BYTES, Owner
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
 
-VERSION = 2
-# From this version on, updates and tables travel in columns.
-COLUMNS_VERSION = 2
-# An engine of an earlier version does not know `paused`, and is refused during a pause.
-PAUSE_VERSION = 2
+VERSION = 3
 
 MAX_FRAME_BYTES = 8 << 20
 MAX_MODEL_LEN = 1 << 20
@@ -22,7 +19,6 @@ MAX_UPDATE_TOKENS = 256
 MAX_DRAFT_LEN = 32
 # The step of `starsd check`, which says hello and is no engine.
 CHECK = "check"
-MAX_TABLE_GUESSES = 32
 MAX_SESSIONS_PER_ENGINE = 4096
 MAX_VOCAB_SIZE = 1 << 22
 MAX_TEXT_LEN = 1024
@@ -36,7 +32,10 @@ Text = Annotated[str, Meta(max_length=MAX_TEXT_LEN)]
 Count = Annotated[int, Meta(ge=0, le=2**53)]
 Length = Annotated[int, Meta(ge=0, le=MAX_HISTORY_LEN)]
 Seconds = Annotated[float, Meta(ge=0, le=1e12)]
-Digest = Annotated[bytes, Meta(max_length=DIGEST_BYTES)]  # of a name, or empty: see scopes.py
+Generation = Annotated[int, Meta(ge=0, le=MAX_GENERATION)]
+# These two are as in `Generations`.
+Checksum = Annotated[bytes, Meta(max_length=8)]
+Packed = Annotated[bytes, Meta(max_length=MAX_NAMES * ENTRY.size)]
 _PER_SESSION = Meta(max_length=MAX_SESSIONS_PER_ENGINE)
 
 
@@ -64,13 +63,13 @@ class Target(Struct, frozen=True):
 
 
 class Hello(Struct, tag="hello"):
-    version: int  # the newest that the engine speaks
+    version: int
     tag: Annotated[bytes, Meta(min_length=8, max_length=64)]
     name: Text
     weight: Annotated[float, Meta(ge=0.01, le=100)]
     tokenizer: Text
     fingerprint: Fingerprint
-    min_version: int = 1
+    min_version: int = VERSION  # with this, a service of 0.3 or before says why it refuses
     target: Target | None = None
     step: Text = "blocking"  # or "mailbox", or CHECK
     scope: Text | None = None
@@ -95,8 +94,6 @@ class Welcome(Struct, tag="welcome"):
     wants_states: bool = False
     has_model: bool = True  # for this engine
     mixes: bool = False  # its guesses weigh the matches that the engine has too
-    remembers: bool = False  # it keeps the engine's scope
-    erased_at: Seconds = 0.0  # it changes whenever that scope is forgotten
     warning: Text = ""
     paused: bool = False  # it takes no sessions, and has ended those that it had
 
@@ -121,25 +118,21 @@ class Open(Struct, array_like=True, gc=False):
     num_cached: Length
     temperature: Annotated[float, Meta(ge=0, le=1e6)]
     num_answered: Length = 0  # its last tokens that are not the prompt's
-    narrowed: Digest = b""  # the request's own scope
-    adapter: Digest = b""
+    owner: Owner = Owner()
+    # Those of the engine's scope and of the request's own, when it began. None keeps nothing.
+    generations: tuple[Generation, Generation] | None = None
+    age_s: Seconds = 0.0  # of its request, which is that of all its text
 
     @property
     def history_len(self) -> int:
         return len(self.tokens) // TOKEN_BYTES + self.num_skipped
 
 
-class Update(Struct, array_like=True, gc=False):
-    """Tokens committed from `start` on. The engine is verifying `draft`, or waiting if it's nil."""
-
-    session: Count
-    start: Length
-    tokens: bytes
-    draft: Annotated[bytes, Meta(max_length=4 * MAX_DRAFT_LEN)] | None
-
-
 class Updates(Struct, array_like=True, gc=False):
-    """`Update`s in columns of little-endian numbers. Tokens and drafts are joined in order."""
+    """For each session: the tokens committed from `start` on, and the draft that is being verified.
+
+    The columns hold little-endian numbers. Tokens and drafts are joined in order.
+    """
 
     sessions: bytes  # uint64
     starts: bytes  # uint32
@@ -162,9 +155,9 @@ class Passage(Struct, array_like=True, gc=False):
 
     tokens: bytes
     start: Annotated[int, Meta(ge=0, le=CONTEXT_LEN)]
-    age_s: Seconds  # of its request
-    narrowed: Digest
-    adapter: Digest
+    age_s: Seconds  # these three are as in `Open`
+    owner: Owner
+    generations: tuple[Generation, Generation]
 
 
 class Counters(Struct, array_like=True):
@@ -200,28 +193,26 @@ class Counters(Struct, array_like=True):
 class Step(Struct, tag="step", omit_defaults=True):
     releases: Annotated[list[Count], _PER_SESSION] = []
     opens: Annotated[list[Open], _PER_SESSION] = []
-    updates: Annotated[list[Update], _PER_SESSION] = []
-    k: Annotated[int, Meta(ge=0, le=MAX_DRAFT_LEN)] = 1  # 0 only if the service remembers
+    # Sessions whose users receive no more than this many tokens of their histories.
+    ends: Annotated[list[tuple[Count, Length]], _PER_SESSION] = []
+    updates: Updates | None = None
+    k: Annotated[int, Meta(ge=0, le=MAX_DRAFT_LEN)] = 1  # 0 only with a scope
     min_confidence: Annotated[float, Meta(ge=0, le=1)] = 0.0
     # How long the engine waits, if it does, or else how soon it expects its next step.
     due_s: Seconds = 0.0
     counters: Counters | None = None
     states: Annotated[list[States], _PER_SESSION] = []
     serial: Count = 0  # counts the steps with states
-    columns: Updates | None = None  # in place of `updates`
     passages: Annotated[list[Passage], Meta(max_length=MAX_STEP_PASSAGES)] = []
-
-
-class Table(Struct, array_like=True, gc=False):
-    """Guesses at what follows a history of `start` tokens. Each is n ids and n confidences."""
-
-    session: int
-    start: int
-    guesses: Annotated[list[bytes], Meta(max_length=MAX_TABLE_GUESSES)]
+    # When it was sent, on the replica's clock. Ages count from then, however late it is read.
+    time: Seconds | None = None
 
 
 class Tables(Struct, array_like=True, gc=False):
-    """`Table`s in columns of little-endian numbers. guesses.py describes the last two."""
+    """For each session: guesses at what follows a history of `start` tokens.
+
+    The columns hold little-endian numbers, and guesses.py describes the last two.
+    """
 
     sessions: bytes  # uint64
     starts: bytes  # uint32
@@ -231,7 +222,7 @@ class Tables(Struct, array_like=True, gc=False):
 
 
 class Answer(Struct, tag="answer", omit_defaults=True):
-    tables: Annotated[list[Table], _PER_SESSION] = []
+    tables: Tables | None = None
     declined: Annotated[list[int], _PER_SESSION] = []  # don't wait for these in this step
     lost: Annotated[list[int], _PER_SESSION] = []  # open these again
     pass_s: Seconds = 0.0
@@ -239,34 +230,61 @@ class Answer(Struct, tag="answer", omit_defaults=True):
     load: Annotated[float, Meta(ge=0, le=1e12)] = 0.0
     draining: bool = False  # it is about to stop: open new sessions elsewhere
     serial: Count = 0  # that of the last step received
-    columns: Tables | None = None  # in place of `tables`
     # If all were declined for their unread prompts: when to expect half of those to be read.
     retry_s: Seconds = 0.0
-    erased_at: Seconds = 0.0  # these two are as in `Welcome`
-    paused: bool = False
+    paused: bool = False  # as in `Welcome`
     recalled: bool = False  # its tables are from memory alone
 
 
-class Forget(Struct, tag="forget"):
-    """From `starsd control`, which needs no hello."""
+class Renew(Struct, tag="renew"):
+    """From an engine with a scope, for its lease. It has the generations if they may be news."""
 
+    asked_at: Seconds  # on the engine's clock
+    checksum: Checksum
+    generations: Packed
+
+
+class Renewal(Struct, tag="renewal"):
+    """The reply, which is also sent unasked when a scope is forgotten."""
+
+    asked_at: Seconds  # that of the last `Renew`
+    checksum: Checksum
+    generations: Packed
+    time: Seconds  # on the replica's clock
+    max_age_s: Seconds | None
+
+
+class Forget(Struct, tag="forget"):
+    """From `starsd control`, which needs no hello. Repeating it changes nothing."""
+
+    version: int
     scope: Annotated[bytes, Meta(min_length=DIGEST_BYTES, max_length=DIGEST_BYTES)]
+    generation: Generation
 
 
 class Forgotten(Struct, tag="forgotten"):
-    num_tokens: Count = 0
-    problem: Text = ""  # why its disk may still hold them
+    """It is sent once the replica's disk has caught up."""
+
+    version: int
+    generation: Generation  # the scope's, which may be newer than the order's
+    known_s: Seconds  # how long the replica has had that generation
+    num_tokens: Count  # that it erased then
+    num_keyless_tokens: Count  # those of them that were saved before it had `--keys`
+    knows_scope: bool  # whether it has ever had text or an engine of that name
+    problem: Text = ""  # why it may still hold some
 
 
 class Pause(Struct, tag="pause"):
     """From `starsd control` too. It holds for all engines of the sender's tenant."""
 
+    version: int
     paused: bool
 
 
 class Paused(Struct, tag="paused"):
-    num_engines: Count = 0
+    version: int
+    num_engines: Count
 
 
-EngineMessage = Hello | Step | Forget | Pause
-ServiceMessage = Welcome | Refusal | Answer | Forgotten | Paused
+EngineMessage = Hello | Step | Renew | Forget | Pause
+ServiceMessage = Welcome | Refusal | Answer | Renewal | Forgotten | Paused

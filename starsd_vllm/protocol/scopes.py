@@ -1,27 +1,41 @@
-"""Scopes' and adapters' names, which are kept and compared as digests."""
+"""Whose an answer is. Names and salts are kept and compared as digests."""
 
 from __future__ import annotations
 
 import hashlib
+from typing import Annotated, NamedTuple
+
+from msgspec import Meta
 
 # The `model` of a service that has none.
 MEMORY_ONLY = "memory only"
 MAX_NAME_LEN = 128
 DIGEST_BYTES = 10
-# In place of a request's own scope: it reads its engine's, and its answer is kept nowhere.
-UNKEPT = b"\xff" * DIGEST_BYTES
 # An answer is kept with this many of its prompt's last tokens, so that its first words are found.
 LEAD_IN = 8
 # The most tokens that predict the next one.
 CONTEXT_LEN = 16
 
-
-def digest(name: str) -> bytes:
-    return hashlib.blake2b(name.encode(errors="surrogatepass"), digest_size=DIGEST_BYTES).digest()
+Digest = Annotated[bytes, Meta(max_length=DIGEST_BYTES)]  # or empty, for none
 
 
-def narrowed_to(name: str | None) -> bytes:
-    """A request's own scope, as it travels."""
-    if name is None:
-        return b""
-    return digest(name) if 0 < len(name) <= MAX_NAME_LEN else UNKEPT
+class Owner(NamedTuple):
+    """The part of its engine's scope that a request writes. Each field narrows those before it.
+
+    It reads that part and the wider ones, except that a LoRA adapter reads no other's text.
+    """
+
+    adapter: Digest = b""
+    narrowed: Digest = b""  # the request's own scope
+    salt: Digest = b""
+
+
+def digest(name: str, kind: bytes = b"") -> bytes:
+    """Digests of different kinds have nothing in common."""
+    data = name.encode(errors="surrogatepass")
+    return hashlib.blake2b(data, digest_size=DIGEST_BYTES, person=kind).digest()
+
+
+def salt_digest(cache_salt: str | None) -> bytes:
+    """To vLLM, an empty salt is none."""
+    return digest(cache_salt, b"cache_salt") if cache_salt else b""

@@ -17,11 +17,16 @@ from starsd_vllm.protocol.vocabulary import Vocabulary
 _AS_IT_IS = HubOptions(tokenizer_mode="hf")
 
 
-def load_tokenizer(model: str, options: HubOptions) -> Any:
-    """One of `transformers`."""
+def load_tokenizer(model: str, options: HubOptions, *, spares_torch: bool = False) -> Any:
+    """One of `transformers`. Its class for any tokenizer.json spares the 700 MiB of torch."""
     name, options = _source(model, options)
     with _explained(name):
-        return _load(options.locate(name), options)
+        place = options.locate(name)
+        if spares_torch and not options.trust_remote_code:
+            with contextlib.suppress(FileNotFoundError):
+                model_file(place, "tokenizer.json", **options.hub())
+                return _load(place, options, "PreTrainedTokenizerFast")
+        return _load(place, options)
 
 
 def load_vocabulary(tokenizer: Any, options: HubOptions = _AS_IT_IS) -> Vocabulary:
@@ -65,7 +70,7 @@ def _is_mistrals(place: str, options: HubOptions) -> bool:
     return bool(has_tokenizer and fnmatch.filter(names, "consolidated*.safetensors"))
 
 
-def _load(place: str, options: HubOptions) -> Any:
+def _load(place: str, options: HubOptions, loader: str = "AutoTokenizer") -> Any:
     if place.startswith(("/", ".")) and not os.path.isdir(place):
         raise FileNotFoundError("there is no such folder")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # it would miss torch aloud
@@ -80,7 +85,7 @@ def _load(place: str, options: HubOptions) -> Any:
             raise ImportError("it is in Mistral's format: pip install mistral-common")
         hub = options.hub() | {"revision": options.revision or "main"}
         return transformers.MistralCommonBackend.from_pretrained(place, **hub)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(
+    tokenizer = getattr(transformers, loader).from_pretrained(
         place, mistral_format=False, **options.pretrained()
     )
     if not tokenizer.encode("a tokenizer", add_special_tokens=False):  # made from config.json alone

@@ -18,6 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from starsd_vllm.protocol.messages import MAX_TEXT_LEN, Fingerprint
+from starsd_vllm.protocol.tokens import pack
 
 # GPT-2's characters for bytes: a printable one stands for itself, and the rest go on from U+0100.
 _HIDDEN_BYTES = [*range(33), *range(127, 161), 173]
@@ -79,8 +80,13 @@ class Vocabulary:
             added = [*tokenizer.get_added_vocab().values(), *tokenizer.all_special_ids]
         return cls(name, tokenizer.get_vocab(), added)
 
+    @property
+    def special_ids(self) -> list[int]:
+        ids: list[int] = np.flatnonzero(self._special).tolist()
+        return ids
+
     def fingerprint(self) -> Fingerprint:
-        special_ids = np.flatnonzero(self._special).astype("<u4").tobytes()
+        special_ids = pack(self.special_ids)
         digest, by_bytes = (_digest(h, ~self._special) for h in (self._hashes, self._byte_hashes))
         return Fingerprint(self.size, special_ids, digest, by_bytes if by_bytes != digest else b"")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import logging
 import os
 from pathlib import Path
@@ -11,8 +12,6 @@ from starsd_vllm.security import keys
 
 logger = logging.getLogger(__name__)
 
-RESCAN_S = 0.5
-
 
 class Tenants:
     def __init__(self, folder: str) -> None:
@@ -21,29 +20,31 @@ class Tenants:
         if (self._folder / keys.SERVICE_FILE).stat().st_mode & 0o007:
             logger.warning("Any user can read %s. Run chmod 600 on it.", keys.SERVICE_FILE)
         self.by_key: dict[str, str] = {}
+        self.identity = hashlib.blake2b(self.secret_key.encode(), digest_size=8).digest()
+        # All that have a key. None while the folder is missing, or has a file that cannot be read.
+        self.names: set[str] | None = None
         self._listing: list[tuple[str, int]] | None = None
-        self._scan_at = 0.0
 
-    def refresh(self, now: float) -> set[str]:
+    def refresh(self) -> set[str]:
         """Return the tenants that have lost a key since the last call."""
-        if now < self._scan_at:
-            return set()
-        self._scan_at = now + RESCAN_S
         listing = self._list()
         if listing == self._listing:
             return set()
         self._listing, before, self.by_key = listing, self.by_key, {}
-        for path, _ in listing:
+        is_whole = listing is not None
+        for path, _ in listing or ():
             try:
                 public_key, tenant = keys.read_tenant(Path(path))
             except StarSDError as error:
                 logger.warning("Ignoring a tenant: %s", error)
+                is_whole = False
             else:
                 self.by_key[public_key] = tenant
+        self.names = set(self.by_key.values()) if is_whole else None
         logger.info("Tenants: %s.", ", ".join(sorted(set(self.by_key.values()))) or "none")
         return {tenant for key, tenant in before.items() if self.by_key.get(key) != tenant}
 
-    def _list(self) -> list[tuple[str, int]]:
+    def _list(self) -> list[tuple[str, int]] | None:
         listing = []
         for path in sorted(self._folder.glob(f"*{keys.TENANT_SUFFIX}")):
             try:
@@ -51,4 +52,4 @@ class Tenants:
             except OSError:  # removed meanwhile
                 continue
             listing.append((str(path), hash((stat.st_ino, stat.st_ctime_ns, stat.st_size))))
-        return listing
+        return listing if listing or os.path.exists(self._folder / keys.SERVICE_FILE) else None

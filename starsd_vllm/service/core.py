@@ -12,15 +12,16 @@ import numpy as np
 
 from starsd_vllm.errors import without_text
 from starsd_vllm.protocol import columns, messages
-from starsd_vllm.protocol.codec import ProtocolError, decode_from_engine
+from starsd_vllm.protocol.codec import ProtocolError, VersionError, decode_from_engine
 from starsd_vllm.protocol.messages import Answer, Hello, Refusal, ServiceMessage, Step, Tables
 from starsd_vllm.protocol.scopes import MEMORY_ONLY
-from starsd_vllm.protocol.text import plain
+from starsd_vllm.security.users import is_guest
 from starsd_vllm.service.engine import Engine
+from starsd_vllm.service.forgetting import Forgetting
 from starsd_vllm.service.intake import Intake
 from starsd_vllm.service.options import ServiceOptions
 from starsd_vllm.service.outbox import News
-from starsd_vllm.service.registry import Registry
+from starsd_vllm.service.registry import OTHER_USER, Registry
 from starsd_vllm.service.totals import EngineTotals, Totals
 from starsd_vllm.sources.interface import MAX_TABLES, Source, Wanted
 from starsd_vllm.sources.learning import TOTALS as LEARNING_TOTALS
@@ -32,6 +33,8 @@ logger = logging.getLogger(__name__)
 # An engine's record outlives its sessions by this factor.
 ENGINE_TIMEOUT_FACTOR = 10
 UPKEEP_INTERVAL_S = 0.05
+# After a longer gap, as when the process was frozen, text may have expired. So upkeep comes first.
+MAX_UPKEEP_DELAY_S = 1.0
 # A draining service does not wait for sessions that have been quiet for this long.
 QUIET_S = 2.0
 # Look-ahead for unlikely outcomes can fill any idle time. It leaves this part of it for learning.
@@ -48,9 +51,8 @@ class Core:
         self.registry = registry = Registry(
             options.model or MEMORY_ONLY, source, memory, os.urandom(8)
         )
-        # It says when the disk has caught up with an erasure, and why not.
-        self.after_erasure: Callable[[str, bytes, Callable[[str], None]], None]
-        self.after_erasure = lambda tenant, name, then: then("")
+        self.forgetting = Forgetting(memory, registry, self._reply)
+        memory.on_eviction = lambda scope: self._dismiss(lambda engine: engine.scope == scope)
         self.totals, self.engine_totals = Totals(), EngineTotals(registry.all_engines)
         self._intake = intake = Intake(source, memory, ledger, self.totals)
         self.sessions, self.fairness, self._outbox = intake.sessions, intake.fairness, intake.outbox
@@ -73,18 +75,23 @@ class Core:
         if tenant is None:
             self._reply(peer, Refusal("revoked", "its key_file has been revoked."))
             return
+        if now > self._upkeep_at + MAX_UPKEEP_DELAY_S:
+            self.keep_up(now)
         try:
             message = decode_from_engine(frames[0])
             if isinstance(message, Hello):
                 self._greet(peer, tenant, message, now)
-            elif isinstance(message, messages.Forget):
-                self._forget(peer, tenant, message.scope, now)
-            elif isinstance(message, messages.Pause):
-                self._pause(peer, tenant, message.paused, now)
+            elif isinstance(message, messages.Forget | messages.Pause):
+                self._obey(peer, tenant, message, now)
             elif (engine := self.registry.find(peer, tenant, now)) is None:
                 self._reply(peer, Refusal(messages.UNKNOWN_ENGINE, "say hello first."))
-            else:
+            elif isinstance(message, Step):
                 self._on_step(engine, message, frames[1:], now)
+            elif engine.scope:
+                self.forgetting.renew(engine, message, now)
+        except VersionError as error:
+            self._reply(peer, refusal := Refusal("version", f"{error}."))
+            self.registry.log_refusal("an engine or an order", refusal, now)
         except ProtocolError as error:
             self._reply(peer, Refusal("protocol", f"{error}."))
 
@@ -96,7 +103,7 @@ class Core:
                 return False
             self.launched_at, self._due_at = now, now + self.source.cost.pass_s(num_tokens)
         except Exception as error:
-            self._fail(error, now)
+            self._fail(error)
         return True
 
     def may_learn(self) -> bool:
@@ -123,7 +130,7 @@ class Core:
                 return
             outcome = self.source.collect()
         except Exception as error:
-            self._fail(error, now)
+            self._fail(error)
             return
         totals, seconds = self.totals, now - self.launched_at
         self.launched_at, self.num_failures = None, 0
@@ -142,7 +149,7 @@ class Core:
             self._outbox.hurry(engine, slots)
 
     def take_messages(self, now: float) -> list[tuple[bytes, ServiceMessage]]:
-        self._recall(now)
+        self._recall()
         replies, self._replies = self._replies, []
         if not self._outbox:
             return replies
@@ -152,17 +159,16 @@ class Core:
             for engine, news in due.items():
                 # Waiting for memory pays at any load of the model.
                 overloaded = not engine.scope and self.fairness.is_overloaded(engine, busy, now)
-                for answer in self._answers(engine, news, now):
-                    answer.erased_at = self.memory.erased_at(engine.scope)
+                for answer in self._answers(engine, news):
                     answer.pass_s, answer.load, answer.overloaded = pass_s, load, overloaded
                     answer.draining, answer.serial = draining, engine.serial
-                    answer.paused = engine.tenant in self.registry.paused
+                    answer.paused = self.registry.is_paused(engine.tenant)
                     replies.append((engine.peer, answer))
         return replies
 
     def keep_up(self, now: float) -> None:
         """What can wait until the answers have gone: counting new text, and forgetting old."""
-        self.memory.settle(now)
+        self.memory.settle()
         if now < self._upkeep_at:
             return
         self._upkeep_at, timeout_s = now + UPKEEP_INTERVAL_S, self._session_timeout_s
@@ -171,17 +177,14 @@ class Core:
         for slot in self.sessions.silent_since(now - timeout_s):
             engine = self.sessions.owners[slot]
             self.totals.expired_sessions += 1
-            self._intake.close(slot, now)
+            self._intake.close(slot)
             if not engine.slots and engine.heard_at <= now - timeout_s:
                 logger.info("Engine %s fell silent, and its sessions expired.", engine.name)
         self.registry.expire(now - ENGINE_TIMEOUT_FACTOR * timeout_s)
 
-    def revoke(self, tenant: str, now: float) -> None:
+    def revoke(self, tenant: str) -> None:
         """End the tenant's sessions. An engine with another key of that tenant rebuilds its own."""
-        for engine in self.registry.all_engines():
-            if engine.tenant == tenant:
-                self._intake.close_all(engine, now)
-                self.registry.remove(engine)
+        self._dismiss(lambda engine: engine.tenant == tenant)
 
     def drain(self) -> None:
         """Tell every engine to open new sessions elsewhere."""
@@ -204,47 +207,52 @@ class Core:
             self.fairness.join(engine)
             self.engine_totals.join(engine)
 
-    def _forget(self, peer: bytes, tenant: str, name: bytes, now: float) -> None:
-        num_tokens = self.memory.forget(tenant, name, now)
-        logger.info("Erased %d tokens of a scope, as ordered.", num_tokens)
-        for engine in self.registry.all_engines():
-            if engine.tenant == tenant and engine.scope:
-                self._outbox.news(engine)
-        self.after_erasure(
-            tenant,
-            name,
-            lambda problem: self._reply(peer, messages.Forgotten(num_tokens, plain(problem))),
-        )
+    def _dismiss(self, is_named: Callable[[Engine], bool]) -> None:
+        """They must say hello again."""
+        for engine in filter(is_named, self.registry.all_engines()):
+            self._intake.close_all(engine)
+            self.registry.remove(engine)
 
-    def _pause(self, peer: bytes, tenant: str, paused: bool, now: float) -> None:
+    def _obey(
+        self, peer: bytes, tenant: str, order: messages.Forget | messages.Pause, now: float
+    ) -> None:
+        if is_guest(tenant):
+            self._reply(peer, OTHER_USER)
+            self.registry.log_refusal(f"an order of {tenant}", OTHER_USER, now)
+        elif isinstance(order, messages.Forget):
+            self.forgetting.obey(peer, tenant, order, now)
+        else:
+            self._pause(peer, tenant, order.paused)
+
+    def _pause(self, peer: bytes, tenant: str, paused: bool) -> None:
         (self.registry.paused.add if paused else self.registry.paused.discard)(tenant)
-        engines = [engine for engine in self.registry.all_engines() if engine.tenant == tenant]
+        # Where there are other users, the order is the service's own user's.
+        engines = [
+            e for e in self.registry.all_engines() if e.tenant == tenant or is_guest(e.tenant)
+        ]
         logger.info(
             "%s for %d engines, as ordered.", "Paused" if paused else "Resumed", len(engines)
         )
         for engine in engines:
             if paused:
-                self._intake.close_all(engine, now)
-            if paused and engine.version < messages.PAUSE_VERSION:
-                self.registry.remove(engine)
-            else:
-                self._outbox.news(engine)
-        self._reply(peer, messages.Paused(len(engines)))
+                self._intake.close_all(engine)
+            self._outbox.news(engine)
+        self._reply(peer, messages.Paused(messages.VERSION, len(engines)))
 
     def _on_step(self, engine: Engine, step: Step, parts: list[bytes], now: float) -> None:
-        written = step.columns or (columns.updates_of(step.updates) if step.updates else None)
-        updates = columns.read_updates(written) if written else None
+        updates = columns.read_updates(step.updates) if step.updates else None
         if step.counters is not None:
             self.engine_totals.add(engine, step.counters)
         if step.serial != engine.serial:
             engine.serial = step.serial
             self._outbox.news(engine)
         self._outbox.note_step(engine, step.due_s if updates else None, now)
-        if engine.tenant in self.registry.paused:
+        if self.registry.is_paused(engine.tenant):
             self._outbox.news(engine)
             return
+        sent_at = now if step.time is None else min(step.time, now)
         try:
-            self._intake.prepare(engine, step, parts, now)
+            self._intake.prepare(engine, step, parts, sent_at, now)
             if updates:
                 wanted = Wanted(
                     min(step.k, self.registry.limits.max_draft_len), step.min_confidence
@@ -256,25 +264,25 @@ class Core:
         except Exception as error:
             logger.error("A step of engine %s failed with %s", engine.name, without_text(error))
             named = [each.session for each in step.opens] + [each.session for each in step.states]
-            self._intake.lose(engine, named + (updates.sessions if updates else []), now)
+            self._intake.lose(engine, named + (updates.sessions if updates else []))
 
-    def _recall(self, now: float) -> None:
+    def _recall(self) -> None:
         recall = self._intake.recall
         try:
             recall.answer()
         except Exception as error:
             logger.error("Memory failed with %s", without_text(error))
             for engine, (slots, _) in list(recall.asked.items()):
-                self._intake.lose(engine, self.sessions.numbers[slots].tolist(), now)
+                self._intake.lose(engine, self.sessions.numbers[slots].tolist())
 
-    def _fail(self, error: Exception, now: float) -> None:
+    def _fail(self, error: Exception) -> None:
         logger.error("A pass failed with %s", without_text(error))
         self.totals.failed_passes += 1
         self.launched_at, self.num_failures = None, self.num_failures + 1
         for engine, slots in self.sessions.by_engine(self.source.abandon()).items():
-            self._intake.lose(engine, self.sessions.numbers[slots].tolist(), now)
+            self._intake.lose(engine, self.sessions.numbers[slots].tolist())
 
-    def _answers(self, engine: Engine, news: News, now: float) -> list[Answer]:
+    def _answers(self, engine: Engine, news: News) -> list[Answer]:
         """Tables are spread over several answers, so that each fits in a frame."""
         declined, lost = (
             list(itertools.islice(numbers, messages.MAX_SESSIONS_PER_ENGINE))
@@ -286,15 +294,9 @@ class Core:
                 found.append(self._tables(slots[first : first + MAX_TABLES]))
         except Exception as error:
             logger.error("An answer to engine %s failed with %s", engine.name, without_text(error))
-            self._intake.lose(engine, self.sessions.numbers[slots].tolist(), now)
-        in_columns = engine.version >= messages.COLUMNS_VERSION
+            self._intake.lose(engine, self.sessions.numbers[slots].tolist())
         # A later table replaces an earlier one, and memory's are whole.
-        answers = [
-            Answer(columns=tables) if in_columns else Answer(columns.table_records(tables))
-            for tables in (*found, *news.recalled)
-        ]
-        for answer in answers[len(found) :]:
-            answer.recalled = True
+        answers = [*map(Answer, found), *(Answer(each, recalled=True) for each in news.recalled)]
         *_, last = answers = answers or [Answer()]
         last.declined, last.lost, last.retry_s = declined, lost, news.retry_s
         return answers

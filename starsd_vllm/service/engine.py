@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from starsd_vllm.protocol.messages import Counters, Target
+from starsd_vllm.protocol.messages import Counters, Renew, Target
 from starsd_vllm.recent import RecentSum
 
 
@@ -26,7 +26,7 @@ class Engine:
     ngram: bool
     heard_at: float = 0.0
     peer: bytes = b""  # its connection's routing id
-    version: int = 1
+    renew: Renew | None = None  # its last, if it has a scope
     serial: int = 0
     label: str = ""  # in the metrics
     counters: Counters = field(default_factory=Counters)

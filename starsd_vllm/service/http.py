@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
+import socket
 import threading
 from collections.abc import Iterable
 from http import HTTPStatus
@@ -42,12 +43,18 @@ class StatusServer:
         self._loop: Loop | None = None
         self._sockets: dict[int, Any] = {}
         logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # it warns of each busy moment
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:
+            # waitress would make a socket of IPv6 deaf to IPv4, and ZeroMQ does not.
+            listener = socket.create_server(
+                (host, port), family=family, dualstack_ipv6=host == "::"
+            )
             self._server = _Server(
                 self._respond,
                 self._sockets,
-                host=host,
-                port=port,
+                _sock=listener,
+                bind_socket=False,
+                sockinfo=(family, listener.type, listener.proto, listener.getsockname()),
                 threads=2,
                 connection_limit=MAX_CONNECTIONS + 8,  # with its own, and those about to close
                 channel_timeout=IDLE_TIMEOUT_S,

@@ -33,15 +33,20 @@ class Intake:
         self.recall = Recall(memory, self.sessions, self.histories, self.outbox)
         self._source, self._memory, self._totals = source, memory, totals
 
-    def prepare(self, engine: Engine, step: Step, parts: list[bytes], now: float) -> None:
+    def prepare(
+        self, engine: Engine, step: Step, parts: list[bytes], sent_at: float, now: float
+    ) -> None:
         """All but the updates."""
         for number in step.releases:
             if number in engine.slots:
-                self.close(engine.slots[number], now)
+                self.close(engine.slots[number])
         for passage in _checked(step.passages):
-            self._memory.add(engine.scope, passage, now)
+            self._memory.add(engine.scope, passage, sent_at)
         for opening in step.opens:
-            self._open(engine, opening, now)
+            self._open(engine, opening, sent_at, now)
+        for number, history_len in step.ends:
+            if engine.scope and number in engine.slots:
+                self._memory.end(engine.slots[number], history_len)
         if step.states and len(step.states) != len(parts):
             raise ProtocolError("each record of states must have a frame")
         for record, states in zip(step.states, parts, strict=False):
@@ -63,7 +68,7 @@ class Intake:
         draft_starts = draft_sizes.cumsum() - draft_sizes
         is_lost = (slots < 0) | (updates.starts > known_lengths)
         if np.count_nonzero(is_ignored := is_lost | (counts < 0)):
-            self.lose(engine, list(itertools.compress(updates.sessions, is_lost)), now)
+            self.lose(engine, list(itertools.compress(updates.sessions, is_lost)))
             slots, counts, ends, draft_starts, draft_lengths = (
                 each[~is_ignored] for each in (slots, counts, ends, draft_starts, draft_lengths)
             )
@@ -74,11 +79,11 @@ class Intake:
                 self.fairness.note_step(engine, num_drafts, wanted.k, now)
                 source.commit(slots, counts)
             if engine.mixes:
-                self._memory.commit(slots, now)
+                self._memory.commit(slots)
         # Look-ahead reaches past the engine's draft and the target's own token, by another draft.
         for slot in histories.too_long(slots, room := 2 * wanted.k + 1):
             if engine.mixes:
-                self._memory.before_slide(slot, now)
+                self._memory.before_slide(slot)
             histories.slide(slot, room)
             if engine.has_model:
                 source.slide(slot)
@@ -93,36 +98,36 @@ class Intake:
         if engine.has_model:
             source.ask(slots, wanted, verifying)
 
-    def close(self, slot: int, now: float) -> None:
+    def close(self, slot: int) -> None:
         engine = self.sessions.owners[slot]
         if engine.has_model:
             self._source.close(slot)
         if engine.mixes:
-            self._memory.close(slot, now)
+            self._memory.close(slot)
         self.recall.withdraw(engine, slot)
         self.outbox.withdraw(engine, slot)
         self.sessions.close(slot)
 
-    def close_all(self, engine: Engine, now: float) -> None:
+    def close_all(self, engine: Engine) -> None:
         for slot in list(engine.slots.values()):
-            self.close(slot, now)
+            self.close(slot)
 
-    def lose(self, engine: Engine, numbers: list[int], now: float) -> None:
+    def lose(self, engine: Engine, numbers: list[int]) -> None:
         """Close these sessions, and tell their engine to open them again."""
         for number in numbers:
             if number in engine.slots:
-                self.close(engine.slots[number], now)
+                self.close(engine.slots[number])
             self.outbox.news(engine).lost.add(number)
 
-    def _open(self, engine: Engine, opening: Open, now: float) -> None:
+    def _open(self, engine: Engine, opening: Open, sent_at: float, now: float) -> None:
         """If there is no room, its first update reports it lost, and the engine backs off."""
         self.histories.check(opening)
         if opening.session in engine.slots:
-            self.close(engine.slots[opening.session], now)
+            self.close(engine.slots[opening.session])
         if (slot := self.sessions.open(engine, opening.session, now)) is not None:
             self.histories.open(slot, opening)
             if engine.mixes:
-                self._memory.open(slot, opening, engine.scope, engine.ngram)
+                self._memory.open(slot, opening, engine.scope, engine.ngram, sent_at)
             if engine.has_model:
                 self.fairness.note_prompt(self._source.open(slot, opening, engine.target), now)
 

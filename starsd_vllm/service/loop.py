@@ -14,6 +14,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from starsd_vllm.protocol import codec
+from starsd_vllm.security.tenants import Tenants
 from starsd_vllm.service.core import Core
 from starsd_vllm.service.router import Router
 from starsd_vllm.service.saver import Saver
@@ -22,6 +23,7 @@ from starsd_vllm.service.stats import StatsLog
 logger = logging.getLogger(__name__)
 
 IDLE_POLL_S = 0.1
+RESCAN_S = 0.5  # of the keys
 # A flood of messages must not keep the model from running.
 MAX_RECEIVE_S = 0.02
 STALL_S = 30.0
@@ -35,7 +37,7 @@ class Loop:
         self.core = core
         self._router, self._saver = router, saver
         self._progress_at = time.monotonic()  # when no pass was last running
-        self._stop_at = math.inf
+        self._stop_at, self._scan_at = math.inf, 0.0
         self._stats = StatsLog(core, self._progress_at)
 
     def run(self) -> None:
@@ -43,7 +45,7 @@ class Loop:
         while self._goes_on():
             # A poll may oversleep, so the last of a running pass is spent spinning.
             self._receive(core.remaining_s(time.monotonic()) / 2 if has_work else IDLE_POLL_S)
-            core.collect(now := time.monotonic())
+            core.collect(now := self._now())
             if core.launched_at is None:
                 self._progress_at = now
                 if not core.source.overlaps:
@@ -77,15 +79,31 @@ class Loop:
         return now < self._stop_at and self.core.has_live_sessions(now)
 
     def _receive(self, timeout_s: float) -> None:
-        for tenant in self._router.revoked_tenants(time.monotonic()):
-            self.core.revoke(tenant, time.monotonic())
+        if tenants := self._router.tenants:
+            self._follow(tenants, time.monotonic())
         deadline = None
         for peer, sender, frames in self._router.receive(timeout_s):
-            now = time.monotonic()
+            now = self._now()
             self._timed(self.core.receive, peer, sender, frames, now)
             deadline = deadline or now + MAX_RECEIVE_S
             if time.monotonic() > deadline:
                 break
+
+    def _now(self) -> float:
+        """This clock stops while the machine is suspended, but text goes on ageing."""
+        now, memory = time.monotonic(), self.core.memory
+        if (offset_s := time.time() - now) > memory.offset_s + 1:
+            memory.offset_s = offset_s
+            memory.keep_up(now)
+        return now
+
+    def _follow(self, tenants: Tenants, now: float) -> None:
+        if now >= self._scan_at:
+            self._scan_at = now + RESCAN_S
+            for tenant in tenants.refresh():
+                self.core.revoke(tenant)
+            if tenants.names is not None:
+                self.core.forgetting.note_tenants(tenants.names, tenants.identity, now)
 
     def _learn(self) -> bool:
         """Run one slice, if there is time for it. Messages are read again before the next."""

@@ -9,7 +9,7 @@ from typing import Any
 from msgspec.structs import asdict
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from starsd_vllm.protocol.messages import Counters
+from starsd_vllm.protocol.messages import VERSION, Counters
 from starsd_vllm.protocol.scopes import digest
 from starsd_vllm.protocol.text import plain
 from starsd_vllm.service.core import Core
@@ -78,6 +78,7 @@ def snapshot(core: Core) -> dict[str, Any]:
         values["silent_seconds"] = min(values.get("silent_seconds", silence), silence)
     return {
         **core.source.details,
+        "protocol": VERSION,
         "model": core.registry.model,
         "boot_id": core.registry.boot_id.hex(),
         "max_model_len": core.source.max_len,

@@ -11,7 +11,11 @@ from starsd_vllm.sources.options import SourceOptions
 
 @dataclass(frozen=True)
 class ServiceOptions(SourceOptions):
-    host: str = option("127.0.0.1", text, "The address that both ports bind to.")
+    host: str = option(
+        "127.0.0.1",
+        text,
+        "The address that both ports bind to. `::` is every address, of IPv4 and IPv6.",
+    )
     port: int = option(7400, number(1, 65535, whole=True), "The port that engines connect to.")
     http_port: int = option(
         7401, number(1, 65535, whole=True), "The port of /health, /status and /metrics."
@@ -21,7 +25,9 @@ class ServiceOptions(SourceOptions):
         None, text, "A folder from `starsd keygen`. Encrypt, and admit only its tenants."
     )
     insecure: bool = option(
-        False, boolean, "Allow a host beyond loopback, with no encryption or authentication."
+        False,
+        boolean,
+        "Trust all who can connect: this machine's other users, and with `--host` the network.",
     )
     session_timeout_s: float = option(
         60, number(0.1, 86400), "Drop a session after this long without a word of it."

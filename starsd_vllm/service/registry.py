@@ -10,11 +10,12 @@ from starsd_vllm.protocol.messages import Hello, Limits, Refusal, Welcome
 from starsd_vllm.protocol.scopes import MAX_NAME_LEN as MAX_SCOPE_LEN
 from starsd_vllm.protocol.scopes import digest
 from starsd_vllm.protocol.text import plain
+from starsd_vllm.security.users import is_guest
 from starsd_vllm.service.engine import Engine
 from starsd_vllm.sources.interface import Source
 from starsd_vllm.sources.ledger import MAX_ENGINES, SINK_LEN
 from starsd_vllm.sources.memory.source import Memory
-from starsd_vllm.sources.scopes import MAX_ENGINE_SCOPES, NO_SCOPE, Key
+from starsd_vllm.sources.scopes import KEYLESS, MAX_ENGINE_SCOPES, NO_SCOPE, Key
 
 logger = logging.getLogger(__name__)
 
@@ -24,10 +25,14 @@ REFUSAL_LOG_INTERVAL_S = 10.0
 
 _NO_ROOM_FOR_SCOPE = Refusal(
     "scope",
-    f"it has {MAX_ENGINE_SCOPES} scopes already. Erase one that no engine uses with "
-    "`starsd control`, or run another service.",
+    f"it has {MAX_ENGINE_SCOPES} scopes already, and this tenant has its share. Erase one that no "
+    "engine uses with `starsd control`, or run another service.",
 )
-_PAUSED = Refusal("paused", "it is paused, until `starsd control` resumes it.")
+OTHER_USER = Refusal(
+    "user",
+    "it has no --keys, so only its own user may use a scope or give an order. Run both as one "
+    "user, or start it with --keys, or with --insecure.",
+)
 
 
 class Registry:
@@ -55,9 +60,7 @@ class Registry:
         name = plain(hello.name, MAX_NAME_LEN)
         engine = self._engines.get((tenant, hello.tag))
         no_model = self._source.refusal(hello)
-        refusal = _check_version(hello) or _check_drafts(hello, no_model)
-        if not refusal and tenant in self.paused and hello.version < messages.PAUSE_VERSION:
-            refusal = _PAUSED
+        refusal = OTHER_USER if hello.scope and is_guest(tenant) else _check_drafts(hello, no_model)
         if not refusal and self._by_peer.get((tenant, peer), engine) is not engine:
             refusal = Refusal("protocol", "one connection carries one engine.")
         if not refusal and engine is None and not self._make_room():
@@ -67,9 +70,7 @@ class Registry:
             scope = self._memory.join(Key(tenant, hello.fingerprint.digest, digest(hello.scope)))
             refusal = None if scope else _NO_ROOM_FOR_SCOPE
         if refusal:
-            if now >= self._next_refusal_log:
-                logger.warning("Refused engine %s: %s", name, refusal.message)
-                self._next_refusal_log = now + REFUSAL_LOG_INTERVAL_S
+            self.log_refusal(f"engine {name}", refusal, now)
             return refusal
         resumed = engine is not None
         if engine is None:
@@ -92,9 +93,9 @@ class Registry:
         self._by_peer.pop((tenant, engine.peer), None)
         self._by_peer[tenant, peer], engine.peer = engine, peer
         self.find(peer, tenant, now)
-        engine.serial, engine.version = 0, min(hello.version, messages.VERSION)
+        engine.serial, engine.renew = 0, None
         return Welcome(
-            engine.version,
+            messages.VERSION,
             self.boot_id,
             self.model,
             self.limits,
@@ -103,11 +104,18 @@ class Registry:
             wants_states=engine.has_model and self._source.wants_states,
             has_model=engine.has_model,
             mixes=engine.mixes,
-            remembers=bool(engine.scope),
-            erased_at=self._memory.erased_at(engine.scope),
             warning=_warning(hello, no_model)[: messages.MAX_TEXT_LEN],
-            paused=tenant in self.paused,
+            paused=self.is_paused(tenant),
         )
+
+    def is_paused(self, tenant: str) -> bool:
+        """The service's own user pauses it for the other users too."""
+        return bool(self.paused) and (KEYLESS if is_guest(tenant) else tenant) in self.paused
+
+    def log_refusal(self, whom: str, refusal: Refusal, now: float) -> None:
+        if now >= self._next_refusal_log:
+            logger.warning("Refused %s: %s", whom, refusal.message)
+            self._next_refusal_log = now + REFUSAL_LOG_INTERVAL_S
 
     def find(self, peer: bytes, tenant: str, now: float) -> Engine | None:
         """The engine that has just been heard on this connection."""
@@ -161,13 +169,3 @@ def _warning(hello: Hello, no_model: Refusal | None) -> str:
     if not hello.scope:
         return f"gives this engine no drafts: {no_model.message}"
     return f"drafts from memory alone: {no_model.message}" * (no_model.code == "tokenizer")
-
-
-def _check_version(hello: Hello) -> Refusal | None:
-    if hello.version >= 1 and hello.min_version <= messages.VERSION:
-        return None
-    return Refusal(
-        "version",
-        f"the engine speaks protocol versions {hello.min_version} to {hello.version}, and "
-        f"the service 1 to {messages.VERSION}. Upgrade the older of the two.",
-    )

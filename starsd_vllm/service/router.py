@@ -10,12 +10,13 @@ import stat
 from collections.abc import Iterator
 
 import zmq
-from zmq.utils import z85
 
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.protocol.messages import MAX_FRAME_BYTES
 from starsd_vllm.security.tenants import Tenants
+from starsd_vllm.service.gates import Gate, KeyGate, UserGate
 from starsd_vllm.service.options import ServiceOptions
+from starsd_vllm.sources.scopes import KEYLESS
 
 # For each connection. When an engine does not read, further answers to it are dropped.
 QUEUE_FRAMES = 64
@@ -33,7 +34,8 @@ def resolve_host(options: ServiceOptions) -> str:
             f"--host {options.host} would expose every engine's prompts to that network. "
             "Add --keys DIR (see `starsd keygen`), or --insecure if you trust it."
         )
-    return address
+    # Every address, which on a host without IPv6 means every one of IPv4.
+    return "0.0.0.0" if address == "::" and not socket.has_dualstack_ipv6() else address
 
 
 def bind_error(flag: str, address: str, code: int | None, reason: str | None) -> StarSDError:
@@ -44,7 +46,7 @@ def bind_error(flag: str, address: str, code: int | None, reason: str | None) ->
 
 class Router:
     def __init__(self, host: str, options: ServiceOptions) -> None:
-        self._tenants = Tenants(options.keys) if options.keys else None
+        self.tenants = Tenants(options.keys) if options.keys else None
         self._context = zmq.Context()
         self._router = router = self._context.socket(zmq.ROUTER)
         router.linger = 0
@@ -55,12 +57,10 @@ class Router:
         router.ipv6 = ":" in host
         self._poller = zmq.Poller()
         self._poller.register(router, zmq.POLLIN)
-        if self._tenants:
-            # ZeroMQ asks this socket about each new connection's key (ZAP, its RFC 27).
-            self._zap = self._context.socket(zmq.REP)
-            self._zap.bind("inproc://zeromq.zap.01")
-            self._poller.register(self._zap, zmq.POLLIN)
-            router.curve_server, router.curve_secretkey = 1, self._tenants.secret_key.encode()
+        self._gate: Gate | None = None
+        if self.tenants or not options.insecure:
+            self._gate = KeyGate(router, self.tenants) if self.tenants else UserGate(router)
+            self._poller.register(self._gate.socket, zmq.POLLIN)
         self.endpoint = f"tcp://{f'[{host}]' if ':' in host else host}:{options.port}"
         self._bind("--port", self.endpoint)
         if options.ipc_path:
@@ -72,22 +72,15 @@ class Router:
         The tenant is None if the connection's key has been revoked since it was made.
         """
         ready = dict(self._poller.poll(int(timeout_s * 1000)))
-        if self._tenants and self._zap in ready:
+        if (gate := self._gate) and gate.socket in ready:
             for _ in range(QUEUE_FRAMES):
-                self._authenticate(self._tenants)
-                if not self._zap.poll(0):
+                gate.answer()
+                if not gate.socket.poll(0):
                     break
         while int(self._router.get(zmq.EVENTS)) & zmq.POLLIN:
-            if self._tenants:
-                peer, *frames = self._router.recv_multipart(copy=False)
-                tenant = self._tenants.by_key.get(str(frames[0].get("User-Id")))
-                yield peer.bytes, tenant, [frame.bytes for frame in frames]
-            else:
-                peer_id, *data = self._router.recv_multipart()
-                yield peer_id, "", data
-
-    def revoked_tenants(self, now: float) -> set[str]:
-        return self._tenants.refresh(now) if self._tenants else set()
+            peer, *frames = self._router.recv_multipart(copy=False)
+            tenant = gate.tenant_of(frames[0]) if gate else KEYLESS
+            yield peer.bytes, tenant, [frame.bytes for frame in frames]
 
     def send(self, peer: bytes, frame: bytes) -> None:
         self._router.send(peer, zmq.SNDMORE | zmq.DONTWAIT)
@@ -95,13 +88,6 @@ class Router:
 
     def close(self) -> None:
         self._context.destroy(linger=0)
-
-    def _authenticate(self, tenants: Tenants) -> None:
-        version, request, _, _, _, mechanism, *credentials = self._zap.recv_multipart()
-        key = z85.encode(credentials[0]) if mechanism == b"CURVE" else b""
-        status = b"200" if key.decode() in tenants.by_key else b"400"
-        # The key becomes the connection's User-Id, which comes with each of its messages.
-        self._zap.send_multipart([version, request, status, b"", key, b""])
 
     def _bind(self, flag: str, endpoint: str) -> None:
         try:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 import logging
+import math
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from starsd_vllm.sources.memory.source import Memory
 from starsd_vllm.sources.memory.store import Store
@@ -20,6 +21,7 @@ RETRY_S = 60.0
 
 # It is told why the disk may still hold erased text, or else nothing.
 Waiter = Callable[[str], None]
+Names = set[tuple[str, bytes | None]]  # as `Store.erase` takes them
 
 
 class Adapters(Protocol):
@@ -29,64 +31,89 @@ class Adapters(Protocol):
         """Another thread may run it."""
 
 
+class _Save(NamedTuple):
+    seconds: Future[float]
+    erased: Names
+    waiters: list[Waiter]
+
+
 class Saver:
     def __init__(self, memory: Memory, store: Store, adapters: Adapters | None = None) -> None:
         """It begins by restoring what was saved."""
         self._memory, self._store = memory, store
         self._adapters = adapters
         memory.restore(contents := store.read(), time.monotonic())
+        memory.on_erasure = self._note_erasure
         num_saved = sum(len(piece) for _, pieces in contents.texts for piece in pieces)
         logger.info("Restored %d of %d saved tokens.", memory.archive.num_tokens, num_saved)
         self._thread = ThreadPoolExecutor(1, "starsd-saver")
-        self._running: tuple[Future[float], list[Waiter]] | None = None
+        self._running: _Save | None = None
+        self._erased: Names = set()  # and not yet from the disk
         self._waiters: list[Waiter] = []
-        self._erasures: list[tuple[str, bytes]] = []  # one for each of those
         # What was too old or too much must leave the disk too.
         is_whole = memory.archive.num_tokens == num_saved
         self._num_saved_changes, self._due_at = memory.archive.num_changes - (not is_whole), 0.0
+        self._sweep_at = 0.0 if memory.max_age_s else math.inf
 
-    def after_erasure(self, tenant: str, name: bytes, waiter: Waiter) -> None:
-        """Save at once. A save that is running began too early to count."""
-        self._waiters.append(waiter)
-        self._erasures.append((tenant, name))
+    def when_saved(self, waiter: Waiter) -> None:
+        """Call it once all erasures so far have reached the disk."""
+        if self._erased:
+            self._waiters.append(waiter)
+        elif self._running and self._running.erased:
+            self._running.waiters.append(waiter)
+        else:
+            waiter("")
 
     def turn(self, now: float) -> None:
-        if self._running and self._running[0].done():
+        if self._running and self._running.seconds.done():
             self._end(now)
-        if not self._running and (self._waiters or (now >= self._due_at and self._has_news())):
+        if self._running:
+            return
+        if self._waiters or (now >= self._due_at and self._has_news()):
             self._begin(now)
+        if now >= self._sweep_at:
+            self._sweep_at = now + MIN_INTERVAL_S
+            oldest = self._memory.time(self._sweep_at) - (self._memory.max_age_s or math.inf)
+            self._thread.submit(self._store.expire, oldest)
 
     def close(self) -> None:
         """Save what is new, and wait for that."""
         self._end(now := time.monotonic())
-        if self._waiters or self._has_news():
+        if self._has_news():
             self._begin(now)
             self._end(now)
         self._thread.shutdown()
 
+    def _note_erasure(self, tenant: str, name: bytes | None) -> None:
+        """Save at once. A save that is running began too early to count."""
+        self._erased.add((tenant, name))
+        self._due_at = 0.0
+
     def _has_news(self) -> bool:
         has_text = self._num_saved_changes != self._memory.archive.num_changes
-        return has_text or bool(self._adapters and self._adapters.has_news())
+        return has_text or bool(self._erased or (self._adapters and self._adapters.has_news()))
 
     def _begin(self, now: float) -> None:
-        writes: list[Callable[[], None]] = [
-            functools.partial(self._store.erase, *each) for each in self._erasures
-        ]
-        writes.append(functools.partial(self._store.write, self._memory.contents(now)))
+        writes: list[Callable[[], None]] = [functools.partial(self._store.erase, self._erased)]
+        writes.append(functools.partial(self._store.write, self._memory.contents()))
         writes += [self._adapters.saving()] if self._adapters else []
-        saving, self._erasures = self._thread.submit(_save, writes), []
-        self._running, self._waiters = (saving, self._waiters), []
+        self._running = _Save(self._thread.submit(_save, writes), self._erased, self._waiters)
+        self._erased, self._waiters = set(), []
         self._num_saved_changes = self._memory.archive.num_changes
 
     def _end(self, now: float) -> None:
         if self._running is None:
             return
-        (saving, waiters), self._running = self._running, None
+        (seconds, erased, waiters), self._running = self._running, None
         try:
-            problem, self._due_at = "", now + max(MIN_INTERVAL_S, saving.result() / MAX_BUSY)
+            problem, pause_s = "", max(MIN_INTERVAL_S, seconds.result() / MAX_BUSY)
+            # Expired text must not stay on the disk for long, even if saving is slow.
+            pause_s = min(pause_s, max(MIN_INTERVAL_S, (self._memory.max_age_s or math.inf) / 100))
+            self._due_at = now if self._erased else now + pause_s
         except OSError as error:
             problem = f"it cannot write to {self._store.folder}: {error.strerror}."
             logger.error("The last saved memory stays, since %s", problem)
+            self._erased |= erased
             self._num_saved_changes, self._due_at = -1, now + RETRY_S
         for waiter in waiters:
             waiter(problem)

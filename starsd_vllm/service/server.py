@@ -40,7 +40,7 @@ def started(options: ServiceOptions, load: Callable[[ServiceOptions], Source]) -
 
                 adapters = AdapterFiles(store, learning, options.memory_max_age)
             saver = stack.enter_context(contextlib.closing(Saver(core.memory, store, adapters)))
-            core.after_erasure = saver.after_erasure
+            core.forgetting.when_saved = saver.when_saved
         loop = Loop(core, router, saver)
         gc.freeze()  # a full collection over torch's objects would stall a pass
         http.attach(loop)

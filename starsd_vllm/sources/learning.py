@@ -21,6 +21,7 @@ class Saved(NamedTuple):
 
     key: Key
     time: float  # when it began to
+    learned_since: float  # the time of the oldest text that has shaped it
     weights: Weights
 
 
@@ -42,13 +43,19 @@ class Learning(Protocol):
     def start(self, scopes: Scopes, join: Callable[[Key], int]) -> None:
         """`join` holds a scope, as `Memory.join` does."""
 
-    def assign(self, slot: int, shared: int, own: int) -> None:
-        """A session has opened or closed. It trains `own`, and uses `shared` until that serves."""
+    def assign(self, slot: int, shared: int, own: int, trains: bool) -> None:
+        """A session has opened or closed. It may train `own`, and uses `shared` until that wins."""
 
-    def commit(self, slots: Slots, hashes: NDArray[np.int64], tokens: NDArray[np.int64]) -> None:
-        """Tokens of answers that are kept, with the hashes of their longest contexts."""
+    def commit(
+        self,
+        slots: Slots,
+        hashes: NDArray[np.int64],
+        tokens: NDArray[np.int64],
+        times: NDArray[np.float64],
+    ) -> None:
+        """Tokens that are kept, with their longest contexts' hashes and their requests' times."""
 
-    def forget(self, scope: int) -> None: ...
+    def forget(self, scopes: list[int]) -> None: ...
 
     def keep_up(self, time: float) -> None: ...
 

@@ -1,5 +1,8 @@
 """`starsd control`, against real services."""
 
+import re
+
+import psutil
 import pytest
 
 from harness.launch import free_port
@@ -7,7 +10,8 @@ from starsd_vllm.cli import main
 from starsd_vllm.protocol.tokens import pack
 from starsd_vllm.security.keys import create_tenant
 from tests.service.test_memory import TEXT
-from tests.support.driver import Request, answer, connect, forget, recalls
+from tests.support.driver import Request, answer, connect, forget, in_this_process, recalls
+from tests.support.slots import Worker
 from tests.support.waiting import eventually
 
 
@@ -51,11 +55,79 @@ def test_with_keys_it_erases_only_the_scope_of_the_keys_tenant(memory_service, t
         answer(client, TEXT)
         assert forget(service.endpoint, "a", "--timeout-s", 0.5) == 1
         assert "key_file" in capsys.readouterr().err
-        for key, count in ((keys[1], 0), (keys[0], len(TEXT))):
+        for key, said in ((keys[1], "another tenant's --key-file"), (keys[0], "erased 40 tokens")):
             assert recalls(client, TEXT)
             assert forget(service.endpoint, "a", "--key-file", key) == 0
-            assert f"has erased {count} tokens" in capsys.readouterr().out
+            assert said in "".join(capsys.readouterr())
         assert eventually(lambda: not recalls(client, TEXT))
+
+
+@pytest.mark.slow
+def test_it_waits_out_the_lease_and_then_a_cut_off_engine_has_erased_its_copy(
+    memory_service, capsys
+):
+    """The service has restarted with no state, at an address that the engines do not know."""
+    lost = memory_service()
+    with (
+        connect(lost.endpoint, scope="a", required=True, timeout_ms=0) as client,
+        Worker(lost.endpoint, overlap=True, scope="a", ngram=False, timeout_ms=0) as worker,
+    ):
+
+        def worker_says(tokens):
+            worker.add("request", [1, 2, 3])
+            draft = worker.step({"request": tokens})["request"]
+            worker.finish("request")
+            return draft
+
+        answer(client, TEXT), worker_says(TEXT)
+        courier = psutil.Process(worker.steps.current.courier.pid)
+        courier.suspend()
+        lost.kill()
+        assert (recalls(client, TEXT), worker_says(TEXT[:20])) == (True, TEXT[20:24])
+        assert main(["control", memory_service().endpoint, "forget", "--scope", "a"]) == 0
+        assert re.search("Waiting out the lease: [1-9][0-9]%", capsys.readouterr().err)
+        # Neither has been called since.
+        assert pack(TEXT[:4]) not in client._floor._answers._text
+        assert worker.steps.current.device._floor._text.max() < 0
+        assert (recalls(client, TEXT), worker_says(TEXT[:20])) == (False, [0] * 4)
+        courier.resume()
+
+
+def test_text_from_before_the_keys_is_erased_and_a_tenants_text_is_named_without_them(
+    memory_service, tmp_path, capsys
+):
+    key, state = create_tenant(tmp_path / "keys", "ours"), ["--state-dir", tmp_path / "state"]
+    keys = ["--keys", tmp_path / "keys"]
+    with (
+        memory_service(*state) as service,
+        connect(service.endpoint, scope="a", required=True) as c,
+    ):
+        answer(c, TEXT)
+    with memory_service(*state, *keys) as service:
+        assert forget(service.endpoint, "a", "--key-file", key) == 0
+        assert "erased 40 tokens, 40 of them from before it had --keys" in capsys.readouterr().out
+        assert pack(TEXT) not in (tmp_path / "state/memory.gz").read_bytes()
+        with connect(service.endpoint, scope="a", key_file=key, required=True) as client:
+            answer(client, TEXT)
+    assert forget(memory_service(*state).endpoint, "a") == 1
+    assert "saved under --keys" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_revoked_tenants_text_leaves_the_disk_even_if_the_service_was_down(tmp_path, monkeypatch):
+    monkeypatch.setattr("starsd_vllm.service.forgetting.REVOKED_S", 0.2)
+    keys = {tenant: create_tenant(tmp_path / "keys", tenant) for tenant in "ab"}
+    texts, saved = {"a": TEXT, "b": list(range(500, 540))}, tmp_path / "state/memory.gz"
+    options = {"memory_only": True, "keys": tmp_path / "keys", "state_dir": tmp_path / "state"}
+    with in_this_process(**options) as (port, _):
+        for tenant, key in keys.items():
+            with connect(f"127.0.0.1:{port}", scope="a", key_file=key, required=True) as c:
+                answer(c, texts[tenant])
+    assert all(pack(text) in saved.read_bytes() for text in texts.values())
+    keys["a"].unlink()
+    with in_this_process(**options):
+        assert eventually(lambda: pack(TEXT) not in saved.read_bytes())
+    assert pack(texts["b"]) in saved.read_bytes()
 
 
 def test_it_fails_and_names_each_replica_that_it_cannot_reach(memory_service, capsys):

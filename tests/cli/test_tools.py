@@ -87,11 +87,18 @@ def test_check_fails_with_the_fix_for_each_bad_replica(toy_service, check, tmp_p
     assert all(fix in line for fix, line in zip(fixes, output.splitlines(), strict=True))
 
 
-@pytest.mark.parametrize(("flags", "scope"), [([], "default"), (["--scope", "a b"], "a b")])
-def test_check_names_a_scope_for_a_memory_only_service(memory_service, check, flags, scope):
-    code, output = check(memory_service().endpoint, *flags)
-    [command] = [shlex.split(line) for line in output.splitlines() if "vllm serve" in line]
-    assert (code, command[0]) == (0, f"STARSD_SCOPE={scope}")
+def test_check_names_a_scope_for_a_memory_only_service_and_no_two_teams_the_same(
+    memory_service, check
+):
+    def printed_scope(*flags):
+        code, output = check(endpoint, *flags)
+        [command] = [shlex.split(line) for line in output.splitlines() if "vllm serve" in line]
+        assert (code, command[0].partition("=")[0]) == (0, "STARSD_SCOPE")
+        return command[0].partition("=")[2]
+
+    endpoint = memory_service().endpoint
+    assert printed_scope("--scope", "a b") == "a b"
+    assert printed_scope() != printed_scope()
 
 
 def test_check_finds_an_allow_list_that_lacks_the_plugin(toy_service, check, monkeypatch):

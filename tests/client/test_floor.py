@@ -28,7 +28,7 @@ def test_a_match_in_the_answers_is_text_that_one_of_them_has(turns, history):
     """The ring is small, so most of the index is stale."""
     answers, kept = Answers(256), []
     for prompt, answer in turns:
-        answers.add(pack(prompt + answer), len(prompt))
+        answers.add(pack(prompt + answer), len(prompt), 0)
         kept += [prompt[-LEAD_IN:] + answer] * (len(answer) > 1)
     length, following = answers.match(bytearray(pack(history)), 4)
     if length:

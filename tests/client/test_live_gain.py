@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import asdict
 
+from benchmarks.conversations import replay
 from starsd_vllm.client.access import Access
 from starsd_vllm.client.comparison import Comparison, Counts, head_code
 from starsd_vllm.client.floor import Floor
@@ -14,7 +15,7 @@ from starsd_vllm.client.history import History
 from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.client.session import Session
 from starsd_vllm.evaluate.conversation import Trace
-from starsd_vllm.evaluate.replay import Request, replay
+from starsd_vllm.evaluate.replay import Request
 from starsd_vllm.protocol.tokens import pack, unpack
 from tests.client.test_floor import alone
 from tests.support import toy
@@ -39,7 +40,7 @@ def nonzero(counters, prefix):
 
 @given(texts, texts, st.integers(1, 6), st.randoms())
 def test_however_the_real_steps_fall_the_count_alone_is_that_of_a_run_alone(prompt, text, k, rng):
-    floor, session, request = Floor(ClientOptions()), session_of(prompt), Request(Trace([], text))
+    floor, session, request = Floor(ClientOptions()), session_of(prompt), Request(text)
     num_drafts = 0
     while request.position < len(text):
         session.history.data += pack(request.verify())
@@ -97,11 +98,11 @@ def test_the_figure_without_the_service_is_within_3_percent_of_a_real_run(memory
     conversations = [[Trace(text(5), text(rng.randint(3, 15)))] for _ in range(500)]
     with connect(service.endpoint, scope="a") as other:  # the rest of the fleet
         other.wait_ready()
-        list(replay([[Trace([1], text(10))] for _ in range(200)], [other], 4))
+        replay([[Trace([1], text(10))] for _ in range(200)], [other], 4)
     with connect(service.endpoint, scope="a", ngram=True) as served, alone(scope="a") as unserved:
         served.wait_ready()
         for client in (served, unserved):
-            list(replay(conversations, [client], 4))
+            replay(conversations, [client], 4)
         live, real = served.stats(), unserved.stats()
     assert live["compared_drafts"] < 0.4 * live["drafts"]
     assert rate(live, "compared_") == pytest.approx(rate(live), rel=0.03)

@@ -21,7 +21,7 @@ def fleet(size=3, engine=EXACT, **options):
 
 def homes(engine):
     return {
-        tag: engine.network.listed_once[session.placed_at]
+        tag: engine.network.listed_once[session.placed_at][0]
         for tag, session in engine.sessions.items()
     }
 
@@ -96,7 +96,7 @@ def test_a_draining_or_unlisted_replica_keeps_its_sessions_and_gets_no_more():
     open_chats(engine, 9)
     first = homes(engine)
     draining.core.drain()
-    engine.network.listed = {k: w for k, w in engine.network.listed.items() if w is not unlisted}
+    engine.network.listed = {k: w for k, w in engine.network.listed.items() if unlisted not in w}
     engine.rate(verify_s=0.1, steps=2)
     assert homes(engine) == first
     open_chats(engine, 9)

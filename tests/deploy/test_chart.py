@@ -132,7 +132,8 @@ def test_the_pod_is_one_that_the_service_understands_and_the_rest_selects(family
     serve.add_arguments(parser := argparse.ArgumentParser())
     env = {each["name"]: each.get("value", "") for each in container["env"]}
     options = serve.read_options(parser.parse_args(container["args"]), env)
-    assert (options.host, options.lookahead, options.max_model_len) == ("0.0.0.0", False, 4096)
+    assert (options.host, options.lookahead, options.max_model_len) == ("::", False, 4096)
+    assert found["Service"]["spec"]["publishNotReadyAddresses"]
     assert options.memory_only == (family == "memory")
     assert options.keys in [mount["mountPath"] for mount in container["volumeMounts"]]
     assert options.drain_timeout_s < pod["spec"]["terminationGracePeriodSeconds"]

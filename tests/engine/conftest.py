@@ -16,7 +16,7 @@ from harness.launch import DRAFT_MODEL, FRUGAL, ROOT, Service, cpu_environment
 
 def venv_of(version):
     """The environment that has this vLLM. `make` builds them."""
-    if version == "0.35":
+    if version == "0.36":
         if importlib.util.find_spec("vllm") is None:
             pytest.skip("vLLM is not installed: run `make test`")
         return Path(sys.prefix)

@@ -1,6 +1,7 @@
 """The adapters' bookkeeping, on batches as vLLM lays them out. tests/engine runs real ones."""
 
 import random
+import time
 from types import SimpleNamespace
 
 import numpy as np
@@ -81,6 +82,35 @@ def test_a_repeated_prompt_is_a_new_session():
     assert client.opened == [50, 50]
 
 
+def test_a_request_is_not_taken_for_a_finished_one_of_the_same_length_and_end():
+    client = RecordingClient()
+    rows, shared = Rows(client, 4, toy.VOCAB_SIZE), list(range(100, 200))
+    propose(rows, [[1, *shared]], [1])
+    propose(rows, [[2, *shared, 7]], [1])
+    assert list(client.histories.values()) == [[1, *shared], [2, *shared, 7]]
+
+
+@pytest.mark.parametrize("way", ["a next turn", "preempted", "after a fault"])
+def test_with_a_scope_a_row_that_goes_on_from_a_lost_one_is_no_younger_and_keeps_no_prompt(way):
+    client, resumed = RecordingClient(), []
+    client.resume = lambda tag, tokens, began_at: (
+        resumed.append(began_at) or client.open(tag, tokens)
+    )
+    rows, history = Rows(client, 4, toy.VOCAB_SIZE, has_scope=True), list(range(51))
+    propose(rows, [history], [1])
+    forgotten_at = time.monotonic()
+    if way == "a next turn":
+        history += [7] * 9
+    elif way == "preempted":
+        for _ in range(MAX_ABSENT_STEPS + 1):
+            propose(rows, [], [])
+    else:
+        rows.clear()
+    propose(rows, [[*history, 8], [9, *history]], [1, 1])
+    assert client.opened == [50, len(history), len(history)]
+    assert [began_at < forgotten_at for began_at in resumed] == [True]
+
+
 def spec(**changes):
     fields = {"method": None, "model": "starsd", "num_speculative_tokens": 4}
     return SimpleNamespace(**{**fields, **changes})
@@ -135,6 +165,16 @@ def test_an_option_that_this_vllm_cannot_honour_stops_it(options, too_old, new_e
     check_version(options | {"overlap": "auto", "scope_all_requests": True}, too_old, False)
     with pytest.raises(StarSDError, match=message):
         check_version(options, too_old, has_lora=False)
+
+
+def test_a_scope_stops_an_engine_under_the_rust_frontend_but_not_the_offline_llm(monkeypatch):
+    monkeypatch.setenv("VLLM_USE_RUST_FRONTEND", "1")
+    check_version({"scope": "a"}, (0, 36), has_lora=False)
+    monkeypatch.setattr("sys.argv", ["vllm", "serve", "target"])
+    for options in ({}, {"scope": "a", "scope_all_requests": True}):
+        check_version(options, (0, 36), has_lora=False)
+    with pytest.raises(StarSDError, match="Rust frontend"):
+        check_version({"scope": "a"}, (0, 36), has_lora=False)
 
 
 def test_a_scope_is_refused_where_it_would_mix_the_answers_of_adapters():

@@ -74,11 +74,15 @@ def tokens_per_step(results):
     return 1 + accepted / counters["vllm:spec_decode_num_drafts"]
 
 
-@pytest.fixture(scope="module", params=["0.35", pytest.param("0.34", marks=pytest.mark.matrix)])
+@pytest.fixture(
+    scope="module",
+    params=["0.36", *(pytest.param(v, marks=pytest.mark.matrix) for v in ("0.35", "0.34"))],
+)
 def results(request, heads, tmp_path_factory):
     folder, ours, alone = tmp_path_factory.mktemp("beside"), {}, {}
     with Service("--memory-only", log=folder / "service.log") as service:
-        options = {"endpoint": service.wait_healthy().endpoint, "scope_all_requests": True}
+        options = {"endpoint": service.wait_healthy().endpoint}
+        options["scope_all_requests"] = request.param == "0.34"
         for name in HEADS:
             [answer] = greedy(target := target_of(heads, name), [PROMPT], NUM_KNOWN)
             teach(service.endpoint, target, name, PROMPT, answer)
@@ -87,8 +91,16 @@ def results(request, heads, tmp_path_factory):
         longer = (heads, "eagle3", folder / "unread", PROMPTS[:3], 40)
         dead = options | {"endpoint": f"tcp://127.0.0.1:{free_port()}", "scope": "dead"}
         ours["dead"], alone["longer-alone"] = job(*longer, **dead), job(*longer)
+        if request.param == "0.36":
+            alone["cold"] = cold = job(
+                heads, "eagle3", folder / "cold", [PROMPT[:4] * 8], **options
+            )
+            cold["llm"]["speculative_config"]["draft_temperature_scale"] = 0
+            cold["batches"][0][0][1] = {"max_tokens": 8, "temperature": 0.05, "seed": 1}
+            cold["batches"].append([[cold["batches"][0][0][0], {"max_tokens": 8}]])
         runs = [(jobs, run_offline(request.param, folder, **jobs)) for jobs in (ours, alone)]
         found = {name: result(name) for jobs, result in runs for name in jobs}
+        found["num_kept"] = service.metric("starsd:memory_tokens") - len(HEADS) * NUM_KNOWN
     return found | {"folder": folder}
 
 
@@ -118,9 +130,39 @@ def test_after_our_drafts_the_head_drafts_as_it_does_alone(results, name):
     assert [ours[history] for history in compared] == [alone[history] for history in compared]
 
 
+def test_the_offline_llms_answers_are_kept(results):
+    assert results["num_kept"] >= len(HEADS) * (NUM_TOKENS - K - 1)
+
+
+def test_a_seeded_request_keeps_the_heads_drafts_where_those_are_greedy(results):
+    """The same prompt follows at temperature 0, and then takes our drafts."""
+    if "cold" not in results:
+        pytest.skip("only vLLM 0.36 has draft_temperature_scale")
+    lines = list(map(json.loads, (results["folder"] / "cold").read_text().splitlines()))
+    second = [at for at, (history, _, _) in enumerate(lines) if len(history) == 33][-1]
+    swaps = [is_swapped for _, _, is_swapped in lines]
+    assert (second > 0, any(swaps[:second]), any(swaps[second:])) == (True, False, True)
+
+
 def test_with_a_dead_service_it_drafts_as_well_as_the_head_alone(results):
     assert results["dead"]["batches"] == results["longer-alone"]["batches"]
     assert tokens_per_step(results["dead"]) >= 0.99 * tokens_per_step(results["longer-alone"]) > 1.5
+
+
+@pytest.mark.matrix
+def test_a_prefill_engine_that_verifies_no_drafts_runs_its_head_alone(heads, tmp_path):
+    one = job(
+        heads, "eagle3", tmp_path / "drafts", num_tokens=3, endpoint=f"127.0.0.1:{free_port()}"
+    )
+    one["llm"]["speculative_config"]["prefill_skip_draft_verification"] = True
+    one["llm"]["kv_transfer_config"] = {
+        "kv_connector": "ExampleConnector",
+        "kv_role": "kv_both",
+        "kv_connector_extra_config": {"shared_storage_path": str(tmp_path / "kv")},
+    }
+    found = run_offline("0.36", tmp_path, one=one)("one")
+    assert found["batches"] == [[greedy(heads / "target", [PROMPT], 3)]]
+    assert "The head runs alone, since this engine verifies no drafts" in found["log"]
 
 
 @pytest.fixture(scope="module")
@@ -143,7 +185,7 @@ def test_two_ranks_with_preemption_async_scheduling_and_faults_of_ours(heads, dr
         each["env"] = {"STARSD_CPU_OPS_ASYNC": "1", "SABOTAGE": str(tmp_path)}
     jobs["deaf"]["env"] = {"STARSD_CPU_OPS_ASYNC": "1", "DEAF": "1"}
     del jobs["deaf"]["batches"][0]
-    ours, deaf = map(run_offline("0.35", tmp_path, **jobs), jobs)
+    ours, deaf = map(run_offline("0.36", tmp_path, **jobs), jobs)
 
     assert ours["batches"][0] == [[each] for each in greedy(heads / "target", prompts, 14)]
     assert tokens_per_step(ours) > 1.7
@@ -168,7 +210,7 @@ def test_samples_have_the_targets_distribution_unless_the_choice_sees_the_heads(
     for name, env in (("ours", {}), ("peeking", {"PEEK": "1"})):
         one = sampling(job(heads, "eagle3", "", **drafter), text, 1, *requests)
         one["llm"] |= {"worker_extension_cls": SABOTEUR, "max_num_seqs": 20}
-        runs[name] = run_offline("0.35", tmp_path, **{name: one | {"env": env}})
+        runs[name] = run_offline("0.36", tmp_path, **{name: one | {"env": env}})
     found = {n: [s for [batch] in run(n)["batches"] for s in batch] for n, run in runs.items()}
     ours, peeking = (fit(heads / "target", text, samples, 0.7) for samples in found.values())
     assert peeking < 0.001 < ours
@@ -180,7 +222,7 @@ def test_a_checkpoints_own_speculator_is_used_and_forgets_our_logits(heads, draf
     one = job(heads, "dflash2", tmp_path / "drafts", **drafter)
     dummy = {"draft_load_config": {"load_format": "dummy"}}
     requests = [{"max_tokens": 12}, {"max_tokens": 4, "seed": 1}]
-    found = run_offline("0.35", tmp_path, one=sampling(one, PROMPTS[0], K, *requests, **dummy))(
+    found = run_offline("0.36", tmp_path, one=sampling(one, PROMPTS[0], K, *requests, **dummy))(
         "one"
     )
     counts = set(re.findall(r"StarSDDFlash2Speculator has \{(.*)\} finite", found["log"]))

@@ -47,17 +47,17 @@ FORMS = {
 }
 
 
-MORE_SETUPS = ("0.35 mailbox", "0.34", "0.34 mailbox", "0.33")
+MORE_SETUPS = ("0.36 mailbox", "0.35", "0.35 mailbox", "0.34", "0.34 mailbox", "0.33")
 
 
 @pytest.fixture(
     scope="module",
-    params=["0.35", *(pytest.param(v, marks=pytest.mark.matrix) for v in MORE_SETUPS)],
+    params=["0.36", *(pytest.param(v, marks=pytest.mark.matrix) for v in MORE_SETUPS)],
 )
 def rig(request, models, tmp_path_factory):
     (version, *mailbox), folder = request.param.split(), tmp_path_factory.mktemp("features")
     flags = ["--enable-lora", "--max-lora-rank", 8, "--lora-modules", f"tuned={models / 'lora'}"]
-    flags += ["--enable-prefix-caching", *["--enable-prompt-embeds"] * (version == "0.35")]
+    flags += ["--enable-prefix-caching", *["--enable-prompt-embeds"] * (version >= "0.35")]
     flags += ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
     # A random model would write white space for ever.
     flags += [
@@ -178,15 +178,22 @@ def test_a_prefix_is_reused_as_far_as_the_engines_hit_and_never_across_salts(rig
     assert again >= 300 if rig.version == "0.33" else again < 64  # 0.33 reports no hit
 
 
+def test_a_request_is_not_taken_for_a_finished_one_of_the_same_length_and_end(rig):
+    """The second prompt is new to the service, so it must be read."""
+    first = prompt(50, seed=6)
+    [answer] = generate(rig.ours, first, 2)
+    assert tokens_read(rig, prompt(10, seed=7) + first[10:] + answer, 4) >= 50
+
+
 def test_requests_that_must_not_leave_the_engine(rig):
     """Each version keeps those that it lets us see: docs/compatibility.md has the table."""
     one_token = tokens_read(rig, prompt(200, seed=2), 1)
     opted_out = tokens_read(rig, prompt(200, seed=3), 8, vllm_xargs={"starsd": "off"})
     # In one chunk: on a CPU, vLLM 0.33 cannot chunk a seeded prompt.
     seeded = tokens_read(rig, prompt(40, seed=4), 8, seed=7, temperature=1)
-    assert (opted_out == 0, seeded == 0) == (rig.version == "0.35",) * 2
+    assert (opted_out == 0, seeded == 0) == (rig.version >= "0.35",) * 2
     assert one_token == 0 or rig.version == "0.33"
-    if rig.version == "0.35":  # prompt embeddings, beside text
+    if rig.version >= "0.35":  # prompt embeddings, beside text
         torch.save(
             torch.linspace(-50, 50, 200 * HIDDEN).sin().view(200, HIDDEN), data := io.BytesIO()
         )

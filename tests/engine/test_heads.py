@@ -31,8 +31,8 @@ matrix = pytest.mark.matrix
 @pytest.fixture(
     scope="module",
     params=[
-        ("speculators", "0.35"),
-        pytest.param(("eagle", "0.35"), marks=matrix),
+        ("speculators", "0.36"),
+        pytest.param(("eagle", "0.36"), marks=matrix),
         pytest.param(("eagle3", "0.34"), marks=matrix),
     ],
     ids="-".join,

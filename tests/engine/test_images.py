@@ -78,7 +78,7 @@ def test_an_image_request_is_the_same_and_stays_in_the_engine(models, tmp_path):
     with contextlib.ExitStack() as stack:
         service = stack.enter_context(start_service(models, "draft", tmp_path))
         plain, ours = (
-            stack.enter_context(start_engine("0.35", target, endpoint, log=tmp_path / name))
+            stack.enter_context(start_engine("0.36", target, endpoint, log=tmp_path / name))
             for name, endpoint in (("plain.log", None), ("ours.log", service.endpoint))
         )
         for server in (service, plain, ours):

@@ -16,7 +16,7 @@ def test_output_is_the_same_across_swaps_and_the_gain_outlasts_a_restart(models,
     options = {"log": tmp_path / "engine.log", "options": {"scope": "a", "ngram": False}}
     with (
         start_service(models, "draft", tmp_path, *flags) as service,
-        start_engine("0.35", models / "target", service.endpoint, **options) as engine,
+        start_engine("0.36", models / "target", service.endpoint, **options) as engine,
     ):
 
         def tokens_per_step():

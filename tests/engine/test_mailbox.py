@@ -1,4 +1,4 @@
-"""The mailbox in vLLM 0.35 with async scheduling. test_parallel.py has it under other set-ups."""
+"""The mailbox in vLLM 0.36 with async scheduling. test_parallel.py has it under other set-ups."""
 
 import contextlib
 import json
@@ -35,7 +35,7 @@ def rig(models, tmp_path_factory):
     with contextlib.ExitStack() as stack:
         service = stack.enter_context(start_service(models, "draft", folder))
         ours = start_engine(
-            *("0.35", target, service.endpoint, "--async-scheduling"),
+            *("0.36", target, service.endpoint, "--async-scheduling"),
             *GRAMMAR,
             log=folder / "ours.log",
             env={"STARSD_CPU_OPS_FORK": "0"},  # as `vllm serve` starts its workers by default

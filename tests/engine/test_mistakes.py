@@ -23,7 +23,7 @@ def run(version, program, *arguments):
 
 @pytest.mark.parametrize(
     ("version", "config", "fix"),
-    [("0.33", METHOD, '"method": "custom_class"'), ("0.35", PROPOSER, '"method": "starsd"')],
+    [("0.33", METHOD, '"method": "custom_class"'), ("0.36", PROPOSER, '"method": "starsd"')],
 )
 @pytest.mark.parametrize("way", ["serve", pytest.param("LLM", marks=pytest.mark.matrix)])
 def test_the_wrong_adapter_names_the_right_one(version, config, fix, way):
@@ -62,7 +62,7 @@ for config in {[METHOD, {**METHOD, "speculator_options": {"aux_layers": [1]}}]}:
     arguments = EngineArgs({DRAFT_MODEL!r}, speculative_config=config)
     print("It reports", arguments.create_engine_config().speculative_config.method)
 """
-    output = run("0.35", "python", "-c", code).stdout
+    output = run("0.36", "python", "-c", code).stdout
     assert [message for _, message in cases if message not in output] == []
     assert re.findall("It reports (.*)", output) == ["ngram", "starsd"]
 
@@ -76,12 +76,15 @@ starsd_cpu_ops.register()
 assert not {"torch", "vllm", "zmq", "numpy"} & sys.modules.keys()
 starsd_vllm.engine.plugin.register()
 assert not {"starsd_vllm.client", "starsd_vllm.engine.speculator"} & sys.modules.keys()
+assert "starsd_vllm.engine.wrappers" not in sys.modules
 """
-    result = run("0.35", "python", "-c", code)
+    result = run("0.36", "python", "-c", code)
     assert result.returncode == 0, result.stderr
 
 
-@pytest.mark.parametrize("version", ["0.35", pytest.param("0.34", marks=pytest.mark.matrix)])
+@pytest.mark.parametrize(
+    "version", ["0.36", *(pytest.param(v, marks=pytest.mark.matrix) for v in ("0.35", "0.34"))]
+)
 def test_the_interface_is_as_we_expect_and_a_change_is_named(version):
     code = """
 import torch

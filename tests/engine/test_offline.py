@@ -42,7 +42,7 @@ def test_output_equals_plain_decoding_at_two_tokens_a_step(version, service, tmp
 
 @pytest.mark.matrix
 def test_the_offline_example_runs(service):
-    command = [venv_of("0.35") / "bin/python", ROOT / "examples/offline_llm.py", service.endpoint]
+    command = [venv_of("0.36") / "bin/python", ROOT / "examples/offline_llm.py", service.endpoint]
     before = service.metric("starsd:engine_accepted_tokens_total")
     subprocess.run(command, env={**cpu_environment(), "OMP_NUM_THREADS": "1"}, check=True)
     assert service.metric("starsd:engine_accepted_tokens_total") > before

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.vllm
 
 
 def last_line_of(module):
-    command = [venv_of("0.35") / "bin/python", "-m", f"tests.support.{module}"]
+    command = [venv_of("0.36") / "bin/python", "-m", f"tests.support.{module}"]
     return subprocess.check_output(command, env=cpu_environment(), cwd=ROOT).splitlines()[-1]
 
 
@@ -36,3 +36,7 @@ def test_propose_only_takes_views_and_launches_the_same_kernels_for_any_batch(si
 
 def test_our_model_of_suffix_drafts_as_vllms_kernels_do():
     assert int(last_line_of("vllm_suffix")) == 40
+
+
+def test_our_model_of_adaptive_verification_trims_as_vllm_does():
+    assert int(last_line_of("vllm_budget")) == 30

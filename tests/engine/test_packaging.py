@@ -79,7 +79,7 @@ def test_the_memory_image_serves_without_torch(tmp_path):
 
 @pytest.mark.parametrize("source", ["wheel", "git", "dockerfiles"])
 def test_the_main_job_runs_and_vllms_packages_are_unchanged(source, models, tmp_path):
-    engine_side = Environment(tmp_path / "engine", "vllm==0.35.0", ROOT / "patches/cpu-ops")
+    engine_side = Environment(tmp_path / "engine", "vllm==0.36.0", ROOT / "patches/cpu-ops")
     before = engine_side.packages()
     if source == "dockerfiles":
         service_side = Environment(tmp_path / "service")

@@ -26,14 +26,14 @@ PIPELINE = ["--pipeline-parallel-size", 2, "--async-scheduling"]
 DATA = ["--data-parallel-size", 2, "--api-server-count", 1]
 # The version, whether it uses the mailbox, and its flags.
 SETUPS = {
-    "tensor": ("0.35", False, TENSOR),
-    "tensor-mailbox": ("0.35", True, TENSOR),
+    "tensor": ("0.36", False, TENSOR),
+    "tensor-mailbox": ("0.36", True, TENSOR),
     "tensor-0.33": ("0.33", False, TENSOR),
-    "pipeline": ("0.35", False, PIPELINE),
-    "pipeline-mailbox": ("0.35", True, PIPELINE),
-    "async": ("0.35", False, ["--async-scheduling"]),
-    "data": ("0.35", False, DATA),
-    "data-mailbox": ("0.35", True, DATA),
+    "pipeline": ("0.36", False, PIPELINE),
+    "pipeline-mailbox": ("0.36", True, PIPELINE),
+    "async": ("0.36", False, ["--async-scheduling"]),
+    "data": ("0.36", False, DATA),
+    "data-mailbox": ("0.36", True, DATA),
     "0.34-mailbox": ("0.34", True, []),
 }
 IN_CI = ("tensor-mailbox",)

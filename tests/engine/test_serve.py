@@ -17,7 +17,10 @@ FLAGS = ["--max-model-len", "512", "--max-num-seqs", "4", "--num-gpu-blocks-over
 STORY = "The lighthouse keeper's diary, 3 March: This morning a"
 
 
-@pytest.fixture(scope="module", params=["0.35", pytest.param("0.34", marks=pytest.mark.matrix)])
+@pytest.fixture(
+    scope="module",
+    params=["0.36", *(pytest.param(v, marks=pytest.mark.matrix) for v in ("0.35", "0.34"))],
+)
 def version(request):
     return request.param
 
@@ -36,7 +39,7 @@ def engines(version, expected, service, tmp_path_factory):
     starsd = {"method": "starsd", "model": service.endpoint, "num_speculative_tokens": 4}
     # The machine is crowded, so one engine waits patiently, and one has the defaults.
     patient = {**starsd, "speculator_options": {"timeout_ms": 2000, "name": "patient"}}
-    options = {"venv": venv, "env": {"STARSD_SCOPE": "tests"} if version == "0.35" else {}}
+    options = {"venv": venv, "env": {"STARSD_SCOPE": "tests"} if version >= "0.35" else {}}
     with contextlib.ExitStack() as stack:
         started = {
             name: stack.enter_context(
@@ -101,8 +104,8 @@ def test_an_answer_that_one_engine_gave_speeds_up_the_other_if_they_have_a_scope
         answers.add(complete(engines[engine], STORY, **options).choices[0].text)
         rates.append(engines[engine].tokens_per_step(since=before))
     assert len(answers) == 1
-    assert (rates[-1] > max(4, 1.3 * rates[0])) == (version == "0.35"), rates
-    assert (service.metric("starsd:memory_tokens") > 0) == (version == "0.35")
+    assert (rates[-1] > max(4, 1.3 * rates[0])) == (version >= "0.35"), rates
+    assert (service.metric("starsd:memory_tokens") > 0) == (version >= "0.35")
 
 
 def test_the_engine_warns_of_the_requests_that_vllm_refuses(engines, version):
@@ -112,7 +115,7 @@ def test_the_engine_warns_of_the_requests_that_vllm_refuses(engines, version):
     [warning] = [line for line in log.splitlines() if "refuses requests that use" in line]
     for name, value in (("min_p", 0.1), ("logit_bias", {"5": 1})):
         options = {"temperature": 1, "max_tokens": 2, "extra_body": {name: value}}
-        if version == "0.35":
+        if version >= "0.35":
             assert complete(engines["default"], PROMPTS[0], **options).choices
             assert name not in warning
         else:

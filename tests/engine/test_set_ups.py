@@ -12,7 +12,7 @@ from tests.support.waiting import eventually
 pytestmark = [pytest.mark.vllm, pytest.mark.matrix]
 
 
-@pytest.mark.parametrize("version", ["0.35", "0.33"])
+@pytest.mark.parametrize("version", ["0.36", "0.33"])
 def test_without_its_tokenizer_or_a_tokenizer_json_an_engine_still_drafts(
     models, tmp_path, version
 ):

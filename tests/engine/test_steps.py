@@ -2,7 +2,9 @@
 
 import json
 import logging
+import os
 import random
+import signal
 import time
 
 import pytest
@@ -128,7 +130,11 @@ KINDS = {
     "narrowed": ({"starsd_scope": "customer-17"}, True, False),
     "with an adapter": ({"lora": "sql"}, False, False),
     "opted out": ({"starsd": "off"}, False, False),
+    "opted out in other words": ({"starsd": "disabled"}, False, False),
     "seeded": ({"seed": 1, "temperature": 1.0}, False, False),
+    "salted": ({"cache_salt": "s"}, True, False),
+    "not to be stored": ({"store": False}, True, False),
+    "through another frontend": ({"is_seen": False}, True, False),
 }
 
 
@@ -183,6 +189,94 @@ def test_answers_reach_the_memory_of_their_requests_scope_and_forget_reaches_the
         assert forget(service.endpoint, "a") == 0
         time.sleep(2 * IDLE_POLL_S)
         assert answer(text[:20]) != text[20:24]
+        assert has_tokens(20)
+        answer(text, queued_s=30)  # it came before the order
+        answer(text[:5])
+        assert has_tokens(25)
+
+
+@either_step
+@pytest.mark.parametrize(
+    "ending", [{"max_tokens": 8}, {"eos": 107}, {"stop": ["t107"]}, {"stop": ["x" * 999]}], ids=str
+)
+def test_nothing_is_kept_past_an_answers_end(overlap, ending, memory_service):
+    service, text = memory_service(), list(range(100, 111))
+    is_endless = len(str(ending)) > 99  # and too long for the mailbox
+    with Worker(service.endpoint, overlap=overlap, scope="a", **EXACT) as worker:
+        worker.add("a", [1, 2, 3], **ending)
+        for chunk in (text[:1], text[1:6], text[6:]):
+            worker.step({"a": chunk})
+            assert eventually(lambda: service.metric("starsd:num_sessions") == 1)
+        time.sleep(0.2)
+        worker.finish("a")
+        assert has_no_sessions(service)
+        assert service.metric("starsd:memory_tokens") == (11 * (not overlap) if is_endless else 8)
+        service.kill()
+        worker.add("b", [9])
+        draft = worker.step({"b": text[:6]})["b"]
+    if overlap and "stop" in ending:  # the device cannot find a stop string
+        assert draft == [0] * 4
+    else:
+        assert draft == (text[6:10] if is_endless else [106, 107, 0, 0])
+
+
+@either_step
+def test_an_engine_whose_machine_was_suspended_forgets_its_answers(overlap, monkeypatch):
+    with Worker(nowhere(), overlap=overlap, scope="a") as worker:
+
+        def answer(tokens):
+            worker.add("a", [1, 2, 3])
+            draft = worker.step({"a": tokens})["a"]
+            worker.finish("a")
+            return draft
+
+        answer([100, 101, 102])
+        assert answer([100]) == [101, 102, 0, 0]
+        monkeypatch.setattr("time.time", lambda real=time.time: real() + 600)
+        assert answer([100]) == [0] * 4
+
+
+def test_an_answer_in_flight_does_not_return_with_a_new_courier(memory_service):
+    service, text = memory_service(), list(range(100, 130))
+    with Worker(service.endpoint, overlap=True, scope="a", **EXACT) as worker:
+
+        def say(tokens):
+            for start in range(0, len(tokens), 5):
+                worker.step({"a": tokens[start : start + 5]})
+
+        worker.add("a", [1, 2, 3], starsd_scope="customer")
+        say(text[:10])
+        assert eventually(lambda: service.metric("starsd:memory_tokens") == 10)
+        assert forget(service.endpoint, "customer") == 0
+        service.kill()
+        os.kill(worker.steps.current.courier.pid, signal.SIGKILL)
+        service.start().wait_healthy()
+        assert eventually(lambda: worker.step({"a": []}) and service.metric("starsd:num_engines"))
+        say(text[10:])
+        assert eventually(lambda: worker.step({"a": [7]}) and service.metric("starsd:num_sessions"))
+        worker.finish("a")
+        assert has_no_sessions(service)
+        assert service.metric("starsd:memory_tokens") == 0
+
+
+@either_step
+def test_the_engines_own_answers_keep_to_the_services_age_limit(overlap, memory_service):
+    service = memory_service("--memory-max-age", 6)
+    with Worker(service.endpoint, overlap=overlap, scope="a", required=True, **EXACT) as worker:
+        service.kill()
+
+        def answer(tokens):
+            worker.add("a", [1, 2, 3])
+            draft = worker.step({"a": tokens})["a"]
+            worker.finish("a")
+            return draft
+
+        began_at = time.monotonic()
+        answer([100, 101, 102])
+        time.sleep(max(0, began_at + 4 - time.monotonic()))
+        answer([200, 201, 202])
+        time.sleep(max(0, began_at + 6.1 - time.monotonic()))
+        assert (answer([100]), answer([200])) == ([0] * 4, [201, 202, 0, 0])
 
 
 @either_step
@@ -231,6 +325,14 @@ def test_where_the_check_fails_auto_blocks_and_true_stops(
         assert worker.step({"a": [7]}) == {"a": [8, 7, 8, 7]}
     [warning] = [r for r in caplog.records if "Using the blocking step" in r.message]
     assert (warning.levelname, cause in warning.message) == ("WARNING", True)
+
+
+def test_on_rocm_auto_blocks_and_true_stops(as_on_a_gpu, monkeypatch, caplog):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    with pytest.raises(StarSDError, match=r"overlap is true, but .* this is ROCm"):
+        Worker(nowhere(), overlap=True)
+    with Worker(nowhere()):
+        assert "Using the blocking step, since the mailbox cannot be used" in caplog.text
 
 
 def test_a_head_makes_auto_block_even_if_its_service_comes_later(as_on_a_gpu, caplog):

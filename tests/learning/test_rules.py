@@ -40,34 +40,25 @@ def test_one_token_is_lead_enough_only_over_an_earlier_candidate():
 
 
 def numbered(start, count):
-    """Each sample's token and time are its number."""
+    """Each sample's token is its number."""
     numbers, unconfirmed = np.arange(start, start + count), sampling.Unconfirmed(1)
     unconfirmed.add(numbers, np.ones((count, 1)), Candidates(0, 0), 0)
-    samples = unconfirmed.confirm(numbers, numbers, 0)[1]
-    samples["time"] = numbers
-    return samples
+    return unconfirmed.confirm(numbers, numbers)[1]
 
 
-@given(
-    st.lists(
-        st.tuples(st.sampled_from(["add", "take", "expire"]), st.integers(1, 9000)), max_size=12
-    )
-)
-def test_a_trial_sees_only_samples_that_training_has_not_and_old_ones_are_gone(events):
-    samples, end, newest_seen, oldest = sampling.Samples(1), 1, 0, 0
+@given(st.lists(st.tuples(st.sampled_from(["add", "take"]), st.integers(1, 9000)), max_size=12))
+def test_a_trial_sees_only_samples_that_training_has_not(events):
+    samples, end, newest_seen = sampling.Samples(1), 1, 0
     for event, size in events:
         if event == "add":
             samples.add(numbered(end, size))
             end += size
-        elif event == "expire":
-            samples.expire(oldest := max(oldest, end - size))
-            assert not any(0 < token < oldest for token in samples._records["token"].tolist())
         elif len(taken := samples.take_fresh(size % 100)["token"]):
             assert taken[0] > newest_seen
-            assert taken[0] >= max(end - sampling.MAX_FRESH, oldest)
+            assert taken[0] >= end - sampling.MAX_FRESH
             newest_seen = taken[-1]
         if len(drawn := samples.draw(50)["token"]):
-            assert drawn.min() >= max(end - sampling.CAPACITY, oldest, 1)
+            assert drawn.min() >= max(end - sampling.CAPACITY, 1)
             newest_seen = max(newest_seen, drawn.max())
 
 

@@ -43,7 +43,7 @@ class SlowBus:
 class Guesser:
     """Stands for the stepper, its pool and a service. It checks all that the courier tells it."""
 
-    erased_at = 0
+    retention = None
 
     def __init__(self, truth, rng):
         self.pool, self.sessions, self._truth, self._rng = self, set(), truth, rng
@@ -76,6 +76,9 @@ class Guesser:
             table = guesses.join((pack(row), b"\xff" * len(row)) for row in rows)
             session.table = (0, len(session.history), *table)
         return {"replica": sessions} if sessions else {}
+
+    def send_passages(self):
+        pass
 
     def tell_memory(self, sessions):
         pass

@@ -75,7 +75,7 @@ def test_drafts_and_confidences_equal_the_hosts(seed, max_k, options, mixes, mon
         for step in range(30):
             while len(sessions) < 2:
                 access, prompt = (
-                    rng.choice([Access.ALL] * 3 + [Access.NARROWED, Access.NONE]),
+                    rng.choice([Access.ALL] * 3 + [Access.ALL & ~Access.WRITES, Access.NONE]),
                     text(rng.randint(1, 50)),
                 )
                 tag = step, len(sessions)
@@ -181,7 +181,7 @@ def test_the_device_waits_only_on_terms_that_are_met_and_current(steps_ahead, mi
         assert (rig.mailbox.read_second_picks(1, [0, 1]) is not None) == waits
 
 
-@pytest.mark.parametrize("arch", [80, 90])
+@pytest.mark.parametrize("arch", [80, 90, 100])
 def test_the_kernels_compile_once_for_any_step(arch):
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.support.absent_gpu", str(arch)]

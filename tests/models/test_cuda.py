@@ -1,5 +1,7 @@
 """`pytest -m cuda`. It needs torch, Triton and transformers, and downloads nothing."""
 
+import gc
+
 import pytest
 import torch
 
@@ -50,11 +52,22 @@ def test_replayed_graphs_give_the_best_tokens():
 
 
 def test_start_up_takes_the_graph_path_and_keeps_to_its_share_of_memory():
+    gc.collect()
     settings = paths.Settings(CUDA, torch.float16, int8=False, gpu_memory_utilization=0.2)
     model = paths.build_model(tiny_model("llama").half(), list(range(60)), settings)
     assert model.profile.path == "fused Triton graph"
     total = torch.cuda.get_device_properties(CUDA).total_memory
     assert 0.05 * total < torch.cuda.memory_reserved() <= 0.2 * total
+
+
+@pytest.mark.parametrize("family", ["llama", "lfm2", "qwen3_5_text"])
+def test_start_up_reaches_the_last_page_of_a_cache_that_fills_the_gpu(family):
+    gc.collect()
+    settings = paths.Settings(CUDA, torch.float16, int8=False)
+    tiny = tiny_model(family, max_position_embeddings=512).half()
+    model = paths.build_model(tiny, list(range(60)), settings)
+    assert model.profile.path == "fused Triton graph"
+    assert max(tensor.numel() for tensor in model.runner.cache.tensors.values()) > 2**31
 
 
 @pytest.mark.parametrize("graph_sizes", [(), GRAPH_SIZES], ids=["eager", "graphs"])

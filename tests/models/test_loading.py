@@ -16,7 +16,7 @@ from transformers import AutoTokenizer
 from harness.launch import DRAFT_MODEL
 from starsd_vllm import StarSDError, hub
 from starsd_vllm.cli import main
-from starsd_vllm.engine import startup
+from starsd_vllm.engine.tokenizer import read_tokenizer
 from starsd_vllm.hub import HubOptions
 from starsd_vllm.models.loading import load_model
 from starsd_vllm.models.options import ModelOptions
@@ -39,7 +39,7 @@ def engines_vocabulary(folder, **settings):
     defaults = {"model": name, "tokenizer": name, "runner_type": "generate", "code_revision": None}
     defaults |= {"tokenizer_mode": "auto", "tokenizer_revision": None, "trust_remote_code": False}
     config = SimpleNamespace(**defaults | settings, get_vocab_size=lambda: 320)
-    return startup._vocabulary(config)
+    return read_tokenizer(config, has_scope=False)[0]
 
 
 @pytest.fixture(scope="module")

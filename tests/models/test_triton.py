@@ -4,6 +4,7 @@ import collections
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,9 +13,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from starsd_vllm.models import inputs as planning
+from starsd_vllm.models import triton_runner
 from starsd_vllm.models.batch import PAGE_SIZE, Span, make_batch, pages_for
+from starsd_vllm.models.cache import CacheSize
 from starsd_vllm.models.fused_model import FusedModel
-from starsd_vllm.models.kernels import top_tokens
+from starsd_vllm.models.kernels import paged_attention, top_tokens
+from starsd_vllm.models.kernels.carried import copy_pages
+from starsd_vllm.models.self_check import SelfCheck
 from starsd_vllm.models.transformers_model import TransformersModel
 from starsd_vllm.models.triton_runner import TritonRunner
 from tests.support import kernel_checks
@@ -91,6 +96,25 @@ class TestPasses:
         model = tiny_model(family)
         assert logit_error(model, runner_for(model, (1, 4, 8)), lengths=(44, 5)) < 1e-4
 
+    @pytest.mark.parametrize(
+        ("max_len", "module", "name", "faulty"),
+        [
+            (64, triton_runner, "copy_pages", lambda pages, at: None),
+            (64, triton_runner, "copy_pages", lambda pages, at: copy_pages(pages, at % 39)),
+            (512, paged_attention, "merge_kernel", mock.MagicMock()),
+        ],
+        ids=["no copy", "an offset that wraps round", "no merge"],
+    )
+    def test_start_up_notices_a_fault(self, max_len, module, name, faulty, monkeypatch):
+        shape = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
+        model = tiny_model("qwen3", max_position_embeddings=512, **shape)
+        check, runner = SelfCheck(model, list(range(60)), max_len), runner_for(model, ())
+        runner.allocate(size := CacheSize(40, max_len))
+        assert check.error(runner, size) < 1e-4
+        runner.allocate(size)
+        monkeypatch.setattr(module, name, faulty)
+        assert not check.error(runner, size) <= 0.15
+
     def test_they_give_the_best_tokens(self):
         model = tiny_model("qwen3", num_hidden_layers=1)
         for ids, chances, probs in several_passes(model, runner_for(model, (4, 8, 64))):
@@ -109,8 +133,12 @@ class TestPasses:
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("arch", "dtype"), [("80", "float16"), ("90", "bfloat16")])
-def test_every_kernel_compiles_and_none_again_for_another_batch(arch, dtype):
+@pytest.mark.parametrize(
+    ("arch", "dtype", "num_gpus"),
+    [("80", "float16", 1), ("90", "bfloat16", 2), ("100", "bfloat16", 1)],
+    ids=["A100", "H100 and H200", "B200"],
+)
+def test_every_kernel_compiles_once_with_integers_that_fit_their_types(arch, dtype, num_gpus):
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.support.compile_triton", arch, dtype]
     result = subprocess.run(command, env=env, capture_output=True, text=True)
@@ -118,4 +146,4 @@ def test_every_kernel_compiles_and_none_again_for_another_batch(arch, dtype):
     names = "add_norm gated rotate_and_store attention merge summarize choose copy store convolve"
     counts = collections.Counter(result.stdout.splitlines())
     assert {f"{name}_kernel" for name in [*names.split(), "delta_rule"]} < set(counts)
-    assert result.stdout.count("later passes\nfirst pass") == counts["first pass"] == 4
+    assert result.stdout.count("later passes\nfirst pass") == counts["first pass"] == 4 * num_gpus

@@ -1,5 +1,4 @@
 import msgpack
-import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -10,29 +9,25 @@ from starsd_vllm.client.choice import Rules, choose
 from starsd_vllm.client.history import History
 from starsd_vllm.client.session import Session
 from starsd_vllm.protocol import codec, columns, guesses
-from starsd_vllm.protocol.messages import Answer, Hello, Open, Refusal, Step, Table, Update
+from starsd_vllm.protocol.messages import VERSION, Answer, Forget, Hello, Open, Pause, Step
 from starsd_vllm.protocol.tokens import pack, unpack
 from starsd_vllm.protocol.vocabulary import Vocabulary
 from tests.support import toy
+from tests.support.liar import tables_of
 from tests.support.simulation import EXACT, Engine, World
 
 STEP = Step(
-    opens=[Open(1, pack([5, 6]), 0, 0, 0, 0.0)], updates=[Update(1, 2, pack([7]), None)], k=4
+    opens=[Open(1, pack([5, 6]), 0, 0, 0, 0.0)],
+    updates=columns.write_updates([1], [2], [pack([7])], [None]),
+    k=4,
 )
-ANSWER = Answer(tables=[Table(1, 3, [pack([8, 9]) + b"\xff\x80"])], lost=[2])
+ANSWER = Answer(tables_of([(1, 3, *guesses.join([(pack([8, 9]), b"\xff\x80")]))]), lost=[2])
 ids = st.lists(st.integers(0, 3), max_size=6)
 
 
 def test_messages_survive_the_wire():
     assert codec.decode_from_engine(codec.encode(STEP)) == STEP
     assert codec.decode_from_service(codec.encode(ANSWER)) == ANSWER
-
-
-def test_fields_from_a_later_release_are_ignored():
-    data = msgpack.unpackb(codec.encode(STEP))
-    data["later"] = {"anything": [1]}
-    data["updates"][0].append("later")
-    assert codec.decode_from_engine(msgpack.packb(data)) == STEP
 
 
 @pytest.mark.parametrize(
@@ -69,18 +64,12 @@ def test_a_draft_is_the_rest_of_the_first_guess_that_foresaw_the_step(rows, comm
 
 
 @given(st.lists(st.tuples(st.integers(0, 99), st.lists(ids, max_size=3)), max_size=4))
-def test_tables_mean_the_same_in_columns_and_in_records(found):
+def test_tables_survive_their_columns(found):
     tables = [
         (number, start, *guesses.join((pack(row), bytes(row)) for row in rows))
         for number, (start, rows) in enumerate(found)
     ]
-    numbers, starts, tokens, confidences = ([table[i] for table in tables] for i in range(4))
-    ends = np.cumsum([len(each) for each in confidences])
-    written = columns.write_tables(
-        np.array(numbers), np.array(starts), ends, b"".join(tokens), b"".join(confidences)
-    )
-    assert list(columns.read_tables(written)) == tables
-    assert list(columns.read_table_records(columns.table_records(written))) == tables
+    assert list(columns.read_tables(tables_of(tables))) == tables
 
 
 @pytest.mark.parametrize(
@@ -101,14 +90,15 @@ def test_columns_that_break_a_rule_are_refused_by_that_rule(changes, message):
         columns.read_updates(replace(updates, **changes))
 
 
-@pytest.mark.parametrize(
-    ("version", "min_version", "welcomed"), [(1, 1, 1), (2, 1, 2), (9, 1, 2), (9, 3, None)]
-)
-def test_an_engine_is_met_at_the_newest_version_that_both_speak(version, min_version, welcomed):
-    hello = Hello(version, b"12345678", "e", 1, "toy", toy.VOCABULARY.fingerprint(), min_version)
-    reply = World().core.registry.greet(b"peer", "", hello, 0)
-    assert reply.code == "version" if isinstance(reply, Refusal) else reply.version == welcomed
-    assert isinstance(reply, Refusal) == (welcomed is None)
+@pytest.mark.parametrize("version", [VERSION - 1, VERSION + 1])
+def test_another_release_is_refused_and_the_log_says_why(version, caplog):
+    core = World().core
+    hello = Hello(version, b"12345678", "e", 1, "toy", toy.VOCABULARY.fingerprint())
+    for message in (hello, Forget(version, bytes(10), 1), Pause(version, True)):
+        core.receive(b"peer", "", [codec.encode(message)], 0)
+        [(_, reply)] = core.take_messages(0)
+        assert (reply.code, "different releases" in reply.message) == ("version", True)
+    assert "different releases" in caplog.text
 
 
 def test_opening_a_tag_again_voids_the_guesses_on_their_way():

@@ -1,129 +1,32 @@
-"""This release against the earlier ones: what they said on the wire, and the files they wrote.
-
-tests/releases/record.py makes a release's folder.
-"""
+"""This release against the earlier ones: the files that they wrote, and their code."""
 
 import argparse
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-import msgpack
 import pytest
 
 from harness.launch import ROOT
+from starsd_vllm import StarSDError
 from starsd_vllm.cli import main, serve
-from starsd_vllm.protocol import codec
-from starsd_vllm.protocol.messages import Answer, Welcome
-from tests.releases.record import converse
-from tests.support.driver import Request, connect, forget
-from tests.support.simulation import World
+from tests.service.test_memory import TEXT
+from tests.service.test_state_dir import LATER
+from tests.support import toy
+from tests.support.driver import Request, answer, connect, forget, recalls
 from tests.support.waiting import eventually
 
-RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/wire.json"))
-pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
+HERE = Path(__file__).parent
 
 
-def recorded(release, direction):
-    frames = json.loads((release / "wire.json").read_text())["frames"]
-    return [bytes.fromhex(frame) for way, frame in frames if way == direction]
+def releases_with(name):
+    folders = sorted(path.parent for path in HERE.glob(f"*/{name}"))
+    return pytest.mark.parametrize("release", folders, ids=lambda folder: folder.name)
 
 
-def version_of(release):
-    return codec.decode_from_service(recorded(release, "down")[0]).version
-
-
-def test_the_service_drafts_for_its_recorded_engine(release):
-    world, answers = World(lookahead=False), []
-    for frame in recorded(release, "up"):
-        world.core.receive(b"peer", "", [frame], world.now)
-        while world.core.launch(world.now):
-            world.now = world.pass_ends_at
-            world.core.collect(world.now)
-        answers += [message for _, message in world.core.take_messages(world.now)]
-    expected = map(codec.decode_from_service, recorded(release, "down"))
-    found, expected = (
-        {
-            (t.session, t.start): t.guesses
-            for m in messages
-            if isinstance(m, Answer)
-            for t in m.tables
-        }
-        for messages in (answers, expected)
-    )
-    assert isinstance(answers[0], Welcome)
-    assert len(expected) > 8
-    assert found == expected
-    assert not world.core.sessions
-
-
-def test_the_client_drafts_from_its_recorded_service(release):
-    drafts = json.loads((release / "wire.json").read_text())["drafts"]
-    assert converse(recorded(release, "down"), version_of(release))[1] == drafts
-
-
-@pytest.mark.parametrize("direction", ["up", "down"])
-def test_our_messages_have_all_that_it_reads(release, direction):
-    """It ignores the keys, and the last items of records, that it does not know."""
-
-    def covers(new, old):
-        if isinstance(old, dict):
-            return all(key in new and covers(new[key], old[key]) for key in old)
-        if isinstance(old, list):
-            return len(new) >= len(old) and all(map(covers, new, old))
-        return type(new) is type(old) or {type(new), type(old)} == {int, float}
-
-    frames, _ = converse(version=version_of(release))
-    ours = [bytes.fromhex(frame) for way, frame in frames if way == direction]
-    for new, old in zip(ours, recorded(release, direction), strict=True):
-        assert covers(msgpack.unpackb(new), msgpack.unpackb(old))
-
-
-@pytest.mark.slow
-def test_its_code_works_with_ours_over_sockets_in_both_directions(
-    release, toy_service, memory_service, tmp_path
-):
-    commit = (release / "commit").read_text().strip()
-    archive = subprocess.run(["git", "-C", ROOT, "archive", commit], capture_output=True)
-    if archive.returncode:
-        pytest.skip(f"this checkout lacks the commit {commit}")
-    subprocess.run(["tar", "-xC", tmp_path], input=archive.stdout, check=True)
-    assert main(["keygen", str(tmp_path / "keys"), "--tenant", "a"]) == 0
-    keys, key = ["--keys", tmp_path / "keys"], str(tmp_path / "keys/a.key")
-
-    theirs, ours = toy_service(*keys, cwd=tmp_path), toy_service(*keys)
-    with connect([theirs.endpoint, ours.endpoint], key_file=key) as client:
-        client.wait_ready()
-        assert all(Request(client, tag=tag).recovers() for tag in range(6))
-        assert all(each.metric("starsd:num_sessions") for each in (theirs, ours))
-    with connect(theirs.endpoint, key_file=key, scope="a") as client:
-        request = Request(client)
-        assert request.recovers()
-        assert client.propose({request.tag: []}, k=0) == {request.tag: []}
-        client.release(request.tag)
-        assert eventually(lambda: not theirs.metric("starsd:num_sessions"))
-    assert not theirs.metric("starsd:refusals_total")
-    assert forget(theirs.endpoint, "a", "--key-file", key) == 0
-    orders = ("pause", "resume")
-    assert [main(["control", theirs.endpoint, o, "--key-file", key]) for o in orders] == [1, 0]
-    code = f"""
-import subprocess, sys
-import starsd_vllm
-from tests.support.driver import Request, connect
-assert starsd_vllm.__file__.startswith({str(tmp_path)!r})
-request = Request(connect({ours.endpoint!r}, key_file={key!r}))
-assert request.recovers()
-for order, outcome in (("pause", request.goes_without), ("resume", request.recovers)):
-    words = ["control", {ours.endpoint!r}, order, "--key-file", {key!r}]
-    subprocess.run([sys.executable, "-m", "starsd_vllm.cli", *words], cwd={str(ROOT)!r}, check=True)
-    assert outcome()
-client = connect({memory_service(*keys).endpoint!r}, key_file={key!r}, required=True)
-assert Request(client).goes_without()
-"""
-    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True, timeout=120)
-
-
+@releases_with("config.yaml")
 def test_its_keys_config_and_bench_files_open(release, toy_service, capsys):
     service = toy_service("--keys", release / "keys")
     with connect(service.endpoint, key_file=release / "keys/test.key") as client:
@@ -134,3 +37,72 @@ def test_its_keys_config_and_bench_files_open(release, toy_service, capsys):
     folder = str(service.log.parent)
     assert main(["plan", str(release / "bench.json"), "--draft-model", folder]) == 0
     assert "N_full" in capsys.readouterr().out
+
+
+@releases_with("state-0")
+def test_two_replicas_state_folders_open_whole_and_stay_so(release, memory_service, tmp_path):
+    """In both, "a" was forgotten, and then got TEXT, LATER for a customer, and 10 of a LoRA's."""
+    folders = [shutil.copytree(release / name, tmp_path / name) for name in ("state-0", "state-1")]
+    replicas = [memory_service("--keys", release / "keys", "--state-dir", each) for each in folders]
+    options = {"key_file": release / "keys/test.key", "scope": "a", "required": True}
+    for is_rewritten in (False, True):
+        with connect([each.endpoint for each in replicas], **options) as client:
+            assert (recalls(client, TEXT), recalls(client, LATER)) == (True, False)
+            assert recalls(client, LATER, scope="customer-17")
+            counts = [each.metric("starsd:memory_tokens") for each in replicas]
+            assert counts == [90 + 2 * is_rewritten] * 2
+            answer(client, [7, 8])
+        for each in replicas:
+            each.stop()
+            each.start().wait_healthy()
+
+
+@releases_with("eval.json")
+def test_eval_still_writes_its_fields(release, tmp_path):
+    def fields(node, path=""):
+        if not isinstance(node, dict):
+            return {(path, type(node) if type(node) is not int else float)}
+        return {each for key, value in node.items() for each in fields(value, f"{path}.{key}")}
+
+    words = [release / "eval-log.jsonl", "--target", toy.save_tokenizer(tmp_path)]
+    assert main(["eval", *map(str, words), "--json", str(tmp_path / "eval.json")]) == 0
+    old, new = (json.loads((each / "eval.json").read_text()) for each in (release, tmp_path))
+    assert fields(old) <= fields(new)
+    assert new["version"] == old["version"]
+
+
+THEIR_ENGINE = """
+import sys, starsd_vllm
+from starsd_vllm.cli import main
+from tests.support.driver import answer, connect
+assert starsd_vllm.__file__.startswith(sys.argv[2])
+client = connect(sys.argv[1], ngram=True)
+try:
+    client.wait_ready()
+except starsd_vllm.StarSDError as error:
+    print(error)
+assert answer(client, [7], [7, 8]) == [8, 7, 8, 7]
+assert main(["control", sys.argv[1], "forget", "--scope", "a"]) == 1
+"""
+
+
+@pytest.mark.slow
+def test_the_last_release_and_this_one_refuse_each_other_clearly(toy_service, tmp_path, capsys):
+    commit = (max(HERE.glob("*/commit"))).read_text().strip()
+    archive = subprocess.run(["git", "-C", ROOT, "archive", commit], capture_output=True)
+    if archive.returncode:
+        pytest.skip(f"this checkout lacks the commit {commit}")
+    subprocess.run(["tar", "-xC", tmp_path], input=archive.stdout, check=True)
+
+    theirs = toy_service(cwd=tmp_path)
+    with connect(theirs.endpoint, ngram=True) as client:
+        with pytest.raises(StarSDError, match="Upgrade the older of the two"):
+            client.wait_ready()
+        assert answer(client, [7], [7, 8]) == [8, 7, 8, 7]
+    assert eventually(lambda: "Upgrade the older" in theirs.log.read_text())
+    assert (forget(theirs.endpoint, "a"), main(["top", theirs.url, "--once"])) == (1, 1)
+    assert capsys.readouterr().err.count("release") >= 2
+
+    command = [sys.executable, "-c", THEIR_ENGINE, (ours := toy_service()).endpoint, tmp_path]
+    assert b"different releases" in subprocess.check_output(command, cwd=tmp_path, timeout=120)
+    assert "different releases" in ours.log.read_text()

@@ -9,6 +9,8 @@ from starsd_vllm import StarSDError
 from starsd_vllm.cli import main
 from starsd_vllm.protocol.tokens import pack
 from starsd_vllm.security import keys
+from starsd_vllm.security.keys import create_tenant
+from starsd_vllm.security.tenants import Tenants
 from tests.support.driver import Request, connect
 from tests.support.proxy import Proxy
 from tests.support.waiting import eventually
@@ -118,3 +120,18 @@ def test_the_key_names_the_tenant_and_prefixes_stay_with_it(toy_service, folder)
             assert client.propose({"req": [1]}, 4)["req"]
         reused.append(service.metric("starsd:reused_tokens_total"))
     assert reused == [0, 0, 192]
+
+
+def test_no_tenant_counts_as_gone_while_a_key_file_or_the_folder_cannot_be_read(tmp_path):
+    key = create_tenant(folder := tmp_path / "keys", "search").rename(folder / "search-old.key")
+    tenants, found = Tenants(folder), []
+    for change in (
+        int,
+        lambda: key.write_text("{"),
+        key.unlink,
+        lambda: folder.rename(tmp_path / "x"),
+    ):
+        change()
+        tenants.refresh()
+        found.append(tenants.names)
+    assert found == [{"search"}, None, set(), None]

@@ -111,14 +111,14 @@ def test_a_damaged_file_is_set_aside_with_a_message(saved, tmp_path, damage, cap
 
 
 def test_a_newer_format_stops_the_service(saved, tmp_path):
-    rewrite(saved, version="2")
-    with pytest.raises(StarSDError, match="format version 2"):
+    rewrite(saved, version="3")
+    with pytest.raises(StarSDError, match="format version 3"):
         knows_at_start(tmp_path)
     assert names(tmp_path) == [saved.name]
 
 
 def test_an_adapter_past_the_age_limit_is_deleted(saved, tmp_path):
-    rewrite(saved, time=str(time.time() - 500))
+    rewrite(saved, time=str(time.time()), learned_since=str(time.time() - 500))
     assert knows_at_start(tmp_path, max_age_s=1000)
     assert not knows_at_start(tmp_path, max_age_s=100)
     assert not names(tmp_path)
@@ -132,9 +132,9 @@ def test_one_that_finds_no_place_stays_on_the_disk_until_it_is_forgotten(saved, 
         assert knows(world, scope="customer")  # by the engine's scope
     assert len(names(tmp_path)) == 2
     with contextlib.closing(Store(tmp_path)) as store:
-        store.erase("other tenant", digest("a"))
+        store.erase([("other tenant", digest("a"))])
         assert len(names(tmp_path)) == 2
-        store.erase("", digest("customer"))
+        store.erase([("", digest("customer"))])
     assert len(names(tmp_path)) == 1
     assert knows_at_start(tmp_path)
 

@@ -12,8 +12,8 @@ import zmq
 
 from harness.launch import free_port
 from starsd_vllm.client import link
-from starsd_vllm.protocol import codec
-from starsd_vllm.protocol.messages import VERSION, Hello, Open, Refusal, Step, Update
+from starsd_vllm.protocol import codec, columns
+from starsd_vllm.protocol.messages import VERSION, Hello, Open, Refusal, Step
 from starsd_vllm.protocol.tokens import pack
 from tests.support import toy
 from tests.support.driver import Request, connect
@@ -146,7 +146,8 @@ class TestOneBadEngine:
     def test_that_never_reads_its_answers(self, service, dealer):
         opens = [Open(i, pack([i, 2, 3]), 0, 0, 0, 0) for i in range(300)]
         dealer.send(codec.encode(Step(opens=opens)))
-        step = Step(updates=[Update(i, 3, b"", None) for i in range(300)], k=16, due_s=100)
+        updates = columns.write_updates(range(300), [3] * 300, [b""] * 300, [None] * 300)
+        step = Step(updates=updates, k=16, due_s=100)
         for _ in range(1000):
             dealer.send(codec.encode(step))
         assert eventually(lambda: service.metric("starsd:awaited_drafts_total") >= 300_000, 120)

@@ -32,7 +32,8 @@ def test_an_adapter_drafts_for_its_scope_and_for_no_other():
     def knows(request=(), **options):
         return speaker(world, **options).answer([], prompt=text[:8], **dict(request)) == text[8:]
 
-    assert (knows(), knows({"scope": "customer"}), knows({"scope": ""})) == (True, True, True)
+    assert (knows(), knows({"scope": "customer"}), knows({"salt": "s"})) == (True, True, True)
+    assert knows({"scope": ""})
     others = [knows(scope="b"), knows(scope=None), knows(tenant="other"), knows({"lora": "tuned"})]
     assert others == [False] * 4
     assert world.totals.learned_tokens > 0.9 * TO_WIN
@@ -47,7 +48,8 @@ def test_random_answers_cause_no_swap():
 
 def test_a_request_trains_only_the_scope_that_it_writes():
     engine = speaker(world := LearningWorld())
-    speak(engine, 512, scope="")
+    for request in ({"scope": ""}, {"store": False}, {"salt": "s"}, {"scope": "c", "salt": "s"}):
+        speak(engine, 512, **request)
     speak(speaker(world, scope=None), 512)
     assert not world.standings()
     speak(engine, TO_WIN, scope="customer")
@@ -124,7 +126,7 @@ def test_erasing_leaves_nothing_of_an_adapter_and_frees_its_scope(taught, how):
     world, engine = taught
     speak(engine, 512, scope="customer")
     if how == "forget":
-        world.core.memory.forget("", digest("a"), world.now)
+        world.forget("a")
     else:
         for seconds in (1100, *[0.1] * 10):  # memory erases a part in each turn
             world.sleep(seconds)
@@ -136,13 +138,26 @@ def test_erasing_leaves_nothing_of_an_adapter_and_frees_its_scope(taught, how):
     assert right(world) < 0.1
 
 
+def test_an_adapter_in_use_and_one_that_began_from_it_expire_with_their_oldest_text(taught):
+    world, engine = taught
+    for _ in range(3):
+        world.sleep(300)
+        for request in ({}, {"scope": "customer"}):
+            speak(engine, 512, **request)
+    assert right(world) > 0.9 < right(world, narrowed=True)
+    world.sleep(150)
+    assert not world.standings()
+    speak(engine, 1024)
+    assert right(world) < 0.1
+
+
 def test_forgetting_a_customer_in_mid_lesson_spares_the_wider_adapter(taught):
     world, engine = taught
     world.core.may_learn = lambda: False
     speak(engine, 512, scope="customer")
     for _ in range(5):
         world.source.learning.run_slice()
-    world.core.memory.forget("", digest("customer"), world.now)
+    world.forget("customer")
     assert not world.source.learning.has_work()
     assert {narrowed: s.is_serving for narrowed, s in world.standings().items()} == {False: True}
 

@@ -5,7 +5,8 @@ import statistics
 
 import pytest
 
-from starsd_vllm.protocol.scopes import LEAD_IN, digest
+from starsd_vllm.client.ending import Spelling
+from starsd_vllm.protocol.scopes import LEAD_IN
 from starsd_vllm.protocol.tokens import unpack
 from tests.support import toy
 from tests.support.simulation import EXACT, Engine, World
@@ -25,7 +26,7 @@ def recalls(engine, text=TEXT, **request):
 
 
 def kept_text(world):
-    texts = world.core.memory.contents(world.now).texts
+    texts = world.core.memory.contents().texts
     return [token for _, pieces in texts for piece in pieces for token in unpack(piece.tokens)]
 
 
@@ -167,6 +168,26 @@ def test_old_answers_are_erased_even_of_a_request_that_goes_on():
     assert not kept_text(world)
 
 
+@pytest.mark.parametrize("chunk", [1, 3, 11])
+@pytest.mark.parametrize(
+    "ending",
+    [{"max_len": 11}, {"stop_ids": frozenset({107, 109})}, {"stops": ("none", "6 t10")}],
+    ids=["length", "stop token", "stop string"],
+)
+def test_only_what_the_user_received_is_kept(ending, chunk):
+    worlds = [World(memory_only=True) for _ in range(2)]
+    spelling = Spelling(tuple(f" t{token}" for token in range(toy.VOCAB_SIZE)))
+    (engine := scoped(*worlds, has_floor=True, spelling=spelling)).open("a", [1, 2, 3], **ending)
+    for start in range(0, 11, chunk):
+        engine.say("a", TEXT[start : start + chunk])
+    engine.release("a")
+    engine.sleep(0.01)
+    for world in worlds:
+        assert (world.core.memory.num_tokens, set(kept_text(world)) & set(TEXT)) == (8, {*TEXT[:8]})
+        world.restart()
+    assert engine.answer([], TEXT[:6]) == TEXT[6:8]  # from its floor
+
+
 class TestReplicas:
     def test_each_learns_every_finished_answer_once(self):
         worlds = [World(memory_only=True) for _ in range(3)]
@@ -195,7 +216,7 @@ class TestReplicas:
         engine.say("a", TEXT[:20])
         engine.sleep(1)
         for world in worlds:
-            world.core.memory.forget("", digest("a"), world.now)
+            world.forget("a")
         engine.say("a", TEXT[20:])
         engine.release("a")
         engine.sleep(1)

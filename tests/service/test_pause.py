@@ -3,16 +3,16 @@
 from msgspec.structs import replace
 
 from starsd_vllm.protocol import codec
-from starsd_vllm.protocol.messages import Pause
+from starsd_vllm.protocol.messages import VERSION, Pause
 from tests.support.simulation import EXACT, Engine, World
 
 
 def order(world, paused, tenant=""):
-    world.core.receive(b"control", tenant, [codec.encode(Pause(paused))], world.now)
+    world.core.receive(b"control", tenant, [codec.encode(Pause(VERSION, paused))], world.now)
 
 
-def running(*worlds, kind=Engine, **options):
-    engine = kind(*worlds, **EXACT | options)
+def running(*worlds, **options):
+    engine = Engine(*worlds, **EXACT | options)
     engine.open("a", [1, 2, 3])
     engine.step()
     return engine
@@ -32,7 +32,7 @@ def test_no_step_waits_and_no_token_travels_until_it_resumes():
     assert engine.counters.misses == before[0].misses
     assert engine.counters.outcome_paused - before[0].outcome_paused == 120
     assert (world.totals.passes, world.core.memory.num_tokens) == before[1:]
-    assert engine.wire.bytes_sent - sent < 400  # a few reports
+    assert engine.wire.bytes_sent - sent < 600  # a few reports and renewals
     assert not world.core.sessions
     assert world.core.engine_totals.by_label["sim"].outcome_paused > 100
 
@@ -59,20 +59,4 @@ def test_sessions_move_to_a_replica_that_is_not_paused():
     order(own, True)
     engine.rate(0.05, 3)
     assert (len(own.core.sessions), len(other.core.sessions)) == (0, 1)
-    assert engine.has_exact_drafts()
-
-
-def test_an_engine_of_an_earlier_release_is_refused_meanwhile():
-    class Old(Engine):
-        def hello(self):
-            return replace(super().hello(), version=1)
-
-    world = World()
-    engine = running(world, kind=Old)
-    order(world, True)
-    engine.rate(0.05, 10)
-    assert engine.drafts["a"] == []
-    assert "paused" in engine.replica.link.refusal
-    order(world, False)
-    engine.rate(0.05, 30)
     assert engine.has_exact_drafts()

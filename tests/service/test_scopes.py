@@ -5,7 +5,7 @@ import random
 import pytest
 
 from starsd_vllm import DraftClient, StarSDError
-from starsd_vllm.protocol.scopes import MAX_NAME_LEN, digest
+from starsd_vllm.protocol.scopes import MAX_NAME_LEN
 from starsd_vllm.sources import scopes
 from tests.service.test_memory import TEXT, either_service, kept_text, recalls, scoped
 from tests.support import toy
@@ -19,10 +19,19 @@ REQUESTS = {
     "another adapter": {"lora": "chat"},
     "adapter's customer": {"lora": "sql", "scope": "customer-17"},
     "too long a name": {"scope": "x" * (MAX_NAME_LEN + 1)},
+    "salt": {"salt": "customer-17"},
+    "another salt": {"salt": "s"},
+    "customer's salt": {"scope": "customer-17", "salt": "s"},
+    "unstored": {"store": False},
+    "customer's unstored": {"scope": "customer-17", "store": False},
 }
 READERS = {
-    "plain": {"plain", "customer", "another customer", "too long a name"},
-    "customer": {"customer"},
+    "plain": {name for name in REQUESTS if "adapter" not in name},
+    "customer": {"customer", "customer's salt", "customer's unstored"},
+    "salt": {"salt"},
+    "customer's salt": {"customer's salt"},
+    "unstored": set(),
+    "customer's unstored": set(),
     "adapter": {"adapter", "adapter's customer"},
     "adapter's customer": {"adapter's customer"},
     "too long a name": set(),
@@ -67,7 +76,7 @@ def test_within_its_share_nothing_that_others_send_changes_a_scopes_drafts(memor
         world = World(memory_only=memory_only, memory_tokens=6000, lookahead=False, token_s=1e-6)
         ours = scoped(world, has_floor=True, ngram=True)
         others = [(scoped(world, **each), {}) for each in ({"scope": "b"}, {"tenant": "b"})]
-        others += [(ours, {"scope": "customer"}), (ours, {"lora": "sql"})]
+        others += [(ours, {"scope": "customer"}), (ours, {"lora": "sql"}), (ours, {"salt": "s"})]
         rng, noise, found = random.Random(seed), random.Random(seed + 100), []
         for step in range(60):
             if step % 12 == 0:
@@ -78,7 +87,7 @@ def test_within_its_share_nothing_that_others_send_changes_a_scopes_drafts(memor
                 engine, request = noise.choice(others)
                 engine.answer(text(noise, 200), text(noise, 10), **request)
             if crowded and step == 10:
-                world.core.memory.forget("b", digest("a"), world.now)
+                world.forget("a", "b")
             ours.sleep(0.01)
         assert (world.core.memory.num_tokens > 5800) == crowded
         return found
@@ -86,6 +95,17 @@ def test_within_its_share_nothing_that_others_send_changes_a_scopes_drafts(memor
     alone = drafts(crowded=False)
     assert drafts(crowded=True) == alone
     assert sum(len(draft) == 4 for draft, _ in alone) > 40
+
+
+def test_forgetting_a_scope_reaches_its_salts_and_a_salt_is_no_scopes_name():
+    engine = scoped(world := World(memory_only=True))
+    requests = [{"scope": "customer", "salt": "s"}, {"salt": "s"}]
+    for request in requests:
+        engine.answer(TEXT, **request)
+    for name, left in (("s", [True, True]), ("customer", [False, True]), ("a", [False, False])):
+        world.forget(name)
+        engine.sleep(0.01)
+        assert [recalls(engine, **request) for request in requests] == left
 
 
 class TestLimits:
@@ -96,19 +116,49 @@ class TestLimits:
             memory.join(scopes.Key("", b"", bytes(number)))
         world.sleep(2)  # its engine has gone, and its text holds the scope
         assert "scopes already" in scoped(world, scope="b").replica.link.refusal
-        memory.forget("", digest("a"), world.now)
+        world.forget("a")
         assert not scoped(world, scope="b").replica.link.refusal
 
-    def test_a_request_past_the_last_scope_is_served_and_nothing_of_it_is_kept(self, monkeypatch):
-        monkeypatch.setattr(scopes, "MAX_WITHIN_ONE", 2)
-        engine = scoped(world := World(memory_only=True))
-        engine.answer(TEXT)
-        for token in (500, 501, 502):
-            engine.answer([token] * 5, scope=str(token))
-            assert recalls(engine, scope=str(token))
-        assert {500, 501, 502} & set(kept_text(world)) == {500, 501}
-        (other := scoped(world, scope="b")).answer(TEXT, scope="has room")
-        assert recalls(other, scope="has room")
+    def test_a_tenant_that_has_all_the_scopes_gives_up_its_stalest_to_another(self, monkeypatch):
+        monkeypatch.setattr(scopes, "MAX_ENGINE_SCOPES", 4)
+        world = World(memory_only=True)
+        hogs = [scoped(world, tenant="hog", scope=str(number)) for number in range(4)]
+        for hog in hogs:
+            hog.answer(TEXT)
+            hog.open("stays open", [1], scope="customer")
+        others = [scoped(world, scope=name) for name in "abc"]
+        assert [bool(each.replica.link.refusal) for each in others] == [False, False, True]
+        others[0].answer(TEXT)
+        assert [recalls(each) for each in (*others, *hogs[2:])] == [True, False, False, True, True]
+        assert not any(recalls(hog) for hog in hogs[:2] for _ in range(3))
+
+    def test_requests_scopes_are_shared_out_too_even_if_their_requests_stay_open(self, monkeypatch):
+        monkeypatch.setattr(scopes, "MAX_INNER_SCOPES", 8)
+        hog, other = scoped(world := World(memory_only=True)), scoped(world, tenant="b")
+        for token in range(500, 510):
+            hog.open(token, [1], scope=str(token))
+            hog.say(token, [token] * 5)
+        assert set(kept_text(world)) & set(range(500, 510)) == set(range(500, 508))
+        for token in range(600, 606):
+            other.answer([token] * 5, scope=str(token))
+        assert {t for t in kept_text(world) if 500 <= t < 700} == {
+            *range(504, 508),
+            *range(600, 604),
+        }
+        hog.say(500, TEXT)  # its scope's number is another's now
+        assert TEXT[0] not in kept_text(world)
+        assert not recalls(hog, [600] * 24, scope="500")
+
+    def test_salts_that_are_used_once_push_out_each_other_and_no_customer(self, monkeypatch):
+        monkeypatch.setattr(scopes, "MAX_INNER_SCOPES", 8)
+        engine = scoped(World(memory_only=True))
+        for request in ({"scope": "customer"}, {"salt": "regular"}):
+            engine.answer(TEXT, **request)
+        for number in range(30):
+            engine.answer(TEXT, salt=str(number))
+            assert recalls(engine, salt="regular")
+        assert (recalls(engine, scope="customer"), recalls(engine, salt="29")) == (True, True)
+        assert not recalls(engine, salt="0")
 
     def test_both_ends_refuse_an_engines_name_that_is_too_long(self):
         name = "x" * (MAX_NAME_LEN + 1)

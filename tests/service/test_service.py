@@ -16,10 +16,12 @@ import pytest
 
 from harness.launch import free_port
 from starsd_vllm import DraftClient, StarSDError
+from starsd_vllm.cli import main
 from starsd_vllm.service import loop
 from starsd_vllm.service.http import StatusServer
 from tests.support import toy
-from tests.support.driver import Request, connect
+from tests.support.driver import Request, connect, in_this_process
+from tests.support.hosts import needs_ipv6
 from tests.support.liar import Liar
 from tests.support.simulation import World
 from tests.support.waiting import eventually
@@ -245,3 +247,22 @@ def test_the_limits_lie_above_a_million_token_prompt_and_1024_requests(toy_servi
             client.open(tag, prompt)
         drafts = client.propose({tag: [] for tag in prompts}, k=4)
     assert drafts == {tag: toy.continuation(prompt, 4) for tag, prompt in prompts.items()}
+
+
+@needs_ipv6
+@pytest.mark.parametrize(
+    ("host", "has_ipv6", "reached_at"),
+    [("::", True, ["127.0.0.1", "[::1]"]), ("::", False, ["127.0.0.1"]), ("::1", True, ["[::1]"])],
+    ids=["dual stack", "IPv4 only", "IPv6 only"],
+)
+def test_both_ports_work_on_any_host(host, has_ipv6, reached_at, monkeypatch):
+    monkeypatch.setattr("socket.has_dualstack_ipv6", lambda: has_ipv6)
+    options = {"host": host, "insecure": True, "memory_only": True}
+    with in_this_process(**options) as (port, http_port):
+        for address in reached_at:
+            connect(f"{address}:{port}", required=True).close()
+            assert main(["top", f"http://{address}:{http_port}", "--once"]) == 0
+        if has_ipv6:  # a name with both kinds of address
+            infos = [(0, 0, 0, "", (each, port)) for each in ("127.0.0.1", "::1")]
+            monkeypatch.setattr("socket.getaddrinfo", lambda *args, **kwargs: infos)
+            assert main(["control", f"both:{port}", "pause"]) == 0

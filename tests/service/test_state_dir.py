@@ -7,6 +7,7 @@ import stat
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import msgpack
@@ -14,16 +15,20 @@ import pytest
 
 from harness.launch import ROOT
 from starsd_vllm import StarSDError
+from starsd_vllm.protocol.scopes import digest
+from starsd_vllm.protocol.tokens import pack
 from starsd_vllm.service.saver import Saver
 from starsd_vllm.sources.memory.store import FILE_NAME, Store
+from tests.service.test_adapter_files import rewrite
 from tests.service.test_memory import TEXT, kept_text, recalls, scoped
 from tests.support import driver
 from tests.support.simulation import World
 from tests.support.waiting import eventually
 
 # Written by each format's first release. It has TEXT in the scope "a", and LATER for a customer.
+# From format 2 on, it has SALTED under a salt, and a generation.
 SAMPLES = sorted((Path(__file__).parent.parent / "releases").glob("memory-format-*.gz"))
-LATER = list(range(300, 340))
+LATER, SALTED = list(range(300, 340)), list(range(500, 540))
 
 
 def restored(folder, **options):
@@ -36,7 +41,7 @@ def restored(folder, **options):
 
 @pytest.fixture
 def saved(tmp_path):
-    shutil.copy(SAMPLES[-1], tmp_path / FILE_NAME)
+    shutil.copy(SAMPLES[0], tmp_path / FILE_NAME)
     return tmp_path / FILE_NAME
 
 
@@ -44,8 +49,11 @@ def saved(tmp_path):
 def test_every_format_opens_whole(sample, tmp_path):
     shutil.copy(sample, tmp_path / FILE_NAME)
     engine = scoped(world := restored(tmp_path))
-    assert world.core.memory.num_tokens == len(TEXT + LATER)
+    has_salts = sample != SAMPLES[0]
+    assert world.core.memory.num_tokens == len(TEXT + LATER + SALTED * has_salts)
     assert recalls(engine)
+    assert (recalls(engine, SALTED, salt="salt"), recalls(engine, SALTED)) == (has_salts, False)
+    assert bool(world.core.memory.erasures.get("", digest("a"))) == has_salts
     assert (recalls(engine, LATER, scope="customer-17"), recalls(engine, LATER)) == (True, False)
 
 
@@ -93,7 +101,8 @@ def test_a_kill_during_a_save_leaves_the_last_state(saved):
 
 def test_a_full_disk_leaves_the_last_state_and_fails_an_erasure(memory_service, saved, capsys):
     before, service = saved.read_bytes(), memory_service("--state-dir", saved.parent)
-    resource.prlimit(service.process.pid, resource.RLIMIT_FSIZE, (4096, 4096))
+    unlimited = resource.RLIM_INFINITY
+    resource.prlimit(service.process.pid, resource.RLIMIT_FSIZE, (4096, unlimited))
     with driver.connect(service.endpoint, scope="b", required=True) as client:
         driver.answer(client, list(range(1000)) * 2)
         assert eventually(lambda: "The last saved memory stays" in service.log.read_text())
@@ -101,6 +110,25 @@ def test_a_full_disk_leaves_the_last_state_and_fails_an_erasure(memory_service, 
     assert driver.forget(service.endpoint, "a") == 1
     assert "cannot write to" in capsys.readouterr().err
     assert saved.read_bytes() == before
+    resource.prlimit(service.process.pid, resource.RLIMIT_FSIZE, (unlimited, unlimited))
+    assert driver.forget(service.endpoint, "a") == 0
+    assert (digest("customer-17") in before, digest("customer-17") in saved.read_bytes()) == (1, 0)
+
+
+def test_an_age_limit_holds_for_files_that_the_service_does_not_use(memory_service, tmp_path):
+    (adapters := tmp_path / "state/adapters").mkdir(parents=True)
+    sample = SAMPLES[0].with_name("adapter-format-2.safetensors")
+    ours = "{0}-{0}--{0}.safetensors".format("a" * 20)
+    for name, age_s in (("old", 7200), ("new", 0)):
+        shutil.copy(sample, path := adapters / f"{name}.safetensors")
+        rewrite(path, time=str(time.time()), learned_since=str(time.time() - age_s))
+    for path in (adapters / f"{ours}.damaged-1", adapters.parent / "memory.gz.damaged-1"):
+        path.write_bytes(pack(TEXT))
+    for name in ("theirs.safetensors", "theirs.damaged-1"):
+        (adapters / name).write_text("not ours")
+    memory_service("--state-dir", adapters.parent, "--memory-max-age", "1h")
+    left = {"adapters", "lock", "new.safetensors", "theirs.safetensors", "theirs.damaged-1"}
+    assert eventually(lambda: {path.name for path in adapters.parent.rglob("*")} == left)
 
 
 def test_steps_go_on_while_the_disk_hangs(tmp_path, monkeypatch):

@@ -45,7 +45,7 @@ def test_a_long_prompt_travels_in_chunks_after_the_drafts_of_others():
     assert world.totals.prefill_tokens == 5020
     for frame, parts in engine.wire.parts.items():
         limit = (
-            INLINE_BYTES if parts and codec.decode_from_engine(frame).columns else MAX_CHUNK_BYTES
+            INLINE_BYTES if parts and codec.decode_from_engine(frame).updates else MAX_CHUNK_BYTES
         )
         assert sum(map(len, parts)) <= limit + 10 * STATE_BYTES
 

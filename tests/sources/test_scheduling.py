@@ -165,7 +165,7 @@ class TestWindowAndPrefixes:
     def test_a_huge_prompt_costs_no_more_than_the_window(self):
         engine = Engine(World(), **EXACT)
         assert self.tokens_read(engine, 100_000) <= 256
-        assert engine.wire.bytes_sent < 256 * 4 + 600  # the rest is the hello and the steps
+        assert engine.wire.bytes_sent < 256 * 4 + 700  # the rest is the hello and the steps
 
     def test_drafts_go_on_while_the_history_outgrows_the_window(self):
         engine = Engine(World(model={"max_len": 64}), **EXACT)

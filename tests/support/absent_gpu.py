@@ -15,7 +15,7 @@ from starsd_vllm.mailbox.launcher import Launcher
 from tests.mailbox.rig import Rig, StandInHead
 
 
-def pretend(arch, on_load=lambda name: None, shared_bytes=48 << 10):
+def pretend(arch, on_load=lambda name: None, shared_bytes=48 << 10, checks_widths=True):
     def load_binary(name, binary, num_shared, device):
         assert binary.startswith(b"\x7fELF")
         on_load(name)
@@ -23,9 +23,12 @@ def pretend(arch, on_load=lambda name: None, shared_bytes=48 << 10):
 
     def make_launcher(source, metadata):
         def launch(x, y, z, stream, function, packed, more, on_enter, on_exit, *arguments):
-            assert len(arguments) == len(source.signature)
+            for (name, kind), value in zip(source.signature.items(), arguments, strict=True):
+                if kind in ("i32", "i64"):  # the real launcher would cut it short
+                    limit = 1 << int(kind[1:]) - 1
+                    assert -limit <= value < limit, f"{source.name}: {name}={value} is no {kind}"
 
-        return launch
+        return launch if checks_widths else lambda *arguments: None
 
     driver = SimpleNamespace(
         get_current_device=lambda: 0,
@@ -51,7 +54,7 @@ if __name__ == "__main__":
 
     # If Triton would choose another form of a kernel than the one that we keep, it compiles that.
     Launcher.__call__ = through_dispatch_too
-    for options in ({"k": 5, "max_len": 1 << 17, "scope": "a"}, {"k": 1, "ngram": False}):
+    for options in ({"k": 5, "max_len": 1 << 20, "scope": "a"}, {"k": 1, "ngram": False}):
         with Rig(num_slots=17, **options) as rig:
             rig.mailbox.post_terms(1, Terms(1, 1))
             for count in range(1, 18):

@@ -37,7 +37,7 @@ def adapted_error(model, runner, in_torch):
         found = adapt(
             runner.predict(batch), batch.logit_scales, bank, np.array(places), unconfirmed, keys
         ).result()
-        is_kept, samples = unconfirmed.confirm(np.array([5, 6, 7, 8]), keys, 0)
+        is_kept, samples = unconfirmed.confirm(np.array([5, 6, 7, 8]), keys)
         assert is_kept.tolist() == [True, True, True, False]
         assert (samples["ids"] == plain.ids[:3]).all()
         assert (samples["served"] == found.ids[:3, 0]).all()

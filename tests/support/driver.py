@@ -1,9 +1,15 @@
 """One request on a real `DraftClient`, with the toy target."""
 
+import contextlib
 import random
+from concurrent.futures import ThreadPoolExecutor
 
+from harness.launch import free_port
 from starsd_vllm import DraftClient
 from starsd_vllm.cli import main
+from starsd_vllm.service import server
+from starsd_vllm.service.options import ServiceOptions
+from starsd_vllm.sources.loading import load_source
 from tests.support import toy
 from tests.support.waiting import eventually
 
@@ -47,4 +53,20 @@ def recalls(client, text, **request):
 
 
 def forget(endpoint, scope, *flags):
-    return main(["control", endpoint, "forget", "--scope", scope, *map(str, flags)])
+    return main(["control", endpoint, "forget", "--scope", scope, "--no-wait", *map(str, flags)])
+
+
+@contextlib.contextmanager
+def in_this_process(**options):
+    """A real service on a thread, so that a test can patch it. Yields its two ports."""
+    ports = {"port": free_port(), "http_port": free_port()}
+    with (
+        server.started(ServiceOptions(**ports, **options), load_source) as loop,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        done = pool.submit(loop.run)
+        try:
+            yield ports.values()
+        finally:
+            loop.stop(0)
+            done.result()

@@ -16,7 +16,7 @@ from triton.runtime.interpreter import InterpretedFunction
 from vllm.v1.engine.core import EngineCore
 
 from harness.launch import free_port
-from starsd_vllm.engine import speculator
+from starsd_vllm.engine import ranks, speculator
 from starsd_vllm.engine.setup import Setup
 from tests.support import toy
 from tests.support.slots import Slots, new_request
@@ -59,8 +59,13 @@ def make_speculator(slots, endpoint=None, **options):
     config.parallel_config.pipeline_parallel_size = 1
     config.scheduler_config.max_num_seqs = num_slots
     setup = Setup(endpoint, options, toy.VOCABULARY, toy.VOCAB_SIZE)
-    one_rank = SimpleNamespace(rank_in_group=0, broadcast=lambda tensor, src: tensor)
-    with mock.patch.multiple(speculator, read_setup=lambda _: setup, get_tp_group=lambda: one_rank):
+    one_rank = SimpleNamespace(
+        rank_in_group=0, device_communicator=None, broadcast=lambda tensor, src: tensor
+    )
+    with (
+        mock.patch.object(speculator, "read_setup", return_value=setup),
+        mock.patch.object(ranks, "get_tp_group", return_value=one_rank),
+    ):
         return speculator.RemoteSpeculator(config, slots.device, slots)
 
 

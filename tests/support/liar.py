@@ -2,19 +2,29 @@
 
 import threading
 
+import numpy as np
 import zmq
 
-from starsd_vllm.protocol import codec
+from starsd_vllm.protocol import codec, columns, guesses
 from starsd_vllm.protocol.messages import (
     UNKNOWN_ENGINE,
+    VERSION,
     Answer,
     Hello,
     Limits,
     Refusal,
-    Table,
     Welcome,
 )
 from starsd_vllm.protocol.tokens import pack
+
+
+def tables_of(tables):
+    """From each one's session, start, tokens and confidences."""
+    numbers, starts, tokens, confidences = ([table[i] for table in tables] for i in range(4))
+    ends = np.cumsum([len(each) for each in confidences])
+    return columns.write_tables(
+        np.array(numbers), np.array(starts), ends, b"".join(tokens), b"".join(confidences)
+    )
 
 
 class Liar:
@@ -45,16 +55,17 @@ class Liar:
             message = codec.decode_from_engine(frame)
             if isinstance(message, Hello):
                 known.add(peer)
-                reply = Welcome(1, b"boot", "liar", Limits(1 << 20, 1024, 16, 32, 100), False)
+                reply = Welcome(VERSION, b"boot", "liar", Limits(1 << 20, 1024, 16, 32, 100), False)
                 reply.wants_states = self._wants_states
             elif peer in known:
-                rows = [pack(self.row) + b"\xff" * len(self.row)]
-                updates = message.updates
-                reply = Answer(
-                    [Table(u.session, u.start + len(u.tokens) // 4, rows) for u in updates]
-                )
-                reply.lost = [0] if any(update.session == 0 for update in updates) else []
-                self.num_tables += len(updates)
+                reply = Answer()
+                if message.updates:
+                    sessions, starts, lengths, *_ = columns.read_updates(message.updates)
+                    table = guesses.join([(pack(self.row), b"\xff" * len(self.row))])
+                    ends = zip(sessions, starts + lengths, strict=True)
+                    reply.tables = tables_of([(*each, *table) for each in ends])
+                    reply.lost = [0] * (0 in sessions)
+                    self.num_tables += len(sessions)
             else:
                 reply = Refusal(UNKNOWN_ENGINE, "")
             self._router.send_multipart([peer, codec.encode(reply)])

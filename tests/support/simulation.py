@@ -8,8 +8,9 @@ from unittest import mock
 
 import numpy as np
 
-from starsd_vllm.client.access import Access
+from starsd_vllm.client.access import Admission, place_of
 from starsd_vllm.client.comparison import Comparison
+from starsd_vllm.client.ending import Ending
 from starsd_vllm.client.floor import Floor
 from starsd_vllm.client.history import History
 from starsd_vllm.client.link import hello_of
@@ -18,7 +19,8 @@ from starsd_vllm.client.pool import Pool
 from starsd_vllm.client.session import Session
 from starsd_vllm.client.stepper import Stepper
 from starsd_vllm.protocol import codec
-from starsd_vllm.protocol.scopes import narrowed_to
+from starsd_vllm.protocol.messages import VERSION, Forget
+from starsd_vllm.protocol.scopes import digest, salt_digest
 from starsd_vllm.protocol.tokens import pack, unpack
 from starsd_vllm.service import core as service_core
 from starsd_vllm.service.options import ServiceOptions
@@ -71,6 +73,11 @@ class World:
         self.core = service_core.Core(self.source, self._options)
         for wire in self.wires:
             wire.reset()
+
+    def forget(self, name, tenant=""):
+        """As the first round of `starsd control forget` does."""
+        order = Forget(VERSION, digest(name), int(self.now * 1e9))
+        self.core.receive(b"control", tenant, [codec.encode(order)], self.now)
 
     def note_pass(self, slots, num_tokens):
         self.passes.append([self.core.sessions.owners[slot] for slot in slots])
@@ -165,15 +172,15 @@ class Network:
 
     def __init__(self, worlds, *wire_options):
         self.worlds = list(worlds)
-        self.listed = {f"sim-{i}": world for i, world in enumerate(worlds)}
+        self.listed = {f"sim-{i}": (world,) for i, world in enumerate(worlds)}
         self.listed_once = dict(self.listed)
-        self._wire_options = wire_options
+        self.unresolved, self._wire_options = [], wire_options
 
     def addresses(self, now):
         return self.listed
 
-    def connect(self, world):
-        return Wire(world, *self._wire_options)
+    def connect(self, addresses):
+        return Wire(*addresses, *self._wire_options)
 
     def wait(self, wires, timeout_s):
         first, *others = self.worlds
@@ -204,21 +211,24 @@ class Engine:
         vocabulary=toy.VOCABULARY,
         has_floor=True,
         sample_size=0,
+        spelling=None,
+        network=None,
         **options,
     ):
         world = worlds[0]
         self.world, self.rng, self.acceptance = world, random.Random(seed), acceptance
-        self.network, self.vocabulary = Network(worlds, delay_s, tenant), vocabulary
+        self.network, self.vocabulary = network or Network(worlds, delay_s, tenant), vocabulary
         self.options = options = ClientOptions(**{"name": "sim", **options})
         self.pool = Pool(self.network, self.hello(), random.Random(seed))
         self.floor = floor = Floor(options) if has_floor else None
         self.stepper = Stepper(
             *(options, self.pool, lambda: world.now, floor, num_in_lockstep),
             Comparison(floor, sample_size),
+            spelling,
         )
         self.counters = self.stepper.counters
         self.sessions, self.histories, self.drafts = {}, {}, {}
-        for _ in range(2):
+        for _ in range(2 + bool(options.scope)):
             self.pool.poll(world.now)
             self.sleep(2 * delay_s + 0.1)
         self.replica = self.pool.replicas[0]
@@ -230,15 +240,16 @@ class Engine:
     def sleep(self, seconds):
         self.network.wait([], seconds)
 
-    def open(self, tag, prompt, num_cached=0, scope=None, lora=None):
+    def open(
+        self, tag, prompt, num_cached=0, scope=None, lora=None, salt=None, store=True, **ending
+    ):
         self.release(tag)
         if isinstance(prompt, int):
             prompt = [self.rng.randrange(toy.VOCAB_SIZE) for _ in range(prompt)]
-        access = Access.SERVICE if lora else Access.ALL if scope is None else Access.NARROWED
-        names = narrowed_to(scope), narrowed_to(lora)
-        self.sessions[tag] = Session(
-            History(pack(prompt)), num_cached, 0.0, access, len(prompt), *names
-        )
+        adapter = digest(lora) if lora else b""
+        owner, access = place_of(scope, salt_digest(salt), adapter, stores=store)
+        request = Admission(num_cached, 0.0, access, len(prompt), owner, Ending(**ending))
+        self.sessions[tag] = Session(History(pack(prompt)), *request)
         self.histories[tag], self.drafts[tag] = list(prompt), []
         self.stepper.open(self.sessions[tag])
 

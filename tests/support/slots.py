@@ -1,13 +1,15 @@
-"""Requests as vLLM 0.35 keeps them for a speculator: its RequestState and InputBatch."""
+"""Requests as vLLM 0.36 keeps them for a speculator: its RequestState and InputBatch."""
 
 from types import SimpleNamespace
 
 import numpy as np
 import torch
 
+from starsd_vllm.client.ending import Spelling
 from starsd_vllm.engine.drafts import Drafts
 from starsd_vllm.engine.setup import Setup
 from starsd_vllm.engine.steps import Steps
+from starsd_vllm.protocol.scopes import salt_digest
 from tests.support import toy
 
 
@@ -58,11 +60,20 @@ class Slots:
 def new_request(tokens, seed=None, temperature=0.0, mm_features=(), lora=None, **xargs):
     params = SimpleNamespace(seed=seed, temperature=temperature, extra_args=xargs)
     params.watermarking = xargs.pop("watermarking", True)
+    params.eos_token_id, params.skip_special_tokens = xargs.pop("eos", None), True
+    params.stop_token_ids, params.stop = xargs.pop("stop_token_ids", []), xargs.pop("stop", [])
+    carried = {"starsd_salt": salt_digest(xargs.pop("cache_salt", None))}
+    carried["starsd_age_s"] = xargs.pop("queued_s", 0.0)
+    if xargs.pop("is_seen", True):
+        xargs["starsd_seen"] = 1
+    if not xargs.pop("store", True):
+        xargs["starsd_unstored"] = 1
     return SimpleNamespace(
+        **carried,
         sampling_params=params,
         prefill_token_ids=list(tokens),
         mm_features=mm_features,
-        lora_request=lora and SimpleNamespace(lora_name=lora),
+        lora_request=lora and SimpleNamespace(lora_name="tuned", lora_path=lora),
         prompt_embeds=None,
     )
 
@@ -77,12 +88,15 @@ class Worker:
             Drafts.zeros(num_slots, k, device),
         )
         described = {"beside_head": options.pop("beside_head", False), "watermarks": watermarks}
+        described["spelling"] = Spelling(tuple(f" t{i}" for i in range(toy.VOCAB_SIZE)))
         setup = Setup(endpoint, options, toy.VOCABULARY, toy.VOCAB_SIZE, **described)
         self.steps = Steps(setup, self.slots, self.drafts, adaptive=True, reports_hits=True)
         self.k, self.histories = k, self.slots.histories
 
-    def add(self, req_id, tokens, prompt_len=None, **fields):
-        self.steps.add(self.slots.add(req_id, tokens, prompt_len), new_request(tokens, **fields))
+    def add(self, req_id, tokens, prompt_len=None, max_tokens=10_000, **fields):
+        slot = self.slots.add(req_id, tokens, prompt_len)
+        self.slots.max_seq_len[slot] = self.slots.prompt_len.np[slot] + max_tokens
+        self.steps.add(slot, new_request(tokens, **fields))
 
     def finish(self, req_id):
         self.steps.finish({req_id})

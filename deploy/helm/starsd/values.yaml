@@ -4,7 +4,7 @@
 model: ""
 # Draft from the fleet's memory alone, for any tokenizers. See ../values-memory.yaml.
 memoryOnly: false
-# Further options of `starsd serve`, by their flags' names. The chart sets the addresses and keys.
+# Further options of `starsd serve`, by their flags' names. The chart sets the ports and keys.
 options: {}
 
 image:

@@ -6,11 +6,12 @@ import triton.language as tl
 from torch import Tensor
 
 from starsd_vllm.models.batch import PAGE_SIZE
-from starsd_vllm.models.inputs import PART_FIELDS, TILE_TOKENS, Inputs
+from starsd_vllm.models.inputs import MERGE_FIELDS, PART_FIELDS, TILE_TOKENS, Inputs
 
 # A program's float32 sums, which should stay in its registers.
 MAX_SUMS = 16384
-_PAGE, _PART_FIELDS = tl.constexpr(PAGE_SIZE), tl.constexpr(PART_FIELDS)
+MERGED_COLUMNS = 256  # of a token's heads, for one program
+_PAGE, _PART_FIELDS, _MERGE_FIELDS = map(tl.constexpr, (PAGE_SIZE, PART_FIELDS, MERGE_FIELDS))
 _MERGED_AT_ONCE = tl.constexpr(16)
 
 
@@ -24,7 +25,7 @@ def attention_kernel(
     values: tl.tensor,
     page_table: tl.tensor,
     parts: tl.tensor,
-    cache_head_stride: int,
+    cache_head_stride: tl.int64,
     scale: float,
     window: int,
     SHARING: tl.constexpr,  # query heads for each KV head
@@ -88,38 +89,41 @@ def merge_kernel(
     output: tl.tensor,
     partial_sums: tl.tensor,
     partial_weights: tl.tensor,
-    parts: tl.tensor,
     merges: tl.tensor,
+    NUM_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_D: tl.constexpr,
+    HEADS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
-    """One program joins the parts of a tile that was split, for a group of heads."""
-    group, num_groups = tl.program_id(0), tl.num_programs(0)
-    first_part = tl.load(merges + tl.program_id(1))
-    if first_part < 0:
+    """One program joins the parts of a token's history, for some columns of some heads."""
+    token = tl.program_id(0)
+    merge = merges + token * _MERGE_FIELDS
+    first_part, place, num_parts = tl.load(merge), tl.load(merge + 1), tl.load(merge + 2)
+    if num_parts < 2:
         return
-    part = parts + first_part * _PART_FIELDS
-    first_token, tile_len, num_parts = tl.load(part), tl.load(part + 2), tl.load(part + 5)
-    d = tl.arange(0, BLOCK_D)
-    for m in range(tile_len * GROUP):
-        peak, total = tl.full([], -1e30, tl.float32), tl.zeros([], tl.float32)
-        mixed = tl.zeros([BLOCK_D], tl.float32)
-        for start in range(0, num_parts, _MERGED_AT_ONCE):
-            n = start + tl.arange(0, _MERGED_AT_ONCE)
-            row = ((first_part + n) * num_groups + group) * BLOCK_M + m
-            exists = (n[:, None] < num_parts) & (d[None, :] < HEAD_DIM)
-            sums = tl.load(partial_sums + row[:, None] * BLOCK_D + d[None, :], exists, 0.0)
-            peaks = tl.load(partial_weights + 2 * row, n < num_parts, -1e30)
-            totals = tl.load(partial_weights + 2 * row + 1, n < num_parts, 0.0)
-            new_peak = tl.maximum(peak, tl.max(peaks))
-            weights, fade = tl.exp(peaks - new_peak), tl.exp(peak - new_peak)
-            total = total * fade + tl.sum(weights * totals)
-            mixed = mixed * fade + tl.sum(weights[:, None] * sums, 0)
-            peak = new_peak
-        at = (((first_token + m // GROUP) * num_groups + group) * GROUP + m % GROUP) * HEAD_DIM
-        tl.store(output + at + d, mixed / total, d < HEAD_DIM)
+    head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)
+    d = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
+    own_rows = head // GROUP * BLOCK_M + place * GROUP + head % GROUP
+    peak, total = tl.full([HEADS], -1e30, tl.float32), tl.zeros([HEADS], tl.float32)
+    mixed = tl.zeros([HEADS, COLUMNS], tl.float32)
+    for start in range(0, num_parts, _MERGED_AT_ONCE):
+        n = start + tl.arange(0, _MERGED_AT_ONCE)[:, None]
+        row = (first_part + n) * (NUM_HEADS // GROUP * BLOCK_M) + own_rows[None, :]
+        exists = (n < num_parts) & (head[None, :] < NUM_HEADS)
+        at = row[:, :, None] * BLOCK_D + d[None, None, :]
+        sums = tl.load(partial_sums + at, exists[:, :, None] & (d[None, None, :] < HEAD_DIM), 0.0)
+        peaks = tl.load(partial_weights + 2 * row, exists, -1e30)
+        totals = tl.load(partial_weights + 2 * row + 1, exists, 1.0)
+        new_peak = tl.maximum(peak, tl.max(peaks, 0))
+        weights, fade = tl.exp(peaks - new_peak[None, :]), tl.exp(peak - new_peak)
+        total = total * fade + tl.sum(weights * totals, 0)
+        mixed = mixed * fade[:, None] + tl.sum(weights[:, :, None] * sums, 0)
+        peak = new_peak
+    own = output + (token * NUM_HEADS + head[:, None]) * HEAD_DIM + d[None, :]
+    tl.store(own, mixed / total[:, None], (head[:, None] < NUM_HEADS) & (d[None, :] < HEAD_DIM))
 
 
 def paged_attention(query: Tensor, kv: Tensor, inputs: Inputs, scale: float, window: int) -> Tensor:
@@ -148,7 +152,9 @@ def paged_attention(query: Tensor, kv: Tensor, inputs: Inputs, scale: float, win
         num_warps=8 if 2 * block_m * block_d > MAX_SUMS else 4,
         num_stages=2,
     )
-    merge_kernel[num_groups, inputs.num_splits](
-        output, *partials, inputs.parts, inputs.merges, **blocks
+    columns = min(block_d, MERGED_COLUMNS)
+    heads = MERGED_COLUMNS // columns
+    merge_kernel[len(query), triton.cdiv(num_heads, heads), block_d // columns](
+        output, *partials, inputs.merges, num_heads, **blocks, HEADS=heads, COLUMNS=columns
     )
     return output

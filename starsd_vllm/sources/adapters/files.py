@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import logging
-import math
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -19,12 +18,12 @@ from starsd_vllm.errors import StarSDError
 from starsd_vllm.protocol.scopes import digest
 from starsd_vllm.sources.durable import replacing, set_aside
 from starsd_vllm.sources.learning import Learning, Saved
-from starsd_vllm.sources.memory.store import Store
+from starsd_vllm.sources.memory.store import ADAPTER_FORMAT, Store
 from starsd_vllm.sources.scopes import Key
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class _Metadata(msgspec.Struct):
@@ -33,13 +32,16 @@ class _Metadata(msgspec.Struct):
     base_model: str
     scope: str  # as JSON
     time: float
+    learned_since: float | None = None  # from version 2 on
 
 
 class AdapterFiles:
     def __init__(self, store: Store, learning: Learning, max_age_s: float | None) -> None:
         """It begins by restoring what was saved. Files that find no place are left as they are."""
         self._store, self._learning, self._base = store, learning, learning.base
-        found = self._read_all(time.time() - (max_age_s or math.inf))
+        if max_age_s:
+            store.expire(time.time() - max_age_s)
+        found = self._read_all()
         learning.restore(found, time.time())
         self._written = {self._path(saved.key): saved for saved in learning.contents()}
         self._num_saved_changes = learning.num_changes
@@ -52,12 +54,12 @@ class AdapterFiles:
         self._num_saved_changes = self._learning.num_changes
         return functools.partial(self._write, self._learning.contents())
 
-    def _read_all(self, oldest: float) -> list[Saved]:
-        """Those of this draft model. Files from before `oldest` are deleted."""
+    def _read_all(self) -> list[Saved]:
+        """Those of this draft model."""
         found = {}
         for path in sorted(self._store.adapters.glob("*.safetensors")):
             try:
-                if saved := self._read(path, oldest):
+                if saved := self._read(path):
                     found[saved.key] = saved
             except (SafetensorError, msgspec.MsgspecError, TypeError, ValueError):
                 aside = set_aside(path)
@@ -73,7 +75,7 @@ class AdapterFiles:
             path.unlink(missing_ok=True)
             del self._written[path]
         for path, saved in wanted.items():
-            if self._written.get(path) is not saved or not path.exists():
+            if self._written.get(path) is not saved:
                 self._store.adapters.mkdir(mode=0o700, exist_ok=True)
                 with replacing(path) as file:
                     file.write(safetensors.numpy.save(saved.weights, self._metadata(saved)))
@@ -86,23 +88,21 @@ class AdapterFiles:
 
     def _metadata(self, saved: Saved) -> dict[str, str]:
         scope = msgspec.json.encode(saved.key).decode()
-        fields = _Metadata("starsd-adapter", FORMAT_VERSION, self._base.identity, scope, saved.time)
+        times = saved.time, saved.learned_since
+        fields = _Metadata(ADAPTER_FORMAT, FORMAT_VERSION, self._base.identity, scope, *times)
         return {name: str(value) for name, value in msgspec.structs.asdict(fields).items()}
 
-    def _read(self, path: Path, oldest: float) -> Saved | None:
+    def _read(self, path: Path) -> Saved | None:
         with safe_open(path, "numpy") as file:
             fields = file.metadata() or {}
             if int(fields.get("version", 0)) > FORMAT_VERSION:
                 raise StarSDError(
                     f"{path} has format version {int(fields['version'])}, and this release reads "
-                    f"version {FORMAT_VERSION}. Upgrade, or name another --state-dir."
+                    f"up to {FORMAT_VERSION}. Upgrade, or name another --state-dir."
                 )
             metadata = msgspec.convert(fields, _Metadata, strict=False)
             weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         key = msgspec.json.decode(metadata.scope, type=Key)
-        if metadata.time < oldest:
-            path.unlink()
-            return None
         if metadata.base_model != self._base.identity:
             logger.warning("%s was made for another draft model, so it is set aside.", path)
             return None
@@ -114,4 +114,4 @@ class AdapterFiles:
             raise ValueError
         # `forget` goes by names, and would miss a file that someone has renamed.
         path.rename(self._path(key))
-        return Saved(key, metadata.time, weights)
+        return Saved(key, metadata.time, metadata.learned_since or metadata.time, weights)

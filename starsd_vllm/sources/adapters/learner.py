@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from starsd_vllm.errors import without_text
 from starsd_vllm.learning.adapted_pass import adapt
@@ -34,6 +35,7 @@ class _Seat:
     key: Key
     pupil: Pupil
     heard_at: float
+    learned_since: float  # as in `Saved`. Weights cannot unlearn, so then they all expire.
     saved: Saved | None = None
 
 
@@ -45,8 +47,9 @@ class Learner:
         self._seats: dict[int, _Seat] = {}  # by scope, whose number they hold. The next is first.
         self._free = list(reversed(range(school.num_places)))
         self._serving = np.full(NUM_SCOPES, PLAIN)  # each scope's place
-        # By slot. A salt is part of each row's key, so that only its own session finds it.
-        self._shared, self._own, self._salts = (
+        # By slot. A nonce is part of each row's key, so that only its own session finds it. A
+        # session that trains nothing has the nonce 0, and leaves no rows.
+        self._shared, self._own, self._nonces = (
             preallocate((MAX_SESSIONS,), np.int64) for _ in range(3)
         )
         self._unconfirmed = Unconfirmed(self.base.hidden_size)
@@ -56,8 +59,9 @@ class Learner:
     def start(self, scopes: Scopes, join: Callable[[Key], int]) -> None:
         self._scopes, self._join = scopes, join
 
-    def assign(self, slot: int, shared: int, own: int) -> None:
-        self._shared[slot], self._own[slot], self._salts[slot] = shared, own, secrets.randbits(62)
+    def assign(self, slot: int, shared: int, own: int, trains: bool) -> None:
+        self._shared[slot], self._own[slot] = shared, own
+        self._nonces[slot] = secrets.randbits(62) * trains
 
     def launch(self, batch: Batch, slots: Slots, tails: Ints) -> Pass:
         """The last two are for the spans that want logits."""
@@ -65,32 +69,33 @@ class Learner:
             return self._model.launch(batch)
         plain, own = self._model.predict(batch), self._own[slots]
         places = np.where((places := self._serving[own]) == PLAIN, self._serving[shared], places)
-        keys = (hash_contexts(tails)[-1] + self._salts[slots]) * (own != NO_SCOPE)
+        keys = (hash_contexts(tails)[-1] + self._nonces[slots]) * (self._nonces[slots] != 0)
         bank = self._school.bank
         return adapt(plain, batch.logit_scales, bank, places, self._unconfirmed, keys)
 
-    def commit(self, slots: Slots, hashes: Ints, tokens: Ints) -> None:
-        found, samples = self._unconfirmed.confirm(hashes + self._salts[slots], tokens, self._time)
+    def commit(self, slots: Slots, hashes: Ints, tokens: Ints, times: NDArray[np.float64]) -> None:
+        found, samples = self._unconfirmed.confirm(hashes + self._nonces[slots], tokens)
         scopes = self._own[slots[found]]
         for scope in set(scopes.tolist()):
             if seat := self._seats.get(scope) or self._admit(scope):
                 seat.heard_at = self._time
+                seat.learned_since = min(
+                    seat.learned_since, float(times[found][scopes == scope].min())
+                )
                 with self._following(scope) as pupil:
                     pupil.add(samples[scopes == scope])
 
-    def forget(self, scope: int) -> None:
-        self._own[self._own == scope] = NO_SCOPE
-        self._unconfirmed = Unconfirmed(self.base.hidden_size)  # which does not say whose rows are
-        if scope in self._seats:
-            self._remove(scope)
+    def forget(self, scopes: list[int]) -> None:
+        """Their numbers may go to other scopes."""
+        self._nonces[np.isin(self._own, scopes)] = 0
+        for by_slot in (self._own, self._shared):
+            by_slot[np.isin(by_slot, scopes)] = NO_SCOPE
+        self._erase(scopes)
 
     def keep_up(self, time: float) -> None:
-        self._time = time
-        for scope, seat in list(self._seats.items()):
-            if seat.heard_at < time - self._max_age_s:
-                self._remove(scope)
-            else:
-                seat.pupil.samples.expire(time - self._max_age_s)
+        self._time, oldest = time, time - self._max_age_s
+        if expired := [scope for scope, seat in self._seats.items() if seat.learned_since < oldest]:
+            self._erase(expired)
 
     def has_work(self) -> bool:
         return bool(self._lesson) or any(seat.pupil.has_lesson for seat in self._seats.values())
@@ -121,6 +126,7 @@ class Learner:
                 if self._free and (seat := self._admit(scope)):
                     seat.pupil.restore(saved.weights)
                     seat.saved, seat.heard_at = saved, saved.time
+                    seat.learned_since = saved.learned_since
                     self._serving[scope] = seat.pupil.place
                 self._scopes.release(scope)
             self._scopes.release(outer)
@@ -146,12 +152,13 @@ class Learner:
                 self.totals["adapter_swaps"] += pupil.num_swaps - num_swaps
                 self.num_changes += 1
                 self._serving[scope] = pupil.place if pupil.serving else PLAIN
-                seat.saved = Saved(seat.key, self._time, pupil.serving) if pupil.serving else None
+                times = self._time, seat.learned_since
+                seat.saved = Saved(seat.key, *times, pupil.serving) if pupil.serving else None
 
     def _fallback(self, key: Key) -> int:
         """A request's own scope reads its engine's too."""
-        wider = self._scopes.numbers.get(key._replace(narrowed=b""), NO_SCOPE)
-        return int(self._serving[wider]) if key.narrowed else PLAIN
+        wider = self._scopes.numbers.get(key.wider, NO_SCOPE) if key.wider else NO_SCOPE
+        return int(self._serving[wider])
 
     def _admit(self, scope: int) -> _Seat | None:
         key = self._scopes.keys[scope]
@@ -163,9 +170,17 @@ class Learner:
             if (holder := yielding(holders, key)) is None:
                 return None
             self._remove(self._scopes.numbers[holder.key])
-        pupil = Pupil(self._school, self._free.pop(), like=self._fallback(key))
-        seat = self._seats[self._scopes.hold(scope)] = _Seat(key, pupil, self._time)
+        like = self._fallback(key)
+        since = [seat.learned_since for seat in self._seats.values() if seat.pupil.place == like]
+        pupil = Pupil(self._school, self._free.pop(), like)
+        seat = _Seat(key, pupil, self._time, min(since, default=self._time))
+        self._seats[self._scopes.hold(scope)] = seat
         return seat
+
+    def _erase(self, scopes: list[int]) -> None:
+        self._unconfirmed = Unconfirmed(self.base.hidden_size)  # which does not say whose rows are
+        for scope in self._seats.keys() & scopes:
+            self._remove(scope)
 
     def _remove(self, scope: int) -> None:
         if self._lesson and self._lesson[0] == scope:

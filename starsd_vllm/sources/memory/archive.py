@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import bisect
 import math
+import operator
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -46,6 +48,7 @@ class Archive:
         self.pieces: dict[int, deque[Piece]] = {}  # of each scope with text
         self.num_tokens = 0
         self.num_changes = 0
+        self.oldest_allowed = -math.inf  # of a piece's time
         self._scopes, self._capacity = scopes, capacity
         self._sizes = np.zeros(NUM_SCOPES, np.int64)
         self._oldest = np.full(NUM_SCOPES, math.inf)
@@ -80,9 +83,19 @@ class Archive:
 
     def file(self, scope: int, piece: Piece) -> None:
         """Its tokens have been counted."""
-        self.pieces[scope].append(piece)
+        pieces = self.pieces[scope]
+        if pieces and piece.time < pieces[-1].time:
+            bisect.insort(pieces, piece, key=operator.attrgetter("time"))
+        else:
+            pieces.append(piece)
         self._oldest[scope] = self.pieces[scope][0].time
         self.num_changes += 1
+
+    def readable(self, scopes: Ints) -> Ints:
+        """Erasing much text takes a while, and until then its scope reads as NO_SCOPE."""
+        if self.oldest_allowed == -math.inf:
+            return scopes
+        return scopes * (self._oldest[scopes] >= self.oldest_allowed)
 
     def add(self, scope: int, pieces: Sequence[Piece]) -> None:
         """Count them, and file them."""
@@ -105,8 +118,10 @@ class Archive:
         self._grown.clear()
 
     def expire(self, before: float, max_tokens: int) -> None:
-        while max_tokens > 0 and self._oldest[scope := int(self._oldest.argmin())] < before:
-            max_tokens -= max(self._erase(scope, BATCH_TOKENS, before), BATCH_TOKENS // 8)
+        """Engines' scopes have the lowest numbers, and come first, since all requests read them."""
+        for scope in np.flatnonzero(self._oldest < before).tolist():
+            while max_tokens > 0 and self._oldest[scope] < before:
+                max_tokens -= max(self._erase(scope, BATCH_TOKENS, before), BATCH_TOKENS // 32)
 
     def clear(self, scope: int) -> int:
         """Return how many tokens it had."""

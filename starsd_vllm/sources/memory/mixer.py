@@ -98,7 +98,7 @@ def of_repeats(followers: Ints, found: NDArray[np.bool_]) -> Witnesses:
 
 
 def of_counts(followers: Ints, counts: Ints, totals: Ints, depth: int) -> Witnesses:
-    """`depth` is 0 for the engine's scope, and 1 for a request's own."""
+    """`depth` is 0 for the engine's scope, and 1 for a request's own or its salt's."""
     return Witnesses(followers, (_COUNT_KINDS[depth] + _GRADES[counts, totals]) * (counts > 0))
 
 

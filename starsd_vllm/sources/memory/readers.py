@@ -6,26 +6,42 @@ import numpy as np
 
 from starsd_vllm.sources.ledger import MAX_SESSIONS, Ledger, Slots, preallocate
 from starsd_vllm.sources.memory import contexts, mixer, repeats
+from starsd_vllm.sources.memory.archive import Archive
 from starsd_vllm.sources.memory.contexts import Floats, Ints
-from starsd_vllm.sources.memory.counts import Counts
 from starsd_vllm.sources.memory.mixer import Mixer, Witnesses
-from starsd_vllm.sources.scopes import NUM_SCOPES
+from starsd_vllm.sources.scopes import NO_SCOPE, NUM_SCOPES
 
 
 class Readers:
-    def __init__(self, ledger: Ledger, counts: Counts) -> None:
+    def __init__(self, ledger: Ledger, archive: Archive) -> None:
         self.mixer = Mixer(NUM_SCOPES)
-        # By slot: its engine's scope or its adapter's, and its own.
-        self.shared, self.narrowed = (preallocate((MAX_SESSIONS,), np.int64) for _ in range(2))
+        # By slot: its engine's scope or its adapter's, its own, and its salt's.
+        self.scopes = preallocate((3, MAX_SESSIONS), np.int64)
+        self.shared = self.scopes[0]
         self.reads_history = preallocate((MAX_SESSIONS,), np.bool_)
         self.repeats = repeats.Repeats()
-        self._counts, self._tokens, self._lengths = counts, ledger.tokens, ledger.windows["length"]
+        self._archive, self._tokens, self._lengths = (
+            archive,
+            ledger.tokens,
+            ledger.windows["length"],
+        )
 
-    def open(self, slot: int, shared: int, narrowed: int, reads_history: bool) -> None:
-        self.shared[slot], self.narrowed[slot] = shared, narrowed
-        self.reads_history[slot] = reads_history
+    def open(self, slot: int, scopes: tuple[int, int, int], reads_history: bool) -> None:
+        self.scopes[:, slot], self.reads_history[slot] = scopes, reads_history
         if reads_history:
             self.repeats.open(slot, self._tokens[slot, : self._lengths[slot]])
+
+    def close(self, slot: int) -> list[int]:
+        """Return the scopes that it read."""
+        scopes: list[int] = self.scopes[:, slot].tolist()
+        self.scopes[:, slot], self.reads_history[slot] = NO_SCOPE, False
+        return scopes
+
+    def detach(self, scope: int) -> int:
+        """Its readers go on without it. Return how many there were."""
+        found = np.nonzero(self.scopes == scope)
+        self.scopes[found] = NO_SCOPE
+        return len(found[0])
 
     def tails(self, slots: Slots, ends: Ints | None = None) -> Ints:
         """The tokens before these places of the windows, or else before their ends."""
@@ -34,19 +50,21 @@ class Readers:
         return contexts.tails_before(self._tokens, places, firsts)
 
     def of(self, slots: Slots) -> Reading:
-        return Reading(self, self._counts, slots)
+        return Reading(self, self._archive, slots)
 
 
 class Reading:
     """For a batch of places, each in one of the sessions."""
 
-    def __init__(self, readers: Readers, counts: Counts, slots: Slots) -> None:
-        self._readers, self._counts, self._slots = readers, counts, slots
+    def __init__(self, readers: Readers, archive: Archive, slots: Slots) -> None:
+        self._readers, self._counts, self._slots = readers, archive.counts, slots
         self._reads_history = readers.reads_history[slots]
-        shared, narrowed = readers.shared[slots], readers.narrowed[slots]
+        shared, narrowed, salted = levels = readers.scopes.take(slots, axis=1)
         # A request's own scope has weights of its own, since they too learn from its answer.
-        self.scopes = np.where(narrowed, narrowed, shared)
-        self._read = [(n, each) for n, each in enumerate((shared, narrowed)) if each.any()]
+        self.scopes = np.where(salted, salted, np.where(narrowed, narrowed, shared))
+        self._read = [
+            (min(n, 1), archive.readable(each)) for n, each in enumerate(levels) if each.any()
+        ]
         self._nothing = mixer.of_nothing(len(slots))
 
     def witnesses(self, hashes: Ints) -> Witnesses:

@@ -6,13 +6,18 @@ batches of one scope's pieces. docs/memory.md describes them.
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import gzip
+import json
 import logging
+import math
 import os
+import re
 import zlib
+from collections.abc import Collection
 from pathlib import Path
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Final, Literal, NamedTuple
 
 import msgpack
 import msgspec
@@ -23,12 +28,18 @@ from starsd_vllm.protocol.scopes import CONTEXT_LEN, digest
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
 from starsd_vllm.sources.durable import private, replacing, set_aside, sync_folder, unfinished
 from starsd_vllm.sources.memory.archive import Piece
+from starsd_vllm.sources.memory.erasures import Erasure
 from starsd_vllm.sources.scopes import Key
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FILE_NAME = "memory.gz"
+ADAPTER_FORMAT: Final = "starsd-adapter"
+# The folder may hold other people's files too.
+_OUR_NAMES = re.compile(
+    r"memory\.gz\.damaged-\d+|(?:(?:[0-9a-f]{20})?-){3}[0-9a-f]{20}\.safetensors(?:\.damaged-\d+)?"
+)
 # The thread that saves lets the service's loop run between two batches.
 _BATCH_PIECES = 256
 
@@ -37,13 +48,17 @@ _Tokens = Annotated[bytes, Meta(min_length=(CONTEXT_LEN + 1) * TOKEN_BYTES)]
 
 class Contents(NamedTuple):
     texts: list[tuple[Key, list[Piece]]]
-    erasures: list[tuple[str, bytes, float]]  # a tenant, a name's digest and a time
+    erasures: list[Erasure]
+    keyed: dict[str, bytes]  # as in `Memory`
 
 
 class _Header(Struct):
     format: Literal["starsd-memory"]
     version: int
-    erasures: list[tuple[str, bytes, float]] = []
+    # Version 1 has neither, and its scopes have no salts. Its `erasures` are not read: each
+    # replica had its own time for an erasure, so as generations they would erase each other.
+    generations: list[Erasure] = []
+    keyed: dict[str, bytes] = {}
 
 
 class _Batch(Struct):
@@ -96,14 +111,14 @@ class Store:
             )
         except OSError as error:
             raise StarSDError(f"cannot read {self._path}: {error.strerror}.") from None
-        return Contents([], [])
+        return Contents([], [], {})
 
     def write(self, contents: Contents) -> None:
         with (
             replacing(self._path) as file,
             gzip.GzipFile(fileobj=file, mode="wb", compresslevel=0) as stream,
         ):
-            header = _Header("starsd-memory", FORMAT_VERSION, contents.erasures)
+            header = _Header("starsd-memory", FORMAT_VERSION, contents.erasures, contents.keyed)
             stream.write(msgspec.msgpack.encode(header))
             for key, pieces in contents.texts:
                 for at in range(0, len(pieces), _BATCH_PIECES):
@@ -114,7 +129,7 @@ class Store:
         """Write them after what the folder holds."""
         saved = self.read()
         try:
-            self.write(Contents(saved.texts + more.texts, saved.erasures))
+            self.write(saved._replace(texts=saved.texts + more.texts))
         except OSError as error:
             raise StarSDError(f"cannot write to {self.folder}: {error.strerror}.") from None
 
@@ -123,15 +138,33 @@ class Store:
         names = digest(key.tenant).hex(), key.name.hex(), key.narrowed.hex(), rest
         return self.adapters / "-".join(names)
 
-    def erase(self, tenant: str, name: bytes) -> None:
-        """Delete a scope's adapters, and damaged memories, which may hold anybody's text."""
-        adapters = list(self.adapters.glob(f"{digest(tenant).hex()}*-{name.hex()}-*"))
-        for path in adapters:
-            path.unlink()
-        if adapters:
-            sync_folder(self.adapters)
-        for path in self.folder.glob(f"{FILE_NAME}.damaged-*"):
-            path.unlink()
+    def erase(self, names: Collection[tuple[str, bytes | None]]) -> None:
+        """Delete each tenant's adapters of that name, or all of them for None.
+
+        Damaged memories go too, since they may hold anybody's text.
+        """
+        for path in self.adapters.glob("*-*-*-*"):
+            tenant, *own = path.name.split("-")[:3]
+            if any(
+                digest(whose).hex() == tenant and (name is None or name.hex() in own)
+                for whose, name in names
+            ):
+                path.unlink()
+        if names:
+            for path in self.folder.glob(f"{FILE_NAME}.damaged-*"):
+                path.unlink()
+            for folder in filter(Path.exists, (self.adapters, self.folder)):
+                sync_folder(folder)
+
+    def expire(self, oldest: float) -> None:
+        """Delete the adapters that have learned from older text, and files of no known age."""
+        for path in (*self.folder.glob(f"{FILE_NAME}.damaged-*"), *self.adapters.glob("*")):
+            try:
+                if _oldest_text(path) < oldest:
+                    path.unlink()
+                    logger.info("Deleted %s, which may be older than --memory-max-age.", path)
+            except OSError as error:
+                logger.error("%s may be too old, and cannot be deleted: %s.", path, error.strerror)
 
     def _read(self) -> Contents:
         unpacker = msgpack.Unpacker(max_buffer_size=0)
@@ -140,11 +173,26 @@ class Store:
         if isinstance(first, dict) and first.get("version", 0) > FORMAT_VERSION:
             raise StarSDError(
                 f"{self._path} has format version {first['version']}, and this release reads "
-                f"version {FORMAT_VERSION}. Upgrade, or name another --state-dir."
+                f"up to {FORMAT_VERSION}. Upgrade, or name another --state-dir."
             )
         header, texts = msgspec.convert(first, _Header), dict[Key, list[Piece]]()
         for batch in (msgspec.convert(each, _Batch) for each in unpacker):
             if any(len(tokens) % TOKEN_BYTES for _, tokens in batch.pieces):
                 raise ValueError
             texts.setdefault(batch.scope, []).extend(Piece(t, 0, ids) for t, ids in batch.pieces)
-        return Contents(list(texts.items()), header.erasures)
+        return Contents(list(texts.items()), header.generations, header.keyed)
+
+
+def _oldest_text(path: Path) -> float:
+    """The time of what a file has learned from: any time if it is damaged, and none if not ours.
+
+    It reads an adapter's JSON header, since a memory-only service has no `safetensors`. Version 1
+    has only the time of the adapter's trial.
+    """
+    if path.suffix == ".safetensors":
+        with path.open("rb") as file, contextlib.suppress(ValueError, LookupError, TypeError):
+            size = int.from_bytes(file.read(8), "little")
+            metadata = dict(json.loads(file.read(min(size, 1 << 20)))["__metadata__"])
+            if metadata["format"] == ADAPTER_FORMAT:
+                return float(metadata.get("learned_since") or metadata["time"])
+    return -math.inf if _OUR_NAMES.fullmatch(path.name) else math.inf

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from starsd_vllm.protocol.messages import MAX_HISTORY_LEN
 from starsd_vllm.protocol.scopes import LEAD_IN
 from starsd_vllm.sources.learning import Learning
 from starsd_vllm.sources.ledger import MAX_SESSIONS, NO_TOKEN, Ledger, Slots, preallocate
@@ -35,9 +36,10 @@ class Writers:
         self._lengths, self._num_skipped = ledger.windows["length"], ledger.windows["num_skipped"]
         # By slot: the scope that keeps its answer, and the stamp of its piece that is not filed.
         self._scopes, self._stamps = (preallocate((MAX_SESSIONS,), np.int64) for _ in range(2))
-        # In each whole history: where its answer starts, and how far that is counted and filed.
-        self._starts, self._counted, self._filed = (
-            preallocate((MAX_SESSIONS,), np.int64) for _ in range(3)
+        self._times = preallocate((MAX_SESSIONS,), np.float64)  # when its request began
+        # In each whole history: its answer's start and end, and how far it is counted and filed.
+        self._starts, self._ends, self._counted, self._filed = (
+            preallocate((MAX_SESSIONS,), np.int64) for _ in range(4)
         )
         self._lessons_left = np.zeros(NUM_SCOPES)
 
@@ -47,14 +49,21 @@ class Writers:
         self._readers.mixer.start(scope, like)
         self._lessons_left[scope] = NUM_FIRST_LESSONS
 
-    def open(self, slot: int, scope: int, history_len: int, num_answered: int) -> None:
+    def open(self, slot: int, scope: int, history_len: int, num_answered: int, time: float) -> None:
+        """What is answered already comes as a passage, unless it is a first token, which waits."""
+        self._times[slot] = time
         self._scopes[slot], self._starts[slot] = scope, history_len - num_answered
-        self._counted[slot] = self._filed[slot] = history_len
-        self._stamps[slot] = self._archive.new_stamp(scope)
+        self._counted[slot] = self._filed[slot] = history_len - bool(scope and num_answered == 1)
+        self._stamps[slot], self._ends[slot] = self._archive.new_stamp(scope), MAX_HISTORY_LEN
 
-    def close(self, slot: int, now: float) -> None:
-        self.file(slot, now)
+    def close(self, slot: int) -> None:
+        self.file(slot)
         self._scopes[slot] = NO_SCOPE
+
+    def end(self, slot: int, history_len: int) -> None:
+        """An answer of one token is not kept. What has been counted already must still be filed."""
+        end = history_len if history_len > self._starts[slot] + 1 else 0
+        self._ends[slot] = min(self._ends[slot], max(end, self._counted[slot]))
 
     def commit(self, slots: Slots, *, at_once: bool = False) -> None:
         """A first token waits for the second, since scoring and beam search ask for just one."""
@@ -68,36 +77,48 @@ class Writers:
         self._counted[slots] = counted + counts
         slots = slots[owners]
         followers = contexts.as_followers(self._tokens[slots, places])
-        hashes, scopes = contexts.hash_contexts(readers.tails(slots, places)), self._scopes[slots]
+        hashes = contexts.hash_contexts(readers.tails(slots, places))
+        scopes = self._scopes[slots] * (places + num_skipped[owners] < self._ends[slots])
         if len(kept := scopes.nonzero()[0]):
             self._learn(slots, scopes, hashes, followers)
             keeping = slots[kept]
             shorter = contexts.hash_contexts(self._lead_ins(keeping, places[kept]))
             self._archive.count(scopes[kept], shorter, followers[kept], self._stamps[keeping])
             if self._learning:
-                self._learning.commit(keeping, hashes[-1, kept], followers[kept])
+                self._learning.commit(
+                    keeping, hashes[-1, kept], followers[kept], self._times[keeping]
+                )
         own = readers.reads_history[slots]
         readers.repeats.add(slots[own], hashes[:, own], followers[own])
 
-    def file(self, slot: int, now: float) -> None:
+    def file(self, slot: int) -> None:
         """Move what has been counted of its answer from its window to the archive."""
         scope, num_skipped = self._scopes.item(slot), self._num_skipped.item(slot)
-        start, end = self._filed.item(slot) - num_skipped, self._counted.item(slot) - num_skipped
+        start = self._filed.item(slot) - num_skipped
+        end = min(self._counted.item(slot), self._ends.item(slot)) - num_skipped
         if scope and start < end:
             lead_in = self._lead_ins(np.array([slot]), np.array([start]))
             tokens = np.append(lead_in, self._tokens[slot, start:end]).astype("<u4")
-            self._archive.file(scope, Piece(now, self._stamps.item(slot), tokens.tobytes()))
+            self._archive.file(
+                scope, Piece(self._times.item(slot), self._stamps.item(slot), tokens.tobytes())
+            )
             self._stamps[slot] = self._archive.new_stamp(scope)
         self._filed[slot] = self._counted[slot]
 
-    def file_all(self, now: float, scope: int | None = None) -> None:
+    def file_all(self, scope: int | None = None) -> None:
         slots = np.flatnonzero(self._scopes if scope is None else self._scopes == scope)
         for slot in slots[self._filed[slots] < self._counted[slots]].tolist():
-            self.file(slot, now)
+            self.file(slot)
 
-    def stop(self, scope: int) -> None:
-        """Its answers in flight are not kept."""
-        self._scopes[self._scopes == scope] = NO_SCOPE
+    def expire(self, before: float) -> None:
+        """Older requests keep nothing more, and their text is filed, so that it can be erased."""
+        slots = np.flatnonzero(self._scopes)
+        for slot in slots[self._times[slots] < before].tolist():
+            self.close(slot)
+
+    def stop(self, scopes: list[int]) -> None:
+        """Their answers in flight are not kept."""
+        self._scopes[np.isin(self._scopes, scopes)] = NO_SCOPE
 
     def _lead_ins(self, slots: Slots, places: Ints) -> Ints:
         """The tokens before each place, without those of the prompt that are not kept."""

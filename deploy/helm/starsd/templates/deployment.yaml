@@ -91,7 +91,7 @@ spec:
             {{- end }}
             {{- end }}
           env:
-            - {name: STARSD_HOST, value: 0.0.0.0}
+            - {name: STARSD_HOST, value: "::"}
             {{- if .Values.modelCache }}
             - {name: HF_HOME, value: /model-cache}
             {{- end }}

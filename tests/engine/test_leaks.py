@@ -1,0 +1,143 @@
+"""What a real engine with a scope keeps of a request, and whom that drafts for.
+
+The service has no model, so a request is fast only if an earlier answer drafts for it.
+"""
+
+import contextlib
+import json
+import shutil
+import urllib.request
+from types import SimpleNamespace
+
+import pytest
+
+from harness.launch import Service
+from starsd_vllm.protocol.scopes import salt_digest
+from tests.engine.tiny import generate, prompt, start_engine
+from tests.support.waiting import eventually, has_no_sessions
+
+pytestmark = pytest.mark.vllm
+SALT, NUM_TOKENS = "a-secret-salt", 12
+MORE_SETUPS = ("0.36 mailbox", "0.35")
+
+
+@pytest.fixture(
+    scope="module",
+    params=["0.36", *(pytest.param(v, marks=pytest.mark.matrix) for v in MORE_SETUPS)],
+)
+def rig(request, models, tmp_path_factory):
+    (version, *mailbox), folder = request.param.split(), tmp_path_factory.mktemp("leaks")
+    flags = ["--enable-lora", "--max-lora-rank", 8, "--enable-log-requests"]
+    # As `vllm serve` starts its processes by default, so each must install its own wrappers.
+    env = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1", "STARSD_CPU_OPS_FORK": "0"}
+    options = {"scope": "tests", "overlap": bool(mailbox), "ngram": False}
+    with contextlib.ExitStack() as stack:
+        service = stack.enter_context(Service("--memory-only", log=folder / "service.log"))
+        engine = start_engine(
+            *(version, models / "padded-target", service.endpoint, *flags),
+            log=folder / "engine.log",
+            env=env,
+            options=options,
+        )
+        stack.enter_context(engine).wait_healthy()
+        assert eventually(lambda: service.metric("starsd:num_engines") == 1)
+        yield SimpleNamespace(engine=engine, service=service, client=engine.client())
+
+
+def is_recalled(rig, seed, **fields):
+    before = rig.engine.speculation()
+    generate(rig.engine, prompt(20, seed), NUM_TOKENS, **fields)
+    assert has_no_sessions(rig.service)
+    return rig.engine.tokens_per_step(since=before) > 2.5
+
+
+def num_kept(rig, ask):
+    """The tokens that the service keeps of a request, and what `ask` returns."""
+    before, result = rig.service.metric("starsd:memory_tokens"), ask()
+    assert has_no_sessions(rig.service)
+    return rig.service.metric("starsd:memory_tokens") - before, result
+
+
+def test_a_salted_request_reads_its_scope_and_writes_only_under_its_salt(rig):
+    salted, named = {"cache_salt": SALT}, {"vllm_xargs": {"starsd_scope": SALT}}
+    turns = [salted, {"cache_salt": "another"}, named, salted, {}, {"cache_salt": "a third"}]
+    found = [is_recalled(rig, "salts", **fields) for fields in turns]
+    assert found == [False, False, False, True, False, True]
+    logs = rig.engine.log.read_text().replace(f"'starsd_scope': '{SALT}'", "")
+    logs += rig.service.log.read_text() + rig.service.get("/status")
+    secrets = SALT, salt_digest(SALT).hex(), repr(salt_digest(SALT))
+    assert "Received request" in logs
+    assert not any(secret in logs for secret in secrets)
+
+
+@pytest.mark.parametrize("route", ["chat", "completions", "responses"])
+def test_store_false_keeps_nothing(rig, route):
+    def ask(**fields):
+        options = {"model": "tiny", "temperature": 0, "extra_body": {"ignore_eos": True, **fields}}
+        if route == "responses":
+            return rig.client.responses.create(input=route, max_output_tokens=16, **options)
+        if route == "completions":
+            return rig.client.completions.create(prompt=route, max_tokens=16, **options)
+        messages = [{"role": "user", "content": route}]
+        return rig.client.chat.completions.create(messages=messages, max_tokens=16, **options)
+
+    assert num_kept(rig, lambda: ask(store=False))[0] == 0
+    before = rig.engine.speculation()
+    assert num_kept(rig, ask)[0] == 16
+    assert rig.engine.tokens_per_step(since=before) < 2.5  # nor did the engine keep it
+
+
+def test_a_value_of_starsd_that_we_do_not_know_means_off(rig):
+    def kept(value):
+        return num_kept(rig, lambda: is_recalled(rig, value, vllm_xargs={"starsd": value}))[0]
+
+    assert [kept(value) for value in ("no", "disabled", "on")] == [0, 0, NUM_TOKENS]
+
+
+@pytest.mark.parametrize("how", ["max_tokens", "stop_token_ids", "stop"])
+def test_only_what_the_user_received_is_kept(rig, how):
+    """The answer is known, so each step accepts a whole draft, and the last one overshoots."""
+    options = {"model": "tiny", "prompt": prompt(20, how), "temperature": 0, "max_tokens": 20}
+    body = {"ignore_eos": True, "return_token_ids": True}
+
+    def ask(**fields):
+        return rig.client.completions.create(**options, extra_body=body | fields).choices[0]
+
+    whole = ask()
+    stop = whole.text[len(ask(max_tokens=7).text) :][:3]
+    fields = {"max_tokens": 8, "stop_token_ids": whole.token_ids[7:8], "stop": [stop]}
+    count, cut = num_kept(rig, lambda: ask(**{how: fields[how]}))
+    assert 1 < len(cut.token_ids) < 12
+    assert count == len(cut.token_ids) or (not stop.isascii() and count < len(cut.token_ids))
+
+
+def test_a_lora_name_that_is_loaded_again_from_another_path_inherits_nothing(rig, models, tmp_path):
+    def post(route, **fields):
+        body = json.dumps({"lora_name": "tuned", **fields}).encode()
+        url, headers = f"{rig.engine.url}/v1/{route}", {"Content-Type": "application/json"}
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        opener.open(urllib.request.Request(url, body, headers)).close()
+
+    for path in (models / "lora", shutil.copytree(models / "lora", tmp_path / "lora")):
+        post("load_lora_adapter", lora_path=str(path))
+        assert [is_recalled(rig, "lora", model="tuned") for _ in range(2)] == [False, True]
+        post("unload_lora_adapter")
+    assert "starsd failed" not in rig.engine.log.read_text()
+
+
+@pytest.mark.matrix
+def test_under_the_rust_frontend_a_scope_needs_the_operators_word_and_salts_hold(
+    models, memory_service, tmp_path
+):
+    def start(**options):
+        options = {"scope": "tests", "ngram": False, **options}
+        more = {"log": tmp_path / "log", "env": {"VLLM_USE_RUST_FRONTEND": "1"}, "options": options}
+        return start_engine("0.36", models / "target", service.endpoint, **more)
+
+    service = memory_service()
+    with start() as engine, pytest.raises(RuntimeError, match="has exited"):
+        engine.wait_healthy()
+    assert "Rust frontend hides `store`" in engine.log.read_text()
+    with start(scope_all_requests=True) as engine:
+        rig = SimpleNamespace(engine=engine.wait_healthy(), service=service)
+        assert [is_recalled(rig, 0, cache_salt=salt) for salt in "aba"] == [False, False, True]
