@@ -15,19 +15,22 @@ import numpy as np
 from benchmarks import recorded_device
 from benchmarks.choice_model import ChoiceModel
 from benchmarks.common import arguments, running_service, save, show
-from benchmarks.conversations import read_conversations, replay
+from benchmarks.conversations import WAITING, numbered, read_conversations, replay
 from benchmarks.live_gain import rate
-from benchmarks.sharing import WAITING, numbered
 from harness.launch import free_port
 from starsd_vllm import DraftClient
 from starsd_vllm.bench.workload import BUILT_IN_CHATS
+from starsd_vllm.capacity.deployment import acceptance_of
 from starsd_vllm.client.access import Access
 from starsd_vllm.client.comparison import MAILBOX_SAMPLE, Comparison, Counts, head_code
 from starsd_vllm.client.history import History
 from starsd_vllm.client.session import Session
-from starsd_vllm.evaluate import replay as replaying
-from starsd_vllm.evaluate.head import Prospects
-from starsd_vllm.evaluate.replay import Request
+from starsd_vllm.evaluate.conversation import conversation_of
+from starsd_vllm.evaluate.head import rates_beside
+from starsd_vllm.evaluate.recording import record
+from starsd_vllm.evaluate.replay import AT_ONCE, Request
+from starsd_vllm.evaluate.routing import ROUND_ROBIN
+from starsd_vllm.evaluate.spool import Shelf, Spool
 from starsd_vllm.protocol.tokens import pack
 
 NUM_ENGINES = 8
@@ -93,7 +96,7 @@ class Engine:
 
 
 def steps_alone(trace, best_ids, k):
-    request, count = Request(trace, position=1), 0
+    request, count = Request(trace.output, position=1), 0
     while request.position < len(trace.output):
         request.draft = best_ids[len(trace.prompt) + request.position - 1 :][:k].tolist()
         count += bool(request.verify())
@@ -105,20 +108,22 @@ def live_gain(engines):
     return rate(counts, "compared_") / rate(counts, "alone_")
 
 
-def prospects_of(conversations, endpoint, k):
-    """What `starsd eval` notes of memory's drafts."""
-    prospects, first_counted = Prospects(k), sum(map(len, conversations)) // 2
-    with DraftClient(
-        endpoint, recorded_device.vocabulary(), scope=f"eval {k}", **WAITING
-    ) as client:
-        for _, tag, _, tokens in replaying.replay(conversations, [client], k):
-            if tag >= first_counted:
-                prospects.add(client.confidences(tag), len(tokens) - 1)
-    return prospects
+def estimate(conversations, endpoint, k, alone):
+    """The gain that `starsd eval` expects beside a head with the same chance at each place."""
+    vocabulary, chance = recorded_device.vocabulary(), acceptance_of(alone, k)
+    with (
+        Shelf.temporary() as shelf,
+        DraftClient(endpoint, vocabulary, scope=f"eval {k}", **WAITING) as client,
+    ):
+        traffic = Spool(shelf)
+        for each in conversations:
+            traffic.append(conversation_of(each))
+        memory = record(traffic, [client], AT_ONCE, ROUND_ROBIN, lambda part: None)
+    rates, tokens = tuple(chance**place for place in range(1, k + 1)), memory.num_tokens
+    return tokens.sum() / (tokens / rates_beside(memory, rates)).sum() / (1 + sum(rates))
 
 
 def compare(conversations, recording, endpoint, k):
-    """Which answers are in the counted half depends on the pace, so the head is given the same."""
     with np.load(recording) as found:
         ids, probs = found["ids"], found["probs"].clip(1e-9)
     traces, figures = list(itertools.chain(*conversations)), {}
@@ -141,7 +146,7 @@ def compare(conversations, recording, endpoint, k):
         figures[name] = ours / alone
         if name == "beside":
             figures["live gain"] = live_gain(engines)
-            figures["estimate"] = prospects_of(conversations, endpoint, k).gain_beside((alone - 1,))
+            figures["estimate"] = estimate(conversations, endpoint, k, alone)
     return figures
 
 

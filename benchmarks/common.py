@@ -12,8 +12,8 @@ from pathlib import Path
 
 from harness.launch import DRAFT_MODEL, Service
 from starsd_vllm.bench.workload import BUILT_IN_CHATS
-from starsd_vllm.evaluate.logs import Logs
-from starsd_vllm.evaluate.rendering import Renderer
+from starsd_vllm.evaluate.logs.reader import read_logs
+from starsd_vllm.evaluate.logs.rendering import Renderer
 
 CPUS = sorted(os.sched_getaffinity(0))
 # The service gets the last core to itself, and the engines the first.
@@ -31,8 +31,8 @@ def arguments(doc, traces=False):
 
 
 def load_traces(path, tokenizer=DRAFT_MODEL):
-    with contextlib.closing(Logs(Renderer(tokenizer, None))) as logs:
-        return list(itertools.chain(*logs.read([str(path or BUILT_IN_CHATS)])))
+    with read_logs([str(path or BUILT_IN_CHATS)], Renderer(tokenizer, None)) as logs:
+        return list(itertools.chain(*logs.main))
 
 
 @contextlib.contextmanager

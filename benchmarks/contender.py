@@ -14,7 +14,7 @@ from benchmarks.common import ENGINE_CPUS
 from harness.launch import ROOT, cpu_environment
 
 K = 4
-VENVS = {"0.33": ROOT / ".venvs/vllm-0.33", "0.35": ROOT / ".venv"}
+VENVS = {"0.33": ROOT / ".venvs/vllm-0.33", "0.36": ROOT / ".venv"}
 
 
 def _on_cpus(version, cpus):

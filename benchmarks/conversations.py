@@ -1,22 +1,22 @@
 """Replays conversations as `starsd eval` does, with the further figures that benchmarks want."""
 
-import contextlib
 import itertools
 import time
 from typing import NamedTuple
 
 from benchmarks.common import DRAFT_MODEL
 from starsd_vllm.evaluate import replay as replaying
-from starsd_vllm.evaluate.logs import Logs
-from starsd_vllm.evaluate.rendering import Renderer
+from starsd_vllm.evaluate.conversation import Trace, conversation_of
+from starsd_vllm.evaluate.logs.reader import read_logs
+from starsd_vllm.evaluate.logs.rendering import Renderer
 
 MAX_LEN = 4096
+WAITING = {"timeout_ms": 60_000, "min_confidence": 0, "required": True}
 
 
 class Figures(NamedTuple):
     tokens_per_step: float  # in the second half of the answers
     us: float  # of the drafter's, for a request's step
-    verdicts: list  # each verified token's confidence, and whether it passed
     committed: list  # the tokens of each step that had a draft, counted or not
 
 
@@ -42,18 +42,26 @@ def read_conversations(path, template):
     def fits(trace):
         return len(trace.prompt) + len(trace.output) <= MAX_LEN
 
-    with contextlib.closing(Logs(Renderer(DRAFT_MODEL, template))) as logs:
-        return [list(itertools.takewhile(fits, turns)) for turns in logs.read([str(path)])]
+    with read_logs([str(path)], Renderer(DRAFT_MODEL, template)) as logs:
+        return list(filter(None, (list(itertools.takewhile(fits, each)) for each in logs.main)))
+
+
+def numbered(conversations):
+    """As the recorded device needs them."""
+    numbers = itertools.count()
+    return [
+        [Trace([next(numbers), 0, *prompt[2:]], output) for prompt, output in turns]
+        for turns in conversations
+    ]
 
 
 def replay(conversations, drafters, k):
     """Each drafter is one engine's, and has the calls of a `DraftClient`."""
     timed, first_counted = list(map(Timed, drafters)), sum(map(len, conversations)) // 2
-    counted, verdicts, committed = [], [], []
-    for drafter, tag, draft, tokens in replaying.replay(conversations, timed, k):
+    counted, committed = [], []
+    for _, tag, _, tokens in replaying.replay(map(conversation_of, conversations), timed, k):
         committed.append(len(tokens))
         if tag >= first_counted:
             counted.append(len(tokens))
-            verdicts += zip(drafter.confidences(tag), map(int.__eq__, draft, tokens), strict=False)
     us = 1e6 * sum(each.seconds for each in timed) / sum(each.num_drafts for each in timed)
-    return Figures(sum(counted) / len(counted), us, verdicts, committed)
+    return Figures(sum(counted) / len(counted), us, committed)

@@ -9,6 +9,7 @@ import psutil
 
 from benchmarks.common import CPUS, arguments, running_service, save, show
 from starsd_vllm.client.connection import open_network
+from starsd_vllm.client.ending import Spelling
 from starsd_vllm.client.link import hello_of
 from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.client.pool import Pool
@@ -27,8 +28,9 @@ STEPS = 6
 def as_a_process(endpoint):
     """From its start to the service's welcome, with the mailbox of 1,024 requests."""
     memory, runs = SharedMemory(layout := Layout.of(1024, 4, 1 << 17)), []
+    orders = Orders(endpoint, {}, HELLO, 1, layout, memory.fd, 10, False, Spelling())
     for _ in range(5):
-        courier = Supervisor(Orders(endpoint, {}, HELLO, 1, layout, memory.fd, 10), lambda: None)
+        courier = Supervisor(orders, lambda: None)
         started = time.perf_counter()
         assert not courier.start()
         runs.append((time.perf_counter() - started, psutil.Process(courier.pid).memory_info().rss))

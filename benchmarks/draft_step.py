@@ -16,8 +16,8 @@ from benchmarks.shapes import SHAPES, random_model
 from starsd_vllm.models.loading import settings_for
 from starsd_vllm.models.paths import build_model
 from starsd_vllm.models.self_check import SAMPLE_TEXT
-from starsd_vllm.protocol import codec
-from starsd_vllm.protocol.messages import VERSION, Hello, Open, Step, Update
+from starsd_vllm.protocol import codec, columns
+from starsd_vllm.protocol.messages import VERSION, Hello, Open, Step
 from starsd_vllm.protocol.tokens import pack
 from starsd_vllm.protocol.vocabulary import Vocabulary
 from starsd_vllm.service.core import Core
@@ -56,7 +56,8 @@ class Ours:
 
     def step(self, contexts):
         self.read(contexts)
-        updates = [Update(i, n, b"", None) for i, n in enumerate(contexts)]
+        count = len(contexts)
+        updates = columns.write_updates(range(count), contexts, [b""] * count, [None] * count)
         return self._serve(Step(updates=updates, k=STEPS, due_s=1e6)) / STEPS
 
     def floor(self):

@@ -1,56 +1,75 @@
 """The time and memory of `starsd eval` with no draft model, for a log and for ten times as much.
 
-The logs are chats whose prompts and answers are pieces of Python's own library.
+The log has a chat in each record. Each further copy of it swaps words for others that are about as
+common, since memory would know a plain copy by heart, and replay it several times as fast.
 """
 
+import contextlib
+import io
 import json
-import os
+import multiprocessing
 import random
-import subprocess
-import sys
-import sysconfig
+import re
+import resource
 import tempfile
 import time
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from benchmarks.common import DRAFT_MODEL, arguments, save, show
+from starsd_vllm import cli
+from starsd_vllm.bench.workload import BUILT_IN_CHATS
+from starsd_vllm.evaluate.logs.records import read_records
 
-PROMPT_CHARS, ANSWER_CHARS = 1000, 800
+WORD, NUM_ALIKE = re.compile("[A-Za-z]+"), 32
 
 
-def write_log(path, num_chats):
-    files = sorted(Path(sysconfig.get_path("stdlib")).glob("[!s]*/**/*.py"))
-    text, rng = "".join(file.read_text("utf-8", "replace") for file in files), random.Random(0)
-    size = PROMPT_CHARS + ANSWER_CHARS
+def write_copies(source, path, count):
+    chats = [record.value["messages"] for record in read_records(str(source), lambda at: None)]
+    counts = Counter(w for chat in chats for each in chat for w in WORD.findall(each["content"]))
+    words, rng = [word for word, _ in counts.most_common()], random.Random(0)
+    swaps = dict(zip(words, words, strict=True))
     with path.open("w") as log:
-        for start in rng.sample(range(0, len(text) - size, size), num_chats):
-            said = text[start : start + PROMPT_CHARS], text[start + PROMPT_CHARS : start + size]
-            turns = zip(("user", "assistant"), said, strict=True)
-            print(json.dumps({"messages": [{"role": r, "content": c} for r, c in turns]}), file=log)
+        for _ in range(count):
+            for chat in chats:
+                said = [
+                    m | {"content": WORD.sub(lambda w: swaps[w[0]], m["content"])} for m in chat
+                ]
+                print(json.dumps({"messages": said}), file=log)
+            for at in range(0, len(words), NUM_ALIKE):
+                alike = words[at : at + NUM_ALIKE]
+                swaps.update(zip(alike, rng.sample(alike, len(alike)), strict=True))
 
 
-def measure(log, *flags):
-    command = [sys.executable, "-m", "starsd_vllm.cli", "eval", log, "--target", DRAFT_MODEL]
-    started, output = time.perf_counter(), {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen([*command, *flags, "--json", "-"], **output) as process:
-        found = json.load(process.stdout)
-        peak_kib, seconds = os.wait4(process.pid, 0)[2].ru_maxrss, time.perf_counter() - started
-    num_tokens, figures = found["num_answer_tokens"], {"s": seconds, "peak_mib": peak_kib / 1024}
-    figures |= {"tokens": num_tokens, "tokens_a_minute": 60 * num_tokens / seconds}
-    return figures | found["tokens_per_step"]
+def measure(flags):
+    """The memory is this process's peak, and that of its largest replay of `suffix`."""
+    started = time.perf_counter()
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        assert cli.main(["eval", *flags, "--json", "-"]) == 0
+    seconds, found = time.perf_counter() - started, json.loads(output.getvalue())
+    usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+    return found["tokens_per_step"] | {
+        "tokens": found["num_answer_tokens"],
+        "s": seconds,
+        "tokens_a_minute": 60 * found["num_answer_tokens"] / seconds,
+        "peak_mib": [each.ru_maxrss / 1024 for each in usages],
+    }
 
 
 def main():
-    parser = arguments(__doc__)
-    parser.add_argument("--num-chats", type=int, nargs="+", default=[400, 4000])
-    args, results = parser.parse_args(), {}
+    parser = arguments(f"{__doc__} Other flags go to `starsd eval`.")
+    parser.add_argument("--log", default=BUILT_IN_CHATS)
+    parser.add_argument("--copies", type=int, nargs="+", default=[1, 10])
+    (args, flags), results = parser.parse_known_args(), {}
+    fresh = multiprocessing.get_context("forkserver")  # a fork would inherit our peak
     with tempfile.TemporaryDirectory() as folder:
-        for count in args.num_chats:
-            write_log(log := Path(folder, "log.jsonl"), count)
-            for flags in ((), ("--concurrency", "16")):
-                label = " ".join([f"{count} chats", *flags])
-                results[label] = measure(log, *flags)
-                show(label, results[label])
+        for count in args.copies:
+            write_copies(args.log, log := Path(folder, "log.jsonl"), count)
+            with ProcessPoolExecutor(1, fresh) as pool:
+                figures = pool.submit(measure, [str(log), "--target", DRAFT_MODEL, *flags]).result()
+            results[f"{count} times"] = figures
+            show(f"{count} times", figures)
     save(args, "eval_speed", results)
 
 

@@ -12,8 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.common import CPUS, DRAFT_MODEL, arguments, running_service, save, show
-from benchmarks.conversations import read_conversations, replay
-from benchmarks.sharing import WAITING
+from benchmarks.conversations import WAITING, read_conversations, replay
 from starsd_vllm import DraftClient
 from starsd_vllm.bench.workload import BUILT_IN_CHATS
 

@@ -12,9 +12,8 @@ import numpy as np
 import torch
 
 from benchmarks.common import CPUS, DRAFT_MODEL, arguments, load_traces, running_service, save, show
-from benchmarks.sharing import WAITING
+from benchmarks.conversations import WAITING
 from starsd_vllm import DraftClient
-from starsd_vllm.evaluate.conversation import Trace
 from starsd_vllm.evaluate.replay import Request
 from starsd_vllm.learning.adapted_pass import adapt
 from starsd_vllm.learning.bank import PLAIN
@@ -80,7 +79,7 @@ def adapter_costs(model, settings, sizes, num_rounds):
     pupil, slices = Pupil(school, 0), collections.defaultdict(list)
     for _ in range(num_rounds + 1):
         keys = 1 + np.arange(BATCH_SIZE) % max(sizes)
-        pupil.add(unconfirmed.confirm(keys, rng.integers(vocab_size, size=BATCH_SIZE), 0)[1])
+        pupil.add(unconfirmed.confirm(keys, rng.integers(vocab_size, size=BATCH_SIZE))[1])
         lesson, times, goes_on = pupil.lesson(PLAIN), [], True
         while goes_on:
             seconds, goes_on = timed(lambda own=lesson: next(own, 0) is None, settings.device)
@@ -105,7 +104,7 @@ def waits(service, traces):
             for tag in range(NUM_REQUESTS):
                 own = itertools.islice(itertools.cycle(traces), 4 * (start + tag), None)
                 tokens = list(itertools.islice((t for _, answer in own for t in answer), 500))
-                requests[tag] = Request(Trace(tokens[:1], tokens[1:]))
+                requests[tag] = Request(tokens[1:])
                 client.open(tag, tokens[:1])
             while all(request.position < 499 for request in requests.values()):
                 time.sleep(STEP_S)

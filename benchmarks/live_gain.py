@@ -6,8 +6,7 @@ from collections import Counter
 from pathlib import Path
 
 from benchmarks.common import DRAFT_MODEL, arguments, running_service, save, show
-from benchmarks.conversations import read_conversations, replay
-from benchmarks.sharing import WAITING
+from benchmarks.conversations import WAITING, read_conversations, replay
 from harness.launch import free_port
 from starsd_vllm import DraftClient
 from starsd_vllm.bench.workload import BUILT_IN_CHATS

@@ -72,12 +72,12 @@ class Asker:
             step.releases.append(number)
         for prompt, output in itertools.islice(self._traces, self._size - len(requests)):
             requests[number := next(self._numbers)] = (pack(prompt + output), PROMPT)
-            step.opens.append(Open(number, pack(prompt), 0, 0, 0, 0))
+            step.opens.append(Open(number, pack(prompt), 0, 0, 0, 0, generations=(0, 0)))
         starts, tokens = [at for _, at in requests.values()], []
         for number, (text, at) in requests.items():
             requests[number] = (text, end := at + 2 + number % 2)
             tokens.append(text[at * TOKEN_BYTES : end * TOKEN_BYTES])
-        step.columns = columns.write_updates(list(requests), starts, tokens, [None] * len(starts))
+        step.updates = columns.write_updates(list(requests), starts, tokens, [None] * len(starts))
         self.asked_at = time.monotonic()
         self.transport.send(codec.encode(step))
 
@@ -93,7 +93,7 @@ def carried(endpoint, traces, num_engines, num_requests, duration_s):
             if frame := asker.transport.receive():
                 if isinstance(answer := codec.decode_from_service(frame), Answer) and seconds > 0:
                     waits.append(time.monotonic() - asker.asked_at)
-                    num_drafts += len(list(columns.read_tables(answer.columns)))
+                    num_drafts += len(list(columns.read_tables(answer.tables)))
                 asker.step()
     for asker in askers:
         asker.transport.close()

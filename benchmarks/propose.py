@@ -30,16 +30,20 @@ def measure(drafter, steps):
     return {f"{size} requests": statistics.median(each) for size, each in times.items()}
 
 
+def fail(error):
+    raise error
+
+
 def main():
     args, results = arguments(__doc__).parse_args(), {}
     if os.environ.get("TRITON_INTERPRET"):
         raise SystemExit("Unset TRITON_INTERPRET.")
-    absent_gpu.pretend(90)
+    absent_gpu.pretend(90, checks_widths=False)
     with mock.patch.object(self_check, "check"):
         drafter = make_speculator(slots := Slots(max(SIZES), 128), overlap=True, scope="bench")
     step = drafter._steps.current
     step.courier.stop()  # it would change the terms
-    drafter._faults = None  # so that a failure is not timed as a success
+    drafter._faults.report = fail  # so that a failure is not timed as a success
     for tag in map(str, range(max(SIZES))):
         drafter.add_request(slots.add(tag, [1, 2]), new_request([1, 2]))
     steps = {size: slots.commit({str(tag): [3] for tag in range(size)}) for size in SIZES}

@@ -36,7 +36,7 @@ def endpoint_of(args):
 def compare(args, prompts, gpu):
     """One engine runs at a time, so that each has the GPU's memory."""
     jobs, runs, results = workloads(prompts, args.num_prompts), {}, {"gpu": gpu}
-    more = {"gpu_memory_utilization": 0.7} if gpu else {"version": "0.35", "cpus": CPUS}
+    more = {"gpu_memory_utilization": 0.7} if gpu else {"version": "0.36", "cpus": CPUS}
     with endpoint_of(args) as endpoint:
         configs = {"plain": None, "suffix": {"method": "suffix"}}
         for name, overlap in (("mailbox", True), ("blocking", False)):

@@ -101,10 +101,10 @@ def main():
     if "dead_service" in args.rivals:
         dead = {"method": "starsd", "model": f"tcp://127.0.0.1:{free_port()}"}
         with (
-            contender(args, dead, version="0.35") as ours,
-            contender(args, None, version="0.35") as plain,
+            contender(args, dead, version="0.36") as ours,
+            contender(args, None, version="0.36") as plain,
         ):
-            report("plain on 0.35, our service dead", duel(ours, plain, singly[:2], max_tokens=32))
+            report("plain on 0.36, our service dead", duel(ours, plain, singly[:2], max_tokens=32))
     save(args, "real_vllm", results)
 
 

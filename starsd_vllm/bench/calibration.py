@@ -8,7 +8,7 @@ import time
 from typing import Any
 
 from starsd_vllm.bench.fleet import Bench
-from starsd_vllm.bench.replay import EngineSpec, ReplayEngine, Tally
+from starsd_vllm.bench.replay import EngineSpec, ReplayEngine, Tally, in_the_engine
 from starsd_vllm.client.draft_client import DraftClient
 from starsd_vllm.evaluate.conversation import Trace
 from starsd_vllm.evaluate.spool import Progress
@@ -35,7 +35,8 @@ def replay_all(
     remote: bool = True,
     progress: Progress = lambda part: None,
 ) -> Tally:
-    engine = ReplayEngine(EngineSpec(0, concurrency=12), iter(traces), client, k, remote)
+    options = None if remote else in_the_engine()
+    engine = ReplayEngine(EngineSpec(0, concurrency=12), iter(traces), client, k, options)
     total = sum(len(trace.output) for trace in traces)
     while engine.step():
         progress(engine.tally.tokens / total)

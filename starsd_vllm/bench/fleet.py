@@ -5,28 +5,35 @@ from __future__ import annotations
 import contextlib
 import itertools
 import json
+import logging
 import random
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from starsd_vllm.bench.replay import EngineSpec, ReplayEngine, Tally
+from starsd_vllm.bench.replay import EngineSpec, ReplayEngine, Tally, in_the_engine
 from starsd_vllm.bench.slow_link import SlowLink
 from starsd_vllm.client.draft_client import DraftClient
 from starsd_vllm.client.endpoint import parse_endpoints
+from starsd_vllm.client.forgetting import Forgetting
+from starsd_vllm.client.options import unshared_name
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.evaluate.conversation import Trace
 from starsd_vllm.evaluate.spool import Progress
+from starsd_vllm.protocol.scopes import CONTEXT_LEN, digest
 from starsd_vllm.protocol.vocabulary import Vocabulary
 from starsd_vllm.web import open_url
 
+logger = logging.getLogger(__name__)
+
 # This part of a run's duration passes first, unmeasured.
 WARM_UP = 0.25
+WARM_UP_TOKENS_PER_S, FORGET_TIMEOUT_S = 50_000, 10.0
 
 
 @dataclass
@@ -37,10 +44,10 @@ class Bench:
     k: int = 4
     client_options: dict[str, Any] = field(default_factory=dict)
     status_url: str | None = None
+    scope: str | None = None  # never a real engine's
 
     def connect(self, endpoint: str | None = None, **options: Any) -> DraftClient:
-        # The traces come round again, so with a scope the client would simply recall them.
-        options = self.client_options | {"scope": None} | options
+        options = self.client_options | {"scope": self.scope} | options
         client = DraftClient(endpoint or self.endpoint, self.vocabulary, **options)
         try:
             client.wait_ready(5)
@@ -48,6 +55,38 @@ class Bench:
             client.close()
             raise
         return client
+
+    def has_model(self) -> bool:
+        with self.connect(scope=unshared_name()) as client:
+            return any(replica.has_model for replica in client._pool.replicas)
+
+    @contextlib.contextmanager
+    def in_new_scope(self) -> Iterator[Bench]:
+        """Nobody else knows its name, and its text is erased afterwards."""
+        with self.connect(scope=(scope := unshared_name())) as client:
+            try:
+                yield replace(self, scope=scope)
+            finally:
+                order = Forgetting(
+                    client._pool.network, digest(scope), time.time_ns(), time.monotonic
+                )
+                if problems := order.begin(FORGET_TIMEOUT_S).problems:
+                    logger.warning(
+                        "%s may still hold the bench's answers. Erase them with: starsd control %s "
+                        "forget --scope %s", ", ".join(problems), self.endpoint, scope
+                    )  # fmt: skip
+
+    def warm_up(self) -> None:
+        """As in `starsd eval`, memory has the first half of the answers, and the rest are run."""
+        half = len(self.traces) // 2
+        with self.connect() as client:
+            for prompt, output in self.traces[:half]:
+                client.open(0, prompt[-CONTEXT_LEN:])
+                client.propose({0: []}, 0)
+                client.propose({0: output}, 0)
+                client.release(0)
+                time.sleep(len(output) / WARM_UP_TOKENS_PER_S)
+        self.traces = self.traces[half:]
 
     def compare(
         self, specs: list[EngineSpec], duration_s: float, progress: Progress = lambda part: None
@@ -118,10 +157,21 @@ class Bench:
                 client = stack.enter_context(
                     self.connect(links[spec.link_s], name=f"bench-{index}")
                 )
-            # Each engine has an order of its own, the same in every mode.
-            traces = spec.traces or self.traces
-            order = itertools.cycle(random.Random(index).sample(traces, len(traces)))
-            yield ReplayEngine(spec, order, client, self.k, remote=mode == "starsd")
+            traces, options = spec.traces or self.traces, None
+            if self.scope:
+                # Memory would simply recall an answer that comes twice. So the engines share the
+                # answers out, and each lap is in a new scope within the bench's.
+                team, place = divmod(index, len(traces))
+                traces = traces[place :: len(specs)]
+                options = _lap_scopes(f"{len(specs)} {team}", len(traces))
+            else:  # each engine has an order of its own, the same in every mode
+                traces = random.Random(index).sample(traces, len(traces))
+            options = options if mode == "starsd" else in_the_engine()
+            yield ReplayEngine(spec, itertools.cycle(traces), client, self.k, options)
+
+
+def _lap_scopes(name: str, lap_len: int) -> Iterator[Mapping[str, Any]]:
+    return ({"scope": f"{name} {number // lap_len}"} for number in itertools.count())
 
 
 def drive(

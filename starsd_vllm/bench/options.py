@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from starsd_vllm.client.options import scope_name
 from starsd_vllm.evaluate.options import chat_template_option
 from starsd_vllm.hub import HubOptions
 from starsd_vllm.options import number, option, several, text
@@ -59,6 +60,12 @@ class BenchOptions(HubOptions):
         several(number(0, 10_000)),
         "Delay added to a round trip." + _EACH,
         shown_default="0",
+    )
+    scope: str | None = option(
+        None,
+        scope_name,
+        "Any name says that your engines have a scope. The bench uses a new one, and erases it.",
+        shown_default="one only if the service has no draft model",
     )
     duration_s: float = option(10, number(0.1, 86400), "How long each run is measured.")
     status_url: str | None = option(

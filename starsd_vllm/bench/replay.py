@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol, cast
 
 from starsd_vllm.client.draft_client import DraftClient
 from starsd_vllm.evaluate.conversation import Trace
-from starsd_vllm.evaluate.replay import Request
+from starsd_vllm.evaluate.replay import Batch, Drafter
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,11 @@ class EngineSpec:
     traces: list[Trace] | None = None  # its own, in place of the fleet's
     prompt_s_per_token: float = 0.0
     pads: bool = False  # it verifies k tokens of each draft, however short, as vLLM 0.34 does
+
+
+def in_the_engine() -> Iterator[Mapping[str, Any]]:
+    """Requests with these options have n-gram drafts alone."""
+    return itertools.repeat({"remote": False})
 
 
 class Clock(Protocol):
@@ -45,8 +50,24 @@ class Tally:
     step_times: list[float] = field(default_factory=list)
 
 
+class _NoDrafts:
+    """Plain decoding."""
+
+    def open(self, tag: int, prompt: Sequence[int], /, **options: Any) -> None:
+        """It keeps nothing."""
+
+    def propose(self, new_tokens: Mapping[int, list[int]], k: int, /) -> dict[int, list[int]]:
+        return {tag: [] for tag in new_tokens}
+
+    def confidences(self, tag: int, /) -> list[float]:
+        return []
+
+    def release(self, tag: int, /) -> None:
+        """It has kept nothing."""
+
+
 class ReplayEngine:
-    """Without a client it decodes plainly, and with `remote=False` it has n-gram drafts alone."""
+    """Without a client it decodes plainly. `options` are those of each request's `open`."""
 
     def __init__(
         self,
@@ -54,63 +75,49 @@ class ReplayEngine:
         traces: Iterator[Trace],
         client: DraftClient | None,
         k: int,
-        remote: bool = True,
+        options: Iterator[Mapping[str, Any]] | None = None,
         clock: Clock = time,
     ) -> None:
-        self.spec = spec
-        self.clock = clock
-        self.tally = Tally()
-        self._traces = traces
-        self._client = client
-        self._k = k
-        self._remote = remote
-        self._requests: dict[int, Request] = {}
-        self._tags = itertools.count()
+        self.spec, self.clock, self.tally = spec, clock, Tally()
+        self._traces = enumerate(zip(traces, options or itertools.repeat({}), strict=False))
+        self._client, self._k = client, k
+        self._batch = Batch(cast(Drafter, client or _NoDrafts()), k)
 
     def step(self) -> bool:
         """Return False once the traces are used up."""
-        spec, client, requests, tally = self.spec, self._client, self._requests, self.tally
+        spec, batch, tally = self.spec, self._batch, self.tally
         started, step_s = self.clock.monotonic(), spec.verify_s
-        for request in requests.values():
+        for request in batch.requests.values():
             step_s += (1 + (self._k if spec.pads else len(request.draft))) * spec.verify_s_per_token
-        for trace in itertools.islice(self._traces, spec.concurrency - len(requests)):
-            requests[tag := next(self._tags)] = Request(trace)
+        room = spec.concurrency - len(batch.requests)
+        for tag, (trace, options) in itertools.islice(self._traces, room):
+            batch.add(tag, *trace, **options)
             step_s += spec.verify_s_per_token + len(trace.prompt) * spec.prompt_s_per_token
-            if client:
-                client.open(tag, trace.prompt, remote=self._remote)
-        if not requests:
+        if not batch.requests:
             return False
 
         # The replay's own work is done within the target's time.
-        verified_at, new_tokens, finished = self.clock.monotonic() + step_s, {}, []
-        for tag, request in requests.items():
-            drafted = request.position > 0
-            tokens = request.verify()
-            tally.tokens += len(tokens)
-            tally.drafts += drafted
-            tally.drafted_tokens += drafted * len(tokens)
-            if request.position < len(request.trace.output):
-                new_tokens[tag] = tokens
-            else:
-                finished.append(tag)
+        verified_at, steps = self.clock.monotonic() + step_s, batch.verify()
+        num_drafted = sum(len(step.tokens) for step in steps)
+        tally.tokens += num_drafted + len(batch.requests) - len(steps)
+        tally.drafts += len(steps)
+        tally.drafted_tokens += num_drafted
         self.clock.sleep(max(0, verified_at - self.clock.monotonic()))
 
-        for tag in finished:
-            del requests[tag]
-            if client:
-                client.release(tag)
-        if client and new_tokens:
-            self._propose(client, new_tokens)
+        if self._client:
+            self._propose(self._client)
+        else:
+            batch.propose()
         tally.steps += 1
         tally.step_times.append(self.clock.monotonic() - started)
         return True
 
-    def _propose(self, client: DraftClient, new_tokens: dict[int, list[int]]) -> None:
+    def _propose(self, client: DraftClient) -> None:
         tally, before, started = self.tally, client.stats(), self.clock.monotonic()
-        for tag, draft in client.propose(new_tokens, self._k).items():
-            self._requests[tag].draft = draft
+        num_requests = len(self._batch.requests)
+        self._batch.propose()
         tally.wait_s += self.clock.monotonic() - started
         after = client.stats()
         tally.proposals += 1
-        tally.hits += after["hits"] - before["hits"] == len(new_tokens)
+        tally.hits += after["hits"] - before["hits"] == num_requests
         tally.waits += after["wait_seconds"] > before["wait_seconds"]

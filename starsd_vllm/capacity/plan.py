@@ -9,12 +9,11 @@ from typing import NamedTuple
 
 from starsd_vllm.capacity import batched, paper
 from starsd_vllm.capacity.deployment import Deployment
+from starsd_vllm.evaluate.costs import MIN_GAIN
 
 MAX_ENGINES = 100_000
 # A replica carries as many engines as keep this part of the gain that one has alone.
 KEPT_GAIN = 0.8
-# Over drafts that need no service. Less than this is within the error of a bench or of the model.
-MIN_GAIN = 1.03
 
 
 class Forecast(NamedTuple):

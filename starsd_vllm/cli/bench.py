@@ -19,9 +19,6 @@ from starsd_vllm.options import from_environment
 
 if TYPE_CHECKING:
     from starsd_vllm.bench.replay import EngineSpec
-    from starsd_vllm.evaluate.conversation import Trace
-    from starsd_vllm.evaluate.spool import Progress
-    from starsd_vllm.protocol.vocabulary import Vocabulary
 
 FORMAT_VERSION = 1
 CLIENT_FLAGS = ("timeout_ms", "ngram", "min_confidence")
@@ -39,6 +36,10 @@ def run(args: argparse.Namespace) -> None:
     from starsd_vllm.bench import report
     from starsd_vllm.bench.calibration import MAX_PROMPT_TOKENS, MAX_TOKENS, calibrate
     from starsd_vllm.bench.fleet import Bench
+    from starsd_vllm.bench.verdict import verdict_of
+    from starsd_vllm.bench.workload import sample
+    from starsd_vllm.evaluate.logs.reader import read_logs
+    from starsd_vllm.evaluate.logs.rendering import Renderer
 
     options = BenchOptions(**from_flags(BenchOptions, args))
     parse_endpoints(args.endpoint)
@@ -49,23 +50,45 @@ def run(args: argparse.Namespace) -> None:
     logging.getLogger("starsd_vllm.client").setLevel(logging.WARNING)
     client_options = from_environment(ClientOptions, os.environ) | from_flags(ClientOptions, args)
     k, console = options.num_speculative_tokens, console_beside(options.json)
-    with progress_bars() as new_bar:
-        vocabulary, traces, notes = _workload(options, new_bar("Reading"))
+    with contextlib.ExitStack() as stack:
+        new_bar = stack.enter_context(progress_bars())
+        renderer = Renderer(options.target, options.chat_template, options)
+        logs = stack.enter_context(
+            read_logs([_log_of(options)], renderer, progress=new_bar("Reading"))
+        )
+        traces, vocabulary = sample(logs.main, logs.main.num_turns), renderer.vocabulary()
         bench = Bench(args.endpoint, vocabulary, traces, k, client_options, options.status_url)
         bench.service_totals()
-        calibration, runs = calibrate(bench, new_bar("Measuring acceptance and passes")), []
+        has_model = bench.has_model()
+        has_scope = not has_model or bool(client_options.get("scope"))
+
+        def scoped(is_wanted: bool) -> Bench:
+            """Each stage has a scope of its own, so that none recalls another's answers."""
+            return stack.enter_context(bench.in_new_scope()) if is_wanted else bench
+
+        calibration = calibrate(scoped(not has_model), new_bar("Measuring acceptance and passes"))
+        fleets, runs = scoped(has_scope), []
+        if has_scope:
+            fleets.warm_up()
         for size in options.engines:
             bar = new_bar(f"Replaying a fleet of {size}")
-            runs.append(bench.compare(_specs(options, size), options.duration_s, bar))
+            runs.append(fleets.compare(_specs(options, size), options.duration_s, bar))
+        of_model = calibration if has_model else None
+        found = verdict_of(scoped(has_model and has_scope), options, logs, of_model, new_bar)
 
-    console.print(*notes, sep="\n")
+    drawn = f"The engines draw on {len(fleets.traces):,} of {logs.main.num_turns:,} answers"
+    drawn += f", those of {next(iter(logs.models)) or 'no model'}" * (len(logs.models) > 1)
     console.print(
-        f"{calibration['draft_model']} gives {calibration['tokens_per_step']:.2f} tokens per step "
-        f"at k={k} on these requests, and n-gram alone {calibration['ngram_tokens_per_step']:.2f}. "
-        f"That is from {calibration['num_turns']} answers: up to {MAX_TOKENS} tokens each, after "
-        f"the last {MAX_PROMPT_TOKENS} of its prompt. "
-        "The target is replayed: a sleep stands in for it."
+        f"{drawn}. The target is replayed: a sleep stands in for it.", *logs.notes(), sep="\n"
     )
+    if has_model:
+        console.print(
+            "{draft_model} gives {tokens_per_step:.2f} tokens per step at k={k} on these requests, "
+            "and n-gram alone {ngram_tokens_per_step:.2f}. That is from {num_turns} answers: up to "
+            "{0} tokens each, after the last {1} of its prompt.".format(
+                MAX_TOKENS, MAX_PROMPT_TOKENS, k=k, **calibration
+            )
+        )
     console.print(report.table(runs))
     for each in runs:
         if service := each["starsd"].get("service"):
@@ -73,11 +96,16 @@ def run(args: argparse.Namespace) -> None:
                 f"{each['engines']} engines: the service idles {service['idle']:.0%}, a draft "
                 f"queues {service['queue_ms']:.1f} ms, a pass takes {service['pass_ms']:.1f} ms."
             )
+    console.print(
+        found["verdict"] if found else "For a verdict on so long a log, use starsd eval --draft."
+    )
     results = {
         "version": FORMAT_VERSION,
         "options": {k: v for k, v in dataclasses.asdict(options).items() if k != "hf_token"},
         "calibration": calibration,
         "runs": runs,
+        "has_model": has_model,
+        "eval": found,
     }
     write_json(options.json, results)
     if options.plot:
@@ -105,19 +133,9 @@ def _specs(options: BenchOptions, size: int) -> list[EngineSpec]:
     ]
 
 
-def _workload(
-    options: BenchOptions, progress: Progress
-) -> tuple[Vocabulary, list[Trace], list[str]]:
-    """The last are lines for the user."""
-    from starsd_vllm.bench.workload import BUILT_IN_CHATS, sample
-    from starsd_vllm.evaluate.logs import Logs
-    from starsd_vllm.evaluate.rendering import Renderer
+def _log_of(options: BenchOptions) -> str:
+    from starsd_vllm.bench.workload import BUILT_IN_CHATS
 
     if options.traces and options.requests:
         raise StarSDError("give --traces or --requests, not both.")
-    renderer = Renderer(options.target, options.chat_template, options)
-    with contextlib.closing(Logs(renderer)) as logs:
-        logs.read([options.traces or options.requests or str(BUILT_IN_CHATS)], progress=progress)
-        traces = sample(logs, logs.num_turns)
-    drawn = f"The engines draw on {len(traces):,} of {logs.num_turns:,} answers."
-    return renderer.vocabulary(), traces, [drawn, *logs.notes()]
+    return options.traces or options.requests or str(BUILT_IN_CHATS)

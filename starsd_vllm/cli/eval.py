@@ -4,17 +4,28 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import json
 import logging
 import shlex
 from typing import TYPE_CHECKING, Any
 
-from starsd_vllm.cli.flags import add_flags, from_flags, require, require_temporary_folder
-from starsd_vllm.cli.output import check_writable, console_beside, progress_bars, write, write_json
+from starsd_vllm.cli.flags import add_flags, flag_of, from_flags, require, require_temporary_folder
+from starsd_vllm.cli.output import (
+    check_writable,
+    console_beside,
+    progress_bars,
+    table_of,
+    write,
+    write_json,
+)
+from starsd_vllm.client.options import unshared_name
 from starsd_vllm.errors import StarSDError
+from starsd_vllm.evaluate import costs
 from starsd_vllm.evaluate.options import EvalOptions
+from starsd_vllm.options import from_mapping
 
 if TYPE_CHECKING:
-    from rich.table import Table
+    from rich.console import Console
 
 ENDPOINT = "tcp://127.0.0.1:7400"
 
@@ -24,28 +35,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "logs",
         nargs="+",
         metavar="LOG",
-        help="Requests with their answers, as JSON, maybe gzipped.",
+        help="Requests with their answers: a file, a folder, or - for standard input.",
     )
     add_flags(parser, EvalOptions)
 
 
 def run(args: argparse.Namespace) -> None:
-    from starsd_vllm.evaluate import head, page
+    from starsd_vllm.evaluate import page
 
     options = _checked(EvalOptions(**from_flags(EvalOptions, args)), args.logs)
     logging.getLogger("starsd_vllm").setLevel(logging.ERROR)
-    rates = options.head_acceptance and head.checked_rates(options.head_acceptance)
-    rates = head.read_rates(options.head_metrics) if options.head_metrics else rates
-    results, notes = _evaluate(options, args.logs, rates or None)
+    results, notes = _evaluate(options, args.logs)
     lines, console = _lines_to_run(options, results), console_beside(options.json)
-    console.print(
-        f"Replayed {results['num_turns']:,} answers of {results['num_answer_tokens']:,} tokens at "
-        f"k={results['k']}, and counted the second half.",
-        *notes,
-        sep="\n",
-    )
-    console.print(_table(results))
-    console.print(results["verdict"])
+    _show(console, results, notes)
     if lines:
         console.print("", *lines, sep="\n", soft_wrap=True)
     write_json(options.json, results)
@@ -58,82 +60,127 @@ def _checked(options: EvalOptions, logs: list[str]) -> EvalOptions:
         raise StarSDError("name the model that wrote the answers, with --target.")
     if options.head_acceptance and options.head_metrics:
         raise StarSDError("give --head-acceptance or --head-metrics, not both.")
+    if options.step_ms and options.engine_metrics:
+        raise StarSDError("give --step-ms or --engine-metrics, not both.")
+    if options.state_dir and not options.scope:
+        raise StarSDError("name the scope that --state-dir keeps the answers for, with --scope.")
     check_writable(options.json, options.report, inputs=logs)
     require_temporary_folder()
-    require("bench", *["prometheus_client"] * bool(options.head_metrics))
+    require("bench", *["prometheus_client"] * bool(options.head_metrics or options.engine_metrics))
     require("bench", *["jinja2", "matplotlib"] * bool(options.report))
     require("service", *["numba", "torch", "transformers"] * bool(options.draft))
     return options
 
 
-def _evaluate(
-    options: EvalOptions, paths: list[str], head_rates: tuple[float, ...] | None
-) -> tuple[dict[str, Any], list[str]]:
-    from starsd_vllm.evaluate.contenders import Contenders
+def _evaluate(options: EvalOptions, paths: list[str]) -> tuple[dict[str, Any], list[str]]:
+    from starsd_vllm.evaluate import head, metrics
+    from starsd_vllm.evaluate.contenders import in_this_process
     from starsd_vllm.evaluate.evaluation import evaluate
-    from starsd_vllm.evaluate.logs import Logs
-    from starsd_vllm.evaluate.rendering import Renderer
+    from starsd_vllm.evaluate.logs.reader import read_logs
+    from starsd_vllm.evaluate.logs.rendering import Renderer
+    from starsd_vllm.evaluate.results import results_of
     from starsd_vllm.sources.memory.store import Store
 
+    rates = head.checked_rates(options.head_acceptance or ())
+    if options.head_metrics:
+        rates = metrics.read_head_rates(options.head_metrics)
+    loads = costs.loads(options.step_ms, options.token_ms, options.batch_size)
+    if options.engine_metrics:
+        loads = [metrics.read_load(options.engine_metrics, options.token_ms, options.batch_size)]
     renderer = Renderer(str(options.target), options.chat_template, options)
     with contextlib.ExitStack() as stack:
         keep = None
         if options.state_dir:
             keep = stack.enter_context(contextlib.closing(Store(options.state_dir))).add
         new_bar = stack.enter_context(progress_bars())
-        logs = stack.enter_context(contextlib.closing(Logs(renderer)))
-        logs.read(paths, options.max_turns, new_bar("Reading"))
-        contenders = Contenders(options, renderer.vocabulary())
-        results = evaluate(options, logs, contenders, head_rates, keep, new_bar)
-    return results, logs.notes()
+        which = {"model": options.served_model_name, "max_turns": options.max_turns}
+        logs = stack.enter_context(read_logs(paths, renderer, progress=new_bar("Reading"), **which))  # type: ignore[arg-type]
+        if keep and logs.is_from_vllm:
+            raise StarSDError(
+                "--state-dir cannot be filled from vLLM's own log, which does not show which "
+                "requests had a cache_salt or store: false."
+            )
+        contenders = in_this_process(options, renderer.vocabulary(), keep)
+        found = {
+            name: evaluate(options, traffic, contenders, loads, rates, new_bar)
+            for name, traffic in logs.models.items()
+        }
+    return results_of(logs, found), logs.notes()
 
 
-def _table(results: dict[str, Any]) -> Table:
-    from rich import box
-    from rich.table import Table
+def _show(console: Console, results: dict[str, Any], notes: list[str]) -> None:
+    """The most used model comes last, next to the lines that are for it."""
+    from starsd_vllm.evaluate import tables
 
-    rates, table = dict(results["tokens_per_step"]), Table("drafts from", box=box.SIMPLE_HEAD)
-    if head := results["head"]:
-        rates[f"your head, at k={head['k']}"] = head["tokens_per_step"]
-        rates["memory beside it (an estimate)"] = head["tokens_per_step"] * head["estimated_gain"]
-    for title in ("tokens per step", "over suffix"):
-        table.add_column(title, justify="right")
-    for name, rate in rates.items():
-        shown = f"suffix, in each of {results['engines']} engines" if name == "suffix" else name
-        table.add_row(shown, f"{rate:.2f}", f"{rate / rates['suffix']:.2f}x")
-    return table
+    for note in notes:
+        console.print(note)
+    for name, found in reversed(results["by_model"].items()):
+        if len(results["by_model"]) > 1:
+            console.print(f"\nFor {name or 'the records without a model'}:")
+        console.print(tables.method(found), tables.LEGEND)
+        console.print(table_of(tables.by_contender(found)))
+        if len(found["cases"]) > 1:
+            console.print(table_of(tables.by_case(found)))
+        console.print(found["verdict"])
 
 
 def _lines_to_run(options: EvalOptions, results: dict[str, Any]) -> list[str]:
-    from starsd_vllm.capacity.deployment import acceptance_of
     from starsd_vllm.engine import versions
-    from starsd_vllm.evaluate.contenders import MIX, MODEL
-    from starsd_vllm.evaluate.verdict import BESIDE_HEAD, NOTHING
+    from starsd_vllm.evaluate.verdict import BESIDE_HEAD, HEAD, MIX, MODEL, PLAIN, SUFFIX
 
-    setup, k, target = results["setup"], results["k"], str(options.target)
-    if setup == NOTHING:
-        return []
-    has_model, scope = setup in (MODEL, MIX), {"scope": options.scope} if setup != MODEL else {}
+    setup = results["advised"]
+    k, is_adaptive = results["best"][setup].values()
+    if setup in (PLAIN, HEAD):
+        return [f'# Give your head "num_speculative_tokens": {k}.'] * (setup == HEAD)
+    has_model = setup in (MODEL, MIX)
+    scope = {} if setup in (MODEL, SUFFIX) else {"scope": options.scope or unshared_name()}
     serve = ["starsd", "serve", str(options.draft) if has_model else "--memory-only"]
     serve += options.for_another_model().vllm_flags() if has_model else []
     serve += ["--state-dir", options.state_dir] if options.state_dir and scope else []
-    if setup == BESIDE_HEAD:
-        config = versions.selection_beside("mtp", ENDPOINT, results["head"]["k"], **scope)
-        remarks = ['# Keep your head\'s settings, and put "starsd+" before its own method.']
+    lines = [shlex.join(serve)] * (setup != SUFFIX)
+    more: dict[str, Any] = {"enable_adaptive_verification": True} if is_adaptive else {}
+    if setup == SUFFIX:
+        config = json.dumps({"method": "suffix", "num_speculative_tokens": k, **more})
+    elif setup == BESIDE_HEAD:
+        config = versions.selection_beside("mtp", ENDPOINT, k, **scope)
+        lines += ['# Keep your head\'s settings, and put "starsd+" before its own method.']
     else:
-        more = {"speculator_options": scope} if scope else {}
-        config, remarks = versions.selection(versions.NEWEST_TESTED, ENDPOINT, k, **more)[1], []
-    engine = ["vllm", "serve", target, *options.vllm_flags(), "--speculative-config", config]
+        more |= {"speculator_options": scope} if scope else {}
+        config = versions.selection(versions.NEWEST_TESTED, ENDPOINT, k, **more)[1]
+    engine = ["vllm", "serve", str(options.target), *options.vllm_flags()]
     engine += ["--chat-template", options.chat_template] if options.chat_template else []
-    lines = [shlex.join(serve), *remarks, shlex.join(engine)]
-    lines += ["# Users of one scope can learn of each other's answers by timing."] * bool(scope)
-    if has_model:
-        rates = results["tokens_per_step"]
+    lines += [shlex.join([*engine, "--speculative-config", config])]
+    if is_adaptive:
         lines += [
-            "# How many replicas? Put in your target's step and the draft model's pass:",
-            f"starsd plan --verify-ms 25 --pass-ms 2 --engines {results['engines']} "
-            f"--num-speculative-tokens {k} --acceptance {acceptance_of(rates[setup], k)} "
-            f"--ngram-tokens-per-step {rates['suffix']:.2f} "
-            f"--prompt-ratio {min(results['prompt_ratio'], 10_000):.1f}",
+            "# If vLLM refuses adaptive verification, ask again with --no-adaptive-verification."
         ]
-    return lines
+    lines += ["# Users of one scope can learn of each other's answers by timing."] * bool(scope)
+    return lines + (_plan_lines(options, results) if has_model else [])
+
+
+def _plan_lines(options: EvalOptions, results: dict[str, Any]) -> list[str]:
+    """`plan` knows only a fixed k, so it has nothing to say where that would not pay."""
+    from starsd_vllm.capacity.deployment import acceptance_of
+    from starsd_vllm.capacity.options import PlanOptions
+    from starsd_vllm.capacity.plan import reason_against
+    from starsd_vllm.cli.plan import deployment_of
+
+    load, setup = results["load"], results["setup"]
+    k = max(int(each) for each in results["by_k"] if int(each) <= results["best"][setup]["k"])
+    rates = results["by_k"][str(k)]
+    values = {
+        "engines": results["engines"],
+        "concurrency": load["batch_size"],
+        "verify_ms": round(load["step_ms"], 3),
+        "verify_ms_per_token": round(load["token_ms"], 5),
+        "pass_ms": max(options.pass_ms, 0.001),
+        "row_ms": max(options.row_ms, 0.001),
+        "num_speculative_tokens": k,
+        "acceptance": acceptance_of(rates[setup], k),
+        "ngram_tokens_per_step": round(rates["suffix"], 2),
+        "prompt_ratio": round(min(results["prompt_ratio"], 10_000), 1),
+    }
+    if reason_against(deployment_of(PlanOptions(**from_mapping(PlanOptions, values))), None):
+        return []
+    flags = " ".join(f"{flag_of(name)} {value}" for name, value in values.items())
+    return ["# How many replicas?", f"starsd plan {flags}"]

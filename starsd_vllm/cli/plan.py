@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import argparse
 import json
+import math
 import statistics
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from starsd_vllm.capacity import batched, paper, plan
 from starsd_vllm.capacity.deployment import Deployment, acceptance_of, tokens_per_step
@@ -15,7 +17,17 @@ from starsd_vllm.capacity.options import PlanOptions
 from starsd_vllm.cli.bench import FORMAT_VERSION
 from starsd_vllm.cli.flags import add_flags, flag_of, from_flags
 from starsd_vllm.errors import StarSDError
+from starsd_vllm.evaluate.costs import REQUEST_MS, Load
 from starsd_vllm.options import from_mapping
+
+_JUDGED = "verdict", "setup", "load"
+
+
+class Benched(NamedTuple):
+    options: dict[str, Any]  # in which engines that differed count as their mean
+    gain: float | None = None  # the best of any run, over n-gram drafts
+    judged: Mapping[str, Any] = {}  # as by `starsd eval`, if the bench could
+    has_model: bool = True
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,13 +40,22 @@ def run(args: argparse.Namespace) -> None:
     from rich.console import Console
     from rich.table import Table
 
-    measured, gain = read_bench(args.bench) if args.bench else ({}, None)
+    from starsd_vllm.evaluate.verdict import MIX, MODEL
+
+    measured, gain, found, has_model = read_bench(args.bench) if args.bench else Benched({})
     options = PlanOptions(**measured | (flags := from_flags(PlanOptions, args)))
     d = deployment_of(options)
     console = Console(highlight=False, markup=False)
     is_as_measured = not flags.keys() - {"engines", "service_cost", "draft_model", "target"}
-    if reason := plan.reason_against(d, gain if is_as_measured else None):
-        console.print(f"Do not deploy: {reason}.")
+    if not has_model:
+        console.print(*_for_memory(found, options, is_as_measured), sep="\n")
+        return
+    if found and is_as_measured:
+        console.print(found["verdict"])
+        if found["setup"] not in (MODEL, MIX):
+            return
+    elif reason := plan.reason_against(d, gain if is_as_measured else None):
+        console.print(f"Do not deploy: {reason}. That is for a draft model, at a fixed k of {d.k}.")
         return
 
     titles = ("engines", "plain", "paper's model", "batched", "replicas", "with them", "local")
@@ -72,6 +93,20 @@ def run(args: argparse.Namespace) -> None:
     console.print(_memory(options))
 
 
+def _for_memory(found: Mapping[str, Any], options: PlanOptions, is_as_measured: bool) -> list[str]:
+    from starsd_vllm.evaluate.verdict import NOTHING
+
+    if not is_as_measured:
+        raise StarSDError("that bench had no draft model. For another load, use starsd eval.")
+    if found["setup"] == NOTHING:
+        return [found["verdict"]]
+    # A replica is busy for this part of each engine's time, if no step has a draft to verify.
+    load = Load(**found["load"])
+    share = load.batch_size * REQUEST_MS / load.verify_ms(0)
+    counts = ", ".join(f"{math.ceil(n * share)} for {n}" for n in options.engines)
+    return [found["verdict"], f"Replicas of one core, by number of engines: {counts}."]
+
+
 def deployment_of(options: PlanOptions) -> Deployment:
     if options.verify_ms is None or options.pass_ms is None or options.acceptance is None:
         names = [n for n in ("verify_ms", "pass_ms", "acceptance") if getattr(options, n) is None]
@@ -96,8 +131,7 @@ def deployment_of(options: PlanOptions) -> Deployment:
     )
 
 
-def read_bench(path: str) -> tuple[dict[str, Any], float]:
-    """Options, in which engines that differed count as their mean, and the best gain of any run."""
+def read_bench(path: str) -> Benched:
     try:
         results = json.loads(Path(path).read_bytes())
         if results["version"] != FORMAT_VERSION:
@@ -119,11 +153,13 @@ def read_bench(path: str) -> tuple[dict[str, Any], float]:
         }
         kept = ("pass_ms", "row_ms", "ngram_tokens_per_step", "prompt_ratio", "draft_model")
         values |= {name: measured[name] for name in kept}
+        judged = results.get("eval") and {name: results["eval"][name] for name in _JUDGED}
     except OSError as error:
         raise StarSDError(f"cannot read {path}: {error.strerror}.") from None
     except (ValueError, KeyError, TypeError, ZeroDivisionError):
         raise StarSDError(f"{path} is not a file from `starsd bench --json`.") from None
-    return from_mapping(PlanOptions, values, f"{path}: "), gain
+    options = from_mapping(PlanOptions, values, f"{path}: ")
+    return Benched(options, gain, judged or {}, results.get("has_model", True))
 
 
 def _memory(options: PlanOptions) -> str:

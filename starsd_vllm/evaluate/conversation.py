@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from array import array
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import msgspec
 import numpy as np
 
-from starsd_vllm.protocol.tokens import TOKEN_BYTES
+from starsd_vllm.protocol.tokens import TOKEN_BYTES, pack, unpack
 
 
 class Trace(NamedTuple):
@@ -16,33 +17,58 @@ class Trace(NamedTuple):
     output: list[int]
 
 
-class Conversation(msgspec.Struct, array_like=True):
+class Turn(NamedTuple):
+    """One request, with its tokens packed."""
+
+    prompt: bytes
+    outputs: list[bytes]  # its choices, which run at once
+    options: Mapping[str, Any]  # for `DraftClient.open`
+
+    @property
+    def prompt_ids(self) -> Sequence[int]:
+        """A long chat's prompts would take long as lists."""
+        return array("I", _ids(self.prompt).astype(np.uint32).tobytes())
+
+
+@dataclass
+class Conversation:
     """Its turns, in order. Each holds only the part of its prompt that the last turn lacks."""
 
-    turns: list[tuple[int, bytes, bytes]]  # the bytes in common, the prompt's others, the output
-    options: dict[str, Any]  # for `DraftClient.open`
+    stored: list[tuple[int, Turn]]  # the bytes in common, and the turn without them
 
     @classmethod
-    def of(cls, packed: Iterable[tuple[bytes, bytes]], options: dict[str, Any]) -> Conversation:
-        turns, last = [], b""
-        for prompt, output in packed:
-            if prompt and output:
-                size = min(len(last), len(prompt))
-                differs = _ids(last[:size]) != _ids(prompt[:size])
-                size = int(differs.argmax()) * TOKEN_BYTES if differs.any() else size
-                turns.append((size, prompt[size:], output))
-                last = prompt + output
-        return cls(turns, options)
+    def of(cls, turns: Iterable[Turn]) -> Conversation:
+        stored, last = [], b""
+        for turn in turns:
+            size = min(len(last), len(turn.prompt))
+            differs = _ids(last[:size]) != _ids(turn.prompt[:size])
+            size = int(differs.argmax()) * TOKEN_BYTES if differs.any() else size
+            stored.append((size, turn._replace(prompt=turn.prompt[size:])))
+            last = turn.prompt + turn.outputs[0]
+        return cls(stored)
 
     def __len__(self) -> int:
-        return len(self.turns)
+        """Its answers."""
+        return sum(len(turn.outputs) for _, turn in self.stored)
 
     def __iter__(self) -> Iterator[Trace]:
+        for prompt, outputs, _ in self.turns():
+            for output in outputs:
+                yield Trace(unpack(prompt), unpack(output))
+
+    @property
+    def first_prompt(self) -> bytes:
+        return self.stored[0][1].prompt
+
+    def turns(self) -> Iterator[Turn]:
         last = b""
-        for size, rest, output in self.turns:
-            prompt = last[:size] + rest
-            yield Trace(_ids(prompt).tolist(), _ids(output).tolist())
-            last = prompt + output
+        for size, turn in self.stored:
+            yield (turn := turn._replace(prompt=last[:size] + turn.prompt))
+            last = turn.prompt + turn.outputs[0]
+
+
+def conversation_of(traces: Iterable[Trace]) -> Conversation:
+    return Conversation.of(Turn(pack(prompt), [pack(output)], {}) for prompt, output in traces)
 
 
 def _ids(packed: bytes) -> Any:

@@ -1,79 +1,148 @@
-"""All the replays of one `starsd eval`, and their results as JSON."""
+"""Replays one model's traffic for every contender, and finds each one's speed at each load."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
-from starsd_vllm.evaluate.contenders import MEMORY, SUFFIX, Contenders, Run
-from starsd_vllm.evaluate.head import Prospects
-from starsd_vllm.evaluate.logs import Logs
-from starsd_vllm.evaluate.options import EvalOptions
+from starsd_vllm.evaluate import costs, speed
+from starsd_vllm.evaluate.contenders import Contenders
+from starsd_vllm.evaluate.costs import MEDIUM, Drafting, Load
+from starsd_vllm.evaluate.head import rates_beside
+from starsd_vllm.evaluate.options import DEFAULT_ENGINES, EvalOptions
+from starsd_vllm.evaluate.recording import Floats, Recording, record
 from starsd_vllm.evaluate.replay import AT_ONCE
-from starsd_vllm.evaluate.rival import replaying_suffix
-from starsd_vllm.evaluate.spool import Progress
-from starsd_vllm.evaluate.verdict import judge
-from starsd_vllm.sources.memory.store import Contents
+from starsd_vllm.evaluate.rival import Fleet, replaying_suffix
+from starsd_vllm.evaluate.routing import PREFIX, ROUND_ROBIN
+from starsd_vllm.evaluate.speed import Speed
+from starsd_vllm.evaluate.spool import Progress, Spool
+from starsd_vllm.evaluate.verdict import BESIDE_HEAD, HEAD, MEMORY, PLAIN, SUFFIX, Case
 
-FORMAT_VERSION = 1
 # For the report's plots, beside the values that were asked for.
-FLEET_SIZES, DRAFT_LENGTHS = (1, 4, 16, 64), (2, 4, 8)
+FLEET_SIZES, DRAFT_LENGTHS = (1, 4, 16, 64), (1, 2, 4, 8, 16)
+# A long log is replayed in larger batches, which is several times as fast.
+LONG_LOG_TOKENS, LONG_LOG_AT_ONCE = 200_000, 128
+ONE_ENGINE = Fleet(1, ROUND_ROBIN)
+
+
+@dataclass
+class Figures:
+    """One contender's, on one fleet."""
+
+    by_k: dict[int, float]  # tokens per step
+    by_tokens_seen: list[tuple[int, float]]
+    speeds: dict[Load, Speed]
+
+
+@dataclass
+class Evaluation:
+    traffic: Spool
+    k: int
+    fleets: list[Fleet]  # that are judged. The first is the main one.
+    loads: list[Load]
+    ours: dict[str, Figures]  # which do not depend on the fleet
+    suffix: dict[Fleet, Figures]
+    # Beside a head: its tokens per step, and the gain in those, both at the head's own k.
+    head: tuple[int, float, float] | None
+
+    @property
+    def main(self) -> Case:
+        load = next((each for each in self.loads if each.name == MEDIUM), self.loads[0])
+        return self.case(self.fleets[0], load)
+
+    def case(self, fleet: Fleet, load: Load) -> Case:
+        return Case(
+            *fleet, load, {name: each.speeds[load] for name, each in self.of(fleet).items()}
+        )
+
+    def of(self, fleet: Fleet) -> dict[str, Figures]:
+        return {PLAIN: self.ours[PLAIN], SUFFIX: self.suffix[fleet]} | self.ours
 
 
 def evaluate(
     options: EvalOptions,
-    logs: Logs,
+    traffic: Spool,
     contenders: Contenders,
-    head_rates: tuple[float, ...] | None,
-    keep: Callable[[Contents], None] | None,
-    new_bar: Callable[[str], Progress],
-) -> dict[str, Any]:
-    """Nothing in the result quotes the logs."""
-    k, size, names = options.num_speculative_tokens, options.engines, contenders.names
-    lengths = sorted({k, *DRAFT_LENGTHS}) if options.report else [k]
-    sizes = sorted({size, *FLEET_SIZES}) if options.report else [size]
+    loads: list[Load],
+    head_rates: tuple[float, ...] = (),
+    new_bar: Callable[[str], Progress] = lambda label: lambda part: None,
+) -> Evaluation:
+    k, fleets = options.num_speculative_tokens, _fleets(options)
+    plotted = [_fleet(size, fleets[0].routing) for size in FLEET_SIZES] * bool(options.report)
+    replayed = list(dict.fromkeys(fleets + plotted))
+    is_long = traffic.num_answer_tokens > LONG_LOG_TOKENS
+    at_once = options.concurrency or (LONG_LOG_AT_ONCE if is_long else AT_ONCE)
+    # A head's confidences are not known, so beside one nobody adapts.
+    may_adapt = options.adaptive_verification and not head_rates
+    figures_of = functools.partial(_figures, k=k, loads=loads, may_adapt=may_adapt)
+    of_model = costs.of_model(
+        options.link_ms, options.pass_ms, options.row_ms, traffic.prompt_ratio
+    )
+    ours, suffix, head = dict[str, Figures](), dict[Fleet, Figures](), None
+    *bars, rivals_bar = map(new_bar, [*contenders, SUFFIX])
+    with replaying_suffix(traffic, replayed, at_once) as recording_of:
+        for (name, start), bar in zip(contenders.items(), bars, strict=True):
+            with start() as drafter:
+                recording = record(traffic, [drafter], at_once, ROUND_ROBIN, bar)
+            drafting = costs.of_memory(options.link_ms) if name == MEMORY else of_model
+            ours[name] = figures_of(recording, drafting)
+            if name == MEMORY and head_rates:
+                ours |= _with_head(
+                    recording, head_rates, loads, Drafting(per_place=options.head_ms)
+                )
+                alone, both = (ours[each].by_k[len(head_rates)] for each in (HEAD, BESIDE_HEAD))
+                head = len(head_rates), 1 + sum(head_rates), both / alone
+        tokens = recording.num_tokens
+        plain = {each: speed.at_fixed_k(tokens, tokens, each, Drafting(), 0) for each in loads}
+        ours[PLAIN] = Figures({}, [], plain)
+        for number, fleet in enumerate(replayed):
+            rivals_bar(number / len(replayed))
+            needed = loads if fleet in fleets else []
+            suffix[fleet] = figures_of(recording_of(fleet), Drafting(), loads=needed)
+    return Evaluation(traffic, k, fleets, loads, ours, suffix, head)
 
-    def run_of(name: str, k: int = k, size: int = size) -> Run:
-        return Run(name, k, size if name == SUFFIX else 1)
 
-    beside = Run(MEMORY, len(head_rates)) if head_rates else None
-    prospects = {beside: Prospects(beside.k)} if beside else {}
-    runs = [run_of(name, length) for length in lengths for name in names]
-    runs = list(dict.fromkeys([*runs, *(run_of(SUFFIX, size=n) for n in sizes), *prospects]))
-    found, rivals = {}, [run for run in runs if run.contender == SUFFIX]
-    ours = [run for run in runs if run.contender != SUFFIX]
-    *bars, rivals_bar = map(new_bar, [*(f"{run.contender}, k={run.k}" for run in ours), SUFFIX])
-    fleets = [(run.k, run.num_engines, options.concurrency or AT_ONCE) for run in rivals]
-    with replaying_suffix(logs, fleets) as next_figures:
-        for run, bar in zip(ours, bars, strict=True):
-            keeps = keep if run == run_of(MEMORY) else None
-            found[run] = contenders.run(run, logs, bar, prospects.get(run), keeps)
-        for number, run in enumerate(rivals):
-            rivals_bar(number / len(rivals))
-            found[run] = next_figures()
+def _fleets(options: EvalOptions) -> list[Fleet]:
+    routings = [options.routing] if options.routing else [ROUND_ROBIN, PREFIX]
+    fleets = [_fleet(options.engines or DEFAULT_ENGINES, routing) for routing in routings]
+    return list(dict.fromkeys(fleets + [ONE_ENGINE] * (options.engines is None)))
 
-    def rates(**changes: int) -> dict[str, float]:
-        return {name: found[run_of(name, **changes)].tokens_per_step for name in names}
 
-    head = gain = None
-    if head_rates and beside:
-        gain = prospects[beside].gain_beside(head_rates)
-        head = {"k": beside.k, "tokens_per_step": 1 + sum(head_rates), "estimated_gain": gain}
-    verdict = judge(rates(), size, gain, logs.num_answer_tokens)
+def _fleet(num_engines: int, routing: str) -> Fleet:
+    return Fleet(num_engines, routing) if num_engines > 1 else ONE_ENGINE
+
+
+def _figures(
+    recording: Recording, drafting: Drafting, *, k: int, loads: Sequence[Load], may_adapt: bool
+) -> Figures:
+    return Figures(
+        {each: recording.tokens_per_step(each) for each in sorted({k, *DRAFT_LENGTHS})},
+        recording.by_tokens_seen(k),
+        {load: speed.best(recording, load, drafting, may_adapt=may_adapt) for load in loads},
+    )
+
+
+def _with_head(
+    memory: Recording, rates: tuple[float, ...], loads: Sequence[Load], drafting: Drafting
+) -> dict[str, Figures]:
+    """Memory answers while the head runs, so nothing waits for it."""
+    tokens, lengths = memory.num_tokens, range(1, len(rates) + 1)
+
+    def figures(steps: dict[int, Floats]) -> Figures:
+        by_k = {
+            k: tokens.sum() / steps[k].sum() if tokens.any() else 1 + sum(rates[:k]) for k in steps
+        }
+        speeds = {
+            load: max(
+                (speed.at_fixed_k(tokens, steps[k], load, drafting, k) for k in lengths),
+                key=lambda each: each.over_plain,
+            )
+            for load in loads
+        }
+        return Figures({k: float(rate) for k, rate in by_k.items()}, [], speeds)
+
     return {
-        "version": FORMAT_VERSION,
-        "num_turns": logs.num_turns,
-        "num_answer_tokens": logs.num_answer_tokens,
-        "num_skipped": logs.skipped.total(),
-        "skipped": dict(logs.skipped),
-        "prompt_ratio": logs.num_new_prompt_tokens / logs.num_answer_tokens,
-        "engines": size,
-        "k": k,
-        "tokens_per_step": rates(),
-        "head": head,
-        "setup": verdict.setup,
-        "verdict": verdict.text,
-        "by_engines": {str(n): rates(size=n) for n in sizes},
-        "by_k": {str(length): rates(k=length) for length in lengths},
-        "by_tokens_seen": {name: found[run_of(name)].by_tokens_seen for name in names},
+        HEAD: figures({k: tokens / (1 + sum(rates[:k])) for k in lengths}),
+        BESIDE_HEAD: figures({k: tokens / rates_beside(memory, rates[:k]) for k in lengths}),
     }

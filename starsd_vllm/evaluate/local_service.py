@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -77,6 +78,7 @@ class LocalClient(DraftClient):
     """It stands for a whole fleet, whose engines would all get the same from a shared service."""
 
     _sample_size = 0
+    _lease_s = math.inf  # nothing can forget behind its back
 
     def __init__(self, service: LocalService, vocabulary: Vocabulary, **options: Any) -> None:
         self._service = service

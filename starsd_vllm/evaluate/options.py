@@ -6,8 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from starsd_vllm.client.options import scope_name
+from starsd_vllm.evaluate import costs
+from starsd_vllm.evaluate.routing import PREFIX, ROUND_ROBIN
 from starsd_vllm.hub import HubOptions
-from starsd_vllm.options import number, option, several, text
+from starsd_vllm.options import boolean, choice, number, option, several, text
+
+DEFAULT_ENGINES = 8
+_MS = number(0, 60_000)
 
 
 def chat_template_option() -> Any:
@@ -23,13 +28,55 @@ class EvalOptions(HubOptions):
     )
     chat_template: str | None = chat_template_option()
     draft: str | None = option(None, text, "A draft model to compare too. It needs torch.")
-    engines: int = option(8, number(1, 256, whole=True), "The engines that shared this traffic.")
-    num_speculative_tokens: int = option(4, number(1, 32, whole=True), "The draft length, k.")
+    served_model_name: str | None = option(
+        None, text, "Read only the records whose `model` is this.", shown_default="each apart"
+    )
+    engines: int | None = option(
+        None,
+        number(1, 256, whole=True),
+        "The engines that shared this traffic.",
+        shown_default=f"{DEFAULT_ENGINES}, and 1 beside it",
+    )
+    routing: str | None = option(
+        None,
+        choice(ROUND_ROBIN, PREFIX),
+        "How conversations are spread over them: `round-robin` or `prefix`.",
+        shown_default="both",
+    )
+    step_ms: float | None = option(
+        None, number(0.1, 60_000), "The fixed time of a step.", shown_default=f"{costs.STEP_MS:g}"
+    )
+    token_ms: float | None = option(
+        None,
+        _MS,
+        "What each token adds to a step.",
+        shown_default=f"{costs.TOKEN_MS:g} for every {costs.STEP_MS:g} of `--step-ms`",
+    )
+    batch_size: int | None = option(
+        None,
+        number(1, 4096, whole=True),
+        "The requests in an engine's step.",
+        shown_default="16, 64 and 256",
+    )
+    engine_metrics: str | None = option(
+        None,
+        text,
+        "In place of `--step-ms` and `--batch-size`: an engine's /metrics, as a URL or a file.",
+    )
+    adaptive_verification: bool = option(
+        True, boolean, "Whether your engines could use vLLM's adaptive verification."
+    )
+    link_ms: float = option(0, _MS, "What the network adds to a round trip to the service.")
+    pass_ms: float = option(costs.PASS_MS, _MS, "The fixed time of the draft model's pass.")
+    row_ms: float = option(costs.ROW_MS, _MS, "What each token adds to that.")
+    num_speculative_tokens: int = option(
+        4, number(1, 32, whole=True), "The k of the tokens per step. Speeds are at the best k."
+    )
     concurrency: int | None = option(
         None,
         number(1, 1024, whole=True),
-        "The conversations in flight, in the whole fleet.",
-        shown_default="16, and for memory on a long log 128",
+        "The conversations that the replay has in flight.",
+        shown_default="16, or on a long log 128",
     )
     max_turns: int | None = option(
         None,
@@ -45,12 +92,18 @@ class EvalOptions(HubOptions):
     head_metrics: str | None = option(
         None, text, "In place of those: the URL of an engine's /metrics, or a file that has them."
     )
+    head_ms: float = option(costs.HEAD_MS, _MS, "Your head's time for each token that it drafts.")
     json: str | None = option(None, text, "Write the figures to this file. `-` is standard output.")
-    report: str | None = option(None, text, "Write a page of plots to this HTML file.")
+    report: str | None = option(None, text, "Write the verdict and its plots to this HTML file.")
     state_dir: str | None = option(
-        None, text, "Add the logs' answers to this folder, for `starsd serve --state-dir`."
+        None,
+        text,
+        "Add the most used model's answers to this folder, for `starsd serve --state-dir`.",
     )
-    scope: str = option(
-        "default", scope_name, "The scope of those answers, and of the lines to run."
+    scope: str | None = option(
+        None,
+        scope_name,
+        "The scope of those answers, and of the lines to run. `--state-dir` needs it.",
+        shown_default="a new name",
     )
     tenant: str | None = option(None, text, "Their tenant, if the service has `--keys`.")

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import io
+import re
 from typing import Any
+
+from starsd_vllm.evaluate import tables
 
 _TEMPLATE = """<!doctype html>
 <html lang="en">
@@ -11,27 +14,48 @@ _TEMPLATE = """<!doctype html>
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <title>starsd eval</title>
 <style>
-body { font: 16px/1.5 system-ui, sans-serif; max-width: 46rem; margin: 2rem auto; padding: 0 1rem }
-th, td { padding: 0.2rem 1.5rem 0.2rem 0; text-align: left }
-pre { background: #f3f3f3; padding: 0.8rem; white-space: pre-wrap }
+body { font: 15px/1.4 system-ui, sans-serif; max-width: 62rem; margin: 1rem auto; padding: 0 1rem }
+h1 { font-size: 1.6rem; margin: 0.2rem 0 }
+h2 { font-size: 1.05rem; margin: 0.9rem 0 0.3rem }
+p { margin: 0.4rem 0 }
+table { border-collapse: collapse; display: block; overflow-x: auto }
+th, td { padding: 0.1rem 0.8rem; text-align: left; white-space: nowrap }
+th { border-bottom: 1px solid #999; white-space: pre }
+pre { background: #f3f3f3; margin: 0; padding: 0.6rem }
+pre { white-space: pre-wrap; overflow-wrap: anywhere }
 svg { max-width: 100%; height: auto }
+.main { background: #e6f0ff; font-weight: 600 }
+.warning { background: #fff3cd; padding: 0.4rem 0.6rem }
+.aside { color: #555 }
 </style>
-<h1>starsd eval</h1>
-<p><strong>{{ verdict }}</strong></p>
-{% if lines %}<pre>{{ lines | join("\n") }}</pre>{% endif %}
-<table>
-<tr><th>Drafts from<th>Tokens per step<th>Over suffix
-{% for name, rate in tokens_per_step.items() -%}
-<tr><td>{{ name }}<td>{{ "%.2f" % rate }}<td>{{ "%.2f" % (rate / tokens_per_step.suffix) }}
+{% macro table(rows, marked=none) -%}
+<table><tr>{% for title in rows[0] %}<th>{{ title }}{% endfor %}
+{% for row in rows[1:] -%}
+<tr{% if loop.index0 == marked %} class="main"{% endif %}>
+{%- for cell in row %}<td>{{ cell }}{% endfor %}
 {% endfor -%}
 </table>
-<p>{{ num_turns }} answers of {{ num_answer_tokens }} tokens were replayed at k={{ k }}, as on
-{{ engines }} engines, and the second half of them was counted. No target ran, so these figures say
-nothing of time.</p>
-{% for reason, count in skipped.items() -%}
+{%- endmacro %}
+{% if warnings %}<p class="warning">{{ warnings }}</p>{% endif %}
+<h1>{{ headline }}</h1>
+<p>{% if several %}For {{ results.model or "the records without a model" }}. {% endif %}
+{{ rest }}</p>
+{% if lines %}<h2>What to type</h2><pre>{{ lines | join("\n") }}</pre>{% endif %}
+<h2>At your load</h2>
+{{ table(tables.by_case(results), main) }}
+<p class="aside">A load is the requests in an engine's step. {{ tables.method(results) }}</p>
+<h2>Each contender</h2>
+{{ table(tables.by_contender(results)) }}
+<p class="aside">{{ tables.LEGEND }}</p>
+{% for reason, count in results.skipped.items() -%}
 <p>Records skipped because {{ reason }}: {{ count }}.</p>
 {% endfor -%}
 {% for title, svg in plots.items() %}<h2>{{ title }}</h2>{{ svg | safe }}{% endfor %}
+{% for name, other in results.by_model.items() if name != (results.model or "") -%}
+<h2>For {{ name or "the records without a model" }}</h2>
+<p>{{ other.verdict }}</p>
+{{ table(tables.by_case(other)) }}
+{% endfor %}
 </html>
 """
 
@@ -51,7 +75,23 @@ def render(results: dict[str, Any], lines: list[str]) -> str:
         "By draft length": _plot(curves("by_k"), "k", is_doubling=True),
         "By tokens seen": _plot(results["by_tokens_seen"], "tokens of answers", is_doubling=False),
     }
-    return str(Template(_TEMPLATE, autoescape=True).render(results, lines=lines, plots=plots))
+    warnings, headline, rest = re.split(
+        r"((?:Deploy |Do not deploy)[^.]*)\. ", results["verdict"], maxsplit=1
+    )
+    if results["setup"] != "nothing":
+        headline += f": {results['gain']['ratio'] - 1:.0%} more tokens a second"
+    page = Template(_TEMPLATE, autoescape=True).render(
+        results=results,
+        tables=tables,
+        lines=lines,
+        plots=plots,
+        warnings=warnings,
+        headline=headline,
+        rest=rest,
+        main=[each["load"] for each in results["cases"]].index(results["load"]),
+        several=len(results["by_model"]) > 1,
+    )
+    return str(page)
 
 
 def _plot(curves: dict[str, list[tuple[int, float]]], label: str, *, is_doubling: bool) -> str:
@@ -65,7 +105,7 @@ def _plot(curves: dict[str, list[tuple[int, float]]], label: str, *, is_doubling
     if is_doubling:
         axes.set_xscale("log", base=2)
         axes.set_xticks(places, [str(x) for x in places])
-    axes.set(xlabel=label, ylabel="tokens per step", ylim=(1, None))
+    axes.set(xlabel=label, ylabel="tokens per step", ylim=(1, 1.05 * axes.get_ylim()[1]))
     axes.grid(alpha=0.3)
     figure.legend(loc="outside right upper")
     no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))

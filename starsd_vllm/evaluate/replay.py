@@ -7,21 +7,26 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from starsd_vllm.evaluate.conversation import Conversation, Trace
+from starsd_vllm.evaluate.conversation import Conversation, Turn
+from starsd_vllm.evaluate.routing import ROUND_ROBIN, router
+from starsd_vllm.protocol.tokens import unpack
 
 AT_ONCE = 16  # conversations
+# Adjacent conversations with the same first prompt are samples of it, which start together.
+MAX_SAMPLES = 64
 
 
 @dataclass(slots=True)
 class Request:
-    trace: Trace
+    output: list[int]
     position: int = 0
     draft: list[int] = field(default_factory=list)
 
-    def verify(self) -> list[int]:
-        start, output = self.position, self.trace.output
+    def verify(self, k: int | None = None) -> list[int]:
+        """Commit what the target would, of the draft's first k tokens."""
+        start, output = self.position, self.output
         end = start
-        for token in self.draft:
+        for token in self.draft[:k]:
             if end + 1 >= len(output) or output[end] != token:
                 break
             end += 1
@@ -32,7 +37,7 @@ class Request:
 class Drafter(Protocol):
     """As `DraftClient`."""
 
-    def open(self, tag: int, prompt: list[int], /, **options: Any) -> None: ...
+    def open(self, tag: int, prompt: Sequence[int], /, **options: Any) -> None: ...
 
     def propose(self, new_tokens: Mapping[int, list[int]], k: int, /) -> dict[int, list[int]]: ...
 
@@ -42,53 +47,98 @@ class Drafter(Protocol):
 
 
 class Step(NamedTuple):
-    """Of one request. Until the next is taken, the drafter has this draft's confidences."""
+    """Of one request. Until the next `propose`, the drafter has this draft's confidences."""
 
     drafter: Drafter
-    tag: int  # how many answers began before its own
+    tag: int
     draft: list[int]
     tokens: list[int]
 
 
+class Batch:
+    """One engine's requests. A step is `verify`, and then `propose`."""
+
+    def __init__(self, drafter: Drafter, k: int, num_extra: int = 0) -> None:
+        """Extra tokens are drafted past the k that are verified."""
+        self.drafter, self._k, self._num_drafted = drafter, k, k + num_extra
+        self.requests: dict[int, Request] = {}
+        self._new_tokens: dict[int, list[int]] = {}
+
+    def add(self, tag: int, prompt: Sequence[int], output: list[int], **options: Any) -> None:
+        self.requests[tag] = Request(output)
+        self.drafter.open(tag, prompt, **options)
+
+    def verify(self) -> list[Step]:
+        """An answer's first token comes from its prompt, and is no step."""
+        steps, self._new_tokens = [], {}
+        for tag, request in self.requests.items():
+            has_begun = request.position > 0
+            self._new_tokens[tag] = tokens = request.verify(self._k)
+            if has_begun:
+                steps.append(Step(self.drafter, tag, request.draft, tokens))
+        return steps
+
+    def propose(self) -> list[int]:
+        """Return the tags of the requests that have ended."""
+        ended = []
+        for tag, draft in self.drafter.propose(self._new_tokens, self._num_drafted).items():
+            (request := self.requests[tag]).draft = draft
+            if request.position == len(request.output):
+                ended.append(tag)
+        for tag in ended:
+            del self.requests[tag]
+            self.drafter.release(tag)
+        return ended
+
+
+def sample_groups(conversations: Iterable[Conversation]) -> Iterator[list[Conversation]]:
+    for _, samples in itertools.groupby(conversations, lambda each: each.first_prompt):
+        while group := list(itertools.islice(samples, MAX_SAMPLES)):
+            yield group
+
+
+@dataclass(slots=True)
+class _Running:
+    batch: Batch
+    turns: Iterator[Turn]
+    next_tag: int
+    num_choices: int = 0  # of its turn that have not ended
+
+
 def replay(
-    conversations: Iterable[Iterable[Trace]],
+    conversations: Iterable[Conversation],
     drafters: Sequence[Drafter],
     k: int,
     at_once: int = AT_ONCE,
+    routing: str = ROUND_ROBIN,
+    num_extra: int = 0,
 ) -> Iterator[Step]:
-    """Conversation c goes to drafter c mod N. An answer's first token is given, and is no step."""
-    waiting, tags = enumerate(conversations), itertools.count()
-    batches: list[dict[int, tuple[Request, Iterator[Trace], dict[str, Any]]]] = [
-        {} for _ in drafters
-    ]
+    """Each drafter is one engine's. An answer's tag is its place in the conversations' order."""
+    batches = [Batch(each, k, num_extra) for each in drafters]
+    route = router(routing, len(drafters))
+    groups, owners = sample_groups(conversations), dict[int, _Running]()
+    num_tags = num_running = 0
 
-    def begin(engine: int, turns: Iterator[Trace], options: dict[str, Any]) -> bool:
-        if trace := next(turns, None):
-            batches[engine][tag := next(tags)] = Request(trace), turns, options
-            drafters[engine].open(tag, trace.prompt, **options)
-        return trace is not None
+    def begin_turn(running: _Running) -> bool:
+        if turn := next(running.turns, None):
+            prompt, running.num_choices = turn.prompt_ids, len(turn.outputs)
+            for output in turn.outputs:
+                running.batch.add(running.next_tag, prompt, unpack(output), **turn.options)
+                owners[running.next_tag] = running
+                running.next_tag += 1
+        return turn is not None
 
-    def begin_another() -> None:
-        for number, turns in waiting:
-            options = turns.options if isinstance(turns, Conversation) else {}
-            if begin(number % len(drafters), iter(turns), options):
-                return
-
-    for _ in range(at_once):
-        begin_another()
-    while any(batches):
-        for engine, (drafter, batch) in enumerate(zip(drafters, batches, strict=True)):
-            new_tokens = {}
-            for tag, (request, _, _) in batch.items():
-                has_begun = request.position > 0
-                new_tokens[tag] = request.verify()
-                if has_begun:
-                    yield Step(drafter, tag, request.draft, new_tokens[tag])
-            drafts = drafter.propose(new_tokens, k) if batch else {}
-            for tag, (request, turns, options) in list(batch.items()):
-                request.draft = drafts[tag]
-                if request.position == len(request.trace.output):
-                    del batch[tag]
-                    drafter.release(tag)
-                    if not begin(engine, turns, options):
-                        begin_another()
+    while True:
+        while num_running < at_once and (group := next(groups, None)):
+            for each in group:
+                batch = batches[route(each.first_prompt, len(each))]
+                begin_turn(_Running(batch, each.turns(), num_tags))
+                num_tags, num_running = num_tags + len(each), num_running + 1
+        if not num_running:
+            return
+        for batch in batches:
+            if batch.requests:
+                yield from batch.verify()
+                for running in map(owners.pop, batch.propose()):
+                    running.num_choices -= 1
+                    num_running -= not (running.num_choices or begin_turn(running))

@@ -1,47 +1,71 @@
-"""Replays the logs for `suffix` in a process of its own, while ours are replayed beside it."""
+"""Replays `suffix` in processes of its own, while our contenders are replayed beside it."""
 
 from __future__ import annotations
 
 import contextlib
+import os
+import pickle
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
-
-import msgspec
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 from starsd_vllm.errors import StarSDError
-from starsd_vllm.evaluate.figures import Figures, count
-from starsd_vllm.evaluate.replay import replay
+from starsd_vllm.evaluate.recording import Recording, record
 from starsd_vllm.evaluate.spool import Spool
 from starsd_vllm.evaluate.suffix import Suffix
 
-Fleets = list[tuple[int, int, int]]  # each one's k, its engines, and its conversations in flight
+MAX_PROCESSES = 2  # each takes 20 MiB for an engine
+# A shorter log is replayed before a process would have started.
+MIN_TOKENS_FOR_PROCESSES = 20_000
+
+
+class Fleet(NamedTuple):
+    num_engines: int
+    routing: str
 
 
 @contextlib.contextmanager
-def replaying_suffix(spool: Spool, fleets: Fleets) -> Iterator[Callable[[], Figures]]:
-    """Yields a function that waits for the next fleet's figures."""
-    command = [sys.executable, "-m", __name__, msgspec.json.encode((spool, fleets)).decode()]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, pass_fds=[spool.fd]) as process:
+def replaying_suffix(
+    traffic: Spool, fleets: Sequence[Fleet], at_once: int
+) -> Iterator[Callable[[Fleet], Recording]]:
+    """Yields a function that waits for a fleet's recording."""
+    if traffic.num_answer_tokens < MIN_TOKENS_FOR_PROCESSES:
+        yield lambda fleet: _record(traffic, fleet, at_once)
+        return
+    processes, lock = list[subprocess.Popen[bytes]](), threading.Lock()
 
-        def next_figures() -> Figures:
-            if not (process.stdout and (line := process.stdout.readline())):
-                raise StarSDError(f"the replay of suffix ended with status {process.wait()}.")
-            return msgspec.json.decode(line, type=Figures)
+    def in_a_process(fleet: Fleet) -> Recording:
+        pipe, command = subprocess.PIPE, [sys.executable, "-m", __name__]
+        with lock:
+            process = subprocess.Popen(
+                command, stdin=pipe, stdout=pipe, pass_fds=[traffic.shelf.fd]
+            )
+            processes.append(process)
+        output, _ = process.communicate(pickle.dumps((traffic, fleet, at_once)))
+        if process.returncode:
+            raise StarSDError(f"the replay of suffix ended with status {process.returncode}.")
+        recording: Recording = pickle.loads(output)
+        return recording
 
+    with ThreadPoolExecutor(min(MAX_PROCESSES, max((os.cpu_count() or 1) - 1, 1))) as pool:
+        futures = {fleet: pool.submit(in_a_process, fleet) for fleet in fleets}
         try:
-            yield next_figures
+            yield lambda fleet: futures.pop(fleet).result()
         finally:
-            process.kill()
+            pool.shutdown(wait=False, cancel_futures=True)
+            with lock:
+                for process in processes:
+                    process.kill()
 
 
-def _main(orders: str) -> None:
-    spool, fleets = msgspec.json.decode(orders, type=tuple[Spool, Fleets])
-    for k, num_engines, at_once in fleets:
-        steps = replay(spool, [Suffix() for _ in range(num_engines)], k, at_once)
-        print(msgspec.json.encode(count(steps, spool, lambda part: None)).decode(), flush=True)
+def _record(traffic: Spool, fleet: Fleet, at_once: int) -> Recording:
+    engines = [Suffix() for _ in range(fleet.num_engines)]
+    return record(traffic, engines, at_once, fleet.routing, lambda part: None)
 
 
 if __name__ == "__main__":
     with contextlib.suppress(KeyboardInterrupt, BrokenPipeError):  # the command has ended too
-        _main(sys.argv[1])
+        pickle.dump(_record(*pickle.load(sys.stdin.buffer)), sys.stdout.buffer)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import pickle
+import tempfile
+from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-
-import msgspec
+from dataclasses import dataclass, field
+from typing import Any
 
 from starsd_vllm.evaluate.conversation import Conversation
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
@@ -18,28 +21,62 @@ _SIZE_BYTES = 8
 
 
 @dataclass
-class Spool:
-    """Any process that has the file's descriptor can read it, given these fields."""
+class Shelf:
+    """Objects in a file without a name. Any process that has its descriptor can read them."""
 
     fd: int
     num_bytes: int = 0
-    num_turns: int = 0
-    num_answer_tokens: int = 0
-    num_new_prompt_tokens: int = 0
+    count: int = 0
 
-    def append(self, conversation: Conversation) -> None:
-        data = msgspec.msgpack.encode(conversation)
+    @classmethod
+    @contextlib.contextmanager
+    def temporary(cls) -> Iterator[Shelf]:
+        with tempfile.TemporaryFile(buffering=0) as file:
+            yield cls(file.fileno())
+
+    def append(self, value: object) -> int:
+        """Return its place."""
+        place, data = self.num_bytes, pickle.dumps(value)
         with open(self.fd, "ab", closefd=False) as file:
             self.num_bytes += file.write(len(data).to_bytes(_SIZE_BYTES) + data)
+        self.count += 1
+        return place
+
+    def load(self, place: int) -> Any:
+        return pickle.loads(os.pread(self.fd, self._size(place), place + _SIZE_BYTES))
+
+    def __iter__(self) -> Iterator[Any]:
+        place = 0
+        while place < self.num_bytes:
+            yield self.load(place)
+            place += _SIZE_BYTES + self._size(place)
+
+    def _size(self, place: int) -> int:
+        return int.from_bytes(os.pread(self.fd, _SIZE_BYTES, place))
+
+
+@dataclass
+class Spool:
+    """One model's traffic."""
+
+    shelf: Shelf
+    num_turns: int = 0  # its answers
+    num_answer_tokens: int = 0
+    num_new_prompt_tokens: int = 0
+    # Of the answers' tokens: those that stay in their engines, by cause, and those with no prompt.
+    kept_tokens: Counter[str] = field(default_factory=Counter)
+    num_unprompted_tokens: int = 0
+
+    @property
+    def prompt_ratio(self) -> float:
+        return self.num_new_prompt_tokens / self.num_answer_tokens
+
+    def append(self, conversation: Conversation) -> None:
+        self.shelf.append(conversation)
         self.num_turns += len(conversation)
-        for _, new_prompt, output in conversation.turns:
+        for _, (new_prompt, outputs, _) in conversation.stored:
             self.num_new_prompt_tokens += len(new_prompt) // TOKEN_BYTES
-            self.num_answer_tokens += len(output) // TOKEN_BYTES
+            self.num_answer_tokens += sum(map(len, outputs)) // TOKEN_BYTES
 
     def __iter__(self) -> Iterator[Conversation]:
-        at = 0
-        while at < self.num_bytes:
-            size = int.from_bytes(os.pread(self.fd, _SIZE_BYTES, at))
-            data = os.pread(self.fd, size, at + _SIZE_BYTES)
-            yield msgspec.msgpack.decode(data, type=Conversation)
-            at += _SIZE_BYTES + size
+        return iter(self.shelf)

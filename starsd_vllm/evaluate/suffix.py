@@ -1,41 +1,56 @@
-"""vLLM 0.35's `suffix` method at its defaults, for one engine. Its own kernels need a GPU.
+"""vLLM's `suffix` method at its defaults, for one engine. Its own kernels need a GPU.
 
 tests/engine/test_overlap.py checks it against them, draft for draft. Only its hash differs.
 """
 
 from __future__ import annotations
 
+import bisect
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from starsd_vllm.client.answers import HASH_SHIFT, MULTIPLIERS
-from starsd_vllm.client.history import last_end
 from starsd_vllm.client.matching import common_suffix
+from starsd_vllm.protocol.messages import MAX_DRAFT_LEN
 from starsd_vllm.protocol.tokens import TOKEN_BYTES, pack, unpack
 from starsd_vllm.sources.ledger import preallocate
 
 DEPTH, LEAD_IN, CORPUS_TOKENS = 24, 3, 1 << 20
 # A bucket holds the places that followed a key, one for each of the last WAYS answers.
 WAYS, KEY_LENGTHS, NUM_BUCKETS = 8, (2, 4), 1 << 19
+# Its confidences are the shares that have passed at each place, for matches of each kind: from the
+# history or the corpus, and of up to each of these lengths. The half-life is in steps.
+MATCH_LENGTHS, HALF_LIFE = (1, 2, 3, 4, 5, 6, 10, 20), 1024
 
 _END = b"\xff" * TOKEN_BYTES  # of an answer
+_CHARACTERS = (1 << 20) - 1  # no vocabulary is larger
+_Counts = tuple[
+    list[int], list[int]
+]  # by place: the tokens that have passed, and all that were judged
 
 
 class Suffix:
     def __init__(self) -> None:
         self._requests: dict[int, tuple[bytearray, int]] = {}
+        self._texts: dict[int, str] = {}  # each history again, since text is searched faster
         self._corpus, self._num_dropped, self._num_answers = bytearray(_END), 0, 0
         self._buckets = preallocate((NUM_BUCKETS, WAYS), np.uint32)
+        self._num_steps = 0
+        self._counts: dict[tuple[bool, int], _Counts] = {}
+        self._last: dict[int, tuple[_Counts, int]] = {}  # each draft's kind, and its real tokens
 
-    def open(self, tag: int, prompt: list[int], /, **options: Any) -> None:
+    def open(self, tag: int, prompt: Sequence[int], /, **options: Any) -> None:
         """It knows no scopes, and no request can stay out of it."""
-        self._requests[tag] = bytearray(pack(prompt)), len(prompt)
+        self._requests[tag] = bytearray(packed := pack(prompt)), len(prompt)
+        self._texts[tag] = _as_text(packed)
 
     def release(self, tag: int) -> None:
         history, prompt_len = self._requests.pop(tag)
+        self._last.pop(tag, None)
+        del self._texts[tag]
         text = history[max(0, prompt_len - LEAD_IN) * TOKEN_BYTES :]
         tokens = np.frombuffer(text, "<u4").astype(np.int64)
         first = self._num_dropped + len(self._corpus) // TOKEN_BYTES
@@ -52,20 +67,43 @@ class Suffix:
         self._num_dropped += excess
 
     def propose(self, new_tokens: Mapping[int, list[int]], k: int) -> dict[int, list[int]]:
+        self._observe(new_tokens)
         drafts = {}
         for tag, tokens in new_tokens.items():
             history = self._requests[tag][0]
             history += pack(tokens)
+            text = self._texts.pop(tag)  # with no other reference, it grows in place
+            text += "".join([chr(token & _CHARACTERS) for token in tokens])
+            self._texts[tag] = text
             tail = history[-DEPTH * TOKEN_BYTES :]
-            length, draft = _longest_match(history, tail, k)
-            if (found := self._matches(tail, k)) and max(found)[0] > length:
+            length, draft = _longest_match(history, text, tail, k)
+            is_voted = False
+            if length < DEPTH and (found := self._matches(tail, k)) and max(found)[0] > length:
                 voted_length, voted = _vote(found)
-                draft = voted if voted_length > length else draft
+                if is_voted := voted_length > length:
+                    length, draft = voted_length, voted
+            if (kind := (is_voted, bisect.bisect_left(MATCH_LENGTHS, length))) not in self._counts:
+                self._counts[kind] = [0] * MAX_DRAFT_LEN, [0] * MAX_DRAFT_LEN
+            self._last[tag] = self._counts[kind], len(draft)
             drafts[tag] = draft + unpack(tail[-TOKEN_BYTES:]) * (k - len(draft))
         return drafts
 
     def confidences(self, tag: int) -> list[float]:
-        return []
+        """Of the draft's real tokens. Those that only fill it up have none."""
+        (passed, judged), size = self._last[tag]
+        return [(passed[at] + 1) / (judged[at] + 2) for at in range(size)]
+
+    def _observe(self, new_tokens: Mapping[int, list[int]]) -> None:
+        for tag, tokens in new_tokens.items():
+            if tag in self._last:
+                (passed, judged), size = self._last[tag]
+                for at in range(min(len(tokens), size)):
+                    passed[at] += at < len(tokens) - 1
+                    judged[at] += 1
+        self._num_steps += 1
+        if not self._num_steps % HALF_LIFE:
+            for counts in (each for pair in self._counts.values() for each in pair):
+                counts[:] = [count >> 1 for count in counts]
 
     def _matches(self, tail: bytearray, k: int) -> list[tuple[int, bytes]]:
         """Each one's length and what followed it, the newest first."""
@@ -102,10 +140,15 @@ def _vote(found: list[tuple[int, bytes]]) -> tuple[int, list[int]]:
     return best[1:]
 
 
-def _longest_match(history: bytearray, tail: bytearray, k: int) -> tuple[int, list[int]]:
-    length, end = 0, len(history)
-    while length * TOKEN_BYTES < len(tail) and (
-        found := last_end(history, tail[-(length + 1) * TOKEN_BYTES :], 0, end)
-    ):
-        length, end = common_suffix(tail, history, found), found
-    return length, unpack(history[end : end + k * TOKEN_BYTES])
+def _as_text(packed: bytes) -> str:
+    characters = np.frombuffer(packed, "<u4") & np.uint32(_CHARACTERS)
+    return str(characters.astype("<u4").tobytes(), "utf-32-le", "surrogatepass")
+
+
+def _longest_match(history: bytearray, text: str, tail: bytearray, k: int) -> tuple[int, list[int]]:
+    """Each search goes on backwards, for one token more than the last one found."""
+    length, end = 0, len(text)
+    while length < min(DEPTH, end) and (at := text.rfind(text[-length - 1 :], 0, end - 1)) >= 0:
+        end = at + length + 1
+        length = max(length + 1, common_suffix(tail, history, end * TOKEN_BYTES))
+    return length, unpack(history[end * TOKEN_BYTES : (end + k) * TOKEN_BYTES])

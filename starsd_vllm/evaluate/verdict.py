@@ -1,67 +1,117 @@
-"""Says what to deploy, if anything."""
+"""Says what to run, from each contender's speed. `bench` and `plan` go by this too."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from starsd_vllm.evaluate.contenders import MEMORY, MIX, MODEL, SUFFIX
+from starsd_vllm.evaluate.costs import MIN_GAIN, Load
+from starsd_vllm.evaluate.routing import PREFIX
+from starsd_vllm.evaluate.speed import Speed, interval
 
-# In tokens per step. At a GPU's pace, waiting for the service ate a gain of 8% (docs/memory.md).
-# Beside a head nothing waits, so there the gain need only exceed the estimate's error.
-MIN_GAIN, MIN_GAIN_BESIDE_HEAD = 1.1, 1.05
-# A draft model takes an accelerator, and a scope lets users learn of each other's answers.
-MIN_MODEL_GAIN, MIN_SCOPE_GAIN = 1.15, 1.02
-ENOUGH_TOKENS = 10_000
+PLAIN, SUFFIX, HEAD = RIVALS = "plain", "suffix", "head"
+MEMORY, BESIDE_HEAD, MODEL, MIX = "memory", "memory beside the head", "model", "model+memory"
+NOTHING = "nothing"
 
-NOTHING, BESIDE_HEAD = "nothing", "memory beside the head"
-_SETUPS = {
-    MEMORY: "memory alone, which needs no GPU",
-    MODEL: "the draft model, with no scope",
+# A scope lets users learn of each other's answers, and a draft model takes an accelerator. So of
+# the set-ups that pass, the first here is advised, unless a later one is this much faster.
+SIMPLEST_FIRST, MIN_LEAD = (BESIDE_HEAD, MEMORY, MODEL, MIX), 1.02
+
+NAMES = {
+    PLAIN: "plain decoding",
+    SUFFIX: "vLLM's suffix",
+    HEAD: "your head",
+    MEMORY: "memory alone",
+    BESIDE_HEAD: "memory beside your head",
+    MODEL: "the draft model with no scope",
     MIX: "the draft model with memory",
 }
 
 
-class Verdict(NamedTuple):
-    setup: str  # a contender, or one of the two above
-    text: str
+class Case(NamedTuple):
+    """A fleet at a load, with each contender at its best."""
+
+    num_engines: int
+    routing: str
+    load: Load
+    speeds: Mapping[str, Speed]
+
+    @property
+    def rival(self) -> str:
+        """The strongest that needs no service."""
+        return max((name for name in RIVALS if name in self.speeds), key=self._over_plain)
+
+    @property
+    def ours(self) -> str:
+        """The set-up of ours to advise, or else the one that comes closest."""
+        names = [name for name in SIMPLEST_FIRST if name in self.speeds]
+        fastest = max(names, key=self._over_plain)
+        least = max(MIN_GAIN, self.gain(fastest) / MIN_LEAD)
+        return next((name for name in names if self.gain(name) >= least), fastest)
+
+    @property
+    def advised(self) -> str:
+        if self.gain(self.ours) >= MIN_GAIN:
+            return self.ours
+        return self.rival if self._over_plain(self.rival) >= MIN_GAIN else PLAIN
+
+    @property
+    def setup(self) -> str:
+        return NOTHING if self.advised in RIVALS else self.advised
+
+    @property
+    def interval(self) -> tuple[float, float] | None:
+        return interval(self.speeds[self.ours], self.speeds[self.rival])
+
+    def gain(self, name: str) -> float:
+        return self._over_plain(name) / self._over_plain(self.rival)
+
+    def _over_plain(self, name: str) -> float:
+        return self.speeds[name].over_plain
 
 
-def judge(
-    rates: Mapping[str, float], num_engines: int, head_gain: float | None, num_tokens: int
-) -> Verdict:
-    """`rates` are tokens per step."""
-    setup, text = _by_suffix(rates, num_engines) if head_gain is None else _by_head(head_gain)
-    if num_tokens < ENOUGH_TOKENS:
-        text += (
-            f" These logs have only {num_tokens:,} tokens of answers, and a memory gains with more."
-            " Try a longer log."
+def gpus_saved(gain: float) -> float:
+    """Of a hundred that decode."""
+    return 100 * (1 - 1 / gain)
+
+
+def text_of(case: Case) -> str:
+    gain, ours, rival = case.gain(case.ours), NAMES[case.ours], NAMES[case.rival]
+    ratios = savings = ""
+    if bounds := case.interval:
+        ratios = " ({:.2f} to {:.2f})".format(*bounds)
+        savings = " ({:.0f} to {:.0f})".format(*map(gpus_saved, bounds))
+    compared = f"{gain:.2f} times{ratios} the tokens a second of {rival}"
+    compared += ", by an estimate" * (case.ours == BESIDE_HEAD)
+    size = case.load.batch_size
+    where = f"At {size} request{'s' * (size > 1)} an engine, {fleet_of(case)}"
+    if case.setup != NOTHING:
+        needs = "takes a GPU of its own" if case.ours in (MODEL, MIX) else "needs no GPU"
+        return (
+            f"Deploy {ours}. {where}, expect {compared}. That saves {gpus_saved(gain):.0f} GPUs in "
+            f"a hundred{savings}, and the service {needs}."
         )
-    return Verdict(setup, text)
+    advice = "Do not deploy, and do not speculate at this load."
+    if case.advised != PLAIN:
+        advice = (
+            f"Do not deploy. {'Keep' if case.rival == HEAD else 'Use'} {rival}, which makes "
+            f"{case.speeds[case.rival].over_plain:.2f} times the tokens a second of plain decoding."
+        )
+    return f"{advice} {where}, {ours} makes {compared}. We advise it from {MIN_GAIN:.2f}."
 
 
-def _by_head(gain: float) -> Verdict:
-    estimate = f"By an estimate, memory changes your head's tokens per step by {gain - 1:+.0%}"
-    if gain < MIN_GAIN_BESIDE_HEAD:
-        return Verdict(NOTHING, f"Do not deploy. {estimate}, which is too little to count on.")
-    return Verdict(BESIDE_HEAD, f"Keep your head, and deploy memory beside it. {estimate}.")
+def fleet_of(case: Case) -> str:
+    if case.num_engines == 1:
+        return "on one engine"
+    router = "prefix-aware" if case.routing == PREFIX else case.routing
+    return f"on {case.num_engines} engines behind a {router} router"
 
 
-def _by_suffix(rates: Mapping[str, float], num_engines: int) -> Verdict:
-    setup, rival = MEMORY, rates[SUFFIX]
-    if MIX in rates:
-        with_model = MIX if rates[MIX] >= MIN_SCOPE_GAIN * rates[MODEL] else MODEL
-        if rates[with_model] >= MIN_MODEL_GAIN * rates[MEMORY]:
-            setup = with_model
-    gain, engines = rates[setup] / rival, f"{num_engines} engine{'s' * (num_engines > 1)}"
-    compared = f"{gain:.2f} times the tokens per step of vLLM's suffix on {engines}"
-    if gain < MIN_GAIN:
-        more = " A draft model may do better: add --draft." * (MIX not in rates)
-        too_little = "and waiting for a service would use that up" if gain > 1 else "so use that"
-        best = _SETUPS[setup].partition(",")[0].capitalize()
-        return Verdict(NOTHING, f"Do not deploy. {best} makes {compared}, {too_little}.{more}")
-    return Verdict(
-        setup,
-        f"Deploy {_SETUPS[setup]}. Expect {compared}. Tokens a second will gain less, since a step "
-        "may wait for its drafts.",
+def briefly(case: Case) -> str:
+    """Of a case beside the main one."""
+    outcome = "which does not pay" if case.setup == NOTHING else "which pays"
+    fleet = fleet_of(case).removeprefix(f"on {case.num_engines} engines ")
+    return (
+        f"{fleet.capitalize()}, {NAMES[case.ours]} makes {case.gain(case.ours):.2f} times the "
+        f"tokens a second of {NAMES[case.rival]}, {outcome}."
     )

@@ -17,6 +17,7 @@ from starsd_vllm.capacity.deployment import Deployment, tokens_per_step
 from starsd_vllm.capacity.memory import load_footprint
 from starsd_vllm.cli import main
 from starsd_vllm.evaluate.conversation import Trace
+from tests.evaluate.test_eval import phrases
 from tests.support import toy
 
 
@@ -61,11 +62,38 @@ def test_bench_finds_the_acceptance_and_plan_reads_its_file(toy_service, tmp_pat
     assert main(["plan", str(results), "--draft-model", str(tmp_path)]) == 0
     assert "N_full" in capsys.readouterr().out
 
+    assert found.pop("eval")["setup"] == "model"
     for run in found["runs"]:
         run["starsd"] = run["ngram"]
     results.write_text(json.dumps(found))
     assert main(["plan", str(results)]) == 0
     assert capsys.readouterr().out.startswith("Do not deploy: the bench")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("num_phrases", "setup"), [(60, "memory"), (5000, "nothing")])
+def test_against_a_memory_bench_and_plan_say_what_eval_says(
+    memory_service, tmp_path, capsys, num_phrases, setup
+):
+    traces = ({"prompt_token_ids": p, "output_token_ids": o} for p, o in phrases(120, num_phrases))
+    (log := tmp_path / "log").write_text("\n".join(map(json.dumps, traces)))
+    service, common = (
+        memory_service(),
+        f"--target {toy.save_tokenizer(tmp_path)} --engines 8 --json",
+    )
+    assert main(f"eval {log} {common} - --step-ms 20 --token-ms 0.01 --batch-size 2".split()) == 0
+    expected = json.loads(capsys.readouterr().out)
+    command = (
+        f"bench {service.endpoint} --traces {log} {common} {tmp_path / 'bench'} --duration-s 1"
+    )
+    command += " --timeout-ms 1000"
+    assert main(f"{command} --verify-ms 20 --verify-ms-per-token 0.01 --concurrency 2".split()) == 0
+    assert expected["verdict"] in " ".join(capsys.readouterr().out.split())
+    assert main(["plan", str(tmp_path / "bench")]) == 0
+    assert " ".join(capsys.readouterr().out.split()).startswith(expected["verdict"])
+    [run] = json.loads((tmp_path / "bench").read_text())["runs"]
+    assert (expected["setup"], run["starsd"]["tokens_per_step"] > 2) == (setup, setup == "memory")
+    assert service.metric("starsd:memory_tokens") == 0
 
 
 def test_the_papers_model_follows_its_formulas():

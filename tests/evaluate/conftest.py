@@ -4,8 +4,8 @@ import json
 import pytest
 
 from harness.launch import DRAFT_MODEL
-from starsd_vllm.evaluate.logs import Logs
-from starsd_vllm.evaluate.rendering import Renderer
+from starsd_vllm.evaluate.logs.reader import read_logs
+from starsd_vllm.evaluate.logs.rendering import Renderer
 
 WITH_TOOLS = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
@@ -26,13 +26,11 @@ def read(renderer, tmp_path):
     """Each file is its bytes, or a list of records."""
     with contextlib.ExitStack() as stack:
 
-        def read(*files, renderer=renderer):
+        def read(*files, renderer=renderer, **options):
             paths = [tmp_path / f"log-{number}" for number in range(len(files))]
             for path, data in zip(paths, files, strict=True):
                 is_raw = isinstance(data, bytes)
                 path.write_bytes(data if is_raw else "\n".join(map(json.dumps, data)).encode())
-            return stack.enter_context(contextlib.closing(Logs(renderer))).read(
-                list(map(str, paths))
-            )
+            return stack.enter_context(read_logs(list(map(str, paths)), renderer, **options))
 
         yield read

@@ -10,8 +10,6 @@ import sys
 import threading
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from benchmarks.conversations import replay
 from harness.launch import DRAFT_MODEL, ROOT
@@ -19,8 +17,9 @@ from starsd_vllm import DraftClient
 from starsd_vllm.cli import main
 from starsd_vllm.evaluate import suffix
 from starsd_vllm.evaluate.conversation import Trace
-from starsd_vllm.evaluate.head import Prospects
-from starsd_vllm.evaluate.verdict import judge
+from starsd_vllm.evaluate.costs import Load
+from starsd_vllm.evaluate.speed import Speed
+from starsd_vllm.evaluate.verdict import Case
 from tests.support import driver, toy
 from tests.support.simulation import EXACT
 
@@ -43,6 +42,14 @@ def phrases(count=120, num_phrases=60):
         Trace(rng.sample(range(1000), 5), [t for each in rng.sample(stock, 3) for t in each])
         for _ in range(count)
     ]
+
+
+def templated(count=240):
+    """A prompt's start decides its answer, which any engine that has seen it once drafts whole."""
+    rng = random.Random(0)
+    stock = [rng.sample(range(1000), 30) for _ in range(24)]
+    topics = rng.choices(range(len(stock)), k=count)
+    return [Trace([t] * 40 + [n, t, t], stock[t]) for n, t in enumerate(topics)]
 
 
 @pytest.fixture
@@ -68,23 +75,24 @@ def test_its_figures_are_those_of_a_real_service_and_of_suffix_in_each_engine(
     with DraftClient(memory_service().endpoint, toy.VOCABULARY, **options) as client:
         served = replay(conversations, [client], 4).tokens_per_step
     rival = replay(conversations, [suffix.Suffix() for _ in range(8)], 4).tokens_per_step
-    assert found["tokens_per_step"] == {"suffix": rival, "memory": pytest.approx(served, rel=0.02)}
+    assert found["tokens_per_step"] == pytest.approx({"suffix": rival, "memory": served}, rel=0.02)
     assert (found["version"], found["num_turns"], found["num_skipped"]) == (1, 120, 0)
     assert found["verdict"].startswith("Deploy memory alone")
     [engine] = [shlex.split(line) for line in shown.splitlines() if line.startswith("vllm serve")]
-    assert json.loads(engine[-1])["speculator_options"] == {"scope": "default"}
+    assert re.fullmatch("scope-[0-9a-f]{12}", json.loads(engine[-1])["speculator_options"]["scope"])
     assert "starsd serve --memory-only" in shown
 
 
 @pytest.mark.parametrize(
     ("traces", "engines"),
-    [(phrases(40, 5000), 8), (phrases(120, 5), 1)],
+    [(phrases(40, 5000), 8), (templated(), 1)],
     ids=["no repeats", "one engine"],
 )
 def test_it_says_not_to_deploy_where_a_fleet_adds_nothing(evaluate, traces, engines):
     found, shown = evaluate(traces, "--engines", engines)
     assert found["verdict"].startswith("Do not deploy")
-    assert "vllm serve" not in shown
+    assert "starsd serve" not in shown
+    assert ('"method": "suffix"' in shown) == (engines == 1)
 
 
 def test_answers_of_one_token_make_no_step_and_no_crash(evaluate):
@@ -97,59 +105,149 @@ def test_a_heads_rates_come_from_a_flag_a_file_or_an_engine(evaluate, tmp_path):
             self.send_response(200), self.end_headers(), self.wfile.write(METRICS.encode())
 
     (tmp_path / "metrics").write_text(METRICS)
-    given, shown = evaluate(phrases(), "--head-acceptance", "0.5,0.2")
+    given, _ = evaluate(phrases(), "--head-acceptance", "0.5,0.2")
     with http.server.HTTPServer(("127.0.0.1", 0), Engine) as server:
         threading.Thread(target=server.handle_request).start()
         for source in (f"http://127.0.0.1:{server.server_port}/metrics", tmp_path / "metrics"):
             assert evaluate(phrases(), "--head-metrics", source)[0]["head"] == given["head"]
     assert (given["head"]["tokens_per_step"], given["head"]["estimated_gain"] > 1.2) == (1.7, True)
-    assert "estimate" in given["verdict"]
-    assert "starsd+" in shown
-    assert evaluate(phrases(), "--head-acceptance", "1,1")[0]["verdict"].startswith("Do not deploy")
-
-
-@given(st.floats(0.05, 0.95), st.floats(0.05, 0.95))
-def test_beside_a_head_a_memory_of_even_quality_counts_only_if_it_is_the_better(ours, head):
-    prospects = Prospects(1)
-    for step in range(100):
-        prospects.add([ours], step < 100 * ours)
-    assert prospects.gain_beside((head,)) == pytest.approx(
-        (1 + max(ours, head)) / (1 + head), abs=0.03
-    )
+    busy = "--batch-size", 256, "--head-ms", 0.1
+    found, shown = evaluate(phrases(), "--head-acceptance", "0.8,0.7,0.6", *busy)
+    assert ("estimate" in found["verdict"], "starsd+" in shown) == (True, True)
+    found, _ = evaluate(phrases(), "--head-acceptance", ",".join("1" * 8))
+    assert found["verdict"].startswith("Do not deploy. Keep your head")
 
 
 @pytest.mark.parametrize(
-    ("memory", "model", "mix", "setup"),
+    ("speeds", "advised"),
     [
-        (2.5, 2.6, 2.7, "memory"),
-        (2.5, 2.7, 3.2, "model+memory"),
-        (2, 3.1, 3.1, "model"),
-        (1.5, 1.9, 2.1, "nothing"),
+        ((2, 2.5, 2.4, 2.52), "memory"),
+        ((2, 2.16, 2.2, 2.46), "model+memory"),
+        ((2, 2, 3.1, 3.11), "model"),
+        ((2, 2.08, 2, 2.11), "model+memory"),
+        ((2, 1.5, 1.9, 2.08), "suffix"),
+        ((0.8, 1.04, 0.9, 0.9), "plain"),
     ],
 )
-def test_a_model_and_a_scope_are_advised_only_where_each_adds_enough(memory, model, mix, setup):
-    rates = {"suffix": 2, "memory": memory, "model": model, "model+memory": mix}
-    assert judge(rates, 8, None, 10**6).setup == setup
+def test_the_best_set_up_that_passes_is_advised_and_of_equals_the_simplest(speeds, advised):
+    named = zip(["plain", "suffix", "memory", "model", "model+memory"], [1, *speeds], strict=True)
+    case = Case(8, "prefix", Load("", 1, 1, 1), {n: Speed(4, False, None, x) for n, x in named})
+    assert case.advised == advised
+
+
+def test_a_gain_in_tokens_per_step_is_no_verdict_without_seconds(evaluate):
+    light, shown = evaluate(phrases(), "--step-ms", 10, "--token-ms", 0.001, "--batch-size", 2)
+    assert (light["setup"], light["gain"]["ratio"] > 1.2, len(light["cases"])) == (
+        "memory",
+        True,
+        3,
+    )
+    assert light["gain"]["gpus_saved"] == pytest.approx(100 - 100 / light["gain"]["ratio"])
+    assert f'"num_speculative_tokens": {light["best"]["memory"]["k"]}' in shown
+    busy, shown = evaluate(phrases(), "--step-ms", 1, "--token-ms", 1, "--batch-size", 256)
+    assert (busy["tokens_per_step"], busy["setup"]) == (light["tokens_per_step"], "nothing")
+    assert ("do not speculate at this load" in busy["verdict"], "serve" in shown) == (True, False)
+    assert evaluate(phrases(), "--link-ms", 100)[0]["advised"] == "suffix"
+
+
+def test_with_no_flags_it_shows_three_loads_both_routings_and_one_engine(evaluate):
+    found, _ = evaluate(traces := templated())
+    cases = {(c["engines"], c["routing"], c["load"]["batch_size"]): c for c in found["cases"]}
+    assert (len(cases), found["load"]["name"], found["setup"]) == (9, "medium", "memory")
+    assert cases[8, "round-robin", 64]["tokens_per_second"] == found["tokens_per_second"]
+    assert cases[8, "prefix", 64]["setup"] == cases[1, "round-robin", 64]["setup"] == "nothing"
+    for words in ("round-robin router", "prefix-aware router", "assumes 8", "On one engine"):
+        assert words in found["verdict"]
+    routed = evaluate(traces, "--routing", "prefix", "--engines", 8)[0]
+    assert routed["tokens_per_second"] == cases[8, "prefix", 64]["tokens_per_second"]
+    assert "assumes" not in routed["verdict"]
+
+
+def test_a_long_log_gives_the_same_figures_in_other_processes(evaluate, monkeypatch):
+    here = evaluate(phrases(), "--engines", 8)[0]
+    monkeypatch.setattr("starsd_vllm.evaluate.rival.MIN_TOKENS_FOR_PROCESSES", 0)
+    assert evaluate(phrases(), "--engines", 8)[0] == here
+
+
+def test_the_verdict_names_seeds_and_skipped_records_as_causes(evaluate):
+    verdict = evaluate(phrases(), seed=1)[0]["verdict"]
+    assert (
+        "100% of the tokens answer requests that have a seed" in verdict,
+        "--draft" in verdict,
+    ) == (True, False)
+    for num_bad, warns in ((13, False), (14, True)):
+        verdict = evaluate(phrases() + num_bad * [Trace([1], [-1])])[0]["verdict"]
+        assert verdict.startswith("Skipped 10% of the records" if warns else "Deploy")
+
+
+def test_a_steps_cost_comes_from_an_engines_metrics(evaluate, tmp_path):
+    totals = {
+        "iteration_tokens_total_count": 100,
+        "iteration_tokens_total_sum": 8000,
+        "inter_token_latency_seconds_count": 3200,
+        "inter_token_latency_seconds_sum": 64,
+        "spec_decode_num_draft_tokens_total": 5000,
+        "spec_decode_num_accepted_tokens_total": 3000,
+    }
+    (path := tmp_path / "metrics").write_text(
+        "".join(
+            f"# TYPE vllm:{name} {'counter' if 'spec' in name else 'gauge'}\nvllm:{name} {value}\n"
+            for name, value in totals.items()
+        )
+    )
+    load = evaluate(phrases(9), "--engine-metrics", path, "--token-ms", 0.05)[0]["load"]
+    assert load == {"name": "given", "step_ms": 15, "token_ms": 0.05, "batch_size": 32}
+    load = evaluate(phrases(9), "--engine-metrics", path)[0]["load"]
+    assert load["step_ms"] + 100 * load["token_ms"] == pytest.approx(20)
+
+
+def test_another_models_answers_are_judged_apart_and_not_saved(memory_service, tmp_path, capsys):
+    texts = {"small": list(range(100, 130)), "big": list(range(300, 340))}
+    records = [
+        {"model": m, "prompt_token_ids": [1], "output_token_ids": t} for m, t in texts.items()
+    ]
+    (log := tmp_path / "log").write_text(json.dumps(records))
+    state = ["--state-dir", str(tmp_path / "state")]
+    command = [
+        "eval",
+        str(log),
+        "--target",
+        str(toy.save_tokenizer(tmp_path)),
+        "--scope",
+        "a",
+        *state,
+    ]
+    assert main([*command, "--json", "-"]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert (found["model"], found["by_model"]["small"]["num_answer_tokens"]) == ("big", 30)
+    log.write_text("INFO [a.py:1] Generated response a: output: 't1 t2', output_token_ids: [1, 2]")
+    assert (main(command), "cache_salt" in capsys.readouterr().err) == (1, True)
+    with driver.connect(memory_service(*state).endpoint, scope="a", required=True) as client:
+        assert [driver.recalls(client, each) for each in texts.values()] == [False, True]
 
 
 @pytest.mark.parametrize(
     ("fields", "recalled"),
     [
         ({}, [True, True]),
-        ({"starsd_scope": "mine"}, [False, True]),
-        ({"starsd": "off"}, [False, False]),
+        ({"vllm_xargs": {"starsd_scope": "mine"}}, [False, True]),
+        ({"vllm_xargs": {"starsd_scope": "\ud800"}}, [False, False]),
+        ({"vllm_xargs": {"starsd": "off"}}, [False, False]),
+        ({"cache_salt": "secret"}, [False, False]),
+        ({"store": False}, [False, False]),
     ],
 )
 def test_a_service_starts_with_what_the_logs_requests_would_have_shared(
     evaluate, memory_service, tmp_path, fields, recalled
 ):
     texts, flags = [list(range(n, n + 40)) for n in (100, 300)], ["--state-dir", tmp_path / "state"]
-    evaluate([Trace([1], texts[0])], *flags, "--scope", "a", vllm_xargs=fields)
+    evaluate([Trace([1], texts[0])], *flags, "--scope", "a", **fields)
     evaluate([Trace([1], texts[1])], *flags, "--scope", "a")
     with driver.connect(memory_service(*flags).endpoint, scope="a", required=True) as client:
         assert [driver.recalls(client, texts[0], scope=each) for each in (None, "mine")] == recalled
         assert driver.recalls(client, texts[1])
-    assert "another service is using" in evaluate(phrases(), *flags, status=1)[1]
+    assert "another service is using" in evaluate(phrases(), *flags, "--scope", "a", status=1)[1]
+    assert "with --scope" in evaluate(phrases(), *flags, status=1)[1]
 
 
 @pytest.mark.slow
@@ -172,7 +270,10 @@ def test_without_torch_it_writes_a_page_and_figures_that_hold_no_text_of_the_log
         {"role": role, "content": "The password is swordfish."} for role in ("user", "assistant")
     ]
     (tmp_path / "swordfish").write_text(
-        "swordfish\n" + 40 * (json.dumps({"messages": said}) + "\n")
+        "swordfish\n"
+        + json.dumps({"messages": said})
+        + "\n"
+        + 40 * (json.dumps({"messages": said, "model": "<script>"}) + "\n")
     )
     code = "import sys; sys.modules['torch'] = None; from starsd_vllm.cli import main; exit(main())"
     flags = ["--target", DRAFT_MODEL, "--scope", "<script>", "--head-acceptance", "0.1"]
@@ -192,6 +293,7 @@ def test_without_torch_it_writes_a_page_and_figures_that_hold_no_text_of_the_log
     [
         (["--head-acceptance", "0.5,0.7"], "never rise"),
         (["--head-metrics", "{}/log"], "counts no drafts"),
+        (["--engine-metrics", "{}/log"], "counts no steps"),
         (["--report", "{}/log"], "is one of the logs"),
         (["--report", "{}/no/page"], "cannot write"),
         (["--chat-template", "{}/none"], "cannot read --chat-template"),

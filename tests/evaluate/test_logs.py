@@ -11,10 +11,9 @@ from hypothesis import strategies as st
 
 from harness.launch import DRAFT_MODEL
 from starsd_vllm import StarSDError
-from starsd_vllm.evaluate import records
-from starsd_vllm.evaluate.conversation import Conversation, Trace
-from starsd_vllm.evaluate.rendering import Renderer
-from starsd_vllm.protocol.tokens import pack
+from starsd_vllm.evaluate.conversation import Trace, conversation_of
+from starsd_vllm.evaluate.logs import records
+from starsd_vllm.evaluate.logs.rendering import Renderer
 
 IDS = {"prompt_token_ids": [1, 2], "output_token_ids": [3], "note": 'a "}{" \\'}
 LINE = json.dumps(IDS)
@@ -36,7 +35,7 @@ def chosen(message):
 def texts(logs, renderer):
     """Each turn's prompt and answer, which must have the tokens of the whole texts."""
     tokenizer, found = renderer.tokenizer, []
-    for trace in itertools.chain(*logs):
+    for trace in itertools.chain(*logs.main):
         found.append(tuple(map(tokenizer.decode, trace)))
         assert [tokenizer.encode(text) for text in found[-1]] == list(trace)
     return found
@@ -60,7 +59,7 @@ def answers(logs, renderer):
 )
 def test_a_file_reads_the_same_however_it_was_saved(read, text, encoding, packed):
     logs = read(packed(text.encode(encoding)))
-    assert (list(itertools.chain(*logs)), logs.skipped) == ([Trace([1, 2], [3])] * 2, {})
+    assert (list(itertools.chain(*logs.main)), logs.skipped) == ([Trace([1, 2], [3])] * 2, {})
 
 
 values = st.recursive(
@@ -77,8 +76,10 @@ values = st.recursive(
 def test_an_array_is_split_as_json_would_wherever_its_chunks_end(tmp_path_factory, array, size):
     (path := tmp_path_factory.getbasetemp() / "array").write_text(json.dumps(array))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(records, "_CHUNK_CHARS", size)
-        assert [each.parsed() for each in records.read_records(path, int)] == array
+        patch.setattr(
+            records, "MAX_RECORD_CHARS", size + max(map(len, map(json.dumps, [0, *array])))
+        )
+        assert [each.value for each in records.read_records(path, int)] == array
 
 
 @pytest.mark.parametrize("form", ["{}\n{}\n{}", "[{}, {}, {}]"], ids=["lines", "an array"])
@@ -90,7 +91,7 @@ def test_a_record_past_the_limit_is_counted_and_never_held(read, form, monkeypat
     tracemalloc.start()
     logs, (_, peak) = read(data), tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert (logs.num_turns, logs.skipped) == (2, {"it is longer than 1 Mi characters": 1})
+    assert (logs.main.num_turns, logs.skipped) == (2, {"it is longer than 1 Mi characters": 1})
     assert peak < 8 << 20
 
 
@@ -98,7 +99,7 @@ def test_a_record_past_the_limit_is_counted_and_never_held(read, form, monkeypat
     ("line", "reason"),
     [
         (LINE[:-1].encode(), "it is not JSON"),
-        (b"7", "it is not a JSON object"),
+        (b"7", "it is not JSON"),
         (b'{"a": "caf\xe9"}', "it is not UTF-8"),
         (b'{"a":' * 100_000, "it is not JSON"),
         (LINE.replace("3", "-3").encode(), "output_token_ids must be"),
@@ -117,7 +118,19 @@ def test_a_record_past_the_limit_is_counted_and_never_held(read, form, monkeypat
         ),
         ({"messages": [user()], "response": '{"object": "error"}'}, "its response is an error"),
         ({"messages": [user()], "response": None, "error": "timeout"}, "its response is an error"),
-        ({"messages": [user()], "response": 'data: {"choices": []}'}, "its response is a stream"),
+        ({"messages": [user()], "response": 'data: {"choices": ['}, "an event of its stream"),
+        ({"messages": [user()], "response": 'event: a\ndata: {"b": 1}'}, "its stream has no end"),
+        ({"messages": [user()], "response": {"candidates": []}}, "its response is of a format"),
+        (
+            {"messages": [user()], "response": "No.", "status": "failure"},
+            "its response is an error",
+        ),
+        ({"messages": [user()], "response": "A", "cache_hit": True}, "a cache answered it"),
+        ({"messages": [user("redacted-by-litellm")], "response": "A"}, "its text is redacted"),
+        ({"traceId": "t", "type": "SPAN", "input": "a", "output": "b"}, "it is part of a trace"),
+        ({"input": "Hi", "output": [{"type": "custom_tool_call"}]}, "it has an item of a type"),
+        ({"messages": [user(), assistant([{"type": "mcp_tool_use"}])]}, "it has a block of a type"),
+        ({"prompt": "a" * (5 << 20), "completion": "b"}, "its text is longer than 4 Mi"),
         ({"custom_id": "a", "body": {"messages": [user()]}}, "it is half of a batch"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -125,7 +138,7 @@ def test_a_record_past_the_limit_is_counted_and_never_held(read, form, monkeypat
 def test_a_bad_record_is_counted_with_its_reason_and_costs_no_other(read, line, reason):
     line = line if isinstance(line, bytes) else json.dumps(line).encode()
     logs = read(b"\n".join([LINE.encode(), b"", line, LINE.encode()]))
-    assert (logs.num_turns, logs.skipped.total()) == (2, 1)
+    assert (logs.main.num_turns, logs.skipped.total()) == (2, 1)
     assert f"line 3: {reason}" in logs.notes()[0]
     with pytest.raises(StarSDError, match=f"(?s)found no answers.*line 1: {reason}"):
         read(line)
@@ -134,7 +147,7 @@ def test_a_bad_record_is_counted_with_its_reason_and_costs_no_other(read, line, 
 def test_a_gzip_file_that_is_still_being_written_gives_what_it_has(read):
     data = gzip.compress("".join(json.dumps(IDS | {"n": n}) + "\n" for n in range(5000)).encode())
     logs = read(data[:-20])
-    assert (logs.num_turns > 4500, logs.skipped.total()) == (True, 1)
+    assert (logs.main.num_turns > 4500, logs.skipped.total()) == (True, 1)
 
 
 SAID = {
@@ -169,6 +182,21 @@ FORMS = {
     "Responses items": {
         "input": [user([{"type": "input_text", "text": user()["content"]}])],
         "output": [SAID],
+    },
+    "Alpaca": {"instruction": user()["content"], "input": "", "output": "Hello."},
+    "a completion": {"prompt": ASKED, "completion": "Hello.<|im_end|>"},
+    "options as a string": {"messages": [user(), assistant()], "chat_template_kwargs": '{"a": 1}'},
+    "Langfuse": {
+        "traceId": "t",
+        "type": "GENERATION",
+        "input": json.dumps([user()]),
+        "output": json.dumps(assistant()),
+    },
+    "Langfuse, with whole bodies": {
+        "trace_id": "t",
+        "type": "GENERATION",
+        "input": {"messages": [user()]},
+        "output": json.dumps(chosen(assistant())),
     },
     "completions": {
         "request": {"prompt": ASKED},
@@ -209,17 +237,6 @@ def test_a_prefilled_answer_belongs_to_the_prompt(read, renderer):
     request = {"messages": [user(), assistant("Well,")], "continue_final_message": True}
     logs = read([{"request": request, "response": chosen(assistant(" yes."))}])
     assert texts(logs, renderer) == [(f"{ASKED}Well,", " yes.<|im_end|>")]
-
-
-def test_every_answer_is_replayed_once_whether_a_log_has_transcripts_or_requests(read, renderer):
-    chat = [user("a"), assistant("A"), user("b"), assistant("B"), user("c"), assistant("C")]
-    requests = [{"messages": chat[:end], "response": chosen(chat[end])} for end in (1, 3, 5)]
-    growing = [{"messages": chat[:end]} for end in (2, 4, 6)]
-    for log in ([{"messages": chat}], requests, requests[-1:], growing):
-        assert answers(read(log), renderer) == ["A", "B", "C"]
-    assert answers(read(2 * [{"messages": chat}]), renderer) == 2 * ["A", "B", "C"]
-    with_example = [{"messages": [*chat[:2], user(name)], "response": name} for name in "xy"]
-    assert answers(read(with_example), renderer) == ["A", "x", "y"]
 
 
 CALL = {"name": "find", "arguments": '{"id": 7}'}
@@ -272,4 +289,4 @@ tokens = st.lists(st.sampled_from([1, 256, 257]), min_size=1, max_size=8)
 
 @given(st.lists(st.builds(Trace, tokens, tokens), max_size=5))
 def test_a_conversation_gives_back_its_turns(traces):
-    assert list(Conversation.of([tuple(map(pack, trace)) for trace in traces], {})) == traces
+    assert list(conversation_of(traces)) == traces

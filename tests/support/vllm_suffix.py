@@ -16,7 +16,7 @@ config = SimpleNamespace(
         suffix_decoding_max_tree_depth=DEPTH,
         suffix_decoding_corpus_tokens=1 << 20,
         suffix_decoding_max_cached_requests=10_000,
-        enable_adaptive_verification=False,
+        enable_adaptive_verification=True,
     ),
     scheduler_config=SimpleNamespace(max_num_seqs=1),
     model_config=SimpleNamespace(max_model_len=MAX_LEN),
@@ -27,11 +27,16 @@ phrases = [rng.choices(range(1, 12), k=rng.randint(2, 4)) for _ in range(6)]
 for tag in range(10):
     slots.add(tag, prompt := rng.choice(phrases))
     model.open(tag, prompt)
+    real.add_request(slots.req_id_to_index[tag], None)
     for tokens in rng.choices(phrases, k=4):
         batch, num_sampled = slots.commit({tag: tokens})
         last = torch.tensor([tokens[-1]])
-        drafts = real.propose(batch, *[None] * 4, num_sampled, None, last, *[None] * 3)
+        drafts = real.propose(
+            batch, *[None] * 4, num_sampled, K + 1 - num_sampled, last, *[None] * 3
+        )
         assert drafts[0].tolist() == model.propose({tag: tokens}, K)[tag]
+        confidences = torch.tensor((model.confidences(tag) + [0.0] * K)[:K])
+        assert torch.allclose(real.draft_token_confidence_probs[0], confidences)
         count += 1
     real.on_requests_finished({tag})
     model.release(tag)

@@ -7,7 +7,7 @@ import sqlite3
 from collections.abc import Iterator
 from typing import Any
 
-from starsd_vllm.evaluate.records import UnusableError
+from starsd_vllm.evaluate.logs.exchange import UnusableError
 
 
 class Batches:
@@ -34,7 +34,7 @@ class Batches:
         if other := execute(query, (name, not is_request)).fetchone():
             execute("delete from halves where rowid = ?", other[:1])
             return {**json.loads(other[1]), **record}
-        row = name, is_request, json.dumps(where), json.dumps(record)
+        row = name, is_request, json.dumps(where), json.dumps(record, default=str)
         execute("insert into halves values (?, ?, ?, ?)", row)
         return None
 

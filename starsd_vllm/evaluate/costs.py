@@ -1,0 +1,68 @@
+"""What a step costs. Nothing here is timed, so a verdict is the same on every machine."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+# The default target, and its requests in flight on each engine.
+STEP_MS, TOKEN_MS = 25.0, 0.06
+LIGHT, MEDIUM, HEAVY, GIVEN = "light", "medium", "heavy", "given"
+BATCH_SIZES = {LIGHT: 16, MEDIUM: 64, HEAVY: 256}
+# The service's answer to a step, as `benchmarks.memory_step` measures it.
+ROUND_TRIP_MS, REQUEST_MS = 1.0, 0.035
+# A draft model's pass, and each token in it.
+PASS_MS, ROW_MS = 2.0, 0.004
+# For each token that an engine's own head drafts. EAGLE-3 takes 2.14 ms for three on an H100.
+HEAD_MS = 0.7
+# A smaller gain in tokens a second is within the error of these costs.
+MIN_GAIN = 1.05
+
+
+class Load(NamedTuple):
+    """Of one engine."""
+
+    name: str
+    step_ms: float
+    token_ms: float  # for each token that a step verifies, the requests' own among them
+    batch_size: int
+
+    def verify_ms(self, num_drafted: Any) -> Any:
+        """Of a step with this many draft tokens in all."""
+        return self.step_ms + self.token_ms * (self.batch_size + num_drafted)
+
+
+class Drafting(NamedTuple):
+    """What a step waits for its drafts, in milliseconds."""
+
+    fixed: float = 0.0
+    per_request: float = 0.0
+    per_place: float = 0.0  # for each of the k
+    per_drafted: float = 0.0  # for each of the k, of each request
+    per_committed: float = 0.0  # for each token of an answer
+
+    def ms(self, batch_size: int, k: int) -> float:
+        return (
+            self.fixed + k * self.per_place + batch_size * (self.per_request + k * self.per_drafted)
+        )
+
+
+def of_memory(link_ms: float) -> Drafting:
+    return Drafting(ROUND_TRIP_MS + link_ms, REQUEST_MS)
+
+
+def of_model(link_ms: float, pass_ms: float, row_ms: float, prompt_ratio: float) -> Drafting:
+    """It also reads the answers, and the prompts that keep pace with them."""
+    reading_ms = row_ms * (1 + prompt_ratio)
+    return of_memory(link_ms)._replace(
+        per_place=pass_ms, per_drafted=row_ms, per_committed=reading_ms
+    )
+
+
+def loads(step_ms: float | None, token_ms: float | None, batch_size: int | None) -> list[Load]:
+    """Without `token_ms`, a token takes the same part of a step as by default."""
+    if step_ms is None:
+        step_ms = STEP_MS
+    if token_ms is None:
+        token_ms = TOKEN_MS * step_ms / STEP_MS
+    sizes = {GIVEN: batch_size} if batch_size else BATCH_SIZES
+    return [Load(name, step_ms, token_ms, size) for name, size in sizes.items()]

@@ -1,0 +1,1 @@
+"""From logs as people have them, to conversations in the target's tokens."""

@@ -1,0 +1,53 @@
+"""A request with its answers, whichever format it was logged in."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+Json = dict[str, Any]
+Text = str | list[int]  # or its token ids
+
+
+class UnusableError(Exception):
+    """Of one record. The reason never quotes its text, but `detail` may."""
+
+    def __init__(self, reason: str, detail: str = "") -> None:
+        self.reason, self.detail = reason, detail
+
+
+class NoTrafficError(UnusableError):
+    """No engine saw this record, so the replay lacks nothing without it."""
+
+
+@dataclass(kw_only=True)
+class Exchange:
+    model: str = ""
+    time: float | None = None
+    options: Json = field(default_factory=dict)  # for `DraftClient.open`
+    # Why it stays in its engine, if it does. These words follow "requests that".
+    kept_because: str = ""
+
+
+@dataclass
+class Chat(Exchange):
+    """Its messages are as vLLM gives them to a chat template."""
+
+    messages: list[Json]
+    # A response's choices. A transcript has none, since its answers are among its messages.
+    choices: list[Json]
+    template_options: Json = field(default_factory=dict)
+    is_prefilled: bool = False  # the choices go on from the last message
+
+
+@dataclass
+class Completion(Exchange):
+    prompt: Text
+    choices: list[Text]
+
+
+@dataclass
+class LoggedByVllm(Completion):
+    """vLLM's own log shows neither `cache_salt` nor `store`, and prompts only at DEBUG."""
+
+    has_prompt: bool = True

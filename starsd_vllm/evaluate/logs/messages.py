@@ -1,0 +1,181 @@
+"""Each API's messages, as vLLM turns them into those of a chat template."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import re
+from typing import Any
+
+from starsd_vllm.evaluate.logs.exchange import Json, UnusableError
+
+_SHAREGPT_ROLES = {
+    "human": "user",
+    "gpt": "assistant",
+    "chatgpt": "assistant",
+    "bing": "assistant",
+    "bard": "assistant",
+    "observation": "tool",
+    "function_response": "tool",
+}
+_TEXTS = {"text", "input_text", "output_text", "reasoning_text", "refusal"}
+_MEDIA = re.compile(r"(input_)?(image|audio|video|file|document)(_url|_embeds|_pil)?")
+
+
+class Messages:
+    """Converts those of one record."""
+
+    def __init__(self) -> None:
+        self.has_media = False
+
+    def of_chat(self, given: list[Json]) -> list[Json]:
+        """OpenAI's, Anthropic's or OpenTelemetry's. Tools' results come before a user's words."""
+        messages = []
+        for each in given:
+            if not isinstance(each.get("role"), str):
+                raise UnusableError('a message has no "role"')
+            if "parts" in each:
+                each = {"role": each["role"], "content": list(map(_block_of, each["parts"]))}
+            if not isinstance(blocks := each.get("content"), list):
+                messages.append(self._message(each))
+                continue
+            message, results, others = {**each}, [], []
+            for block in blocks:
+                kind = block.get("type") if isinstance(block, dict) else None
+                if kind == "tool_result":
+                    results.append(self._result(block.get("tool_use_id"), block.get("content")))
+                elif kind == "tool_use":
+                    call = _call_of(block.get("id"), block["name"], block.get("input"))
+                    message["tool_calls"] = [*(message.get("tool_calls") or ()), call]
+                elif kind == "thinking":
+                    message["reasoning"] = message.get("reasoning", "") + block["thinking"]
+                elif kind != "redacted_thinking":  # which vLLM drops too
+                    others.append(block)
+            messages += results
+            if others or not results:
+                messages.append(self._message({**message, "content": others}))
+        return messages
+
+    def of_items(self, items: str | list[Json], role: str = "user") -> list[Json]:
+        """Of the Responses API. An assistant's reasoning, text and calls make one message."""
+        messages: list[Json] = []
+        for item in [{"content": items}] if isinstance(items, str) else items:
+            kind = item.get("type", "message")
+            if kind == "function_call_output":
+                messages.append(self._result(item.get("call_id"), item["output"]))
+            elif kind == "message" and item.get("role", role) != "assistant":
+                messages += self.of_chat([{"role": role, **item}])
+            elif kind not in ("message", "reasoning", "function_call"):
+                raise _unknown("an item", kind)
+            else:
+                if not messages or messages[-1]["role"] != "assistant":
+                    messages.append({"role": "assistant", "content": "", "tool_calls": []})
+                last = messages[-1]
+                if kind == "function_call":
+                    call = _call_of(item.get("call_id"), item["name"], item.get("arguments"))
+                    last["tool_calls"].append(call)
+                elif kind == "reasoning":
+                    last["reasoning"] = last.get("reasoning", "") + self.text(item.get("content"))
+                else:
+                    last["content"] += self.text(item["content"])
+        return [self._message(each) for each in messages]
+
+    def of_sharegpt(self, turns: list[Json]) -> list[Json]:
+        messages: list[Json] = []
+        for turn in turns:
+            role, value = turn.get("from") or turn["role"], turn.get("value", turn.get("content"))
+            if role == "function_call":
+                calls = calls if isinstance(calls := decoded(value), list) else [calls]
+                messages.append(
+                    {"role": "assistant", "tool_calls": [{"function": c} for c in calls]}
+                )
+            else:
+                messages.append({"role": _SHAREGPT_ROLES.get(role, role), "content": value})
+        return self.of_chat(messages)
+
+    def system(self, content: Any) -> list[Json]:
+        return [{"role": "system", "content": self.text(content)}] if content else []
+
+    def text(self, content: Any) -> str:
+        if isinstance(content, list):
+            return "\n".join(part for part in map(self._part, content) if part is not None)
+        if not (content is None or isinstance(content, str)):
+            raise UnusableError('a "content" is neither text nor a list of parts')
+        return content or ""
+
+    def _part(self, part: Any) -> str | None:
+        if isinstance(part, str):
+            return part
+        if (kind := part.get("type", "text")) in _TEXTS:
+            return self.text(part.get("refusal") or part["text"])
+        if not _MEDIA.fullmatch(kind):
+            raise _unknown("a block", kind)
+        self.has_media = True
+        return None
+
+    def _result(self, call_id: Any, content: Any) -> Json:
+        return {"role": "tool", "tool_call_id": call_id, "content": self.text(content)}
+
+    def _message(self, given: Json) -> Json:
+        message = {**given, "content": self.text(given.get("content"))}
+        calls = message.pop("tool_calls", None) or []
+        if legacy := message.pop("function_call", None):
+            calls = [{"function": legacy}]
+        if calls:
+            message["tool_calls"] = [self._call(each) for each in calls]
+        reasoning = message.pop("reasoning", None), message.pop("reasoning_content", None)
+        if thought := self.text(reasoning[0] or reasoning[1]):
+            message["reasoning"] = message["reasoning_content"] = thought
+        return message
+
+    def _call(self, call: Json) -> Json:
+        if (kind := call.get("type") or "function") != "function":
+            raise _unknown("a tool call", kind)
+        function = call["function"]
+        arguments = decoded(function.get("arguments") or {})
+        function = {**function, "name": self.text(function["name"]), "arguments": arguments}
+        return {**call, "type": kind, "function": function}
+
+
+def tool_of(tool: Json) -> Json:
+    """The other APIs leave out the level that chat templates expect."""
+    if "function" in tool or "name" not in tool:
+        return tool
+    names = {"input_schema": "parameters"}
+    function = {names.get(k, k): v for k, v in tool.items() if k not in ("type", "cache_control")}
+    return {"type": "function", "function": function}
+
+
+def decoded(value: Any) -> Any:
+    """Databases and proxies often store JSON within JSON."""
+    if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.loads(value)
+    return value
+
+
+def _block_of(part: Json) -> Json:
+    """One of OpenTelemetry's parts, as one of Anthropic's blocks."""
+    match part.get("type"):
+        case "text":
+            return {"text": part["content"]}
+        case "reasoning":
+            return {"type": "thinking", "thinking": part["content"]}
+        case "tool_call":
+            return {**part, "type": "tool_use", "input": part.get("arguments")}
+        case "tool_call_response":
+            result = part.get("response", part.get("result"))
+            text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
+            return {"type": "tool_result", "tool_use_id": part.get("id"), "content": text}
+        case "blob" | "uri":
+            return {"type": "file"}
+    return part
+
+
+def _call_of(call_id: Any, name: Any, arguments: Any) -> Json:
+    return {"id": call_id, "function": {"name": name, "arguments": arguments}}
+
+
+def _unknown(what: str, kind: Any) -> UnusableError:
+    name = f" ({kind})" if re.fullmatch("[a-z_]{1,40}", str(kind)) else ""
+    return UnusableError(f"it has {what} of a type that is not known{name}")

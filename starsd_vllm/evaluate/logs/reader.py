@@ -1,0 +1,189 @@
+"""Reads logs once, and keeps their tokens in temporary files for any number of replays."""
+
+from __future__ import annotations
+
+import contextlib
+import tempfile
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from starsd_vllm.errors import StarSDError
+from starsd_vllm.evaluate.conversation import Conversation, Turn
+from starsd_vllm.evaluate.logs.batches import Batches
+from starsd_vllm.evaluate.logs.exchange import (
+    Chat,
+    Completion,
+    Exchange,
+    LoggedByVllm,
+    NoTrafficError,
+    UnusableError,
+)
+from starsd_vllm.evaluate.logs.formats import exchanges_of
+from starsd_vllm.evaluate.logs.records import Record, files_of, read_records
+from starsd_vllm.evaluate.logs.rendering import Renderer
+from starsd_vllm.evaluate.logs.threads import Part, Threads
+from starsd_vllm.evaluate.logs.vllm_log import with_vllms_lines
+from starsd_vllm.evaluate.spool import Progress, Shelf, Spool
+from starsd_vllm.protocol.text import plain
+from starsd_vllm.protocol.tokens import TOKEN_BYTES
+
+MAX_MODELS = 8
+# Of one request with its answers. That is about a million tokens.
+MAX_TEXT_CHARS = 4 << 20
+
+
+@dataclass
+class Logs:
+    # By model, the one with the most answer tokens first. Records that name none are under "".
+    models: dict[str, Spool] = field(default_factory=dict)
+    num_records: int = 0
+    skipped: Counter[str] = field(default_factory=Counter)  # records, by reason
+    missed: Counter[str] = field(
+        default_factory=Counter
+    )  # those of them that an engine may have seen
+    is_from_vllm: bool = False  # in any part
+    _examples: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def main(self) -> Spool:
+        return next(iter(self.models.values()))
+
+    def notes(self) -> list[str]:
+        """For the terminal only, since a template's complaint may quote a record."""
+        return [
+            f"Skipped {count:,} record{'s' * (count > 1)}. {self._examples[reason]}"
+            for reason, count in self.skipped.most_common()
+        ]
+
+    def skip(self, where: str, error: UnusableError) -> None:
+        self.skipped[error.reason] += 1
+        if not isinstance(error, NoTrafficError):
+            self.missed[error.reason] += 1
+        detail = f" ({plain(error.detail, 200)})" * bool(error.detail)
+        self._examples.setdefault(error.reason, f"{plain(where)}: {error.reason}{detail}.")
+
+
+@contextlib.contextmanager
+def read_logs(
+    paths: Sequence[str],
+    renderer: Renderer,
+    *,
+    model: str | None = None,
+    max_turns: int | None = None,
+    progress: Progress = lambda part: None,
+) -> Iterator[Logs]:
+    """With a `model`, only its records are read. The files end with the block."""
+    logs = Logs()
+    with contextlib.ExitStack() as stack:
+        try:
+            with Shelf.temporary() as shelf:
+                threads, num_answers = defaultdict[str, Threads](Threads), 0
+                for where, exchange in _exchanges(paths, logs, model, lambda x: progress(x / 4)):
+                    own = threads[exchange.model]
+                    num_answers -= own.num_answers
+                    own.add(exchange, shelf.append((where, exchange)))
+                    num_answers += own.num_answers
+                    if max_turns and num_answers >= max_turns:
+                        break
+                ranked = sorted(threads, key=lambda name: -threads[name].num_answers)
+                for name in ranked[:MAX_MODELS]:
+                    logs.models[name] = Spool(stack.enter_context(Shelf.temporary()))
+                writer = _Writer(logs, shelf, renderer, lambda x: progress((1 + 3 * x) / 4))
+                for name in ranked:
+                    writer.write(threads.pop(name), logs.models.get(name))
+        except OSError as error:
+            folder = tempfile.gettempdir()
+            raise StarSDError(f"cannot write to {folder}: {error.strerror}. Set TMPDIR.") from None
+        used = sorted(logs.models.items(), key=lambda item: -item[1].num_answer_tokens)
+        logs.models = {name: spool for name, spool in used if spool.num_turns}
+        if not logs.models:
+            raise StarSDError(
+                "\n".join([f"found no answers in {', '.join(paths)}.", *logs.notes()])
+            )
+        yield logs
+
+
+def _exchanges(
+    paths: Sequence[str], logs: Logs, model: str | None, progress: Progress
+) -> Iterator[tuple[str, Exchange]]:
+    with contextlib.closing(Batches()) as batches:
+        for where, value in _records(paths, progress):
+            if isinstance(value, dict) and (value := batches.join(value, where)) is None:  # type: ignore[assignment]
+                continue
+            logs.num_records += 1
+            try:
+                if isinstance(value, UnusableError):
+                    raise value
+                assert not isinstance(value, str)
+                exchanges = exchanges_of(value) if isinstance(value, dict) else [value]
+                for exchange in exchanges:
+                    exchange.model = plain(exchange.model, 200)
+                    _check(exchange, model)
+            except UnusableError as error:
+                logs.skip(where, error)
+            else:
+                logs.is_from_vllm |= isinstance(value, LoggedByVllm)
+                yield from ((where, each) for each in exchanges)
+        for where, unmatched in batches.unmatched():
+            logs.num_records += 1
+            logs.skip(where, unmatched)
+
+
+def _records(paths: Sequence[str], progress: Progress) -> Iterator[Record]:
+    sizes, done = files_of(paths), 0
+    total = max(sum(sizes.values()), 1)
+    for path, size in sizes.items():
+        yield from with_vllms_lines(read_records(path, lambda at: progress((done + at) / total)))  # noqa: B023
+        done += size
+
+
+def _check(exchange: Exchange, model: str | None) -> None:
+    if model is not None and exchange.model != model:
+        raise NoTrafficError("it is for another model", exchange.model)
+    if isinstance(exchange, Completion):
+        size = sum(map(len, [exchange.prompt, *exchange.choices]))
+    else:
+        assert isinstance(exchange, Chat)
+        said = exchange.messages + exchange.choices
+        if not any(each["role"] == "assistant" for each in said[1:]):
+            raise UnusableError("it has no answer")
+        size = sum(len(each["content"]) + len(each.get("reasoning", "")) for each in said)
+        size += sum(len(str(each["tool_calls"])) for each in said if "tool_calls" in each)
+        size += len(str(exchange.template_options))
+    if size > MAX_TEXT_CHARS:
+        raise UnusableError(f"its text is longer than {MAX_TEXT_CHARS >> 20} Mi characters")
+
+
+class _Writer:
+    """Renders the exchanges on a shelf."""
+
+    def __init__(self, logs: Logs, shelf: Shelf, renderer: Renderer, progress: Progress) -> None:
+        self._logs, self._shelf, self._renderer, self._progress = logs, shelf, renderer, progress
+        self._num_done = 0
+
+    def write(self, threads: Threads, spool: Spool | None) -> None:
+        for parts in threads.conversations(lambda place: self._shelf.load(place)[1]):
+            conversation = Conversation.of(t for part in parts for t in self._turns(part, spool))
+            if spool and conversation:
+                spool.append(conversation)
+
+    def _turns(self, part: Part, spool: Spool | None) -> Iterator[Turn]:
+        (where, exchange), num_tokens = self._shelf.load(part.place), 0
+        self._num_done += 1
+        self._progress(self._num_done / self._shelf.count)
+        try:
+            if spool is None:
+                raise UnusableError(f"its model is not among the {MAX_MODELS} most used")
+            for prompt, outputs in self._renderer.turns(exchange, part.num_repeated):
+                if prompt and (outputs := list(filter(None, outputs))):
+                    num_tokens += sum(map(len, outputs)) // TOKEN_BYTES
+                    yield Turn(prompt, outputs, exchange.options)
+            if not num_tokens:
+                raise UnusableError("its answer or its prompt is empty")
+        except UnusableError as error:
+            self._logs.skip(where, error)
+        if spool and exchange.kept_because:
+            spool.kept_tokens[exchange.kept_because] += num_tokens
+        if spool and isinstance(exchange, LoggedByVllm) and not exchange.has_prompt:
+            spool.num_unprompted_tokens += num_tokens

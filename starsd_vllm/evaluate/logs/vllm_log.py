@@ -1,0 +1,147 @@
+"""Reads what vLLM prints under `--enable-log-requests --enable-log-outputs`."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import itertools
+import json
+import re
+from array import array
+from collections import Counter, OrderedDict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, cast
+
+from starsd_vllm.evaluate.logs.exchange import Json, LoggedByVllm, UnusableError
+from starsd_vllm.evaluate.logs.options import sharing
+from starsd_vllm.evaluate.logs.records import Record
+
+# A request is given up once this many others have come.
+MAX_PENDING = 4096
+_MESSAGE = re.compile(
+    r"(?:Request (?P<detailed>\S+) details|Received request (?P<received>\S+)|Generated response "
+    r"(?P<answered>\S+)(?P<stream> \(streaming \w+\))?(?: details)?): "
+    r"(?=prompt: |params: |output(?:_token_ids)?: )"
+)
+_STRING = re.compile(r"""\w+: ('(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+")""")
+_IDS = re.compile(r"_token_ids: [\[(]([\d, ]*)[\])]")
+# What vLLM logs in place of the target's text.
+_STAND_INS = ("[tool_calls: ", "<streaming_complete: ")
+
+
+@dataclass
+class _Request:
+    where: str
+    number: int
+    prompt: str | array[int] = ""
+    fields: Json = field(default_factory=dict)
+    next_ids: list[int] = field(default_factory=list)  # of the answer whose text comes next
+    is_answered: bool = False
+
+
+def with_vllms_lines(records: Iterator[Record]) -> Iterator[Record]:
+    """Of one file. If that is vLLM's log, its lines about other things are no records."""
+    log, others, example = _Log(), Counter[str](), dict[str, str]()
+    for record in records:
+        where, line = record.where, cast(Any, record.value)
+        if isinstance(line, dict) and not line.keys() & {"messages", "request", "prompt", "input"}:
+            line = line.get("log", line.get("message"))  # from Docker, or a JSON formatter
+        if not isinstance(line, str):
+            yield record
+        elif match := _MESSAGE.search(line):
+            yield from log.take(where, match, line[match.end() :])
+        else:
+            reason = "it is not JSON" if line is record.value else "it is a line of another log"
+            others[reason] += 1
+            example.setdefault(reason, where)
+    yield from log.unanswered(0)
+    if not log.has_requests:
+        yield from (Record(example[each], UnusableError(each)) for each in others.elements())
+
+
+class _Log:
+    def __init__(self) -> None:
+        self.has_requests = False
+        self._pending: OrderedDict[str, _Request] = OrderedDict()
+        self._numbers = itertools.count()
+
+    def take(self, where: str, match: re.Match[str], rest: str) -> Iterator[Record]:
+        self.has_requests = True
+        if match["stream"] == " (streaming delta)":  # the whole text follows them
+            return
+        name = match["detailed"] or match["received"] or match["answered"]
+        try:
+            text, rest = _string_of(rest)
+            if match["answered"]:
+                yield from self._answer(where, name, text, rest)
+            else:
+                request = self._request(name, where)
+                request.prompt = array("I", _ids_of(rest)) or text or request.prompt
+                request.fields = _fields_of(rest) if match["received"] else request.fields
+        except (ValueError, SyntaxError, OverflowError):
+            yield Record(where, UnusableError("it is a line of vLLM's log that is cut or changed"))
+        except UnusableError as error:
+            yield Record(where, error)
+        yield from self.unanswered(MAX_PENDING)
+
+    def unanswered(self, num_kept: int) -> Iterator[Record]:
+        while len(self._pending) > num_kept:
+            if not (request := self._pending.popitem(last=False)[1]).is_answered:
+                reason = "its answer is not in vLLM's log, which takes --enable-log-outputs"
+                yield Record(request.where, UnusableError(reason))
+
+    def _request(self, name: str, where: str) -> _Request:
+        if name not in self._pending:
+            self._pending[name] = _Request(where, next(self._numbers))
+        return self._pending[name]
+
+    def _answer(self, where: str, name: str, text: str | None, rest: str) -> Iterator[Record]:
+        # Some routes number a request's prompts, and leave the number out of its answers.
+        known = (each for each in (name, f"{name}-0", f"{name}_0") if each in self._pending)
+        request = self._request(next(known, name), where)
+        ids, request.next_ids = _ids_of(rest) or request.next_ids, []
+        if text is None:
+            request.next_ids = ids
+            return
+        request.is_answered = True
+        if self._pending.keys() & {f"{name}-1", f"{name}_1"}:
+            raise UnusableError("vLLM's log does not say which of several prompts it answers")
+        if not ids and text.startswith(_STAND_INS):
+            raise UnusableError("vLLM logs a tool call's tokens only at VLLM_LOGGING_LEVEL=DEBUG")
+        prompt = request.prompt if isinstance(request.prompt, str) else request.prompt.tolist()
+        # Requests without prompts must not look like samples of one.
+        exchange = LoggedByVllm(prompt or [request.number % 256], [ids or text], bool(prompt))
+        exchange.options, exchange.kept_because = sharing(request.fields)
+        exchange.model = request.fields.get("model", "")
+        yield Record(where, exchange)
+
+
+def _string_of(rest: str) -> tuple[str | None, str]:
+    """A first field that is text, and what follows it. Nothing in that text counts as a field."""
+    if match := _STRING.match(rest):
+        return ast.literal_eval(match[1]), rest[match.end() :]
+    if re.match(r"""\w+: ['"]""", rest):
+        raise ValueError
+    return None, rest
+
+
+def _ids_of(rest: str) -> list[int]:
+    match = _IDS.search(rest)
+    return array("I", json.loads(f"[{match[1].rstrip(', ')}]")).tolist() if match else []
+
+
+def _fields_of(rest: str) -> Json:
+    patterns = {
+        "temperature": r"\btemperature=([\d.e+-]+)",
+        "seed": r"\bseed=(-?\d+)",
+        "vllm_xargs": r"\bextra_args=(\{.*\})\)",
+        "model": r"\blora_name=('[^']*')",
+    }
+    fields: dict[str, Any] = {}
+    for name, pattern in patterns.items():
+        if match := re.search(pattern, rest):
+            fields[name] = {"starsd": "off"} if name == "vllm_xargs" else ""
+            with contextlib.suppress(ValueError, SyntaxError):  # if it holds objects
+                fields[name] = ast.literal_eval(match[1])
+    return fields

@@ -1,0 +1,144 @@
+"""The replay, and the steps and seconds that follow from it."""
+
+import itertools
+import random
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from starsd_vllm.evaluate import adaptive, costs, speed
+from starsd_vllm.evaluate.conversation import Conversation, Trace, Turn, conversation_of
+from starsd_vllm.evaluate.costs import Drafting, Load
+from starsd_vllm.evaluate.head import rates_beside
+from starsd_vllm.evaluate.recording import record
+from starsd_vllm.evaluate.replay import replay
+from starsd_vllm.evaluate.routing import PREFIX, ROUND_ROBIN, router
+from starsd_vllm.evaluate.spool import Shelf, Spool
+from starsd_vllm.protocol.tokens import pack
+
+
+class Counter:
+    """It drafts each token as one more than the last, and is sure of those from 1000 on."""
+
+    def __init__(self, confidence=None):
+        self.last, self.batches, self._confidence = {}, [], confidence
+
+    def open(self, tag, prompt, **options):
+        self.last[tag] = prompt[-1]
+
+    def propose(self, new_tokens, k):
+        self.batches.append(set(new_tokens))
+        self.last |= {tag: tokens[-1] for tag, tokens in new_tokens.items()}
+        return {tag: [self.last[tag] + 1 + n for n in range(k)] for tag in new_tokens}
+
+    def confidences(self, tag):
+        return [self._confidence or (0.99 if self.last[tag] >= 1000 else 0.01)] * 9
+
+    def release(self, tag):
+        del self.last[tag]
+
+
+def recording_of(conversations, at_once=4, **options):
+    with Shelf.temporary() as shelf:
+        traffic = Spool(shelf)
+        for each in conversations:
+            traffic.append(conversation_of(each))
+        return record(traffic, [Counter(**options)], at_once, ROUND_ROBIN, lambda part: None)
+
+
+def counting(rng, length, chance, start=0):
+    steps = (1 if rng.random() < chance else 2 for _ in range(length))
+    return Trace([rng.randrange(1 << 20)], list(itertools.accumulate(steps, initial=start)))
+
+
+@settings(max_examples=60)
+@given(st.randoms(use_true_random=True), st.integers(1, 20), st.integers(1, 9), st.floats(0, 1))
+def test_one_replay_gives_the_steps_of_any_k_at_any_concurrency(rng, k, at_once, chance):
+    conversations = [
+        [counting(rng, rng.randrange(40), chance) for _ in range(rng.randint(1, 3))]
+        for _ in range(rng.randint(1, 6))
+    ]
+    first = sum(map(len, conversations)) // 2
+    real = replay(map(conversation_of, conversations), [Counter()], k)
+    steps = [len(step.tokens) for step in sorted(real, key=lambda s: s.tag) if step.tag >= first]
+    found = recording_of(conversations, at_once)
+    assert np.diff(found.step_places(k), append=sum(steps)).tolist() == steps
+    assert (found.num_steps(k).sum(), found.num_tokens.sum()) == (len(steps), sum(steps))
+
+
+def test_choices_and_adjacent_samples_run_at_once_and_turns_one_after_another():
+    def turn(prompt, count=1):
+        return Turn(pack([prompt]), [pack([5, 5])] * count, {})
+
+    turns = [[turn(1, 3), turn(9)], [turn(2)], [turn(2)], [turn(3)]]
+    list(replay(map(Conversation.of, turns), [engine := Counter()], 4, at_once=1))
+    assert [batch for batch, _ in itertools.groupby(engine.batches)] == [
+        {0, 1, 2},
+        {3},
+        {4, 5},
+        {6},
+    ]
+
+
+def test_a_prefix_aware_router_keeps_a_prefix_on_one_engine_unless_that_overloads_it():
+    def engines(num_prefixes):
+        rng, route = random.Random(0), router(PREFIX, 4)
+        for _ in range(400):
+            prefix = rng.randrange(num_prefixes)
+            yield prefix, route(pack([prefix] * 100 + rng.choices(range(99), k=20)), 1)
+
+    assert len(set(engines(8))) == 8
+    counts = np.bincount([engine for _, engine in engines(1)])
+    assert len(counts) >= 3
+    assert counts.max() < 160
+
+
+def test_a_speed_counts_the_verified_tokens_and_every_wait():
+    found = recording_of([[Trace([n], list(range(61)))] for n in range(10)])
+    load, free = Load("", 10, 0.5, 4), Drafting()
+    assert speed.best(found, Load("", 10, 0, 4), free, may_adapt=False).k == 16
+    at_4 = speed.at_fixed_k(found.num_tokens, found.num_steps(4), load, free, 4)
+    assert at_4.over_plain == pytest.approx(5 * 12 / 20)
+    model = costs.of_model(link_ms=3, pass_ms=2, row_ms=0.25, prompt_ratio=1)
+    waits = 3 + 1 + 4 * 0.035 + 4 * (2 + 4 * 0.25) + 4 * 5 * 2 * 0.25
+    slower = speed.at_fixed_k(found.num_tokens, found.num_steps(4), load, model, 4)
+    assert slower.over_plain == pytest.approx(5 * 12 / (20 + waits))
+    assert speed.interval(at_4, slower) == pytest.approx([(20 + waits) / 20] * 2)
+
+
+def test_adaptive_verification_spends_its_budget_on_the_drafts_that_pass():
+    rng = random.Random(0)
+    found = recording_of([[counting(rng, 180, n % 2, 1000 * (n % 2))] for n in range(80)])
+    load = Load("", 10, 0.1, 64)
+    fixed, adapting = (
+        speed.best(found, load, Drafting(), may_adapt=each) for each in (False, True)
+    )
+    num_steps, _ = adaptive.simulate(found, load, 8)
+    assert num_steps.tolist() == pytest.approx([180, 20] * 20, rel=0.1)
+    assert (fixed.over_plain < 1.05, adapting.is_adaptive, adapting.over_plain > 1.3) == (True,) * 3
+
+
+def test_the_previous_steps_confidences_set_the_budget():
+    sure, unsure, load = np.ones((1, 1, 4)), np.zeros((1, 1, 4)), Load("", 10, 0.1, 1)
+    assert (adaptive.lengths(unsure, sure, load), adaptive.lengths(sure, unsure, load)) == (0, 4)
+
+
+def test_the_interval_narrows_with_more_conversations():
+    def width(count):
+        rng, load = random.Random(0), Load("", 10, 0, 1)
+        found = recording_of([[counting(rng, 30, rng.uniform(0.3, 0.7))] for _ in range(count)])
+        ours = speed.best(found, load, Drafting(), may_adapt=False)
+        plain = speed.at_fixed_k(found.num_tokens, found.num_tokens, load, Drafting(), 0)
+        low, high = speed.interval(ours, plain)
+        assert low < ours.over_plain < high
+        return high - low
+
+    assert width(40) == pytest.approx(4 * width(640), rel=0.4)
+
+
+@pytest.mark.parametrize(("ours", "head"), [(0.8, 0.3), (0.3, 0.8), (0.6, 0.5)])
+def test_beside_a_head_a_memory_of_even_quality_counts_only_if_it_is_the_better(ours, head):
+    found = recording_of([[counting(random.Random(0), 4000, ours)]], confidence=ours)
+    assert rates_beside(found, (head,)) == pytest.approx([1 + max(ours, head)], abs=0.03)
