@@ -22,8 +22,8 @@ CHECK = "check"
 MAX_SESSIONS_PER_ENGINE = 4096
 MAX_VOCAB_SIZE = 1 << 22
 MAX_TEXT_LEN = 1024
-# Of all of a step's passages. Entering that many holds the service up for about 10 ms.
-MAX_PASSAGE_TOKENS, MAX_STEP_PASSAGES = 4096, 32
+# Of one batch of chunks. Entering that many holds the service up for a few milliseconds.
+MAX_BATCH_BYTES = 256 << 10
 
 # A step gets an answer, if only an empty one, unless the engine had one this recently.
 ACKNOWLEDGE_S = 1.0
@@ -32,6 +32,7 @@ Text = Annotated[str, Meta(max_length=MAX_TEXT_LEN)]
 Count = Annotated[int, Meta(ge=0, le=2**53)]
 Length = Annotated[int, Meta(ge=0, le=MAX_HISTORY_LEN)]
 Seconds = Annotated[float, Meta(ge=0, le=1e12)]
+Time = Annotated[float, Meta(ge=-1e12, le=1e12)]
 Generation = Annotated[int, Meta(ge=0, le=MAX_GENERATION)]
 # These two are as in `Generations`.
 Checksum = Annotated[bytes, Meta(max_length=8)]
@@ -93,7 +94,6 @@ class Welcome(Struct, tag="welcome"):
     draining: bool = False
     wants_states: bool = False
     has_model: bool = True  # for this engine
-    mixes: bool = False  # its guesses weigh the matches that the engine has too
     warning: Text = ""
     paused: bool = False  # it takes no sessions, and has ended those that it had
 
@@ -119,9 +119,9 @@ class Open(Struct, array_like=True, gc=False):
     temperature: Annotated[float, Meta(ge=0, le=1e6)]
     num_answered: Length = 0  # its last tokens that are not the prompt's
     owner: Owner = Owner()
-    # Those of the engine's scope and of the request's own, when it began. None keeps nothing.
+    # Those of the engine's scope and of the request's own, when it began. None trains nothing.
     generations: tuple[Generation, Generation] | None = None
-    age_s: Seconds = 0.0  # of its request, which is that of all its text
+    age_s: Seconds = 0.0  # of its request
 
     @property
     def history_len(self) -> int:
@@ -148,16 +148,6 @@ class States(Struct, array_like=True, gc=False):
     session: Count
     start: Length
     tokens: bytes
-
-
-class Passage(Struct, array_like=True, gc=False):
-    """Part of an answer that no update has brought. The first `start` tokens only lead into it."""
-
-    tokens: bytes
-    start: Annotated[int, Meta(ge=0, le=CONTEXT_LEN)]
-    age_s: Seconds  # these three are as in `Open`
-    owner: Owner
-    generations: tuple[Generation, Generation]
 
 
 class Counters(Struct, array_like=True):
@@ -196,15 +186,14 @@ class Step(Struct, tag="step", omit_defaults=True):
     # Sessions whose users receive no more than this many tokens of their histories.
     ends: Annotated[list[tuple[Count, Length]], _PER_SESSION] = []
     updates: Updates | None = None
-    k: Annotated[int, Meta(ge=0, le=MAX_DRAFT_LEN)] = 1  # 0 only with a scope
+    k: Annotated[int, Meta(ge=1, le=MAX_DRAFT_LEN)] = 1
     min_confidence: Annotated[float, Meta(ge=0, le=1)] = 0.0
     # How long the engine waits, if it does, or else how soon it expects its next step.
     due_s: Seconds = 0.0
     counters: Counters | None = None
     states: Annotated[list[States], _PER_SESSION] = []
     serial: Count = 0  # counts the steps with states
-    passages: Annotated[list[Passage], Meta(max_length=MAX_STEP_PASSAGES)] = []
-    # When it was sent, on the replica's clock. Ages count from then, however late it is read.
+    # When it was sent, on the replica's calendar. Ages count from then, however late it is read.
     time: Seconds | None = None
 
 
@@ -233,7 +222,6 @@ class Answer(Struct, tag="answer", omit_defaults=True):
     # If all were declined for their unread prompts: when to expect half of those to be read.
     retry_s: Seconds = 0.0
     paused: bool = False  # as in `Welcome`
-    recalled: bool = False  # its tables are from memory alone
 
 
 class Renew(Struct, tag="renew"):
@@ -250,8 +238,56 @@ class Renewal(Struct, tag="renewal"):
     asked_at: Seconds  # that of the last `Renew`
     checksum: Checksum
     generations: Packed
-    time: Seconds  # on the replica's clock
+    time: Seconds  # on the replica's calendar
     max_age_s: Seconds | None
+
+
+class Chunk(Struct, array_like=True, frozen=True, gc=False):
+    """An answer's tokens from `start` on, after the `num_leading` that came before them."""
+
+    answer: Annotated[int, Meta(ge=0, le=2**63 - 1)]  # random, and the same wherever it is held
+    start: Length
+    num_leading: Annotated[int, Meta(ge=0, le=CONTEXT_LEN)]
+    tokens: bytes
+    time: Time  # when its request began. On the wire that is by the replica's calendar.
+    owner: Owner
+
+    def __len__(self) -> int:
+        return len(self.tokens) // TOKEN_BYTES - self.num_leading
+
+
+# A list of chunks in MessagePack, which a replica passes on as it came.
+Batch = Annotated[bytes, Meta(max_length=MAX_BATCH_BYTES)]
+# A log is in the order of its pieces' times, answers and starts.
+Position = tuple[Time, int, int]
+
+
+class Sync(Struct, tag="sync", omit_defaults=True):
+    """From an engine with a scope. It brings text, asks for text, and gets one `Synced`."""
+
+    serial: Count
+    checksum: Checksum  # of the generations under which all of its text may be kept
+    live: Batch = b""  # what the engine's own requests have committed since its last
+    backlog: Batch = b""  # older text, which the replica may lack
+    cursor: Count | None = None  # from the last reply
+    max_live_tokens: Count = 0
+    max_backlog_tokens: Count = 0
+    before: Position | None = None  # where the backlog that it asks for ends
+
+
+class Synced(Struct, tag="synced", omit_defaults=True):
+    serial: Count
+    checksum: Checksum  # if it differs from the engine's, nothing was taken or sent
+    time: Seconds  # on the replica's calendar
+    interval_s: Seconds  # the least until the next `Sync`
+    cursor: Count = 0
+    live: Annotated[list[Batch], _PER_SESSION] = []  # other engines', since the cursor
+    backlog: Batch = b""  # the newest first
+    before: Position | None = None  # where that goes on, if it does
+    # Of the engine's backlog: whether it had any news, and the time of the oldest text that the
+    # replica has. That is None if it has no room for more.
+    had_news: bool = False
+    oldest: Time | None = None
 
 
 class Forget(Struct, tag="forget"):
@@ -286,5 +322,5 @@ class Paused(Struct, tag="paused"):
     num_engines: Count
 
 
-EngineMessage = Hello | Step | Renew | Forget | Pause
-ServiceMessage = Welcome | Refusal | Answer | Renewal | Forgotten | Paused
+EngineMessage = Hello | Step | Renew | Sync | Forget | Pause
+ServiceMessage = Welcome | Refusal | Answer | Renewal | Synced | Forgotten | Paused

@@ -9,6 +9,8 @@ from array import array
 from collections.abc import Iterable, Sequence
 
 TOKEN_BYTES = 4
+# Stands for no token. Memory keeps no ids from this one on. The largest vocabularies have 2**18.
+NO_TOKEN = (1 << 20) - 1
 
 
 @functools.lru_cache(maxsize=256)

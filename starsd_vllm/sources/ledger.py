@@ -16,8 +16,6 @@ MAX_SESSIONS = 65536
 MAX_ENGINES = 4096
 # A history longer than the window is kept as its first tokens, the sink, and its tail.
 SINK_LEN = 16
-# Stands for no token. Memory keeps no ids from this one on. The largest vocabularies have 2**18.
-NO_TOKEN = (1 << 20) - 1
 
 # A session has a slot, and an engine an index, in these arrays.
 Slots = NDArray[np.int64]

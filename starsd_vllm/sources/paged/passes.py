@@ -7,7 +7,8 @@ from numpy.typing import NDArray
 
 from starsd_vllm.models.batch import PAGE_SIZE
 from starsd_vllm.models.candidates import NUM_CANDIDATES
-from starsd_vllm.sources.ledger import NO_TOKEN, Slots
+from starsd_vllm.protocol.tokens import NO_TOKEN
+from starsd_vllm.sources.ledger import Slots
 from starsd_vllm.sources.paged import carries, guesses, pages, prefixes, queues
 from starsd_vllm.sources.paged.compiled import entry
 from starsd_vllm.sources.paged.state import State

@@ -1,0 +1,98 @@
+"""How an index is laid out. Both forms of the drafter follow this.
+
+An index is a ring of *records*, one for each token, and a table of *buckets*. A *place* counts the
+tokens that have entered the ring. A bucket holds the last WAYS places that followed a context of 1,
+2, 4 or 8 tokens, the latest first.
+
+A record has its token, and a *print* of each longer and longer context before it. So one load says
+how far a place matches, and an answer's tokens need not lie side by side. A bucket is only a hint:
+a place votes if its prints fit, so a stale or colliding entry is harmless.
+
+Each history has an index of its own. A scope's answers share one, in which a *label* beside each
+record says whose it is and when its request began. Every hash there starts from its owner's secret
+*seed*, so text cannot be aimed at another owner's buckets, and 57 bits must agree before a place
+votes.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import math
+import os
+import random
+
+from starsd_vllm.protocol.scopes import CONTEXT_LEN, Owner
+from starsd_vllm.protocol.tokens import NO_TOKEN
+
+WAYS = 8
+# A match's *level* is how many of these context lengths it reaches.
+LENGTHS = (1, 2, 3, 4, 6, 8, CONTEXT_LEN)
+# The levels that have buckets.
+INDEXED = (1, 2, 4, 6)
+# With 8-byte records and labels, that makes 24 bytes for each token of a scope's answers.
+TOKENS_PER_BUCKET = 4
+
+# A record, from the top bits down: a print of 20 bits, six of 4, and the token.
+TOKEN_BITS = NO_TOKEN.bit_length()
+PRINT_BITS = 4
+FIRST_PRINT_SHIFT = TOKEN_BITS + PRINT_BITS * (len(LENGTHS) - 1)
+# A label is the top bits of its owner's seed, and then a second.
+SECOND_BITS = 27
+LAST_SECOND = (1 << SECOND_BITS) - 1
+
+# A context's hash is the seed, plus its tokens times these, the last token first. It is then mixed.
+MULTIPLIERS = tuple(random.Random(n).getrandbits(63) | 1 for n in range(CONTEXT_LEN))
+MIXER = 0x2545F4914F6CDD1D
+# These bits of a hash choose its bucket. Its print comes from those above.
+BUCKET_SHIFT, BUCKET_BITS = 13, 31
+
+# A request reads its engine's scope, its own scope within that, and its salt's part of that.
+NUM_SEEDS = 3
+# Places are 32 bits wide. After this many, an index of answers counts from its last lap again.
+MAX_PLACES = 1 << 30
+MIN_HISTORY_TOKENS, MAX_HISTORY_TOKENS = 1 << 10, 1 << 20
+
+
+def num_buckets(capacity: int) -> int:
+    return -(-capacity // TOKENS_PER_BUCKET)
+
+
+def history_capacity(length: int) -> int:
+    """For a history of this length, with room to grow. Past the limit its start is overwritten."""
+    return min(max(1 << (length * 3 // 2).bit_length(), MIN_HISTORY_TOKENS), MAX_HISTORY_TOKENS)
+
+
+def outgrows(length: int, capacity: int) -> bool:
+    """This also takes arrays."""
+    return (4 * length > 3 * capacity) & (capacity < MAX_HISTORY_TOKENS)
+
+
+class Labels:
+    """Turns owners and times into the numbers that an index of answers has for them."""
+
+    def __init__(self, now: float, key: bytes | None = None) -> None:
+        self.now, self.key = now, key or os.urandom(16)
+        self._origin = math.floor(now) - LAST_SECOND // 2  # which allows two years either way
+        self.seed = functools.lru_cache(1024)(self._seed)
+
+    def read_by(self, owner: Owner) -> tuple[int, int, int]:
+        """The seeds of what its requests read, the widest first. 0 stands for none."""
+        adapter, narrowed, salt = owner
+        return (
+            self.seed(Owner(adapter)),
+            self.seed(Owner(adapter, narrowed)) if narrowed else 0,
+            self.seed(owner) if salt else 0,
+        )
+
+    def second(self, time: float) -> int:
+        """Of text whose request began then."""
+        return int(min(max(time - self._origin, 1), LAST_SECOND))
+
+    def first_allowed(self, horizon: float) -> int:
+        """Text whose second is below this may be from before the horizon."""
+        return math.ceil(min(max(horizon - self._origin, 1), LAST_SECOND + 1))
+
+    def _seed(self, owner: Owner) -> int:
+        digest = hashlib.blake2b(repr(tuple(owner)).encode(), digest_size=8, key=self.key).digest()
+        return int.from_bytes(digest, signed=True) | 1

@@ -1,0 +1,45 @@
+"""The mixer's weights, which turn the places' votes into a chance for each next token.
+
+A *group* is one bucket's places that fit: there are four in the history, and four in the answers.
+A candidate is a token that some place votes for. Its score adds one weight for each group, and one
+for its longest matches. A softmax over the candidates and "any other token" gives the chances.
+Scores and odds are integers, so the order of a sum does not matter, and both forms agree exactly.
+
+`benchmarks.fit_mixer` writes weights.json.
+"""
+
+from __future__ import annotations
+
+import json
+from importlib import resources
+
+import numpy as np
+
+from starsd_vllm.drafting.index import INDEXED, LENGTHS, WAYS
+
+NUM_GROUPS, NUM_LEVELS = 2 * len(INDEXED), len(LENGTHS) + 1
+# By group: the places in it, those that vote for the candidate, and whether the latest one does.
+VOTES_SHAPE = (NUM_GROUPS, WAYS + 1, WAYS + 1, 2)
+# These two go by a level in the history and a level in the answers: the candidate's highest, and
+# for any other token the highest of all.
+LONGEST = int(np.prod(VOTES_SHAPE))
+OTHER = LONGEST + NUM_LEVELS**2
+# That of a draft model's log-probability.
+MODEL = OTHER + NUM_LEVELS**2
+NUM_WEIGHTS = MODEL + 1
+# A model that is surer than this is not trusted, so that long matches can still overrule it.
+MIN_PROBABILITY = 5e-4
+
+# A score of this much multiplies the odds by e.
+SCALE = 32
+# By how far a score lies below the best.
+ODDS = np.rint((1 << 16) * np.exp(-np.arange(12 * SCALE) / SCALE)).astype(np.int32)
+
+# A service's guess has been mixed with most of what the engine knows. So it stands, unless the
+# engine's own token is this many times as likely.
+GUESS_ADVANTAGE = 2
+# No step waits for a better draft than a whole one whose confidences all reach this, out of 255.
+SURE = 216
+
+_FITTED = json.loads(resources.files(__package__).joinpath("weights.json").read_bytes())
+ALONE, WITH_MODEL = (np.array(_FITTED[name], np.int32) for name in ("alone", "with_model"))
