@@ -4,7 +4,7 @@ import time
 
 from benchmarks.common import DRAFT_MODEL, arguments, load_traces, running_service, save, show
 from starsd_vllm import DraftClient
-from starsd_vllm.bench.calibration import PATIENT
+from starsd_vllm.evaluate.bench.calibration import PATIENT
 
 TURNS, TURN_TOKENS, ANSWER_TOKENS, BLOCK = 20, 5000, 20, 16
 

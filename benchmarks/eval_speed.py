@@ -19,7 +19,7 @@ from pathlib import Path
 
 from benchmarks.common import DRAFT_MODEL, arguments, save, show
 from starsd_vllm import cli
-from starsd_vllm.bench.workload import BUILT_IN_CHATS
+from starsd_vllm.evaluate.bench.workload import BUILT_IN_CHATS
 from starsd_vllm.evaluate.logs.records import read_records
 
 WORD, NUM_ALIKE = re.compile("[A-Za-z]+"), 32

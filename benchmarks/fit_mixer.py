@@ -21,7 +21,7 @@ from starsd_vllm.evaluate.logs.reader import read_logs
 from starsd_vllm.evaluate.logs.rendering import Renderer
 from starsd_vllm.evaluate.replay import replay
 from starsd_vllm.models.candidates import NUM_CANDIDATES
-from starsd_vllm.protocol.messages import Chunk
+from starsd_vllm.protocol.chunks import Chunk
 from starsd_vllm.protocol.scopes import CONTEXT_LEN, LEAD_IN, Owner
 from starsd_vllm.protocol.tokens import NO_TOKEN, pack
 

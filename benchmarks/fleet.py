@@ -6,12 +6,12 @@ from collections import defaultdict
 
 from benchmarks.common import arguments, load_traces, running_service, save, show
 from harness.launch import DRAFT_MODEL
-from starsd_vllm.bench.calibration import PATIENT, calibrate, replay_all, time_passes
-from starsd_vllm.bench.fleet import Bench
-from starsd_vllm.bench.replay import EngineSpec
-from starsd_vllm.bench.report import plot
-from starsd_vllm.capacity import batched, paper
-from starsd_vllm.capacity.deployment import Deployment
+from starsd_vllm.evaluate.bench.calibration import PATIENT, calibrate, replay_all, time_passes
+from starsd_vllm.evaluate.bench.fleet import Bench
+from starsd_vllm.evaluate.bench.replay import EngineSpec
+from starsd_vllm.evaluate.bench.report import plot
+from starsd_vllm.evaluate.capacity import batched, paper
+from starsd_vllm.evaluate.capacity.deployment import Deployment
 from starsd_vllm.evaluate.conversation import Trace
 from starsd_vllm.protocol.tokenizer import load_vocabulary
 

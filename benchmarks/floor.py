@@ -7,7 +7,7 @@ from benchmarks.common import DRAFT_MODEL, arguments, save, show
 from benchmarks.conversations import read_conversations, replay
 from harness.launch import free_port
 from starsd_vllm import DraftClient
-from starsd_vllm.bench.workload import BUILT_IN_CHATS
+from starsd_vllm.evaluate.bench.workload import BUILT_IN_CHATS
 from starsd_vllm.evaluate.suffix import Suffix
 
 

@@ -15,12 +15,12 @@ from typing import NamedTuple
 from benchmarks import recorded_device
 from benchmarks.common import DRAFT_MODEL, arguments, load_traces, running_service, save, show
 from benchmarks.recorded_device import laps
-from starsd_vllm.bench.calibration import calibrate
-from starsd_vllm.bench.fleet import Bench, drive, service_summary, summary
-from starsd_vllm.bench.replay import EngineSpec, ReplayEngine
-from starsd_vllm.capacity import batched
-from starsd_vllm.capacity.deployment import Deployment
-from starsd_vllm.capacity.options import PlanOptions
+from starsd_vllm.evaluate.bench.calibration import calibrate
+from starsd_vllm.evaluate.bench.fleet import Bench, drive, service_summary, summary
+from starsd_vllm.evaluate.bench.replay import EngineSpec, ReplayEngine
+from starsd_vllm.evaluate.capacity import batched
+from starsd_vllm.evaluate.capacity.deployment import Deployment
+from starsd_vllm.evaluate.capacity.options import PlanOptions
 from starsd_vllm.evaluate.suffix import Suffix
 
 K, WARM_UP_S = 4, 4

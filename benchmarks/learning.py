@@ -14,7 +14,7 @@ import numpy as np
 from benchmarks.common import CPUS, DRAFT_MODEL, arguments, running_service, save, show
 from benchmarks.conversations import WAITING, read_conversations, replay
 from starsd_vllm import DraftClient
-from starsd_vllm.bench.workload import BUILT_IN_CHATS
+from starsd_vllm.evaluate.bench.workload import BUILT_IN_CHATS
 
 STEP_S = 0.04
 CONTENDERS = {"plain": (), "learning": ("--learn",)}

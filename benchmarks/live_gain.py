@@ -9,7 +9,7 @@ from benchmarks.common import DRAFT_MODEL, arguments, running_service, save, sho
 from benchmarks.conversations import WAITING, read_conversations, replay
 from harness.launch import free_port
 from starsd_vllm import DraftClient
-from starsd_vllm.bench.workload import BUILT_IN_CHATS
+from starsd_vllm.evaluate.bench.workload import BUILT_IN_CHATS
 
 
 def totals(conversations, endpoint, num_engines, **options):

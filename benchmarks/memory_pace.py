@@ -11,8 +11,8 @@ from benchmarks import recorded_device
 from benchmarks.common import arguments, running_service, save, show
 from benchmarks.conversations import read_conversations
 from benchmarks.gpu_pace import FLEETS, K, with_suffix, with_us
-from starsd_vllm.bench.fleet import Bench
-from starsd_vllm.bench.workload import BUILT_IN_CHATS
+from starsd_vllm.evaluate.bench.fleet import Bench
+from starsd_vllm.evaluate.bench.workload import BUILT_IN_CHATS
 
 SHOWN = ("tokens_per_step", "p99_token_gap_ms", "wait_ms", "no_wait_rate")
 

@@ -16,7 +16,7 @@ from benchmarks.common import CPUS, DRAFT_MODEL, arguments, load_traces, running
 from benchmarks.contender import K, contender
 from harness.launch import free_port, has_gpu
 from starsd_vllm import DraftClient
-from starsd_vllm.bench.calibration import PATIENT
+from starsd_vllm.evaluate.bench.calibration import PATIENT
 
 NGRAM = {"method": "ngram", "prompt_lookup_min": 2, "prompt_lookup_max": 4}
 DRAFT = {"method": "draft_model", "model": DRAFT_MODEL}

@@ -9,9 +9,9 @@ import statistics
 
 from benchmarks.common import CPUS, arguments, load_traces, running_service, save, show
 from harness.launch import DRAFT_MODEL
-from starsd_vllm.bench.calibration import PATIENT
-from starsd_vllm.bench.fleet import Bench
-from starsd_vllm.bench.replay import EngineSpec
+from starsd_vllm.evaluate.bench.calibration import PATIENT
+from starsd_vllm.evaluate.bench.fleet import Bench
+from starsd_vllm.evaluate.bench.replay import EngineSpec
 from starsd_vllm.protocol.tokenizer import load_vocabulary
 
 ENGINE = EngineSpec(verify_s=0.3, concurrency=4)

@@ -1,11 +1,13 @@
 """Workloads by set-ups, as `starsd eval` finds them. Targets are replayed, and costs are stated."""
 
+import contextlib
 from pathlib import Path
 
 from benchmarks.common import DRAFT_MODEL, arguments, save
-from starsd_vllm.bench.workload import BUILT_IN_CHATS
+from starsd_vllm.evaluate.bench.workload import BUILT_IN_CHATS
 from starsd_vllm.evaluate import costs
 from starsd_vllm.evaluate.contenders import in_this_process
+from starsd_vllm.evaluate.engines import Engines
 from starsd_vllm.evaluate.evaluation import evaluate
 from starsd_vllm.evaluate.logs.reader import read_logs
 from starsd_vllm.evaluate.logs.rendering import Renderer
@@ -15,6 +17,7 @@ from starsd_vllm.evaluate.routing import PREFIX, ROUND_ROBIN
 from starsd_vllm.evaluate.verdict import RIVALS, SUFFIX
 
 SIZES = list(costs.BATCH_SIZES.values())
+NO_SCOPE = "no scope"
 
 
 def measure(path, args):
@@ -29,6 +32,9 @@ def measure(path, args):
             adaptive_verification=not args.fixed_k,
         )
         contenders = in_this_process(options, renderer.vocabulary())
+        size = renderer.vocabulary().size
+        alone = {NO_SCOPE: lambda: contextlib.nullcontext(Engines(size, has_scope=False))}
+        contenders = alone | contenders
         return of_model(evaluate(options, logs.main, contenders, costs.loads(None, None, None)), [])
 
 

@@ -4,8 +4,8 @@ import dataclasses
 import re
 from pathlib import Path
 
-from starsd_vllm.bench.options import BenchOptions
-from starsd_vllm.capacity.options import PlanOptions
+from starsd_vllm.evaluate.bench.options import BenchOptions
+from starsd_vllm.evaluate.capacity.options import PlanOptions
 from starsd_vllm.cli.check import CheckOptions
 from starsd_vllm.cli.control import ControlOptions
 from starsd_vllm.cli.flags import flag_of

@@ -9,7 +9,7 @@ import logging
 import os
 from typing import TYPE_CHECKING, Any
 
-from starsd_vllm.bench.options import BenchOptions
+from starsd_vllm.evaluate.bench.options import BenchOptions
 from starsd_vllm.cli.flags import add_flags, from_flags, require, require_temporary_folder
 from starsd_vllm.cli.output import check_writable, console_beside, progress_bars, write_json
 from starsd_vllm.client.endpoint import parse_endpoints
@@ -18,7 +18,7 @@ from starsd_vllm.errors import StarSDError
 from starsd_vllm.options import from_environment
 
 if TYPE_CHECKING:
-    from starsd_vllm.bench.replay import EngineSpec
+    from starsd_vllm.evaluate.bench.replay import EngineSpec
 
 FORMAT_VERSION = 1
 CLIENT_FLAGS = ("timeout_ms", "ngram", "min_confidence")
@@ -33,11 +33,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from starsd_vllm.bench import report
-    from starsd_vllm.bench.calibration import MAX_PROMPT_TOKENS, MAX_TOKENS, calibrate
-    from starsd_vllm.bench.fleet import Bench
-    from starsd_vllm.bench.verdict import verdict_of
-    from starsd_vllm.bench.workload import sample
+    from starsd_vllm.evaluate.bench import report
+    from starsd_vllm.evaluate.bench.calibration import MAX_PROMPT_TOKENS, MAX_TOKENS, calibrate
+    from starsd_vllm.evaluate.bench.fleet import Bench
+    from starsd_vllm.evaluate.bench.verdict import verdict_of
+    from starsd_vllm.evaluate.bench.workload import sample
     from starsd_vllm.evaluate.logs.reader import read_logs
     from starsd_vllm.evaluate.logs.rendering import Renderer
 
@@ -117,7 +117,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _specs(options: BenchOptions, size: int) -> list[EngineSpec]:
-    from starsd_vllm.bench.replay import EngineSpec
+    from starsd_vllm.evaluate.bench.replay import EngineSpec
 
     def nth(values: tuple[Any, ...], index: int) -> Any:
         return values[index % len(values)]
@@ -134,7 +134,7 @@ def _specs(options: BenchOptions, size: int) -> list[EngineSpec]:
 
 
 def _log_of(options: BenchOptions) -> str:
-    from starsd_vllm.bench.workload import BUILT_IN_CHATS
+    from starsd_vllm.evaluate.bench.workload import BUILT_IN_CHATS
 
     if options.traces and options.requests:
         raise StarSDError("give --traces or --requests, not both.")

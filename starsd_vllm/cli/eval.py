@@ -68,7 +68,7 @@ def _checked(options: EvalOptions, logs: list[str]) -> EvalOptions:
     require_temporary_folder()
     require("bench", *["prometheus_client"] * bool(options.head_metrics or options.engine_metrics))
     require("bench", *["jinja2", "matplotlib"] * bool(options.report))
-    require("service", *["numba", "torch", "transformers"] * bool(options.draft))
+    require("service", *["torch", "transformers"] * bool(options.draft))
     return options
 
 
@@ -79,7 +79,8 @@ def _evaluate(options: EvalOptions, paths: list[str]) -> tuple[dict[str, Any], l
     from starsd_vllm.evaluate.logs.reader import read_logs
     from starsd_vllm.evaluate.logs.rendering import Renderer
     from starsd_vllm.evaluate.results import results_of
-    from starsd_vllm.sources.memory.store import Store
+    from starsd_vllm.evaluate.seeding import contents_of
+    from starsd_vllm.memory.store import Store
 
     rates = head.checked_rates(options.head_acceptance or ())
     if options.head_metrics:
@@ -89,22 +90,24 @@ def _evaluate(options: EvalOptions, paths: list[str]) -> tuple[dict[str, Any], l
         loads = [metrics.read_load(options.engine_metrics, options.token_ms, options.batch_size)]
     renderer = Renderer(str(options.target), options.chat_template, options)
     with contextlib.ExitStack() as stack:
-        keep = None
+        store = None
         if options.state_dir:
-            keep = stack.enter_context(contextlib.closing(Store(options.state_dir))).add
+            store = stack.enter_context(contextlib.closing(Store(options.state_dir)))
         new_bar = stack.enter_context(progress_bars())
         which = {"model": options.served_model_name, "max_turns": options.max_turns}
         logs = stack.enter_context(read_logs(paths, renderer, progress=new_bar("Reading"), **which))  # type: ignore[arg-type]
-        if keep and logs.is_from_vllm:
+        if store and logs.is_from_vllm:
             raise StarSDError(
                 "--state-dir cannot be filled from vLLM's own log, which does not show which "
                 "requests had a cache_salt or store: false."
             )
-        contenders = in_this_process(options, renderer.vocabulary(), keep)
+        contenders = in_this_process(options, renderer.vocabulary())
         found = {
             name: evaluate(options, traffic, contenders, loads, rates, new_bar)
             for name, traffic in logs.models.items()
         }
+        if store:
+            store.add(contents_of(logs.main, options, renderer.vocabulary()))
     return results_of(logs, found), logs.notes()
 
 
@@ -160,9 +163,9 @@ def _lines_to_run(options: EvalOptions, results: dict[str, Any]) -> list[str]:
 
 def _plan_lines(options: EvalOptions, results: dict[str, Any]) -> list[str]:
     """`plan` knows only a fixed k, so it has nothing to say where that would not pay."""
-    from starsd_vllm.capacity.deployment import acceptance_of
-    from starsd_vllm.capacity.options import PlanOptions
-    from starsd_vllm.capacity.plan import reason_against
+    from starsd_vllm.evaluate.capacity.deployment import acceptance_of
+    from starsd_vllm.evaluate.capacity.options import PlanOptions
+    from starsd_vllm.evaluate.capacity.plan import reason_against
     from starsd_vllm.cli.plan import deployment_of
 
     load, setup = results["load"], results["setup"]

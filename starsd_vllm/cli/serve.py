@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> None:
     require("memory" if args.memory_only else "service", "prometheus_client", "waitress", "yaml")
     options = read_options(args, os.environ)
     if not options.memory_only:
-        require("service", "numba", "torch", "transformers")
+        require("service", "torch", "transformers")
         require_temporary_folder()
     from starsd_vllm.service import server
     from starsd_vllm.sources import loading

@@ -2,11 +2,12 @@
 
 import enum
 import math
+import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from starsd_vllm.client.ending import Ending
-from starsd_vllm.protocol.scopes import MAX_NAME_LEN, Owner, digest
+from starsd_vllm.protocol.scopes import MAX_NAME_LEN, Owner, digest, salt_digest
 
 # A higher one is passed on as this.
 MAX_TEMPERATURE = 100.0
@@ -17,7 +18,7 @@ class Access(enum.IntFlag):
 
     NONE = 0
     SERVICE = 1  # its tokens go to the service, which drafts for it
-    READS_ANSWERS = 2  # the engine's recent answers draft for it
+    READS_ANSWERS = 2  # its scope's answers draft for it
     WRITES = 4  # its answer may be kept, for its owner
     ALL = SERVICE | READS_ANSWERS | WRITES
 
@@ -38,17 +39,14 @@ def place_of(
     """The owner of a request with this scope of its own, and the most access that it may have."""
     is_named = scope is not None and 0 < len(scope) <= MAX_NAME_LEN
     owner = Owner(adapter, digest(str(scope)) if is_named else b"", salt)
-    access = Access.SERVICE
-    if not adapter:  # the engine's recent answers are all the base model's
-        access |= Access.READS_ANSWERS
+    access = Access.SERVICE | Access.READS_ANSWERS
     if stores and (is_named or scope is None):
         access |= Access.WRITES
     return owner, access
 
 
-def joins_answers(access: Access, owner: Owner) -> bool:
-    """Whether it becomes one of the engine's recent answers, which the whole scope reads."""
-    return Access.WRITES in access and not any(owner)
+def new_answer_id() -> int:
+    return int.from_bytes(os.urandom(8)) >> 1
 
 
 class Admission(NamedTuple):
@@ -59,6 +57,7 @@ class Admission(NamedTuple):
     owner: Owner = Owner()
     ending: Ending = Ending()
     began_at: float = math.inf  # or when its session opens, if that is earlier
+    answer: int = 0  # its id in the log, which stays through a preemption. 0 is for a new one.
 
     @property
     def is_kept(self) -> bool:
@@ -68,3 +67,19 @@ class Admission(NamedTuple):
     def unwritten(self) -> "Admission":
         """The same, but nothing of its answer is kept."""
         return self._replace(access=self.access & ~Access.WRITES, ending=Ending())
+
+
+def admitted(
+    prompt_len: int,
+    num_cached_tokens: int = 0,
+    temperature: float = 0.0,
+    *,
+    remote: bool = True,
+    scope: str | None = None,
+    cache_salt: str | None = None,
+    store: bool = True,
+) -> Admission:
+    """A request with the arguments of `DraftClient.open`."""
+    owner, access = place_of(scope, salt_digest(cache_salt), stores=store)
+    access = access if remote else Access.NONE
+    return Admission(num_cached_tokens, temperature, access, prompt_len, owner)

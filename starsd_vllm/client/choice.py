@@ -1,20 +1,20 @@
-"""Chooses each session's draft: the service's guess, or the floor's match."""
+"""Gives each session its draft. The service's guess is one opinion for the drafter."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from starsd_vllm.client.floor import Floor
-from starsd_vllm.client.matching import LONG_MATCH, MAX_MATCH, guess_wins
-from starsd_vllm.client.session import Session, Source
-from starsd_vllm.protocol.guesses import MARK, confidence_byte, is_complete, num_confident
+from starsd_vllm.client.session import SOURCES, Session, Source
+from starsd_vllm.drafting.host import Drafter
+from starsd_vllm.drafting.mixer import SURE
+from starsd_vllm.protocol.columns import NO_TABLE
+from starsd_vllm.protocol.guesses import MARK, is_complete, num_confident
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
 
-# A whole guess that starts this well seldom loses to a short match, so none is sought.
-_CONFIDENT = confidence_byte(0.5)
 # No guess reaches this far past its table's start.
 _MAX_LAG_BYTES = 1024
+_NO_GUESS = b"", b""
 
 
 class Rules(NamedTuple):
@@ -22,46 +22,41 @@ class Rules(NamedTuple):
 
     max_len: int
     min_confidence: float
-    trims: bool = False  # whether it also ends there, as it does if the user set the minimum
-    mixes: bool = False  # as in `Welcome`. A confidence of 0 then ends a guess.
-
-    @property
-    def enough_match(self) -> int:
-        """No step waits for a better draft than a match of this length."""
-        return MAX_MATCH if self.mixes else LONG_MATCH
+    trims: bool = False  # whether a draft also ends there, as it does if the user set the minimum
 
 
-def choose(sessions: Iterable[Session], k: int, rules: Rules, floor: Floor | None) -> None:
+def choose(sessions: Iterable[Session], k: int, rules: Rules, drafter: Drafter | None) -> None:
     """Set each session's `draft`, `confidences`, `complete` and `source`."""
-    length, min_confidence, trims = min(k, rules.max_len), rules.min_confidence, rules.trims
-    size, mixes, enough_match = length * TOKEN_BYTES, rules.mixes, rules.enough_match
-    engine = Source.ENGINE
-    for session in sessions:
-        _, start, tokens, confidences = session.table
-        data, start = session.history.data, start * TOKEN_BYTES
-        lag = len(data) - start
-        # The first guess that begins with all that has been committed since the table was made.
-        at = tokens.find(MARK + data[start:]) if 0 <= lag < _MAX_LAG_BYTES else -1
-        if at % TOKEN_BYTES:
-            tokens = confidences = b""
-        else:
-            at += TOKEN_BYTES + lag
-            tokens, at = tokens[at : at + size].partition(MARK)[0], at // TOKEN_BYTES
-            confidences = confidences[at : at + len(tokens) // TOKEN_BYTES]
-        if not (complete := len(tokens) == size):
-            tokens = tokens[: len(confidences) * TOKEN_BYTES]
-            complete = is_complete(confidences, length, min_confidence)
-        is_confident = complete and confidences[0] >= _CONFIDENT
-        if mixes and (count := confidences.find(0)) >= 0:
-            tokens, confidences = tokens[: count * TOKEN_BYTES], confidences[:count]
-        if trims:
-            count = num_confident(confidences, min_confidence)
-            tokens, confidences = tokens[: count * TOKEN_BYTES], confidences[:count]
-        session.source = session.table_source if tokens else engine
-        if floor and (not is_confident or floor.may_match_long(session)):
-            at_least = LONG_MATCH if is_confident else 1
-            match = session.match = session.match or floor.match(session, k, at_least)
-            complete = complete or match.length >= enough_match
-            if not guess_wins(tokens, confidences, match, mixes):
-                tokens, confidences, session.source = match.following, match.confidences, engine
-        session.draft, session.confidences, session.complete = tokens, confidences, complete
+    sessions, length, least = list(sessions), min(k, rules.max_len), rules.min_confidence
+    guesses = [_NO_GUESS if s.table is NO_TABLE else _guess(s, length) for s in sessions]
+    if drafter:
+        drafts = drafter.draft([session.slot for session in sessions], k, guesses)
+    else:
+        drafts = [(*guess, SOURCES.index(Source.MODEL)) for guess in guesses]
+    for session, (_, guessed), (tokens, chances, origin) in zip(
+        sessions, guesses, drafts, strict=True
+    ):
+        session.complete = (
+            len(guessed) == length
+            or (len(chances) == k and min(chances) >= SURE)
+            or bool(guessed and is_complete(guessed, length, least))
+        )
+        if rules.trims:
+            count = num_confident(chances, least)
+            tokens, chances = tokens[: count * TOKEN_BYTES], chances[:count]
+        session.draft, session.confidences = tokens, chances
+        session.source = SOURCES[origin] if tokens else Source.ENGINE
+
+
+def _guess(session: Session, length: int) -> tuple[bytes, bytes]:
+    """The first that begins with all that has been committed since its table was made."""
+    _, start, tokens, confidences = session.table
+    data, start = session.history.data, start * TOKEN_BYTES
+    lag = len(data) - start
+    at = tokens.find(MARK + data[start:]) if 0 <= lag < _MAX_LAG_BYTES else -1
+    if at % TOKEN_BYTES:
+        return _NO_GUESS
+    at += TOKEN_BYTES + lag
+    tokens, at = tokens[at : at + length * TOKEN_BYTES].partition(MARK)[0], at // TOKEN_BYTES
+    confidences = confidences[at : at + len(tokens) // TOKEN_BYTES]
+    return tokens[: len(confidences) * TOKEN_BYTES], confidences

@@ -6,19 +6,21 @@ A target says the same text whatever it is given to verify, so that text judges 
 from __future__ import annotations
 
 import abc
-import dataclasses
 from collections import Counter, deque
 from collections.abc import Sequence
 
-from starsd_vllm.client.floor import Floor
-from starsd_vllm.client.history import History
-from starsd_vllm.client.matching import num_common
+from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.client.session import Session
-from starsd_vllm.protocol.tokens import TOKEN_BYTES, unpack
+from starsd_vllm.drafting.host import Answers, Drafter
+from starsd_vllm.drafting.index import Labels
+from starsd_vllm.protocol.chunks import Chunk
+from starsd_vllm.protocol.tokens import TOKEN_BYTES, num_common, unpack
 
-# The requests that are followed at once. Each costs about two look-ups of the floor in a step,
+# The requests that are followed at once. Each costs about one more draft in a step,
 # which is the engine's time in the blocking step, and only the courier's with the mailbox.
 BLOCKING_SAMPLE, MAILBOX_SAMPLE = 4, 16
+# Of the engine's own answers, which it would draft from alone.
+MAX_OWN_TOKENS = 1 << 20
 # The mailbox has 14 bits for each of a head's tokens, and 0 stands for none.
 NUM_HEAD_CODES = (1 << 14) - 1
 
@@ -29,18 +31,39 @@ def head_code(token: int) -> int:
     return token % NUM_HEAD_CODES + 1
 
 
+class Alone:
+    """The drafter that the engine would have with no endpoint."""
+
+    def __init__(self, options: ClientOptions, vocab_size: int, now: float) -> None:
+        self.drafter, self._reads_history = Drafter(vocab_size), options.ngram
+        capacity = min(options.memory_tokens, MAX_OWN_TOKENS)
+        self.answers = Answers(capacity, Labels(now)) if options.scope else None
+
+    def open(self, session: Session) -> int:
+        tokens = bytes(session.history.data)
+        return self.drafter.open(tokens, self._reads_history, self.answers, session.owner)
+
+    def follow(self, chunks: list[Chunk], horizon: float, is_erased: bool) -> None:
+        """The chunks are the engine's own."""
+        if self.answers:
+            if is_erased:
+                self.answers.clear(self.answers.capacity)
+            self.answers.expire(horizon)
+            self.answers.add(chunks)
+
+
 class Comparison:
     """It takes the next request whenever it has room, so long ones are no likelier than short."""
 
-    def __init__(self, floor: Floor | None, sample_size: int) -> None:
-        """With no floor, the engine would be alone with its head."""
-        self.floor, self._sample_size = floor, sample_size
+    def __init__(self, sample_size: int, alone: Alone | None = None) -> None:
+        """Without `alone`, the engine would be alone with its head."""
+        self.alone, self._sample_size = alone, sample_size
         self._followers: dict[Session, _Follower] = {}
 
     def begin(self, session: Session) -> None:
         if session.remote and len(self._followers) < self._sample_size:
             self._followers[session] = (
-                _FloorAlone(session, self.floor) if self.floor else _HeadAlone(session)
+                _DrafterAlone(session, self.alone) if self.alone else _HeadAlone(session)
             )
 
     def follow(self, k: int) -> Counts:
@@ -74,23 +97,21 @@ class _Follower(abc.ABC):
     def end(self, counts: Counts) -> None: ...
 
 
-class _FloorAlone(_Follower):
+class _DrafterAlone(_Follower):
     """Alone, its steps would have begun at other tokens. So a copy of it takes steps of its own."""
 
-    def __init__(self, session: Session, floor: Floor) -> None:
+    def __init__(self, session: Session, alone: Alone) -> None:
         super().__init__(session)
-        self._copy = dataclasses.replace(session, history=History(bytes(self._data)))
-        self._floor, self._k = floor, 0
+        self._drafter, self._slots = alone.drafter, [alone.open(session)]
+        self._k, self._draft, self._num_bytes = 0, b"", len(self._data)  # of the copy's history
 
     def _step(self, num_new: int, k: int, counts: Counts) -> None:
-        copy = self._copy
         if self._k and num_new <= self._k + 1:
             counts["compared_accepted_tokens"] += num_new - 1
             self._catch_up(counts, is_final=not k)
             counts["alone_drafts"] -= not k  # its last one is never verified
         else:  # these tokens verified no draft, and may be any number
-            copy.history.data += self._data[len(copy.history.data) :]
-            copy.draft = self._floor.match(copy, k).following if k else b""
+            self._commit(self._data[self._num_bytes :], k)
             counts["alone_drafts"] += k > 0
         counts["compared_drafts"] += k > 0
         self._k = k
@@ -98,19 +119,23 @@ class _FloorAlone(_Follower):
     def end(self, counts: Counts) -> None:
         if self._k:
             self._catch_up(counts, is_final=True)
+        self._drafter.close(*self._slots)
 
     def _catch_up(self, counts: Counts, is_final: bool) -> None:
-        copy, own = self._copy, self._copy.history.data
-        while ahead := self._data[len(own) : len(own) + len(copy.draft) + TOKEN_BYTES]:
-            num_accepted = num_common(copy.draft, ahead)
+        while ahead := self._data[self._num_bytes :][: len(self._draft) + TOKEN_BYTES]:
+            num_accepted = num_common(self._draft, ahead)
             if num_accepted * TOKEN_BYTES == len(ahead):  # the text does not show its end yet
                 if not is_final:
                     return
                 num_accepted -= 1
-            own += ahead[: (num_accepted + 1) * TOKEN_BYTES]
-            copy.draft = self._floor.match(copy, self._k).following
+            self._commit(ahead[: (num_accepted + 1) * TOKEN_BYTES], self._k)
             counts["alone_accepted_tokens"] += num_accepted
             counts["alone_drafts"] += 1
+
+    def _commit(self, tokens: bytearray, k: int) -> None:
+        self._num_bytes += len(tokens)
+        self._drafter.append(self._slots, [tokens])
+        [(self._draft, _, _)] = self._drafter.draft(self._slots, k)
 
 
 class _HeadAlone(_Follower):

@@ -192,8 +192,9 @@ class Sockets:
             time.sleep(min(timeout_s, 0.0001))
 
 
-def open_network(endpoint: str | Sequence[str], key_file: str | None) -> Sockets:
-    return Sockets(parse_endpoints(endpoint), read_engine_key(Path(key_file)) if key_file else None)
+def open_network(endpoint: str | Sequence[str] | None, key_file: str | None) -> Sockets:
+    endpoints = [] if endpoint is None else parse_endpoints(endpoint)
+    return Sockets(endpoints, read_engine_key(Path(key_file)) if key_file else None)
 
 
 @functools.cache

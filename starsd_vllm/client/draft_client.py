@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import logging
 import math
 import random
@@ -14,25 +13,25 @@ from typing import Any, Self, TypeVar
 
 from msgspec.structs import asdict
 
-from starsd_vllm.client.access import Access, Admission, place_of
-from starsd_vllm.client.comparison import BLOCKING_SAMPLE, Comparison
+from starsd_vllm.client.access import Admission, admitted
+from starsd_vllm.client.comparison import BLOCKING_SAMPLE, Alone, Comparison
 from starsd_vllm.client.connection import Network, open_network
 from starsd_vllm.client.ending import Ending, Spelling
-from starsd_vllm.client.floor import Floor
-from starsd_vllm.client.history import History
+from starsd_vllm.client.mirror import Mirror
+from starsd_vllm.drafting.host import MIN_ANSWER_TOKENS, Answers, Drafter
+from starsd_vllm.drafting.index import Labels
+from starsd_vllm.client.session import History
 from starsd_vllm.client.keeper import Keeper
 from starsd_vllm.client.link import hello_of
-from starsd_vllm.client.matching import LONG_MATCH
 from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.client.pool import Pool
-from starsd_vllm.client.retention import Lease
+from starsd_vllm.client.retention import Lease, Retention
 from starsd_vllm.client.session import Session
 from starsd_vllm.client.stepper import Stepper
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.options import from_mapping
 from starsd_vllm.protocol.generations import LEASE_S
 from starsd_vllm.protocol.messages import MAX_DRAFT_LEN, MAX_HISTORY_LEN, Hello
-from starsd_vllm.protocol.scopes import salt_digest
 from starsd_vllm.protocol.tokenizer import load_vocabulary
 from starsd_vllm.protocol.tokens import pack, pack_each, unpack_each
 from starsd_vllm.protocol.vocabulary import Vocabulary
@@ -54,7 +53,8 @@ def warn_if_too_long(k: int) -> None:
 class DraftClient:
     """Fetches drafts for an engine's requests. Use it from one thread at a time.
 
-    `tokenizer` is the target model's: its name, its folder or the loaded tokenizer.
+    `tokenizer` is the target model's: its name, its folder or the loaded tokenizer. With an
+    `endpoint` of None, it drafts alone.
     docs/configuration.md lists the options.
     """
 
@@ -65,26 +65,28 @@ class DraftClient:
     _spelling = Spelling()
     _ending = Ending()  # of each request that `open` starts
 
-    def __init__(self, endpoint: str | Sequence[str], tokenizer: Any, **options: Any) -> None:
+    def __init__(self, endpoint: str | Sequence[str] | None, tokenizer: Any, **options: Any) -> None:
         self._options = ClientOptions(**from_mapping(ClientOptions, options))
         if self._options.aux_layers and not self._sends_states:
             logger.warning("aux_layers has no effect, since a DraftClient sends no hidden states.")
         network = self._open_network(endpoint)
         vocabulary = load_vocabulary(tokenizer)
-        self._vocab_size = vocabulary.size
         self._sessions: dict[Hashable, Session] = {}
         self._closed = False
-        lease = Lease(length_s=self._lease_s)
-        self._pool = Pool(network, self._hello(vocabulary), random.Random(), lease)
-        self._floor = self._make_floor()
+        self._has_endpoint = has_endpoint = endpoint is not None
+        given, now, mirror = self._options, time.monotonic(), None
+        lease = Lease(length_s=self._lease_s if has_endpoint else math.inf)
+        if given.scope:
+            answers = Answers(min(MIN_ANSWER_TOKENS, given.memory_tokens), Labels(now))
+            mirror = Mirror(Retention(given.scope, lease), answers, given.memory_tokens)
+        self._pool = Pool(network, self._hello(vocabulary), random.Random(), mirror)
+        sample_size = self._sample_size * has_endpoint
+        alone = Alone(given, vocabulary.size, now) if sample_size else None
         self._stepper = Stepper(
-            *(self._options, self._pool, time.monotonic, self._floor, self._num_in_lockstep),
-            Comparison(self._floor, self._sample_size),
-            self._spelling,
+            *(given, self._pool, time.monotonic, Drafter(vocabulary.size), self._num_in_lockstep),
+            *(Comparison(sample_size, alone), self._spelling, has_endpoint),
         )
-        self._keeper = Keeper(
-            self._tend if self._options.scope and self._lease_s < math.inf else None
-        )
+        self._keeper = Keeper(self._tend if mirror and lease.length_s < math.inf else None)
         with self._keeper:
             self._pool.poll(time.monotonic())  # starts to connect
         if self._options.required:
@@ -95,10 +97,16 @@ class DraftClient:
                 raise
 
     def wait_ready(self, timeout_s: float = 30.0) -> None:
-        """Return once a replica has welcomed this engine, or raise StarSDError with the cause."""
+        """Return once a replica has welcomed this engine, or raise StarSDError with the cause.
+
+        With a scope, it also uses the time to read that scope's log.
+        """
         self._check_open()
-        with self._keeper:
-            self._pool.wait_ready(timeout_s, time.monotonic)
+        if self._has_endpoint:
+            deadline = time.monotonic() + timeout_s
+            with self._keeper:
+                self._pool.wait_ready(timeout_s, time.monotonic)
+                self._pool.catch_up(deadline, time.monotonic)
 
     def open(
         self,
@@ -134,16 +142,21 @@ class DraftClient:
             history = History(pack(prompt_token_ids))
         except (struct.error, TypeError):
             raise StarSDError(_BAD_IDS) from None
-        owner, access = place_of(scope, salt_digest(cache_salt), stores=store)
-        access = access if remote else Access.NONE
         num_cached = len(history) if self._options.share_prefixes else num_cached_tokens
-        request = Admission(num_cached, temperature, access, len(history), owner, self._ending)
-        self._begin(tag, history, request)
+        request = admitted(
+            *(len(history), num_cached, temperature),
+            remote=remote,
+            scope=scope,
+            cache_salt=cache_salt,
+            store=store,
+        )
+        self._begin(tag, history, request._replace(ending=self._ending))
 
     def propose(self, new_token_ids: Mapping[Tag, Sequence[int]], k: int) -> dict[Tag, list[int]]:
         """Commit each session's new tokens, and return up to k tokens that may follow them.
 
         No fault of the service or the network raises, or holds this call past its deadline.
+        With no sessions, it only reads on in the scope's log.
         """
         self._check_open()
         if not isinstance(k, int) or k < 0:
@@ -159,10 +172,6 @@ class DraftClient:
         with self._keeper:
             self._stepper.step(dict(zip(sessions, new_tokens, strict=True)), k)
         drafts = unpack_each([session.draft for session in sessions])
-        if max(itertools.chain.from_iterable(drafts), default=0) >= self._vocab_size:
-            for session, draft in zip(sessions, drafts, strict=True):
-                draft[:] = itertools.takewhile(self._vocab_size.__gt__, draft)
-                session.confidences = session.confidences[: len(draft)]
         return dict(zip(new_token_ids, drafts, strict=True))
 
     def confidences(self, tag: Hashable) -> list[float]:
@@ -184,10 +193,10 @@ class DraftClient:
         if self._closed:
             return
         self._keeper.close()
-        self._pool.release(self._sessions.values(), time.monotonic())
+        self._stepper.release(self._sessions.values())
         self._sessions.clear()
         self._pool.close(time.monotonic)
-        self._floor.expire(math.inf)
+        self._stepper.erase()
         self._closed = True
 
     def __enter__(self) -> Self:
@@ -203,18 +212,13 @@ class DraftClient:
             self._stepper.open(session)
             if request.is_kept:
                 self._stepper.note_kept(1)
-            # This builds the history's index now, while the service reads the prompt.
-            self._floor.match(session, 1, LONG_MATCH)
 
-    def _tend(self) -> None:
+    def _tend(self) -> bool:
         self._stepper.take_guesses()
-        self._stepper.send_passages()
+        return self._stepper.tend()
 
-    def _open_network(self, endpoint: str | Sequence[str]) -> Network:
+    def _open_network(self, endpoint: str | Sequence[str] | None) -> Network:
         return open_network(endpoint, self._options.key_file)
-
-    def _make_floor(self) -> Floor:
-        return Floor(self._options)
 
     def _hello(self, vocabulary: Vocabulary) -> Hello:
         return hello_of(self._options, vocabulary)

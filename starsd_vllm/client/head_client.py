@@ -12,7 +12,7 @@ from starsd_vllm.client.access import Access, Admission
 from starsd_vllm.client.backlog import Backlog
 from starsd_vllm.client.draft_client import DraftClient
 from starsd_vllm.client.ending import Ending, Spelling
-from starsd_vllm.client.history import History
+from starsd_vllm.client.session import History
 from starsd_vllm.protocol.messages import Hello, Target
 from starsd_vllm.protocol.target import state_bytes
 from starsd_vllm.protocol.tokens import pack
@@ -29,7 +29,7 @@ class HeadClient(DraftClient):
 
     def __init__(
         self,
-        endpoint: str | Sequence[str],
+        endpoint: str | Sequence[str] | None,
         tokenizer: Any,
         target: Target | None,
         num_in_lockstep: int = 1,

@@ -13,7 +13,7 @@ from starsd_vllm.errors import without_text
 
 logger = logging.getLogger(__name__)
 
-IDLE_S = 0.5
+IDLE_S, BUSY_S = 0.5, 0.002
 
 # A child must not inherit an owner that a keeper's thread has left half changed.
 _tending = threading.RLock()
@@ -25,7 +25,8 @@ os.register_at_fork(
 class Keeper:
     """Its owner enters it for each call. While the owner is idle, a thread calls `tend`.
 
-    `tend` is a method of the owner, or None for no thread. The thread ends with the owner.
+    `tend` is a method of the owner, or None for no thread. It returns whether it has more to do.
+    The thread ends with the owner.
     """
 
     def __init__(self, tend: Callable[[], object] | None) -> None:
@@ -49,20 +50,21 @@ class Keeper:
             self._tend = None
 
     def _run(self) -> None:
+        is_busy = False
         while self._tend and self._tend():
-            time.sleep(IDLE_S)
+            time.sleep(BUSY_S if is_busy else IDLE_S)
             was_used, self._was_used = self._was_used, False
-            if not was_used:
-                self._tend_if_free()
+            is_busy = not was_used and self._tend_if_free()
 
-    def _tend_if_free(self) -> None:
+    def _tend_if_free(self) -> bool:
         with _tending:
             if not self._lock.acquire(blocking=False):
-                return
+                return False
             try:
-                if tend := self._tend and self._tend():
-                    tend()
+                tend = self._tend and self._tend()
+                return bool(tend and tend())
             except Exception as error:
                 logger.error("Output is unaffected, but upkeep failed with %s", without_text(error))
+                return False
             finally:
                 self._lock.release()

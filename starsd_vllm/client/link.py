@@ -24,6 +24,8 @@ from starsd_vllm.protocol.messages import (
     Renew,
     Renewal,
     Step,
+    Sync,
+    Synced,
     Welcome,
 )
 from starsd_vllm.protocol.text import plain
@@ -89,16 +91,17 @@ class Link:
             return f"the draft service at {self.label} refuses this engine: {self.refusal}"
         return f"the draft service at {self.label} is unreachable: {self.transport.diagnosis()}."
 
-    def send(self, message: Step | Renew, parts: Sequence[bytes], now: float) -> bool:
+    def send(self, message: Step | Renew | Sync, parts: Sequence[bytes], now: float) -> bool:
         sent = self.transport.send(codec.encode(message), parts)
         if not (sent or self.transport.is_connected()):  # else its queue is full, which may pass
             self._cut = True
-        answer_is_due = now > self._heard_at + ACKNOWLEDGE_S
+        wants_none = isinstance(message, Sync) and not message.serial
+        answer_is_due = now > self._heard_at + ACKNOWLEDGE_S and not wants_none
         if self._unanswered_since is None and answer_is_due:
             self._unanswered_since = now
         return sent
 
-    def poll(self, now: float) -> Iterator[Welcome | Answer | Renewal]:
+    def poll(self, now: float) -> Iterator[Welcome | Answer | Renewal | Synced]:
         """Yield what has arrived, then greet or reconnect if that is due."""
         if self._pid != os.getpid():
             self._take_identity()
@@ -113,14 +116,14 @@ class Link:
             except codec.VersionError as error:
                 message = Refusal("version", f"{error}.")
             except codec.ProtocolError as error:
-                self._warn(f"the draft service at {self.label} is faulty: {error}.", now)
+                self.warn(f"the draft service at {self.label} is faulty: {error}.", now)
                 break  # junk may be slow to decode, and the step has a deadline
             if isinstance(message, Refusal):
                 self._on_refusal(message, now)
             elif isinstance(message, Welcome):
                 self._on_welcome(message)
                 yield message
-            elif isinstance(message, Answer | Renewal):
+            elif isinstance(message, Answer | Renewal | Synced):
                 yield message
         # The hello comes first, or an engine with slow steps would drop each connection unused.
         if self.limits is None and now >= self._hello_at and self.transport.send(self._frame):
@@ -153,12 +156,12 @@ class Link:
             self.limits, self._hello_at = None, now
 
     def _reconnect(self, now: float, delay_s: float) -> None:
-        self._warn(self.problem(), now)
+        self.warn(self.problem(), now)
         self.transport.reset()
         self.limits, self._greeting, self._was_welcome = None, False, False
         self._hello_at, self._unanswered_since = now + delay_s, None
 
-    def _warn(self, problem: str, now: float) -> None:
+    def warn(self, problem: str, now: float) -> None:
         if problem != self._problem or now - self._warned_at > REPEAT_WARNING_S:
             logger.warning("Trying again, since %s", problem)
             self._problem, self._warned_at = problem, now

@@ -6,7 +6,7 @@ import secrets
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from starsd_vllm.options import boolean, boolean_or_auto, number, option, several, text
+from starsd_vllm.options import amount, boolean, boolean_or_auto, number, option, several, text
 from starsd_vllm.protocol.scopes import MAX_NAME_LEN
 
 
@@ -40,6 +40,12 @@ class ClientOptions:
         scope_name,
         "Names a group of users who may learn of each other's answers. Engines of one scope share "
         "a memory of their answers. Without it, nothing outlives a request.",
+    )
+    memory_tokens: int = option(
+        4 << 20,
+        amount(1, 64 << 20),
+        "How much of its scope's answers an engine holds. A token takes 24 bytes in the index.",
+        shown_default="4M",
     )
     scope_all_requests: bool = option(
         False,

@@ -12,9 +12,11 @@ from starsd_vllm.client.directory import Addresses
 from starsd_vllm.client.link import SILENCE_S, Link
 from starsd_vllm.client.placement import Placement
 from starsd_vllm.client.replica import Replica
-from starsd_vllm.client.retention import Lease, Retention
+from starsd_vllm.client.exchange import Exchange
+from starsd_vllm.client.mirror import STEP_TOKENS, Mirror
 from starsd_vllm.client.session import Session
 from starsd_vllm.errors import StarSDError
+from starsd_vllm.protocol.chunks import Chunk
 from starsd_vllm.protocol.columns import NO_TABLE
 from starsd_vllm.protocol.messages import ACKNOWLEDGE_S, Hello
 
@@ -24,6 +26,8 @@ logger = logging.getLogger(__name__)
 STRAGGLER_TIMEOUT_S = 0.25
 # How long closing waits for replicas to confirm its last releases.
 FLUSH_TIMEOUT_S = 0.5
+# All replicas get an engine's text. It reads the other engines' from this many.
+MAX_READ_REPLICAS = 2
 
 # Sessions by replica. None has those that stay in the engine, or that have no replica yet.
 Groups = dict[Replica | None, list[Session]]
@@ -31,12 +35,15 @@ Groups = dict[Replica | None, list[Session]]
 
 class Pool:
     def __init__(
-        self, network: Network, hello: Hello, rng: random.Random, lease: Lease | None = None
+        self, network: Network, hello: Hello, rng: random.Random, mirror: Mirror | None = None
     ) -> None:
         self.replicas: list[Replica] = []
         self.network = network
-        self.retention = Retention(hello.scope, lease or Lease()) if hello.scope else None
-        self._hold_until = math.inf
+        self.mirror, self.retention = mirror, mirror and mirror.retention
+        self.doubted: set[bytes] = set()  # names that may have been forgotten, for the stepper
+        self._hold_until, self._was_paused = math.inf, False
+        self._exchanges: list[Exchange] = []  # with the replicas that take text
+        self._rng = rng
         self._hello = hello
         self._placement = Placement(rng)
         self._addresses: Addresses = {}
@@ -45,6 +52,12 @@ class Pool:
     def wants_states(self) -> bool:
         """Whether a replica serves a head, which needs the target's hidden states."""
         return any(replica.state_sender and replica.link.is_up for replica in self.replicas)
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether `sync` has work that should not wait for the next step."""
+        is_indexing = bool(self.mirror and self.mirror.indexer.has_work)
+        return is_indexing or any(exchange.is_behind for exchange in self._exchanges)
 
     def wait_ready(self, timeout_s: float, clock: Callable[[], float]) -> None:
         """Return once a replica has welcomed this engine, or raise StarSDError with the cause."""
@@ -63,6 +76,32 @@ class Pool:
             self.network.wait([link.transport for link in links], min(deadline - now, 0.01))
         if not welcome:
             raise StarSDError(self._problem())
+
+    def catch_up(self, deadline: float, clock: Callable[[], float]) -> None:
+        """Read the scope's log, as far as there is time."""
+        for exchange in self._exchanges:
+            exchange.ask_again()
+        while self.is_behind and (now := clock()) < deadline:
+            self.take_in(now)
+            self.sync([], now, is_step=False)
+            if any(exchange.is_asking for exchange in self._exchanges):
+                transports = [replica.link.transport for replica in self.replicas]
+                self.network.wait(transports, min(deadline - now, 0.01))
+            self.poll(clock())
+
+    def take_in(self, now: float) -> None:
+        """After `poll`: index a step's share of the text that has come."""
+        if self.mirror:
+            for exchange in self._exchanges:
+                exchange.take_in(now)
+            self.mirror.indexer.work(STEP_TOKENS)
+
+    def sync(self, chunks: list[Chunk], now: float, *, is_step: bool) -> None:
+        """Publish the engine's new text, and ask for the others'."""
+        relays = len(self.replicas) > 1
+        for at, exchange in enumerate(self._exchanges):
+            exchange.offer(chunks)
+            exchange.send(now, reads_live=at < MAX_READ_REPLICAS, relays=relays, is_step=is_step)
 
     def replica_of(self, session: Session) -> Replica | None:
         return next((r for r in self.replicas if r.link.label == session.placed_at), None)
@@ -87,7 +126,7 @@ class Pool:
             known = {replica.link.label for replica in self.replicas}
             for label in [label for label in addresses if label not in known]:
                 link = Link(label, self.network.connect(addresses[label]), self._hello, now)
-                self.replicas = [*self.replicas, Replica(link, self.retention)]
+                self.replicas = [*self.replicas, Replica(link, self.mirror)]
         for replica in self.replicas:
             replica.poll(now)
             if replica.link.label not in addresses and not replica.is_in_use:
@@ -96,12 +135,13 @@ class Pool:
                 self.replicas = [other for other in self.replicas if other is not replica]
                 if self.retention:
                     self.retention.unlist(replica.link.label)
-        if self.retention:
-            self._keep_up(self.retention, now)
+        if self.mirror:
+            self._keep_up(self.mirror, now)
 
     def assign(self, sessions: Collection[Session], now: float) -> Groups:
         """A session moves only when its replica is down and another is up."""
         up = [replica for replica in self.replicas if replica.link.is_up]
+        up = [replica for replica in up if replica.has_model] or up
         labels = {replica.link.label for replica in up}
         if len(up) == 1 and {session.placed_at for session in sessions} == labels:
             return {up[0]: list(sessions)}
@@ -122,16 +162,11 @@ class Pool:
             replica.open(session, now)
 
     def release(self, sessions: Iterable[Session], now: float) -> None:
-        """The other replicas learn each answer now."""
-        if self.retention:
-            self.retention.advance(now)
         replicas = set()
         for session in sessions:
-            own = self.replica_of(session)
-            for replica in self.replicas:
-                if session.remote and (replica is own or replica.remembers):
-                    replica.finish(session, is_own=replica is own)
-                    replicas.add(replica)
+            if replica := self.replica_of(session):
+                replica.release(session)
+                replicas.add(replica)
         for replica in replicas:
             replica.send_releases(now)
 
@@ -144,6 +179,8 @@ class Pool:
     def close(self, clock: Callable[[], float]) -> None:
         """A socket that closes with unread answers resets its connection, and loses messages."""
         deadline = clock() + FLUSH_TIMEOUT_S
+        for exchange in self._exchanges:
+            exchange.flush(clock())
         while (now := clock()) < deadline and (
             unflushed := [replica for replica in self.replicas if not replica.flush(now)]
         ):
@@ -153,12 +190,13 @@ class Pool:
         for replica in self.replicas:
             replica.close()
 
-    def _keep_up(self, retention: Retention, now: float) -> None:
+    def _keep_up(self, mirror: Mirror, now: float) -> None:
         """A replica that was away may have missed an erasure that only another one knows of.
 
         So an engine that is new, or was cut off, gives them all a moment before it uses any.
         """
-        retention.advance(now)
+        retention, changes = mirror.retention, mirror.keep_up(now)
+        self.doubted |= changes.forgotten | ({retention.name} if changes.has_lapsed else set())
         if retention.is_unsure:
             self._hold_until = math.inf
         else:
@@ -170,7 +208,24 @@ class Pool:
         )
         for replica in self.replicas:
             replica.is_held = is_held
-            replica.keep_up(now)
+            if replica.renewals:
+                replica.renewals.ask_if_due(now)
+        welcoming = [replica.link for replica in self.replicas if replica.link.limits]
+        is_paused = all(link.paused for link in welcoming) if welcoming else self._was_paused
+        if is_paused and not self._was_paused:  # so that the engine drafts as it would alone
+            mirror.clear()
+        self._was_paused = is_paused
+        self._choose_exchanges()
+
+    def _choose_exchanges(self) -> None:
+        """Those that go on keep their order, since the first are the ones that are read."""
+        usable = [r.exchange for r in self.replicas if r.exchange and r.takes_text and r.link.is_up]
+        if len(usable) != len(self._exchanges) or not all(map(self._exchanges.__contains__, usable)):
+            new = [each for each in usable if each not in self._exchanges]
+            for each in {*self._exchanges} ^ {*usable}:
+                each.restart()
+            self._rng.shuffle(new)
+            self._exchanges = [each for each in self._exchanges if each in usable] + new
 
     def _problem(self) -> str:
         """Why none has welcomed us. A refusal says the most."""

@@ -27,16 +27,22 @@ class Renewals:
         """After a welcome, which may be another process's."""
         self._theirs: bytes | None = None  # the checksum of its generations
         self._told: bytes | None = None  # that of ours, when we last asked
-        self._due_at = self._clock_offset_s = -math.inf
+        self._due_at = -math.inf
+        # Its calendar is between this much later than our clock. Times are converted with whichever
+        # makes text older, so that no text gets younger by being passed on.
+        self.least_offset_s, self.most_offset_s = -math.inf, math.inf
 
     def replica_time(self, now: float) -> float | None:
-        """On the replica's clock, or a little earlier."""
-        return max(now + self._clock_offset_s, 0.0) if self._theirs is not None else None
+        """On the replica's calendar, or a little earlier."""
+        return max(now + self.least_offset_s, 0.0) if self._theirs is not None else None
 
     def hear(self, renewal: Renewal, now: float) -> None:
         self.retention.renew(self._link.label, renewal, now)
         self._theirs, self.renewed_at = renewal.checksum, renewal.asked_at
-        self._clock_offset_s = max(self._clock_offset_s, renewal.time - now)
+        least, most = renewal.time - now, renewal.time - min(renewal.asked_at, now)
+        if least <= self.most_offset_s and self.least_offset_s <= most:  # or a clock has moved
+            least, most = max(least, self.least_offset_s), min(most, self.most_offset_s)
+        self.least_offset_s, self.most_offset_s = least, most
 
     def ask_if_due(self, now: float) -> None:
         ours = self.retention.generations

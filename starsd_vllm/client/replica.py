@@ -8,10 +8,10 @@ import math
 from collections.abc import Container
 
 from starsd_vllm.client.link import Link
-from starsd_vllm.client.passages import Passages
+from starsd_vllm.client.exchange import Exchange
+from starsd_vllm.client.mirror import Mirror
 from starsd_vllm.client.renewals import Renewals
-from starsd_vllm.client.retention import Retention
-from starsd_vllm.client.session import Session, Source
+from starsd_vllm.client.session import Session
 from starsd_vllm.client.states import StateSender
 from starsd_vllm.protocol import columns
 from starsd_vllm.protocol.messages import (
@@ -22,6 +22,7 @@ from starsd_vllm.protocol.messages import (
     Counters,
     Renewal,
     Step,
+    Synced,
     Welcome,
 )
 from starsd_vllm.protocol.text import plain
@@ -40,10 +41,14 @@ _MAX_UPDATE_BYTES = MAX_UPDATE_TOKENS * TOKEN_BYTES
 
 
 class Replica:
-    def __init__(self, link: Link, retention: Retention | None) -> None:
-        """Only an engine with a scope has a `retention`."""
+    def __init__(self, link: Link, mirror: Mirror | None) -> None:
+        """Only an engine with a scope has a `mirror`."""
         self.link = link
-        self.renewals = Renewals(link, retention) if retention else None
+        self._retention = mirror and mirror.retention
+        self.renewals = self.exchange = None
+        if mirror:
+            self.renewals = Renewals(link, mirror.retention)
+            self.exchange = Exchange(link, self.renewals, mirror)
         self.is_held = False  # by the pool, which gives it no new text meanwhile
         self.sent_at = -math.inf  # its last step
         self.model, self.has_model = "", False
@@ -52,7 +57,6 @@ class Replica:
         self.overloaded = False
         self.load = 0.0
         self.draining = False
-        self.has_model = self.mixes = False  # as in `Welcome`
         self.placed = RecentSum()  # the sessions that this engine has given it
         self.counters = Counters()  # of the sessions that it has had
         self.state_sender: StateSender | None = None  # if it serves a head
@@ -62,10 +66,6 @@ class Replica:
         self._sessions: dict[int, Session] = {}
         self._numbers = itertools.count(1)
         self._releases: list[int] = []
-        self._retention, self._passages = (
-            retention,
-            None if retention is None else Passages(retention),
-        )
         self._boot_id = b""
         self._is_flushed, self._is_flushing = True, False
         self._step = self._num_released = 0
@@ -74,11 +74,6 @@ class Replica:
     @property
     def is_in_use(self) -> bool:
         return self.link.is_up and bool(self._sessions)
-
-    @property
-    def remembers(self) -> bool:
-        """It keeps the engine's scope, or did when it was last reached."""
-        return self._retention is not None and bool(self._boot_id)
 
     @property
     def takes_text(self) -> bool:
@@ -97,18 +92,13 @@ class Replica:
         for message in self.link.poll(now):
             if isinstance(message, Welcome):
                 self._on_welcome(message)
-            elif not isinstance(message, Renewal):
+            elif isinstance(message, Answer):
                 self._on_answer(message, answered, declined)
-            elif self.renewals:
+            elif self.renewals and isinstance(message, Renewal):
                 self.renewals.hear(message, now)
+            elif self.exchange and isinstance(message, Synced):
+                self.exchange.hear(message)
         return answered, declined
-
-    def keep_up(self, now: float) -> None:
-        """With a scope, after all replicas have been polled."""
-        assert self.renewals is not None
-        assert self._passages is not None
-        self.renewals.ask_if_due(now)
-        self._passages.sweep()
 
     def release(self, session: Session) -> None:
         """The service hears of it with the next message."""
@@ -117,22 +107,10 @@ class Replica:
             self._num_released += 1
         self._forget(session)
 
-    def finish(self, session: Session, *, is_own: bool) -> None:
-        """Its request has ended. Memory gets what it lacks of the answer."""
-        if not self.link.paused:
-            self._queue(session, is_own * session.num_sent_bytes)
-        if is_own:
-            self.release(session)
-
     def send_releases(self, now: float) -> None:
         is_burst = self._num_released > RELEASE_BURST and self._sessions
         if not is_burst or len(self._releases) >= RELEASE_BURST:
             self.report(now)
-            self.send_passages(now)
-
-    def send_passages(self, now: float) -> None:
-        while self._passages and self.takes_text and self._deliver(Step(), now):
-            pass
 
     def flush(self, now: float) -> bool:
         """Return whether the service has confirmed all that was sent, or never will."""
@@ -159,7 +137,7 @@ class Replica:
         self, step: Step, sessions: list[Session], awaited: Container[Session], now: float
     ) -> list[Session]:
         """Complete `step` with what the service lacks. Return the sessions it can draft for."""
-        if self.link.limits is None or self.link.paused:
+        if self.link.limits is None or self.link.paused or not self.has_model:
             return []
         sessions = [
             s
@@ -203,10 +181,6 @@ class Replica:
         if self._retention:
             step.ends = [(s.number, s.end.length) for s in sessions if s.end.length]
 
-    def _queue(self, session: Session, num_told_bytes: int) -> None:
-        if self._passages is not None and self.remembers:
-            self._passages.add(session, num_told_bytes // TOKEN_BYTES)
-
     def _reopen(self, session: Session, step: Step, now: float) -> bool:
         self.release(session)
         if self._rebuild_bytes <= 0 or not self._open(session, step, now):
@@ -217,13 +191,9 @@ class Replica:
     def _deliver(self, step: Step, now: float) -> bool:
         step.releases, step.counters = self._releases, self.counters
         step.time = self.renewals.replica_time(now) if self.renewals else None
-        if self._passages and self.takes_text:
-            step.passages, self._is_flushed = self._passages.next(now), False
         parts = self.state_sender.seal(step) if self.state_sender else ()
         if sent := self.link.send(step, parts, now):
             self._releases, self.sent_at = [], now
-            if self._passages:
-                self._passages.drop(len(step.passages))
         else:
             for opening in step.opens:
                 self._forget(self._sessions[opening.session])
@@ -233,14 +203,13 @@ class Replica:
         limits = self.link.limits
         assert limits is not None
         if (
-            not session.history.data
+            not (session.history.data and self.has_model)
             or self.link.paused
             or not self.takes_text
             or self._step < session.reopen_step
             or len(self._sessions) >= min(limits.max_sessions, MAX_SESSIONS_PER_ENGINE)
         ):
             return False
-        self._queue(session, session.num_sent_bytes)  # an opening's tokens are not entered
         session.number, session.num_sent_bytes = next(self._numbers), len(session.history.data)
         self._sessions[session.number], self._is_flushed = session, False
         step.opens.append(session.opening(session.number, limits, self._retention, now))
@@ -259,15 +228,16 @@ class Replica:
     def _on_welcome(self, welcome: Welcome) -> None:
         self.num_welcomes += 1
         self.model, self.has_model = plain(welcome.model), welcome.has_model
-        self.max_draft_len = min(welcome.limits.max_draft_len, MAX_DRAFT_LEN)
+        self.max_draft_len = min(welcome.limits.max_draft_len, MAX_DRAFT_LEN) * self.has_model
         if not welcome.resumed or welcome.boot_id != self._boot_id:
             self._forget_all()
             self._releases, self.counters, self.load = [], Counters(), 0.0
         self._boot_id, self._is_flushing = welcome.boot_id, False
-        if self.renewals:
+        if self.renewals and self.exchange:
             self.renewals.restart()
+            self.exchange.restart()
+            self._is_flushed = False
         self.state_sender = StateSender() if welcome.wants_states else None
-        self.has_model, self.mixes = welcome.has_model, welcome.mixes
         self._note_draining(welcome.draining)
         self._note_pause(welcome.paused)
 
@@ -292,10 +262,9 @@ class Replica:
         self._note_draining(answer.draining)
         self._note_pause(answer.paused)
         first, find = len(answered), self._sessions.get
-        source = Source.MEMORY if answer.recalled else Source.MODEL
         for table in columns.read_tables(answer.tables) if answer.tables else ():
             if (session := find(table[0])) is not None:
-                session.table, session.table_source, session.num_losses = table, source, 0
+                session.table, session.num_losses = table, 0
                 answered.append(session)
         self.guessed.update(answered[first:])
         self._is_flushed |= 0 in answer.lost

@@ -7,25 +7,38 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from starsd_vllm.client.access import MAX_TEMPERATURE, Access
+from starsd_vllm.client.access import MAX_TEMPERATURE, Access, new_answer_id
 from starsd_vllm.client.backlog import Backlog
 from starsd_vllm.client.ending import AnswerEnd, Ending
-from starsd_vllm.client.history import History
-from starsd_vllm.client.matching import Match
 from starsd_vllm.client.retention import Retention
+from starsd_vllm.protocol.chunks import Chunk
 from starsd_vllm.protocol.columns import NO_TABLE, ReadTable
 from starsd_vllm.protocol.messages import Limits, Open
-from starsd_vllm.protocol.scopes import Owner
+from starsd_vllm.protocol.scopes import CONTEXT_LEN, LEAD_IN, Owner
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
 
 
 class Source(enum.StrEnum):
     """Of a draft."""
 
-    MODEL = enum.auto()  # the service's, which may be mixed with memory
-    MEMORY = enum.auto()
-    ENGINE = enum.auto()  # the floor
+    ENGINE = enum.auto()  # the request's own history
+    MEMORY = enum.auto()  # its scope's answers
+    MODEL = enum.auto()  # the service's, which may be mixed with both
     HEAD = enum.auto()  # the engine's own
+
+
+# By the drafter's origins, such as `FROM_GUESS`, and then the head.
+SOURCES = tuple(Source)
+
+
+class History:
+    __slots__ = ("data",)
+
+    def __init__(self, tokens: bytes) -> None:
+        self.data = bytearray(tokens)  # packed
+
+    def __len__(self) -> int:
+        return len(self.data) // TOKEN_BYTES
 
 
 @dataclass(slots=True, eq=False)
@@ -40,15 +53,18 @@ class Session:
     owner: Owner = field(default_factory=Owner)
     ending: Ending = field(default_factory=Ending)
     began_at: float = 0.0
+    answer: int = 0
     remote: bool = field(init=False)
     end: AnswerEnd = field(init=False)
+
+    slot: int = -1  # in the drafter
+    num_published: int = 0  # of its answer's tokens
 
     placed_at: str = ""  # its replica's label
     # The number that it has at the replica, or 0 while it is not open there.
     number: int = 0
     num_sent_bytes: int = 0
     table: ReadTable = NO_TABLE
-    table_source: Source = Source.MODEL
     num_losses: int = 0
     reopen_step: int = 0
     backlog: Backlog | None = None
@@ -59,17 +75,25 @@ class Session:
     complete: bool = False
     source: Source = Source.ENGINE
     declined: bool = False  # by the service, in this step
-    match: Match | None = None  # the floor's, once this step has sought it
     head_draft: Sequence[int] = ()  # as `head_code`s, if the engine has a head whose draft is known
 
     def __post_init__(self) -> None:
         self.remote = Access.SERVICE in self.access
         self.end = AnswerEnd(self.ending, self.prompt_len)
+        self.answer = self.answer or new_answer_id()
 
-    @property
-    def kept_len(self) -> int:
-        """Of its history, without what came after the answer's end."""
-        return self.end.length or len(self.history)
+    def take_chunks(self) -> list[Chunk]:
+        """What its user receives, and has not been taken yet.
+
+        A first token waits for the second, since scoring and beam search ask for just one.
+        """
+        data, first, start = self.history.data, self.prompt_len, self.num_published
+        end = (self.end.length or len(data) // TOKEN_BYTES) - first
+        if end <= max(start, 1):
+            return []
+        self.num_published, count = end, min(CONTEXT_LEN, start + min(first, LEAD_IN))
+        tokens = bytes(data[(first + start - count) * TOKEN_BYTES : (first + end) * TOKEN_BYTES])
+        return Chunk(self.answer, start, count, tokens, self.began_at, self.owner).split()
 
     def may_write(self, retention: Retention) -> bool:
         return Access.WRITES in self.access and retention.allows(self.began_at, self.owner)

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from starsd_vllm.client.choice import Rules, choose
 from starsd_vllm.client.comparison import Comparison
 from starsd_vllm.client.ending import Spelling
-from starsd_vllm.client.floor import Floor
-from starsd_vllm.client.matching import num_common
+from starsd_vllm.client.access import Access
+from starsd_vllm.drafting.host import Answers, Drafter
 from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.client.pacing import NO_WAIT, Pacing, Terms
 from starsd_vllm.client.pool import Groups, Pool
@@ -21,7 +21,7 @@ from starsd_vllm.client.stats import StatsLog
 from starsd_vllm.client.tally import Tally
 from starsd_vllm.client.wait import Wait
 from starsd_vllm.protocol.messages import MAX_DRAFT_LEN, Step
-from starsd_vllm.protocol.tokens import TOKEN_BYTES
+from starsd_vllm.protocol.tokens import TOKEN_BYTES, num_common
 
 # A wait looks at the connection's health at least this often.
 _MAX_POLL_S = 0.25
@@ -46,20 +46,21 @@ class Stepper:
         options: ClientOptions,
         pool: Pool,
         clock: Callable[[], float],
-        floor: Floor | None = None,
+        drafter: Drafter | None = None,
         num_in_lockstep: int = 1,
         comparison: Comparison | None = None,
         spelling: Spelling | None = None,
+        has_endpoint: bool = True,
     ) -> None:
-        self._spelling = spelling or Spelling()
+        self._spelling, self._has_endpoint = spelling or Spelling(), has_endpoint
         self._sessions: set[Session] = set()
-        self._tally, self._comparison = Tally(), comparison or Comparison(None, 0)
+        self._tally, self._comparison = Tally(), comparison or Comparison(0)
         self.counters = self._tally.totals
         self.pool = pool
         self._options = options
         self._clock = clock
-        self._floor = floor  # which drafts. A courier has one only to compare with.
-        self._any_floor = floor or self._comparison.floor
+        self._drafter = drafter  # a courier has none
+        self._num_erasures = 0
         self._pacing = Pacing(options, num_in_lockstep)
         self._stats = StatsLog()
         self._began_at = self._last_step_end = 0.0
@@ -71,21 +72,41 @@ class Stepper:
         self._waits: dict[Replica | None, Wait] = {}
 
     def open(self, session: Session) -> None:
+        if not self._has_endpoint:
+            session.remote = False
+        elif not session.remote:  # its answer would leave the engine with the log
+            session.access &= ~Access.WRITES
         self._sessions.add(session)
         self._find_ends([session])
         self.pool.open(session, self._clock())
+        if self._drafter:
+            index = self.pool.mirror and self.pool.mirror.indexer.index
+            assert isinstance(index, Answers | None)
+            answers = index if Access.READS_ANSWERS in session.access else None
+            tokens, ngram = bytes(session.history.data), self._options.ngram
+            session.slot = self._drafter.open(tokens, ngram, answers, session.owner)
+        if self.pool.mirror:
+            self.pool.mirror.note_tokens([session])
         self._comparison.begin(session)
 
     def release(self, sessions: Collection[Session]) -> None:
         self._sessions.difference_update(sessions)
         for session in sessions:
             self._tally.add(self._comparison.end(session))
+            if self._drafter:
+                self._drafter.close(session.slot)
         self._tally.place(self.pool.replicas)
         self.pool.release(sessions, self._clock())
-        if self._any_floor and (retention := self.pool.retention):
-            for session in sessions:
-                if session.may_write(retention):
-                    self._any_floor.remember(session)
+        if self.pool.mirror:
+            self.pool.poll(self._clock())
+            self._publish(sessions)
+
+    def erase(self) -> None:
+        """Once the pool is closed, no lease could reach the answers."""
+        if self.pool.mirror:
+            self.pool.mirror.clear()
+        if alone := self._comparison.alone:
+            alone.follow([], -math.inf, is_erased=True)
 
     def note_kept(self, num_requests: int) -> None:
         """These stay in the engine. It may go idle before its next report, so this is one."""
@@ -97,14 +118,13 @@ class Stepper:
         """Commit each session's new tokens, and set its `draft` to at most k more."""
         self.commit(new_tokens, k)
         self.take_guesses()
+        self.pool.take_in(self._began_at)
         waited_s = 0.0
-        if k:
+        if k and new_tokens:
             groups = self.pool.assign(new_tokens, self._began_at)
             for replica, sessions in groups.items():
                 self.choose(sessions, replica)
             waited_s = self.wait(groups, len(new_tokens))
-        else:
-            self.tell_memory(new_tokens)
         self.report(waited_s)
 
     def commit(self, new_tokens: dict[Session, bytes], k: int) -> None:
@@ -125,8 +145,12 @@ class Stepper:
                     accepted[complete] += (count := len(drafted) // TOKEN_BYTES)
                     by_origin[session.placed_at, session.source] += count
             session.draft = session.confidences = b""
-            session.complete, session.declined, session.match = False, False, None
-        self._find_ends(new_tokens)
+            session.complete = session.declined = False
+        if self._drafter:
+            self._drafter.append([session.slot for session in new_tokens], [*new_tokens.values()])
+        if self.pool.mirror:
+            self._find_ends(new_tokens)
+            self.pool.mirror.note_tokens(new_tokens)
         for replica in self.pool.replicas:
             replica.begin_step()
         self._pacing.fallback.observe(accepted[False], drafts[False])
@@ -138,36 +162,38 @@ class Stepper:
     def take_guesses(self) -> dict[Replica | None, set[Session]]:
         """Take in what the replicas have sent. Return the sessions that have new tables."""
         self.pool.poll(self._clock())
-        emptied = self._forget()
+        emptied = self._drop_doubted()
         num_welcomes = sum([replica.num_welcomes for replica in self.pool.replicas])
         if self._num_welcomes != num_welcomes:
             self._num_welcomes = num_welcomes
             self._pacing.reset()
         return self.pool.take_guessed() | ({None: emptied} if emptied else {})
 
-    def send_passages(self) -> None:
-        """For an idle engine, which has no step to carry them."""
-        for replica in self.pool.replicas:
-            replica.send_passages(self._clock())
+    def tend(self) -> bool:
+        """Between steps, after `take_guesses`. Return whether there is more to do."""
+        self.pool.take_in(self._clock())
+        self._publish(is_step=False)
+        return self.pool.is_behind
 
     def rules(self, replica: Replica | None) -> Rules:
         """A replica's limit and pass time apply to its own sessions only."""
         if (rules := self._rules.get(replica)) is None:
             rules = self._rules[replica] = Rules(
-                replica.max_draft_len if replica else MAX_DRAFT_LEN,
+                self._max_len(replica),
                 self._pacing.min_confidence(replica.pass_s if replica else 0),
                 trims=self._options.min_confidence not in ("auto", 0),
-                mixes=bool(replica and replica.mixes and replica.link.is_up),
             )
         return rules
 
     def choose(self, sessions: Iterable[Session], replica: Replica | None) -> None:
-        choose(sessions, self._k, self.rules(replica), self._floor)
+        choose(sessions, self._k, self.rules(replica), self._drafter)
 
     def wait(self, groups: Groups, batch_size: int, limit_s: float = math.inf) -> float:
         """Wait for the incomplete drafts, if that pays. Return how long that took."""
         shares = self._untold = {
-            replica: _Share(replica, group, [s for s in group if not s.complete])
+            replica: _Share(
+                replica, group, [s for s in group if not s.complete and self._max_len(replica)]
+            )
             for replica, group in groups.items()
         }
         self.counters.steps += 1
@@ -187,15 +213,8 @@ class Stepper:
         for replica, _, missing in self._untold.values():
             if not (missing and replica and replica.link.is_up and replica.link.responsive):
                 continue
-            if replica.remembers or self._k * replica.pass_s <= due_s:
+            if self._k * replica.pass_s <= due_s:
                 Wait(replica, missing, missing).ask(self._message(replica, due_s), self._clock())
-
-    def tell_memory(self, sessions: Collection[Session]) -> None:
-        """In place of `wait`, for a step that wants no drafts."""
-        groups = self.pool.assign(sessions, self._began_at) if self._options.scope else {}
-        for replica, group in groups.items():
-            if replica and replica.remembers:
-                replica.send(Step(k=0), group, (), self._clock())
 
     def report(self, waited_s: float, timed_out: bool = False) -> None:
         """End a step that held the engine this long. Say which drafts are being verified."""
@@ -211,13 +230,14 @@ class Stepper:
             self._tell(share, waited_s)
         self._tally.add(self._comparison.follow(self._k))  # while the service looks ahead
         self._tally.place(self.pool.replicas)
+        self._publish()
         now = self._last_step_end = self._clock()
         self.pool.keep_in_touch(now)
         self._stats.note(self.counters, self.pool.replicas, now)
 
     def terms(self, batch_size: int) -> Terms:
         """When the next step's `wait` would wait, as far as that can be known now."""
-        up = [replica for replica in self.pool.replicas if replica.link.is_up]
+        up = [replica for replica in self.pool.replicas if replica.link.is_up and replica.has_model]
         responsive = [replica for replica in up if replica.link.responsive]
         overloaded = all(replica.overloaded for replica in responsive or up)
         if not up:
@@ -229,14 +249,27 @@ class Stepper:
             for session in sessions:
                 session.end.read(session.history.data, self._spelling)
 
-    def _forget(self) -> set[Session]:
-        """Drop what may no longer be drafted from. Return the sessions that lose their guesses."""
-        if (retention := self.pool.retention) is None:
+    def _max_len(self, replica: Replica | None) -> int:
+        """Of its guesses: 0 if it is up, and none will come."""
+        if replica is None:
+            return MAX_DRAFT_LEN * self._has_endpoint
+        return replica.max_draft_len if replica.link.is_up else MAX_DRAFT_LEN
+
+    def _publish(self, ended: Collection[Session] | None = None, *, is_step: bool = True) -> None:
+        if (mirror := self.pool.mirror) is None:
+            return
+        chunks, now = mirror.publish(ended), self._clock()
+        self.pool.sync(chunks, now, is_step=is_step and ended is None)
+        if alone := self._comparison.alone:
+            is_erased = self._num_erasures != mirror.num_erasures
+            self._num_erasures = mirror.num_erasures
+            alone.follow(chunks, mirror.retention.lease.horizon(now), is_erased)
+
+    def _drop_doubted(self) -> set[Session]:
+        """Drop the guesses that may have forgotten text. Return their sessions."""
+        if not ((retention := self.pool.retention) and (names := self.pool.doubted)):
             return set()
-        if self._any_floor:
-            self._any_floor.expire(retention.lease.horizon)
-        if not (names := retention.take_doubted()):
-            return set()
+        self.pool.doubted = set()
         readers = {
             session
             for session in self._sessions
@@ -304,10 +337,11 @@ class Stepper:
         if replica:
             replica.counters.steps += 1
             replica.counters.wait_seconds += waited_s
+        if replica and replica.has_model:
             message = self._message(replica, self._pacing.step_s)
             untold = wait.untold() if (wait := self._waits.get(replica)) else sessions
             replica.send(message, untold, (), self._clock())
 
     def _message(self, replica: Replica, due_s: float) -> Step:
         max_len, min_confidence, *_ = self.rules(replica)
-        return Step(k=min(self._k, max_len), min_confidence=min_confidence, due_s=due_s)
+        return Step(k=max(min(self._k, max_len), 1), min_confidence=min_confidence, due_s=due_s)

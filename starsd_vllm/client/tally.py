@@ -52,7 +52,7 @@ class Tally:
             counters.misses += len(lacking) if is_up or not paused else 0
             counters.draft_tokens += num_tokens
 
-        num_used = sum([session.source in _SERVED for session in sessions])
+        num_used = sum([session.source in _SERVED for session in sessions]) * is_up
         outcomes = {"outcome_used": num_used}
         if replica and is_up:
             lacking = [session for session in lacking if session.source not in _SERVED]

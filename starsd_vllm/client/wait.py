@@ -48,6 +48,6 @@ class Wait:
             self._unsent = [s for s in self.wanted if not s.number and s in self.awaited]
 
     def untold(self) -> list[Session]:
-        """The sessions whose drafts the replica has not heard. Only a model has a use for them."""
-        untold = {*self.wanted, *self._unsent} if self.replica.has_model else set(self._unsent)
+        """The sessions whose drafts the replica has not heard."""
+        untold = {*self.wanted, *self._unsent}
         return [session for session in self._sessions if session in untold]

@@ -5,23 +5,22 @@ from __future__ import annotations
 import itertools
 import mmap
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from starsd_vllm.drafting import index, loops, mixer
-from starsd_vllm.drafting.index import LAST_SECOND, MAX_PLACES, WAYS, Labels
-from starsd_vllm.drafting.loops import ADDRESS, ANSWERS, CAPACITY, HEAD, Ints, Rows
-from starsd_vllm.protocol.messages import Chunk
-from starsd_vllm.protocol.scopes import Owner
+from starsd_vllm.drafting.index import ENTRY_WORDS, LAST_SECOND, MAX_PLACES, Labels, Sweep
+from starsd_vllm.drafting.loops import ANSWERS, CAPACITY, FIRST_SECOND, HEAD, Ints, Rows
+from starsd_vllm.protocol.chunks import Chunk
+from starsd_vllm.protocol.scopes import CONTEXT_LEN, Owner
 from starsd_vllm.protocol.tokens import NO_TOKEN, TOKEN_BYTES
 
+# An index of answers starts with this capacity, and grows with its log.
+MIN_ANSWER_TOKENS = 1 << 14
 
-class Drafted(NamedTuple):
-    tokens: bytes  # packed
-    confidences: bytes  # out of 255
-    origin: int  # such as `loops.FROM_GUESS`
+# Packed tokens, their confidences out of 255, and an origin such as `index.FROM_GUESS`.
+Drafted = tuple[bytes, bytes, int]
 
 
 def entries_of(chunks: Sequence[Chunk], labels: Labels, capacity: int) -> Rows:
@@ -32,7 +31,7 @@ def entries_of(chunks: Sequence[Chunk], labels: Labels, capacity: int) -> Rows:
         np.int64,
     ).reshape(-1, 4)
     tokens = np.frombuffer(b"".join([chunk.tokens for chunk in chunks]), np.uint32)
-    entries = np.empty((len(tokens) - rows[:, 2].sum(), loops.ENTRY_WORDS), np.int64)
+    entries = np.empty((len(tokens) - rows[:, 2].sum(), ENTRY_WORDS), np.int64)
     scratch = np.empty(loops.SCRATCH_SHAPE, np.int64)
     loops.describe(rows, tokens, index.num_buckets(capacity), entries, scratch)
     return entries
@@ -40,6 +39,8 @@ def entries_of(chunks: Sequence[Chunk], labels: Labels, capacity: int) -> Rows:
 
 class Answers:
     """The index of a scope's answers. New text overwrites the oldest."""
+
+    room = 1 << 62  # as an `Index`
 
     def __init__(self, capacity: int, labels: Labels) -> None:
         self.labels, self.words = labels, np.zeros(4, np.int64)
@@ -49,14 +50,14 @@ class Answers:
     def capacity(self) -> int:
         return self.words.item(CAPACITY)
 
-    def clear(self, capacity: int = 0) -> None:
-        capacity = capacity or self.capacity
+    def clear(self, capacity: int) -> None:
         # The system's own pages, which take no memory until they are used.
-        memory = mmap.mmap(-1, 8 * (_num_words(capacity) + capacity), flags=mmap.MAP_PRIVATE)
+        memory = mmap.mmap(-1, 8 * (index.num_words(capacity) + capacity), flags=mmap.MAP_PRIVATE)
         words = np.frombuffer(memory, np.int64)
         self.words[:] = words.ctypes.data, capacity, 1, 1
-        self._records, buckets, self._labels = np.split(words, [capacity, -capacity])
-        self._buckets, self._oldest = buckets.view(np.int32), LAST_SECOND + 1
+        records, buckets, labels = np.split(words, [capacity, -capacity])
+        self._text = records, labels
+        self._buckets, self._sweep = buckets.view(np.int32), Sweep(self.labels)
 
     def add(self, chunks: Sequence[Chunk]) -> None:
         if not chunks:
@@ -65,26 +66,28 @@ class Answers:
             shift = (head // self.capacity - 1) * self.capacity
             np.maximum(self._buckets - shift, 0, out=self._buckets)
             self.words[HEAD] -= shift
-        self._oldest = min(self._oldest, self.labels.second(min([c.time for c in chunks])))
         loops.enter(self.words, entries_of(chunks, self.labels, self.capacity))
 
     def expire(self, horizon: float) -> None:
         """Erase the text of the requests that began before then."""
-        if (first := self.labels.first_allowed(horizon)) <= self._oldest:
-            return
-        used = slice(self.words.item(HEAD))
-        seconds = self._labels[used] & LAST_SECOND
-        gone = np.flatnonzero((seconds < first) & (seconds > 0))
-        self._records[gone] = self._labels[gone] = 0
-        self._oldest = int(seconds.min(initial=LAST_SECOND + 1, where=seconds >= first))
+        for part in self._sweep.advance(horizon, self.capacity):
+            records, labels = (each[: self.words[HEAD]][part] for each in self._text)
+            is_gone = (labels & LAST_SECOND < self._sweep.first_second) & (labels != 0)
+            records[is_gone] = labels[is_gone] = 0
+        self.words[FIRST_SECOND] = self._sweep.first_second
 
 
 class Drafter:
     """It has a slot for each open history. A slot's drafts depend on nothing but what it reads."""
 
-    def __init__(self, vocab_size: int) -> None:
+    def __init__(
+        self,
+        vocab_size: int,
+        capacities: tuple[int, int] = (index.MIN_HISTORY_TOKENS, index.MAX_HISTORY_TOKENS),
+    ) -> None:
+        """`capacities` are the least and the most for a history: powers of two."""
         self.readers = np.zeros((0, loops.READER_WORDS), np.int64)
-        self._vocab_size = vocab_size
+        self._vocab_size, self._capacities = vocab_size, capacities
         # What the readers' addresses point to.
         self._histories: dict[int, Ints] = {}
         self._answers: dict[int, Answers] = {}
@@ -102,7 +105,7 @@ class Drafter:
             self._free = list(range(len(self.readers) - 1, count - 1, -1))
         slot = self._free.pop()
         self.readers[slot, loops.READS_HISTORY] = reads_history
-        if answers:
+        if answers is not None:
             self._answers[slot] = answers
             self.readers[slot, ANSWERS:] = answers.words.ctypes.data, *answers.labels.read_by(owner)
         self._build(slot, np.frombuffer(tokens, np.uint32), 0)
@@ -121,12 +124,11 @@ class Drafter:
 
     def append_joined(self, slots: Ints, counts: Ints, tokens: NDArray[np.uint32]) -> None:
         """An index grows as a function of its own history alone, so drafts can be repeated."""
-        lengths, capacities = self.readers[slots, HEAD] + counts, self.readers[slots, CAPACITY]
-        for row in index.outgrows(lengths, capacities).nonzero()[0].tolist():
+        step = slots, counts, tokens, self._capacities[1], self._scratch
+        while (row := loops.append(self.readers, *step)) >= 0:
             slot = slots.item(row)
             held = self._histories[slot][: self.readers[slot, HEAD]] & NO_TOKEN
             self._build(slot, held.astype(np.uint32), counts.item(row))
-        loops.append(self.readers, slots, counts, tokens, self._scratch)
 
     def draft(
         self, slots: Sequence[int], k: int, guesses: Sequence[tuple[bytes, bytes]] = ()
@@ -144,7 +146,7 @@ class Drafter:
         )
         ids, sure = drafts.tobytes(), confidences.tobytes()
         return [
-            Drafted(ids[4 * at : 4 * (at + length)], sure[at : at + length], origin)
+            (ids[4 * at : 4 * (at + length)], sure[at : at + length], origin)
             for at, (length, origin) in zip(itertools.count(0, k), outcomes.tolist())
         ]
 
@@ -156,14 +158,9 @@ class Drafter:
         )
 
     def _build(self, slot: int, tokens: NDArray[np.uint32], num_coming: int) -> None:
-        reader = self.readers[slot]
-        capacity = index.history_capacity(len(tokens) + num_coming)
-        words = self._histories[slot] = np.zeros(_num_words(capacity), np.int64)
-        tokens = tokens[-capacity:]
-        reader[[ADDRESS, CAPACITY, HEAD]] = words.ctypes.data, capacity, 0
-        loops.append(self.readers, np.array([slot]), np.array([len(tokens)]), tokens, self._scratch)
-
-
-def _num_words(capacity: int) -> int:
-    """Of the records and the buckets."""
-    return capacity + index.num_buckets(capacity) * WAYS // 2
+        capacity = index.history_capacity(len(tokens) + num_coming, *self._capacities)
+        words = self._histories[slot] = np.zeros(index.num_words(capacity), np.int64)
+        tokens = tokens[-capacity - CONTEXT_LEN :]
+        self.readers[slot, : HEAD + 1] = words.ctypes.data, capacity, 0
+        step = np.array([slot]), np.array([len(tokens)]), tokens
+        loops.append(self.readers, *step, 0, self._scratch)

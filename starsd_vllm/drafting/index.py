@@ -52,20 +52,29 @@ NUM_SEEDS = 3
 # Places are 32 bits wide. After this many, an index of answers counts from its last lap again.
 MAX_PLACES = 1 << 30
 MIN_HISTORY_TOKENS, MAX_HISTORY_TOKENS = 1 << 10, 1 << 20
+# A history moves to a larger index once it has filled this part of its own.
+MAX_FILL = 0.75
+# An entry is what one token of an answer adds to an index: a record, a label and two words with a
+# bucket in each half.
+ENTRY_WORDS = 4
+# Where a draft's first token came from.
+FROM_HISTORY, FROM_ANSWERS, FROM_GUESS = range(3)
+# Expired text stops voting at once, and is erased within this time.
+SWEEP_S = 4.0
 
 
 def num_buckets(capacity: int) -> int:
     return -(-capacity // TOKENS_PER_BUCKET)
 
 
-def history_capacity(length: int) -> int:
-    """For a history of this length, with room to grow. Past the limit its start is overwritten."""
-    return min(max(1 << (length * 3 // 2).bit_length(), MIN_HISTORY_TOKENS), MAX_HISTORY_TOKENS)
+def num_words(capacity: int) -> int:
+    """Of an index's records and buckets. Any labels come after them."""
+    return capacity + num_buckets(capacity) * WAYS // 2
 
 
-def outgrows(length: int, capacity: int) -> bool:
-    """This also takes arrays."""
-    return (4 * length > 3 * capacity) & (capacity < MAX_HISTORY_TOKENS)
+def history_capacity(length: int, least: int, most: int) -> int:
+    """For a history of this length, with room to grow. Past the most, its start is overwritten."""
+    return min(max(1 << (length * 3 // 2).bit_length(), least), most)
 
 
 class Labels:
@@ -96,3 +105,21 @@ class Labels:
     def _seed(self, owner: Owner) -> int:
         digest = hashlib.blake2b(repr(tuple(owner)).encode(), digest_size=8, key=self.key).digest()
         return int.from_bytes(digest, signed=True) | 1
+
+
+class Sweep:
+    """Goes round a ring of answers as their horizon moves, so that no call erases much."""
+
+    def __init__(self, labels: Labels) -> None:
+        self.first_second = 1  # no earlier one votes
+        self._labels, self._horizon, self._place = labels, -math.inf, 0
+
+    def advance(self, horizon: float, capacity: int) -> list[slice]:
+        """The places at which to erase what is from before `first_second`."""
+        self.first_second = max(self._labels.first_allowed(horizon), self.first_second)
+        if not horizon > self._horizon + SWEEP_S / 64:
+            return []
+        part, self._horizon = min((horizon - self._horizon) / SWEEP_S, 1.0), horizon
+        start, stop = self._place, self._place + math.ceil(part * capacity)
+        self._place = stop % capacity
+        return [slice(start, stop), *[slice(0, stop - capacity)] * (stop > capacity)]

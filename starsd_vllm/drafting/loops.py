@@ -16,7 +16,11 @@ from starsd_vllm.drafting.index import (
     BUCKET_BITS,
     BUCKET_SHIFT,
     FIRST_PRINT_SHIFT,
+    FROM_ANSWERS,
+    FROM_GUESS,
+    FROM_HISTORY,
     LAST_SECOND,
+    MAX_FILL,
     MIXER,
     NUM_SEEDS,
     PRINT_BITS,
@@ -53,11 +57,6 @@ FIRST_SECOND = 3
 # A reader is its history's index, and then these. ANSWERS is the address of those four words.
 READS_HISTORY, ANSWERS, SEEDS = 3, 4, 5
 READER_WORDS = SEEDS + NUM_SEEDS
-# An entry is what one token of an answer adds to an index: a record, a label and two words with a
-# bucket in each half.
-ENTRY_WORDS = 4
-# Where a draft's first token came from.
-FROM_HISTORY, FROM_ANSWERS, FROM_GUESS = range(3)
 
 _LENGTHS, _INDEXED = np.array(index.LENGTHS), np.array(index.INDEXED)
 _MULTIPLIERS, _ODDS = np.array(index.MULTIPLIERS), mixer.ODDS
@@ -174,10 +173,12 @@ def _look_up(scratch: Rows, words: Any, seed: int, first_second: int) -> None:
     """Each place that fits takes its way in `_FOUND`, as its level and its token."""
     records, buckets, labels, num_buckets = _parts(words)
     prints, capacity = _prints(scratch, seed, num_buckets), np.uint32(words[CAPACITY])
+    # A history's places end where its ring does, so it does not matter which earlier ones it had.
+    first_place = max(words[HEAD] - words[CAPACITY], 1) if seed == 0 else 1
     for group in range(_NUM_INDEXED):
         for way in range(WAYS):
             place = buckets[scratch[_BUCKETS, group] * WAYS + way]
-            if place == 0:
+            if place < first_place:
                 break
             at = np.uint32(place) % capacity
             level = _level(records[at] ^ prints)
@@ -284,8 +285,15 @@ def _best(scratch: Rows, count: int, weights: Weights) -> tuple[int, int]:
 
 
 @_entry
-def append(readers: Rows, slots: Ints, counts: Ints, tokens: Tokens, scratch: Rows) -> None:
-    """Each history takes its count of the tokens."""
+def append(
+    readers: Rows, slots: Ints, counts: Ints, tokens: Tokens, max_capacity: int, scratch: Rows
+) -> int:
+    """Each history takes its count of the tokens. Or else none does: return a row that must grow."""
+    for row in range(len(slots)):
+        capacity = readers[slots[row], CAPACITY]
+        is_full = readers[slots[row], HEAD] + counts[row] > MAX_FILL * capacity
+        if is_full and capacity < max_capacity:
+            return row
     first = 0
     for row in range(len(slots)):
         reader = readers[slots[row]]
@@ -302,6 +310,7 @@ def append(readers: Rows, slots: Ints, counts: Ints, tokens: Tokens, scratch: Ro
             _push(scratch, token)
             reader[HEAD] += 1
         first += counts[row]
+    return -1
 
 
 @_entry
@@ -405,7 +414,7 @@ def _add_model(scratch: Rows, count: int, ids: Any, probs: Any, strengths: Any) 
 @_entry
 def blend(
     readers: Rows,
-    slots: Ints,
+    slots: Ints,  # -1 for a row that stays as it is
     tails: Rows,  # [CONTEXT_LEN, rows], the newest last
     vocab_size: int,
     weights: Weights,
@@ -416,6 +425,8 @@ def blend(
 ) -> None:
     odds = spare[0]
     for row in range(len(slots)):
+        if slots[row] < 0:
+            continue
         for back in range(CONTEXT_LEN):
             scratch[_TAIL, back] = min(tails[CONTEXT_LEN - 1 - back, row], NO_TOKEN)
         num_found = _vote(scratch, readers[slots[row]], min(vocab_size, NO_TOKEN))

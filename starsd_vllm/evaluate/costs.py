@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 STEP_MS, TOKEN_MS = 25.0, 0.06
 LIGHT, MEDIUM, HEAVY, GIVEN = "light", "medium", "heavy", "given"
 BATCH_SIZES = {LIGHT: 16, MEDIUM: 64, HEAVY: 256}
-# The service's answer to a step, as `benchmarks.memory_step` measures it.
+# The service's answer to a step, without its passes: see docs/eval.md.
 ROUND_TRIP_MS, REQUEST_MS = 1.0, 0.035
 # A draft model's pass, and each token in it.
 PASS_MS, ROW_MS = 2.0, 0.004
@@ -46,16 +46,10 @@ class Drafting(NamedTuple):
         )
 
 
-def of_memory(link_ms: float) -> Drafting:
-    return Drafting(ROUND_TRIP_MS + link_ms, REQUEST_MS)
-
-
 def of_model(link_ms: float, pass_ms: float, row_ms: float, prompt_ratio: float) -> Drafting:
     """It also reads the answers, and the prompts that keep pace with them."""
     reading_ms = row_ms * (1 + prompt_ratio)
-    return of_memory(link_ms)._replace(
-        per_place=pass_ms, per_drafted=row_ms, per_committed=reading_ms
-    )
+    return Drafting(ROUND_TRIP_MS + link_ms, REQUEST_MS, pass_ms, row_ms, reading_ms)
 
 
 def loads(step_ms: float | None, token_ms: float | None, batch_size: int | None) -> list[Load]:

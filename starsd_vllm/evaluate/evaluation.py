@@ -17,7 +17,7 @@ from starsd_vllm.evaluate.rival import Fleet, replaying_suffix
 from starsd_vllm.evaluate.routing import PREFIX, ROUND_ROBIN
 from starsd_vllm.evaluate.speed import Speed
 from starsd_vllm.evaluate.spool import Progress, Spool
-from starsd_vllm.evaluate.verdict import BESIDE_HEAD, HEAD, MEMORY, PLAIN, SUFFIX, Case
+from starsd_vllm.evaluate.verdict import BESIDE_HEAD, HEAD, MEMORY, MIX, MODEL, PLAIN, SUFFIX, Case
 
 # For the report's plots, beside the values that were asked for.
 FLEET_SIZES, DRAFT_LENGTHS = (1, 4, 16, 64), (1, 2, 4, 8, 16)
@@ -85,8 +85,7 @@ def evaluate(
         for (name, start), bar in zip(contenders.items(), bars, strict=True):
             with start() as drafter:
                 recording = record(traffic, [drafter], at_once, ROUND_ROBIN, bar)
-            drafting = costs.of_memory(options.link_ms) if name == MEMORY else of_model
-            ours[name] = figures_of(recording, drafting)
+            ours[name] = figures_of(recording, of_model if name in (MODEL, MIX) else Drafting())
             if name == MEMORY and head_rates:
                 ours |= _with_head(
                     recording, head_rates, loads, Drafting(per_place=options.head_ms)
@@ -126,7 +125,7 @@ def _figures(
 def _with_head(
     memory: Recording, rates: tuple[float, ...], loads: Sequence[Load], drafting: Drafting
 ) -> dict[str, Figures]:
-    """Memory answers while the head runs, so nothing waits for it."""
+    """Memory is in the engine, so nothing waits for it."""
     tokens, lengths = memory.num_tokens, range(1, len(rates) + 1)
 
     def figures(steps: dict[int, Floats]) -> Figures:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 import time
 from collections import deque
@@ -12,7 +11,6 @@ from typing import Any
 from starsd_vllm.client.connection import Network
 from starsd_vllm.client.directory import Addresses
 from starsd_vllm.client.draft_client import DraftClient
-from starsd_vllm.client.floor import Floor
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.protocol import codec
 from starsd_vllm.protocol.vocabulary import Vocabulary
@@ -29,14 +27,14 @@ class LocalService:
 
     problem = ""
 
-    def __init__(self, source: Source, options: ServiceOptions, tenant: str = "") -> None:
+    def __init__(self, source: Source, options: ServiceOptions) -> None:
         self.core = Core(source, options, time.time() - time.monotonic())
         self.unresolved: list[str] = []
-        self._tenant, self._has_news, self._frames = tenant, False, deque[bytes]()
+        self._has_news, self._frames = False, deque[bytes]()
         self._addresses: Addresses = {"this process": ()}
 
     def send(self, frame: bytes, parts: Sequence[bytes] = ()) -> bool:
-        self.core.receive(b"", self._tenant, [frame], time.monotonic())
+        self.core.receive(b"", "", [frame], time.monotonic())
         self._has_news = True
         return True
 
@@ -85,9 +83,5 @@ class LocalClient(DraftClient):
         super().__init__("", vocabulary, **_PATIENT, **options)
         self.wait_ready()
 
-    def _open_network(self, endpoint: str | Sequence[str]) -> Network:
+    def _open_network(self, endpoint: str | Sequence[str] | None) -> Network:
         return self._service
-
-    def _make_floor(self) -> Floor:
-        """It keeps no recent answers, since those would be all engines' at once."""
-        return Floor(dataclasses.replace(self._options, scope=None))

@@ -66,7 +66,7 @@ class EvalOptions(HubOptions):
     adaptive_verification: bool = option(
         True, boolean, "Whether your engines could use vLLM's adaptive verification."
     )
-    link_ms: float = option(0, _MS, "What the network adds to a round trip to the service.")
+    link_ms: float = option(0, _MS, "What the network adds to a round trip to the draft model.")
     pass_ms: float = option(costs.PASS_MS, _MS, "The fixed time of the draft model's pass.")
     row_ms: float = option(costs.ROW_MS, _MS, "What each token adds to that.")
     num_speculative_tokens: int = option(

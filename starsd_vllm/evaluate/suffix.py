@@ -12,11 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from starsd_vllm.client.answers import HASH_SHIFT, MULTIPLIERS
-from starsd_vllm.client.matching import common_suffix
+from starsd_vllm.drafting.index import MULTIPLIERS
 from starsd_vllm.protocol.messages import MAX_DRAFT_LEN
 from starsd_vllm.protocol.tokens import TOKEN_BYTES, pack, unpack
 from starsd_vllm.sources.ledger import preallocate
+
+HASH_SHIFT = 32
 
 DEPTH, LEAD_IN, CORPUS_TOKENS = 24, 3, 1 << 20
 # A bucket holds the places that followed a key, one for each of the last WAYS answers.
@@ -152,3 +153,12 @@ def _longest_match(history: bytearray, text: str, tail: bytearray, k: int) -> tu
         end = at + length + 1
         length = max(length + 1, common_suffix(tail, history, end * TOKEN_BYTES))
     return length, unpack(history[end * TOKEN_BYTES : (end + k) * TOKEN_BYTES])
+
+
+def common_suffix(tail: bytes | bytearray, text: bytearray, end: int) -> int:
+    """How many of the tail's last tokens come just before byte `end` of the text."""
+    size = min(len(tail), end)
+    # Read this way, the last token is the lowest digits.
+    difference = int.from_bytes(tail[-size:], "big") ^ int.from_bytes(text[end - size : end], "big")
+    num_bits = (difference & -difference).bit_length() - 1 if difference else 8 * size
+    return num_bits // (8 * TOKEN_BYTES)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from starsd_vllm.client.history import History
+from starsd_vllm.client.session import History
 from starsd_vllm.client.session import Session, Source
 from starsd_vllm.client.stepper import Stepper
 from starsd_vllm.mailbox.box import Mailbox, Picks, PostedStep

@@ -7,7 +7,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from starsd_vllm.protocol.generations import ENTRY, MAX_GENERATION, MAX_NAMES
-from starsd_vllm.protocol.scopes import CONTEXT_LEN, DIGEST_BYTES, Owner
+from starsd_vllm.protocol.scopes import DIGEST_BYTES, Owner
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
 
 VERSION = 3
@@ -23,7 +23,9 @@ MAX_SESSIONS_PER_ENGINE = 4096
 MAX_VOCAB_SIZE = 1 << 22
 MAX_TEXT_LEN = 1024
 # Of one batch of chunks. Entering that many holds the service up for a few milliseconds.
-MAX_BATCH_BYTES = 256 << 10
+MAX_BATCH_BYTES = 160 << 10
+# Of the other engines' batches in one reply, but for the last.
+MAX_LIVE_BYTES = 512 << 10
 
 # A step gets an answer, if only an empty one, unless the engine had one this recently.
 ACKNOWLEDGE_S = 1.0
@@ -242,52 +244,36 @@ class Renewal(Struct, tag="renewal"):
     max_age_s: Seconds | None
 
 
-class Chunk(Struct, array_like=True, frozen=True, gc=False):
-    """An answer's tokens from `start` on, after the `num_leading` that came before them."""
-
-    answer: Annotated[int, Meta(ge=0, le=2**63 - 1)]  # random, and the same wherever it is held
-    start: Length
-    num_leading: Annotated[int, Meta(ge=0, le=CONTEXT_LEN)]
-    tokens: bytes
-    time: Time  # when its request began. On the wire that is by the replica's calendar.
-    owner: Owner
-
-    def __len__(self) -> int:
-        return len(self.tokens) // TOKEN_BYTES - self.num_leading
-
-
-# A list of chunks in MessagePack, which a replica passes on as it came.
+# Chunks of answers, as chunks.py writes them. A replica passes a batch on as it came.
 Batch = Annotated[bytes, Meta(max_length=MAX_BATCH_BYTES)]
-# A log is in the order of its pieces' times, answers and starts.
+# A log is in the order of its chunks' times, answers and starts.
 Position = tuple[Time, int, int]
 
 
 class Sync(Struct, tag="sync", omit_defaults=True):
-    """From an engine with a scope. It brings text, asks for text, and gets one `Synced`."""
+    """From an engine with a scope. It brings text, and may ask for text."""
 
-    serial: Count
+    serial: Count  # 0 wants no reply
     checksum: Checksum  # of the generations under which all of its text may be kept
     live: Batch = b""  # what the engine's own requests have committed since its last
     backlog: Batch = b""  # older text, which the replica may lack
-    cursor: Count | None = None  # from the last reply
-    max_live_tokens: Count = 0
-    max_backlog_tokens: Count = 0
-    before: Position | None = None  # where the backlog that it asks for ends
+    cursor: Count | None = None  # from the last reply, if it wants the other engines' live text
+    max_live_bytes: Annotated[int, Meta(ge=0, le=MAX_LIVE_BYTES)] = 0
+    wants_backlog: bool = False
+    position: Position | None = None  # from which that goes back in time. None is the newest.
 
 
 class Synced(Struct, tag="synced", omit_defaults=True):
     serial: Count
-    checksum: Checksum  # if it differs from the engine's, nothing was taken or sent
-    time: Seconds  # on the replica's calendar
-    interval_s: Seconds  # the least until the next `Sync`
+    checksum: Checksum | None  # None if nothing was taken or sent
+    interval_s: Seconds  # the least between two messages with live text
     cursor: Count = 0
-    live: Annotated[list[Batch], _PER_SESSION] = []  # other engines', since the cursor
-    backlog: Batch = b""  # the newest first
-    before: Position | None = None  # where that goes on, if it does
-    # Of the engine's backlog: whether it had any news, and the time of the oldest text that the
-    # replica has. That is None if it has no room for more.
+    live: Annotated[list[Batch], _PER_SESSION] = []
+    backlog: Batch = b""
+    position: Position | None = None  # where that goes on, if it does
+    # Of the engine's backlog: whether any was news, and the time of the replica's oldest text.
     had_news: bool = False
-    oldest: Time | None = None
+    oldest: Time = 0.0
 
 
 class Forget(Struct, tag="forget"):

@@ -35,3 +35,10 @@ def pack_each(sequences: Iterable[Sequence[int]]) -> list[bytes]:
 
 def unpack_each(packed: Iterable[bytes]) -> list[list[int]]:
     return [[*_format(len(data) // TOKEN_BYTES).unpack(data)] for data in packed]
+
+
+def num_common(draft: bytes, tokens: bytes | bytearray) -> int:
+    """How many of their first tokens are the same."""
+    size = min(len(draft), len(tokens))
+    difference = int.from_bytes(draft[:size]) ^ int.from_bytes(tokens[:size])
+    return (8 * size - difference.bit_length()) // (8 * TOKEN_BYTES)

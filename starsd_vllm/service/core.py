@@ -22,11 +22,12 @@ from starsd_vllm.service.intake import Intake
 from starsd_vllm.service.options import ServiceOptions
 from starsd_vllm.service.outbox import News
 from starsd_vllm.service.registry import OTHER_USER, Registry
+from starsd_vllm.service.syncing import sync
 from starsd_vllm.service.totals import EngineTotals, Totals
 from starsd_vllm.sources.interface import MAX_TABLES, Source, Wanted
-from starsd_vllm.sources.learning import TOTALS as LEARNING_TOTALS
+from starsd_vllm.learning.interface import TOTALS as LEARNING_TOTALS
 from starsd_vllm.sources.ledger import Ledger, Slots
-from starsd_vllm.sources.memory.source import Memory
+from starsd_vllm.memory.shelves import Memory
 
 logger = logging.getLogger(__name__)
 
@@ -46,8 +47,8 @@ class Core:
         """The calendar's time is `offset_s` later than the times that this is told."""
         ledger = Ledger.empty(source.max_len)
         self.source = source
-        self.memory = memory = Memory(ledger, options, offset_s, source.learning)
-        source.start(ledger, memory.blender)
+        self.memory = memory = Memory(options, offset_s)
+        source.start(ledger)
         self.registry = registry = Registry(
             options.model or MEMORY_ONLY, source, memory, os.urandom(8)
         )
@@ -87,8 +88,10 @@ class Core:
                 self._reply(peer, Refusal(messages.UNKNOWN_ENGINE, "say hello first."))
             elif isinstance(message, Step):
                 self._on_step(engine, message, frames[1:], now)
-            elif engine.scope:
+            elif engine.scope and isinstance(message, messages.Renew):
                 self.forgetting.renew(engine, message, now)
+            elif engine.scope and isinstance(message, messages.Sync):
+                self._on_sync(engine, message, now)
         except VersionError as error:
             self._reply(peer, refusal := Refusal("version", f"{error}."))
             self.registry.log_refusal("an engine or an order", refusal, now)
@@ -149,7 +152,6 @@ class Core:
             self._outbox.hurry(engine, slots)
 
     def take_messages(self, now: float) -> list[tuple[bytes, ServiceMessage]]:
-        self._recall()
         replies, self._replies = self._replies, []
         if not self._outbox:
             return replies
@@ -157,8 +159,7 @@ class Core:
         if due := self._outbox.take(busy, pass_s, now):
             load, draining = self.fairness.load(now), self.registry.draining
             for engine, news in due.items():
-                # Waiting for memory pays at any load of the model.
-                overloaded = not engine.scope and self.fairness.is_overloaded(engine, busy, now)
+                overloaded = self.fairness.is_overloaded(engine, busy, now)
                 for answer in self._answers(engine, news):
                     answer.pass_s, answer.load, answer.overloaded = pass_s, load, overloaded
                     answer.draining, answer.serial = draining, engine.serial
@@ -167,13 +168,15 @@ class Core:
         return replies
 
     def keep_up(self, now: float) -> None:
-        """What can wait until the answers have gone: counting new text, and forgetting old."""
-        self.memory.settle()
+        """What can wait until the answers have gone: indexing new text, and forgetting old."""
+        self.memory.work()
         if now < self._upkeep_at:
             return
         self._upkeep_at, timeout_s = now + UPKEEP_INTERVAL_S, self._session_timeout_s
         self.fairness.fade(now)
         self.memory.keep_up(now)
+        if learning := self.source.learning:
+            learning.keep_up(self.memory.time(now))
         for slot in self.sessions.silent_since(now - timeout_s):
             engine = self.sessions.owners[slot]
             self.totals.expired_sessions += 1
@@ -250,7 +253,8 @@ class Core:
         if self.registry.is_paused(engine.tenant):
             self._outbox.news(engine)
             return
-        sent_at = now if step.time is None else min(step.time, now)
+        time = self.memory.time(now)
+        sent_at = time if step.time is None else min(step.time, time)
         try:
             self._intake.prepare(engine, step, parts, sent_at, now)
             if updates:
@@ -266,14 +270,11 @@ class Core:
             named = [each.session for each in step.opens] + [each.session for each in step.states]
             self._intake.lose(engine, named + (updates.sessions if updates else []))
 
-    def _recall(self) -> None:
-        recall = self._intake.recall
-        try:
-            recall.answer()
-        except Exception as error:
-            logger.error("Memory failed with %s", without_text(error))
-            for engine, (slots, _) in list(recall.asked.items()):
-                self._intake.lose(engine, self.sessions.numbers[slots].tolist())
+    def _on_sync(self, engine: Engine, message: messages.Sync, now: float) -> None:
+        is_paused = self.registry.is_paused(engine.tenant)
+        reply = sync(self.memory, engine, message, len(self.registry), now, is_paused=is_paused)
+        if message.serial:
+            self._reply(engine.peer, reply)
 
     def _fail(self, error: Exception) -> None:
         logger.error("A pass failed with %s", without_text(error))
@@ -295,9 +296,7 @@ class Core:
         except Exception as error:
             logger.error("An answer to engine %s failed with %s", engine.name, without_text(error))
             self._intake.lose(engine, self.sessions.numbers[slots].tolist())
-        # A later table replaces an earlier one, and memory's are whole.
-        answers = [*map(Answer, found), *(Answer(each, recalled=True) for each in news.recalled)]
-        *_, last = answers = answers or [Answer()]
+        *_, last = answers = list(map(Answer, found)) or [Answer()]
         last.declined, last.lost, last.retry_s = declined, lost, news.retry_s
         return answers
 

@@ -38,4 +38,4 @@ class Engine:
 
     @property
     def mixes(self) -> bool:
-        return bool(self.scope) or (self.has_model and self.ngram)
+        return bool(self.scope) or self.ngram

@@ -12,7 +12,6 @@ from starsd_vllm.sources.ledger import Ledger
 
 # An engine whose drafts would take this many times its share is told not to wait.
 OVERLOAD = 1.5
-MAX_SPARE_LOOP_LOAD = 0.4
 
 
 class Fairness:
@@ -37,12 +36,8 @@ class Fairness:
         self._num_read.add(num_drafts, now)
 
     def note_loop(self, seconds: float, now: float) -> None:
-        """The loop's time outside passes, which is mostly memory's where there is one."""
+        """The loop's time outside passes."""
         self._loop_s.add(seconds, now)
-
-    def loop_has_room(self, now: float) -> bool:
-        """For work that would hold up the engines that wait."""
-        return self._loop_s.per_second(now) < MAX_SPARE_LOOP_LOAD
 
     def fade(self, now: float) -> None:
         self._usage *= kept_after(now - self._faded_at)

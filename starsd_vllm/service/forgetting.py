@@ -18,9 +18,9 @@ from starsd_vllm.protocol.messages import (
 from starsd_vllm.protocol.text import plain
 from starsd_vllm.service.engine import Engine
 from starsd_vllm.service.registry import Registry
-from starsd_vllm.sources.memory.erasures import MIN_KEPT_S
-from starsd_vllm.sources.memory.source import Memory
-from starsd_vllm.sources.scopes import KEYLESS
+from starsd_vllm.memory.erasures import MIN_KEPT_S
+from starsd_vllm.memory.shelves import Memory
+from starsd_vllm.memory.scopes import KEYLESS
 
 logger = logging.getLogger(__name__)
 
@@ -86,7 +86,7 @@ class Forgetting:
         for tenant, revoked_at in self._revoked_at.items():
             if now >= revoked_at + REVOKED_S:
                 del keyed[tenant]
-                count = self._memory.erase(tenant, None)
+                count = self._memory.erase_tenant(tenant)
                 logger.info("Erased %d tokens of the tenant %s, which has no key.", count, tenant)
 
     def _advance(self, tenant: str, entries: Entries, now: float) -> bool:
@@ -104,5 +104,5 @@ class Forgetting:
         if renew := engine.renew:
             ours = self._memory.erasures.tables[engine.tenant]
             news = b"" if renew.checksum == ours.checksum else ours.packed
-            renewal = Renewal(renew.asked_at, ours.checksum, news, now, self._memory.max_age_s)
-            self._send(engine.peer, renewal)
+            times = self._memory.time(now), self._memory.max_age_s
+            self._send(engine.peer, Renewal(renew.asked_at, ours.checksum, news, *times))

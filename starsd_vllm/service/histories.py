@@ -45,15 +45,15 @@ class Histories:
 
     def append(
         self, slots: Slots, counts: Counts, tokens: NDArray[np.uint32], ends: Counts
-    ) -> None:
-        """Each history gets the `count` tokens that come before its `end` in `tokens`."""
+    ) -> NDArray[np.uint32]:
+        """Each history gets the `count` tokens that come before its `end`. Return those."""
         new_lengths = self._lengths[slots] + counts
         owners = np.arange(len(slots)).repeat(counts)
         from_end = np.arange(len(owners)) - counts.cumsum()[owners]
-        self._tokens[slots[owners], new_lengths[owners] + from_end] = tokens[
-            ends[owners] + from_end
-        ]
+        added: NDArray[np.uint32] = tokens[ends[owners] + from_end]
+        self._tokens[slots[owners], new_lengths[owners] + from_end] = added
         self._lengths[slots] = new_lengths
+        return added
 
     def too_long(self, slots: Slots, room: int) -> list[int]:
         """The windows that could not take `room` more tokens."""

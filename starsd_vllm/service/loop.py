@@ -44,7 +44,8 @@ class Loop:
         core, has_work = self.core, False
         while self._goes_on():
             # A poll may oversleep, so the last of a running pass is spent spinning.
-            self._receive(core.remaining_s(time.monotonic()) / 2 if has_work else IDLE_POLL_S)
+            is_busy = has_work or core.memory.has_work
+            self._receive(core.remaining_s(time.monotonic()) / 2 if is_busy else IDLE_POLL_S)
             core.collect(now := self._now())
             if core.launched_at is None:
                 self._progress_at = now

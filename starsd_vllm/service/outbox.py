@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import NDArray
 
-from starsd_vllm.protocol.messages import ACKNOWLEDGE_S, Tables
+from starsd_vllm.protocol.messages import ACKNOWLEDGE_S
 from starsd_vllm.service.engine import Engine
 
 # Look-ahead goes out once this part of an engine's time has passed. The rest covers the link.
@@ -22,7 +22,6 @@ class News:
     """For one engine's next answer."""
 
     guessed: set[int] = field(default_factory=set)  # slots
-    recalled: list[Tables] = field(default_factory=list)  # from memory
     # Sessions' numbers:
     declined: set[int] = field(default_factory=set)
     lost: set[int] = field(default_factory=set)

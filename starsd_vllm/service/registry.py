@@ -14,8 +14,8 @@ from starsd_vllm.security.users import is_guest
 from starsd_vllm.service.engine import Engine
 from starsd_vllm.sources.interface import Source
 from starsd_vllm.sources.ledger import MAX_ENGINES, SINK_LEN
-from starsd_vllm.sources.memory.source import Memory
-from starsd_vllm.sources.scopes import KEYLESS, MAX_ENGINE_SCOPES, NO_SCOPE, Key
+from starsd_vllm.memory.shelves import Memory
+from starsd_vllm.memory.scopes import KEYLESS, MAX_ENGINE_SCOPES, NO_SCOPE, Key
 
 logger = logging.getLogger(__name__)
 
@@ -103,10 +103,12 @@ class Registry:
             self.draining,
             wants_states=engine.has_model and self._source.wants_states,
             has_model=engine.has_model,
-            mixes=engine.mixes,
             warning=_warning(hello, no_model)[: messages.MAX_TEXT_LEN],
             paused=self.is_paused(tenant),
         )
+
+    def __len__(self) -> int:
+        return len(self._engines)
 
     def is_paused(self, tenant: str) -> bool:
         """The service's own user pauses it for the other users too."""
@@ -168,4 +170,4 @@ def _warning(hello: Hello, no_model: Refusal | None) -> str:
         return ""
     if not hello.scope:
         return f"gives this engine no drafts: {no_model.message}"
-    return f"drafts from memory alone: {no_model.message}" * (no_model.code == "tokenizer")
+    return f"only passes on this scope's answers: {no_model.message}" * (no_model.code == "tokenizer")

@@ -16,7 +16,7 @@ from starsd_vllm.protocol.messages import MAX_FRAME_BYTES
 from starsd_vllm.security.tenants import Tenants
 from starsd_vllm.service.gates import Gate, KeyGate, UserGate
 from starsd_vllm.service.options import ServiceOptions
-from starsd_vllm.sources.scopes import KEYLESS
+from starsd_vllm.memory.scopes import KEYLESS
 
 # For each connection. When an engine does not read, further answers to it are dropped.
 QUEUE_FRAMES = 64

@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple, Protocol
 
-from starsd_vllm.sources.memory.source import Memory
-from starsd_vllm.sources.memory.store import Store
+from starsd_vllm.memory.shelves import Memory
+from starsd_vllm.memory.store import Store
 
 logger = logging.getLogger(__name__)
 
@@ -44,15 +44,15 @@ class Saver:
         self._adapters = adapters
         memory.restore(contents := store.read(), time.monotonic())
         memory.on_erasure = self._note_erasure
-        num_saved = sum(len(piece) for _, pieces in contents.texts for piece in pieces)
-        logger.info("Restored %d of %d saved tokens.", memory.archive.num_tokens, num_saved)
+        num_saved = sum(chunk.size for _, chunks in contents.texts for chunk in chunks)
+        logger.info("Restored %d of %d saved tokens.", memory.num_tokens, num_saved)
         self._thread = ThreadPoolExecutor(1, "starsd-saver")
         self._running: _Save | None = None
         self._erased: Names = set()  # and not yet from the disk
         self._waiters: list[Waiter] = []
         # What was too old or too much must leave the disk too.
-        is_whole = memory.archive.num_tokens == num_saved
-        self._num_saved_changes, self._due_at = memory.archive.num_changes - (not is_whole), 0.0
+        is_whole = memory.num_tokens == num_saved
+        self._num_saved_changes, self._due_at = memory.num_changes - (not is_whole), 0.0
         self._sweep_at = 0.0 if memory.max_age_s else math.inf
 
     def when_saved(self, waiter: Waiter) -> None:
@@ -90,7 +90,7 @@ class Saver:
         self._due_at = 0.0
 
     def _has_news(self) -> bool:
-        has_text = self._num_saved_changes != self._memory.archive.num_changes
+        has_text = self._num_saved_changes != self._memory.num_changes
         return has_text or bool(self._erased or (self._adapters and self._adapters.has_news()))
 
     def _begin(self, now: float) -> None:
@@ -99,7 +99,7 @@ class Saver:
         writes += [self._adapters.saving()] if self._adapters else []
         self._running = _Save(self._thread.submit(_save, writes), self._erased, self._waiters)
         self._erased, self._waiters = set(), []
-        self._num_saved_changes = self._memory.archive.num_changes
+        self._num_saved_changes = self._memory.num_changes
 
     def _end(self, now: float) -> None:
         if self._running is None:

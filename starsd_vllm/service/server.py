@@ -17,7 +17,7 @@ from starsd_vllm.service.options import ServiceOptions
 from starsd_vllm.service.router import Router, resolve_host
 from starsd_vllm.service.saver import Saver
 from starsd_vllm.sources.interface import Source
-from starsd_vllm.sources.memory.store import Store
+from starsd_vllm.memory.store import Store
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ def started(options: ServiceOptions, load: Callable[[ServiceOptions], Source]) -
         if store:
             adapters = None
             if learning := core.source.learning:
-                from starsd_vllm.sources.adapters.files import AdapterFiles  # needs safetensors
+                from starsd_vllm.learning.files import AdapterFiles  # needs safetensors
 
                 adapters = AdapterFiles(store, learning, options.memory_max_age)
             saver = stack.enter_context(contextlib.closing(Saver(core.memory, store, adapters)))

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from starsd_vllm.cost import Cost
 from starsd_vllm.protocol.messages import Hello, Refusal
-from starsd_vllm.sources.interface import TOTALS, Blender, Report
+from starsd_vllm.sources.interface import TOTALS, Report
 from starsd_vllm.sources.ledger import Ledger
 from starsd_vllm.sources.options import SourceOptions
 
@@ -25,11 +25,11 @@ class NoModel:
         self.max_len = options.max_model_len or DEFAULT_MAX_LEN
         self.details = {"device": "cpu", "path": "memory"}
 
-    def start(self, ledger: Ledger, blender: Blender) -> None:
+    def start(self, ledger: Ledger) -> None:
         """It reads nothing."""
 
     def refusal(self, hello: Hello) -> Refusal:
-        return Refusal("no_model", "it has no draft model, and drafts only for a `scope`.")
+        return Refusal("no_model", "it has no draft model, and only passes on the answers of a `scope`.")
 
     def busy(self) -> NDArray[np.bool_]:
         return np.zeros(0, np.bool_)

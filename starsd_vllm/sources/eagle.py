@@ -14,7 +14,7 @@ from starsd_vllm.protocol.codec import ProtocolError
 from starsd_vllm.protocol.messages import Hello, Open, Refusal, States, Target
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
 from starsd_vllm.protocol.vocabulary import Vocabulary
-from starsd_vllm.sources.interface import Blender, Counts, Quote, Wanted
+from starsd_vllm.sources.interface import Counts, Quote, Wanted
 from starsd_vllm.sources.ledger import Ledger, Slots
 from starsd_vllm.sources.options import SourceOptions
 from starsd_vllm.sources.paged import sessions
@@ -54,9 +54,9 @@ class EagleSource(PagedSource):
         self._head, self._target = head, target
         self._states: dict[int, _States] = {}
 
-    def start(self, ledger: Ledger, blender: Blender) -> None:
+    def start(self, ledger: Ledger) -> None:
         own = Ledger.empty(self.max_len)
-        super().start(ledger._replace(tokens=own.tokens, windows=own.windows), blender)
+        super().start(ledger._replace(tokens=own.tokens, windows=own.windows))
         self.state.common["needs_states"] = True
         self._histories, self._lengths = ledger.windows, own.windows["length"]
 

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from starsd_vllm.cost import Cost
-from starsd_vllm.models.candidates import Candidates
+from starsd_vllm.memory.indexer import Index
+from starsd_vllm.protocol.scopes import Owner
 from starsd_vllm.protocol.messages import Hello, Open, Refusal, States, Target
-from starsd_vllm.sources.learning import Learning
+from starsd_vllm.learning.interface import Learning
 from starsd_vllm.sources.ledger import Ledger, Slots
 
 Counts = NDArray[np.int64]
@@ -66,8 +66,19 @@ class Report(NamedTuple):
 
 
 class Blender(Protocol):
-    def begin(self, slots: Slots, tails: Counts) -> Callable[[Candidates], Candidates]:
-        """Give it each row's last tokens once a pass is launched, and its result the candidates."""
+    """It is told of the sessions whose guesses are mixed with their histories or their scopes."""
+
+    def new_index(self, now: float) -> Index:
+        """For one scope's answers. `now` is on their clock."""
+
+    def open(
+        self, slot: int, tokens: bytes, reads_history: bool, index: Index | None, owner: Owner
+    ) -> None: ...
+
+    def close(self, slot: int) -> None: ...
+
+    def commit(self, slots: Slots, counts: Counts, tokens: NDArray[np.uint32]) -> None:
+        """Each history takes its count of the tokens."""
 
 
 class Source(Protocol):
@@ -85,7 +96,10 @@ class Source(Protocol):
     details: dict[str, str]  # for /status
     learning: Learning | None
 
-    def start(self, ledger: Ledger, blender: Blender) -> None: ...
+    @property
+    def blender(self) -> Blender: ...
+
+    def start(self, ledger: Ledger) -> None: ...
 
     def refusal(self, hello: Hello) -> Refusal | None:
         """Why it cannot draft for this engine."""

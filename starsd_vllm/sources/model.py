@@ -6,7 +6,7 @@ from starsd_vllm.models.batch import Batch, Ints
 from starsd_vllm.models.interface import DraftModel, Pass
 from starsd_vllm.protocol.messages import Open, States, Target
 from starsd_vllm.protocol.vocabulary import Vocabulary
-from starsd_vllm.sources.interface import Blender, Counts
+from starsd_vllm.sources.interface import Counts
 from starsd_vllm.sources.ledger import Ledger, Slots
 from starsd_vllm.sources.options import SourceOptions
 from starsd_vllm.sources.paged import sessions
@@ -22,8 +22,8 @@ class ModelSource(PagedSource):
         self._model = model
         self._looks_ahead = options.lookahead
 
-    def start(self, ledger: Ledger, blender: Blender) -> None:
-        super().start(ledger, blender)
+    def start(self, ledger: Ledger) -> None:
+        super().start(ledger)
         self.state.common["looks_ahead"] = self._looks_ahead
 
     def open(self, slot: int, opening: Open, target: Target | None) -> int:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from starsd_vllm.models.options import ModelOptions
 from starsd_vllm.options import boolean, number, option
-from starsd_vllm.sources.adapters.options import LearningOptions
-from starsd_vllm.sources.memory.options import MemoryOptions
+from starsd_vllm.learning.options import LearningOptions
+from starsd_vllm.memory.options import MemoryOptions
 
 
 @dataclass(frozen=True)

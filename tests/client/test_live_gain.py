@@ -11,7 +11,7 @@ from benchmarks.conversations import replay
 from starsd_vllm.client.access import Access
 from starsd_vllm.client.comparison import Comparison, Counts, head_code
 from starsd_vllm.client.floor import Floor
-from starsd_vllm.client.history import History
+from starsd_vllm.client.session import History
 from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.client.session import Session
 from starsd_vllm.evaluate.conversation import Trace

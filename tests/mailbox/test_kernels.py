@@ -13,7 +13,7 @@ from starsd_vllm.client import floor
 from starsd_vllm.client.access import Access
 from starsd_vllm.client.answers import Answers
 from starsd_vllm.client.choice import Rules, choose
-from starsd_vllm.client.history import History
+from starsd_vllm.client.session import History
 from starsd_vllm.client.matching import guess_wins
 from starsd_vllm.client.pacing import Terms
 from starsd_vllm.client.session import Session

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from starsd_vllm.client.access import Access
 from starsd_vllm.client.choice import Rules, choose
-from starsd_vllm.client.history import History
+from starsd_vllm.client.session import History
 from starsd_vllm.client.session import Session
 from starsd_vllm.protocol import codec, columns, guesses
 from starsd_vllm.protocol.messages import VERSION, Answer, Forget, Hello, Open, Pause, Step

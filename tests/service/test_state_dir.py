@@ -18,7 +18,7 @@ from starsd_vllm import StarSDError
 from starsd_vllm.protocol.scopes import digest
 from starsd_vllm.protocol.tokens import pack
 from starsd_vllm.service.saver import Saver
-from starsd_vllm.sources.memory.store import FILE_NAME, Store
+from starsd_vllm.memory.store import FILE_NAME, Store
 from tests.service.test_adapter_files import rewrite
 from tests.service.test_memory import TEXT, kept_text, recalls, scoped
 from tests.support import driver
@@ -82,7 +82,7 @@ def test_a_real_service_keeps_its_memory_in_private_files(memory_service, tmp_pa
 
 KILLED_WHILE_SAVING = """
 import os, sys
-from starsd_vllm.sources.memory.store import Store
+from starsd_vllm.memory.store import Store
 store = Store(sys.argv[1])
 contents = store.read()
 def texts():

@@ -11,7 +11,7 @@ from starsd_vllm.protocol.tokens import pack, unpack
 from starsd_vllm.sources.ledger import NO_TOKEN
 from starsd_vllm.sources.memory.archive import Archive, Piece
 from starsd_vllm.sources.memory.contexts import LENGTHS, hash_contexts
-from starsd_vllm.sources.scopes import Key, Scopes
+from starsd_vllm.memory.scopes import Key, Scopes
 
 
 class Shelf:

@@ -1,6 +1,6 @@
 """A proxy on loopback that can delay, cut or silently swallow a link."""
 
-from starsd_vllm.bench.slow_link import SlowLink, hang_up
+from starsd_vllm.evaluate.bench.slow_link import SlowLink, hang_up
 
 
 class Proxy(SlowLink):

@@ -12,7 +12,7 @@ from starsd_vllm.client.access import Admission, place_of
 from starsd_vllm.client.comparison import Comparison
 from starsd_vllm.client.ending import Ending
 from starsd_vllm.client.floor import Floor
-from starsd_vllm.client.history import History
+from starsd_vllm.client.session import History
 from starsd_vllm.client.link import hello_of
 from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.client.pool import Pool

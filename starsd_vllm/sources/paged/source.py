@@ -12,10 +12,10 @@ from starsd_vllm.protocol.messages import Hello, Refusal
 from starsd_vllm.protocol.scopes import CONTEXT_LEN
 from starsd_vllm.protocol.text import plain
 from starsd_vllm.protocol.vocabulary import Vocabulary
+from starsd_vllm.sources.blending import Blender
 from starsd_vllm.sources.interface import (
     MAX_TABLES,
     TOTALS,
-    Blender,
     Counts,
     Outcome,
     Quote,
@@ -23,7 +23,7 @@ from starsd_vllm.sources.interface import (
     Verifying,
     Wanted,
 )
-from starsd_vllm.sources.learning import Learning
+from starsd_vllm.learning.interface import Learning
 from starsd_vllm.sources.ledger import Ledger, Slots, preallocate
 from starsd_vllm.sources.options import SourceOptions
 from starsd_vllm.sources.paged import passes, queues, scheduler, sessions
@@ -58,8 +58,8 @@ class PagedSource:
         self._table_tokens = preallocate((size,), np.uint32)
         self._table_confidences = preallocate((size,), np.uint8)
 
-    def start(self, ledger: Ledger, blender: Blender) -> None:
-        self._blender = blender
+    def start(self, ledger: Ledger) -> None:
+        self.blender = Blender(self._profile.vocab_size, self.max_len)
         self.state = State.of(ledger, self._profile, self.cost.max_rows)
         self.state.common["max_tokens"] = self.cost.max_tokens
         self._levels, self._running = self.state.engines["levels"], self.state.engines["is_running"]
@@ -121,7 +121,7 @@ class PagedSource:
         tails = np.empty((CONTEXT_LEN, num_logits), np.int64)
         passes.write_tails(state, tails)
         self._pass = self._run(batch, per_span[1, :-1], tails)
-        self._blend = self._blender.begin(per_span[1, :num_logits].astype(np.int64), tails)
+        self._predicted = per_span[1, :num_logits], tails
         return num_tokens
 
     def is_done(self) -> bool:
@@ -129,7 +129,8 @@ class PagedSource:
 
     def collect(self) -> Outcome:
         assert self._pass is not None
-        (ids, probs), common = self._blend(self._pass.result()), self.state.common
+        ids, probs = self.blender.blend(*self._predicted, self._pass.result())
+        common = self.state.common
         guessed, completed = np.empty(len(ids), np.int64), np.empty(len(ids), np.int64)
         num_guessed, num_completed, num_engines = passes.unpack(
             self.state, ids, probs, guessed, completed

@@ -1,0 +1,89 @@
+"""An engine's copy of its scope's log, and the index that it drafts from."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from starsd_vllm.client.access import Access
+from starsd_vllm.client.retention import Changes, Retention
+from starsd_vllm.client.session import Session
+from starsd_vllm.memory.indexer import Index, Indexer
+from starsd_vllm.memory.log import Log
+from starsd_vllm.protocol.chunks import Chunk
+
+# The most that one step indexes, which takes the host about 2 ms. Only a new engine has so much.
+STEP_TOKENS = 1 << 15
+# A step publishes the tokens of this many requests at most. They take turns.
+STEP_CHUNKS = 32
+# Of the answers in flight that it knows to have had.
+MAX_FOLLOWED = 1 << 16
+
+
+class Mirror:
+    def __init__(self, retention: Retention, index: Index, capacity: int) -> None:
+        self.retention, self.log, self.capacity = retention, Log(), capacity
+        self.indexer = Indexer(self.log, index, capacity)
+        self.num_erasures = 0  # after each, the log must be compared with the replicas' again
+        self._unpublished: dict[Session, None] = {}  # the longest waiting first
+        # How far each has come. In a busy fleet, a long answer may outlast its place in the log.
+        self._followed: dict[int, int] = {}
+
+    def note_tokens(self, sessions: Iterable[Session]) -> None:
+        """These have committed some."""
+        self._unpublished.update(dict.fromkeys(sessions))
+
+    def publish(self, ended: Iterable[Session] | None = None) -> list[Chunk]:
+        """Enter the new tokens of those that have ended, or else of those whose turn it is."""
+        chunks = []
+        for session in list(self._unpublished)[:STEP_CHUNKS] if ended is None else ended:
+            self._unpublished.pop(session, None)
+            if Access.WRITES in session.access and self.retention.allows(
+                session.began_at, session.owner
+            ):
+                chunks += session.take_chunks()
+        self.add_live(chunks)
+        return chunks
+
+    def add_live(self, chunks: list[Chunk]) -> None:
+        if len(followed := self._followed) > MAX_FOLLOWED:
+            followed.clear()
+        chunks = [chunk for chunk in chunks if followed.get(chunk.answer) != chunk.end]
+        followed.update([(chunk.answer, chunk.end) for chunk in chunks])
+        self.indexer.add(self.log.add(chunks))
+        self._make_room()
+
+    def add_backlog(self, chunks: list[Chunk]) -> bool:
+        """Return whether any was news, for which it has room."""
+        news = self.log.add(chunks)
+        if self._make_room():
+            news = list(filter(self.log.has, news))
+        self.indexer.add(sorted(news, key=lambda chunk: chunk.position))
+        return bool(news)
+
+    def keep_up(self, now: float) -> Changes:
+        """Erase what may no longer be kept."""
+        retention = self.retention
+        retention.advance(now)
+        self.log.expire((changes := retention.take_changes()).horizon)
+        if names := changes.forgotten:
+            self.log.erase(lambda owner: retention.name in names or owner.narrowed in names)
+        if names or changes.has_resumed:
+            self._start_over()
+        self.indexer.expire(retention.lease.horizon(now))
+        return changes
+
+    def clear(self) -> None:
+        self.log.erase(lambda owner: True)
+        self._start_over()
+
+    def _start_over(self) -> None:
+        """An index cannot erase by name, and may have text that the log no longer has."""
+        self.num_erasures += 1
+        self._followed.clear()
+        self.indexer.rebuild()
+
+    def _make_room(self) -> bool:
+        excess = self.log.num_tokens - self.capacity
+        if excess > 0:
+            self.log.trim(excess + self.capacity // 4096)  # so that not every chunk must erase
+        return excess > 0

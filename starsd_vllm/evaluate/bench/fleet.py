@@ -1,0 +1,225 @@
+"""Runs a fleet of replay engines, each on a thread, beside its two baselines."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+import logging
+import random
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from starsd_vllm.evaluate.bench.replay import EngineSpec, ReplayEngine, Tally, in_the_engine
+from starsd_vllm.evaluate.bench.slow_link import SlowLink
+from starsd_vllm.client.draft_client import DraftClient
+from starsd_vllm.client.endpoint import parse_endpoints
+from starsd_vllm.client.forgetting import Forgetting
+from starsd_vllm.client.options import unshared_name
+from starsd_vllm.errors import StarSDError
+from starsd_vllm.evaluate.conversation import Trace
+from starsd_vllm.evaluate.spool import Progress
+from starsd_vllm.protocol.scopes import CONTEXT_LEN, digest
+from starsd_vllm.protocol.vocabulary import Vocabulary
+from starsd_vllm.web import open_url
+
+logger = logging.getLogger(__name__)
+
+# This part of a run's duration passes first, unmeasured.
+WARM_UP = 0.25
+WARM_UP_TOKENS_PER_S, FORGET_TIMEOUT_S = 50_000, 10.0
+
+
+@dataclass
+class Bench:
+    endpoint: str
+    vocabulary: Vocabulary
+    traces: list[Trace]
+    k: int = 4
+    client_options: dict[str, Any] = field(default_factory=dict)
+    status_url: str | None = None
+    scope: str | None = None  # never a real engine's
+
+    def connect(self, endpoint: str | None = None, **options: Any) -> DraftClient:
+        options = self.client_options | {"scope": self.scope} | options
+        client = DraftClient(endpoint or self.endpoint, self.vocabulary, **options)
+        try:
+            client.wait_ready(5)
+        except StarSDError:
+            client.close()
+            raise
+        return client
+
+    def has_model(self) -> bool:
+        with self.connect(scope=unshared_name()) as client:
+            return any(replica.has_model for replica in client._pool.replicas)
+
+    @contextlib.contextmanager
+    def in_new_scope(self) -> Iterator[Bench]:
+        """Nobody else knows its name, and its text is erased afterwards."""
+        with self.connect(scope=(scope := unshared_name())) as client:
+            try:
+                yield replace(self, scope=scope)
+            finally:
+                order = Forgetting(
+                    client._pool.network, digest(scope), time.time_ns(), time.monotonic
+                )
+                if problems := order.begin(FORGET_TIMEOUT_S).problems:
+                    logger.warning(
+                        "%s may still hold the bench's answers. Erase them with: starsd control %s "
+                        "forget --scope %s", ", ".join(problems), self.endpoint, scope
+                    )  # fmt: skip
+
+    def warm_up(self) -> None:
+        """As in `starsd eval`, memory has the first half of the answers, and the rest are run."""
+        half = len(self.traces) // 2
+        with self.connect() as client:
+            for prompt, output in self.traces[:half]:
+                client.open(0, prompt[-CONTEXT_LEN:])
+                client.propose({0: []}, 0)
+                client.propose({0: output}, 0)
+                client.release(0)
+                time.sleep(len(output) / WARM_UP_TOKENS_PER_S)
+        self.traces = self.traces[half:]
+
+    def compare(
+        self, specs: list[EngineSpec], duration_s: float, progress: Progress = lambda part: None
+    ) -> dict[str, Any]:
+        """The baselines ask nothing of the service, so they run together, and first."""
+        plain, ngram = self.run(specs, duration_s, ("plain", "ngram"), lambda x: progress(x / 2))
+        [starsd] = self.run(specs, duration_s, ("starsd",), lambda x: progress((1 + x) / 2))
+        return {"engines": len(specs), "plain": plain, "ngram": ngram, "starsd": starsd}
+
+    def run(
+        self,
+        specs: list[EngineSpec],
+        duration_s: float,
+        modes: tuple[str, ...],
+        progress: Progress = lambda part: None,
+    ) -> list[dict[str, Any]]:
+        stop = threading.Event()
+        with contextlib.ExitStack() as stack:
+            fleets = [list(self._engines(stack, specs, mode)) for mode in modes]
+            pool = stack.enter_context(ThreadPoolExecutor(len(specs) * len(modes)))
+            stack.callback(stop.set)
+            start = time.monotonic() + WARM_UP * duration_s
+            phases = random.Random(0)
+            futures = [
+                [
+                    pool.submit(drive, e, phases.random(), start, duration_s, stop.is_set)
+                    for e in fleet
+                ]
+                for fleet in fleets
+            ]
+            time.sleep(max(0, start - time.monotonic()))
+            before = self.service_totals()
+            while (left_s := start + duration_s - time.monotonic()) > 0:
+                progress(1 - left_s / duration_s)
+                time.sleep(min(left_s, 0.25))
+            after = self.service_totals()
+            results = [summary([future.result() for future in fleet]) for fleet in futures]
+        if after and "starsd" in modes:
+            results[modes.index("starsd")]["service"] = service_summary(before, after, duration_s)
+        return results
+
+    def service_totals(self) -> dict[str, float]:
+        if not self.status_url:
+            return {}
+        try:
+            with open_url(self.status_url, 10) as response:
+                return dict(json.load(response)["totals"])
+        except (OSError, ValueError, KeyError) as error:
+            raise StarSDError(
+                f"{self.status_url} is not a ready service's /status: {error}"
+            ) from None
+
+    def _engines(
+        self, stack: contextlib.ExitStack, specs: list[EngineSpec], mode: str
+    ) -> Iterator[ReplayEngine]:
+        links: dict[float, str] = {0: self.endpoint}
+        for index, spec in enumerate(specs):
+            client = None
+            if mode == "ngram":
+                client = stack.enter_context(self.connect(name="bench-ngram", ngram=True))
+            elif mode == "starsd":
+                if spec.link_s not in links:
+                    proxies = [
+                        stack.enter_context(contextlib.closing(SlowLink(str(each), spec.link_s)))
+                        for each in parse_endpoints(self.endpoint)
+                    ]
+                    links[spec.link_s] = ",".join(proxy.endpoint for proxy in proxies)
+                client = stack.enter_context(
+                    self.connect(links[spec.link_s], name=f"bench-{index}")
+                )
+            traces, options = spec.traces or self.traces, None
+            if self.scope:
+                # Memory would simply recall an answer that comes twice. So the engines share the
+                # answers out, and each lap is in a new scope within the bench's.
+                team, place = divmod(index, len(traces))
+                traces = traces[place :: len(specs)]
+                options = _lap_scopes(f"{len(specs)} {team}", len(traces))
+            else:  # each engine has an order of its own, the same in every mode
+                traces = random.Random(index).sample(traces, len(traces))
+            options = options if mode == "starsd" else in_the_engine()
+            yield ReplayEngine(spec, itertools.cycle(traces), client, self.k, options)
+
+
+def _lap_scopes(name: str, lap_len: int) -> Iterator[Mapping[str, Any]]:
+    return ({"scope": f"{name} {number // lap_len}"} for number in itertools.count())
+
+
+def drive(
+    engine: ReplayEngine,
+    phase: float,
+    start: float,
+    duration_s: float,
+    must_stop: Callable[[], bool] = lambda: False,
+) -> Tally:
+    """Run until `start` unmeasured, and then for the duration."""
+    now = engine.clock.monotonic
+    engine.clock.sleep(phase * engine.spec.verify_s)
+    while now() < start and not must_stop():
+        engine.step()
+    engine.tally = Tally()
+    while not must_stop() and (now() < start + duration_s or not engine.tally.steps):
+        engine.step()
+    return engine.tally
+
+
+def summary(tallies: list[Tally]) -> dict[str, Any]:
+    def ratio(top: str, bottom: str) -> float:
+        sums = [sum(getattr(tally, name) for tally in tallies) for name in (top, bottom)]
+        return float(sums[0] / max(sums[1], 1))
+
+    rates = [tally.tokens / sum(tally.step_times) for tally in tallies]
+    step_times = [seconds for tally in tallies for seconds in tally.step_times]
+    return {
+        "tokens_per_s": sum(rates),
+        "tokens_per_s_by_engine": rates,
+        "tokens_per_step": ratio("drafted_tokens", "drafts"),
+        "wait_ms": 1000 * ratio("wait_s", "proposals"),
+        "hit_rate": ratio("hits", "proposals"),
+        "no_wait_rate": 1 - ratio("waits", "proposals"),
+        # A step's tokens arrive together, so this is the gap that a reader sees.
+        "p99_token_gap_ms": 1000 * float(np.percentile(step_times, 99)),
+    }
+
+
+def service_summary(
+    before: dict[str, float], after: dict[str, float], duration_s: float
+) -> dict[str, float]:
+    change = {name: after[name] - before[name] for name in after}
+    passes = max(change["passes"], 1)
+    mean = change["pass_seconds"] / passes
+    return {
+        "idle": max(0, 1 - change["pass_seconds"] / duration_s),
+        "queue_ms": 1000 * change["queue_seconds"] / max(change["awaited_drafts"], 1),
+        "pass_ms": 1000 * mean,
+        "pass_variance_ms2": 1e6 * max(0, change["pass_seconds_squared"] / passes - mean**2),
+    }

@@ -1,0 +1,54 @@
+"""The drafts of a fleet of engines that share a scope. They all have the same log."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from starsd_vllm.client.access import Access, admitted
+from starsd_vllm.client.options import ClientOptions
+from starsd_vllm.client.session import History, Session
+from starsd_vllm.drafting.host import Answers, Drafter
+from starsd_vllm.drafting.index import Labels
+from starsd_vllm.protocol.chunks import Chunk
+from starsd_vllm.protocol.tokens import pack, pack_each, unpack_each
+
+# A step's tokens are drafted from this many steps later, even on their own engine.
+LAG_STEPS = 2
+_FRACTIONS = [byte / 255 for byte in range(256)]
+
+
+class Engines:
+    def __init__(self, vocab_size: int, *, has_scope: bool = True) -> None:
+        self._drafter, self._answers = Drafter(vocab_size), None
+        if has_scope:  # with a fixed key, so that a replay can be repeated
+            self._answers = Answers(ClientOptions().memory_tokens, Labels(0, b"replay"))
+        self._sessions: dict[int, Session] = {}
+        self._on_the_way = deque[list[Chunk]]([] for _ in range(LAG_STEPS))
+
+    def open(self, tag: int, prompt: Sequence[int], /, **options: Any) -> None:
+        request = admitted(len(prompt), **options)
+        session = self._sessions[tag] = Session(History(tokens := pack(prompt)), *request)
+        answers = self._answers if Access.READS_ANSWERS in request.access else None
+        session.slot = self._drafter.open(tokens, True, answers, request.owner)
+
+    def propose(self, new_tokens: Mapping[int, list[int]], k: int, /) -> dict[int, list[int]]:
+        sessions, packed = [*map(self._sessions.__getitem__, new_tokens)], pack_each(new_tokens.values())
+        self._drafter.append(slots := [session.slot for session in sessions], packed)
+        if self._answers:
+            self._answers.add(self._on_the_way.popleft())
+            self._on_the_way.append(chunks := list[Chunk]())
+            for session, tokens in zip(sessions, packed, strict=True):
+                if Access.WRITES in session.access:
+                    session.history.data += tokens
+                    chunks += session.take_chunks()
+        for session, drafted in zip(sessions, self._drafter.draft(slots, k), strict=True):
+            session.draft, session.confidences, _ = drafted
+        return dict(zip(new_tokens, unpack_each([s.draft for s in sessions]), strict=True))
+
+    def confidences(self, tag: int, /) -> list[float]:
+        return [_FRACTIONS[byte] for byte in self._sessions[tag].confidences]
+
+    def release(self, tag: int, /) -> None:
+        self._drafter.close(self._sessions.pop(tag).slot)

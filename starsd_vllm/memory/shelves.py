@@ -1,0 +1,234 @@
+"""All that a service remembers: a log for each engines' scope, within one bound that they share."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from starsd_vllm.memory.erasures import Erasure, Erasures
+from starsd_vllm.memory.indexer import Index, Indexer
+from starsd_vllm.memory.journal import Journal
+from starsd_vllm.memory.log import Log
+from starsd_vllm.memory.options import MemoryOptions
+from starsd_vllm.memory.scopes import KEYLESS, NO_SCOPE, NUM_SCOPES, Key, Scopes
+from starsd_vllm.memory.store import Contents
+from starsd_vllm.protocol.chunks import Chunk
+from starsd_vllm.protocol.generations import Entries
+from starsd_vllm.protocol.scopes import Owner
+
+# Text is erased this much before its time, since upkeep does not run all the time.
+EARLY_S = 0.5
+# Text is trimmed and indexed this many tokens at a time, which takes under a millisecond.
+BATCH_TOKENS = 8192
+
+
+@dataclass(slots=True)
+class Shelf:
+    key: Key
+    log: Log = field(default_factory=Log)
+    journal: Journal = field(default_factory=Journal)
+    indexer: Indexer | None = None  # once a draft model reads it
+
+
+class Memory:
+    """It is told the service's time, and keeps the calendar's, which is `offset_s` later."""
+
+    def __init__(self, options: MemoryOptions, offset_s: float = 0.0) -> None:
+        self.scopes, self.erasures = Scopes(), Erasures()
+        self.shelves: dict[int, Shelf] = {}  # by the numbers of engines' scopes
+        # The tenants that have had a key, each with the digest of the service's own key then.
+        self.keyed: dict[str, bytes] = {}
+        # It is told a tenant and a name, or None for all names, whose files must go.
+        self.on_erasure: Callable[[str, bytes | None], None] = lambda tenant, name: None
+        # It must drop what has been learned from these scopes, and let go of their numbers.
+        self.on_clearing: Callable[[list[int]], None] = lambda scopes: None
+        # It must make the engines of this scope leave.
+        self.on_eviction: Callable[[int], None] = lambda scope: None
+        self.max_age_s, self.offset_s = options.memory_max_age, offset_s
+        self.num_tokens = self.num_changes = 0  # any thread may read them
+        self._capacity = options.memory_tokens
+        # By the number of any scope. Text holds that number.
+        self._sizes, self._oldest = np.zeros(NUM_SCOPES, np.int64), np.full(NUM_SCOPES, math.inf)
+        self._indexing: dict[int, Indexer] = {}  # those that may have work
+
+    def time(self, now: float) -> float:
+        """On the calendar."""
+        return now + self.offset_s
+
+    def horizon(self, now: float) -> float:
+        """On the calendar too. Older text must go."""
+        age_s = self.max_age_s
+        return self.time(now) - age_s + min(EARLY_S, age_s / 4) if age_s else -math.inf
+
+    def join(self, key: Key, *, may_evict: bool = True) -> int:
+        """Hold a scope, and return its number, or NO_SCOPE if there is no room for it."""
+        if not (scope := self.scopes.numbers.get(key, NO_SCOPE)):
+            if may_evict and (crowded_out := self.scopes.yielding_number(key)):
+                self._evict(crowded_out)
+            if (scope := self.scopes.add(key)) and key == key.outer:
+                self.shelves[scope] = Shelf(key)
+        return self.scopes.hold(scope)
+
+    def leave(self, scope: int) -> None:
+        self.scopes.release(scope)
+
+    def add(self, scope: int, chunks: list[Chunk], *, may_evict: bool = True) -> list[Chunk]:
+        """`scope` is their engine's. Return those that are new."""
+        shelf, by_owner, news, grown = self.shelves[scope], dict[Owner, list[Chunk]](), [], set()
+        for chunk in chunks:
+            by_owner.setdefault(chunk.owner, []).append(chunk)
+        for owner, own in by_owner.items():
+            if inner := self.join(shelf.key.within(owner), may_evict=may_evict):
+                news += shelf.log.add(own)
+                self._recount(inner)
+                grown.add(inner)
+            self.leave(inner)
+        self._make_room(grown)
+        if shelf.indexer:
+            shelf.indexer.add(news)
+            self._indexing[scope] = shelf.indexer
+        return news
+
+    def index_of(self, scope: int, make: Callable[[], Index]) -> Index:
+        shelf = self.shelves[scope]
+        if shelf.indexer is None:
+            index = make()
+            shelf.indexer = Indexer(shelf.log, index, max(self._capacity, index.capacity))
+            shelf.indexer.work(BATCH_TOKENS)
+            self._indexing[scope] = shelf.indexer
+        return shelf.indexer.index
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._indexing)
+
+    def work(self) -> None:
+        """Index a little of one scope. They take turns."""
+        if self._indexing:
+            indexer = self._indexing.pop(scope := next(iter(self._indexing)))
+            indexer.work(BATCH_TOKENS)
+            if indexer.has_work:
+                self._indexing[scope] = indexer
+
+    def keep_up(self, now: float) -> None:
+        horizon = self.horizon(now)
+        for scope, shelf in list(self.shelves.items()):
+            for owner in shelf.log.expire(horizon):
+                self._recount(self.scopes.numbers[shelf.key.within(owner)])
+            shelf.journal.expire(horizon, self.time(now))
+            if shelf.indexer:
+                shelf.indexer.expire(horizon)
+                self._indexing.setdefault(scope, shelf.indexer)  # it may be due to shrink
+            if scope not in self.scopes.keys:
+                del self.shelves[scope]
+
+    def advance(self, tenant: str, entries: Entries, now: float) -> list[Erasure]:
+        """Erase the scopes whose generations are news. Return what was done about each."""
+        table, erasures = self.erasures.tables[tenant], []
+        # What a service saved before it had keys is nobody's now, so it goes by its name alone.
+        tenants = [tenant, KEYLESS] if tenant in self.keyed else [tenant]
+        for name in table.merge(entries):
+            last, is_known = self.erasures.get(tenant, name), self.knows(name).intersection(tenants)
+            counts = [self._erase(each, name) for each in tenants]
+            knows_scope = bool(is_known or (last and last.knows_scope))
+            record = table[name], self.time(now), sum(counts), sum(counts[1:]), knows_scope
+            erasures.append(Erasure(tenant, name, *record))
+        if erasures:
+            self.erasures.add(erasures)
+            self._drop_copies(tenants)
+        return erasures
+
+    def knows(self, name: bytes) -> set[str]:
+        """The tenants that have a scope of this name."""
+        return {key.tenant for key in self.scopes.numbers if name in (key.name, key.narrowed)}
+
+    def erase_tenant(self, tenant: str) -> int:
+        """Return how many tokens it had."""
+        count = self._erase(tenant, None)
+        self._drop_copies([tenant])
+        return count
+
+    def contents(self) -> Contents:
+        """A copy, which another thread may read."""
+        texts = [
+            (shelf.key.within(owner), chunks)
+            for shelf in self.shelves.values()
+            for owner, chunks in shelf.log.by_owner().items()
+        ]
+        return Contents(texts, self.erasures.all(), dict(self.keyed))
+
+    def restore(self, contents: Contents, now: float) -> None:
+        self.erasures.restore(contents.erasures)
+        self.keyed |= contents.keyed
+        horizon = self.horizon(now)
+        for key, chunks in contents.texts:
+            if scope := self.join(key.outer):
+                self.add(scope, [chunk for chunk in chunks if chunk.time >= horizon])
+            self.leave(scope)
+
+    def _recount(self, scope: int) -> None:
+        """After its text has changed."""
+        log, owner = self._text_of(scope)
+        size = log.parts[owner].num_tokens if owner in log.parts else 0
+        if change := size - self._sizes.item(scope):
+            self.num_tokens, self.num_changes = self.num_tokens + change, self.num_changes + 1
+            self._sizes[scope], self._oldest[scope] = size, log.oldest(owner) if size else math.inf
+            if size == change:
+                self.scopes.hold(scope)
+            elif not size:
+                self.scopes.release(scope)
+
+    def _text_of(self, scope: int) -> tuple[Log, Owner]:
+        return self.shelves[self.scopes.outer_of(scope)].log, self.scopes.keys[scope].owner
+
+    def _make_room(self, grown: set[int]) -> None:
+        while (excess := self.num_tokens - self._capacity) > 0:
+            scope, share = self.scopes.yielding(self._sizes, self._oldest, self._capacity)
+            # A little more, so that not every message must erase. Only a scope's own new text may
+            # take it below its share.
+            count = excess + min(self._capacity // 256, BATCH_TOKENS)
+            above = self._sizes.item(scope) - share
+            log, owner = self._text_of(scope)
+            log.trim(min(count, above + (count - excess) * (scope in grown)), owner)
+            self._recount(scope)
+
+    def _erase(self, tenant: str, name: bytes | None) -> int:
+        """The tenant's scopes of this name or of any, and those within. Return their tokens."""
+        self.on_erasure(tenant, name)
+        return self._clear(
+            lambda key: key.tenant == tenant and name in (None, key.name, key.narrowed)
+        )
+
+    def _drop_copies(self, tenants: Iterable[str]) -> None:
+        """These may have text that the log no longer has, under any name."""
+        for scope, shelf in self.shelves.items():
+            if shelf.key.tenant in tenants:
+                shelf.journal.clear()
+                if shelf.indexer:
+                    shelf.indexer.rebuild()
+                    self._indexing[scope] = shelf.indexer
+
+    def _clear(self, is_named: Callable[[Key], bool]) -> int:
+        named = [self.scopes.hold(s) for s, key in self.scopes.keys.items() if is_named(key)]
+        before, owners = self.num_tokens, dict[Log, set[Owner]]()
+        for log, owner in map(self._text_of, named):
+            owners.setdefault(log, set()).add(owner)
+        for log, each in owners.items():
+            log.erase(each.__contains__)
+        if named:
+            self.on_clearing(named)
+        for scope in named:
+            self._recount(scope)
+        for scope in named:
+            self.leave(scope)
+        return before - self.num_tokens
+
+    def _evict(self, scope: int) -> None:
+        """Free its number, with those of any scopes within it."""
+        key = self.scopes.keys[scope]
+        self._clear(lambda other: key in (other, other.outer))
+        if key == key.outer:
+            self.on_eviction(scope)

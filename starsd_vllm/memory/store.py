@@ -1,0 +1,225 @@
+"""The file in `--state-dir` that holds the memory's text.
+
+It is a gzip stream, for the sake of its checksum, of MessagePack objects: a header, and then
+batches of one owner's chunks. docs/memory.md describes them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import gzip
+import hashlib
+import json
+import logging
+import math
+import os
+import re
+import zlib
+from collections import Counter
+from collections.abc import Collection
+from pathlib import Path
+from typing import Annotated, Final, Literal, NamedTuple
+
+import msgpack
+import msgspec
+from msgspec import Meta, Struct
+
+from starsd_vllm.errors import StarSDError
+from starsd_vllm.protocol.scopes import CONTEXT_LEN, Owner, digest
+from starsd_vllm.protocol.tokens import TOKEN_BYTES
+from starsd_vllm.memory.durable import private, replacing, set_aside, sync_folder, unfinished
+from starsd_vllm.protocol.chunks import AnswerId, Chunk
+from starsd_vllm.protocol.messages import Length, Time
+from starsd_vllm.memory.erasures import Erasure
+from starsd_vllm.memory.scopes import Key
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 2
+FILE_NAME = "memory.gz"
+ADAPTER_FORMAT: Final = "starsd-adapter"
+# The folder may hold other people's files too.
+_OUR_NAMES = re.compile(
+    r"memory\.gz\.damaged-\d+|(?:(?:[0-9a-f]{20})?-){3}[0-9a-f]{20}\.safetensors(?:\.damaged-\d+)?"
+)
+# The thread that saves lets the service's loop run between two batches.
+_BATCH_PIECES = 256
+
+
+
+class Contents(NamedTuple):
+    texts: list[tuple[Key, list[Chunk]]]
+    erasures: list[Erasure]
+    keyed: dict[str, bytes]  # as in `Memory`
+
+
+class _Header(Struct):
+    format: Literal["starsd-memory"]
+    version: int
+    # Version 1 has neither, and its scopes have no salts. Its `erasures` are not read: each
+    # replica had its own time for an erasure, so as generations they would erase each other.
+    generations: list[Erasure] = []
+    keyed: dict[str, bytes] = {}
+
+
+class _Piece(Struct, array_like=True, gc=False):
+    """Version 1 has only the first two."""
+
+    time: Time
+    tokens: bytes
+    answer: AnswerId | None = None
+    start: Length = 0
+    num_leading: Annotated[int, Meta(ge=0, le=CONTEXT_LEN)] = CONTEXT_LEN
+
+
+class _Batch(Struct):
+    scope: Key
+    pieces: list[_Piece]
+
+
+class Store:
+    def __init__(self, folder: str) -> None:
+        self.folder = Path(folder).expanduser()
+        self._path, self.adapters = self.folder / FILE_NAME, self.folder / "adapters"
+        try:
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._lock = private(self.folder / "lock", os.O_RDWR | os.O_CREAT)
+            try:
+                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                for path in (unfinished(self._path), *self.adapters.glob("*.new")):
+                    path.unlink(missing_ok=True)
+            except OSError:
+                self.close()
+                raise
+        except BlockingIOError:
+            raise StarSDError(
+                f"another service is using --state-dir {folder}. Give each one its own."
+            ) from None
+        except OSError as error:
+            raise StarSDError(f"cannot use --state-dir {folder}: {error.strerror}.") from None
+
+    def close(self) -> None:
+        os.close(self._lock)
+
+    def read(self) -> Contents:
+        try:
+            return self._read()
+        except FileNotFoundError:
+            pass
+        except (
+            gzip.BadGzipFile,
+            EOFError,
+            zlib.error,
+            ValueError,
+            TypeError,
+            msgspec.MsgspecError,
+        ):
+            aside = set_aside(self._path)
+            logger.warning(
+                "%s is damaged, so it is set aside as %s. The memory starts empty.",
+                self._path,
+                aside.name,
+            )
+        except OSError as error:
+            raise StarSDError(f"cannot read {self._path}: {error.strerror}.") from None
+        return Contents([], [], {})
+
+    def write(self, contents: Contents) -> None:
+        with (
+            replacing(self._path) as file,
+            gzip.GzipFile(fileobj=file, mode="wb", compresslevel=0) as stream,
+        ):
+            header = _Header("starsd-memory", FORMAT_VERSION, contents.erasures, contents.keyed)
+            stream.write(msgspec.msgpack.encode(header))
+            for key, chunks in contents.texts:
+                for at in range(0, len(chunks), _BATCH_PIECES):
+                    pieces = [
+                        _Piece(c.time, c.tokens, c.answer, c.start, c.num_leading)
+                        for c in chunks[at : at + _BATCH_PIECES]
+                    ]
+                    stream.write(msgspec.msgpack.encode(_Batch(key, pieces)))
+
+    def add(self, more: Contents) -> None:
+        """Write them after what the folder holds."""
+        saved = self.read()
+        try:
+            self.write(saved._replace(texts=saved.texts + more.texts))
+        except OSError as error:
+            raise StarSDError(f"cannot write to {self.folder}: {error.strerror}.") from None
+
+    def adapter_path(self, key: Key, rest: str) -> Path:
+        """Its name says whose it is, so that `erase` need not open it."""
+        names = digest(key.tenant).hex(), key.name.hex(), key.narrowed.hex(), rest
+        return self.adapters / "-".join(names)
+
+    def erase(self, names: Collection[tuple[str, bytes | None]]) -> None:
+        """Delete each tenant's adapters of that name, or all of them for None.
+
+        Damaged memories go too, since they may hold anybody's text.
+        """
+        for path in self.adapters.glob("*-*-*-*"):
+            tenant, *own = path.name.split("-")[:3]
+            if any(
+                digest(whose).hex() == tenant and (name is None or name.hex() in own)
+                for whose, name in names
+            ):
+                path.unlink()
+        if names:
+            for path in self.folder.glob(f"{FILE_NAME}.damaged-*"):
+                path.unlink()
+            for folder in filter(Path.exists, (self.adapters, self.folder)):
+                sync_folder(folder)
+
+    def expire(self, oldest: float) -> None:
+        """Delete the adapters that have learned from older text, and files of no known age."""
+        for path in (*self.folder.glob(f"{FILE_NAME}.damaged-*"), *self.adapters.glob("*")):
+            try:
+                if _oldest_text(path) < oldest:
+                    path.unlink()
+                    logger.info("Deleted %s, which may be older than --memory-max-age.", path)
+            except OSError as error:
+                logger.error("%s may be too old, and cannot be deleted: %s.", path, error.strerror)
+
+    def _read(self) -> Contents:
+        unpacker = msgpack.Unpacker(max_buffer_size=0)
+        unpacker.feed(gzip.decompress(self._path.read_bytes()))
+        first = next(unpacker, None)
+        if isinstance(first, dict) and first.get("version", 0) > FORMAT_VERSION:
+            raise StarSDError(
+                f"{self._path} has format version {first['version']}, and this release reads "
+                f"up to {FORMAT_VERSION}. Upgrade, or name another --state-dir."
+            )
+        header, texts = msgspec.convert(first, _Header), dict[Key, list[Chunk]]()
+        seen = Counter[bytes]()
+        for batch in (msgspec.convert(each, _Batch) for each in unpacker):
+            chunks, owner = texts.setdefault(batch.scope, []), batch.scope.owner
+            for p in batch.pieces:
+                answer = _id_of(owner, p.tokens, seen) if p.answer is None else p.answer
+                chunk = Chunk(answer, p.start, p.num_leading, p.tokens, p.time, owner)
+                if len(p.tokens) % TOKEN_BYTES or chunk.size <= 0:
+                    raise ValueError
+                chunks += chunk.split()
+        return Contents(list(texts.items()), header.generations, header.keyed)
+
+
+def _id_of(owner: Owner, tokens: bytes, seen: Counter[bytes]) -> int:
+    """For a piece of version 1. Another replica's copy of it gets the same, and a repeat does not."""
+    text = hashlib.blake2b(repr(tuple(owner)).encode() + tokens, digest_size=8).digest()
+    seen[text] += 1
+    return (int.from_bytes(text) + seen[text]) % 2**63
+
+
+def _oldest_text(path: Path) -> float:
+    """The time of what a file has learned from: any time if it is damaged, and none if not ours.
+
+    It reads an adapter's JSON header, since a memory-only service has no `safetensors`. Version 1
+    has only the time of the adapter's trial.
+    """
+    if path.suffix == ".safetensors":
+        with path.open("rb") as file, contextlib.suppress(ValueError, LookupError, TypeError):
+            size = int.from_bytes(file.read(8), "little")
+            metadata = dict(json.loads(file.read(min(size, 1 << 20)))["__metadata__"])
+            if metadata["format"] == ADAPTER_FORMAT:
+                return float(metadata.get("learned_since") or metadata["time"])
+    return -math.inf if _OUR_NAMES.fullmatch(path.name) else math.inf

@@ -1,0 +1,44 @@
+"""Takes an engine's text, and gives it the other engines'."""
+
+from __future__ import annotations
+
+from starsd_vllm.memory.shelves import Memory
+from starsd_vllm.protocol.chunks import FULL_BATCH_BYTES, read_batch, take, write_batch
+from starsd_vllm.protocol.messages import Sync, Synced
+from starsd_vllm.service.engine import Engine
+
+# Each further engine makes all of them wait this much longer between two messages. Their chunks
+# then grow, so that a large fleet takes no more messages than a small one.
+INTERVAL_S, NUM_UNPACED_ENGINES = 0.001, 8
+
+
+def sync(
+    memory: Memory, engine: Engine, message: Sync, num_engines: int, now: float, *, is_paused: bool
+) -> Synced:
+    """Text passes only between ends that have carried out the same erasures."""
+    shelf, time = memory.shelves[engine.scope], memory.time(now)
+    checksum = memory.erasures.tables[engine.tenant].checksum
+    interval_s = INTERVAL_S * max(num_engines - NUM_UNPACED_ENGINES, 0)
+    if is_paused or message.checksum != checksum:
+        return Synced(message.serial, None, interval_s)
+    reply, journal = Synced(message.serial, checksum, interval_s), shelf.journal
+    live, backlog = (
+        read_batch(batch, 0.0, memory.horizon(now), time)
+        for batch in (message.live, message.backlog)
+    )
+    if live:
+        journal.add(engine.index, message.live, min([chunk.time for chunk in live]), time)
+        memory.add(engine.scope, live)
+    # Old text must not push out newer text, or two ends would offer each other the same for ever.
+    if news := list(filter(shelf.log.has, memory.add(engine.scope, backlog, may_evict=False))):
+        chunks, _ = take(iter(news), FULL_BATCH_BYTES)
+        journal.add(engine.index, write_batch(chunks), min(chunk.time for chunk in chunks), time)
+    if message.backlog:
+        reply.had_news, reply.oldest = bool(news), min(shelf.log.oldest(), time)
+    if message.cursor is not None:
+        reply.live = journal.read(engine.index, message.cursor, message.max_live_bytes)
+    if message.wants_backlog:
+        chunks, reply.position = take(shelf.log.newest_first(message.position), FULL_BATCH_BYTES)
+        reply.backlog = write_batch(chunks)
+    reply.cursor = journal.cursor
+    return reply

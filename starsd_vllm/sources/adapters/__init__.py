@@ -1,1 +1,0 @@
-"""Gives scopes their adapters, under `--learn`."""

@@ -1,0 +1,45 @@
+"""Mixes the candidates of a model's pass with what each session's history and scope say."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import NDArray
+
+from starsd_vllm.drafting.host import MIN_ANSWER_TOKENS, Answers, Drafter
+from starsd_vllm.drafting.index import MIN_HISTORY_TOKENS, Labels
+from starsd_vllm.memory.indexer import Index
+from starsd_vllm.models.candidates import Candidates
+from starsd_vllm.protocol.scopes import Owner
+from starsd_vllm.sources.interface import Counts
+from starsd_vllm.sources.ledger import MAX_SESSIONS, Slots
+
+
+class Blender:
+    def __init__(self, vocab_size: int, max_len: int) -> None:
+        window = max(1 << (max_len - 1).bit_length(), MIN_HISTORY_TOKENS)
+        self._drafter = Drafter(vocab_size, (MIN_HISTORY_TOKENS, window))
+        self._readers = np.full(MAX_SESSIONS, -1)  # each session's slot in the drafter
+
+    def new_index(self, now: float) -> Index:
+        return Answers(MIN_ANSWER_TOKENS, Labels(now))
+
+    def open(
+        self, slot: int, tokens: bytes, reads_history: bool, index: Index | None, owner: Owner
+    ) -> None:
+        assert isinstance(index, Answers | None)
+        self._readers[slot] = self._drafter.open(tokens, reads_history, index, owner)
+
+    def close(self, slot: int) -> None:
+        if (reader := self._readers.item(slot)) >= 0:
+            self._drafter.close(reader)
+            self._readers[slot] = -1
+
+    def commit(self, slots: Slots, counts: Counts, tokens: NDArray[np.uint32]) -> None:
+        self._drafter.append_joined(self._readers[slots], counts, tokens)
+
+    def blend(self, slots: NDArray[np.int32], tails: Counts, found: Candidates) -> Candidates:
+        if (readers := self._readers[slots]).max(initial=-1) < 0:
+            return found
+        mixed = Candidates(found.ids.copy(), found.probs.copy())
+        self._drafter.blend(readers, tails, *mixed)
+        return mixed
