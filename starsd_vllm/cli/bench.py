@@ -9,12 +9,12 @@ import logging
 import os
 from typing import TYPE_CHECKING, Any
 
-from starsd_vllm.evaluate.bench.options import BenchOptions
 from starsd_vllm.cli.flags import add_flags, from_flags, require, require_temporary_folder
 from starsd_vllm.cli.output import check_writable, console_beside, progress_bars, write_json
 from starsd_vllm.client.endpoint import parse_endpoints
 from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.errors import StarSDError
+from starsd_vllm.evaluate.bench.options import BenchOptions
 from starsd_vllm.options import from_environment
 
 if TYPE_CHECKING:

@@ -163,10 +163,10 @@ def _lines_to_run(options: EvalOptions, results: dict[str, Any]) -> list[str]:
 
 def _plan_lines(options: EvalOptions, results: dict[str, Any]) -> list[str]:
     """`plan` knows only a fixed k, so it has nothing to say where that would not pay."""
+    from starsd_vllm.cli.plan import deployment_of
     from starsd_vllm.evaluate.capacity.deployment import acceptance_of
     from starsd_vllm.evaluate.capacity.options import PlanOptions
     from starsd_vllm.evaluate.capacity.plan import reason_against
-    from starsd_vllm.cli.plan import deployment_of
 
     load, setup = results["load"], results["setup"]
     k = max(int(each) for each in results["by_k"] if int(each) <= results["best"][setup]["k"])

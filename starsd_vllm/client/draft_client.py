@@ -17,17 +17,16 @@ from starsd_vllm.client.access import Admission, admitted
 from starsd_vllm.client.comparison import BLOCKING_SAMPLE, Alone, Comparison
 from starsd_vllm.client.connection import Network, open_network
 from starsd_vllm.client.ending import Ending, Spelling
-from starsd_vllm.client.mirror import Mirror
-from starsd_vllm.drafting.host import MIN_ANSWER_TOKENS, Answers, Drafter
-from starsd_vllm.drafting.index import Labels
-from starsd_vllm.client.session import History
 from starsd_vllm.client.keeper import Keeper
 from starsd_vllm.client.link import hello_of
+from starsd_vllm.client.mirror import Mirror
 from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.client.pool import Pool
 from starsd_vllm.client.retention import Lease, Retention
-from starsd_vllm.client.session import Session
+from starsd_vllm.client.session import History, Session
 from starsd_vllm.client.stepper import Stepper
+from starsd_vllm.drafting.host import MIN_ANSWER_TOKENS, Answers, Drafter
+from starsd_vllm.drafting.index import Labels
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.options import from_mapping
 from starsd_vllm.protocol.generations import LEASE_S
@@ -65,7 +64,9 @@ class DraftClient:
     _spelling = Spelling()
     _ending = Ending()  # of each request that `open` starts
 
-    def __init__(self, endpoint: str | Sequence[str] | None, tokenizer: Any, **options: Any) -> None:
+    def __init__(
+        self, endpoint: str | Sequence[str] | None, tokenizer: Any, **options: Any
+    ) -> None:
         self._options = ClientOptions(**from_mapping(ClientOptions, options))
         if self._options.aux_layers and not self._sends_states:
             logger.warning("aux_layers has no effect, since a DraftClient sends no hidden states.")

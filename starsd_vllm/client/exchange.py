@@ -66,14 +66,9 @@ class Exchange:
     def is_asking(self) -> bool:
         return self._question is not None
 
-    def ask_again(self) -> None:
-        """For any text that it lacks by now."""
-        self._pull, self._question, self._reply = Round(), None, None
-
     def restart(self) -> None:
         """After anything that may have lost text, or that forbids it."""
         self._num_erasures = self._mirror.num_erasures
-        self._pull: Round
         self._pull, self._push, self._pushed_at = Round(), Round(), -math.inf
         self._cursor: int | None = None
         self._unsent: dict[int, list[Chunk]] = {}  # by answer
@@ -81,6 +76,10 @@ class Exchange:
         self._offered_until: Position | None = None  # by that question's backlog
         self._reply: Synced | None = None
         self._arrived: deque[bytes] = deque()
+
+    def ask_again(self) -> None:
+        """For any text that it lacks by now."""
+        self._pull, self._question, self._reply = Round(), None, None
 
     def offer(self, chunks: list[Chunk]) -> None:
         """The engine's own live text."""

@@ -9,11 +9,11 @@ from collections.abc import Callable, Collection, Iterable
 
 from starsd_vllm.client.connection import Network
 from starsd_vllm.client.directory import Addresses
+from starsd_vllm.client.exchange import Exchange
 from starsd_vllm.client.link import SILENCE_S, Link
+from starsd_vllm.client.mirror import STEP_TOKENS, Mirror
 from starsd_vllm.client.placement import Placement
 from starsd_vllm.client.replica import Replica
-from starsd_vllm.client.exchange import Exchange
-from starsd_vllm.client.mirror import STEP_TOKENS, Mirror
 from starsd_vllm.client.session import Session
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.protocol.chunks import Chunk
@@ -39,7 +39,7 @@ class Pool:
     ) -> None:
         self.replicas: list[Replica] = []
         self.network = network
-        self.mirror, self.retention = mirror, mirror and mirror.retention
+        self.mirror, self.retention = mirror, mirror.retention if mirror else None
         self.doubted: set[bytes] = set()  # names that may have been forgotten, for the stepper
         self._hold_until, self._was_paused = math.inf, False
         self._exchanges: list[Exchange] = []  # with the replicas that take text
@@ -220,7 +220,9 @@ class Pool:
     def _choose_exchanges(self) -> None:
         """Those that go on keep their order, since the first are the ones that are read."""
         usable = [r.exchange for r in self.replicas if r.exchange and r.takes_text and r.link.is_up]
-        if len(usable) != len(self._exchanges) or not all(map(self._exchanges.__contains__, usable)):
+        if len(usable) != len(self._exchanges) or not all(
+            map(self._exchanges.__contains__, usable)
+        ):
             new = [each for each in usable if each not in self._exchanges]
             for each in {*self._exchanges} ^ {*usable}:
                 each.restart()

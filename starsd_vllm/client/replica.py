@@ -7,8 +7,8 @@ import logging
 import math
 from collections.abc import Container
 
-from starsd_vllm.client.link import Link
 from starsd_vllm.client.exchange import Exchange
+from starsd_vllm.client.link import Link
 from starsd_vllm.client.mirror import Mirror
 from starsd_vllm.client.renewals import Renewals
 from starsd_vllm.client.session import Session
@@ -44,7 +44,7 @@ class Replica:
     def __init__(self, link: Link, mirror: Mirror | None) -> None:
         """Only an engine with a scope has a `mirror`."""
         self.link = link
-        self._retention = mirror and mirror.retention
+        self._retention = mirror.retention if mirror else None
         self.renewals = self.exchange = None
         if mirror:
             self.renewals = Renewals(link, mirror.retention)

@@ -22,7 +22,7 @@ class Lease:
         return self.renewed_at < now - self.length_s
 
     def horizon(self, now: float) -> float:
-        """The answer of a request that began before it must go. After a lapse, it is a lease ago."""
+        """An answer whose request began before it must go. After a lapse, it is a lease ago."""
         return now - min(self.max_age_s, self.length_s if self.has_lapsed(now) else math.inf)
 
 

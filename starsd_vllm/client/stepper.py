@@ -7,11 +7,10 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
+from starsd_vllm.client.access import Access
 from starsd_vllm.client.choice import Rules, choose
 from starsd_vllm.client.comparison import Comparison
 from starsd_vllm.client.ending import Spelling
-from starsd_vllm.client.access import Access
-from starsd_vllm.drafting.host import Answers, Drafter
 from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.client.pacing import NO_WAIT, Pacing, Terms
 from starsd_vllm.client.pool import Groups, Pool
@@ -20,6 +19,7 @@ from starsd_vllm.client.session import Session, Source
 from starsd_vllm.client.stats import StatsLog
 from starsd_vllm.client.tally import Tally
 from starsd_vllm.client.wait import Wait
+from starsd_vllm.drafting.host import Answers, Drafter
 from starsd_vllm.protocol.messages import MAX_DRAFT_LEN, Step
 from starsd_vllm.protocol.tokens import TOKEN_BYTES, num_common
 

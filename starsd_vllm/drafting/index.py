@@ -63,6 +63,10 @@ FROM_HISTORY, FROM_ANSWERS, FROM_GUESS = range(3)
 SWEEP_S = 4.0
 
 
+def power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()
+
+
 def num_buckets(capacity: int) -> int:
     return -(-capacity // TOKENS_PER_BUCKET)
 

@@ -62,6 +62,7 @@ _LENGTHS, _INDEXED = np.array(index.LENGTHS), np.array(index.INDEXED)
 _MULTIPLIERS, _ODDS = np.array(index.MULTIPLIERS), mixer.ODDS
 _NUM_INDEXED, _NUM_PRINTS = len(index.INDEXED), len(index.LENGTHS)
 _HALF = (1 << 32) - 1
+_widened: Any = np.int64
 
 # The rows of `scratch`, whose columns are tokens back, levels, ways, groups or candidates.
 _TAIL, _SUMS, _BUCKETS, _FOUND, _SIZES, TOKENS, _VOTES, _HIGHEST, _SCORES = range(9)
@@ -225,7 +226,7 @@ def _vote(scratch: Rows, reader: Any, vocab_size: int) -> int:
                 if found and found & _HALF < vocab_size:
                     column = _candidate(scratch, count, found & _HALF)
                     count = max(count, column + 1)
-                    is_latest = np.int64(size == 0)
+                    is_latest = _widened(size == 0)
                     scratch[_VOTES, column] += 1 << 4 * group | is_latest << _LATEST_SHIFT + group
                     highest = scratch[_HIGHEST + source, column]
                     scratch[_HIGHEST + source, column] = max(highest, found >> 32)
@@ -264,7 +265,7 @@ def _score(scratch: Rows, count: int, weights: Weights) -> None:
 
 @_inner
 def _odds(below: int) -> int:
-    return np.int64(_ODDS[min(below, len(_ODDS) - 1)])
+    return _widened(_ODDS[min(below, len(_ODDS) - 1)])
 
 
 @_inner
@@ -288,7 +289,7 @@ def _best(scratch: Rows, count: int, weights: Weights) -> tuple[int, int]:
 def append(
     readers: Rows, slots: Ints, counts: Ints, tokens: Tokens, max_capacity: int, scratch: Rows
 ) -> int:
-    """Each history takes its count of the tokens. Or else none does: return a row that must grow."""
+    """Each history takes its count of the tokens, or none does: return a row that must grow."""
     for row in range(len(slots)):
         capacity = readers[slots[row], CAPACITY]
         is_full = readers[slots[row], HEAD] + counts[row] > MAX_FILL * capacity
@@ -301,10 +302,8 @@ def append(
         _load_tail(scratch, reader)
         for at in range(first, first + counts[row]):
             _sum_tail(scratch)
-            place, token = reader[HEAD], min(np.int64(tokens[at]), NO_TOKEN)
-            records[place & reader[CAPACITY] - 1] = (
-                _prints(scratch, 0, num_buckets) | token
-            )
+            place, token = reader[HEAD], min(_widened(tokens[at]), NO_TOKEN)
+            records[place & reader[CAPACITY] - 1] = _prints(scratch, 0, num_buckets) | token
             for group in range(_NUM_INDEXED if place and reader[READS_HISTORY] else 0):
                 _insert(buckets, scratch[_BUCKETS, group], place)
             _push(scratch, token)
@@ -322,7 +321,7 @@ def describe(chunks: Rows, tokens: Tokens, num_buckets: int, entries: Rows, scra
         for back in range(CONTEXT_LEN):
             scratch[_TAIL, back] = NO_TOKEN
         for at in range(length):
-            token = min(np.int64(tokens[first + at]), NO_TOKEN)
+            token = min(_widened(tokens[first + at]), NO_TOKEN)
             if at >= num_leading:
                 _sum_tail(scratch)
                 entries[count, 0] = _prints(scratch, seed, num_buckets) | token
@@ -368,8 +367,8 @@ def draft(
         for place in range(drafts.shape[1]):
             token, chance, origin = -1, 0, FROM_GUESS
             if place < num_guessed and guesses[first + place] < vocab_size:
-                token = np.int64(guesses[first + place])
-                chance = np.int64(guess_chances[first + place])
+                token = _widened(guesses[first + place])
+                chance = _widened(guess_chances[first + place])
             may_lose = chance * GUESS_ADVANTAGE < 255
             count = _vote(scratch, reader, min(vocab_size, NO_TOKEN)) if may_lose else 0
             if count:
@@ -390,7 +389,9 @@ def draft(
 
 
 @_inner
-def _add_model(scratch: Rows, count: int, ids: Any, probs: Any, strengths: Any) -> tuple[int, float]:
+def _add_model(
+    scratch: Rows, count: int, ids: Any, probs: Any, strengths: Any
+) -> tuple[int, float]:
     """Make its tokens candidates too. Return their count, and the strength of any other token.
 
     A strength is a log-probability, over that of one token that the model has left out.

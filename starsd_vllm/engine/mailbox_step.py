@@ -34,50 +34,41 @@ class MailboxStep:
     def __init__(self, setup: Setup, req_states: Any, drafts: Drafts) -> None:
         options, tokens = setup.options, req_states.all_token_ids.gpu
         num_slots, k = drafts.ids.shape
-        layout = Layout.of(num_slots, k, tokens.shape[1])
-        hello = hello_of(options, setup.vocabulary)
-        hello = replace(hello, target=setup.target, step="mailbox")
-        timeout_s = REQUIRED_TIMEOUT_S if options.required else GREETING_TIMEOUT_S
+        has_courier = setup.endpoint is not None
+        layout = Layout.of(num_slots, k, tokens.shape[1], has_courier and bool(options.scope))
+        self.courier: Supervisor | None = None
         # The slots stay with their requests through a preemption, until others take them.
         self._slots: dict[str, int] = {}
-        self._holders: dict[int, tuple[str, Admission]] = {}
+        self._holders: dict[int, str] = {}
         self._kept: set[int] = set()  # the slots of the requests that stay in the engine
         with contextlib.ExitStack() as stack:
             try:
                 # Some builds of vLLM have no Triton, and only these modules need it.
+                from starsd_vllm.drafting.device import Histories
                 from starsd_vllm.mailbox import device, self_check
 
                 memory = stack.enter_context(contextlib.closing(SharedMemory(layout)))
-                self.histories = device.Histories(tokens, req_states.total_len.gpu)
+                self.histories = Histories(tokens, req_states.total_len.gpu)
                 self.device = device.Device(
-                    memory, options, *drafts, setup.vocab_size, tokens.shape[1]
+                    memory, options, *drafts, setup.vocab_size, tokens.shape[1], has_courier
                 )
                 stack.callback(self.device.close)
-                self_check.check(self.device)
-                orders = Orders(
-                    endpoint=setup.endpoint,
-                    options=setup.courier_options,
-                    hello=hello,
-                    num_in_lockstep=setup.num_in_lockstep,
-                    layout=layout,
-                    memory_fd=memory.fd,
-                    greeting_timeout_s=timeout_s,
-                    beside_head=setup.beside_head,
-                    spelling=setup.spelling,
-                )
-                self.courier = Supervisor(orders, after_exit=self.device.mailbox.end_waits)
-                stack.callback(self.courier.stop)
-                problem = self.courier.start()
+                self_check.check(self.device, memory, setup.vocab_size, has_courier)
+                problem = self._start_courier(setup, memory, stack) if has_courier else ""
             except Exception as error:  # a driver or a compiler may raise anything
                 cause = first_line(error) or type(error).__name__
                 raise MailboxUnusableError(f"its start-up check failed ({cause})") from error
-            if self.courier.wants_states:
+            if self.wants_states:
                 raise MailboxUnusableError(SERVES_A_HEAD)
             if problem and options.required:
                 raise StarSDError(problem)
             self.close = stack.pop_all().close
         if problem:
             logger.warning(SERVING_ALONE, problem)
+
+    @property
+    def wants_states(self) -> bool:
+        return bool(self.courier and self.courier.wants_states)
 
     def begin(
         self, req_id: str, slot: int, request: Admission, num_tokens: int, _: list[int] | None
@@ -86,21 +77,45 @@ class MailboxStep:
         if (last_slot := self._slots.pop(req_id, None)) is not None:
             del self._holders[last_slot]
             self._kept.discard(last_slot)
-            self.device.mailbox.vacate(last_slot)
+            self.device.end(last_slot)
         if slot in self._holders:
-            del self._slots[self._holders[slot][0]]
-        self._slots[req_id], self._holders[slot] = slot, (req_id, request)
+            del self._slots[self._holders[slot]]
+        self._slots[req_id], self._holders[slot] = slot, req_id
         self.device.begin(slot, request, num_tokens)
         (self._kept.add if request.is_kept else self._kept.discard)(slot)
         self.device.mailbox.note_kept(request.is_kept and last_slot is None, len(self._kept))
-        if Access.SERVICE in request.access or request.is_kept:
+        if self.courier and (Access.SERVICE in request.access or request.is_kept):
             self.courier.wake()
 
     def end(self, req_id: str) -> None:
         if (slot := self._slots.pop(req_id, None)) is not None:
-            self.device.end(slot, self._holders.pop(slot)[1], self.histories)
+            del self._holders[slot]
+            self.device.end(slot)
             self._kept.discard(slot)
             self.device.mailbox.note_kept(0, len(self._kept))
 
     def propose(self, batch: Any, num_sampled: Tensor, k: int, hidden: Sequence[Tensor]) -> None:
         self.device.propose(self.histories, batch.idx_mapping, num_sampled, batch.num_reqs, k)
+
+    def _start_courier(
+        self, setup: Setup, memory: SharedMemory, stack: contextlib.ExitStack
+    ) -> str:
+        """Return why no replica has welcomed it, if none has."""
+        options, labels = setup.options, self.device.drafter.labels
+        assert setup.endpoint is not None
+        orders = Orders(
+            endpoint=setup.endpoint,
+            options=setup.courier_options,
+            hello=replace(hello_of(options, setup.vocabulary), target=setup.target, step="mailbox"),
+            num_in_lockstep=setup.num_in_lockstep,
+            layout=memory.layout,
+            memory_fd=memory.fd,
+            greeting_timeout_s=REQUIRED_TIMEOUT_S if options.required else GREETING_TIMEOUT_S,
+            beside_head=setup.beside_head,
+            spelling=setup.spelling,
+            vocab_size=setup.vocab_size,
+            labels=(labels.now, labels.key),
+        )
+        self.courier = Supervisor(orders, after_exit=self.device.mailbox.end_waits)
+        stack.callback(self.courier.stop)
+        return self.courier.start()

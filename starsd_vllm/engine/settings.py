@@ -89,19 +89,18 @@ def check_version(options: Mapping[str, Any], version: tuple[int, int], has_lora
         )
 
 
-def read_settings(spec: Any, additional_config: Any) -> tuple[str, dict[str, Any]]:
+def read_settings(spec: Any, additional_config: Any) -> tuple[str | None, dict[str, Any]]:
+    """With no endpoint, the engine drafts alone."""
     early = check_speculative_config(spec)
     section = additional_config.get("starsd") if isinstance(additional_config, Mapping) else None
     endpoint, options = _merge(spec, section)
-    if not endpoint and spec.method in HEAD_METHODS:
-        raise StarSDError(NAME_THE_SERVICE)
-    if not endpoint:
-        raise StarSDError("Name the draft service: set STARSD_ENDPOINT=tcp://HOST:7400.")
+    if not endpoint and (needs := next(filter(options.get, ("required", "aux_layers")), None)):
+        raise StarSDError(f"{needs} needs a draft service: set STARSD_ENDPOINT=tcp://HOST:7400.")
     if options.get("aux_layers") and spec.method == "custom_class":
         raise StarSDError("aux_layers is for EAGLE heads, which need vLLM 0.34 or later.")
     if options.get("aux_layers") != early.get("aux_layers"):
         raise StarSDError('vLLM needs aux_layers early: put it in "speculator_options".')
-    return endpoint, options
+    return endpoint or None, options
 
 
 def _merge(spec: Any, section: Any) -> tuple[str | None, dict[str, Any]]:

@@ -17,7 +17,7 @@ SERVING_ALONE = "Serving without model drafts, and trying again meanwhile: %s"
 
 @dataclass(frozen=True)
 class Setup:
-    endpoint: str
+    endpoint: str | None
     given: dict[str, Any]  # the options that the operator set
     vocabulary: Vocabulary
     vocab_size: int  # the model's, which may be padded

@@ -41,6 +41,8 @@ def read_setup(vllm_config: Any) -> Setup:
         version,
         refused_requests(),
     )
+    if endpoint is None:
+        logger.info("starsd has no endpoint, so this engine drafts alone.")
     warn_if_too_long(vllm_config.speculative_config.num_speculative_tokens)
     model = vllm_config.model_config
     vocabulary, spelling, ending = read_tokenizer(model, has_scope=bool(options.get("scope")))

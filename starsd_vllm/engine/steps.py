@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from starsd_vllm.client.access import Admission
+from starsd_vllm.client.access import Admission, new_answer_id
 from starsd_vllm.engine.admission import KEPT_IN_ENGINE, admit, is_watermarked
 from starsd_vllm.engine.blocking_step import BlockingStep
 from starsd_vllm.engine.drafts import Drafts
@@ -48,7 +48,8 @@ class Steps:
                 request = KEPT_IN_ENGINE._replace(prompt_len=request.prompt_len)
         finally:  # whatever happens, it must not pass for the slot's last request
             began_at = earlier.began_at if earlier else time.monotonic() - age_of(data)
-            request = self._requests[req_id] = request._replace(began_at=began_at)
+            answer = earlier.answer if earlier else new_answer_id()
+            request = self._requests[req_id] = request._replace(began_at=began_at, answer=answer)
             num_tokens = int(self._states.prefill_len.np[slot])
             self.current.begin(req_id, slot, request, num_tokens, data and data.prefill_token_ids)
 
@@ -92,7 +93,8 @@ class Steps:
         if _has_gpu(self._drafts) and not self._setup.shares_host_memory:
             raise MailboxUnusableError("this GPU cannot read host memory in place")
         step = MailboxStep(self._setup, self._states, self._drafts)
-        logger.info("Using the mailbox step, with its courier in process %s.", step.courier.pid)
+        courier = f"its courier in process {step.courier.pid}" if step.courier else "no courier"
+        logger.info("Using the mailbox step, with %s.", courier)
         return step
 
     def _start_blocking(self, setup: Setup, greet: bool = True) -> BlockingStep:
@@ -104,7 +106,7 @@ class Steps:
     def _follow_service(self) -> None:
         """A service that came up after the engine may turn out to serve a head."""
         step = self.current
-        if self._has_met_head or not (isinstance(step, MailboxStep) and step.courier.wants_states):
+        if self._has_met_head or not (isinstance(step, MailboxStep) and step.wants_states):
             return
         self._has_met_head = True
         if self._setup.beside_head or self._options.overlap is True:

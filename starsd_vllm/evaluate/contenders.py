@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import cast
 
 from starsd_vllm.errors import StarSDError
+from starsd_vllm.evaluate.engines import Engines
 from starsd_vllm.evaluate.local_service import LocalClient, LocalService
 from starsd_vllm.evaluate.options import EvalOptions
 from starsd_vllm.evaluate.replay import Drafter
@@ -16,7 +17,6 @@ from starsd_vllm.evaluate.verdict import MEMORY, MIX, MODEL
 from starsd_vllm.protocol.vocabulary import Vocabulary
 from starsd_vllm.service.options import ServiceOptions
 from starsd_vllm.sources.loading import load_source
-from starsd_vllm.evaluate.engines import Engines
 
 # By name: what starts a contender from an empty state, and stops it afterwards.
 Contenders = dict[str, Callable[[], contextlib.AbstractContextManager[Drafter]]]

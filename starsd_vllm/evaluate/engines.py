@@ -34,7 +34,10 @@ class Engines:
         session.slot = self._drafter.open(tokens, True, answers, request.owner)
 
     def propose(self, new_tokens: Mapping[int, list[int]], k: int, /) -> dict[int, list[int]]:
-        sessions, packed = [*map(self._sessions.__getitem__, new_tokens)], pack_each(new_tokens.values())
+        sessions, packed = (
+            [*map(self._sessions.__getitem__, new_tokens)],
+            pack_each(new_tokens.values()),
+        )
         self._drafter.append(slots := [session.slot for session in sessions], packed)
         if self._answers:
             self._answers.add(self._on_the_way.popleft())

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from starsd_vllm.learning.base import Base, Weights
-from starsd_vllm.protocol.scopes import CONTEXT_LEN
 from starsd_vllm.memory.scopes import Key, Scopes
+from starsd_vllm.protocol.scopes import CONTEXT_LEN
 
 # The keys of `Learning.totals`.
 TOTALS = ("learned_tokens", "adapter_swaps")

@@ -13,15 +13,18 @@ import time
 
 import msgspec
 
-from starsd_vllm.client.comparison import MAILBOX_SAMPLE, Comparison
+from starsd_vllm.client.comparison import MAILBOX_SAMPLE, Alone, Comparison
 from starsd_vllm.client.connection import open_network
-from starsd_vllm.client.floor import Floor
+from starsd_vllm.client.mirror import Mirror
 from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.client.pool import Pool
+from starsd_vllm.client.retention import Lease, Retention
 from starsd_vllm.client.stepper import Stepper
+from starsd_vllm.drafting.index import Labels
 from starsd_vllm.errors import StarSDError, without_text
 from starsd_vllm.mailbox.box import Mailbox
 from starsd_vllm.mailbox.courier import Courier
+from starsd_vllm.mailbox.feed import Feed
 from starsd_vllm.mailbox.memory import SharedMemory
 from starsd_vllm.mailbox.orders import Log, Notice, Orders, Ready, WantsStates
 from starsd_vllm.options import from_mapping
@@ -31,7 +34,7 @@ from starsd_vllm.options import from_mapping
 POLL_SHARE, MIN_POLL_S, MAX_POLL_S = 0.02, 0.0001, 0.05
 # An idle engine with a scope must renew its lease. One whose requests all stay in the engine must
 # not look silent.
-IDLE_POLL_S = 0.5
+IDLE_POLL_S, CATCH_UP_POLL_S = 0.5, 0.001
 _PR_SET_PDEATHSIG = 1
 
 
@@ -47,10 +50,15 @@ def _say(notice: Notice) -> None:
 
 def _serve(orders: Orders) -> None:
     options = ClientOptions(**from_mapping(ClientOptions, orders.options))
-    mailbox = Mailbox(SharedMemory(orders.layout, orders.memory_fd).arrays)
+    arrays = SharedMemory(orders.layout, orders.memory_fd).arrays
+    mailbox, mirror = Mailbox(arrays), None
+    if options.scope:
+        feed = Feed(arrays, options.memory_tokens, Labels(*orders.labels), lease := Lease())
+        mirror = Mirror(Retention(options.scope, lease), feed, options.memory_tokens)
     network = open_network(orders.endpoint, options.key_file)
-    pool = Pool(network, orders.hello, random.Random(), mailbox.lease())
-    comparison = Comparison(None if orders.beside_head else Floor(options), MAILBOX_SAMPLE)
+    pool = Pool(network, orders.hello, random.Random(), mirror)
+    alone = None if orders.beside_head else Alone(options, orders.vocab_size, time.monotonic())
+    comparison = Comparison(MAILBOX_SAMPLE, alone)
     stepper = Stepper(
         options, pool, time.monotonic, None, orders.num_in_lockstep, comparison, orders.spelling
     )
@@ -72,7 +80,10 @@ def _serve(orders: Orders) -> None:
             _say(WantsStates())
         pause_s = min(max(POLL_SHARE * (time.monotonic() - active_at), MIN_POLL_S), MAX_POLL_S)
         idle_s = IDLE_POLL_S if options.scope or mailbox.runs_kept else None
-        if select.select([sys.stdin], [], [], idle_s if courier.is_idle else pause_s)[0]:
+        timeout_s = idle_s if courier.is_idle else pause_s
+        if courier.is_behind:
+            timeout_s = min(pause_s, CATCH_UP_POLL_S)
+        if select.select([sys.stdin], [], [], timeout_s)[0]:
             if not os.read(sys.stdin.fileno(), 1 << 16):
                 break
             active_at = time.monotonic()

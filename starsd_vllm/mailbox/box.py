@@ -30,7 +30,7 @@ _DESCRIPTIONS = msgspec.msgpack.Decoder(tuple[Admission, int])
 class Picks(NamedTuple):
     drafts: list[bytes]
     complete: list[bool]
-    sources: list[int]  # IS_GUESS, IS_HEADS or 0
+    sources: list[int]  # in `SOURCES`
     head_drafts: Words  # [requests, k]
 
 
@@ -52,7 +52,7 @@ class Mailbox:
     def __init__(self, arrays: Mapping[str, Words]) -> None:
         self._control, self._descriptors = arrays["control"], arrays["descriptors"]
         self._heads, self._records = arrays["heads"], arrays["records"]
-        self._verdicts, self._guesses = arrays["verdicts"], arrays["guesses"]
+        self._verdicts, self._guesses = arrays["verdicts"][:, 0], arrays["guesses"]
         self._tokens, self._acks = arrays["tokens"], arrays["acks"]
         self._floats = self._control.view(np.float64)
         self._k: int = (self._records.shape[2] - 2) // 2
@@ -70,9 +70,11 @@ class Mailbox:
     def vacate(self, slot: int) -> None:
         self._descriptors[slot] = 0
 
-    def announce(self, number: int, num_reqs: int, k: int, beside_head: bool = False) -> bool:
+    def announce(
+        self, number: int, num_reqs: int, k: int, beside_head: bool, has_model: int
+    ) -> bool:
         """Return whether the step may wait. The device decides, by the terms that it then finds."""
-        limit_us = self._control.item(lay.TERMS) & lay.MAX_LIMIT_US if k else 0
+        limit_us = self._control.item(lay.TERMS) & lay.MAX_LIMIT_US if k and has_model else 0
         may_wait, stamped = limit_us > 0, stamp(number) << STAMP_SHIFT
         if beside_head:  # the courier must see the step before the head has run
             self._verdicts[number % lay.NUM_STEPS] = stamped | limit_us
@@ -91,9 +93,15 @@ class Mailbox:
         self.release(self.launched)
 
     def lease(self) -> Lease:
-        """A renewal is read first and written last, so none is seen without its horizon."""
-        renewed_at = self._floats.item(lay.RENEWED_AT)
-        return Lease(self._floats.item(lay.HORIZON), renewed_at, self._floats.item(lay.MAX_AGE))
+        return Lease(self._floats.item(lay.RENEWED_AT), self._floats.item(lay.MAX_AGE))
+
+    @property
+    def has_model(self) -> int:
+        return self._control.item(lay.HAS_MODEL)
+
+    @property
+    def fed(self) -> int:
+        return self._control.item(lay.FED)
 
     def forget_guesses(self) -> None:
         self._guesses[:, 0, 0] = 0  # which has the table's stamp
@@ -199,19 +207,19 @@ class Mailbox:
         words = np.zeros((len(sizes), num_rows, width), np.int64)
         words[owners[fits], rows[fits], columns[fits]] = (stamps | chances << ID_BITS | ids)[fits]
         scaled = int(rules.min_confidence * lay.CONFIDENCE_SCALE)
-        self._control[lay.RULES + slots] = scaled << 8 | rules.mixes * lay.MIXES | rules.max_len - 1
+        self._control[lay.RULES + slots] = scaled << 8 | max(rules.max_len - 1, 0)
         self._guesses[slots] = words
 
     def post_lease(self, lease: Lease) -> None:
         """The worker acts on it by its own clock, so a lease runs out even if its courier hangs."""
-        self._floats[lay.HORIZON], self._floats[lay.MAX_AGE] = lease.horizon, lease.max_age_s
-        self._floats[lay.RENEWED_AT] = lease.renewed_at
+        self._floats[lay.RENEWED_AT], self._floats[lay.MAX_AGE] = lease.renewed_at, lease.max_age_s
 
-    def post_terms(self, number: int, terms: Terms) -> None:
+    def post_terms(self, number: int, terms: Terms, has_model: bool = True) -> None:
         """They hold for that step only, so a courier that has stopped costs at most one wait."""
         limit_us = min(int(terms.limit_s * 1e6), lay.MAX_LIMIT_US)
         fields = terms.min_missing << lay.LIMIT_BITS | limit_us
         self._control[lay.TERMS] = stamp(number) << STAMP_SHIFT | fields
+        self._control[lay.HAS_MODEL] = has_model
 
     def release(self, number: int) -> None:
         self._control[lay.RELEASED] = stamp(number)
@@ -229,7 +237,7 @@ def _encoded(request: Admission, num_tokens: int) -> bytes:
 def _picks(words: Words) -> Picks:
     firsts = np.arange(len(words)) * words.shape[1]
     ends = firsts + np.count_nonzero(words & lay.FILLED, axis=1)
-    complete, sources = words[:, 0] & lay.COMPLETE > 0, words[:, 0] & (lay.IS_GUESS | lay.IS_HEADS)
+    complete, sources = words[:, 0] & lay.COMPLETE > 0, words[:, 0] >> lay.SOURCE_SHIFT & 3
     head_drafts = (words & FIELDS_MASK) >> lay.HEAD_CODE_SHIFT
     return Picks(_slices(words, firsts, ends), complete.tolist(), sources.tolist(), head_drafts)
 

@@ -13,21 +13,26 @@ import triton
 import triton.language as tl
 
 from starsd_vllm.client import comparison
+from starsd_vllm.client.session import SOURCES, Source
+from starsd_vllm.drafting.kernels import ID_BITS, ID_MASK, READER_WORDS
 from starsd_vllm.mailbox import layout
 from starsd_vllm.mailbox.exchange_kernels import (
+    ACCESS_SHIFT,
     COMPLETE,
+    COUNT_MASK,
     FILLED,
-    ID_BITS,
-    IS_GUESS,
     MAX_LIMIT_US,
+    SAMPLES,
     SERVICE,
+    SOURCE_SHIFT,
     STAMP_SHIFT,
     TERMS,
     count_while,
+    now_ns,
     pick,
+    read_guesses,
     spin,
 )
-from starsd_vllm.mailbox.floor_kernels import ACCESS_SHIFT, COUNT_MASK, SAMPLES
 from starsd_vllm.mailbox.sketch import NUM_CLASSES
 from starsd_vllm.mailbox.swaps import KEEP
 
@@ -53,26 +58,31 @@ LOG_HEAD_CHANCE = tl.constexpr(math.log(HEAD_CHANCE.value))
 CLOSE_CALL, TRIAL_STEPS = tl.constexpr(1.0), tl.constexpr(4)
 # A slot's last choice is its generation (23 bits), these flags, and the history's length then (31).
 UNSEEN, SWAPPED, JUDGED = (tl.constexpr(1 << bit) for bit in (32, 33, 34))
-IS_HEADS = tl.constexpr(layout.IS_HEADS)
+IS_HEADS = tl.constexpr(SOURCES.index(Source.HEAD) << layout.SOURCE_SHIFT)
 HEAD_CODE_SHIFT = tl.constexpr(layout.HEAD_CODE_SHIFT)
 NUM_HEAD_CODES = tl.constexpr(comparison.NUM_HEAD_CODES)
 
 
 @triton.jit(
-    do_not_specialize=["stride", "stamp", "k", "may_wait", "head_stride", "head_has_run"],
+    do_not_specialize=[
+        *("stride", "stamp", "k", "has_model", "first_second"),
+        *("may_wait", "head_stride", "head_has_run"),
+    ],
     do_not_specialize_on_alignment=[
         *("histories", "lengths", "slots", "num_sampled", "records"),
         *("temperatures", "head_drafts"),
     ],
 )
 def choose_kernel(
-    histories: tl.tensor,  # these eight are as in `exchange_kernel`
+    histories: tl.tensor,  # these ten are as in `exchange_kernel`
     stride: tl.tensor,
     lengths: tl.tensor,
     slots: tl.tensor,
     num_sampled: tl.tensor,
     stamp: tl.tensor,
     k: tl.tensor,
+    has_model: tl.tensor,
+    first_second: tl.tensor,
     records: tl.tensor,
     may_wait: tl.tensor,
     temperatures: tl.tensor,  # [slots]
@@ -87,15 +97,19 @@ def choose_kernel(
     rivals: tl.tensor,  # [slots, 2, K]: our draft and the head's, in each slot's contest
     features: tl.tensor,  # [slots, NUM_FEATURES]
     swaps: tl.tensor,  # out: [requests, K]
-    control: tl.tensor,  # these nine are as in `exchange_kernel`
+    control: tl.tensor,  # these thirteen are as in `exchange_kernel`
     guesses: tl.tensor,
     claims: tl.tensor,
-    matches: tl.tensor,
-    match_lens: tl.tensor,
     missing: tl.tensor,
+    picks: tl.tensor,
+    words: tl.tensor,
+    table: tl.tensor,
+    readers: tl.tensor,
     K: tl.constexpr,
     LANES: tl.constexpr,
     GUESS_LEN: tl.constexpr,
+    READS_HISTORY: tl.constexpr,
+    NUM_ANSWERS: tl.constexpr,
     VOCAB_SIZE: tl.constexpr,  # these three are as in `Head`
     HEAD_SAMPLES: tl.constexpr,
     SHOWS_SEEDS: tl.constexpr,
@@ -104,7 +118,7 @@ def choose_kernel(
     slot = tl.load(slots + row).to(tl.int64)
     history = histories + slot * stride
     length = tl.minimum(tl.load(lengths + slot), stride).to(tl.int32)
-    claim = tl.load(claims + 2 * slot)
+    claim = tl.load(claims + slot)
     generation, access = claim >> STAMP_SHIFT, claim >> ACCESS_SHIFT & 255
     own_rivals = rivals + slot * (2 * K) + lanes
     own_features = features + slot * NUM_FEATURES + tl.arange(0, NUM_FEATURES)
@@ -116,15 +130,19 @@ def choose_kernel(
         if last & JUDGED != 0:
             _learn(last, own_rivals, own_features, weights, history, length, K, LANES)
 
-    if (may_wait != 0) & (tl.load(missing + row) != 0):
-        terms = tl.load(control + TERMS, volatile=True)
+    drafted = tl.load(picks + 2 * row * LANES + lanes)
+    fields, asks = tl.load(picks + (2 * row + 1) * LANES + lanes), tl.load(missing + row) != 0
+    if asks:  # a guess may have come while the head ran
+        terms = tl.load(control + TERMS, may_wait != 0, other=0, volatile=True)
         if terms >> STAMP_SHIFT == stamp:
-            spin(control, stamp, terms & MAX_LIMIT_US)
-    sampled = tl.load(num_sampled + row) > 0
-    ours, chances, complete, is_guess = pick(
-        control, guesses, matches, match_lens, row, slot, claim, history, length, sampled, k,
-        LANES, GUESS_LEN, VOCAB_SIZE,
-    )  # fmt: skip
+            spin(control, stamp, now_ns() + 1000 * (terms & MAX_LIMIT_US))
+        offered, rules = read_guesses(control, guesses, slot, asks, GUESS_LEN)
+        drafted, fields = pick(
+            words, table, readers + slot * READER_WORDS, first_second, length, k, claim, asks,
+            offered, rules, LANES, GUESS_LEN, READS_HISTORY, NUM_ANSWERS, VOCAB_SIZE,
+        )  # fmt: skip
+    count = count_while((drafted >= 0) & (drafted & ID_MASK < VOCAB_SIZE), lanes, LANES)
+    ours, sampled = tl.where(lanes < count, drafted & ID_MASK, -1), tl.load(num_sampled + row) > 0
     has_place = sampled & (lanes < k) & (head_has_run != 0)
     theirs = tl.load(head_drafts + row * head_stride + lanes, has_place, other=-1).to(tl.int32)
 
@@ -142,7 +160,7 @@ def choose_kernel(
     needs_trial = is_drawn | (head_has_run == 0)
     swapped = contested & ~contested
     if contested:
-        chances = tl.where(ours >= 0, chances, 0)
+        chances = tl.where(ours >= 0, drafted >> ID_BITS, 0)
         sketch, token = (slot * K + at) * NUM_CLASSES, tl.sum(tl.where(lanes == at, ours, 0))
         head_odds, gap = _read_sketch(log_probs + sketch, likely_ids + sketch, token)
         trust = tl.minimum(tl.load(acceptance) / TRUSTED_ACCEPTANCE, 1.0)
@@ -159,13 +177,12 @@ def choose_kernel(
     tl.store(choices + slot, tl.where(sampled & (k > 0), choice, 0))
 
     # vLLM verifies an empty place too, so it needs a valid id.
-    words = tl.where(ours >= 0, chances << ID_BITS | ours, 0)
-    tl.store(swaps + row * K + lanes, tl.where(swapped, words, KEEP), lanes < K)
+    swap = tl.where(ours >= 0, drafted, 0)
+    tl.store(swaps + row * K + lanes, tl.where(swapped, swap, KEEP), lanes < K)
     # The head will draw with the same noise again, so later guesses must not depend on its draws.
     told = tl.where(swapped, ours, tl.where(is_drawn, -1, theirs))
     told = tl.where((told >= 0) & (access & SERVICE != 0), FILLED | told, 0)
-    told |= tl.where(complete, COMPLETE, 0)
-    told |= tl.where(swapped, tl.where(is_guess, IS_GUESS, 0), IS_HEADS)
+    told |= fields & COMPLETE | tl.where(swapped, fields >> SOURCE_SHIFT << SOURCE_SHIFT, IS_HEADS)
     # For the live gain. The text does not show how far a sampled draft would have gone.
     codes = tl.where((theirs >= 0) & (access & SERVICE != 0), theirs % NUM_HEAD_CODES + 1, 0)
     told = tl.where(is_drawn, 0, codes).to(tl.int64) << HEAD_CODE_SHIFT | told

@@ -7,9 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from starsd_vllm.drafting.device import Histories
+from starsd_vllm.drafting.launcher import Launcher
 from starsd_vllm.mailbox import choice_kernels as rule
-from starsd_vllm.mailbox.device import Device, Histories, Posted
-from starsd_vllm.mailbox.launcher import Launcher
+from starsd_vllm.mailbox.device import Device, Posted
 from starsd_vllm.mailbox.sketch import Sketches
 from starsd_vllm.mailbox.swaps import Swaps
 
@@ -36,7 +37,8 @@ class Chooser:
         self._arguments = (
             *(self.sketches.log_probs, self.sketches.ids),
             *(self.weights, self.acceptance, choices, rivals, features, swaps.words),
-            *(*device.pick_arguments, head.vocab_size, head.samples, head.shows_seeds),
+            *(*device.pick_tensors, *device.pick_constants),
+            *(head.vocab_size, head.samples, head.shows_seeds),
         )
         self._launch = Launcher(rule.choose_kernel, num_warps=1)
         self._posted: Posted | None = None
@@ -63,7 +65,7 @@ class Chooser:
         self._launch(
             posted.n,
             (*posted.dtypes, drafts.dtype),
-            *(*posted.step, posted.records),
+            *posted.step,
             *(int(posted.may_wait), temperatures, drafts, drafts.stride(0), int(has_run)),
             *self._arguments,
         )

@@ -1,4 +1,4 @@
-"""Carries an engine's steps from the mailbox to the service, and the service's guesses back."""
+"""Carries an engine's steps from the mailbox to the service, and its guesses and text back."""
 
 from __future__ import annotations
 
@@ -8,11 +8,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from starsd_vllm.client.session import History
-from starsd_vllm.client.session import Session, Source
+from starsd_vllm.client.session import SOURCES, History, Session
 from starsd_vllm.client.stepper import Stepper
 from starsd_vllm.mailbox.box import Mailbox, Picks, PostedStep
-from starsd_vllm.mailbox.layout import IS_GUESS, IS_HEADS, NUM_STEPS
+from starsd_vllm.mailbox.layout import NUM_STEPS
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
 
 # A device picks again within microseconds of its release, or milliseconds if a head runs first.
@@ -37,6 +36,7 @@ class Courier:
         self._generations = np.zeros_like(mailbox.generations())
         self._number = mailbox.launched  # of the last step handled
         self._batch_size = 1
+        self.is_behind = False  # with its scope's log
         self._head_s = 0.0  # how long the engine's own head ran in the last step
         self._started_at = clock()
         self._num_kept = mailbox.num_kept
@@ -59,13 +59,13 @@ class Courier:
         if num_kept := mailbox.num_kept - self._num_kept:
             self._num_kept += num_kept
             stepper.note_kept(num_kept)
-        if self.is_idle:
-            stepper.send_passages()
-        mailbox.post_terms(self._number + 1, stepper.terms(self._batch_size))
+        has_model = any(replica.has_model for replica in stepper.pool.replicas)
+        mailbox.post_terms(self._number + 1, stepper.terms(self._batch_size), has_model)
+        self.is_behind = stepper.tend()
         return bool(steps)
 
     def close(self) -> None:
-        self._stepper.pool.release(self._slots, self._clock())
+        self._stepper.release(self._slots)
         self._stepper.pool.close(self._clock)
 
     def _follow_slots(self) -> None:
@@ -79,9 +79,8 @@ class Courier:
             self._generations[slot] = generation if described else 0
             if described:
                 admission, num_tokens = described
-                if (
-                    admission.began_at < self._started_at
-                ):  # only our predecessor knew its generation
+                # Only our predecessor knew its generation.
+                if admission.began_at < self._started_at:
                     admission = admission.unwritten()
                 session = Session(History(b""), *admission)
                 self._requests[slot], self._slots[session] = _Request(session, num_tokens), slot
@@ -103,8 +102,6 @@ class Courier:
             stepper.wait(groups, int(step.sampled.sum()), limit_s)
             if step.beside_head and not step.limit_s:
                 stepper.ask(self._head_s)
-        elif not step.k:
-            stepper.tell_memory(rows)
         stalled_s = 0.0
         if step.limit_s:
             self._pass_on_guesses()
@@ -165,7 +162,6 @@ class Courier:
 
 def _adopt(picks: Picks, rows: Iterable[tuple[Session, int]]) -> None:
     drafts, complete, sources, _ = picks
-    own = {0: Source.ENGINE, IS_HEADS: Source.HEAD}
     for session, row in rows:
         session.draft, session.complete = drafts[row], complete[row]
-        session.source = session.table_source if sources[row] == IS_GUESS else own[sources[row]]
+        session.source = SOURCES[sources[row]]

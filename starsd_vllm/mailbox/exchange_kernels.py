@@ -1,6 +1,7 @@
 """The device's side of the mailbox: post a step's outcome, pick each draft, and wait.
 
-Each runs as one warp, whose threads all see the same value of a word that the courier is changing.
+Each block is one warp, whose threads all see the same value of a word that the courier is changing.
+It reads all that it needs of the mailbox at once, so a step waits for the bus only once.
 Stores to the mailbox write through (`.wt`), so that the courier sees them while the device waits.
 """
 
@@ -9,41 +10,49 @@ import time
 import triton
 import triton.language as tl
 
-from starsd_vllm.client import matching
 from starsd_vllm.client.access import Access
+from starsd_vllm.drafting import mixer
+from starsd_vllm.drafting.kernels import (
+    CAPACITY,
+    ENTERED,
+    ID_BITS,
+    ID_MASK,
+    NO_TOKEN,
+    READER_WORDS,
+    draft,
+    tokens_at,
+)
 from starsd_vllm.mailbox import layout
-from starsd_vllm.mailbox.floor_kernels import ACCESS_SHIFT, COUNT_MASK
 
 STAMP_SHIFT = tl.constexpr(layout.STAMP_SHIFT)
-ID_BITS = tl.constexpr(layout.ID_BITS)
-ID_MASK = tl.constexpr(layout.ID_MASK)
 LAP_MASK = tl.constexpr(layout.LAP_MASK)
 POSITION_SHIFT = tl.constexpr(layout.POSITION_SHIFT)
 POSITION_MASK = tl.constexpr(layout.POSITION_MASK)
 FILLED = tl.constexpr(layout.FILLED)
 COMPLETE = tl.constexpr(layout.COMPLETE)
-IS_GUESS = tl.constexpr(layout.IS_GUESS)
+SOURCE_SHIFT = tl.constexpr(layout.SOURCE_SHIFT)
 SLOT_SHIFT = tl.constexpr(layout.SLOT_SHIFT)
 MAX_SLOTS = tl.constexpr(layout.MAX_SLOTS)
 LIMIT_BITS = tl.constexpr(layout.LIMIT_BITS)
 MAX_LIMIT_US = tl.constexpr(layout.MAX_LIMIT_US)
 CONFIDENCE_SCALE = tl.constexpr(layout.CONFIDENCE_SCALE)
 TERMS = tl.constexpr(layout.TERMS)
+TAKEN = tl.constexpr(layout.TAKEN)
 RULES = tl.constexpr(layout.RULES)
-MIXES = tl.constexpr(layout.MIXES)
 RELEASED = tl.constexpr(layout.RELEASED)
 NUM_GUESS_ROWS = tl.constexpr(layout.NUM_GUESS_ROWS)
-LONG_MATCH = tl.constexpr(matching.LONG_MATCH)
-MAX_MATCH = tl.constexpr(matching.MAX_MATCH)
-MIXED_ADVANTAGE = tl.constexpr(matching.MIXED_ADVANTAGE)
-EVEN_ODDS_MATCH = tl.constexpr(matching.EVEN_ODDS_MATCH)
-UNSEEN_MATCH = tl.constexpr(matching.UNSEEN_MATCH)
-SERVICE = tl.constexpr(int(Access.SERVICE))
+SURE = tl.constexpr(mixer.SURE)
 POST_BLOCK = tl.constexpr(256)
+# A slot's claim is its generation (23 bits), its request's access (8), and the tokens posted (32).
+ACCESS_SHIFT = tl.constexpr(32)
+COUNT_MASK = tl.constexpr((1 << 31) - 1)
+SERVICE = tl.constexpr(int(Access.SERVICE))
+# Beside its access: the request's own temperature is above 0.
+SAMPLES = tl.constexpr(Access.ALL + 1)
 
 
 @triton.jit(
-    do_not_specialize=["stride", "stamp", "k", "again"],
+    do_not_specialize=["stride", "stamp", "k", "has_model", "first_second", "taken", "again"],
     do_not_specialize_on_alignment=["histories", "lengths", "slots", "num_sampled", "records"],
 )
 def exchange_kernel(
@@ -54,95 +63,131 @@ def exchange_kernel(
     num_sampled: tl.tensor,  # [requests]
     stamp: tl.tensor,
     k: tl.tensor,
-    again: tl.tensor,  # 1 after a wait: only pick, and only what is missing
-    records: tl.tensor,  # these five are the mailbox's, with this step's records only
-    control: tl.tensor,
-    rings: tl.tensor,
+    has_model: tl.tensor,  # whether guesses may come
+    first_second: tl.tensor,  # as in `Sweep`
+    records: tl.tensor,  # the mailbox's, for this step only
+    taken: tl.int64,  # for TAKEN
+    again: tl.tensor,  # 1 to wait, and then pick again what is missing
+    rings: tl.tensor,  # these five are the mailbox's too
     acks: tl.tensor,
+    verdicts: tl.tensor,
+    control: tl.tensor,
     guesses: tl.tensor,
-    claims: tl.tensor,  # [slots, 2], where the first counts the tokens posted
-    matches: tl.tensor,  # [requests, LANES]
-    match_lens: tl.tensor,  # [requests]
+    claims: tl.tensor,  # [slots]
     missing: tl.tensor,  # [requests]: whether a wait could improve the draft
+    picks: tl.tensor,  # [requests, 2, LANES]: the drafted words, and what the courier is told
+    words: tl.tensor,  # these three are the drafter's
+    table: tl.tensor,
+    readers: tl.tensor,
+    terms: tl.tensor,  # [2]: TERMS and the time, as the first launch leaves them for the second
     drafts: tl.tensor,  # out: [requests, K]
     confidences: tl.tensor,  # out: [requests, K]
     K: tl.constexpr,
     LANES: tl.constexpr,
-    RING_LEN: tl.constexpr,
     GUESS_LEN: tl.constexpr,
+    READS_HISTORY: tl.constexpr,
+    NUM_ANSWERS: tl.constexpr,
     VOCAB_SIZE: tl.constexpr,
+    RING_LEN: tl.constexpr,
+    ROWS: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0)
-    if (again == 0) | (tl.load(missing + row) != 0):
-        slot = tl.load(slots + row).to(tl.int64)
-        history = histories + slot * stride
+    row, stamped = tl.program_id(0), stamp.to(tl.int64) << STAMP_SHIFT
+    goes_on = again == 0
+    if again != 0:
+        goes_on = _wait(control, verdicts, terms, missing, stamp, ROWS)
+    if goes_on:
+        slot, lanes = tl.load(slots + row).to(tl.int64), tl.arange(0, LANES)
         length = tl.minimum(tl.load(lengths + slot), stride).to(tl.int32)
-        sampled = tl.load(num_sampled + row) > 0
-        claim = tl.load(claims + 2 * slot)
-        generation, posted = claim >> STAMP_SHIFT, (claim & COUNT_MASK).to(tl.int32)
-        remote = claim >> ACCESS_SHIFT & SERVICE != 0
-        record, stamped = records + row * (2 + 2 * K), stamp.to(tl.int64) << STAMP_SHIFT
-        if again == 0:
-            if remote:
-                ring = rings + slot * RING_LEN
-                posted = _post(ring, acks + slot, history, generation, posted, length, RING_LEN)
-                tl.store(claims + 2 * slot, claim >> ACCESS_SHIFT << ACCESS_SHIFT | posted)
-            first = stamped | slot << SLOT_SHIFT | generation << 1 | sampled.to(tl.int64)
-            tl.store(record, first, cache_modifier=".wt")
-            tl.store(record + 1, stamped | length, cache_modifier=".wt")
-
-        lanes = tl.arange(0, LANES)
-        draft, chances, complete, is_guess = pick(
-            control, guesses, matches, match_lens, row, slot, claim, history, length, sampled, k,
-            LANES, GUESS_LEN, VOCAB_SIZE,
+        count = tl.where(tl.load(num_sampled + row) > 0, k, 0)
+        claim, reader = tl.load(claims + slot), readers + slot * READER_WORDS
+        generation, remote = claim >> STAMP_SHIFT, claim >> ACCESS_SHIFT & SERVICE != 0
+        asks, record = remote & (count > 0) & (has_model != 0), records + row * (2 + 2 * K)
+        ack = tl.load(acks + slot, remote, other=0, volatile=True)
+        offered, rules = read_guesses(control, guesses, slot, asks, GUESS_LEN)
+        drafted, told = pick(
+            words, table, reader, first_second, length, count, claim, asks, offered, rules,
+            LANES, GUESS_LEN, READS_HISTORY, NUM_ANSWERS, VOCAB_SIZE,
         )  # fmt: skip
         # vLLM verifies an empty place too, so it needs a valid id.
-        filled, at = draft >= 0, row * K + lanes
-        tl.store(drafts + at, tl.where(filled, draft, 0), lanes < K)
-        tl.store(confidences + at, tl.where(filled, chances / 255, 0.0), lanes < K)
-        tl.store(missing + row, (~complete & (posted == length)).to(tl.int32))
-        told = tl.where(filled & remote, FILLED | draft, 0) | tl.where(complete, COMPLETE, 0)
-        told |= tl.where(is_guess, IS_GUESS, 0)
+        filled, at = tl.maximum(drafted, 0), row * K + lanes
+        tl.store(drafts + at, filled & ID_MASK, lanes < K)
+        tl.store(confidences + at, (filled >> ID_BITS) / 255, lanes < K)
+        if again == 0:
+            posted = (claim & COUNT_MASK).to(tl.int32)
+            if remote:
+                posted = _post(
+                    rings + slot * RING_LEN, ack, histories + slot * stride, words, reader,
+                    generation, posted, length, RING_LEN,
+                )  # fmt: skip
+                tl.store(claims + slot, claim >> ACCESS_SHIFT << ACCESS_SHIFT | posted)
+            tl.store(reader + ENTERED, length)
+            is_missing = asks & (tl.max(told) & COMPLETE == 0) & (posted == length)
+            tl.store(missing + row, is_missing.to(tl.int32))
+            tl.store(picks + 2 * row * LANES + lanes, drafted)
+            tl.store(picks + (2 * row + 1) * LANES + lanes, told)
+            sampled = (tl.load(num_sampled + row) > 0).to(tl.int64)
+            first = stamped | slot << SLOT_SHIFT | generation << 1 | sampled
+            tl.store(record, first, cache_modifier=".wt")
+            tl.store(record + 1, stamped | length, cache_modifier=".wt")
+            if row == tl.num_programs(0) - 1:
+                tl.store(control + TAKEN, taken, cache_modifier=".wt")
+                tl.store(terms, tl.load(control + TERMS, has_model != 0, other=0, volatile=True))
+                tl.store(terms + 1, now_ns())
         tl.store(record + 2 + again * K + lanes, stamped | told, lanes < K, cache_modifier=".wt")
 
 
 @triton.jit
-def pick(
+def read_guesses(
     control: tl.tensor,
     guesses: tl.tensor,
-    matches: tl.tensor,
-    match_lens: tl.tensor,
-    row: tl.tensor,
     slot: tl.tensor,
-    claim: tl.tensor,
-    history: tl.tensor,
+    asks: tl.tensor,
+    GUESS_LEN: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """A slot's table and its rules."""
+    rows = slot * NUM_GUESS_ROWS + tl.arange(0, NUM_GUESS_ROWS)[:, None]
+    at = guesses + rows * GUESS_LEN + tl.arange(0, GUESS_LEN)[None, :]
+    offered = tl.load(at, asks, other=0, volatile=True)
+    return offered, tl.load(control + RULES + slot, asks, other=0, volatile=True)
+
+
+@triton.jit
+def pick(
+    words: tl.tensor,
+    table: tl.tensor,
+    reader: tl.tensor,
+    first_second: tl.tensor,
     length: tl.tensor,
-    sampled: tl.tensor,
     k: tl.tensor,
+    claim: tl.tensor,
+    asks: tl.tensor,
+    offered: tl.tensor,
+    rules: tl.tensor,
     LANES: tl.constexpr,
     GUESS_LEN: tl.constexpr,
+    READS_HISTORY: tl.constexpr,
+    NUM_ANSWERS: tl.constexpr,
     VOCAB_SIZE: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """A draft, with -1 after its end, its confidences, and whether it is complete, and a guess."""
-    lanes, generation = tl.arange(0, LANES), claim >> STAMP_SHIFT
-    wanted = sampled & (lanes < k)
-    asks = (claim >> ACCESS_SHIFT & SERVICE != 0) & sampled & (k > 0)
-    guess, chances = tl.full((LANES,), -1, tl.int32), tl.zeros((LANES,), tl.int32)
-    complete, mixes = ~asks, asks & ~asks
+) -> tuple[tl.tensor, tl.tensor]:
+    """As `choice.choose`: the drafted words, and the fields that tell the courier of them."""
+    lanes = tl.arange(0, LANES)
+    guess, complete = tl.full((LANES,), -1, tl.int32), asks & ~asks
     if asks:
-        table = guesses + slot * (NUM_GUESS_ROWS * GUESS_LEN)
-        guess, chances = _find(table, history, generation, length, LANES, GUESS_LEN, VOCAB_SIZE)
-        guess = tl.where(wanted, guess, -1)
-        rules = tl.load(control + RULES + slot, volatile=True)
-        complete = _is_complete(guess, chances, k, rules)
-        mixes = rules & MIXES != 0
-        guess = tl.where(mixes & (lanes >= count_while(chances > 0, lanes, LANES)), -1, guess)
-    match, match_len = tl.load(matches + row * LANES + lanes), tl.load(match_lens + row)
-    # An image's placeholders may lie outside the vocabulary.
-    match = tl.where(lanes < count_while(wanted & (match < VOCAB_SIZE), lanes, LANES), match, -1)
-    draft, chances, guess_wins = _choose(guess, chances, match, match_len, mixes, lanes, LANES)
-    complete |= match_len >= tl.where(mixes, MAX_MATCH, LONG_MATCH)
-    return draft, chances, complete, guess_wins & (tl.max(guess) >= 0)
+        guess = _find(offered, words, reader, claim >> STAMP_SHIFT, length, LANES, GUESS_LEN)
+        wanted = tl.minimum(k, (rules & 255) + 1)
+        fits = (lanes < wanted) & (guess >= 0) & (guess & ID_MASK < VOCAB_SIZE)
+        count = count_while(fits, lanes, LANES)
+        guess = tl.where(lanes < count, guess, -1)
+        chance = tl.min(tl.cumprod(tl.where(guess >= 0, (guess >> ID_BITS) / 255, 1.0), 0))
+        complete = (count == wanted) | (chance * CONFIDENCE_SCALE < (rules >> 8).to(tl.float32))
+    drafted, origin = draft(
+        words, table, reader, first_second, length, guess, k,
+        READS_HISTORY, NUM_ANSWERS, VOCAB_SIZE, LANES,
+    )  # fmt: skip
+    complete |= count_while(drafted >> ID_BITS >= SURE, lanes, LANES) >= k
+    is_told = (drafted >= 0) & (claim >> ACCESS_SHIFT & SERVICE != 0)
+    told = tl.where(is_told, FILLED | drafted & ID_MASK, 0) | tl.where(complete, COMPLETE, 0)
+    return drafted, told | origin << SOURCE_SHIFT
 
 
 @triton.jit
@@ -150,89 +195,61 @@ def _post(
     ring: tl.tensor,
     ack: tl.tensor,
     history: tl.tensor,
+    words: tl.tensor,
+    reader: tl.tensor,
     generation: tl.tensor,
     posted: tl.tensor,
     length: tl.tensor,
     RING_LEN: tl.constexpr,
 ) -> tl.tensor:
     """Add new tokens to the ring, as far as the courier has made room. Return the new count."""
-    word = tl.load(ack, volatile=True)
-    num_read = tl.where(word >> STAMP_SHIFT == generation, word & COUNT_MASK, 0).to(tl.int32)
+    num_read = tl.where(ack >> STAMP_SHIFT == generation, ack & COUNT_MASK, 0).to(tl.int32)
     # A new courier needs tokens that the ring no longer has.
     start = tl.where(posted - num_read > RING_LEN, num_read, posted)
     stop = tl.minimum(length, num_read + RING_LEN)
     while start < stop:
         at = start + tl.arange(0, POST_BLOCK)
-        ids = tl.load(history + at, at < stop) & ID_MASK
+        # vLLM's table is across the bus, and the index seldom lacks a token.
+        ids = tokens_at(words, reader, at)
+        is_lacking = (ids == NO_TOKEN) | (at < length - tl.load(reader + CAPACITY))
+        ids = tl.where(is_lacking, tl.load(history + at, is_lacking & (at < stop)) & ID_MASK, ids)
         laps = (at // RING_LEN & LAP_MASK).to(tl.int64)
-        words = generation << STAMP_SHIFT | laps << ID_BITS | ids
-        tl.store(ring + at % RING_LEN, words, at < stop, cache_modifier=".wt")
+        stamped = generation << STAMP_SHIFT | laps << ID_BITS | ids
+        tl.store(ring + at % RING_LEN, stamped, at < stop, cache_modifier=".wt")
         start += POST_BLOCK
     return stop
 
 
 @triton.jit
 def _find(
-    table: tl.tensor,
-    history: tl.tensor,
+    offered: tl.tensor,
+    words: tl.tensor,
+    reader: tl.tensor,
     generation: tl.tensor,
     length: tl.tensor,
     LANES: tl.constexpr,
     GUESS_LEN: tl.constexpr,
-    VOCAB_SIZE: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """As `guesses.find`: the tokens that follow the history, or -1, and their confidences."""
-    guess, chances = tl.full((LANES,), -1, tl.int32), tl.zeros((LANES,), tl.int32)
-    first = tl.load(table, volatile=True)
+) -> tl.tensor:
+    """The words of the first guess that has foreseen the history and goes on, or -1."""
+    rows, columns = tl.arange(0, NUM_GUESS_ROWS), tl.arange(0, GUESS_LEN)
+    guess = tl.full((LANES,), -1, tl.int32)
+    first = tl.sum(tl.where((rows[:, None] == 0) & (columns[None, :] == 0), offered, 0))
     # The tokens committed since the table's start.
     lag = (length - (first >> POSITION_SHIFT) & POSITION_MASK).to(tl.int32)
     if (first >> STAMP_SHIFT == generation) & (lag < GUESS_LEN) & (lag <= length):
-        rows, columns = tl.arange(0, NUM_GUESS_ROWS), tl.arange(0, GUESS_LEN)
         positions = length - lag + columns
-        committed = tl.load(history + positions, columns < lag)
-        words = tl.load(table + rows[:, None] * GUESS_LEN + columns[None, :], volatile=True)
         expected = generation << STAMP_SHIFT - POSITION_SHIFT | positions & POSITION_MASK
-        ids = words & ID_MASK
-        fits = (words >> POSITION_SHIFT == expected[None, :]) & (ids < VOCAB_SIZE)
-        fits &= (columns[None, :] >= lag) | (ids == committed[None, :])
+        fits = offered >> POSITION_SHIFT == expected[None, :]
+        is_same = offered & ID_MASK == tokens_at(words, reader, positions)[None, :]
+        fits &= (columns[None, :] >= lag) | is_same
         row_lens = tl.min(tl.where(fits, GUESS_LEN, columns[None, :]), 1)
         chosen = rows == tl.min(tl.where(row_lens > lag, rows, NUM_GUESS_ROWS))
         kept = chosen[:, None] & (columns[None, :] < row_lens[:, None])
-        row = tl.sum(tl.where(kept, words, 0), 0)
-        wanted = columns[None, :] == lag + tl.arange(0, LANES)[:, None]
-        found = tl.sum(tl.where(wanted, row[None, :], 0), 1)
-        guess = tl.where(found != 0, found & ID_MASK, -1).to(tl.int32)
-        chances = (found >> ID_BITS & 255).to(tl.int32)
-    return guess, chances
-
-
-@triton.jit
-def _is_complete(guess: tl.tensor, chances: tl.tensor, k: tl.tensor, rules: tl.tensor) -> tl.tensor:
-    """As `guesses.is_complete`."""
-    chance = tl.min(tl.cumprod(tl.where(guess >= 0, chances / 255, 1.0), 0))
-    long_enough = tl.sum((guess >= 0).to(tl.int32)) >= tl.minimum(k, (rules & MIXES - 1) + 1)
-    return long_enough | (chance * CONFIDENCE_SCALE < (rules >> 8).to(tl.float32))
-
-
-@triton.jit
-def _choose(
-    guess: tl.tensor,
-    chances: tl.tensor,
-    match: tl.tensor,
-    match_len: tl.tensor,
-    mixes: tl.tensor,
-    lanes: tl.tensor,
-    LANES: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """As `matching.guess_wins`."""
-    lengths = match_len + lanes + tl.where(match_len + lanes >= MAX_MATCH, UNSEEN_MATCH, 0)
-    match_chances = 255 * lengths // (lengths + EVEN_ODDS_MATCH)
-    is_likelier = chances * tl.where(mixes, MIXED_ADVANTAGE, 1) >= match_chances
-    wins = (match < 0) | ((guess >= 0) & is_likelier)
-    loses = (lanes == count_while((guess == match) & (guess >= 0), lanes, LANES)) & ~wins
-    guess_wins = tl.sum(loses.to(tl.int32)) == 0
-    draft = tl.where(guess_wins, guess, match)
-    return draft, tl.where(guess_wins, chances, match_chances), guess_wins
+        at = lag + tl.arange(0, LANES)
+        found = tl.gather(tl.sum(tl.where(kept, offered, 0), 0), at % GUESS_LEN, 0)
+        fields = (found & (1 << POSITION_SHIFT) - 1).to(tl.int32)
+        guess = tl.where((found != 0) & (at < GUESS_LEN), fields, -1)
+    return guess
 
 
 @triton.jit
@@ -241,44 +258,53 @@ def count_while(holds: tl.tensor, lanes: tl.tensor, LANES: tl.constexpr) -> tl.t
     return tl.min(tl.where(holds, LANES, lanes))
 
 
-@triton.jit(do_not_specialize=["stamp", "num_reqs"], do_not_specialize_on_alignment=["verdict"])
-def wait_kernel(
+@triton.jit
+def _wait(
     control: tl.tensor,
-    verdict: tl.tensor,
+    verdicts: tl.tensor,
+    terms: tl.tensor,
     missing: tl.tensor,
     stamp: tl.tensor,
-    num_reqs: tl.tensor,
     ROWS: tl.constexpr,
-) -> None:
-    """If the courier's terms are met, spin until it releases the step or their time is up."""
-    rows = tl.arange(0, ROWS)
-    num_missing = tl.sum(tl.load(missing + rows, rows < num_reqs, other=0))
-    terms = tl.load(control + TERMS, volatile=True)
-    met = (terms >> STAMP_SHIFT == stamp) & (num_missing >= terms >> LIMIT_BITS & MAX_SLOTS)
-    limit_us = tl.where(met, terms & MAX_LIMIT_US, 0)
-    tl.store(verdict, stamp.to(tl.int64) << STAMP_SHIFT | limit_us, cache_modifier=".wt")
-    if limit_us == 0:  # the courier expects no second picks
-        tl.store(missing + rows, 0, rows < num_reqs)
-    else:
-        spin(control, stamp, limit_us)
+) -> tl.tensor:
+    """All blocks come to the same verdict. Return whether this one has waited for its draft."""
+    rows, offer = tl.arange(0, ROWS), tl.load(terms)
+    num_missing = tl.sum(tl.load(missing + rows, rows < tl.num_programs(0), other=0))
+    met = (offer >> STAMP_SHIFT == stamp) & (num_missing >= offer >> LIMIT_BITS & MAX_SLOTS)
+    limit_us = tl.where(met, offer & MAX_LIMIT_US, 0)
+    tl.store(verdicts, stamp.to(tl.int64) << STAMP_SHIFT | limit_us, cache_modifier=".wt")
+    waits = (limit_us > 0) & (tl.load(missing + tl.program_id(0)) != 0)
+    if waits:
+        spin(control, stamp, tl.load(terms + 1) + 1000 * limit_us)
+    return waits
 
 
 @triton.jit
-def spin(control: tl.tensor, stamp: tl.tensor, limit_us: tl.tensor) -> None:
-    deadline = _now_ns() + 1000 * limit_us
-    waiting = limit_us > 0
+def spin(control: tl.tensor, stamp: tl.tensor, deadline_ns: tl.tensor) -> None:
+    """Until the courier releases the step, or the time is up."""
+    waiting = deadline_ns > 0
     while waiting:
-        waiting = (tl.load(control + RELEASED, volatile=True) != stamp) & (_now_ns() < deadline)
+        _pause()
+        waiting = (tl.load(control + RELEASED, volatile=True) != stamp) & (now_ns() < deadline_ns)
 
 
 if triton.knobs.runtime.interpret:
 
-    def _now_ns() -> tl.tensor:
-        time.sleep(0.0005)  # the courier and the service may need this core
+    def now_ns() -> tl.tensor:
         return tl.full((), time.monotonic_ns(), tl.int64)
+
+    def _pause() -> None:
+        time.sleep(0.0005)  # the courier and the service may need this core
 
 else:
 
     @triton.jit
-    def _now_ns() -> tl.tensor:
+    def now_ns() -> tl.tensor:
         return tl.extra.cuda.globaltimer()
+
+    @triton.jit
+    def _pause() -> None:
+        """Hundreds of blocks poll one word, across the bus."""
+        tl.inline_asm_elementwise(
+            "nanosleep.u32 2000; mov.u32 $0, 0;", "=r", [], tl.int32, is_pure=False, pack=1
+        )

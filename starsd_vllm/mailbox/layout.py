@@ -10,12 +10,13 @@ heads        host     step        beside a head (1), may wait (1), k (8), reques
 records      device   step        word 0: slot (16), generation (23), sampled (1)
                                   word 1: the history's length
                                   k words for each of two picks: the head's token as a code (14),
-                                  head's (1), guess (1), complete (1), filled (1), id (22)
+                                  source (2), complete (1), filled (1), id (22)
 verdicts     device   step        how long it waits, in microseconds, or 0. Beside a head, the host
                                   writes it, and the device always picks a second time.
 tokens       device   generation  laps of the ring (18), id (22)
 acks         courier  generation  how many tokens it has read
 guesses      courier  generation  position in the history (10), confidence (8), id (22)
+feed         courier  none        the entries of answers' tokens: see feed.py
 control      see the words below
 """
 
@@ -23,6 +24,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from starsd_vllm.drafting.index import ENTRY_WORDS, power_of_two
 from starsd_vllm.protocol.messages import MAX_DRAFT_LEN
 
 STAMP_SHIFT = 40
@@ -32,23 +34,24 @@ ID_BITS = 22
 ID_MASK = (1 << ID_BITS) - 1
 LAP_MASK = (1 << 18) - 1
 POSITION_SHIFT, POSITION_MASK = 30, (1 << 10) - 1
-FILLED, COMPLETE, IS_GUESS, IS_HEADS = (1 << ID_BITS + bit for bit in range(4))
-HEAD_CODE_SHIFT = ID_BITS + 4
+FILLED, COMPLETE = 1 << ID_BITS, 2 << ID_BITS
+SOURCE_SHIFT, HEAD_CODE_SHIFT = ID_BITS + 2, ID_BITS + 4  # a source is its place in `SOURCES`
 SLOT_SHIFT = 24
 MAX_SLOTS = (1 << 16) - 1
 LIMIT_BITS = 24
 MAX_LIMIT_US = (1 << LIMIT_BITS) - 1
 CONFIDENCE_SCALE = 1 << 16
 
-# The control words. Only TERMS has a stamp beside its fields.
+# The control words. TERMS has a step's stamp beside its fields, and FED and TAKEN an epoch's.
 LAUNCHED = 0  # host: the number of the newest step
 TERMS = 1  # courier: the drafts that must be missing (16), and the longest wait (24)
 RELEASED = 2  # courier: the stamp of the step whose wait is over
 KEPT, KEPT_RUNNING = 3, 4  # host: the requests that have stayed in the engine, and those that run
-HORIZON, RENEWED_AT, MAX_AGE = 5, 6, 7  # courier: as in `Lease`, in float64
-# Courier, one for each slot: `min_confidence` in CONFIDENCE_SCALE, `mixes` (1), `max_len` - 1 (7).
-RULES = 8
-MIXES = 1 << 7
+RENEWED_AT, MAX_AGE = 5, 6  # courier: as in `Lease`, in float64
+HAS_MODEL = 7  # courier: whether guesses may come
+FED, TAKEN = 8, 9  # courier and device: how many entries have gone into the feed, and out of it
+# Courier, one for each slot: `min_confidence` in CONFIDENCE_SCALE, `max_len` - 1 (8).
+RULES = 16
 
 # The host is a step or two ahead of the device. A courier further behind skips steps.
 NUM_STEPS = 8
@@ -58,6 +61,8 @@ DESCRIPTOR_WORDS = 128
 NUM_GUESS_ROWS = 16
 # For all slots. A prompt that is longer than its slot's part passes in several steps.
 TOKEN_RINGS_BYTES = 32 << 20
+# What four steps take at most.
+FEED_LEN = 1 << 17
 
 
 def stamp(number: int) -> int:
@@ -65,20 +70,17 @@ def stamp(number: int) -> int:
     return number % STAMP_MASK + 1
 
 
-def power_of_two(at_least: int) -> int:
-    return 1 << (at_least - 1).bit_length()
-
-
 @dataclass(frozen=True)
 class Layout:
     num_slots: int
     k: int
     ring_len: int  # a power of two
+    feed_len: int = 1
 
     @classmethod
-    def of(cls, num_slots: int, k: int, max_model_len: int) -> Layout:
+    def of(cls, num_slots: int, k: int, max_model_len: int, is_fed: bool) -> Layout:
         share = TOKEN_RINGS_BYTES // 8 // power_of_two(num_slots)
-        return cls(num_slots, k, min(share, power_of_two(max_model_len)))
+        return cls(num_slots, k, min(share, power_of_two(max_model_len)), FEED_LEN if is_fed else 1)
 
     @property
     def guess_len(self) -> int:
@@ -92,8 +94,12 @@ class Layout:
             "descriptors": (self.num_slots, DESCRIPTOR_WORDS),
             "heads": (NUM_STEPS,),
             "records": (NUM_STEPS, self.num_slots, 2 + 2 * self.k),
-            "verdicts": (NUM_STEPS,),
+            "verdicts": (
+                NUM_STEPS,
+                2,
+            ),  # of which one is used. Each begins at a multiple of 16 bytes.
             "tokens": (self.num_slots, self.ring_len),
             "acks": (self.num_slots,),
+            "feed": (self.feed_len, ENTRY_WORDS),
             "guesses": (self.num_slots, NUM_GUESS_ROWS, self.guess_len),
         }

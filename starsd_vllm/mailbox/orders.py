@@ -26,6 +26,8 @@ class Orders(Struct):
     greeting_timeout_s: float  # how long it waits for a welcome before it says Ready
     beside_head: bool
     spelling: Spelling
+    vocab_size: int
+    labels: tuple[float, bytes]  # the time and the key of the device's `Labels`
 
 
 class Ready(Struct, tag=True):

@@ -1,7 +1,8 @@
-"""Tries the mailbox at start-up: the real kernels, and a thread in the courier's place."""
+"""Tries the device at start-up: the real kernels, and this process in the courier's place."""
 
 from __future__ import annotations
 
+import math
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,36 +12,86 @@ import torch
 from starsd_vllm.client.access import Access, Admission
 from starsd_vllm.client.choice import Rules
 from starsd_vllm.client.pacing import Terms
+from starsd_vllm.client.retention import Lease
+from starsd_vllm.client.session import History, Session
+from starsd_vllm.drafting.device import Histories
+from starsd_vllm.drafting.host import Answers, Drafter
 from starsd_vllm.mailbox.box import Mailbox
-from starsd_vllm.mailbox.device import Device, Histories
+from starsd_vllm.mailbox.device import Device
+from starsd_vllm.mailbox.feed import Feed
+from starsd_vllm.mailbox.memory import SharedMemory
 from starsd_vllm.protocol import guesses
-from starsd_vllm.protocol.tokens import pack
+from starsd_vllm.protocol.messages import MAX_DRAFT_LEN
+from starsd_vllm.protocol.scopes import Owner
+from starsd_vllm.protocol.tokens import pack, unpack
 
 HISTORY, GUESS = [1, 2, 3], 4
 UNANSWERED_WAIT_S, ANSWERED_WAIT_S = 0.001, 5.0
+# The two forms draft after these many of a text's tokens, of which so many are its prompt. It has
+# few words, so that its blocks' entries contend for the same buckets.
+LENGTHS, PROMPT_LEN, NUM_WORDS = (300, 304), 298, 3
 
 
 class CheckFailedError(Exception):
     """The text says what the device failed to do."""
 
 
-def check(device: Device) -> None:
+def check(device: Device, memory: SharedMemory, vocab_size: int, has_courier: bool) -> None:
     """This also compiles the kernels, so that no request waits for that."""
-    mailbox, ids = device.mailbox, device.drafts
-    histories = Histories(
-        torch.tensor([HISTORY], dtype=torch.int32, device=ids.device),
-        torch.tensor([len(HISTORY)], dtype=torch.int32, device=ids.device),
+    _compare_forms(device, memory, vocab_size)
+    if has_courier:
+        _check_waits(device)
+    device.end(0)
+    device.reset()
+
+
+def _step(device: Device, history: list[int], k: int) -> tuple[list[int], list[int]]:
+    """The draft, with its empty places, and its confidences."""
+    where = device.drafts.device
+    tokens, lengths, num_sampled = (
+        torch.tensor(each, dtype=torch.int32, device=where)
+        for each in ([history], [len(history)], [1])
     )
-    slots = torch.zeros(1, dtype=torch.int64, device=ids.device)
-    num_sampled = torch.ones(1, dtype=torch.int32, device=ids.device)
+    slots = torch.zeros(1, dtype=torch.int64, device=where)
+    device.propose(Histories(tokens, lengths), slots, num_sampled, 1, k)
+    return device.drafts[0, :k].tolist(), (255 * device.confidences[0, :k]).round().int().tolist()
+
+
+def _compare_forms(device: Device, memory: SharedMemory, vocab_size: int) -> None:
+    ours, k = device.drafter, min(device.drafts.shape[1], MAX_DRAFT_LEN, 4)
+    text: list[int] = np.random.default_rng(0).integers(NUM_WORDS, size=LENGTHS[-1]).tolist()
+    owner = Owner(salt=b"check")
+    request = Admission(0, 0.0, Access.ALL & ~Access.SERVICE, PROMPT_LEN, owner)
+    request = request._replace(began_at=time.monotonic())
+    device.begin(0, request, PROMPT_LEN)
+    answers = Answers(ours.capacity, ours.labels) if ours.capacity else None
+    host = Drafter(vocab_size, (ours.rooms.of(0)[1],) * 2)
+    slot = host.open(pack(text[:PROMPT_LEN]), ours.constants[0], answers, owner)
+    session = Session(History(pack(text[:PROMPT_LEN])), *request)
+    if answers and not ours.remembers:
+        other = Session(History(pack(text[::-1])), *request._replace(prompt_len=1, owner=Owner()))
+        answers.add(chunks := other.take_chunks())
+        Feed(memory.arrays, ours.capacity, ours.labels, Lease(math.inf)).add(chunks)
+    for length in LENGTHS:
+        host.append([slot], [new := pack(text[len(session.history) : length])])
+        session.history.data += new
+        [(tokens, confidences, _)] = host.draft([slot], k)
+        padding = [0] * (k - len(confidences))
+        if _step(device, text[:length], k) != (unpack(tokens) + padding, [*confidences, *padding]):
+            raise CheckFailedError("the device's drafts differ from the host's")
+        if answers and ours.remembers:
+            answers.add(session.take_chunks())
+    device.mailbox.post_lease(Lease())
+
+
+def _check_waits(device: Device) -> None:
+    mailbox = device.mailbox
 
     def step(limit_s: float) -> int:
-        mailbox.post_terms(mailbox.launched + 1, Terms(1, limit_s))
-        device.propose(histories, slots, num_sampled, 1, 1)
-        return int(ids[0, 0])
+        mailbox.post_terms(mailbox.launched + 1, Terms(1, limit_s), has_model=True)
+        return _step(device, HISTORY, 1)[0][0]
 
-    request = Admission(0, 0.0, Access.ALL, len(HISTORY))  # with no answer to remember
-    device.begin(0, request, len(HISTORY))
+    device.begin(0, Admission(0, 0.0, Access.SERVICE, len(HISTORY)), len(HISTORY))
     step(UNANSWERED_WAIT_S)  # the deadline alone must end this one
     with ThreadPoolExecutor(1) as pool:
         answered = pool.submit(_answer, mailbox, mailbox.launched + 1)
@@ -48,7 +99,6 @@ def check(device: Device) -> None:
         draft = step(ANSWERED_WAIT_S)
         was_released = time.monotonic() - started < ANSWERED_WAIT_S
     mailbox.end_waits()
-    device.end(0, request, histories)
     if not answered.result():
         raise CheckFailedError("what the device wrote to shared memory did not arrive")
     if draft != GUESS or not was_released:

@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from starsd_vllm.drafting.launcher import Launcher
 from starsd_vllm.mailbox import layout
-from starsd_vllm.mailbox.launcher import Launcher
 
 KEEP = tl.constexpr(-1)
 ID_BITS = tl.constexpr(layout.ID_BITS)

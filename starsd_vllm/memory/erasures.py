@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import NamedTuple
 
-from starsd_vllm.protocol.generations import LEASE_S, MAX_NAMES, Generations
 from starsd_vllm.memory.scopes import Key
+from starsd_vllm.protocol.generations import LEASE_S, MAX_NAMES, Generations
 
 # A generation stays in the table at least this long, so that it outlasts its command's wait.
 MIN_KEPT_S = 10 * LEASE_S

@@ -26,13 +26,13 @@ import msgspec
 from msgspec import Meta, Struct
 
 from starsd_vllm.errors import StarSDError
-from starsd_vllm.protocol.scopes import CONTEXT_LEN, Owner, digest
-from starsd_vllm.protocol.tokens import TOKEN_BYTES
 from starsd_vllm.memory.durable import private, replacing, set_aside, sync_folder, unfinished
-from starsd_vllm.protocol.chunks import AnswerId, Chunk
-from starsd_vllm.protocol.messages import Length, Time
 from starsd_vllm.memory.erasures import Erasure
 from starsd_vllm.memory.scopes import Key
+from starsd_vllm.protocol.chunks import AnswerId, Chunk
+from starsd_vllm.protocol.messages import Length, Time
+from starsd_vllm.protocol.scopes import CONTEXT_LEN, Owner, digest
+from starsd_vllm.protocol.tokens import TOKEN_BYTES
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +45,6 @@ _OUR_NAMES = re.compile(
 )
 # The thread that saves lets the service's loop run between two batches.
 _BATCH_PIECES = 256
-
 
 
 class Contents(NamedTuple):
@@ -204,7 +203,7 @@ class Store:
 
 
 def _id_of(owner: Owner, tokens: bytes, seen: Counter[bytes]) -> int:
-    """For a piece of version 1. Another replica's copy of it gets the same, and a repeat does not."""
+    """For a piece of version 1. Another replica's copy gets the same, and a repeat does not."""
     text = hashlib.blake2b(repr(tuple(owner)).encode() + tokens, digest_size=8).digest()
     seen[text] += 1
     return (int.from_bytes(text) + seen[text]) % 2**63

@@ -11,6 +11,8 @@ from collections.abc import Callable
 import numpy as np
 
 from starsd_vllm.errors import without_text
+from starsd_vllm.learning.interface import TOTALS as LEARNING_TOTALS
+from starsd_vllm.memory.shelves import Memory
 from starsd_vllm.protocol import columns, messages
 from starsd_vllm.protocol.codec import ProtocolError, VersionError, decode_from_engine
 from starsd_vllm.protocol.messages import Answer, Hello, Refusal, ServiceMessage, Step, Tables
@@ -25,9 +27,7 @@ from starsd_vllm.service.registry import OTHER_USER, Registry
 from starsd_vllm.service.syncing import sync
 from starsd_vllm.service.totals import EngineTotals, Totals
 from starsd_vllm.sources.interface import MAX_TABLES, Source, Wanted
-from starsd_vllm.learning.interface import TOTALS as LEARNING_TOTALS
 from starsd_vllm.sources.ledger import Ledger, Slots
-from starsd_vllm.memory.shelves import Memory
 
 logger = logging.getLogger(__name__)
 

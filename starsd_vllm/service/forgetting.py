@@ -5,6 +5,9 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable
 
+from starsd_vllm.memory.erasures import MIN_KEPT_S
+from starsd_vllm.memory.scopes import KEYLESS
+from starsd_vllm.memory.shelves import Memory
 from starsd_vllm.protocol.generations import LEASE_S, MAX_NAMES, Entries, unpack_entries
 from starsd_vllm.protocol.messages import (
     VERSION,
@@ -18,9 +21,6 @@ from starsd_vllm.protocol.messages import (
 from starsd_vllm.protocol.text import plain
 from starsd_vllm.service.engine import Engine
 from starsd_vllm.service.registry import Registry
-from starsd_vllm.memory.erasures import MIN_KEPT_S
-from starsd_vllm.memory.shelves import Memory
-from starsd_vllm.memory.scopes import KEYLESS
 
 logger = logging.getLogger(__name__)
 

@@ -7,6 +7,7 @@ import itertools
 
 import numpy as np
 
+from starsd_vllm.memory.shelves import Memory
 from starsd_vllm.protocol.codec import ProtocolError
 from starsd_vllm.protocol.columns import UpdateArrays
 from starsd_vllm.protocol.messages import Open, Step
@@ -14,13 +15,12 @@ from starsd_vllm.service.admission import Admission
 from starsd_vllm.service.engine import Engine
 from starsd_vllm.service.fairness import Fairness
 from starsd_vllm.service.histories import Histories
-from starsd_vllm.service.outbox import Outbox
 from starsd_vllm.service.lessons import Lessons
+from starsd_vllm.service.outbox import Outbox
 from starsd_vllm.service.sessions import Sessions
 from starsd_vllm.service.totals import Totals
 from starsd_vllm.sources.interface import Source, Verifying, Wanted
 from starsd_vllm.sources.ledger import Ledger, Slots
-from starsd_vllm.memory.shelves import Memory
 
 
 class Intake:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import logging
 from collections import OrderedDict
 
+from starsd_vllm.memory.scopes import KEYLESS, MAX_ENGINE_SCOPES, NO_SCOPE, Key
+from starsd_vllm.memory.shelves import Memory
 from starsd_vllm.protocol import messages
 from starsd_vllm.protocol.messages import Hello, Limits, Refusal, Welcome
 from starsd_vllm.protocol.scopes import MAX_NAME_LEN as MAX_SCOPE_LEN
@@ -14,8 +16,6 @@ from starsd_vllm.security.users import is_guest
 from starsd_vllm.service.engine import Engine
 from starsd_vllm.sources.interface import Source
 from starsd_vllm.sources.ledger import MAX_ENGINES, SINK_LEN
-from starsd_vllm.memory.shelves import Memory
-from starsd_vllm.memory.scopes import KEYLESS, MAX_ENGINE_SCOPES, NO_SCOPE, Key
 
 logger = logging.getLogger(__name__)
 
@@ -170,4 +170,6 @@ def _warning(hello: Hello, no_model: Refusal | None) -> str:
         return ""
     if not hello.scope:
         return f"gives this engine no drafts: {no_model.message}"
-    return f"only passes on this scope's answers: {no_model.message}" * (no_model.code == "tokenizer")
+    return f"only passes on this scope's answers: {no_model.message}" * (
+        no_model.code == "tokenizer"
+    )

@@ -12,11 +12,11 @@ from collections.abc import Iterator
 import zmq
 
 from starsd_vllm.errors import StarSDError
+from starsd_vllm.memory.scopes import KEYLESS
 from starsd_vllm.protocol.messages import MAX_FRAME_BYTES
 from starsd_vllm.security.tenants import Tenants
 from starsd_vllm.service.gates import Gate, KeyGate, UserGate
 from starsd_vllm.service.options import ServiceOptions
-from starsd_vllm.memory.scopes import KEYLESS
 
 # For each connection. When an engine does not read, further answers to it are dropped.
 QUEUE_FRAMES = 64

@@ -10,6 +10,7 @@ import signal
 import time
 from collections.abc import Callable, Iterator
 
+from starsd_vllm.memory.store import Store
 from starsd_vllm.service.core import Core
 from starsd_vllm.service.http import StatusServer
 from starsd_vllm.service.loop import Loop
@@ -17,7 +18,6 @@ from starsd_vllm.service.options import ServiceOptions
 from starsd_vllm.service.router import Router, resolve_host
 from starsd_vllm.service.saver import Saver
 from starsd_vllm.sources.interface import Source
-from starsd_vllm.memory.store import Store
 
 logger = logging.getLogger(__name__)
 

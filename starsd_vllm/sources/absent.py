@@ -29,7 +29,9 @@ class NoModel:
         """It reads nothing."""
 
     def refusal(self, hello: Hello) -> Refusal:
-        return Refusal("no_model", "it has no draft model, and only passes on the answers of a `scope`.")
+        return Refusal(
+            "no_model", "it has no draft model, and passes on answers only within a `scope`."
+        )
 
     def busy(self) -> NDArray[np.bool_]:
         return np.zeros(0, np.bool_)

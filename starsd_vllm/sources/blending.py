@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from starsd_vllm.drafting.host import MIN_ANSWER_TOKENS, Answers, Drafter
-from starsd_vllm.drafting.index import MIN_HISTORY_TOKENS, Labels
+from starsd_vllm.drafting.index import MIN_HISTORY_TOKENS, Labels, power_of_two
 from starsd_vllm.memory.indexer import Index
 from starsd_vllm.models.candidates import Candidates
 from starsd_vllm.protocol.scopes import Owner
@@ -16,7 +16,7 @@ from starsd_vllm.sources.ledger import MAX_SESSIONS, Slots
 
 class Blender:
     def __init__(self, vocab_size: int, max_len: int) -> None:
-        window = max(1 << (max_len - 1).bit_length(), MIN_HISTORY_TOKENS)
+        window = max(power_of_two(max_len), MIN_HISTORY_TOKENS)
         self._drafter = Drafter(vocab_size, (MIN_HISTORY_TOKENS, window))
         self._readers = np.full(MAX_SESSIONS, -1)  # each session's slot in the drafter
 

@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from starsd_vllm.cost import Cost
-from starsd_vllm.memory.indexer import Index
-from starsd_vllm.protocol.scopes import Owner
-from starsd_vllm.protocol.messages import Hello, Open, Refusal, States, Target
 from starsd_vllm.learning.interface import Learning
+from starsd_vllm.memory.indexer import Index
+from starsd_vllm.protocol.messages import Hello, Open, Refusal, States, Target
+from starsd_vllm.protocol.scopes import Owner
 from starsd_vllm.sources.ledger import Ledger, Slots
 
 Counts = NDArray[np.int64]

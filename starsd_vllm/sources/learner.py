@@ -15,17 +15,17 @@ from numpy.typing import NDArray
 from starsd_vllm.errors import without_text
 from starsd_vllm.learning.adapted_pass import adapt
 from starsd_vllm.learning.bank import PLAIN
+from starsd_vllm.learning.interface import TOTALS, Saved, Standing, context_keys
+from starsd_vllm.learning.places import Holder, yielding
 from starsd_vllm.learning.pupil import Pupil
 from starsd_vllm.learning.samples import Unconfirmed
 from starsd_vllm.learning.school import School
+from starsd_vllm.memory.scopes import NO_SCOPE, NUM_SCOPES, Key, Scopes
 from starsd_vllm.models.batch import Batch
 from starsd_vllm.models.interface import Pass
 from starsd_vllm.models.paged_model import PagedModel
-from starsd_vllm.learning.places import Holder, yielding
-from starsd_vllm.learning.interface import TOTALS, Saved, Standing, context_keys
-from starsd_vllm.sources.ledger import MAX_SESSIONS, Slots, preallocate
 from starsd_vllm.sources.interface import Counts
-from starsd_vllm.memory.scopes import NO_SCOPE, NUM_SCOPES, Key, Scopes
+from starsd_vllm.sources.ledger import MAX_SESSIONS, Slots, preallocate
 
 logger = logging.getLogger(__name__)
 
@@ -73,7 +73,9 @@ class Learner:
         bank = self._school.bank
         return adapt(plain, batch.logit_scales, bank, places, self._unconfirmed, keys)
 
-    def commit(self, slots: Slots, hashes: Counts, tokens: Counts, times: NDArray[np.float64]) -> None:
+    def commit(
+        self, slots: Slots, hashes: Counts, tokens: Counts, times: NDArray[np.float64]
+    ) -> None:
         found, samples = self._unconfirmed.confirm(hashes + self._nonces[slots], tokens)
         scopes = self._own[slots[found]]
         for scope in set(scopes.tolist()):

@@ -7,8 +7,8 @@ from starsd_vllm.models.batch import Batch, Ints
 from starsd_vllm.models.interface import Pass
 from starsd_vllm.models.paged_model import PagedModel
 from starsd_vllm.protocol.vocabulary import Vocabulary
-from starsd_vllm.sources.learner import Learner
 from starsd_vllm.sources.interface import Counts
+from starsd_vllm.sources.learner import Learner
 from starsd_vllm.sources.model import ModelSource
 from starsd_vllm.sources.options import SourceOptions
 

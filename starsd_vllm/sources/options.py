@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from starsd_vllm.models.options import ModelOptions
-from starsd_vllm.options import boolean, number, option
 from starsd_vllm.learning.options import LearningOptions
 from starsd_vllm.memory.options import MemoryOptions
+from starsd_vllm.models.options import ModelOptions
+from starsd_vllm.options import boolean, number, option
 
 
 @dataclass(frozen=True)

@@ -8,38 +8,45 @@ from starsd_vllm.client.access import Access, Admission
 from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.engine.drafts import Drafts
 from starsd_vllm.mailbox.chooser import Chooser, Head
-from starsd_vllm.mailbox.device import Device, Histories
+from starsd_vllm.mailbox.device import Device
+from starsd_vllm.drafting.device import Histories
+from starsd_vllm.mailbox.feed import Feed
+from starsd_vllm.client.retention import Lease
+from starsd_vllm.client.pacing import NO_WAIT
 from starsd_vllm.mailbox.layout import Layout
 from starsd_vllm.mailbox.memory import SharedMemory
 from starsd_vllm.mailbox.swaps import Swaps
 from tests.support.slots import Slots
 from tests.support.toy import VOCAB_SIZE
 
-CAPACITY = 1024
 
 
 class Rig:
-    def __init__(self, num_slots=3, k=4, ring_len=16, max_len=256, **options):
+    def __init__(self, num_slots=3, k=4, ring_len=16, max_len=256, has_courier=True, **options):
         where = "cuda" if torch.cuda.is_available() else "cpu"
         self.slots, self.drafts = (
             Slots(num_slots, max_len, where),
             Drafts.zeros(num_slots, k, where),
         )
         self.memory, self.options = (
-            SharedMemory(Layout(num_slots, k, ring_len)),
-            ClientOptions(**options),
+            SharedMemory(Layout(num_slots, k, ring_len, feed_len=2048)),
+            ClientOptions(**{"memory_tokens": 1024, **options}),
         )
-        self.device = Device(self.memory, self.options, *self.drafts, VOCAB_SIZE, max_len, CAPACITY)
+        self.device = Device(self.memory, self.options, *self.drafts, VOCAB_SIZE, max_len, has_courier)
         self.mailbox, self.requests, self.k = self.device.mailbox, {}, k
         self.histories = Histories(self.slots.all_token_ids.gpu, self.slots.total_len.gpu)
+        self.mailbox.post_terms(0, NO_WAIT, has_model=has_courier)
+        drafter = self.device.drafter
+        self.feed = Feed(self.memory.arrays, drafter.capacity, drafter.labels, Lease(math.inf))
 
-    def add(self, req_id, tokens, access=Access.ALL):
-        request = self.requests[req_id] = Admission(0, 0.0, access, len(tokens))
+    def add(self, req_id, tokens, access=Access.ALL, temperature=0.0, **fields):
+        request = self.requests[req_id] = Admission(0, temperature, access, len(tokens), **fields)
         self.device.begin(self.slots.add(req_id, tokens), request, len(tokens))
 
     def finish(self, req_id):
         slot = self.slots.req_id_to_index[req_id]
-        self.device.end(slot, self.requests.pop(req_id), self.histories)
+        self.device.end(slot)
+        del self.requests[req_id]
         self.slots.remove(req_id)
 
     def step(self, new_tokens, k=None):

@@ -12,7 +12,7 @@ from starsd_vllm.client.access import Access
 from starsd_vllm.client.choice import Rules
 from starsd_vllm.client.comparison import head_code
 from starsd_vllm.client.pacing import Terms
-from starsd_vllm.mailbox.launcher import Launcher
+from starsd_vllm.drafting.launcher import Launcher
 from starsd_vllm.mailbox.layout import (
     IS_GUESS,
     IS_HEADS,

@@ -11,7 +11,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from starsd_vllm.client.pacing import Terms
-from starsd_vllm.mailbox.launcher import Launcher
+from starsd_vllm.drafting.launcher import Launcher
 from tests.mailbox.rig import Rig, StandInHead
 
 

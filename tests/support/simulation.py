@@ -9,9 +9,12 @@ from unittest import mock
 import numpy as np
 
 from starsd_vllm.client.access import Admission, place_of
-from starsd_vllm.client.comparison import Comparison
+from starsd_vllm.client.comparison import Alone, Comparison
 from starsd_vllm.client.ending import Ending
-from starsd_vllm.client.floor import Floor
+from starsd_vllm.client.mirror import Mirror
+from starsd_vllm.client.retention import Lease, Retention
+from starsd_vllm.drafting.host import MIN_ANSWER_TOKENS, Answers, Drafter
+from starsd_vllm.drafting.index import Labels
 from starsd_vllm.client.session import History
 from starsd_vllm.client.link import hello_of
 from starsd_vllm.client.options import ClientOptions
@@ -108,6 +111,8 @@ class World:
                 core.receive(wire.peer, wire.tenant, [frame, *wire.parts.get(frame, ())], self.now)
         self._send()
         core.keep_up(self.now)
+        while core.memory.has_work:
+            core.memory.work()
         if may_launch and core.launched_at is None and not core.launch(self.now):
             assert not self.source.busy().any(), "the service would sleep with work to do"
             self._send()
@@ -209,7 +214,8 @@ class Engine:
         acceptance=0.75,
         num_in_lockstep=1,
         vocabulary=toy.VOCABULARY,
-        has_floor=True,
+        has_drafter=True,
+        vocab_size=1 << 20,
         sample_size=0,
         spelling=None,
         network=None,
@@ -219,18 +225,23 @@ class Engine:
         self.world, self.rng, self.acceptance = world, random.Random(seed), acceptance
         self.network, self.vocabulary = network or Network(worlds, delay_s, tenant), vocabulary
         self.options = options = ClientOptions(**{"name": "sim", **options})
-        self.pool = Pool(self.network, self.hello(), random.Random(seed))
-        self.floor = floor = Floor(options) if has_floor else None
+        self.mirror = None
+        if options.scope:
+            capacity = min(MIN_ANSWER_TOKENS, options.memory_tokens)
+            answers = Answers(capacity, Labels(world.now, b"%d" % seed))
+            self.mirror = Mirror(Retention(options.scope, Lease()), answers, options.memory_tokens)
+        self.pool = Pool(self.network, self.hello(), random.Random(seed), self.mirror)
+        alone = Alone(options, vocab_size, world.now) if sample_size else None
         self.stepper = Stepper(
-            *(options, self.pool, lambda: world.now, floor, num_in_lockstep),
-            Comparison(floor, sample_size),
-            spelling,
+            *(options, self.pool, lambda: world.now, Drafter(vocab_size) if has_drafter else None),
+            *(num_in_lockstep, Comparison(sample_size, alone), spelling),
         )
         self.counters = self.stepper.counters
         self.sessions, self.histories, self.drafts = {}, {}, {}
         for _ in range(2 + bool(options.scope)):
             self.pool.poll(world.now)
             self.sleep(2 * delay_s + 0.1)
+        self.catch_up()
         self.replica = self.pool.replicas[0]
         self.wire = self.replica.link.transport
 
@@ -239,6 +250,16 @@ class Engine:
 
     def sleep(self, seconds):
         self.network.wait([], seconds)
+
+    def catch_up(self):
+        """As `wait_ready` does."""
+        self.stepper.take_guesses()
+        self.pool.catch_up(self.world.now + 0.05, lambda: self.world.now)
+
+    def tend(self):
+        """As the keeper does."""
+        self.stepper.take_guesses()
+        return self.stepper.tend()
 
     def open(
         self, tag, prompt, num_cached=0, scope=None, lora=None, salt=None, store=True, **ending

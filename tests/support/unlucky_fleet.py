@@ -5,12 +5,14 @@ Each answer has tokens of its own, so any token tells whose text it is, and how 
 
 import copy
 import itertools
+import math
 import random
 from typing import NamedTuple
 
 from starsd_vllm.client.forgetting import Forgetting
 from starsd_vllm.protocol import codec
-from starsd_vllm.protocol.messages import VERSION, Pause, Step
+from starsd_vllm.protocol.chunks import read_batch
+from starsd_vllm.protocol.messages import VERSION, Pause, Sync
 from starsd_vllm.protocol.scopes import digest
 from starsd_vllm.protocol.tokens import unpack
 from tests.support import simulation
@@ -53,8 +55,9 @@ class Wire(simulation.Wire):
 
     def send(self, frame, parts=()):
         message = codec.decode_from_engine(frame)
-        for passage in message.passages if isinstance(message, Step) else ():
-            self._network.fleet.check(unpack(passage.tokens), "passed on")
+        for batch in (message.live, message.backlog) if isinstance(message, Sync) else ():
+            for chunk in read_batch(batch, 0, -math.inf, math.inf):
+                self._network.fleet.check(unpack(chunk.tokens), "passed on")
         return self.is_connected() and super().send(frame, parts)
 
     def carry(self, queue, frame):
@@ -105,8 +108,9 @@ class Engine(simulation.Engine):
         super().__init__(*fleet.replicas, network=Network(fleet), **options)
 
     def tend(self):
-        self.stepper.take_guesses()
-        self.stepper.send_passages()
+        super().tend()
+        for chunk in self.mirror.log.oldest_first():
+            self.network.fleet.check(unpack(chunk.tokens), "held by an engine")
 
 
 class Fleet:

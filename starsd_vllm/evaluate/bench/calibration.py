@@ -7,9 +7,9 @@ import statistics
 import time
 from typing import Any
 
+from starsd_vllm.client.draft_client import DraftClient
 from starsd_vllm.evaluate.bench.fleet import Bench
 from starsd_vllm.evaluate.bench.replay import EngineSpec, ReplayEngine, Tally, in_the_engine
-from starsd_vllm.client.draft_client import DraftClient
 from starsd_vllm.evaluate.conversation import Trace
 from starsd_vllm.evaluate.spool import Progress
 

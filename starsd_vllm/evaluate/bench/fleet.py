@@ -16,13 +16,13 @@ from typing import Any
 
 import numpy as np
 
-from starsd_vllm.evaluate.bench.replay import EngineSpec, ReplayEngine, Tally, in_the_engine
-from starsd_vllm.evaluate.bench.slow_link import SlowLink
 from starsd_vllm.client.draft_client import DraftClient
 from starsd_vllm.client.endpoint import parse_endpoints
 from starsd_vllm.client.forgetting import Forgetting
 from starsd_vllm.client.options import unshared_name
 from starsd_vllm.errors import StarSDError
+from starsd_vllm.evaluate.bench.replay import EngineSpec, ReplayEngine, Tally, in_the_engine
+from starsd_vllm.evaluate.bench.slow_link import SlowLink
 from starsd_vllm.evaluate.conversation import Trace
 from starsd_vllm.evaluate.spool import Progress
 from starsd_vllm.protocol.scopes import CONTEXT_LEN, digest

@@ -7,10 +7,10 @@ import statistics
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, cast
 
+from starsd_vllm.evaluate import costs
 from starsd_vllm.evaluate.bench.calibration import PATIENT
 from starsd_vllm.evaluate.bench.fleet import Bench
 from starsd_vllm.evaluate.bench.options import BenchOptions
-from starsd_vllm.evaluate import costs
 from starsd_vllm.evaluate.contenders import in_this_process
 from starsd_vllm.evaluate.evaluation import evaluate
 from starsd_vllm.evaluate.logs.reader import Logs

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from starsd_vllm.cost import Cost
+from starsd_vllm.learning.interface import Learning
 from starsd_vllm.models.batch import PAGE_SIZE, Batch, Ints
 from starsd_vllm.models.interface import Pass, Profile
 from starsd_vllm.protocol.messages import Hello, Refusal
@@ -23,7 +24,6 @@ from starsd_vllm.sources.interface import (
     Verifying,
     Wanted,
 )
-from starsd_vllm.learning.interface import Learning
 from starsd_vllm.sources.ledger import Ledger, Slots, preallocate
 from starsd_vllm.sources.options import SourceOptions
 from starsd_vllm.sources.paged import passes, queues, scheduler, sessions

@@ -1,0 +1,181 @@
+"""The drafter's tensors on a device. Each call joins the device's stream, and nothing waits."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from starsd_vllm.drafting import index, kernels
+from starsd_vllm.drafting.index import LAST_SECOND, MAX_FILL, Labels, Sweep, power_of_two
+from starsd_vllm.drafting.launcher import Launcher
+from starsd_vllm.drafting.rooms import Rooms
+from starsd_vllm.models.transfer import upload
+from starsd_vllm.protocol.messages import MAX_DRAFT_LEN
+from starsd_vllm.protocol.scopes import Owner
+
+# The tokens that a block enters at once.
+BLOCK = 128
+# In a step that brings a long history, each has this many blocks, or the batch has that many.
+MIN_PARTS, MAX_BLOCKS = 8, 8192
+
+
+@dataclass(frozen=True, slots=True)
+class Histories:
+    """The engine's own record of its requests."""
+
+    tokens: Tensor  # [slots, max_model_len]
+    lengths: Tensor  # [slots]
+
+    def __post_init__(self) -> None:
+        if not (self.tokens.dtype == self.lengths.dtype == torch.int32):
+            raise TypeError("the engine's token table is not int32")
+
+
+class Answer(NamedTuple):
+    """One that the device remembers by itself. The places are in its history."""
+
+    owner: Owner
+    start: int
+    end: int  # at the latest
+    stop_ids: frozenset[int]
+
+
+class DeviceDrafter:
+    def __init__(
+        self,
+        drafts: Tensor,
+        max_model_len: int,
+        reads_history: bool,
+        capacity: int,
+        labels: Labels,
+        feed: Tensor | None,
+    ) -> None:
+        """`capacity` is for answers, or 0. They come from the `feed`, or else are its own."""
+        (num_slots, k), device = drafts.shape, drafts.device
+        self.labels, self.capacity = labels, capacity
+        self.remembers = capacity > 0 and feed is None
+        self.rooms = Rooms(num_slots, max_model_len)
+        self._first_room = -(-(index.num_words(capacity) + capacity) // 16) * 16
+        self._fixed: set[int] = set()  # the slots that stay at home
+        self._longest_new = 0  # of the histories that the next step enters whole
+
+        def zeros(*shape: int, dtype: torch.dtype = torch.int64) -> Tensor:
+            return torch.zeros(shape, dtype=dtype, device=device)
+
+        self.words = zeros(self._first_room + index.num_words(self.rooms.size))
+        self._readers = zeros(num_slots, kernels.READER_WORDS.value)
+        self._heads, self._turn = zeros(2, dtype=torch.int32) + 1, 0
+        self._num_entered = 0  # of answers' tokens, at most. 0 if there are none.
+        self.sweep = Sweep(labels)
+        # For `kernels.draft`, and its constants.
+        self.tensors = self.words, torch.tensor(kernels.constants(), device=device), self._readers
+        self.constants = reads_history, capacity
+        self._span = power_of_two(min(k, MAX_DRAFT_LEN) + 2) * self.remembers
+        own = *self.tensors, self._heads, zeros(num_slots, dtype=torch.int32)
+        feed_len = len(feed) if feed is not None and capacity else 0
+        self._enter, self._remember = (
+            Launcher(kernels.enter_kernel, num_warps=4),
+            Launcher(kernels.remember_kernel, num_warps=1),
+        )
+        self._enter_arguments = (
+            *(feed if feed_len else self.words, *own),
+            *(reads_history, capacity, feed_len, self._span, BLOCK),
+        )
+        self._remember_arguments = *own, capacity, self._span, max(2, power_of_two(num_slots))
+        self._readers[:, kernels.ADDRESS.value] = self._first_room  # a slot that is never begun
+        self._readers[:, kernels.CAPACITY.value] = self.rooms.home
+
+    def begin(
+        self, slot: int, num_tokens: int, reads: Owner | None, writes: Answer | None, is_fixed: bool
+    ) -> None:
+        """The drafts of one that `is_fixed` do not depend on how much room the others leave."""
+        self.rooms.go_home(slot)
+        (self._fixed.add if is_fixed else self._fixed.discard)(slot)
+        if not is_fixed:
+            self.rooms.fit(slot, num_tokens)
+        reader = np.zeros(kernels.READER_WORDS.value, np.int64)
+        reader[: kernels.NUM_SEEDS.value] = self._empty_room(slot, num_tokens)
+        if reads is not None and self.capacity:
+            seeds = list(filter(None, self.labels.read_by(reads)))
+            reader[kernels.NUM_SEEDS.value :][: 1 + len(seeds)] = len(seeds), *seeds
+        stops = reader[kernels.MAX_STOP_IDS.value :]
+        stops[:] = -1
+        if writes and self.remembers and len(writes.stop_ids) <= len(stops):
+            owner, start, end, stop_ids = writes
+            # After a preemption, all but a first token has been remembered.
+            remembered = num_tokens if num_tokens > start + 1 else start
+            writer = self.labels.seed(owner), self.labels.second(self.labels.now)
+            reader[kernels.WRITER.value : kernels.END.value + 1] = *writer, start, remembered, end
+            stops[: len(stop_ids)] = list(stop_ids)
+        self._readers[slot] = upload(reader, self.words.device)
+
+    def end(self, slot: int) -> None:
+        self.rooms.go_home(slot)
+
+    def grow(self, lengths: dict[int, int]) -> None:
+        """By slot. Move the histories that are running out of room."""
+        for slot, length in lengths.items():
+            is_full = length > MAX_FILL * self.rooms.of(slot)[1] and slot not in self._fixed
+            if is_full and self.rooms.fit(slot, length):
+                room = np.array(self._empty_room(slot, length))
+                self._readers[slot, : len(room)] = upload(room, self.words.device)
+
+    def enter(
+        self, histories: Histories, slots: Tensor, n: int, first_fed: int, num_fed: int
+    ) -> None:
+        """A step's first launch. The kernel after it must set each reader's ENTERED."""
+        num_parts, tokens = 1, histories.tokens
+        if self._longest_new:
+            num_parts = min(-(-self._longest_new // BLOCK), max(MIN_PARTS, MAX_BLOCKS // n))
+            self._longest_new = 0
+        self._enter(
+            *(n * num_parts - -num_fed // BLOCK, (slots.dtype,)),
+            *(tokens, tokens.stride(0), histories.lengths, slots, n, num_parts),
+            *(first_fed, num_fed, self._turn, *self._enter_arguments),
+        )
+        if num_fed:
+            self._note_entered(num_fed)
+
+    def remember(self, slots: Tensor, n: int) -> None:
+        """A step's last launch, if it `remembers`."""
+        self._remember(n, (slots.dtype,), slots, n, self._turn, *self._remember_arguments)
+        self._note_entered(n * self._span)
+
+    def expire(self, horizon: float) -> None:
+        """As `Answers.expire`."""
+        for part in self.sweep.advance(horizon, self.capacity):
+            if self._num_entered:
+                first = index.num_words(self.capacity)
+                labels = self.words[first : first + self.capacity][part]
+                is_gone = labels & LAST_SECOND < self.sweep.first_second
+                self.words[: self.capacity][part].masked_fill_(is_gone, 0)
+                labels.masked_fill_(is_gone, 0)
+
+    def clear(self) -> None:
+        """Erase the answers. With none it does nothing, and so cannot spoil a graph's capture."""
+        if self._num_entered:
+            self.words[: self._first_room].zero_()
+            self._heads.fill_(1)
+        self._num_entered, self.sweep = 0, Sweep(self.labels)
+
+    def _empty_room(self, slot: int, length: int) -> tuple[int, int, int]:
+        """Return the first three words of its reader."""
+        start, size = self.rooms.of(slot)
+        address = self._first_room + index.num_words(start)
+        self.words[address + size : address + index.num_words(size)].zero_()
+        self._longest_new = max(self._longest_new, min(length, size))
+        return address, size, 0
+
+    def _note_entered(self, count: int) -> None:
+        self._turn, self._num_entered = 1 - self._turn, self._num_entered + count
+        if self._num_entered > index.MAX_PLACES:
+            head, capacity = self._heads[self._turn], self.capacity
+            shift = (head // capacity - 1).clamp(min=0) * capacity
+            buckets = self.words[capacity : index.num_words(capacity)].view(torch.int32)
+            buckets.sub_(shift).clamp_(min=0)
+            head.sub_(shift)
+            self._num_entered = 2 * capacity
