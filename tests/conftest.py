@@ -5,10 +5,12 @@ import os
 import random
 import shutil
 import signal
+import sys
 import warnings
 
 import pytest
 from hypothesis import HealthCheck, settings
+from starsd_cpu_ops import speed_up_interpreter
 
 from harness.launch import Service
 
@@ -34,6 +36,12 @@ def pytest_runtest_makereport(item):
         report.outcome = "failed"
         report.longrepr = f"CI must run this test. {report.longrepr}"
     return report
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_interpreter():
+    if "triton" in sys.modules:
+        speed_up_interpreter()
 
 
 @pytest.fixture(autouse=True)

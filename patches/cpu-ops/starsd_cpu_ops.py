@@ -70,14 +70,30 @@ def register() -> None:
 
     import triton.language as tl
     from triton.language.extra import libdevice
-    from triton.runtime import interpreter
 
     # The interpreter has no libdevice, which the sampler needs for a head's sampled drafts.
     libdevice.log1p = lambda x: tl.log(x + 1)
+    speed_up_interpreter()
+
+
+def speed_up_interpreter() -> None:
+    """Triton's spends half of its time on two things that change no result."""
+    from triton.runtime import interpreter
+
     # It would work out whether each sum overflows, and then not look at the answer.
     interpreter.interpreter_builder.options = interpreter.InterpreterOptions(
         sanitize_overflow=False
     )
+    # It would patch the language anew for each call within a kernel, where once is enough.
+    call, called = interpreter.InterpretedFunction.__call__, set()
+
+    def call_patched(function: Any, *args: Any, **kwargs: Any) -> Any:
+        if function in called:
+            return function.rewrite()(*args, **kwargs)
+        called.add(function)
+        return call(function, *args, **kwargs)
+
+    interpreter.InterpretedFunction.__call__ = call_patched
 
 
 def _keep_requested_settings() -> None:

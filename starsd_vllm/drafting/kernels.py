@@ -25,6 +25,7 @@ LAST_SECOND = tl.constexpr(index.LAST_SECOND)
 MIXER = tl.constexpr(index.MIXER)
 BUCKET_SHIFT = tl.constexpr(index.BUCKET_SHIFT)
 BUCKET_BITS = tl.constexpr(index.BUCKET_BITS)
+BUCKET_MASK = tl.constexpr((1 << index.BUCKET_BITS) - 1)
 ENTRY_WORDS = tl.constexpr(index.ENTRY_WORDS)
 FROM_HISTORY = tl.constexpr(index.FROM_HISTORY)
 FROM_GUESS = tl.constexpr(index.FROM_GUESS)
@@ -228,7 +229,7 @@ def _describe(
     lasts = tl.load(table + _LENGTHS + tl.arange(0, GROUPS)).to(tl.int32) - 1
     hashes = tl.gather(hashes, tl.broadcast_to(lasts[None, :], (tails.shape[0], GROUPS)), 1)
     num_buckets = (capacity + TOKENS_PER_BUCKET - 1) // TOKENS_PER_BUCKET
-    return prints, (hashes >> BUCKET_SHIFT & (1 << BUCKET_BITS) - 1) * num_buckets >> BUCKET_BITS
+    return prints, (hashes >> BUCKET_SHIFT & BUCKET_MASK) * num_buckets >> BUCKET_BITS
 
 
 @triton.jit
@@ -259,7 +260,8 @@ def _enter_answers(
 
 @triton.constexpr_function
 def _labels_at(capacity: int) -> int:
-    return index.num_words(capacity)
+    """As `index.num_words`."""
+    return capacity + -(-capacity // TOKENS_PER_BUCKET.value) * WAYS.value // 2
 
 
 @triton.jit
@@ -328,7 +330,7 @@ def _best(
     groups, ways = tl.arange(0, NUM_GROUPS)[:, None], tl.arange(0, WAYS)[None, :]
     voters, one = tl.arange(0, NUM_VOTERS), tl.full((), 1, tl.int64)
     is_latest = ways == tl.min(tl.where(votes, ways, WAYS), 1)[:, None]
-    ballots = one << 4 * groups | tl.where(is_latest, one << 4 * NUM_GROUPS + groups, 0)
+    ballots = one << 4 * groups | tl.where(is_latest, one << groups + 4 * NUM_GROUPS, 0)
     ballots = tl.reshape(tl.where(votes, ballots, 0), (NUM_VOTERS,))
     found = tl.reshape(tl.where(votes, found, NO_TOKEN), (NUM_VOTERS,))
     ids, levels = found & NO_TOKEN, found >> ID_BITS
@@ -342,7 +344,7 @@ def _best(
 
     weights = table + _WEIGHTS
     kinds = (groups * (WAYS + 1) + sizes[:, None]) * (WAYS + 1) + (tally >> 4 * groups & 15)
-    scores = tl.sum(tl.load(weights + 2 * kinds + (tally >> 4 * NUM_GROUPS + groups & 1)), 0)
+    scores = tl.sum(tl.load(weights + 2 * kinds + (tally >> groups + 4 * NUM_GROUPS & 1)), 0)
     scores += tl.load(weights + LONGEST + own * NUM_LEVELS + theirs)
     other = tl.load(weights + OTHER + tl.max(own) * NUM_LEVELS + tl.max(theirs))
     ranks = scores << 32 | (NO_TOKEN - ids) << 1 | (theirs > own).to(tl.int32)

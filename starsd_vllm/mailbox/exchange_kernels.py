@@ -28,6 +28,7 @@ STAMP_SHIFT = tl.constexpr(layout.STAMP_SHIFT)
 LAP_MASK = tl.constexpr(layout.LAP_MASK)
 POSITION_SHIFT = tl.constexpr(layout.POSITION_SHIFT)
 POSITION_MASK = tl.constexpr(layout.POSITION_MASK)
+WORD_MASK = tl.constexpr((1 << layout.POSITION_SHIFT) - 1)  # of a guess's confidence and id
 FILLED = tl.constexpr(layout.FILLED)
 COMPLETE = tl.constexpr(layout.COMPLETE)
 SOURCE_SHIFT = tl.constexpr(layout.SOURCE_SHIFT)
@@ -186,7 +187,7 @@ def pick(
     )  # fmt: skip
     complete |= count_while(drafted >> ID_BITS >= SURE, lanes, LANES) >= k
     is_told = (drafted >= 0) & (claim >> ACCESS_SHIFT & SERVICE != 0)
-    told = tl.where(is_told, FILLED | drafted & ID_MASK, 0) | tl.where(complete, COMPLETE, 0)
+    told = tl.where(is_told, drafted & ID_MASK | FILLED, 0) | tl.where(complete, COMPLETE, 0)
     return drafted, told | origin << SOURCE_SHIFT
 
 
@@ -247,7 +248,7 @@ def _find(
         kept = chosen[:, None] & (columns[None, :] < row_lens[:, None])
         at = lag + tl.arange(0, LANES)
         found = tl.gather(tl.sum(tl.where(kept, offered, 0), 0), at % GUESS_LEN, 0)
-        fields = (found & (1 << POSITION_SHIFT) - 1).to(tl.int32)
+        fields = (found & WORD_MASK).to(tl.int32)
         guess = tl.where((found != 0) & (at < GUESS_LEN), fields, -1)
     return guess
 

@@ -12,10 +12,9 @@ from starsd_vllm.client.access import Access
 from starsd_vllm.client.choice import Rules
 from starsd_vllm.client.comparison import head_code
 from starsd_vllm.client.pacing import Terms
+from starsd_vllm.client.session import SOURCES
 from starsd_vllm.drafting.launcher import Launcher
 from starsd_vllm.mailbox.layout import (
-    IS_GUESS,
-    IS_HEADS,
     POSITION_MASK,
     POSITION_SHIFT,
     STAMP_SHIFT,
@@ -27,6 +26,8 @@ from starsd_vllm.protocol import guesses
 from starsd_vllm.protocol.tokens import pack
 from tests.mailbox.rig import Rig, StandInHead
 from tests.mailbox.test_kernels import give
+from tests.support import toy
+from tests.support.driver import answer, connect
 from tests.support.slots import Worker
 from tests.support.waiting import eventually
 
@@ -52,11 +53,11 @@ def head_of(rig, acceptance=0.7, **described):
 def step(rig, head, said=(2,), ours=OURS, chances=(200,) * 4, theirs=THEIRS, probs=UNSURE, **more):
     """The service's guess arrives while the head runs."""
 
-    def answer():
+    def guess():
         table = guesses.join([(pack(ours), bytes(chances))])
         give(rig, "a", (0, len(rig.slots.histories["a"]), *table), Rules(32, 0))
 
-    return head.step({"a": list(said)}, [theirs], probs, answer, **more)["a"]
+    return head.step({"a": list(said)}, [theirs], probs, guess, **more)["a"]
 
 
 def verified(draft, text):
@@ -104,11 +105,12 @@ def test_only_a_head_whose_drafts_pass_can_overrule_a_likely_draft(rig, acceptan
     assert step(rig, head_of(rig, acceptance), probs=SURE) == draft
 
 
-@pytest.mark.parametrize(("probs", "source"), [(UNSURE, IS_GUESS), (SURE, IS_HEADS)])
+@pytest.mark.parametrize(("probs", "source"), [(UNSURE, "model"), (SURE, "head")])
 def test_the_courier_is_told_whose_draft_won_and_what_the_head_said(rig, probs, source):
     step(rig, head_of(rig), probs=probs)
     picks = rig.mailbox.read_second_picks(rig.mailbox.launched, [0])
-    assert (picks.sources, picks.head_drafts.tolist()) == ([source], [list(map(head_code, THEIRS))])
+    assert SOURCES[picks.sources[0]] == source
+    assert picks.head_drafts.tolist() == [list(map(head_code, THEIRS))]
 
 
 def test_above_temperature_0_only_the_heads_first_distribution_counts(rig):
@@ -198,7 +200,7 @@ def test_a_head_whose_logits_are_not_numbers_spoils_no_later_choice(rig):
     assert head.chooser.weights.isfinite().all()
 
 
-def test_a_step_launches_three_kernels_beside_the_floors_and_a_wait_ends_by_itself(
+def test_a_step_launches_four_kernels_and_a_wait_ends_by_itself(
     rig, monkeypatch
 ):
     head, launched, launch = head_of(rig), [], Launcher.__call__
@@ -210,29 +212,19 @@ def test_a_step_launches_three_kernels_beside_the_floors_and_a_wait_ends_by_itse
     monkeypatch.setattr(Launcher, "__call__", counted)
     rig.mailbox.post_terms(rig.mailbox.launched + 1, Terms(1, 0.002))
     assert head.step({"a": [2]}, [THEIRS])["a"] == THEIRS
-    assert launched == ["match_kernel", "exchange_kernel", "choose_kernel", "swap_kernel"]
+    assert launched == ["enter_kernel", "exchange_kernel", "choose_kernel", "swap_kernel"]
     assert rig.mailbox.read_step(rig.mailbox.launched).limit_s == 0.002
 
 
 @pytest.mark.parametrize("timeout_ms", ["auto", 5000])
-def test_another_engines_answer_arrives_while_the_head_runs_or_in_a_wait(
-    memory_service, timeout_ms
-):
-    service, prompt, text = memory_service(), list(range(3, 30)), list(range(100, 122))
-    with Worker(service.endpoint, scope="team", overlap=False) as other:
-        other.add("a", prompt)
-        for new in (text[:1], text[1:]):
-            other.step({"a": new})
-        other.finish("a")
-    with Worker(service.endpoint, beside_head=True, scope="team", timeout_ms=timeout_ms) as worker:
-        mailbox_step = worker.steps.current
+def test_a_models_guess_arrives_while_the_head_runs_or_in_a_wait(toy_service, timeout_ms):
+    service, options = toy_service(), {"timeout_ms": timeout_ms, "min_confidence": 0}
+    with Worker(service.endpoint, beside_head=True, **options) as worker:
+        mailbox_step, said = worker.steps.current, [5]
         head = StandInHead(mailbox_step.device, mailbox_step.histories, worker.slots)
-        worker.add("b", prompt)
-        head.step({"b": text[:1]}, [THEIRS], SURE)
-        (control, tables, *_), mailbox = (
-            mailbox_step.device.pick_arguments,
-            mailbox_step.device.mailbox,
-        )
+        worker.add("b", list(range(3, 30)))
+        head.step({"b": said}, [THEIRS], SURE)
+        (control, tables, *_), mailbox = mailbox_step.device.pick_tensors, mailbox_step.device.mailbox
 
         def runs():
             """Until the table starts at this step's history, so it is no look-ahead's."""
@@ -240,13 +232,26 @@ def test_another_engines_answer_arrives_while_the_head_runs_or_in_a_wait(
             has_come = lambda: tables[0, 0, 0] >> POSITION_SHIFT & POSITION_MASK == start  # noqa: E731
             assert timeout_ms != "auto" or eventually(has_come)
 
-        for start, stop in ((1, 6), (6, 11), (11, 16)):
+        for token in range(900, 903):
             assert eventually(lambda: control[TERMS] >> STAMP_SHIFT == stamp(mailbox.launched + 1))
-            draft = head.step({"b": text[start:stop]}, [THEIRS], UNSURE, runs)["b"]
-            assert draft == text[stop : stop + 4]
+            said = [*toy.continuation(worker.histories["b"], 4), token]
+            draft = head.step({"b": said}, [THEIRS], UNSURE, runs)["b"]
+            assert draft == toy.continuation(worker.histories["b"], 4)
         worker.finish("b")
         assert eventually(
             lambda: service.metric("starsd:engine_compared_accepted_tokens_total") >= 8
         )
         assert service.metric("starsd:engine_alone_drafts_total") > 0
         assert service.metric("starsd:engine_alone_accepted_tokens_total") == 0
+
+
+def test_another_engines_answer_overrules_the_head(memory_service):
+    service, text = memory_service(), list(range(100, 130))
+    with connect(service.endpoint, scope="team", required=True) as other:
+        answer(other, text)
+    with Worker(service.endpoint, beside_head=True, scope="team") as worker:
+        mailbox_step = worker.steps.current
+        head = StandInHead(mailbox_step.device, mailbox_step.histories, worker.slots)
+        worker.add("b", text[:20])
+        assert eventually(lambda: mailbox_step.device.mailbox.fed & 255 == len(text))
+        assert head.step({"b": text[20:21]}, [THEIRS], UNSURE)["b"] == text[21:25]

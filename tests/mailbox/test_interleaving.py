@@ -2,6 +2,7 @@
 
 import random
 from collections import defaultdict, deque
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -43,7 +44,7 @@ class SlowBus:
 class Guesser:
     """Stands for the stepper, its pool and a service. It checks all that the courier tells it."""
 
-    retention = None
+    retention, replicas = None, [SimpleNamespace(has_model=True)]
 
     def __init__(self, truth, rng):
         self.pool, self.sessions, self._truth, self._rng = self, set(), truth, rng
@@ -77,11 +78,8 @@ class Guesser:
             session.table = (0, len(session.history), *table)
         return {"replica": sessions} if sessions else {}
 
-    def send_passages(self):
-        pass
-
-    def tell_memory(self, sessions):
-        pass
+    def tend(self):
+        return False
 
     def report(self, waited_s, timed_out):
         pass

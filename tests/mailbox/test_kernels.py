@@ -1,32 +1,40 @@
 """The device's drafts, against those of the host's code."""
 
+import math
 import os
 import random
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
 
 from harness.launch import ROOT
-from starsd_vllm.client import floor
 from starsd_vllm.client.access import Access
-from starsd_vllm.client.answers import Answers
 from starsd_vllm.client.choice import Rules, choose
-from starsd_vllm.client.session import History
-from starsd_vllm.client.matching import guess_wins
+from starsd_vllm.client.ending import Ending, Spelling
 from starsd_vllm.client.pacing import Terms
-from starsd_vllm.client.session import Session
+from starsd_vllm.client.retention import Lease
+from starsd_vllm.client.session import SOURCES, History, Session
+from starsd_vllm.drafting import device as drafting_device
+from starsd_vllm.drafting import index, rooms
+from starsd_vllm.drafting.host import Answers, Drafter
 from starsd_vllm.mailbox import device
 from starsd_vllm.protocol import guesses
-from starsd_vllm.protocol.tokens import pack, unpack
-from tests.mailbox.rig import CAPACITY, Rig
+from starsd_vllm.protocol.chunks import Chunk
+from starsd_vllm.protocol.scopes import Owner
+from starsd_vllm.protocol.tokens import NO_TOKEN, pack, unpack
+from tests.mailbox.rig import Rig
+from tests.support.interpreter import shuffled_blocks
 from tests.support.toy import VOCAB_SIZE
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.slow
 
-
 RULES = Rules(32, 0.3)
+OWNERS = [Owner(), Owner(), Owner(b"lora"), Owner(b"", b"customer"), Owner(b"", b"customer", b"s")]
+TEXT = list(range(100, 140))
 
 
 def give(rig, req_id, table, rules=RULES):
@@ -34,120 +42,152 @@ def give(rig, req_id, table, rules=RULES):
     rig.mailbox.write_guesses(slots, rig.mailbox.generations()[slots], [table], rules)
 
 
-def guess_of(session, k, rules=RULES):
-    choose([session], k, rules, floor=None)
-    return session.draft, session.confidences
+def feed(rig, tokens, age_s=0):
+    rig.feed.add([Chunk(1, 0, 0, pack(tokens), time.monotonic() - age_s, Owner())])
 
 
-def on_host(host_floor, session, k, rules):
-    """The draft, its confidences, and whether it is complete."""
-    (tokens, confidences), match = guess_of(session, k, rules), host_floor.match(session, k)
-    complete = session.complete or match.length >= rules.enough_match
-    if not guess_wins(tokens, confidences, match, rules.mixes):
-        tokens, confidences = match.following, match.confidences
-    return unpack(tokens), list(confidences), complete
+def after(rig, token):
+    rig.add("question", [1])
+    draft = rig.step({"question": [token]})["question"]
+    rig.finish("question")
+    return draft
 
 
 @pytest.mark.parametrize(
-    ("seed", "max_k", "options", "mixes"),
+    ("seed", "max_k", "options"),
     [
-        (0, 4, {"scope": "a"}, True),
-        (1, 3, {}, True),
-        (2, 1, {"scope": "a"}, False),
-        (3, 8, {"scope": "a", "ngram": False}, False),
+        (0, 4, {"scope": "a"}),
+        (1, 3, {}),
+        (2, 2, {"scope": "a", "memory_tokens": 50}),
+        (3, 8, {"scope": "a", "ngram": False}),
+        (4, 3, {"scope": "a", "has_courier": False}),
+        (5, 3, {"scope": "a", "has_courier": False, "memory_tokens": 9}),
     ],
 )
-def test_drafts_and_confidences_equal_the_hosts(seed, max_k, options, mixes, monkeypatch):
-    monkeypatch.setattr(floor, "Answers", lambda: Answers(CAPACITY))
-    monkeypatch.setattr(device, "SCAN_BLOCK", 32)
-    monkeypatch.setattr(device, "REMEMBER_BLOCK", 32)
+def test_in_any_order_of_blocks_all_equals_the_hosts(seed, max_k, options, monkeypatch):
+    """The rings are small, so that they wrap, and their buckets collide."""
+    monkeypatch.setattr(drafting_device, "BLOCK", 16)
+    monkeypatch.setattr(rooms, "MIN_HISTORY_TOKENS", 64)
+    monkeypatch.setattr(rooms, "MAX_HISTORY_TOKENS", 64)
     rng, sessions, sources = random.Random(seed), {}, set()
-    phrases = [rng.choices(range(6), k=rng.randint(1, 20)) for _ in range(5)]
+    phrases = [rng.choices(range(9), k=rng.randint(1, 20)) for _ in range(5)]
 
     def text(count):
         return [token for _ in range(count) for token in rng.choice(phrases)][-count:]
 
-    def chances(count):
-        return bytes(byte * (byte > 30) for byte in rng.randbytes(count))
-
-    with Rig(k=max_k, **options) as rig:
-        host_floor, rules = floor.Floor(rig.options), {}  # a slot keeps the rules it was last told
-        for step in range(30):
-            while len(sessions) < 2:
-                access, prompt = (
-                    rng.choice([Access.ALL] * 3 + [Access.ALL & ~Access.WRITES, Access.NONE]),
-                    text(rng.randint(1, 50)),
-                )
-                tag = step, len(sessions)
-                rig.add(tag, prompt, access)
-                sessions[tag] = Session(History(pack(prompt)), 0, 0, access, len(prompt))
+    with Rig(k=max_k, **options) as rig, shuffled_blocks(rng):
+        ours, host = rig.device.drafter, Drafter(VOCAB_SIZE, (64, 64))
+        answers = Answers(ours.capacity, ours.labels) if ours.capacity else None
+        for step in range(24):
+            while len(sessions) < 3:
+                access = rng.choice([Access.ALL] * 4 + [Access.ALL & ~Access.WRITES, Access.NONE])
+                prompt, owner, tag = text(rng.randint(1, 100)), rng.choice(OWNERS), rng.random()
+                ending = Ending(len(prompt) + rng.randint(2, 40), frozenset(rng.choice([[], [8]])))
+                rig.add(tag, prompt, access, owner=owner, ending=ending)
+                session = sessions[tag] = Session(History(pack(prompt)), *rig.requests[tag])
+                session.began_at, read = ours.labels.now, answers if access else None
+                session.slot = host.open(pack(prompt), rig.options.ngram, read, owner)
             new = {tag: text(rng.randint(1, max_k + 1)) for tag in sessions}
             for tag, session in sessions.items():
-                if session.remote and rng.random() < 0.7:
+                if session.remote and not ours.remembers and (rng.random() < 0.5 or not step):
                     rows = [
                         new[tag][: rng.randint(0, 9)] + text(rng.randint(1, max_k))
                         for _ in range(3)
                     ]
                     rows.sort(key=len, reverse=True)  # no service's guess hides a longer one
-                    table = guesses.join((pack(row), chances(len(row))) for row in rows)
+                    table = guesses.join((pack(row), rng.randbytes(len(row))) for row in rows)
                     session.table = (0, len(session.history), *table)
-                    told = rules[rig.slots.req_id_to_index[tag]] = RULES._replace(mixes=mixes)
-                    give(rig, tag, session.table, told)
+                    give(rig, tag, session.table)
                 session.history.data += pack(new[tag])
+                session.end.read(session.history.data, Spelling())
+                host.append([session.slot], [pack(new[tag])])
             k = rng.choice([max_k, max_k, rng.randint(1, max_k)])
             drafts, picks = rig.step(new, k), rig.mailbox.read_step(rig.mailbox.launched).picks
+            choose(sessions.values(), k, RULES, host)
             for row, (tag, session) in enumerate(sessions.items()):
-                told = rules.get(rig.slots.req_id_to_index[tag], RULES)
-                draft, confidences, complete = on_host(host_floor, session, k, told)
-                padding = [0] * (max_k - len(draft))
-                assert drafts[tag] == draft + padding
+                padding = [0] * (max_k - len(session.confidences))
+                assert drafts[tag] == unpack(session.draft) + padding
                 found = (255 * rig.drafts.confidences[row]).round().tolist()
-                assert found == confidences + padding
-                if session.remote:
-                    assert (unpack(picks.drafts[row]), picks.complete[row]) == (draft, complete)
-                    guess, match = guess_of(session, k, told), host_floor.match(session, k)
-                    is_served = guess[0] and guess_wins(*guess, match, told.mixes)
-                    assert bool(picks.sources[row]) == bool(is_served)
-                is_guess = pack(draft) == guess_of(session, k, told)[0]
-                sources.add(bool(draft) and ("guess" if is_guess else "floor"))
+                assert found == [*session.confidences, *padding]
+                assert picks.drafts[row] == session.draft * session.remote
+                assert picks.complete[row] == session.complete
+                assert SOURCES[picks.sources[row]] == session.source
+                sources.add(bool(session.draft) and session.source)
+            writers = [each for each in sessions.values() if Access.WRITES in each.access]
+            chunks = [chunk for session in writers for chunk in session.take_chunks()]
+            if answers and not ours.remembers:  # with another engine's, which takes several blocks
+                chunks += [Chunk(1, 0, 3, pack(text(60)), ours.labels.now, rng.choice(OWNERS))]
+                rig.feed.add(chunks)
+            if answers:
+                answers.add(chunks)
             for tag in new:
-                if rng.random() < 0.25:
-                    host_floor.remember(sessions.pop(tag))
+                if rng.random() < 0.2:
+                    host.close(sessions.pop(tag).slot)
                     rig.finish(tag)
-    assert sources >= {"guess", "floor"}
+    assert len(sources - {False}) >= rig.options.ngram + (not ours.remembers) + (seed in (0, 3, 4))
 
 
-def test_the_oldest_answers_are_overwritten_and_a_long_one_keeps_its_end():
-    with Rig(scope="a", ngram=False) as rig:
+def test_an_erasure_an_age_and_a_lapse_each_reach_the_devices_answers(monkeypatch):
+    monkeypatch.setattr(device, "LEASE_INTERVAL_S", 0)
+    with Rig(scope="a") as rig:
 
-        def answer(tokens):
+        def found():
+            held = set((rig.device.drafter.words[:1024] & NO_TOKEN).tolist())
+            return [(any(after(rig, first)), first in held) for first in (100, 200, 300)]
+
+        for first, age_s in ((100, 500), (200, 100), (300, 0)):
+            feed(rig, range(first, first + 9), age_s)
+        after(rig, 1)
+        assert found() == [(True, True)] * 3
+        for lease, num_left in ((Lease(math.inf, max_age_s=200), 2), (Lease(), 1)):
+            rig.mailbox.post_lease(lease)
+            after(rig, 1)
+            assert found() == [(False, False)] * (3 - num_left) + [(True, True)] * num_left
+        rig.feed.clear(1024)
+        assert eventually(lambda: not rig.device.drafter.words[:3072].any())  # though it is idle
+        feed(rig, range(100, 109), age_s=500)
+        after(rig, 1)
+        assert found() == [(True, True), (False, False), (False, False)]
+
+
+def test_a_step_takes_only_so_much_of_the_feed_and_makes_room_for_more(monkeypatch):
+    monkeypatch.setattr(device, "STEP_TOKENS", 500)
+    with Rig(scope="a", memory_tokens=4096) as rig:
+        for _ in range(2):  # the second time, the feed wraps
+            feed(rig, [7] * 1000)
+            feed(rig, TEXT)
+            rooms_left = [(after(rig, 100), rig.feed.room)[1] for _ in range(3)]
+            assert rooms_left == [2048 - 540, 2048 - 40, 2048]
+            assert after(rig, 100) == TEXT[1:5]
+
+
+@pytest.mark.parametrize("has_courier", [True, False])
+def test_places_start_again_before_they_would_overflow(has_courier, monkeypatch):
+    monkeypatch.setattr(index, "MAX_PLACES", 150)
+    with Rig(scope="a", ngram=False, memory_tokens=32, has_courier=has_courier) as rig:
+        for first in range(100, 400, 24):
+            text = list(range(first, first + 24))
+            feed(rig, text)
             rig.add("a", [1])
-            rig.slots.append("a", list(tokens))
+            for start in range(0, 24, 8) if not has_courier else ():
+                rig.step({"a": text[start : start + 8]}, k=0)
             rig.finish("a")
-
-        def after(token):
-            rig.add("q", [1])
-            draft = rig.step({"q": [token]})["q"]
-            rig.finish("q")
-            return draft
-
-        answer(range(100, 200))
-        assert (after(120), after(150), after(197)) == (
-            [0] * 4,
-            [151, 152, 153, 154],
-            [198, 199, 0, 0],
-        )
-        for _ in range(CAPACITY // 64):
-            answer(range(300, 364))
-        assert (after(150), after(310)) == ([0] * 4, [311, 312, 313, 314])
+            assert after(rig, first + 18) == text[19:23]
+        assert rig.device.drafter._heads.max() < 200
 
 
-def test_a_history_longer_than_its_copy_is_matched_in_its_recent_part(monkeypatch):
-    monkeypatch.setattr(device, "COPIES_BYTES", 2 * 64)
-    with Rig(num_slots=1) as rig:
-        rig.add("a", list(range(200)))
-        assert rig.step({"a": [150]})["a"] == [151, 152, 153, 154]
-        assert rig.step({"a": [100]})["a"] == [0] * 4
+def test_a_long_history_moves_to_shared_room_unless_it_may_be_seeded(monkeypatch):
+    monkeypatch.setattr(rooms, "MIN_HISTORY_TOKENS", 64)
+    monkeypatch.setattr(rooms, "HOME_TOKENS", 4 * 64)
+    monkeypatch.setattr(device, "GROWTH_STEPS", 2)
+    with Rig(max_len=512) as rig:
+        rig.add("long", list(range(300)))
+        rig.add("seeded", list(range(300)), Access.NONE, temperature=1.0)
+        rig.add("growing", [999])
+        rig.step({"growing": list(range(300))})
+        drafts = rig.step({tag: [100] for tag in rig.requests})
+        assert list(drafts.values()) == [[101, 102, 103, 104], [0] * 4, [101, 102, 103, 104]]
+        assert rig.step({"seeded": [290]})["seeded"] == [291, 292, 293, 294]
 
 
 def test_steps_that_read_a_prompt_or_want_no_draft_give_valid_ids_and_miss_no_token():
@@ -186,6 +226,6 @@ def test_the_kernels_compile_once_for_any_step(arch):
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.support.absent_gpu", str(arch)]
     loaded = subprocess.check_output(command, env=env, cwd=ROOT, text=True).split()
-    with_scope = ["match_kernel", "exchange_kernel", "wait_kernel", "remember_kernel"]
-    beside_heads = ["swap_kernel", "choose_kernel", "swap_kernel", "sketch_kernel"]
-    assert loaded == with_scope + with_scope[:2] + beside_heads  # later set-ups share the rest
+    step, beside_heads = ["enter_kernel", "exchange_kernel"], ["swap_kernel", "choose_kernel"]
+    alone = ["enter_kernel", "remember_kernel"]  # later set-ups share the rest
+    assert loaded == step + alone + step + beside_heads + ["swap_kernel", "sketch_kernel"]

@@ -54,7 +54,8 @@ if __name__ == "__main__":
 
     # If Triton would choose another form of a kernel than the one that we keep, it compiles that.
     Launcher.__call__ = through_dispatch_too
-    for options in ({"k": 5, "max_len": 1 << 20, "scope": "a"}, {"k": 1, "ngram": False}):
+    large = {"k": 5, "max_len": 1 << 20, "scope": "a", "memory_tokens": 4 << 20}
+    for options in (large, large | {"has_courier": False}, {"k": 1, "ngram": False}):
         with Rig(num_slots=17, **options) as rig:
             rig.mailbox.post_terms(1, Terms(1, 1))
             for count in range(1, 18):
