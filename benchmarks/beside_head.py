@@ -19,12 +19,11 @@ from benchmarks.conversations import WAITING, numbered, read_conversations, repl
 from benchmarks.live_gain import rate
 from harness.launch import free_port
 from starsd_vllm import DraftClient
-from starsd_vllm.evaluate.bench.workload import BUILT_IN_CHATS
-from starsd_vllm.evaluate.capacity.deployment import acceptance_of
 from starsd_vllm.client.access import Access
 from starsd_vllm.client.comparison import MAILBOX_SAMPLE, Comparison, Counts, head_code
-from starsd_vllm.client.session import History
-from starsd_vllm.client.session import Session
+from starsd_vllm.client.session import History, Session
+from starsd_vllm.evaluate.bench.workload import BUILT_IN_CHATS
+from starsd_vllm.evaluate.capacity.deployment import acceptance_of
 from starsd_vllm.evaluate.conversation import conversation_of
 from starsd_vllm.evaluate.head import rates_beside
 from starsd_vllm.evaluate.recording import record

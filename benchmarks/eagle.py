@@ -10,8 +10,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.common import arguments, load_traces, running_service, save, show
 from examples.train_eagle_head import TARGET, aux_layers, record
-from starsd_vllm.evaluate.bench.calibration import PATIENT
 from starsd_vllm.client.head_client import HeadClient
+from starsd_vllm.evaluate.bench.calibration import PATIENT
 from starsd_vllm.protocol.target import describe, state_bytes
 
 K, MAX_TOKENS = 4, 128

@@ -25,9 +25,10 @@ from starsd_vllm.client.pool import Pool
 from starsd_vllm.client.retention import Lease, Retention
 from starsd_vllm.client.session import History, Session
 from starsd_vllm.client.stepper import Stepper
-from starsd_vllm.drafting.host import MIN_ANSWER_TOKENS, Answers, Drafter
+from starsd_vllm.drafting.host import Answers, Drafter
 from starsd_vllm.drafting.index import Labels
 from starsd_vllm.errors import StarSDError
+from starsd_vllm.memory.indexer import MIN_CAPACITY
 from starsd_vllm.options import from_mapping
 from starsd_vllm.protocol.generations import LEASE_S
 from starsd_vllm.protocol.messages import MAX_DRAFT_LEN, MAX_HISTORY_LEN, Hello
@@ -78,7 +79,7 @@ class DraftClient:
         given, now, mirror = self._options, time.monotonic(), None
         lease = Lease(length_s=self._lease_s if has_endpoint else math.inf)
         if given.scope:
-            answers = Answers(min(MIN_ANSWER_TOKENS, given.memory_tokens), Labels(now))
+            answers = Answers(min(MIN_CAPACITY, given.memory_tokens), Labels(now))
             mirror = Mirror(Retention(given.scope, lease), answers, given.memory_tokens)
         self._pool = Pool(network, self._hello(vocabulary), random.Random(), mirror)
         sample_size = self._sample_size * has_endpoint

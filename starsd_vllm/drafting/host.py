@@ -16,9 +16,6 @@ from starsd_vllm.protocol.chunks import Chunk
 from starsd_vllm.protocol.scopes import CONTEXT_LEN, Owner
 from starsd_vllm.protocol.tokens import NO_TOKEN, TOKEN_BYTES
 
-# An index of answers starts with this capacity, and grows with its log.
-MIN_ANSWER_TOKENS = 1 << 14
-
 # Packed tokens, their confidences out of 255, and an origin such as `index.FROM_GUESS`.
 Drafted = tuple[bytes, bytes, int]
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from starsd_vllm.memory.erasures import Erasure, Erasures
-from starsd_vllm.memory.indexer import Index, Indexer
+from starsd_vllm.memory.indexer import MIN_CAPACITY, Index, Indexer
 from starsd_vllm.memory.journal import Journal
 from starsd_vllm.memory.log import Log
 from starsd_vllm.memory.options import MemoryOptions
@@ -92,11 +92,11 @@ class Memory:
             self._indexing[scope] = shelf.indexer
         return news
 
-    def index_of(self, scope: int, make: Callable[[], Index]) -> Index:
+    def index_of(self, scope: int, make: Callable[[int], Index]) -> Index:
         shelf = self.shelves[scope]
         if shelf.indexer is None:
-            index = make()
-            shelf.indexer = Indexer(shelf.log, index, max(self._capacity, index.capacity))
+            index = make(min(MIN_CAPACITY, self._capacity))
+            shelf.indexer = Indexer(shelf.log, index, self._capacity)
             shelf.indexer.work(BATCH_TOKENS)
             self._indexing[scope] = shelf.indexer
         return shelf.indexer.index

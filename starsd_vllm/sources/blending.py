@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
-from starsd_vllm.drafting.host import MIN_ANSWER_TOKENS, Answers, Drafter
+from starsd_vllm.drafting.host import Answers, Drafter
 from starsd_vllm.drafting.index import MIN_HISTORY_TOKENS, Labels, power_of_two
 from starsd_vllm.memory.indexer import Index
 from starsd_vllm.models.candidates import Candidates
@@ -20,8 +20,8 @@ class Blender:
         self._drafter = Drafter(vocab_size, (MIN_HISTORY_TOKENS, window))
         self._readers = np.full(MAX_SESSIONS, -1)  # each session's slot in the drafter
 
-    def new_index(self, now: float) -> Index:
-        return Answers(MIN_ANSWER_TOKENS, Labels(now))
+    def new_index(self, now: float, capacity: int) -> Index:
+        return Answers(capacity, Labels(now))
 
     def open(
         self, slot: int, tokens: bytes, reads_history: bool, index: Index | None, owner: Owner

@@ -68,7 +68,7 @@ class Report(NamedTuple):
 class Blender(Protocol):
     """It is told of the sessions whose guesses are mixed with their histories or their scopes."""
 
-    def new_index(self, now: float) -> Index:
+    def new_index(self, now: float, capacity: int) -> Index:
         """For one scope's answers. `now` is on their clock."""
 
     def open(

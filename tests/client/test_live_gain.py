@@ -9,15 +9,13 @@ from msgspec.structs import asdict
 
 from benchmarks.conversations import replay
 from starsd_vllm.client.access import Access
-from starsd_vllm.client.comparison import Comparison, Counts, head_code
-from starsd_vllm.client.floor import Floor
-from starsd_vllm.client.session import History
+from starsd_vllm.client.comparison import Alone, Comparison, Counts, head_code
 from starsd_vllm.client.options import ClientOptions
-from starsd_vllm.client.session import Session
+from starsd_vllm.client.session import History, Session
 from starsd_vllm.evaluate.conversation import Trace
 from starsd_vllm.evaluate.replay import Request
-from starsd_vllm.protocol.tokens import pack, unpack
-from tests.client.test_floor import alone
+from starsd_vllm.protocol.tokens import pack
+from tests.client.test_alone import alone
 from tests.support import toy
 from tests.support.driver import connect
 from tests.support.simulation import EXACT, Engine, World
@@ -27,6 +25,10 @@ texts = st.lists(st.integers(1, 3), min_size=1, max_size=60)
 
 def session_of(prompt):
     return Session(History(pack(prompt)), 0, 0.0, Access.ALL, len(prompt))
+
+
+def comparison_of_one():
+    return Comparison(1, Alone(ClientOptions(), toy.VOCAB_SIZE, 0))
 
 
 def rate(counts, prefix=""):
@@ -40,13 +42,13 @@ def nonzero(counters, prefix):
 
 @given(texts, texts, st.integers(1, 6), st.randoms())
 def test_however_the_real_steps_fall_the_count_alone_is_that_of_a_run_alone(prompt, text, k, rng):
-    floor, session, request = Floor(ClientOptions()), session_of(prompt), Request(text)
-    num_drafts = 0
-    while request.position < len(text):
-        session.history.data += pack(request.verify())
-        request.draft, num_drafts = unpack(floor.match(session, k).following), num_drafts + 1
+    request, num_drafts = Request(text), 0
+    with alone() as client:
+        client.open(0, prompt)
+        while request.position < len(text):
+            request.draft, num_drafts = client.propose({0: request.verify()}, k)[0], num_drafts + 1
 
-    comparison, session, counts, at, size = Comparison(floor, 1), session_of(prompt), Counts(), 0, 1
+    comparison, session, counts, at, size = comparison_of_one(), session_of(prompt), Counts(), 0, 1
     comparison.begin(session)
     while at < len(text):
         session.history.data += pack(text[at : (at := at + size)])
@@ -59,7 +61,7 @@ def test_however_the_real_steps_fall_the_count_alone_is_that_of_a_run_alone(prom
 
 
 def test_steps_that_want_no_drafts_count_for_neither_side():
-    comparison, session, counts = Comparison(Floor(ClientOptions()), 1), session_of([1]), Counts()
+    comparison, session, counts = comparison_of_one(), session_of([1]), Counts()
     comparison.begin(session)
     for token, k in enumerate([0, 0, 4, 4, 0, 0, 4, 0], 2):
         session.history.data += pack([token])
@@ -68,7 +70,7 @@ def test_steps_that_want_no_drafts_count_for_neither_side():
 
 
 def test_a_long_run_of_tokens_that_no_step_made_is_passed_over():
-    comparison, session, counts = Comparison(Floor(ClientOptions()), 1), session_of([1]), Counts()
+    comparison, session, counts = comparison_of_one(), session_of([1]), Counts()
     comparison.begin(session)
     for tokens in ([2], range(10_000)):
         session.history.data += pack(tokens)
@@ -77,7 +79,7 @@ def test_a_long_run_of_tokens_that_no_step_made_is_passed_over():
 
 
 def test_a_heads_draft_is_judged_by_the_text_that_follows_even_if_ours_was_verified():
-    comparison, session, counts = Comparison(None, 1), session_of([1]), Counts()
+    comparison, session, counts = Comparison(1), session_of([1]), Counts()
     comparison.begin(session)
     for said, heads in [([2], [3, 4, 9]), ([3], [4, 5, 9]), ([4, 5, 6, 7], []), ([8], [9, 9, 9])]:
         session.history.data += pack(said)

@@ -27,10 +27,9 @@ def test_the_scheduling_loop_keeps_its_pace_with_the_mailbox_and_not_when_we_blo
 
 
 def test_propose_only_takes_views_and_launches_the_same_kernels_for_any_batch(simulated):
-    launches = {"k=0": ["exchange_kernel"], "dummy run": []}
     for kind, calls in simulated["mailbox calls"].items():
         others = [name for name in calls if name not in ("view", "stride", "__get__")]
-        assert others == launches.get(kind, ["match_kernel", "exchange_kernel"]), kind
+        assert others == ["enter_kernel", "exchange_kernel"] * (kind != "dummy run"), kind
     assert "tolist" in simulated["blocking calls"]["four requests"]  # so a read would be seen
 
 

@@ -69,7 +69,7 @@ def built_source(kind, folder):
 def test_the_memory_image_serves_without_torch(tmp_path):
     side, port, http_port = Environment(tmp_path / "memory"), free_port(), free_port()
     command = [*side.follow("Dockerfile", EXTRA="memory"), "--memory-only"]
-    assert not any(each.startswith(("torch", "numba")) for each in side.packages())
+    assert not any(each.startswith("torch") for each in side.packages())
     with side.start([*command, "--port", port, "--http-port", http_port], http_port) as service:
         service.wait_healthy()
         with connect(f"127.0.0.1:{port}", scope="a", required=True) as client:

@@ -7,12 +7,14 @@ import random
 import signal
 import time
 
+import psutil
 import pytest
 import torch
 
 from harness.launch import free_port
 from starsd_vllm import StarSDError
 from starsd_vllm.cli import main
+from starsd_vllm.drafting import kernels
 from starsd_vllm.engine import steps
 from starsd_vllm.mailbox import self_check
 from starsd_vllm.mailbox.__main__ import IDLE_POLL_S
@@ -36,6 +38,17 @@ def nowhere():
 def no_long_greeting(monkeypatch):
     for module in ("mailbox_step", "startup"):
         monkeypatch.setattr(f"starsd_vllm.engine.{module}.GREETING_TIMEOUT_S", 0.3)
+
+
+def answer(worker, *steps, **fields):
+    """A whole request. Return its last draft."""
+    worker.add("request", [1, 2, 3], **fields)
+    for tokens in steps:
+        draft = worker.step({"request": list(tokens)})["request"]
+    if getattr(worker.steps.current, "courier", None):
+        time.sleep(0.3)  # as a real engine hears of an end a step later
+    worker.finish("request")
+    return draft
 
 
 def drafts_exactly(worker, k=4):
@@ -104,7 +117,7 @@ def test_the_service_hears_of_the_gain_of_a_pause_and_of_requests_that_stay(over
 
 
 @either_step
-def test_a_preempted_request_goes_on_in_another_slot_and_its_whole_answer_is_kept(
+def test_a_preempted_request_goes_on_in_another_slot_and_its_whole_answer_is_kept_once(
     overlap, toy_service
 ):
     service = toy_service()
@@ -116,6 +129,8 @@ def test_a_preempted_request_goes_on_in_another_slot_and_its_whole_answer_is_kep
         worker.add("a", history, prompt_len=3)
         assert eventually(lambda: drafts_exactly(worker))
         assert eventually(lambda: service.metric("starsd:num_sessions") == 2)
+        count = len(worker.histories["a"]) - 3
+        assert eventually(lambda: service.metric("starsd:memory_tokens") == 2 * count - 5)
         worker.finish("a")
         service.kill()
         worker.add("later", [9])
@@ -140,8 +155,9 @@ KINDS = {
 
 @either_step
 @pytest.mark.parametrize("scope", ["support", None])
-def test_who_reads_and_who_joins_the_engines_answers(overlap, scope):
-    with Worker(nowhere(), overlap=overlap, scope=scope) as worker:
+def test_with_no_endpoint_who_reads_and_who_joins_the_engines_answers(overlap, scope):
+    with Worker(None, overlap=overlap, scope=scope) as worker:
+        assert not psutil.Process().children()
 
         def answer(tokens, **fields):
             worker.add("request", [1], **fields)
@@ -159,7 +175,7 @@ def test_who_reads_and_who_joins_the_engines_answers(overlap, scope):
 
 
 @either_step
-def test_answers_reach_the_memory_of_their_requests_scope_and_forget_reaches_the_floor(
+def test_answers_reach_the_memory_of_their_requests_scope_and_forget_reaches_the_engine(
     overlap, memory_service
 ):
     service, text = memory_service(), list(range(100, 140))
@@ -172,6 +188,7 @@ def test_answers_reach_the_memory_of_their_requests_scope_and_forget_reaches_the
             worker.add("request", [1, 2, 3], **fields)
             for start in range(0, len(tokens), 5):
                 draft = worker.step({"request": tokens[start : start + 5]})["request"]
+            time.sleep(0.1)  # as a real engine hears of an end a step later
             worker.finish("request")
             return draft
 
@@ -196,44 +213,31 @@ def test_answers_reach_the_memory_of_their_requests_scope_and_forget_reaches_the
 
 
 @either_step
+@pytest.mark.parametrize("has_service", [True, False], ids=["served", "alone"])
 @pytest.mark.parametrize(
     "ending", [{"max_tokens": 8}, {"eos": 107}, {"stop": ["t107"]}, {"stop": ["x" * 999]}], ids=str
 )
-def test_nothing_is_kept_past_an_answers_end(overlap, ending, memory_service):
-    service, text = memory_service(), list(range(100, 111))
+def test_nothing_is_kept_past_an_answers_end(overlap, ending, has_service, memory_service):
+    service, text = has_service and memory_service(), list(range(100, 111))
     is_endless = len(str(ending)) > 99  # and too long for the mailbox
-    with Worker(service.endpoint, overlap=overlap, scope="a", **EXACT) as worker:
-        worker.add("a", [1, 2, 3], **ending)
-        for chunk in (text[:1], text[1:6], text[6:]):
-            worker.step({"a": chunk})
-            assert eventually(lambda: service.metric("starsd:num_sessions") == 1)
-        time.sleep(0.2)
-        worker.finish("a")
-        assert has_no_sessions(service)
-        assert service.metric("starsd:memory_tokens") == (11 * (not overlap) if is_endless else 8)
-        service.kill()
-        worker.add("b", [9])
-        draft = worker.step({"b": text[:6]})["b"]
-    if overlap and "stop" in ending:  # the device cannot find a stop string
-        assert draft == [0] * 4
-    else:
-        assert draft == (text[6:10] if is_endless else [106, 107, 0, 0])
+    count = 11 * (not overlap) if is_endless else 8
+    if overlap and "stop" in ending and not service:  # the device cannot find a stop string
+        count = 0
+    with Worker(
+        service.endpoint if service else None, overlap=overlap, scope="a", **EXACT
+    ) as worker:
+        answer(worker, text[:1], text[1:6], text[6:], **ending)
+        assert answer(worker, text[:6]) == [*text[6:count], 0, 0, 0, 0][:4]
+    assert not service or eventually(lambda: service.metric("starsd:memory_tokens") == count + 6)
 
 
 @either_step
 def test_an_engine_whose_machine_was_suspended_forgets_its_answers(overlap, monkeypatch):
     with Worker(nowhere(), overlap=overlap, scope="a") as worker:
-
-        def answer(tokens):
-            worker.add("a", [1, 2, 3])
-            draft = worker.step({"a": tokens})["a"]
-            worker.finish("a")
-            return draft
-
-        answer([100, 101, 102])
-        assert answer([100]) == [101, 102, 0, 0]
+        answer(worker, [100, 101, 102])
+        assert answer(worker, [100]) == [101, 102, 0, 0]
         monkeypatch.setattr("time.time", lambda real=time.time: real() + 600)
-        assert answer([100]) == [0] * 4
+        assert answer(worker, [100]) == [0] * 4
 
 
 def test_an_answer_in_flight_does_not_return_with_a_new_courier(memory_service):
@@ -253,10 +257,10 @@ def test_an_answer_in_flight_does_not_return_with_a_new_courier(memory_service):
         service.start().wait_healthy()
         assert eventually(lambda: worker.step({"a": []}) and service.metric("starsd:num_engines"))
         say(text[10:])
-        assert eventually(lambda: worker.step({"a": [7]}) and service.metric("starsd:num_sessions"))
+        answer(worker, [7, 8])
         worker.finish("a")
-        assert has_no_sessions(service)
-        assert service.metric("starsd:memory_tokens") == 0
+        assert eventually(lambda: service.metric("starsd:memory_tokens"))
+        assert service.metric("starsd:memory_tokens") == 2
 
 
 @either_step
@@ -264,19 +268,12 @@ def test_the_engines_own_answers_keep_to_the_services_age_limit(overlap, memory_
     service = memory_service("--memory-max-age", 6)
     with Worker(service.endpoint, overlap=overlap, scope="a", required=True, **EXACT) as worker:
         service.kill()
-
-        def answer(tokens):
-            worker.add("a", [1, 2, 3])
-            draft = worker.step({"a": tokens})["a"]
-            worker.finish("a")
-            return draft
-
         began_at = time.monotonic()
-        answer([100, 101, 102])
+        answer(worker, [100, 101, 102])
         time.sleep(max(0, began_at + 4 - time.monotonic()))
-        answer([200, 201, 202])
-        time.sleep(max(0, began_at + 6.1 - time.monotonic()))
-        assert (answer([100]), answer([200])) == ([0] * 4, [201, 202, 0, 0])
+        answer(worker, [200, 201, 202])
+        time.sleep(max(0, began_at + 6.3 - time.monotonic()))
+        assert (answer(worker, [100]), answer(worker, [200])) == ([0] * 4, [201, 202, 0, 0])
 
 
 @either_step
@@ -307,6 +304,7 @@ def test_auto_blocks_without_a_gpu(caplog):
         ("write_guesses", "the device did not see what was written"),
         ("release", "the device did not see what was written"),
         ("read_step", "what the device wrote to shared memory did not arrive"),
+        ("draft", "the device's drafts differ from the host's"),
         ("courier", "the courier ended with status 1"),
     ],
 )
@@ -316,6 +314,9 @@ def test_where_the_check_fails_auto_blocks_and_true_stops(
     monkeypatch.setattr(self_check, "ANSWERED_WAIT_S", 1.0)
     if broken == "courier":
         monkeypatch.setattr("sys.executable", "/bin/false")
+    elif broken == "draft":
+        table = [number + (at > 79) for at, number in enumerate(kernels.constants())]
+        monkeypatch.setattr(kernels, "constants", lambda: table)
     else:
         monkeypatch.setattr(Mailbox, broken, lambda *arguments: None)
     with pytest.raises(StarSDError, match=f"overlap is true, but .*{cause}"):

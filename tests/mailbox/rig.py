@@ -6,19 +6,18 @@ import torch
 
 from starsd_vllm.client.access import Access, Admission
 from starsd_vllm.client.options import ClientOptions
+from starsd_vllm.client.pacing import NO_WAIT
+from starsd_vllm.client.retention import Lease
+from starsd_vllm.drafting.device import Histories
 from starsd_vllm.engine.drafts import Drafts
 from starsd_vllm.mailbox.chooser import Chooser, Head
 from starsd_vllm.mailbox.device import Device
-from starsd_vllm.drafting.device import Histories
 from starsd_vllm.mailbox.feed import Feed
-from starsd_vllm.client.retention import Lease
-from starsd_vllm.client.pacing import NO_WAIT
 from starsd_vllm.mailbox.layout import Layout
 from starsd_vllm.mailbox.memory import SharedMemory
 from starsd_vllm.mailbox.swaps import Swaps
 from tests.support.slots import Slots
 from tests.support.toy import VOCAB_SIZE
-
 
 
 class Rig:
@@ -32,7 +31,9 @@ class Rig:
             SharedMemory(Layout(num_slots, k, ring_len, feed_len=2048)),
             ClientOptions(**{"memory_tokens": 1024, **options}),
         )
-        self.device = Device(self.memory, self.options, *self.drafts, VOCAB_SIZE, max_len, has_courier)
+        self.device = Device(
+            self.memory, self.options, *self.drafts, VOCAB_SIZE, max_len, has_courier
+        )
         self.mailbox, self.requests, self.k = self.device.mailbox, {}, k
         self.histories = Histories(self.slots.all_token_ids.gpu, self.slots.total_len.gpu)
         self.mailbox.post_terms(0, NO_WAIT, has_model=has_courier)

@@ -200,9 +200,7 @@ def test_a_head_whose_logits_are_not_numbers_spoils_no_later_choice(rig):
     assert head.chooser.weights.isfinite().all()
 
 
-def test_a_step_launches_four_kernels_and_a_wait_ends_by_itself(
-    rig, monkeypatch
-):
+def test_a_step_launches_four_kernels_and_a_wait_ends_by_itself(rig, monkeypatch):
     head, launched, launch = head_of(rig), [], Launcher.__call__
 
     def counted(self, *arguments):
@@ -224,7 +222,10 @@ def test_a_models_guess_arrives_while_the_head_runs_or_in_a_wait(toy_service, ti
         head = StandInHead(mailbox_step.device, mailbox_step.histories, worker.slots)
         worker.add("b", list(range(3, 30)))
         head.step({"b": said}, [THEIRS], SURE)
-        (control, tables, *_), mailbox = mailbox_step.device.pick_tensors, mailbox_step.device.mailbox
+        (control, tables, *_), mailbox = (
+            mailbox_step.device.pick_tensors,
+            mailbox_step.device.mailbox,
+        )
 
         def runs():
             """Until the table starts at this step's history, so it is no look-ahead's."""

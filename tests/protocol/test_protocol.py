@@ -6,8 +6,7 @@ from msgspec.structs import replace
 
 from starsd_vllm.client.access import Access
 from starsd_vllm.client.choice import Rules, choose
-from starsd_vllm.client.session import History
-from starsd_vllm.client.session import Session
+from starsd_vllm.client.session import History, Session
 from starsd_vllm.protocol import codec, columns, guesses
 from starsd_vllm.protocol.messages import VERSION, Answer, Forget, Hello, Open, Pause, Step
 from starsd_vllm.protocol.tokens import pack, unpack

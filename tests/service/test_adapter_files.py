@@ -15,10 +15,10 @@ from safetensors import safe_open
 
 from starsd_vllm import DraftClient, StarSDError
 from starsd_vllm.cli import main
-from starsd_vllm.protocol.scopes import digest
-from starsd_vllm.service.saver import Saver
 from starsd_vllm.learning.files import AdapterFiles
 from starsd_vllm.memory.store import Store
+from starsd_vllm.protocol.scopes import digest
+from starsd_vllm.service.saver import Saver
 from tests.support import driver
 from tests.support.learners import TO_WIN, WORDS, LearningWorld, jargon, speak, speaker
 from tests.support.simulation import EXACT

@@ -1,15 +1,13 @@
 """`forget`, the lease and `--memory-max-age`, in simulated time."""
 
 import itertools
-import math
 
 import pytest
 
 from starsd_vllm.client.forgetting import WAIT_S, Forgetting
-from starsd_vllm.client.retention import Lease
+from starsd_vllm.memory import erasures
 from starsd_vllm.protocol import generations
 from starsd_vllm.protocol.scopes import digest
-from starsd_vllm.sources.memory import erasures
 from tests.service.test_memory import TEXT, kept_text, recalls, scoped
 from tests.service.test_state_dir import LATER
 from tests.support.simulation import Network, World
@@ -73,7 +71,7 @@ class TestTheCommand:
         assert problems == {"sim-1": "it has not confirmed in time."}
 
     def test_it_works_after_one_whose_clock_was_a_year_ahead(self):
-        engine = scoped(world := World(memory_only=True), has_floor=True)
+        engine = scoped(world := World(memory_only=True))
         command(world, ahead_s=3e7).begin(2)
         engine.sleep(1)
         engine.answer(TEXT)
@@ -108,20 +106,20 @@ class TestTheCommand:
 class TestTheLease:
     def test_a_cut_off_engine_keeps_only_its_last_minute_and_one_in_touch_keeps_all(self):
         worlds = [World(memory_only=True, memory_tokens=1) for _ in range(2)]
-        engines = [scoped(world, has_floor=True, timeout_ms=5) for world in worlds]
+        engines = [scoped(world, timeout_ms=5) for world in worlds]
         worlds[0].paused = True
         for engine in engines:
             engine.answer(TEXT)
             for second in range(70):
                 engine.sleep(1)
-                engine.stepper.take_guesses()
+                engine.tend()
                 if second == 30:
                     engine.answer(LATER)
         found = [[recalls(engine, text) for text in (TEXT, LATER)] for engine in engines]
         assert found == [[False, True], [True, True]]
 
     def test_a_renewal_that_lay_unread_renews_nothing(self):
-        engine = scoped(world := World(memory_only=True), has_floor=True, timeout_ms=5)
+        engine = scoped(world := World(memory_only=True), timeout_ms=5)
         engine.answer(TEXT)
         engine.sleep(1)
         engine.stepper.take_guesses()  # which asks
@@ -132,14 +130,26 @@ class TestTheLease:
         assert not recalls(engine)
 
     @pytest.mark.parametrize("name", ["a", "customer"])
-    def test_guesses_that_an_open_request_holds_go_too(self, name):
-        engine = scoped(world := World(memory_only=True))
+    @pytest.mark.parametrize("has_drafter", [True, False], ids=["the engine's", "the service's"])
+    def test_what_an_open_request_reads_goes_too(self, name, has_drafter):
+        engine = scoped(world := World(memory_only=has_drafter), has_drafter=has_drafter)
         engine.answer(TEXT, scope="customer")
         engine.open("open", TEXT[:20], scope="customer")
         assert engine.say("open", []) == TEXT[20:24]
         world.forget(name)
         engine.sleep(0.1)
-        assert engine.say("open", []) == []
+        assert not set(engine.say("open", [])) & set(TEXT[20:24])
+
+    def test_one_that_was_cut_off_reads_the_older_text_again(self):
+        engine = scoped(world := World(memory_only=True))
+        engine.answer(TEXT)
+        found = []
+        for world.paused, seconds in ((True, 70), (False, 5)):
+            for _ in range(seconds):
+                engine.sleep(1)
+                engine.tend()
+            found.append(engine.answer([], TEXT[:20]))
+        assert found == [[], TEXT[20:24]]
 
 
 def test_answers_that_waited_in_a_frozen_replicas_socket_are_not_kept_after_the_order():
@@ -152,11 +162,7 @@ def test_answers_that_waited_in_a_frozen_replicas_socket_are_not_kept_after_the_
     assert not kept_text(world)
 
 
-@pytest.mark.parametrize("renewed_at", [-math.inf, 1.0], ids=["engine", "courier"])
-def test_a_newcomer_hears_a_slow_replica_before_it_uses_one_that_has_missed_the_order(
-    renewed_at, monkeypatch
-):
-    monkeypatch.setattr("starsd_vllm.client.pool.Lease", lambda: Lease(renewed_at=renewed_at))
+def test_a_newcomer_hears_a_slow_replica_before_it_uses_one_that_has_missed_the_order():
     stale, informed = World(memory_only=True), World(memory_only=True)
     scoped(stale).answer(TEXT)
     informed.forget("a")
@@ -170,7 +176,7 @@ def test_a_newcomer_hears_a_slow_replica_before_it_uses_one_that_has_missed_the_
     assert recalls(engine)
 
 
-def test_a_scope_with_more_old_text_than_one_turn_erases_is_not_read_meanwhile():
+def test_a_replica_that_was_frozen_erases_its_old_text_before_it_is_read():
     engine = scoped(world := World(memory_only=True, memory_max_age=20))
     for _ in range(20):
         engine.answer(list(range(500, 1000)) * 8)
@@ -178,8 +184,8 @@ def test_a_scope_with_more_old_text_than_one_turn_erases_is_not_read_meanwhile()
     world.paused = True
     engine.sleep(30)
     world.paused = False
-    assert not recalls(engine)
-    assert world.core.memory.num_tokens > 0
+    assert not recalls(scoped(world))
+    assert world.core.memory.num_tokens == 0
 
 
 class TestTenants:

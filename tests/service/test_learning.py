@@ -128,12 +128,12 @@ def test_erasing_leaves_nothing_of_an_adapter_and_frees_its_scope(taught, how):
     if how == "forget":
         world.forget("a")
     else:
-        for seconds in (1100, *[0.1] * 10):  # memory erases a part in each turn
+        for seconds in (1100, *[0.1] * 10):
             world.sleep(seconds)
     assert not world.standings()
     assert not any(tensor.any() for place in range(6) for tensor in world.school.bank[place])
     assert not any(trainer.candidate().up.any() for trainer in world.school.trainers)
-    assert not any(key.narrowed for key in world.core.memory._scopes.numbers)
+    assert not any(key.narrowed for key in world.core.memory.scopes.numbers)
     speak(speaker(world), 1024)
     assert right(world) < 0.1
 

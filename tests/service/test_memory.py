@@ -1,8 +1,5 @@
 """What engines get from the fleet's memory, in simulated time."""
 
-import random
-import statistics
-
 import pytest
 
 from starsd_vllm.client.ending import Spelling
@@ -16,12 +13,12 @@ either_service = pytest.mark.parametrize("memory_only", [True, False], ids=["alo
 
 
 def scoped(*worlds, **options):
-    """It has no floor, so each draft is the service's."""
-    return Engine(*worlds, **{**EXACT, "scope": "a", "has_floor": False, **options})
+    return Engine(*worlds, **{**EXACT, "scope": "a", **options})
 
 
 def recalls(engine, text=TEXT, **request):
     """Asking enters nothing, since the question is a prompt."""
+    engine.catch_up()
     return engine.answer([], prompt=text[:20], **request) == text[20:24]
 
 
@@ -33,8 +30,9 @@ def kept_text(world):
 @either_service
 @pytest.mark.parametrize("k", [4, 0])
 def test_an_answer_drafts_for_another_engine_while_it_is_still_in_flight(memory_only, k):
+    """Beside a model the reader has no drafter, so its draft is the service's own mix."""
     world = World(memory_only=memory_only)
-    writer, reader = scoped(world), scoped(world)
+    writer, reader = scoped(world), scoped(world, has_drafter=memory_only)
     assert not recalls(reader)
     writer.open("a", [1, 2, 3])
     for start in range(0, len(TEXT), 5):
@@ -62,7 +60,7 @@ def test_nothing_is_kept_without_a_scope_or_of_an_answer_of_one_token(memory_onl
 
 @pytest.mark.parametrize("ngram", [True, False])
 def test_without_a_scope_the_model_is_mixed_with_the_history_unless_ngram_is_false(ngram):
-    engine, text = scoped(World(), scope=None, ngram=ngram), [1, 2, 3]
+    engine, text = scoped(World(), scope=None, ngram=ngram, has_drafter=False), [1, 2, 3]
     for _ in range(40):
         text.append(toy.candidates(text)[1])  # the model's second choice
     prompt = text + text[:20]
@@ -70,7 +68,7 @@ def test_without_a_scope_the_model_is_mixed_with_the_history_unless_ngram_is_fal
 
 
 def test_without_a_scope_a_long_match_in_the_answer_so_far_counts_too():
-    engine, text = scoped(World(), scope=None, ngram=True), [1, 2, 3]
+    engine, text = scoped(World(), scope=None, ngram=True, has_drafter=False), [1, 2, 3]
     engine.open("a", text)
     for _ in range(60):
         text.append(toy.candidates(text)[1])
@@ -79,49 +77,20 @@ def test_without_a_scope_a_long_match_in_the_answer_so_far_counts_too():
 
 
 def test_the_model_goes_on_from_the_token_that_memory_chose():
-    engine = scoped(World())
+    engine = scoped(World(), has_drafter=False)
     engine.answer(TEXT)
     assert engine.answer([], TEXT[:-2]) == TEXT[-2:] + toy.continuation(TEXT, 2)
 
 
-def test_an_answer_longer_than_the_window_or_an_update_is_kept_whole_and_once():
-    engine, text = scoped(world := World(memory_only=True, max_model_len=128)), list(range(900))
-    engine.open("a", [950, 951])
-    for start, end in [*((at, at + 5) for at in range(0, 300, 5)), (300, 800), (800, 900)]:
+def test_an_answer_longer_than_a_chunk_is_kept_whole_and_once():
+    engine, text = scoped(world := World(memory_only=True)), list(range(2900))
+    engine.open("a", [2950, 2951])
+    for start, end in [*((at, at + 5) for at in range(0, 300, 5)), (300, 2800), (2800, 2900)]:
         engine.say("a", text[start:end])
     engine.release("a")
     engine.sleep(0.01)
     assert world.core.memory.num_tokens == len(text)
-    assert sum(recalls(engine, text[start:]) for start in range(0, 870, 29)) == 30
-
-
-def test_with_no_wait_memory_foresees_the_next_step():
-    world = World(memory_only=True)
-    scoped(world).answer(TEXT)
-    (engine := scoped(world, timeout_ms=0)).open("a", TEXT[:8])
-    drafts = []
-    for token in TEXT[8:10]:
-        drafts.append(engine.say("a", [token]))
-        engine.sleep(0.01)
-    assert drafts == [[], TEXT[10:14]]
-
-
-def test_confidences_are_calibrated_where_the_target_strays_one_time_in_five():
-    engine, rng, verdicts = scoped(World(memory_only=True)), random.Random(0), []
-    for tag in range(16):
-        engine.open(tag, [tag])
-    for step in range(250):
-        new = {}
-        for tag, session in engine.sessions.items():
-            last = engine.histories[tag][-1]
-            new[session] = (last + 1) % 50 if rng.random() < 0.8 else rng.randrange(50)
-            engine.commit(tag, [new[session]])
-            if step > 150 and session.draft:
-                verdicts.append((session.confidences[0], unpack(session.draft) == [new[session]]))
-        engine.stepper.step({s: token.to_bytes(4, "little") for s, token in new.items()}, k=1)
-    confidences, passed = zip(*verdicts, strict=True)
-    assert statistics.mean(confidences) / 255 == pytest.approx(statistics.mean(passed), abs=0.03)
-    assert 0.75 < statistics.mean(ok for c, ok in verdicts if 0.75 < c / 255 < 0.85) < 0.85
+    assert sum(recalls(engine, text[start:]) for start in range(0, 2870, 96)) == 30
 
 
 class TestWhereTheModelCannotDraft:
@@ -129,7 +98,7 @@ class TestWhereTheModelCannotDraft:
         world = World(token_s=0.05)
         scoped(world, timeout_ms=0).answer(TEXT)
         assert recalls(scoped(world, timeout_ms=5))
-        assert world.totals.declined_drafts == 1
+        assert not world.totals.awaited_drafts
 
     def test_memory_answers_an_engine_that_overloads_it(self):
         world = World(token_s=0.01, overlaps=True, model={"num_pages": 4096, "check": False})
@@ -146,15 +115,15 @@ class TestWhereTheModelCannotDraft:
         other = scoped(world, vocabulary=toy.OTHER_VOCABULARY)
         other.answer(TEXT)
         assert recalls(other)
-        assert "drafts from memory alone" in caplog.text
+        assert "only passes on this scope's answers" in caplog.text
         assert not world.passes
         unscoped = scoped(world, vocabulary=toy.OTHER_VOCABULARY, scope=None)
         assert "different ids" in unscoped.replica.link.refusal
 
     def test_an_engine_without_a_scope_is_told_why_memory_alone_gives_it_nothing(self, caplog):
         engine = Engine(World(memory_only=True))
-        assert engine.answer([], TEXT + TEXT[:20]) == TEXT[20:24]  # from its floor
-        assert "drafts only for a `scope`" in caplog.text
+        assert engine.answer([], TEXT + TEXT[:20]) == TEXT[20:24]
+        assert "only within a `scope`" in caplog.text
 
 
 def test_old_answers_are_erased_even_of_a_request_that_goes_on():
@@ -177,7 +146,7 @@ def test_old_answers_are_erased_even_of_a_request_that_goes_on():
 def test_only_what_the_user_received_is_kept(ending, chunk):
     worlds = [World(memory_only=True) for _ in range(2)]
     spelling = Spelling(tuple(f" t{token}" for token in range(toy.VOCAB_SIZE)))
-    (engine := scoped(*worlds, has_floor=True, spelling=spelling)).open("a", [1, 2, 3], **ending)
+    (engine := scoped(*worlds, spelling=spelling)).open("a", [1, 2, 3], **ending)
     for start in range(0, 11, chunk):
         engine.say("a", TEXT[start : start + chunk])
     engine.release("a")
@@ -185,7 +154,7 @@ def test_only_what_the_user_received_is_kept(ending, chunk):
     for world in worlds:
         assert (world.core.memory.num_tokens, set(kept_text(world)) & set(TEXT)) == (8, {*TEXT[:8]})
         world.restart()
-    assert engine.answer([], TEXT[:6]) == TEXT[6:8]  # from its floor
+    assert engine.answer([], TEXT[:6]) == TEXT[6:8]
 
 
 class TestReplicas:

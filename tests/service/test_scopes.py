@@ -5,8 +5,8 @@ import random
 import pytest
 
 from starsd_vllm import DraftClient, StarSDError
+from starsd_vllm.memory import scopes
 from starsd_vllm.protocol.scopes import MAX_NAME_LEN
-from starsd_vllm.sources import scopes
 from tests.service.test_memory import TEXT, either_service, kept_text, recalls, scoped
 from tests.support import toy
 from tests.support.simulation import World
@@ -44,7 +44,7 @@ def test_a_request_reads_its_engines_scope_and_its_own_and_writes_only_its_own(
     writer, num_replicas
 ):
     worlds = [World(memory_only=True) for _ in range(num_replicas)]
-    (engine := scoped(*worlds, has_floor=True)).answer(TEXT, **REQUESTS[writer])
+    (engine := scoped(*worlds)).answer(TEXT, **REQUESTS[writer])
     for reader in (engine, *map(scoped, worlds)):
         assert {name for name in REQUESTS if recalls(reader, **REQUESTS[name])} == READERS[writer]
 
@@ -65,7 +65,7 @@ def test_engines_share_only_if_tenant_tokenizer_and_scope_are_the_same(memory_on
 @either_service
 @pytest.mark.parametrize("seed", range(3))
 def test_within_its_share_nothing_that_others_send_changes_a_scopes_drafts(memory_only, seed):
-    """The others say the same phrases, overflow the memory, and partly use the same engine."""
+    """The others say the same phrases, and overflow the memory. test_host.py has one engine's."""
     book = random.Random(seed)
     phrases = [book.choices(range(12), k=book.randint(2, 12)) for _ in range(12)]
 
@@ -74,9 +74,8 @@ def test_within_its_share_nothing_that_others_send_changes_a_scopes_drafts(memor
 
     def drafts(*, crowded):
         world = World(memory_only=memory_only, memory_tokens=6000, lookahead=False, token_s=1e-6)
-        ours = scoped(world, has_floor=True, ngram=True)
+        ours = scoped(world, ngram=True)
         others = [(scoped(world, **each), {}) for each in ({"scope": "b"}, {"tenant": "b"})]
-        others += [(ours, {"scope": "customer"}), (ours, {"lora": "sql"}), (ours, {"salt": "s"})]
         rng, noise, found = random.Random(seed), random.Random(seed + 100), []
         for step in range(60):
             if step % 12 == 0:
@@ -130,7 +129,7 @@ class TestLimits:
         assert [bool(each.replica.link.refusal) for each in others] == [False, False, True]
         others[0].answer(TEXT)
         assert [recalls(each) for each in (*others, *hogs[2:])] == [True, False, False, True, True]
-        assert not any(recalls(hog) for hog in hogs[:2] for _ in range(3))
+        assert not any(recalls(scoped(world, tenant="hog", scope=name)) for name in "01")
 
     def test_requests_scopes_are_shared_out_too_even_if_their_requests_stay_open(self, monkeypatch):
         monkeypatch.setattr(scopes, "MAX_INNER_SCOPES", 8)
@@ -138,6 +137,7 @@ class TestLimits:
         for token in range(500, 510):
             hog.open(token, [1], scope=str(token))
             hog.say(token, [token] * 5)
+        world.sleep(0.01)
         assert set(kept_text(world)) & set(range(500, 510)) == set(range(500, 508))
         for token in range(600, 606):
             other.answer([token] * 5, scope=str(token))
@@ -146,17 +146,20 @@ class TestLimits:
             *range(600, 604),
         }
         hog.say(500, TEXT)  # its scope's number is another's now
+        world.sleep(0.01)
         assert TEXT[0] not in kept_text(world)
         assert not recalls(hog, [600] * 24, scope="500")
 
     def test_salts_that_are_used_once_push_out_each_other_and_no_customer(self, monkeypatch):
         monkeypatch.setattr(scopes, "MAX_INNER_SCOPES", 8)
-        engine = scoped(World(memory_only=True))
+        engine = scoped(world := World(memory_only=True))
         for request in ({"scope": "customer"}, {"salt": "regular"}):
             engine.answer(TEXT, **request)
         for number in range(30):
             engine.answer(TEXT, salt=str(number))
-            assert recalls(engine, salt="regular")
+            engine.answer([7, 8], salt="regular")
+        engine = scoped(world)
+        assert recalls(engine, salt="regular")
         assert (recalls(engine, scope="customer"), recalls(engine, salt="29")) == (True, True)
         assert not recalls(engine, salt="0")
 

@@ -15,10 +15,10 @@ import pytest
 
 from harness.launch import ROOT
 from starsd_vllm import StarSDError
+from starsd_vllm.memory.store import FILE_NAME, Store
 from starsd_vllm.protocol.scopes import digest
 from starsd_vllm.protocol.tokens import pack
 from starsd_vllm.service.saver import Saver
-from starsd_vllm.memory.store import FILE_NAME, Store
 from tests.service.test_adapter_files import rewrite
 from tests.service.test_memory import TEXT, kept_text, recalls, scoped
 from tests.support import driver

@@ -49,6 +49,7 @@ def answer(client, tokens, prompt=(1, 2, 3), **request):
 
 
 def recalls(client, text, **request):
+    client.wait_ready()
     return answer(client, [], list(text[:20]), **request) == list(text[20:24])
 
 

@@ -71,7 +71,7 @@ def noise(count, rng):
 
 
 def speaker(world, **options):
-    return Engine(world, **{**EXACT, "scope": "a", "has_floor": False, **options})
+    return Engine(world, **{**EXACT, "scope": "a", "has_drafter": False, **options})
 
 
 def speak(engine, num_tokens, text=jargon, step_s=0.01, k=1, **request):

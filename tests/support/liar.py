@@ -59,7 +59,7 @@ class Liar:
                 reply.wants_states = self._wants_states
             elif peer in known:
                 reply = Answer()
-                if message.updates:
+                if getattr(message, "updates", None):
                     sessions, starts, lengths, *_ = columns.read_updates(message.updates)
                     table = guesses.join([(pack(self.row), b"\xff" * len(self.row))])
                     ends = zip(sessions, starts + lengths, strict=True)

@@ -8,12 +8,12 @@ import itertools
 import os
 
 from starsd_vllm.client.stepper import Stepper
+from starsd_vllm.drafting.device import DeviceDrafter
 from starsd_vllm.mailbox import self_check
 from starsd_vllm.mailbox.chooser import Chooser
-from starsd_vllm.mailbox.device import DeviceFloor
 
-# Every third call fails, but for the first three, which a start-up check may make.
-_fails = itertools.chain([False] * 3, itertools.cycle([True, False, False]))
+# Every third call fails, but for the first four, which a start-up check may make.
+_fails = itertools.chain([False] * 4, itertools.cycle([True, False, False]))
 
 
 def _failing(method):
@@ -25,7 +25,7 @@ def _failing(method):
     return call
 
 
-Stepper.step, DeviceFloor.match = _failing(Stepper.step), _failing(DeviceFloor.match)
+Stepper.step, DeviceDrafter.enter = _failing(Stepper.step), _failing(DeviceDrafter.enter)
 
 
 def _peeking(self, temperatures, drafts):

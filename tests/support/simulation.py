@@ -11,16 +11,16 @@ import numpy as np
 from starsd_vllm.client.access import Admission, place_of
 from starsd_vllm.client.comparison import Alone, Comparison
 from starsd_vllm.client.ending import Ending
-from starsd_vllm.client.mirror import Mirror
-from starsd_vllm.client.retention import Lease, Retention
-from starsd_vllm.drafting.host import MIN_ANSWER_TOKENS, Answers, Drafter
-from starsd_vllm.drafting.index import Labels
-from starsd_vllm.client.session import History
 from starsd_vllm.client.link import hello_of
+from starsd_vllm.client.mirror import Mirror
 from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.client.pool import Pool
-from starsd_vllm.client.session import Session
+from starsd_vllm.client.retention import Lease, Retention
+from starsd_vllm.client.session import History, Session
 from starsd_vllm.client.stepper import Stepper
+from starsd_vllm.drafting.host import Answers, Drafter
+from starsd_vllm.drafting.index import Labels
+from starsd_vllm.memory.indexer import MIN_CAPACITY
 from starsd_vllm.protocol import codec
 from starsd_vllm.protocol.messages import VERSION, Forget
 from starsd_vllm.protocol.scopes import digest, salt_digest
@@ -227,7 +227,7 @@ class Engine:
         self.options = options = ClientOptions(**{"name": "sim", **options})
         self.mirror = None
         if options.scope:
-            capacity = min(MIN_ANSWER_TOKENS, options.memory_tokens)
+            capacity = min(MIN_CAPACITY, options.memory_tokens)
             answers = Answers(capacity, Labels(world.now, b"%d" % seed))
             self.mirror = Mirror(Retention(options.scope, Lease()), answers, options.memory_tokens)
         self.pool = Pool(self.network, self.hello(), random.Random(seed), self.mirror)

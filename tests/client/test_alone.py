@@ -1,63 +1,21 @@
 """The drafts that a client makes with no service."""
 
 import random
+import threading
+import time
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from benchmarks.conversations import replay
-from harness.launch import free_port
 from starsd_vllm import DraftClient, StarSDError
-from starsd_vllm.client.answers import LEAD_IN, Answers
-from starsd_vllm.client.matching import Match, guess_wins
 from starsd_vllm.evaluate.conversation import Trace
 from starsd_vllm.evaluate.suffix import Suffix
-from starsd_vllm.protocol.tokens import pack, unpack
 from tests.support import toy
-
-texts = st.lists(st.sampled_from([1, 2, 256, 65536]), max_size=30)
+from tests.support.driver import answer, recalls
 
 
 def alone(**options):
-    return DraftClient(f"127.0.0.1:{free_port()}", toy.VOCABULARY, **options)
-
-
-@given(st.lists(st.tuples(texts, texts), max_size=60), texts.filter(bool))
-def test_a_match_in_the_answers_is_text_that_one_of_them_has(turns, history):
-    """The ring is small, so most of the index is stale."""
-    answers, kept = Answers(256), []
-    for prompt, answer in turns:
-        answers.add(pack(prompt + answer), len(prompt), 0)
-        kept += [prompt[-LEAD_IN:] + answer] * (len(answer) > 1)
-    length, following = answers.match(bytearray(pack(history)), 4)
-    if length:
-        text = history[-length:] + unpack(following)
-        assert any(each[at:][: len(text)] == text for each in kept for at in range(len(each)))
-    else:
-        assert not kept or history[-1] not in kept[-1][-16:-1]
-
-
-@pytest.mark.parametrize(
-    ("guess", "confidences", "wins"),
-    [
-        ([], [], False),
-        ([1, 2], [255, 255], False),
-        ([1, 2, 3, 4], [0, 0, 0, 0], True),
-        ([9], [128], True),  # a match of 3 goes on with even odds
-        ([9], [120], False),
-        ([1, 9], [0, 150], True),
-        ([1, 9], [255, 140], False),
-    ],
-)
-def test_the_likelier_draft_where_they_part_is_taken(guess, confidences, wins):
-    match = Match(3, pack([1, 2, 3]))
-    assert guess_wins(pack(guess), bytes(confidences), match, mixes=False) == wins
-
-
-@pytest.mark.parametrize(("confidence", "wins"), [(40, True), (20, False)])
-def test_a_service_that_has_weighed_the_match_wins_with_less(confidence, wins):
-    assert guess_wins(pack([9]), bytes([confidence]), Match(3, pack([1])), mixes=True) == wins
+    return DraftClient(None, toy.VOCABULARY, **options)
 
 
 @pytest.mark.parametrize(
@@ -74,7 +32,7 @@ def test_who_reads_and_who_joins_the_clients_answers(scope, opened, reads, joins
     with alone(scope=scope, ngram=False) as client:
 
         def answer(tokens, k=2, **options):
-            client.open("a", [900, 901, 902, 903, 904], **options)
+            client.open("a", range(900, 910), **options)
             draft = client.propose({"a": tokens}, k)["a"]
             client.release("a")
             return draft
@@ -94,17 +52,25 @@ def test_a_scope_that_is_not_a_name_is_refused(scope):
         client.open("a", [1], scope=scope)
 
 
+def test_it_is_ready_at_once_starts_nothing_and_has_no_lease(monkeypatch):
+    threads = set(threading.enumerate())
+    with alone(scope="a", required=True) as client:
+        client.wait_ready(0)
+        answer(client, text := list(range(100, 140)))
+        monkeypatch.setattr("time.time", lambda real=time.time: real() + 600)
+        client._stepper._clock = lambda: time.monotonic() + 500
+        assert (client.propose({}, 4), recalls(client, text)) == ({}, True)
+        assert set(threading.enumerate()) <= threads
+
+
 def test_stats_count_the_drafts_and_what_was_accepted():
     with alone() as client:
         client.open("a", [1, 2, 3])
         before = client.stats()
         assert client.propose({"a": [1]}, 3) == {"a": [2, 3, 1]}
         client.propose({"a": [2, 3, 7]}, 3)
-        counts = {"steps": 2, "drafts": 2, "misses": 2, "draft_tokens": 3, "accepted_tokens": 2}
-        counts |= {"accepted_engine": 2, "outcome_unreachable": 2}
-        counts |= {"compared_drafts": 2, "compared_accepted_tokens": 2}
-        counts |= {"alone_drafts": 2, "alone_accepted_tokens": 2}
-        assert client.stats() == before | counts
+        counts = {"steps": 2, "drafts": 2, "hits": 2, "draft_tokens": 3, "accepted_tokens": 2}
+        assert client.stats() == before | counts | {"accepted_engine": 2}
         assert not any(before.values())
 
 
