@@ -28,6 +28,9 @@ from starsd_vllm.protocol.tokens import NO_TOKEN, pack
 WEIGHTS = Path(mixer.__file__).with_name("weights.json")
 LAG = 5  # tokens, which is about two steps
 UNSCOPED_SHARE = 0.25  # of the requests, which do not read the answers
+# No file has a request twice, but real traffic does. Without some, a model that is sure of itself
+# would overrule an answer that memory knows whole.
+REPEATED_SHARE = 0.1
 MODEL_WINDOW = 1536  # tokens that the draft model reads of a request
 # How far a weight may stray from the smooth function of its votes.
 PENALTY = 3.0
@@ -51,6 +54,9 @@ class Sampler:
         output, opinions = self._outputs[tag], None
         if self._model and self._rng.random() < self._share:
             opinions = self._model(list(prompt[-MODEL_WINDOW // 2 :]), output[: MODEL_WINDOW // 2])
+            if self._rng.random() < REPEATED_SHARE:
+                text = pack([*prompt[-LEAD_IN:], *output])
+                self._answers.add([Chunk(0, 0, min(len(prompt), LEAD_IN), text, 0, Owner())])
         self._requests[tag] = slot, list(prompt[-LEAD_IN:]), iter(enumerate(output[1:])), opinions
 
     def propose(self, new_tokens, k):

@@ -88,7 +88,7 @@ def test_min_confidence_ends_a_draft_where_its_chance_falls_below():
 
 
 def test_good_drafts_that_are_at_hand_do_not_justify_waiting_for_bad_ones():
-    engine, num_waits = Engine(World(memory_only=True), scope="a", delay_s=0.001), 0
+    engine, num_waits = Engine(World(token_s=1e-5), delay_s=0.001), 0
     for tag in range(8):
         engine.open(tag, [7] * 20)
     for _ in range(100):
@@ -103,16 +103,13 @@ def test_good_drafts_that_are_at_hand_do_not_justify_waiting_for_bad_ones():
     assert 0 < num_waits < 20
 
 
-@pytest.mark.parametrize(
-    ("mixes", "length", "waits"), [(False, 9, False), (True, 9, True), (True, 16, False)]
-)
-def test_a_long_match_needs_no_wait_unless_a_service_that_mixes_may_do_better(mixes, length, waits):
+@pytest.mark.parametrize(("length", "waits"), [(2, True), (16, False)])
+def test_only_a_sure_draft_of_the_engines_own_needs_no_wait(length, waits):
     engine = Engine(World(), timeout_ms=60_000, acceptance=1)
     engine.open(0, [1, 2, 3])
     for _ in range(6):
         engine.step()
     earlier, waited = engine.histories[0], engine.counters.wait_seconds
-    engine.replica.mixes = mixes
     engine.open(0, earlier + earlier[: length - 1])
     engine.step()
     assert engine.drafts[0] == earlier[length : length + 4]

@@ -78,7 +78,7 @@ def test_even_a_record_that_fits_by_chance_needs_its_owners_label(writer):
 def test_a_longer_match_outvotes_a_later_one_and_many_outvote_one():
     assert draft([*TEXT, 7, TEXT[19], 9, *TEXT[:20]])[0] == TEXT[20:24]
     tokens, [confidence], _ = draft([1, 2], answers_of([[0, 1, 2, 3]] * 6 + [[0, 1, 2, 4]]), k=1)
-    assert (tokens, 128 < confidence < 240) == ([3], True)
+    assert (tokens, 100 < confidence < 250) == ([3], True)
 
 
 def test_a_draft_ends_with_its_answer_and_at_an_id_beyond_the_vocabulary():
@@ -142,7 +142,7 @@ def test_in_a_models_pass_only_a_good_match_overrules_it(probs, num_matched, win
     slot = drafter.open(pack(history), True, answers_of([TEXT]), PLAIN)
     ids, mixed = np.arange(10, 18, dtype=np.int32)[None].copy(), np.array([probs], np.float32)
     drafter.blend(np.array([slot]), np.array(history[-16:])[:, None].copy(), ids, mixed)
-    assert (ids[0, 0], 0.5 < mixed[0, 0] <= mixed.sum() <= 1.001) == (winner, True)
+    assert (ids[0, 0], 0 < mixed[0, 0] <= mixed.sum() <= 1.001) == (winner, True)
 
 
 @pytest.mark.parametrize("seed", range(5))

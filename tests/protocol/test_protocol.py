@@ -58,7 +58,7 @@ def test_a_draft_is_the_rest_of_the_first_guess_that_foresaw_the_step(rows, comm
     size = len(committed)
     expected = next((row[size : size + k] for row in rows if row[:size] == committed), [])
     session = Session(History(pack([9, *committed])), 0, 0, Access.ALL, 1, table=(0, 1, *table))
-    choose([session], k, Rules(32, 0), floor=None)
+    choose([session], k, Rules(32, 0), drafter=None)
     assert unpack(session.draft) == list(session.confidences) == expected
 
 

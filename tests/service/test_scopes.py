@@ -1,10 +1,12 @@
 """Whose answers draft for whom."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 
 from starsd_vllm import DraftClient, StarSDError
+from starsd_vllm.drafting import index
 from starsd_vllm.memory import scopes
 from starsd_vllm.protocol.scopes import MAX_NAME_LEN
 from tests.service.test_memory import TEXT, either_service, kept_text, recalls, scoped
@@ -64,8 +66,11 @@ def test_engines_share_only_if_tenant_tokenizer_and_scope_are_the_same(memory_on
 
 @either_service
 @pytest.mark.parametrize("seed", range(3))
-def test_within_its_share_nothing_that_others_send_changes_a_scopes_drafts(memory_only, seed):
+def test_within_its_share_nothing_that_others_send_changes_a_scopes_drafts(
+    memory_only, seed, monkeypatch
+):
     """The others say the same phrases, and overflow the memory. test_host.py has one engine's."""
+    monkeypatch.setattr(index, "os", SimpleNamespace(urandom=bytes))  # the indices' keys
     book = random.Random(seed)
     phrases = [book.choices(range(12), k=book.randint(2, 12)) for _ in range(12)]
 
