@@ -55,14 +55,14 @@ bench: setup .venvs/vllm-0.33/.ready
 	$(BIN)/python -m benchmarks.client_step
 	$(BIN)/python -m benchmarks.propose
 	$(BIN)/python -m benchmarks.courier
-	$(BIN)/python -m benchmarks.floor $(TRACES)
 	$(BIN)/python -m benchmarks.scoreboard $(TRACES)
+	$(BIN)/python -m benchmarks.confidences $(TRACES)
 	$(BIN)/python -m benchmarks.beside_head $(TRACES)
 	$(BIN)/python -m benchmarks.learning $(TRACES)
 	$(BIN)/python -m benchmarks.learning_cost $(WORKLOAD)
 	$(BIN)/python -m benchmarks.eval_speed
 	$(BIN)/python -m benchmarks.live_gain $(TRACES)
-	$(BIN)/python -m benchmarks.memory_step
+	$(BIN)/python -m benchmarks.log_service
 	$(BIN)/python -m benchmarks.memory_pace $(TRACES)
 	$(BIN)/python -m benchmarks.gpu
 	$(BIN)/python -m benchmarks.memory

@@ -1,13 +1,12 @@
 """Tokens per step beside a head, over those of the head alone, on 8 replayed engines.
 
-The head is a stand-in: the draft model's recorded drafts and chances. The service and its memory
-are real, and each step has their answer in time. The device's choice is its model in NumPy.
+The head is a stand-in: the draft model's recorded drafts and chances. The service and the log
+are real, and the drafter is the host's form. The device's choice is its model in NumPy.
 Beside that gain stand `starsd eval`'s estimate of it, and the live gain that the engines report.
 """
 
 import contextlib
 import itertools
-import logging
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +16,6 @@ from benchmarks.choice_model import ChoiceModel
 from benchmarks.common import arguments, running_service, save, show
 from benchmarks.conversations import WAITING, numbered, read_conversations, replay
 from benchmarks.live_gain import rate
-from harness.launch import free_port
 from starsd_vllm import DraftClient
 from starsd_vllm.client.access import Access
 from starsd_vllm.client.comparison import MAILBOX_SAMPLE, Comparison, Counts, head_code
@@ -25,6 +23,7 @@ from starsd_vllm.client.session import History, Session
 from starsd_vllm.evaluate.bench.workload import BUILT_IN_CHATS
 from starsd_vllm.evaluate.capacity.deployment import acceptance_of
 from starsd_vllm.evaluate.conversation import conversation_of
+from starsd_vllm.evaluate.engines import Engines
 from starsd_vllm.evaluate.head import rates_beside
 from starsd_vllm.evaluate.recording import record
 from starsd_vllm.evaluate.replay import AT_ONCE, Request
@@ -42,7 +41,7 @@ CONTENDERS = {
         "has_run": False,
         "shows_logits": False,
     },
-    "with a dead service": {"is_dead": True},
+    "with no service": {"is_alone": True},
 }
 
 
@@ -55,7 +54,7 @@ class Engine:
         self._client, self._choice, self._rule = client, ChoiceModel(), rule
         self.places = {}  # by tag: its trace's number, and its place in that
         self._comparison, self._sessions, self.counts = (
-            Comparison(None, MAILBOX_SAMPLE),
+            Comparison(MAILBOX_SAMPLE),
             {},
             Counts(),
         )
@@ -107,17 +106,16 @@ def live_gain(engines):
     return rate(counts, "compared_") / rate(counts, "alone_")
 
 
-def estimate(conversations, endpoint, k, alone):
+def estimate(conversations, k, alone):
     """The gain that `starsd eval` expects beside a head with the same chance at each place."""
     vocabulary, chance = recorded_device.vocabulary(), acceptance_of(alone, k)
-    with (
-        Shelf.temporary() as shelf,
-        DraftClient(endpoint, vocabulary, scope=f"eval {k}", **WAITING) as client,
-    ):
+    with Shelf.temporary() as shelf:
         traffic = Spool(shelf)
         for each in conversations:
             traffic.append(conversation_of(each))
-        memory = record(traffic, [client], AT_ONCE, ROUND_ROBIN, lambda part: None)
+        memory = record(
+            traffic, [Engines(vocabulary.size)], AT_ONCE, ROUND_ROBIN, lambda part: None
+        )
     rates, tokens = tuple(chance**place for place in range(1, k + 1)), memory.num_tokens
     return tokens.sum() / (tokens / rates_beside(memory, rates)).sum() / (1 + sum(rates))
 
@@ -128,8 +126,8 @@ def compare(conversations, recording, endpoint, k):
     traces, figures = list(itertools.chain(*conversations)), {}
     for name, changes in CONTENDERS.items():
         rule, options, address = dict(changes), WAITING, endpoint
-        if rule.pop("is_dead", False):
-            options, address = {"timeout_ms": 0}, f"tcp://127.0.0.1:{free_port()}"
+        if rule.pop("is_alone", False):
+            options, address = {}, None
         with contextlib.ExitStack() as stack:
             clients = (
                 DraftClient(address, recorded_device.vocabulary(), scope=f"{name} {k}", **options)
@@ -145,7 +143,7 @@ def compare(conversations, recording, endpoint, k):
         figures[name] = ours / alone
         if name == "beside":
             figures["live gain"] = live_gain(engines)
-            figures["estimate"] = estimate(conversations, endpoint, k, alone)
+            figures["estimate"] = estimate(conversations, k, alone)
     return figures
 
 
@@ -155,7 +153,6 @@ def main():
     parser.add_argument("--chat-template", type=Path)
     parser.add_argument("--recordings", type=Path, default=Path("build/recordings"))
     args, results = parser.parse_args(), {}
-    logging.getLogger("starsd_vllm").setLevel(logging.ERROR)  # one service is dead on purpose
     for path in map(Path, args.files):
         conversations = read_conversations(path, args.chat_template)
         traces = list(itertools.chain(*conversations))

@@ -27,8 +27,20 @@ STEPS = 6
 
 def as_a_process(endpoint):
     """From its start to the service's welcome, with the mailbox of 1,024 requests."""
-    memory, runs = SharedMemory(layout := Layout.of(1024, 4, 1 << 17)), []
-    orders = Orders(endpoint, {}, HELLO, 1, layout, memory.fd, 10, False, Spelling())
+    memory, runs = SharedMemory(layout := Layout.of(1024, 4, 1 << 17, False)), []
+    orders = Orders(
+        endpoint,
+        {},
+        HELLO,
+        1,
+        layout,
+        memory.fd,
+        10,
+        False,
+        Spelling(),
+        toy.VOCAB_SIZE,
+        (0, b"key"),
+    )
     for _ in range(5):
         courier = Supervisor(orders, lambda: None)
         started = time.perf_counter()

@@ -1,6 +1,6 @@
 """What our step costs a GPU engine, with a stand-in for the engine. It needs no vLLM or download.
 
-The mailbox, the floor, the courier and the service are real. The service runs a toy draft model on
+The mailbox, the drafter, the courier and the service are real. The service runs a toy draft model on
 the CPU, so that it takes none of the GPU's time. Without a GPU, a few steps run under Triton's
 interpreter: that shows that the benchmark works, and its times mean nothing.
 
@@ -10,19 +10,26 @@ adapter in a pass, and a slice of training.
 
 import contextlib
 import itertools
+import math
 import os
 import statistics
+import time
 import timeit
 
+import numpy as np
 import torch
 
 from benchmarks.common import CPUS, arguments, running_service, save, show
 from benchmarks.stand_in import LIFE_STEPS, Forward, K, StandIn, as_graph, make_texts, seconds_of
 from starsd_vllm.client.access import Access, Admission
+from starsd_vllm.client.mirror import STEP_TOKENS
 from starsd_vllm.client.options import ClientOptions
+from starsd_vllm.client.retention import Lease
 from starsd_vllm.engine.drafts import Drafts
 from starsd_vllm.mailbox.layout import Layout
 from starsd_vllm.mailbox.memory import SharedMemory
+from starsd_vllm.protocol.chunks import Chunk
+from starsd_vllm.protocol.scopes import Owner
 
 STEP_S, GOAL = 0.010, 1.01
 # A wait lengthens a step on purpose, so the cost of a step is measured without any.
@@ -55,33 +62,61 @@ def compare(forward, endpoint, device, batch_size, num_rounds, num_steps):
 
 
 def kernel_costs(device, batch_size, length, num_slots=1024, max_len=1 << 17):
-    """The device's time in a step's kernels, when whole histories are searched in vain."""
-    from starsd_vllm.mailbox.device import Device, Histories
+    """The device's time in a step's kernels, with a full index of answers and whole drafts."""
+    from starsd_vllm.drafting.device import Histories
+    from starsd_vllm.mailbox.device import Device
+    from starsd_vllm.mailbox.feed import Feed
+
+    on_gpu, rng = device.type == "cuda", np.random.default_rng(0)
+    options = ClientOptions(scope="bench", **{} if on_gpu else {"memory_tokens": 1024})
+    num_steps = 20 if on_gpu else 1
+
+    def text(*shape):
+        return (rng.zipf(1.3, shape) % 100_000).astype(np.int32)
+
+    def feed_some():
+        tokens = text(min(STEP_TOKENS, feed.capacity)).tobytes()
+        feed.add([Chunk(1, 0, 0, tokens, time.monotonic(), Owner())])
+
+    def step():
+        ours.propose(Histories(tokens, lengths), slots, num_sampled, batch_size, K)
+
+    def timed(count):
+        if not on_gpu:
+            return 1e6 * timeit.timeit(step, number=count) / count
+        torch.cuda._sleep(10**8)  # so that the host gets ahead, and its time is left out
+        return 1e6 * seconds_of(lambda: (lengths.add_(2), step()), count)
 
     # vLLM keeps its token table in pinned host memory too.
-    tokens = torch.randint(100_000, (batch_size, length), dtype=torch.int32).pin_memory()
+    tokens = torch.from_numpy(text(batch_size, length + 4 * num_steps + 8))
+    tokens = tokens.pin_memory() if on_gpu else tokens
     lengths = torch.full((batch_size,), length, dtype=torch.int32, device=device)
-    step = Histories(tokens, lengths), torch.arange(batch_size, device=device), lengths.clamp(max=1)
-    before = torch.cuda.memory_allocated()
-    with contextlib.closing(SharedMemory(Layout.of(num_slots, K, max_len))) as memory:
-        drafts = Drafts.zeros(num_slots, K, device)
-        ours = Device(memory, ClientOptions(scope="bench"), *drafts, 100_000, max_len)
+    slots, num_sampled = torch.arange(batch_size, device=device), lengths.clamp(max=1)
+    before = torch.cuda.memory_allocated() if on_gpu else 0
+    with contextlib.closing(SharedMemory(Layout.of(num_slots, K, max_len, True))) as memory:
+        ours = Device(memory, options, *Drafts.zeros(num_slots, K, device), 100_000, max_len)
+        feed = Feed(memory.arrays, options.memory_tokens, ours.drafter.labels, Lease(math.inf))
         with contextlib.closing(ours):
             for slot in range(batch_size):
                 ours.begin(slot, Admission(0, 0, Access.ALL, length), length)
-            ours.propose(*step, batch_size, K)
-            torch.cuda._sleep(10**8)  # so that the host gets ahead, and its time is left out
-            return {
-                "device_us": 1e6 * seconds_of(lambda: ours.propose(*step, batch_size, K), 20),
-                "device_mib": (torch.cuda.memory_allocated() - before) / 2**20,
-                "pinned_mib": memory.words.nbytes / 2**20,
-            }
+            for _ in range(-(-feed.capacity // STEP_TOKENS)):
+                feed_some()
+                step()
+                int(lengths[0])  # which waits for the device
+            figures = {"device_us": timed(num_steps)}
+            ours.begin(0, Admission(0, 0, Access.ALL, length), length)
+            figures["with_a_new_prompt_us"] = timed(1)
+            feed_some()
+            figures["with_a_full_feed_us"] = timed(1)
+            used = torch.cuda.memory_allocated() - before if on_gpu else 0
+            return figures | {"device_mib": used / 2**20, "pinned_mib": memory.words.nbytes / 2**20}
 
 
 def head_costs(device, batch_size, samples, vocab_size):
     """The time of our launches beside a head, when every draft is swapped. No head runs."""
+    from starsd_vllm.drafting.device import Histories
     from starsd_vllm.mailbox.chooser import Chooser, Head
-    from starsd_vllm.mailbox.device import Device, Histories
+    from starsd_vllm.mailbox.device import Device
     from starsd_vllm.mailbox.swaps import Swaps
 
     on_gpu, length = device.type == "cuda", 1024
@@ -93,7 +128,7 @@ def head_costs(device, batch_size, samples, vocab_size):
     logits = torch.zeros((batch_size, K, vocab_size), dtype=dtype, device=device)
     swaps, temperatures = Swaps(own.ids), samples * lengths / length
     swaps.attach(logits=logits if samples else None)
-    with contextlib.closing(SharedMemory(Layout.of(batch_size, K, length))) as memory:
+    with contextlib.closing(SharedMemory(Layout.of(batch_size, K, length, False))) as memory:
         ours = Device(memory, ClientOptions(), *drafts, vocab_size, length)
         histories = Histories(tokens.pin_memory() if on_gpu else tokens, lengths)
         chooser = Chooser(ours, histories, Head(samples, True, vocab_size), swaps)
@@ -171,10 +206,10 @@ def main():
         worst = max(each["mailbox"]["over_no_speculator"] for each in results["steps"].values())
         results["meets_goal"] = worst <= GOAL
         print(f"The mailbox's step is at most {worst:.3f} of no speculator's. The goal is {GOAL}.")
-        for size, length in ((1, 1024), (256, 1024), (1, 1 << 16), (256, 1 << 16)):
-            label = f"kernels, {size} requests of {length} tokens"
-            results[label] = kernel_costs(device, size, length)
-            show(label, results[label])
+    for shape in itertools.product((1, 256), (1024, 1 << 15)) if on_gpu else [(1, 64, 2, 128)]:
+        label = "kernels, {} requests of {} tokens".format(*shape)
+        results[label] = kernel_costs(device, *shape)
+        show(label, results[label])
     save(args, "gpu", results)
 
 

@@ -1,13 +1,11 @@
 """The tokens per step that engines report they would make alone, beside a real run alone."""
 
 import contextlib
-import logging
 from collections import Counter
 from pathlib import Path
 
 from benchmarks.common import DRAFT_MODEL, arguments, running_service, save, show
 from benchmarks.conversations import WAITING, read_conversations, replay
-from harness.launch import free_port
 from starsd_vllm import DraftClient
 from starsd_vllm.evaluate.bench.workload import BUILT_IN_CHATS
 
@@ -28,14 +26,13 @@ def main():
     parser.add_argument("files", nargs="*", default=[BUILT_IN_CHATS], help="chats or traces")
     parser.add_argument("--chat-template", type=Path)
     args, results = parser.parse_args(), {}
-    logging.getLogger("starsd_vllm").setLevel(logging.ERROR)  # one service is dead on purpose
     with running_service(model="--memory-only") as service:
         for path in map(Path, args.files):
             conversations = read_conversations(path, args.chat_template)
             for size in (1, 8):
                 scope = f"{path.stem}, {size} engines"
                 live = totals(conversations, service.endpoint, size, scope=scope, **WAITING)
-                real = totals(conversations, f"127.0.0.1:{free_port()}", size, scope=scope)
+                real = totals(conversations, None, size, scope=scope)
                 results[scope] = {
                     "sampled": live["compared_drafts"] / live["drafts"],
                     "with": rate(live, "compared_"),

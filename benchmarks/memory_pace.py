@@ -1,72 +1,109 @@
 """Memory at a GPU's pace, against `suffix` in each engine. The devices are simulated.
 
-The fleet is `gpu_pace`'s. It shares out the answers in order. Each lap shifts all ids by another
-amount, so no answer comes twice, and each lap begins with nothing of use in any memory.
+The service, the sockets, the mailboxes and the 8 couriers are real, and run in real time. A step
+takes its stated time on the clock, within which the simulated device does its work. Ours takes a
+further DEVICE_S. Beside that stands the same traffic in the scoreboard's replay.
 """
 
-import itertools
+import contextlib
+import os
+import time
 from pathlib import Path
 
-from benchmarks import recorded_device
-from benchmarks.common import arguments, running_service, save, show
-from benchmarks.conversations import read_conversations
-from benchmarks.gpu_pace import FLEETS, K, with_suffix, with_us
-from starsd_vllm.evaluate.bench.fleet import Bench
+import numpy as np
+
+from benchmarks.common import CPUS, DRAFT_MODEL, arguments, running_service, save, show
+from benchmarks.simulated_device import SimulatedEngine
+from starsd_vllm.evaluate import costs
 from starsd_vllm.evaluate.bench.workload import BUILT_IN_CHATS
+from starsd_vllm.evaluate.engines import Engines
+from starsd_vllm.evaluate.logs.reader import read_logs
+from starsd_vllm.evaluate.logs.rendering import Renderer
+from starsd_vllm.evaluate.replay import replay
+from starsd_vllm.evaluate.suffix import Suffix
 
-SHOWN = ("tokens_per_step", "p99_token_gap_ms", "wait_ms", "no_wait_rate")
-
-
-def shared_laps(traces, fleet):
-    def of(engine):
-        for lap in itertools.count():
-            for number in range(engine, len(traces), fleet.engines):
-                yield recorded_device.in_lap(traces, number, lap)
-
-    return [of(engine) for engine in range(fleet.engines)]
+NUM_ENGINES, K = 8, 4
+DEVICE_S = 0.000_050  # the aim for our kernels, which no GPU has confirmed
 
 
-def compare(fleet, traces, recording, duration_s):
-    services = {"memory": {"model": "--memory-only"}}
-    if recording:
-        device = {"model": f"{recording}@{fleet.slowdown}", "module": recorded_device.__name__}
-        services |= {"model": device, "model+memory": device}
-    found = {"suffix": with_suffix(fleet, shared_laps(traces, fleet), duration_s)}
-    for name, options in services.items():
-        with running_service(**options) as service:
-            vocabulary, status = recorded_device.vocabulary(), f"{service.url}/status"
-            bench = Bench(service.endpoint, vocabulary, traces, K, status_url=status)
-            scope = "bench" if "memory" in name else None
-            found[name] = with_us(fleet, bench, shared_laps(traces, fleet), duration_s, scope=scope)
+class Paced:
+    """An engine's steps follow each other on the clock. One that is late delays the next."""
+
+    def __init__(self, drafter, extra_s):
+        self.open, self.release = drafter.open, drafter.release
+        self._drafter, self._extra_s, self._due_at = drafter, extra_s, 0.0
+        self.step_s, self.gaps = 0.0, []
+
+    def propose(self, new_tokens, k):
+        time.sleep(max(0, self._due_at - time.monotonic()))
+        late_s = time.monotonic() - self._due_at
+        [load] = costs.loads(None, None, len(new_tokens))
+        is_running = late_s < self.step_s  # else it was idle
+        self.step_s = load.verify_ms(len(new_tokens) * k) / 1000 + self._extra_s
+        self._due_at = (self._due_at if is_running else time.monotonic()) + self.step_s
+        self.gaps.append(self.step_s)
+        return self._drafter.propose(new_tokens, k)
+
+
+def run(traffic, drafters, at_once):
+    """Of the second half of the answers."""
+    counts, seconds = [], []
+    for drafter, tag, _, tokens in replay(traffic, drafters, K, at_once):
+        if tag >= traffic.num_turns // 2:
+            counts.append(len(tokens))
+            seconds.append(getattr(drafter, "step_s", 1))
     return {
-        name: {"over_suffix": each["tokens_per_s"] / found["suffix"]["tokens_per_s"]}
-        | {key: each[key] for key in SHOWN}
-        for name, each in found.items()
+        "tokens_per_step": np.mean(counts),
+        "tokens_per_s": sum(counts) / sum(seconds),
+        "p99_gap_ms": 1000 * np.percentile(seconds, 99),
+    }
+
+
+class Stated:
+    """`suffix` hears from nobody, so it needs no real time."""
+
+    def __init__(self):
+        self._suffix, self.step_s = Suffix(), 0.0
+        self.open, self.release = self._suffix.open, self._suffix.release
+
+    def propose(self, new_tokens, k):
+        [load] = costs.loads(None, None, len(new_tokens))
+        self.step_s = load.verify_ms(len(new_tokens) * k) / 1000
+        return self._suffix.propose(new_tokens, k)
+
+
+def compare(traffic, vocabulary, at_once):
+    suffix = run(traffic, [Stated() for _ in range(NUM_ENGINES)], at_once)
+    replayed = run(traffic, [Engines(vocabulary.size)], at_once)
+    with contextlib.ExitStack() as stack:
+        service = stack.enter_context(running_service(model="--memory-only", cpus=CPUS))
+        os.sched_setaffinity(0, CPUS)
+        engines = [
+            stack.enter_context(
+                contextlib.closing(SimulatedEngine(service.endpoint, vocabulary, K, "bench"))
+            )
+            for _ in range(NUM_ENGINES)
+        ]
+        started, paced = time.monotonic(), [Paced(each, DEVICE_S) for each in engines]
+        ours = run(traffic, paced, at_once)
+        real_over_stated = (time.monotonic() - started) / max(sum(each.gaps) for each in paced)
+    return {name: float(value / suffix[name]) for name, value in ours.items()} | {
+        "replayed_tokens_per_step": float(replayed["tokens_per_step"] / suffix["tokens_per_step"]),
+        "real_time_over_stated": real_over_stated,
     }
 
 
 def main():
     parser = arguments(__doc__)
-    parser.add_argument("files", nargs="*", default=[BUILT_IN_CHATS], help="chats or traces")
-    parser.add_argument("--chat-template", type=Path)
-    parser.add_argument("--fleet", choices=FLEETS, default="25ms")
-    parser.add_argument(
-        "--slowdowns", nargs="+", type=float, default=[1], help="3 is like hosts 3x as fast"
-    )
-    parser.add_argument("--duration-s", type=float, default=12, help="on the fleet's clock")
-    parser.add_argument("--no-model", action="store_true")
-    parser.add_argument("--recordings", type=Path, default=Path("build/recordings"))
+    parser.add_argument("files", nargs="*", default=[BUILT_IN_CHATS], help="logs")
+    parser.add_argument("--chat-template")
+    parser.add_argument("--concurrency", type=int, default=128, help="in the whole fleet")
     args, results = parser.parse_args(), {}
-    for path in map(Path, args.files):
-        traces = list(itertools.chain(*read_conversations(path, args.chat_template)))
-        recording = not args.no_model and recorded_device.recording_of(
-            path, traces, args.recordings
-        )
-        for slowdown in args.slowdowns:
-            fleet = FLEETS[args.fleet]._replace(slowdown=slowdown, stretches=False)
-            label = f"{path.stem}, {slowdown}"
-            results[label] = compare(fleet, traces, recording, args.duration_s)
-            show(label, results[label])
+    for path in args.files:
+        with read_logs([str(path)], renderer := Renderer(DRAFT_MODEL, args.chat_template)) as logs:
+            name = Path(path).name.partition(".")[0]
+            results[name] = compare(logs.main, renderer.vocabulary(), args.concurrency)
+        show(f"{name}, over suffix", results[name])
     save(args, "memory_pace", results)
 
 

@@ -24,6 +24,10 @@ from starsd_vllm.protocol.text import plain
 if TYPE_CHECKING:
     from starsd_vllm.protocol.messages import Target, Welcome
 
+# Under adaptive verification, a long draft costs only as much as is verified.
+ADAPTIVE_K = 8
+ADAPTIVE_NEEDS = "On an H100 or later, with full CUDA graphs and no LoRA or pipeline parallelism"
+
 
 @dataclass(frozen=True)
 class CheckOptions(HubOptions):
@@ -102,6 +106,12 @@ def run(args: argparse.Namespace) -> None:
             title = "Without that head"
         env, config = versions.selection(version, endpoint, k, **more)
         print(f"\n{title}:\n{_command(env | variables, [target, *hub.vllm_flags()], config)}")
+        if has_speculators:
+            adaptive = more | {"enable_adaptive_verification": True}
+            _, config = versions.selection(version, endpoint, max(k, ADAPTIVE_K), **adaptive)
+            print(
+                f"{ADAPTIVE_NEEDS}, use this instead:\n--speculative-config {shlex.quote(config)}"
+            )
     if scope and min(version for _, version in _versions()) < versions.FIRST_WITH_REQUEST_FIELDS:
         print(
             "\nBefore vLLM 0.35 no request can opt out of a scope. To accept that, also set "

@@ -43,6 +43,12 @@ def at_fixed_k(
     )
 
 
+def adapting(recording: Recording, load: Load, drafting: Drafting, k: int) -> Speed:
+    num_steps, ms = adaptive.simulate(recording, load, k)
+    ms += _waits(recording.num_tokens, num_steps, load, drafting, k)
+    return speed_of(recording.num_tokens, ms, load, k, is_adaptive=True)
+
+
 def best(recording: Recording, load: Load, drafting: Drafting, *, may_adapt: bool) -> Speed:
     speeds = _speeds(recording, load, drafting, may_adapt and len(recording.ends) > 0)
     return max(speeds, key=lambda each: each.over_plain / MIN_ADAPTIVE_GAIN**each.is_adaptive)
@@ -66,9 +72,7 @@ def _speeds(recording: Recording, load: Load, drafting: Drafting, adapts: bool) 
         yield at_fixed_k(num_tokens, recording.num_steps(k), load, drafting, k)
     # Where drafting longer is free, the budget decides how far it pays.
     for k in ([2, 4, RECORDED_K] if drafting.per_place else [RECORDED_K]) * adapts:
-        num_steps, ms = adaptive.simulate(recording, load, k)
-        ms += _waits(num_tokens, num_steps, load, drafting, k)
-        yield speed_of(num_tokens, ms, load, k, is_adaptive=True)
+        yield adapting(recording, load, drafting, k)
 
 
 def _waits(num_tokens: Floats, num_steps: Floats, load: Load, drafting: Drafting, k: int) -> Floats:

@@ -48,6 +48,7 @@ def test_check_prints_the_flags_for_the_installed_vllm(
     assert re.search(r"serves toy, with encryption.* takes \d+\.\d+ ms", output)
     commands = [shlex.split(line) for line in output.splitlines() if "vllm serve" in line]
     assert [json.loads(words[-1])["method"] for words in commands] == methods
+    assert ('"enable_adaptive_verification": true' in output) == ("starsd" in methods)
     for words in commands:
         assert f"STARSD_KEY_FILE={key}" in words
         assert service.endpoint in " ".join(words)

@@ -101,7 +101,7 @@ def test_the_main_job_runs_and_vllms_packages_are_unchanged(source, models, tmp_
         report = engine_side.run(
             "starsd", "check", f"127.0.0.1:{port}", "--target", models / "target"
         )
-        printed = shlex.split(report.splitlines()[-1])
+        printed = shlex.split(next(line for line in report.splitlines() if "vllm serve" in line))
         assert printed[:2] == vllm
         printed += [
             "--dtype",

@@ -129,6 +129,7 @@ def test_a_preempted_request_goes_on_in_another_slot_and_its_whole_answer_is_kep
         worker.add("a", history, prompt_len=3)
         assert eventually(lambda: drafts_exactly(worker))
         assert eventually(lambda: service.metric("starsd:num_sessions") == 2)
+        drafts_exactly(worker)
         count = len(worker.histories["a"]) - 3
         assert eventually(lambda: service.metric("starsd:memory_tokens") == 2 * count - 5)
         worker.finish("a")

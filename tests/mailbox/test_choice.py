@@ -39,7 +39,7 @@ SURE, UNSURE = [{9: 0.99}] * 4, [dict.fromkeys(range(4, 10), 0.1)] * 4
 
 @pytest.fixture
 def rig():
-    with Rig(ngram=False, max_len=1024) as rig:
+    with Rig(ngram=False, max_len=1024, ring_len=1024) as rig:
         rig.add("a", [1])
         yield rig
 

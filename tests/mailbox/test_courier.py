@@ -44,7 +44,8 @@ def has_ended(process):
 
 def test_it_is_small_sleeps_while_the_engine_is_idle_and_ends_with_it(worker, service):
     courier = courier_of(worker)
-    assert courier.memory_info().rss < 100e6
+    memory = courier.memory_info()
+    assert memory.rss - memory.shared < 100e6  # its worker has the same libraries
     paths = [area.path for area in courier.memory_maps()]
     assert any("starsd-mailbox" in path for path in paths)
     assert not any("torch" in path or path.startswith("/dev/shm") for path in paths)
