@@ -37,7 +37,7 @@ def brief(run):
 
 
 def acceptance(args):
-    """Tokens per step in mixed batches, and what the floor changes."""
+    """Tokens per step in mixed batches, and what a request's own history changes."""
     results = {}
     with running_service("--no-lookahead") as service:
         bench = bench_for(service, args)
@@ -49,7 +49,7 @@ def acceptance(args):
                 with bench.connect(**{**PATIENT, "ngram": ngram}) as client:
                     tally = replay_all(client, traces, K)
                     counters = client.stats()
-                label = f"{name}, {'with' if ngram else 'without'} the floor"
+                label = f"{name}, {'with' if ngram else 'without'} history"
                 results[label] = {
                     "tokens_per_step": tally.drafted_tokens / tally.drafts,
                     # For an engine with one request, each draft that it waits for is k passes.

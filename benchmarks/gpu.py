@@ -1,7 +1,7 @@
 """What our step costs a GPU engine, with a stand-in for the engine. It needs no vLLM or download.
 
-The mailbox, the drafter, the courier and the service are real. The service runs a toy draft model on
-the CPU, so that it takes none of the GPU's time. Without a GPU, a few steps run under Triton's
+The mailbox, the drafter, the courier and the service are real. The service runs a toy draft model
+on the CPU, so that it takes none of the GPU's time. Without a GPU, a few steps run under Triton's
 interpreter: that shows that the benchmark works, and its times mean nothing.
 
 It also times the draft model's pass and its attention, and what `--learn` adds to the service: an

@@ -87,8 +87,10 @@ def test_it_waits_out_the_lease_and_then_a_cut_off_engine_has_erased_its_copy(
         assert main(["control", memory_service().endpoint, "forget", "--scope", "a"]) == 0
         assert re.search("Waiting out the lease: [1-9][0-9]%", capsys.readouterr().err)
         # Neither has been called since.
-        assert pack(TEXT[:4]) not in client._floor._answers._text
-        assert worker.steps.current.device._floor._text.max() < 0
+        mirror, drafter = client._pool.mirror, worker.steps.current.device.drafter
+        assert mirror.log.num_tokens == 0
+        assert not mirror.indexer.index._text[0].any()
+        assert not drafter.words[: drafter.capacity].any()
         assert (recalls(client, TEXT), worker_says(TEXT[:20])) == (False, [0] * 4)
         courier.resume()
 

@@ -127,10 +127,12 @@ def test_the_speculative_config_wins_over_additional_config_and_the_environment(
     )
 
 
-def test_a_missing_endpoint_names_the_variable(monkeypatch):
+def test_only_what_needs_a_service_needs_an_endpoint(monkeypatch):
     monkeypatch.delenv("STARSD_ENDPOINT", raising=False)
-    with pytest.raises(StarSDError, match="STARSD_ENDPOINT"):
-        read_settings(spec(method="custom_class", model="starsd_vllm.RemoteProposer"), {})
+    proposer = spec(method="custom_class", model="starsd_vllm.RemoteProposer")
+    assert read_settings(proposer, {}) == (None, {})
+    with pytest.raises(StarSDError, match="required needs a draft service: set STARSD_ENDPOINT"):
+        read_settings(proposer, {"starsd": {"required": True}})
 
 
 def test_aux_layers_is_refused_where_vllm_cannot_use_it():

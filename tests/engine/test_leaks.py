@@ -14,7 +14,7 @@ import pytest
 from harness.launch import Service
 from starsd_vllm.protocol.scopes import salt_digest
 from tests.engine.tiny import generate, prompt, start_engine
-from tests.support.waiting import eventually, has_no_sessions
+from tests.support.waiting import eventually, settled_memory
 
 pytestmark = pytest.mark.vllm
 SALT, NUM_TOKENS = "a-secret-salt", 12
@@ -47,15 +47,14 @@ def rig(request, models, tmp_path_factory):
 def is_recalled(rig, seed, **fields):
     before = rig.engine.speculation()
     generate(rig.engine, prompt(20, seed), NUM_TOKENS, **fields)
-    assert has_no_sessions(rig.service)
+    settled_memory(rig.service)
     return rig.engine.tokens_per_step(since=before) > 2.5
 
 
 def num_kept(rig, ask):
     """The tokens that the service keeps of a request, and what `ask` returns."""
     before, result = rig.service.metric("starsd:memory_tokens"), ask()
-    assert has_no_sessions(rig.service)
-    return rig.service.metric("starsd:memory_tokens") - before, result
+    return settled_memory(rig.service) - before, result
 
 
 def test_a_salted_request_reads_its_scope_and_writes_only_under_its_salt(rig):

@@ -30,8 +30,11 @@ def start_service(models, name, folder, *more, port=None):
 def start_engine(
     version, target, endpoint, *flags, log, env=(), timeout_ms=3000, options=None, **more
 ):
-    """Plain vLLM, if `endpoint` is None. `more` goes into the speculative config."""
-    config = {"method": "starsd", "model": endpoint, **more}
+    """Plain vLLM, if `endpoint` is None, and no service if it is empty.
+
+    `more` goes into the speculative config.
+    """
+    config = {"method": "starsd", **({"model": endpoint} if endpoint else {}), **more}
     if version <= "0.33":
         config = {"method": "custom_class", "model": "starsd_vllm.RemoteProposer"}
     elif options:
@@ -40,9 +43,8 @@ def start_engine(
     env = {"STARSD_ENDPOINT": endpoint or "", "STARSD_TIMEOUT_MS": str(timeout_ms), **dict(env)}
     env["STARSD_CPU_OPS_ASYNC"] = str(int("--async-scheduling" in flags))
     env |= {"STARSD_MIN_CONFIDENCE": "0", "PYTHONPATH": str(ROOT)}
-    return Engine(
-        target, endpoint and config, *FLAGS, *flags, log=log, venv=venv_of(version), env=env
-    )
+    config = None if endpoint is None else config
+    return Engine(target, config, *FLAGS, *flags, log=log, venv=venv_of(version), env=env)
 
 
 def generate(engine, prompt, max_tokens=16, model="tiny", **fields):

@@ -127,7 +127,7 @@ def test_a_step_publishes_and_takes_in_only_so_much_and_the_rest_follows(monkeyp
         writer.open(tag, [1])
     sizes = []
     for new in ([7, 8], [], []):
-        writer.say_each({tag: new for tag in range(count)})
+        writer.say_each(dict.fromkeys(range(count), new))
         world.sleep(0.5)
         sizes.append(world.core.memory.num_tokens)
     for _ in range(4):

@@ -14,3 +14,12 @@ def eventually(condition, timeout_s=30):
 def has_no_sessions(service):
     gauges = ("starsd:num_sessions", "starsd:kv_cache_usage_perc")
     return eventually(lambda: not any(map(service.metric, gauges)))
+
+
+def settled_memory(service, quiet_s=0.6):
+    """The tokens in its memory, once no more are coming."""
+    last = None
+    while (count := service.metric("starsd:memory_tokens")) != last:
+        last = count
+        time.sleep(quiet_s)
+    return count
