@@ -12,12 +12,14 @@ from dataclasses import dataclass, field
 
 from starsd_vllm.client.connection import Network
 from starsd_vllm.client.control import Orders
+from starsd_vllm.drafting.index import SWEEP_S
 from starsd_vllm.protocol.generations import LEASE_S, MAX_GENERATION
 from starsd_vllm.protocol.messages import VERSION, Forget, Forgotten
 from starsd_vllm.protocol.text import plain
 
-# An idle engine takes a moment to act on a lapse, and clocks run at slightly different rates.
-WAIT_S = LEASE_S + 2.0
+# After a lapse, an engine goes round its index. An idle one takes a moment to begin, and clocks run
+# at slightly different rates.
+WAIT_S = LEASE_S + SWEEP_S + 2.0
 INTERVAL_S = 1.0
 # A replica that loses the generation starts the wait again. It may do so this often.
 MAX_WAITS = 5

@@ -71,7 +71,7 @@ def test_bench_finds_the_acceptance_and_plan_reads_its_file(toy_service, tmp_pat
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("num_phrases", "setup"), [(60, "memory"), (5000, "nothing")])
+@pytest.mark.parametrize(("num_phrases", "setup"), [(60, "memory"), (50_000, "nothing")])
 def test_against_a_memory_bench_and_plan_say_what_eval_says(
     memory_service, tmp_path, capsys, num_phrases, setup
 ):

@@ -80,6 +80,7 @@ def test_it_waits_out_the_lease_and_then_a_cut_off_engine_has_erased_its_copy(
             return draft
 
         answer(client, TEXT), worker_says(TEXT)
+        assert eventually(lambda: worker_says(TEXT[:20]) == TEXT[20:24])
         courier = psutil.Process(worker.steps.current.courier.pid)
         courier.suspend()
         lost.kill()

@@ -112,7 +112,7 @@ def test_only_a_sure_draft_of_the_engines_own_needs_no_wait(length, waits):
     earlier, waited = engine.histories[0], engine.counters.wait_seconds
     engine.open(0, earlier + earlier[: length - 1])
     engine.step()
-    assert engine.drafts[0] == earlier[length : length + 4]
+    assert (engine.drafts[0] == earlier[length : length + 4]) != waits  # else the model overrules
     assert (engine.counters.wait_seconds > waited > 0) == waits
 
 

@@ -77,8 +77,10 @@ def test_even_a_record_that_fits_by_chance_needs_its_owners_label(writer):
 
 def test_a_longer_match_outvotes_a_later_one_and_many_outvote_one():
     assert draft([*TEXT, 7, TEXT[19], 9, *TEXT[:20]])[0] == TEXT[20:24]
-    tokens, [confidence], _ = draft([1, 2], answers_of([[0, 1, 2, 3]] * 6 + [[0, 1, 2, 4]]), k=1)
-    assert (tokens, 100 < confidence < 250) == ([3], True)
+    split, agreed = (
+        draft([1, 2], answers_of([[0, 1, 2, 3]] * 6 + [[0, 1, 2, last]]), k=1) for last in (4, 3)
+    )
+    assert (split[0], agreed[0], 0 < split[1][0] < agreed[1][0]) == ([3], [3], True)
 
 
 def test_a_draft_ends_with_its_answer_and_at_an_id_beyond_the_vocabulary():

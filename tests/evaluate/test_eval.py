@@ -111,8 +111,9 @@ def test_a_heads_rates_come_from_a_flag_a_file_or_an_engine(evaluate, tmp_path):
         for source in (f"http://127.0.0.1:{server.server_port}/metrics", tmp_path / "metrics"):
             assert evaluate(phrases(), "--head-metrics", source)[0]["head"] == given["head"]
     assert (given["head"]["tokens_per_step"], given["head"]["estimated_gain"] > 1.2) == (1.7, True)
-    busy = "--batch-size", 256, "--head-ms", 0.1
-    found, shown = evaluate(phrases(), "--head-acceptance", "0.8,0.7,0.6", *busy)
+    found, shown = evaluate(
+        phrases(120, 400), "--head-acceptance", "0.8,0.6,0.5,0.4", "--head-ms", 0.1
+    )
     assert ("estimate" in found["verdict"], "starsd+" in shown) == (True, True)
     found, _ = evaluate(phrases(), "--head-acceptance", ",".join("1" * 8))
     assert found["verdict"].startswith("Do not deploy. Keep your head")
@@ -147,7 +148,7 @@ def test_a_gain_in_tokens_per_step_is_no_verdict_without_seconds(evaluate):
     busy, shown = evaluate(phrases(), "--step-ms", 1, "--token-ms", 1, "--batch-size", 256)
     assert (busy["tokens_per_step"], busy["setup"]) == (light["tokens_per_step"], "nothing")
     assert ("do not speculate at this load" in busy["verdict"], "serve" in shown) == (True, False)
-    assert evaluate(phrases(), "--link-ms", 100)[0]["advised"] == "suffix"
+    assert evaluate(phrases(), "--link-ms", 100)[0]["advised"] == "memory"  # it never waits
 
 
 def test_with_no_flags_it_shows_three_loads_both_routings_and_one_engine(evaluate):

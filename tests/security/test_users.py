@@ -37,7 +37,7 @@ with driver.connect(endpoint, scope="a") as client:
         client.wait_ready()
     except StarSDError as error:
         found["refusal"] = str(error)
-    found["reads"] = driver.recalls(client, text)
+    found["reads"] = driver.answer(client, [], text[:20]) == text[20:24]
 found["orders"] = [main(["control", endpoint, "pause"]), driver.forget(endpoint, "a")]
 print(json.dumps(found))
 """
