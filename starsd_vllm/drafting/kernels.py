@@ -261,7 +261,7 @@ def _enter_answers(
 @triton.constexpr_function
 def _labels_at(capacity: int) -> int:
     """As `index.num_words`."""
-    return capacity + -(-capacity // TOKENS_PER_BUCKET.value) * WAYS.value // 2
+    return int(capacity + -(-capacity // TOKENS_PER_BUCKET.value) * WAYS.value // 2)
 
 
 @triton.jit

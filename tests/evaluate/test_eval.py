@@ -1,6 +1,7 @@
 """`starsd eval`."""
 
 import http.server
+import itertools
 import json
 import random
 import re
@@ -111,9 +112,8 @@ def test_a_heads_rates_come_from_a_flag_a_file_or_an_engine(evaluate, tmp_path):
         for source in (f"http://127.0.0.1:{server.server_port}/metrics", tmp_path / "metrics"):
             assert evaluate(phrases(), "--head-metrics", source)[0]["head"] == given["head"]
     assert (given["head"]["tokens_per_step"], given["head"]["estimated_gain"] > 1.2) == (1.7, True)
-    found, shown = evaluate(
-        phrases(120, 400), "--head-acceptance", "0.8,0.6,0.5,0.4", "--head-ms", 0.1
-    )
+    half_new = [*itertools.chain(*zip(phrases(60, 20), phrases(60, 5000), strict=True))]
+    found, shown = evaluate(half_new, "--head-acceptance", "0.6,0.3,0.2", "--head-ms", 0.1)
     assert ("estimate" in found["verdict"], "starsd+" in shown) == (True, True)
     found, _ = evaluate(phrases(), "--head-acceptance", ",".join("1" * 8))
     assert found["verdict"].startswith("Do not deploy. Keep your head")
