@@ -137,10 +137,8 @@ class Drafter:
         drafts, outcomes = np.empty((count, k), np.uint32), np.empty((count, 2), np.int64)
         confidences = np.empty((count, k), np.uint8)
         guessed = np.frombuffer(b"".join(tokens), np.uint32), np.frombuffer(b"".join(chances), "u1")
-        loops.draft(
-            *(self.readers, np.array(slots, np.int64), lengths, *guessed),
-            *(self._vocab_size, mixer.ALONE, drafts, confidences, outcomes, self._scratch),
-        )
+        given = self.readers, np.array(slots, np.int64), lengths, *guessed, self._vocab_size
+        loops.draft(*given, mixer.ALONE, drafts, confidences, outcomes, self._scratch)
         ids, sure = drafts.tobytes(), confidences.tobytes()
         return [
             (ids[4 * at : 4 * (at + length)], sure[at : at + length], origin)
