@@ -39,7 +39,8 @@ def errors_by_tenth(recording):
 def adaptive_over_fixed(recording, batch_size):
     [load], free = costs.loads(None, None, batch_size), costs.Drafting()
     fixed = speed.best(recording, load, free, may_adapt=False)
-    return speed.adapting(recording, load, free, RECORDED_K).over_plain / fixed.over_plain
+    adapting = max(speed.adapting(recording, load, free, k).over_plain for k in (8, 16))
+    return adapting / fixed.over_plain
 
 
 def main():

@@ -12,8 +12,10 @@ from __future__ import annotations
 
 import json
 from importlib import resources
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from starsd_vllm.drafting.index import INDEXED, LENGTHS, WAYS
 
@@ -40,6 +42,17 @@ ODDS = np.rint((1 << 16) * np.exp(-np.arange(12 * SCALE) / SCALE)).astype(np.int
 GUESS_ADVANTAGE = 2
 # No step waits for a better draft than a whole one whose confidences all reach this, out of 255.
 SURE = 216
+# vLLM sets a step's budget by the *previous* step's confidences, so a poor draft would leave a good
+# one no room. It is told that every place has at least this chance, which only a small batch spends
+# tokens on.
+MIN_CHANCE = 0.01
 
 _FITTED = json.loads(resources.files(__package__).joinpath("weights.json").read_bytes())
 ALONE, WITH_MODEL = (np.array(_FITTED[name], np.int32) for name in ("alone", "with_model"))
+
+
+def for_budget(confidences: NDArray[np.floating[Any]]) -> NDArray[np.floating[Any]]:
+    """What adaptive verification is told of these drafts, which are [requests, k]."""
+    chances = np.maximum(confidences.cumprod(axis=1), MIN_CHANCE)
+    chances[:, 1:] /= chances[:, :-1].copy()
+    return chances

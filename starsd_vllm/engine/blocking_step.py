@@ -13,6 +13,7 @@ from torch import Tensor
 
 from starsd_vllm.client.access import Admission
 from starsd_vllm.client.head_client import HeadClient
+from starsd_vllm.drafting.mixer import for_budget
 from starsd_vllm.engine.drafts import Drafts
 from starsd_vllm.engine.states import HostStates
 
@@ -109,7 +110,7 @@ class BlockingStep:
         drafts[0, drafts[0] >= self._vocab_size] = 0
         if self._adaptive:
             confidences = [(self._client.confidences(tag) + padding)[: self._k] for tag in proposed]
-            drafts[1] = np.array(confidences, np.float32).view(np.int32)
+            drafts[1] = for_budget(np.array(confidences, np.float32)).view(np.int32)
         return drafts
 
     def _open(self, req_id: str, tokens: list[int]) -> None:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from starsd_vllm.drafting.mixer import for_budget
 from starsd_vllm.evaluate.costs import Load
 from starsd_vllm.evaluate.recording import Floats, Ints, Recording
 
@@ -48,11 +49,11 @@ def simulate(recording: Recording, load: Load, k: int) -> tuple[Floats, Floats]:
     is_start = np.zeros(total, np.bool_)
     is_start[recording.answer_starts()] = True
     before = recording.drafts_at((places - 1) % total)
-    stale = recording.confidences_at(np.append(0, recording.ends)[before], k)
+    stale = _told(recording, np.append(0, recording.ends)[before], k)
     num_steps, ms = np.zeros((2, len(recording.num_tokens)))
     while (counts := places < ends).any():
         here = places % total
-        fresh = recording.confidences_at(here, k)
+        fresh = _told(recording, here, k)
         stale[is_start[here]] = 1  # as vLLM has it for a new request
         verified = lengths(stale.reshape(shape), fresh.reshape(shape), load)
         step_ms = np.repeat(load.verify_ms(verified.sum(axis=1)), load.batch_size)
@@ -61,3 +62,8 @@ def simulate(recording: Recording, load: Load, k: int) -> tuple[Floats, Floats]:
         places += np.minimum(verified.ravel(), recording.num_right(here)) + 1
         stale = fresh
     return num_steps, ms
+
+
+def _told(recording: Recording, places: Ints, k: int) -> Floats:
+    confidences = recording.confidences_at(places, k)
+    return for_budget(confidences) if recording.is_ours else confidences

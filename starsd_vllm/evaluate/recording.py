@@ -42,6 +42,7 @@ class Recording:
     first_counted: int  # draft
     confidences: NDArray[np.uint8]  # [counted drafts, RECORDED_K], out of 255
     groups: Ints  # by tag, for the counted answers. Every contender has the same.
+    is_ours: bool = True  # only our drafter keeps a step from starving the next
 
     @cached_property
     def ends(self) -> Ints:

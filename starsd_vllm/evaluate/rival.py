@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 import pickle
 import subprocess
@@ -63,7 +64,8 @@ def replaying_suffix(
 
 def _record(traffic: Spool, fleet: Fleet, at_once: int) -> Recording:
     engines = [Suffix() for _ in range(fleet.num_engines)]
-    return record(traffic, engines, at_once, fleet.routing, lambda part: None)
+    recording = record(traffic, engines, at_once, fleet.routing, lambda part: None)
+    return dataclasses.replace(recording, is_ours=False)
 
 
 if __name__ == "__main__":

@@ -43,6 +43,7 @@ RULES = tl.constexpr(layout.RULES)
 RELEASED = tl.constexpr(layout.RELEASED)
 NUM_GUESS_ROWS = tl.constexpr(layout.NUM_GUESS_ROWS)
 SURE = tl.constexpr(mixer.SURE)
+MIN_CHANCE = tl.constexpr(mixer.MIN_CHANCE)
 POST_BLOCK = tl.constexpr(256)
 # A slot's claim is its generation (23 bits), its request's access (8), and the tokens posted (32).
 ACCESS_SHIFT = tl.constexpr(32)
@@ -112,7 +113,7 @@ def exchange_kernel(
         # vLLM verifies an empty place too, so it needs a valid id.
         filled, at = tl.maximum(drafted, 0), row * K + lanes
         tl.store(drafts + at, filled & ID_MASK, lanes < K)
-        tl.store(confidences + at, (filled >> ID_BITS) / 255, lanes < K)
+        tl.store(confidences + at, _for_budget((filled >> ID_BITS) / 255, lanes), lanes < K)
         if again == 0:
             posted = (claim & COUNT_MASK).to(tl.int32)
             if remote:
@@ -189,6 +190,14 @@ def pick(
     is_told = (drafted >= 0) & (claim >> ACCESS_SHIFT & SERVICE != 0)
     told = tl.where(is_told, drafted & ID_MASK | FILLED, 0) | tl.where(complete, COMPLETE, 0)
     return drafted, told | origin << SOURCE_SHIFT
+
+
+@triton.jit
+def _for_budget(confidences: tl.tensor, lanes: tl.tensor) -> tl.tensor:
+    """As `mixer.for_budget`."""
+    chances = tl.maximum(tl.cumprod(confidences, 0), MIN_CHANCE)
+    before = tl.where(lanes > 0, tl.gather(chances, tl.maximum(lanes - 1, 0), 0), 1.0)
+    return tl.minimum(chances / before, 1.0)  # a GPU's division is not exact
 
 
 @triton.jit

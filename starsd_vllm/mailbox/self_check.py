@@ -16,6 +16,7 @@ from starsd_vllm.client.retention import Lease
 from starsd_vllm.client.session import History, Session
 from starsd_vllm.drafting.device import Histories
 from starsd_vllm.drafting.host import Answers, Drafter
+from starsd_vllm.drafting.mixer import for_budget
 from starsd_vllm.mailbox.box import Mailbox
 from starsd_vllm.mailbox.device import Device
 from starsd_vllm.mailbox.feed import Feed
@@ -45,7 +46,7 @@ def check(device: Device, memory: SharedMemory, vocab_size: int, has_courier: bo
     device.reset()
 
 
-def _step(device: Device, history: list[int], k: int) -> tuple[list[int], list[int]]:
+def _step(device: Device, history: list[int], k: int) -> tuple[list[int], list[float]]:
     """The draft, with its empty places, and its confidences."""
     where = device.drafts.device
     tokens, lengths, num_sampled = (
@@ -54,7 +55,7 @@ def _step(device: Device, history: list[int], k: int) -> tuple[list[int], list[i
     )
     slots = torch.zeros(1, dtype=torch.int64, device=where)
     device.propose(Histories(tokens, lengths), slots, num_sampled, 1, k)
-    return device.drafts[0, :k].tolist(), (255 * device.confidences[0, :k]).round().int().tolist()
+    return device.drafts[0, :k].tolist(), device.confidences[0, :k].tolist()
 
 
 def _compare_forms(device: Device, memory: SharedMemory, vocab_size: int) -> None:
@@ -77,7 +78,9 @@ def _compare_forms(device: Device, memory: SharedMemory, vocab_size: int) -> Non
         session.history.data += new
         [(tokens, confidences, _)] = host.draft([slot], k)
         padding = [0] * (k - len(confidences))
-        if _step(device, text[:length], k) != (unpack(tokens) + padding, [*confidences, *padding]):
+        draft, told = _step(device, text[:length], k)
+        expected = for_budget(np.array([[*confidences, *padding]]) / 255)
+        if draft != unpack(tokens) + padding or not np.allclose(told, expected):
             raise CheckFailedError("the device's drafts differ from the host's")
         if answers and ours.remembers:
             answers.add(session.take_chunks())

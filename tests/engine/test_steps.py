@@ -15,6 +15,7 @@ from harness.launch import free_port
 from starsd_vllm import StarSDError
 from starsd_vllm.cli import main
 from starsd_vllm.drafting import kernels
+from starsd_vllm.drafting.mixer import MIN_CHANCE
 from starsd_vllm.engine import steps
 from starsd_vllm.mailbox import self_check
 from starsd_vllm.mailbox.__main__ import IDLE_POLL_S
@@ -66,7 +67,8 @@ def test_the_services_drafts_arrive_with_the_steps_own_k_and_confidences(
         for tag in "ab":
             worker.add(tag, [5, 6, ord(tag)])
         assert eventually(lambda: drafts_exactly(worker, k=3))
-        assert worker.drafts.confidences[0].tolist() == pytest.approx([0.75] * 3 + [0], abs=0.01)
+        chances = worker.drafts.confidences[0].cumprod(0).tolist()
+        assert chances == pytest.approx([0.75, 0.75**2, 0.75**3, MIN_CHANCE], rel=0.02)
         assert worker.step({"a": [1]}, k=0) == {"a": [0] * 4}
         assert sum(drafts_exactly(worker) for _ in range(10)) >= 9
 

@@ -8,9 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from starsd_vllm.drafting.mixer import for_budget
 from starsd_vllm.evaluate import adaptive, costs, speed
 from starsd_vllm.evaluate.conversation import Conversation, Trace, Turn, conversation_of
-from starsd_vllm.evaluate.costs import Drafting, Load
+from starsd_vllm.evaluate.costs import Drafting, Load, loads
 from starsd_vllm.evaluate.head import rates_beside
 from starsd_vllm.evaluate.recording import record
 from starsd_vllm.evaluate.replay import replay
@@ -123,6 +124,13 @@ def test_adaptive_verification_spends_its_budget_on_the_drafts_that_pass():
 def test_the_previous_steps_confidences_set_the_budget():
     sure, unsure, load = np.ones((1, 1, 4)), np.zeros((1, 1, 4)), Load("", 10, 0.1, 1)
     assert (adaptive.lengths(unsure, sure, load), adaptive.lengths(sure, unsure, load)) == (0, 4)
+
+
+@pytest.mark.parametrize(("batch_size", "verified"), [(1, 8), (64, 0)])
+def test_a_miss_leaves_the_next_draft_its_room_only_where_tokens_are_cheap(batch_size, verified):
+    [load] = loads(None, None, batch_size)
+    missed = for_budget(np.zeros((batch_size, 8)))[None]
+    assert (adaptive.lengths(missed, np.ones_like(missed), load) == verified).all()
 
 
 def test_the_interval_narrows_with_more_conversations():

@@ -20,6 +20,7 @@ from starsd_vllm.client.session import SOURCES, History, Session
 from starsd_vllm.drafting import device as drafting_device
 from starsd_vllm.drafting import index, rooms
 from starsd_vllm.drafting.host import Answers, Drafter
+from starsd_vllm.drafting.mixer import for_budget
 from starsd_vllm.mailbox import device
 from starsd_vllm.protocol import guesses
 from starsd_vllm.protocol.chunks import Chunk
@@ -107,8 +108,8 @@ def test_in_any_order_of_blocks_all_equals_the_hosts(seed, max_k, options, monke
             for row, (tag, session) in enumerate(sessions.items()):
                 padding = [0] * (max_k - len(session.confidences))
                 assert drafts[tag] == unpack(session.draft) + padding
-                found = (255 * rig.drafts.confidences[row]).round().tolist()
-                assert found == [*session.confidences, *padding]
+                [told] = for_budget(np.array([[*session.confidences, *padding]]) / 255)
+                assert rig.drafts.confidences[row].tolist() == pytest.approx(told, rel=1e-5)
                 assert picks.drafts[row] == session.draft * session.remote
                 assert picks.complete[row] == session.complete
                 assert SOURCES[picks.sources[row]] == session.source
