@@ -84,7 +84,7 @@ def test_it_waits_out_the_lease_and_then_a_cut_off_engine_has_erased_its_copy(
         courier = psutil.Process(worker.steps.current.courier.pid)
         courier.suspend()
         lost.kill()
-        assert (recalls(client, TEXT), worker_says(TEXT[:20])) == (True, TEXT[20:24])
+        assert [answer(client, [], TEXT[:20]), worker_says(TEXT[:20])] == [TEXT[20:24]] * 2
         assert main(["control", memory_service().endpoint, "forget", "--scope", "a"]) == 0
         assert re.search("Waiting out the lease: [1-9][0-9]%", capsys.readouterr().err)
         # Neither has been called since.
@@ -92,7 +92,7 @@ def test_it_waits_out_the_lease_and_then_a_cut_off_engine_has_erased_its_copy(
         assert mirror.log.num_tokens == 0
         assert not mirror.indexer.index._text[0].any()
         assert not drafter.words[: drafter.capacity].any()
-        assert (recalls(client, TEXT), worker_says(TEXT[:20])) == (False, [0] * 4)
+        assert [answer(client, [], TEXT[:20]), worker_says(TEXT[:20])] == [[], [0] * 4]
         courier.resume()
 
 
