@@ -5,20 +5,22 @@ import subprocess
 
 import pytest
 
-from harness.launch import ROOT, cpu_environment
+from harness.launch import ROOT, Service, cpu_environment
 from tests.engine.conftest import venv_of
 
 pytestmark = pytest.mark.vllm
 
 
-def last_line_of(module):
-    command = [venv_of("0.36") / "bin/python", "-m", f"tests.support.{module}"]
+def last_line_of(module, *arguments):
+    command = [venv_of("0.36") / "bin/python", "-m", f"tests.support.{module}", *arguments]
     return subprocess.check_output(command, env=cpu_environment(), cwd=ROOT).splitlines()[-1]
 
 
 @pytest.fixture(scope="module")
-def simulated():
-    return json.loads(last_line_of("fake_clock"))
+def simulated(tmp_path_factory):
+    """With a service, since an engine without a lease also sweeps its index in some steps."""
+    with Service("--memory-only", log=tmp_path_factory.mktemp("service") / "log") as service:
+        return json.loads(last_line_of("fake_clock", service.wait_healthy().endpoint))
 
 
 def test_the_scheduling_loop_keeps_its_pace_with_the_mailbox_and_not_when_we_block(simulated):

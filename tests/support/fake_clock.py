@@ -1,12 +1,14 @@
 """vLLM's real scheduling loop and our real speculator, on a simulated GPU's clock.
 
 The device needs 30 ms for the prompt and 10 ms for each later step, and the host 2 ms to launch
-one. A host that reads a tensor first waits for the device. As a program, this prints the times.
+one. A host that reads a tensor first waits for the device. As a program, this takes a service's
+endpoint, and prints the times.
 """
 
 import collections
 import contextlib
 import json
+import sys
 from types import SimpleNamespace
 from unittest import mock
 
@@ -140,7 +142,7 @@ def kinds_of_step(drafter, slots):
 if __name__ == "__main__":
     results = {"none": timeline(None, None)}
     for name, overlap in (("mailbox", True), ("blocking", False)):
-        drafter = make_speculator(slots := Slots(8, 128), overlap=overlap, scope="a")
+        drafter = make_speculator(slots := Slots(8, 128), sys.argv[1], overlap=overlap, scope="a")
         results[name] = timeline(drafter, slots)
         results[f"{name} calls"] = kinds_of_step(drafter, slots)
         drafter.shutdown()
