@@ -95,7 +95,7 @@ def evaluate(
         tokens = recording.num_tokens
         plain = {each: speed.at_fixed_k(tokens, tokens, each, Drafting(), 0) for each in loads}
         ours[PLAIN] = Figures({}, [], plain)
-        for number, fleet in enumerate(replayed):
+        for number, fleet in enumerate(reversed(replayed)):
             rivals_bar(number / len(replayed))
             needed = loads if fleet in fleets else []
             suffix[fleet] = figures_of(recording_of(fleet), Drafting(), loads=needed)

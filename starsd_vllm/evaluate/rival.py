@@ -32,7 +32,10 @@ class Fleet(NamedTuple):
 def replaying_suffix(
     traffic: Spool, fleets: Sequence[Fleet], at_once: int
 ) -> Iterator[Callable[[Fleet], Recording]]:
-    """Yields a function that waits for a fleet's recording."""
+    """Yields a function that gives a fleet's recording, and makes it if no process has begun to.
+
+    The processes begin with the first fleet, so ask for the last one first.
+    """
     if traffic.num_answer_tokens < MIN_TOKENS_FOR_PROCESSES:
         yield lambda fleet: _record(traffic, fleet, at_once)
         return
@@ -53,8 +56,13 @@ def replaying_suffix(
 
     with ThreadPoolExecutor(min(MAX_PROCESSES, max((os.cpu_count() or 1) - 1, 1))) as pool:
         futures = {fleet: pool.submit(in_a_process, fleet) for fleet in fleets}
+
+        def recording_of(fleet: Fleet) -> Recording:
+            future = futures.pop(fleet)
+            return _record(traffic, fleet, at_once) if future.cancel() else future.result()
+
         try:
-            yield lambda fleet: futures.pop(fleet).result()
+            yield recording_of
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
             with lock:
