@@ -53,6 +53,6 @@ ALONE, WITH_MODEL = (np.array(_FITTED[name], np.int32) for name in ("alone", "wi
 
 def for_budget(confidences: NDArray[np.floating[Any]]) -> NDArray[np.floating[Any]]:
     """What adaptive verification is told of these drafts, which are [requests, k]."""
-    chances = np.maximum(confidences.cumprod(axis=1), MIN_CHANCE)
+    chances: NDArray[np.floating[Any]] = np.maximum(confidences.cumprod(axis=1), MIN_CHANCE)
     chances[:, 1:] /= chances[:, :-1].copy()
     return chances
