@@ -19,7 +19,7 @@ from starsd_vllm.client.connection import Network, open_network
 from starsd_vllm.client.ending import Ending, Spelling
 from starsd_vllm.client.keeper import Keeper
 from starsd_vllm.client.link import hello_of
-from starsd_vllm.client.mirror import Mirror
+from starsd_vllm.client.mirror import FIRST_CAPACITY, Mirror
 from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.client.pool import Pool
 from starsd_vllm.client.retention import Lease, Retention
@@ -28,7 +28,6 @@ from starsd_vllm.client.stepper import Stepper
 from starsd_vllm.drafting.host import Answers, Drafter
 from starsd_vllm.drafting.index import Labels
 from starsd_vllm.errors import StarSDError
-from starsd_vllm.memory.indexer import MIN_CAPACITY
 from starsd_vllm.options import from_mapping
 from starsd_vllm.protocol.generations import LEASE_S
 from starsd_vllm.protocol.messages import MAX_DRAFT_LEN, MAX_HISTORY_LEN, Hello
@@ -79,7 +78,7 @@ class DraftClient:
         given, now, mirror = self._options, time.monotonic(), None
         lease = Lease(length_s=self._lease_s if has_endpoint else math.inf)
         if given.scope:
-            answers = Answers(min(MIN_CAPACITY, given.memory_tokens), Labels(now))
+            answers = Answers(min(FIRST_CAPACITY, given.memory_tokens), Labels(now))
             mirror = Mirror(Retention(given.scope, lease), answers, given.memory_tokens)
         self._pool = Pool(network, self._hello(vocabulary), random.Random(), mirror)
         sample_size = self._sample_size * has_endpoint

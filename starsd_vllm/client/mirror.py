@@ -15,6 +15,8 @@ from starsd_vllm.protocol.chunks import Chunk
 STEP_TOKENS = 1 << 15
 # A step publishes the tokens of this many requests at most. They take turns.
 STEP_CHUNKS = 32
+# An index on the engine's host grows from this. One that just fits its log loses 2% to collisions.
+FIRST_CAPACITY = 1 << 20
 # Of the answers in flight that it knows to have had.
 MAX_FOLLOWED = 1 << 16
 

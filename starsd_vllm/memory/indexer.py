@@ -14,7 +14,7 @@ from starsd_vllm.protocol.tokens import TOKEN_BYTES
 
 # An index that has fallen further behind than this starts again from the log.
 MAX_WAITING_CHUNKS = 1 << 15
-# An index on the host starts with this, and grows with its log.
+# An index in the service starts with this, and grows with its log.
 MIN_CAPACITY = 1 << 14
 
 

@@ -92,15 +92,15 @@ def test_a_heads_draft_is_judged_by_the_text_that_follows_even_if_ours_was_verif
 @pytest.mark.slow
 def test_the_figure_without_the_service_is_within_3_percent_of_a_real_run(memory_service):
     rng, service = random.Random(0), memory_service()
-    phrases = [rng.choices(range(200), k=rng.randint(2, 12)) for _ in range(400)]
+    phrases = [rng.choices(range(200), k=rng.randint(2, 12)) for _ in range(1600)]
 
     def text(count):
         return [token for phrase in rng.choices(phrases, k=count) for token in phrase]
 
-    conversations = [[Trace(text(5), text(rng.randint(3, 15)))] for _ in range(500)]
+    conversations = [[Trace(text(5), text(rng.randint(3, 15)))] for _ in range(2000)]
     with connect(service.endpoint, scope="a") as other:  # the rest of the fleet
         other.wait_ready()
-        replay([[Trace([1], text(10))] for _ in range(200)], [other], 4)
+        replay([[Trace([1], text(10))] for _ in range(800)], [other], 4)
     with connect(service.endpoint, scope="a", ngram=True) as served, alone(scope="a") as unserved:
         served.wait_ready()
         for client in (served, unserved):

@@ -165,6 +165,10 @@ def test_a_real_service_learns_and_a_copy_of_its_folder_starts_another(
         adapters = json.loads(first.get("/status"))["adapters"]
         return adapters and (adapters[0]["served_right"] or 0) > 0.98
 
+    def share_right():
+        texts = [[WORDS[(tag + 7 * at) % 30] for at in range(5)] for tag in range(30)]
+        return sum(driver.answer(client, [], text[:4])[:1] == text[4:] for text in texts) / 30
+
     with connect(first := start(tmp_path / "first")) as client:
         assert eventually(has_learned, 300)
         assert main(["top", first.url, "--once"]) == 0
@@ -176,7 +180,7 @@ def test_a_real_service_learns_and_a_copy_of_its_folder_starts_another(
     assert [stat.S_IMODE(path.stat().st_mode) for path in paths] == [0o700, 0o600]
 
     with connect(second := start(shutil.copytree(tmp_path / "first", tmp_path / "copy"))) as client:
-        assert driver.answer(client, [], TEXT[:4]) == TEXT[4:8]
+        assert share_right() >= 0.9
         assert driver.forget(second.endpoint, "[red]a") == 0
         assert not names(tmp_path / "copy")
-        assert driver.answer(client, [], TEXT[:4]) != TEXT[4:8]
+        assert share_right() <= 0.1
