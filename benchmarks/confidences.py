@@ -20,14 +20,18 @@ from starsd_vllm.evaluate.routing import ROUND_ROBIN
 MIN_TOKENS = 400  # in a tenth of the scale. With fewer, chance alone may make it 5 points off.
 
 
-def errors_by_tenth(recording):
-    """The share that passes, less the mean confidence, in points."""
+def judged_places(recording):
+    """Their confidences, and whether they passed."""
     counted = slice(recording.first_counted, None)
     advances, places = recording.advances[counted, None], np.arange(RECORDED_K)
     goes_on = np.diff(recording.tags[counted], append=-1)[:, None] == 0
     is_judged = (places < advances) & goes_on & (recording.confidences > 0)
     passes = (places < advances - recording.ends_run[counted, None])[is_judged]
-    chances = recording.confidences[is_judged] / 255
+    return recording.confidences[is_judged] / 255, passes
+
+
+def errors_by_tenth(chances, passes):
+    """The share that passes, less the mean confidence, in points."""
     tenths = np.minimum(10 * chances, 9).astype(int)
     counts, errors = np.bincount(tenths, None, 10), np.bincount(tenths, passes - chances, 10)
     return [
@@ -56,7 +60,7 @@ def main():
             recording = record(logs.main, engines, args.concurrency, ROUND_ROBIN, lambda part: None)
         results[name := Path(path).name.partition(".")[0]] = {
             "tokens_per_step": recording.tokens_per_step(4),
-            "errors_by_tenth": errors_by_tenth(recording),
+            "errors_by_tenth": errors_by_tenth(*judged_places(recording)),
             "adaptive_over_fixed": {n: adaptive_over_fixed(recording, n) for n in (1, 16, 64, 256)},
         }
         show(name, results[name])

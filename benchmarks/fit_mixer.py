@@ -81,8 +81,8 @@ class Sampler:
         self._drafter.close(self._requests.pop(tag)[0])
 
     def _note(self, slot, token, ids, probs):
-        spare = self._kinds, self._strengths, self._scratch
-        if count := loops.explain(self._drafter.readers, slot, ids, probs, *spare):
+        given = np.zeros(0, np.uint32), ids, probs, self._kinds, self._strengths, self._scratch
+        if count := loops.explain(self._drafter.readers, slot, *given):
             self._kinds[count, 1:] = 0  # which is the kind of an empty group, and has no weight
             right = [*self._scratch[loops.TOKENS, :count].tolist(), token].index(token)
             kinds, strengths = self._kinds[: count + 1], self._strengths[0, : count + 1]

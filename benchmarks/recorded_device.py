@@ -20,7 +20,7 @@ from starsd_vllm.protocol.vocabulary import Vocabulary
 
 FIXED_S, TOKEN_S = 0.002, 0.000004
 VOCAB_SIZE = 65536
-NUM_PAGES, MAX_LEN = 1 << 17, 4096
+NUM_PAGES, MAX_LEN, NUM_RECORDED = 1 << 17, 4096, 64
 
 
 def vocabulary():
@@ -28,36 +28,41 @@ def vocabulary():
 
 
 def record(model_name, traces, path):
-    """The model's likeliest tokens at each place of each trace, by teacher forcing."""
+    """The model's likeliest tokens after each token of each answer, by teacher forcing."""
     import torch
     from transformers import AutoModelForCausalLM, DynamicCache
 
-    from starsd_vllm.sources.paged.source import MIN_TEMPERATURE
-
     model = AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.float32)
     assert model.config.vocab_size <= VOCAB_SIZE
-    shape = (len(traces), MAX_LEN, NUM_CANDIDATES)
-    ids, probs = np.zeros(shape, np.int32), np.zeros(shape, np.float32)
-    cache, last = DynamicCache(), []
-    for number, (prompt, output) in enumerate(traces):
+    cache, last, found = DynamicCache(), [], []
+    for prompt, output in traces:
         num_cached = len(list(itertools.takewhile(bool, map(operator.eq, last, prompt))))
         if num_cached < len(last):
             cache.crop(num_cached - len(last))
         new = torch.tensor([(last := prompt + output)[num_cached:]])
         with torch.no_grad():
             logits = model(new, past_key_values=cache, logits_to_keep=len(output)).logits[0]
-        best = (logits / MIN_TEMPERATURE).softmax(-1).topk(NUM_CANDIDATES)
-        places = slice(len(prompt), len(prompt) + len(output))
-        ids[number, places], probs[number, places] = best.indices, best.values
-    np.savez_compressed(path, ids=ids, probs=probs)
+        found.append(logits.log_softmax(-1).topk(NUM_RECORDED))
+    log_probs, ids = (torch.cat(each).numpy() for each in zip(*found, strict=True))
+    lengths = [(len(prompt), len(output)) for prompt, output in traces]
+    np.savez_compressed(path, ids=ids.astype(np.int32), log_probs=log_probs, lengths=lengths)
 
 
 def recording_of(path, traces, folder):
     """The file that has the draft model's drafts for this workload. It is made once."""
     folder.mkdir(parents=True, exist_ok=True)
-    if not (recording := folder / f"{path.stem}.npz").exists():
+    name = f"{path.name.partition('.')[0]}-{len(traces)}.npz"
+    if not (recording := folder / name).exists():
         record(DRAFT_MODEL, traces, recording)
     return recording
+
+
+def read_recording(path):
+    """For each trace: its prompt's length, the ids and their log-probabilities."""
+    with np.load(path) as found:
+        prompt_lens, answer_lens = found["lengths"].T
+        parts = (np.split(found[name], answer_lens.cumsum()[:-1]) for name in ("ids", "log_probs"))
+        return list(zip(prompt_lens.tolist(), *parts, strict=True))
 
 
 def in_lap(traces, number, lap):
@@ -82,8 +87,14 @@ class RecordedDevice:
     """A guess that has left its trace goes on with the trace's drafts. No target accepts those."""
 
     def __init__(self, path, slowdown):
-        with np.load(path) as recording:
-            self._ids, self._probs = recording["ids"], recording["probs"]
+        from starsd_vllm.sources.paged.source import MIN_TEMPERATURE
+
+        shape = (len(traces := read_recording(path)), MAX_LEN, NUM_CANDIDATES)
+        self._ids, self._probs = np.zeros(shape, np.int32), np.zeros(shape, np.float32)
+        for number, (start, ids, log_probs) in enumerate(traces):
+            odds, at = np.exp(log_probs / MIN_TEMPERATURE), (number, slice(start, start + len(ids)))
+            self._ids[at] = ids[:, :NUM_CANDIDATES]
+            self._probs[at] = odds[:, :NUM_CANDIDATES] / odds.sum(1, keepdims=True)
         times = slowdown * FIXED_S, slowdown * TOKEN_S
         self.profile = Profile(NUM_PAGES, MAX_LEN, VOCAB_SIZE, True, *times, "cuda", "recorded")
         self._cache = np.zeros((NUM_PAGES, PAGE_SIZE), np.int32)

@@ -70,6 +70,8 @@ class DraftClient:
         self._options = ClientOptions(**from_mapping(ClientOptions, options))
         if self._options.aux_layers and not self._sends_states:
             logger.warning("aux_layers has no effect, since a DraftClient sends no hidden states.")
+        if self._options.head_tokens:
+            logger.warning("head_tokens has no effect, since a DraftClient has no head.")
         network = self._open_network(endpoint)
         vocabulary = load_vocabulary(tokenizer)
         self._sessions: dict[Hashable, Session] = {}

@@ -47,6 +47,12 @@ class ClientOptions:
         "How much of its scope's answers an engine holds. A token takes 24 bytes in the index.",
         shown_default="4M",
     )
+    head_tokens: int | None = option(
+        None,
+        number(1, 1024, whole=True),
+        "How many tokens the engine's own head drafts. The drafter goes on from there.",
+        shown_default="`num_speculative_tokens`",
+    )
     scope_all_requests: bool = option(
         False,
         boolean,

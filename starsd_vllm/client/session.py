@@ -75,6 +75,7 @@ class Session:
     complete: bool = False
     source: Source = Source.ENGINE
     declined: bool = False  # by the service, in this step
+    is_drawn: bool = False  # by a head that samples, and so not known here
     head_draft: Sequence[int] = ()  # as `head_code`s, if the engine has a head whose draft is known
 
     def __post_init__(self) -> None:

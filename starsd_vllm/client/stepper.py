@@ -140,12 +140,11 @@ class Stepper:
                 session.history.data += tokens
                 complete, drafted = session.complete, tokens[:-TOKEN_BYTES]
                 drafts[complete] += 1
-                # What a head has sampled is not known here.
-                if drafted and (session.draft.startswith(drafted) or session.source is Source.HEAD):
+                if drafted and (session.draft.startswith(drafted) or session.is_drawn):
                     accepted[complete] += (count := len(drafted) // TOKEN_BYTES)
                     by_origin[session.placed_at, session.source] += count
             session.draft = session.confidences = b""
-            session.complete = session.declined = False
+            session.complete = session.declined = session.is_drawn = False
         if self._drafter:
             self._drafter.append([session.slot for session in new_tokens], [*new_tokens.values()])
         if self.pool.mirror:
@@ -204,17 +203,6 @@ class Stepper:
         for replica in shares.keys() - self._waits.keys():  # their look-ahead begins at once
             self._tell(shares.pop(replica), 0.0)
         return self._wait(waits, self._began_at + min(budget_s, limit_s))
-
-    def ask(self, due_s: float) -> None:
-        """After a `wait` that did not: ask for its missing drafts, while the engine is busy anyway.
-
-        `take_guesses` brings them. A model whose passes would take longer is left to look ahead.
-        """
-        for replica, _, missing in self._untold.values():
-            if not (missing and replica and replica.link.is_up and replica.link.responsive):
-                continue
-            if self._k * replica.pass_s <= due_s:
-                Wait(replica, missing, missing).ask(self._message(replica, due_s), self._clock())
 
     def report(self, waited_s: float, timed_out: bool = False) -> None:
         """End a step that held the engine this long. Say which drafts are being verified."""

@@ -34,6 +34,7 @@ NUM_LEVELS = tl.constexpr(mixer.NUM_LEVELS)
 LONGEST = tl.constexpr(mixer.LONGEST)
 OTHER = tl.constexpr(mixer.OTHER)
 GUESS_ADVANTAGE = tl.constexpr(mixer.GUESS_ADVANTAGE)
+MIN_CHANCE = tl.constexpr(mixer.MIN_CHANCE)
 NUM_VOTERS = tl.constexpr(mixer.NUM_GROUPS * index.WAYS)
 # A drafted token is a word of its confidence and its id, or -1 for none.
 ID_BITS = tl.constexpr(22)
@@ -107,8 +108,8 @@ def enter_kernel(
         while start < length:
             places = start + lanes
             is_new, before = places < length, places[:, None] - 1 - tl.arange(0, CONTEXT_LEN)
-            said = _clamp(tl.load(history + places, is_new))
-            tails = _clamp(tl.load(history + before, is_new[:, None] & (before >= 0), other=-1))
+            said = clamp(tl.load(history + places, is_new))
+            tails = clamp(tl.load(history + before, is_new[:, None] & (before >= 0), other=-1))
             prints, buckets = _describe(table, tails, 0, capacity, NUM_INDEXED)
             tl.store(records + (places & capacity - 1), prints | said, is_new)
             if READS_HISTORY:
@@ -191,13 +192,12 @@ def draft(
         word, source = tl.sum(tl.where(lanes == place, guess, 0)), k * 0 + FROM_GUESS
         chance = tl.maximum(word, 0) >> ID_BITS
         if chance * GUESS_ADVANTAGE < 255:
-            found = _look_up(
-                words, table, reader, first_second, length, tail, READS_HISTORY, NUM_ANSWERS
-            )
-            votes = (found != 0) & (found & NO_TOKEN < min(VOCAB_SIZE, NO_TOKEN))
-            sizes = tl.sum(votes.to(tl.int32), 1)
-            if tl.sum(sizes) > 0:
-                own, own_source = _best(table, found, votes, sizes)
+            found, votes = find_votes(
+                words, table, reader, first_second, length, tail,
+                READS_HISTORY, NUM_ANSWERS, VOCAB_SIZE,
+            )  # fmt: skip
+            if tl.sum(votes.to(tl.int32)) > 0:
+                own, own_source = _best(table, found, votes)
                 if (word >= 0) & (own & ID_MASK == word & ID_MASK):
                     word = tl.maximum(word, own)
                 elif (word < 0) | (own >> ID_BITS > chance * GUESS_ADVANTAGE):
@@ -205,13 +205,21 @@ def draft(
         origin = tl.where((place == 0) & (word >= 0), source, origin)
         drafted = tl.where(lanes == place, word, drafted)
         tail = tl.gather(tail, tl.maximum(back - 1, 0), 0)
-        tail = tl.where(back == 0, _clamp(word & ID_MASK), tail)
+        tail = tl.where(back == 0, clamp(word & ID_MASK), tail)
         place = tl.where(word < 0, k, place + 1)
     return drafted, origin
 
 
 @triton.jit
-def _clamp(ids: tl.tensor) -> tl.tensor:
+def for_budget(confidences: tl.tensor, lanes: tl.tensor) -> tl.tensor:
+    """As `mixer.for_budget`."""
+    chances = tl.maximum(tl.cumprod(confidences, 0), MIN_CHANCE)
+    before = tl.where(lanes > 0, tl.gather(chances, tl.maximum(lanes - 1, 0), 0), 1.0)
+    return tl.minimum(chances / before, 1.0)  # a GPU's division is not exact
+
+
+@triton.jit
+def clamp(ids: tl.tensor) -> tl.tensor:
     """An image's placeholders may lie outside any vocabulary."""
     return tl.where((ids >= 0) & (ids < NO_TOKEN), ids, NO_TOKEN).to(tl.int64)
 
@@ -284,7 +292,7 @@ def _take_span(
 
 
 @triton.jit
-def _look_up(
+def find_votes(
     words: tl.tensor,
     table: tl.tensor,
     reader: tl.tensor,
@@ -293,8 +301,9 @@ def _look_up(
     tail: tl.tensor,
     READS_HISTORY: tl.constexpr,
     NUM_ANSWERS: tl.constexpr,
-) -> tl.tensor:
-    """[groups, ways]: the level and the token of each place that fits, or 0."""
+    VOCAB_SIZE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Both are [groups, ways]: each place's level and token, and whether it votes."""
     groups, ways = tl.arange(0, NUM_GROUPS)[:, None], tl.arange(0, WAYS)[None, :]
     in_history, num_seeds = groups < NUM_INDEXED, tl.load(reader + NUM_SEEDS)
     records = words + tl.where(in_history, tl.load(reader + ADDRESS), 0)
@@ -319,14 +328,19 @@ def _look_up(
         fits &= (level >= tl.load(table + _LEVELS + groups)) & (in_history | is_ours)
         found = tl.where(fits, level << ID_BITS | (record & NO_TOKEN).to(tl.int32), found)
         n += 1
-    return found
+    return found, (found != 0) & (found & NO_TOKEN < min(VOCAB_SIZE, NO_TOKEN))
 
 
 @triton.jit
-def _best(
-    table: tl.tensor, found: tl.tensor, votes: tl.tensor, sizes: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    """The likeliest token's word, and its origin. Each voter's token is scored as a candidate."""
+def weigh(
+    table: tl.tensor, found: tl.tensor, votes: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """One voter stands for each candidate, and the others have -1.
+
+    By voter: that token, its score and its odds. Then the total of all odds. By voter again: its
+    highest level in the history, and in the answers.
+    """
+    sizes = tl.sum(votes.to(tl.int32), 1)
     groups, ways = tl.arange(0, NUM_GROUPS)[:, None], tl.arange(0, WAYS)[None, :]
     voters, one = tl.arange(0, NUM_VOTERS), tl.full((), 1, tl.int64)
     is_latest = ways == tl.min(tl.where(votes, ways, WAYS), 1)[:, None]
@@ -347,11 +361,18 @@ def _best(
     scores = tl.sum(tl.load(weights + 2 * kinds + (tally >> groups + 4 * NUM_GROUPS & 1)), 0)
     scores += tl.load(weights + LONGEST + own * NUM_LEVELS + theirs)
     other = tl.load(weights + OTHER + tl.max(own) * NUM_LEVELS + tl.max(theirs))
+    top = tl.max(tl.where(is_candidate, scores, other))
+    top, by_gap, last = tl.maximum(top, other), table + _ODDS, _NUM_ODDS - 1
+    odds = tl.load(by_gap + tl.minimum(top - scores, last), is_candidate, other=0).to(tl.int32)
+    total = tl.sum(odds) + tl.load(by_gap + tl.minimum(top - other, last)).to(tl.int32)
+    return tl.where(is_candidate, ids, -1), scores, odds, total, own, theirs
+
+
+@triton.jit
+def _best(table: tl.tensor, found: tl.tensor, votes: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The likeliest token's word, and its origin."""
+    ids, scores, odds, total, own, theirs = weigh(table, found, votes)
     ranks = scores << 32 | (NO_TOKEN - ids) << 1 | (theirs > own).to(tl.int32)
-    best = tl.max(tl.where(is_candidate, ranks, -(1 << 62)))
-    top, odds, last = tl.maximum(best >> 32, other), table + _ODDS, _NUM_ODDS - 1
-    total = tl.sum(tl.load(odds + tl.minimum(top - scores, last), is_candidate, other=0))
-    total = (total + tl.load(odds + tl.minimum(top - other, last))).to(tl.int32)
-    own_odds = tl.load(odds + tl.minimum(top - (best >> 32), last)).to(tl.int32)
+    best = tl.max(tl.where(ids >= 0, ranks, -(1 << 62)))
     token = NO_TOKEN - (best >> 1 & NO_TOKEN).to(tl.int32)
-    return (255 * own_odds + total // 2) // total << ID_BITS | token, (best & 1).to(tl.int32)
+    return (255 * tl.max(odds) + total // 2) // total << ID_BITS | token, (best & 1).to(tl.int32)

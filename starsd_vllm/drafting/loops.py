@@ -451,13 +451,22 @@ def blend(
 
 @_entry
 def explain(
-    readers: Rows, slot: int, ids: Ids, probs: Probs, kinds: Rows, spare: Probs, scratch: Rows
+    readers: Rows,
+    slot: int,
+    drafted: Tokens,
+    ids: Ids,
+    probs: Probs,
+    kinds: Rows,
+    spare: Probs,
+    scratch: Rows,
 ) -> int:
-    """For fitting: the weights that each candidate gets after a history, and then any other token.
+    """For fitting: the weights of each candidate that may follow a draft, and of any other token.
 
     Return the number of candidates. `spare` gets the strengths, if there are `ids`.
     """
     _load_tail(scratch, readers[slot])
+    for token in drafted:
+        _push(scratch, token)
     count = _vote(scratch, readers[slot], NO_TOKEN)
     if count and len(ids):
         count, strength = _add_model(scratch, count, ids[0], probs[0], spare[0])

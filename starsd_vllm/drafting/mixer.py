@@ -47,6 +47,21 @@ SURE = 216
 # tokens on.
 MIN_CHANCE = 0.01
 
+# Inside a head, a candidate's log-probability becomes the head's, plus a weight for each of:
+# 1, our log-odds, their part above 1, how unlikely the head finds it, whether the head's vocabulary
+# lacks it, its level in the history and in the answers, and whether a service guessed it.
+# Heads differ widely, so an engine fits these as it goes. They start where weak evidence changes
+# little, and a long match overrules a head, as EAGLE-3's recorded drafts advise.
+HEAD_WEIGHTS = (1.0, 0.6, 3.0, 1.1, 2.0, 0.0, 0.0, 0.0)
+# Neither is trusted to be surer than this.
+MIN_LOG_PROB, MAX_LOG_ODDS = -8.0, 6.0
+# Adagrad's step, its first sum of squares, and how much of that sum a step keeps.
+HEAD_RATE, FIRST_SQUARES, SQUARES_KEPT = 0.3, 1.0, 0.999
+# The requests of a batch that it learns from.
+NUM_TEACHERS = 16
+# Of 255: the confidence from which our token replaces that of a head whose logits are hidden.
+MIN_SWAP = 204
+
 _FITTED = json.loads(resources.files(__package__).joinpath("weights.json").read_bytes())
 ALONE, WITH_MODEL = (np.array(_FITTED[name], np.int32) for name in ("alone", "with_model"))
 

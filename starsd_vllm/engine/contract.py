@@ -14,8 +14,9 @@ from starsd_vllm.errors import StarSDError
 _PROPOSE_STARTS = (
     "self input_batch attn_metadata slot_mappings last_hidden_states aux_hidden_states num_sampled"
 )
-# Beside a head, the places of these among the arguments that follow `input_batch`.
-NUM_SAMPLED, TEMPERATURE = 4, 8
+# Its place among a head's arguments that follow `input_batch`.
+TEMPERATURE = 8
+_HEAD_LOOPS = "_multi_step_decode", "_fused_multi_step_decode"
 _PROPOSE_KEYWORDS = "dummy_run num_speculative_tokens"
 _ABSTRACT_METHODS = {"init_cudagraph_manager", "capture", "propose"}
 _REQUEST_STATE = (
@@ -31,13 +32,20 @@ def check_interface(req_states: Any) -> None:
         raise StarSDError(f"{_described(changes)}.")
 
 
-def head_changes(req_states: Any) -> str:
-    """Why we cannot work beside a head of this vLLM, or nothing."""
+def head_changes(req_states: Any, head: type) -> str:
+    """Why we cannot work beside this head, or nothing."""
     from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator as Head
 
     changes = list(_changes(req_states))
     if list(inspect.signature(Head.propose).parameters)[2:][TEMPERATURE:][:1] != ["temperature"]:
         changes.append("propose takes its temperature elsewhere")
+    if not hasattr(head, "compute_draft_logits"):
+        changes.append("compute_draft_logits is gone")
+    if any(base.__name__ == "AutoRegressiveSpeculator" for base in head.__mro__):
+        for name in _HEAD_LOOPS:
+            loop = getattr(head, name, None)
+            if not loop or [*inspect.signature(loop).parameters][-1] != "num_speculative_steps":
+                changes.append(f"{name} no longer ends with num_speculative_steps")
     return _described(changes) if changes else ""
 
 

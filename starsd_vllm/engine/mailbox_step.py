@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 from torch import Tensor
@@ -20,6 +20,10 @@ from starsd_vllm.mailbox.layout import Layout
 from starsd_vllm.mailbox.memory import SharedMemory
 from starsd_vllm.mailbox.orders import Orders
 from starsd_vllm.mailbox.supervisor import Supervisor
+
+if TYPE_CHECKING:
+    from starsd_vllm.mailbox.beside_head import BesideHead, Head
+    from starsd_vllm.mailbox.edits import Edits
 
 logger = logging.getLogger(__name__)
 
@@ -63,12 +67,22 @@ class MailboxStep:
             if problem and options.required:
                 raise StarSDError(problem)
             self.close = stack.pop_all().close
+        self._propose: Callable[..., None] = self.device.propose
         if problem:
             logger.warning(SERVING_ALONE, problem)
 
     @property
     def wants_states(self) -> bool:
         return bool(self.courier and self.courier.wants_states)
+
+    def join(self, head: Head, edits: Edits) -> BesideHead:
+        """From now on, `propose` only begins a step, and what this returns finishes it."""
+        from starsd_vllm.mailbox import beside_head, self_check
+
+        beside = beside_head.BesideHead(self.device, head, edits)
+        self_check.check_beside_head(beside)
+        self._propose = beside.begin
+        return beside
 
     def begin(
         self, req_id: str, slot: int, request: Admission, num_tokens: int, _: list[int] | None
@@ -95,7 +109,7 @@ class MailboxStep:
             self.device.mailbox.note_kept(0, len(self._kept))
 
     def propose(self, batch: Any, num_sampled: Tensor, k: int, hidden: Sequence[Tensor]) -> None:
-        self.device.propose(self.histories, batch.idx_mapping, num_sampled, batch.num_reqs, k)
+        self._propose(self.histories, batch.idx_mapping, num_sampled, batch.num_reqs, k)
 
     def _start_courier(
         self, setup: Setup, memory: SharedMemory, stack: contextlib.ExitStack

@@ -26,7 +26,7 @@ def register() -> None:
             return
         register_speculative_method("starsd", "starsd_vllm.engine.speculator_config.StarSDConfig")
         for method in HEAD_METHODS:
-            config = f"starsd_vllm.engine.head_config.{method.upper()}"
+            config = f"starsd_vllm.engine.speculator_config.{method}"
             register_speculative_method(f"starsd+{method}", config)
     elif selected:
         raise wrong_adapter()

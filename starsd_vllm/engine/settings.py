@@ -38,12 +38,19 @@ def check_speculative_config(spec: Any) -> dict[str, Any]:
     return _merge(spec, None)[1]
 
 
-def check_head(spec: Any) -> None:
-    """For an engine that has a head of its own, before vLLM looks for that head."""
+def check_head(spec: Any) -> int | None:
+    """For an engine that has a head, before vLLM looks for that head. Return `head_tokens`."""
     if re.match("(tcp|ipc)://", spec.model or ""):
         raise StarSDError(f'Beside a head, "model" names the head. {NAME_THE_SERVICE}')
-    if _merge(spec, None)[1].get("aux_layers"):
+    if (options := _merge(spec, None)[1]).get("aux_layers"):
         raise StarSDError("aux_layers is for a head that the service runs. Leave it out.")
+    head_tokens: int | None = options.get("head_tokens")
+    if (head_tokens or 0) > (spec.num_speculative_tokens or 0):
+        raise StarSDError(
+            f'head_tokens is {head_tokens}, so "num_speculative_tokens" must be at least that. It '
+            "is the whole draft's length, of which the head drafts the start."
+        )
+    return head_tokens
 
 
 def verifies_drafts(spec: Any) -> bool:
@@ -98,8 +105,11 @@ def read_settings(spec: Any, additional_config: Any) -> tuple[str | None, dict[s
         raise StarSDError(f"{needs} needs a draft service: set STARSD_ENDPOINT=tcp://HOST:7400.")
     if options.get("aux_layers") and spec.method == "custom_class":
         raise StarSDError("aux_layers is for EAGLE heads, which need vLLM 0.34 or later.")
-    if options.get("aux_layers") != early.get("aux_layers"):
-        raise StarSDError('vLLM needs aux_layers early: put it in "speculator_options".')
+    if options.get("head_tokens") and spec.method not in HEAD_METHODS:
+        raise StarSDError('head_tokens needs a head: use a method such as "starsd+mtp".')
+    for name in ("aux_layers", "head_tokens"):
+        if options.get(name) != early.get(name):
+            raise StarSDError(f'vLLM needs {name} early: put it in "speculator_options".')
     return endpoint or None, options
 
 

@@ -36,6 +36,6 @@ class Setup:
 
     @property
     def courier_options(self) -> dict[str, Any]:
-        """A head's draft leaves a wait little to gain, and its run gives the service some time."""
+        """A head's draft leaves a wait little to gain."""
         never_waits = self.beside_head and self.options.timeout_ms == "auto"
         return self.given | {"timeout_ms": 0} if never_waits else self.given

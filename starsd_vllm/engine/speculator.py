@@ -1,15 +1,21 @@
-"""The adapter for vLLM 0.34 and later."""
+"""The adapter for vLLM 0.34 and later. It is mixed into the engine's head, if that has one."""
 
 from __future__ import annotations
 
-from typing import Any
+import logging
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from vllm.distributed import get_pcp_group
 from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 
-from starsd_vllm.engine.contract import check_interface
+from starsd_vllm.engine import heads
+from starsd_vllm.engine.contract import check_interface, head_changes
+from starsd_vllm.engine.draft_length import costs_of
 from starsd_vllm.engine.drafts import Drafts
+from starsd_vllm.engine.mailbox_step import MailboxStep, MailboxUnusableError
 from starsd_vllm.engine.ranks import Ranks
 from starsd_vllm.engine.settings import (
     check_pipeline,
@@ -19,79 +25,201 @@ from starsd_vllm.engine.settings import (
 )
 from starsd_vllm.engine.startup import FaultLog, read_setup
 from starsd_vllm.engine.steps import Steps
-from starsd_vllm.engine.versions import vllm_version
+from starsd_vllm.engine.versions import HEAD_METHODS, vllm_version
+from starsd_vllm.errors import StarSDError, first_line
+
+if TYPE_CHECKING:
+    from starsd_vllm.mailbox.beside_head import BesideHead
+    from starsd_vllm.mailbox.edits import Edits
+
+logger = logging.getLogger(__name__)
 
 
-class RemoteSpeculator(BaseSpeculator):
-    """The first tensor-parallel rank talks to the service, and broadcasts whatever happens."""
+class Speculator(BaseSpeculator):
+    """vLLM wants one class for a method, but the head's depends on the target and checkpoint."""
+
+    def __new__(cls, vllm_config: Any, device: torch.device, req_states: Any) -> Any:
+        ours = Drafting(vllm_config, device, req_states)
+        if ours.kind is None:
+            speculator = type("StarSD", (_Overrides, _NoHead), {})(vllm_config)
+        elif ours.edits is None:
+            return ours.kind.build(vllm_config, device, req_states)
+        else:
+            speculator = ours.kind.build(vllm_config, device, req_states, _Overrides)
+        speculator.starsd = ours
+        speculator.draft_token_confidence_probs = ours.drafts.confidences
+        return speculator
+
+
+class _Overrides(BaseSpeculator):
+    """Only overrides are here, so that no name of ours meets one of a head's."""
+
+    starsd: Drafting
+
+    def add_request(self, req_index: int, *data: Any) -> None:
+        super().add_request(req_index, *data)
+        self.starsd.tell(Steps.add, req_index, data[0] if data else None)
+
+    def on_requests_finished(self, finished_req_ids: set[str]) -> None:
+        super().on_requests_finished(finished_req_ids)
+        self.starsd.tell(Steps.finish, finished_req_ids)
+
+    def shutdown(self) -> None:
+        self.starsd.tell(Steps.close)
+        getattr(super(), "shutdown", lambda: None)()  # 0.34 has none
+
+    def propose(self, batch: Any, *args: Any, **kwargs: Any) -> Tensor:
+        ours, (_, _, last_hidden, aux_hidden, num_sampled, *_) = self.starsd, args
+        if kwargs.get("dummy_run"):
+            super().propose(batch, *args, **kwargs)
+        else:
+            k = kwargs.get("num_speculative_tokens")
+            ours.begin(batch, num_sampled, k, aux_hidden or [last_hidden])
+            ours.finish(batch, super().propose(batch, *args, **kwargs))
+        return ours.drafts.ids[: batch.num_reqs]
+
+    def compute_draft_logits(self, *args: Any, **kwargs: Any) -> Tensor:
+        logits: Tensor = super().compute_draft_logits(*args, **kwargs)
+        self.starsd.mix(logits, self)
+        return logits
+
+
+class _NoHead(BaseSpeculator):
+    """Our few kernels are launched directly, so there is nothing to capture."""
+
+    def __init__(self, vllm_config: Any) -> None:
+        spec = vllm_config.speculative_config
+        self.enable_adaptive_verification: bool = spec.enable_adaptive_verification
+
+    def init_cudagraph_manager(self, cudagraph_mode: Any) -> None: ...
+
+    def capture(self) -> None: ...
+
+    def propose(self, *args: Any, **kwargs: Any) -> None: ...
+
+
+class Drafting:
+    """Our part. The first tensor-parallel rank drafts, and broadcasts whatever happens.
+
+    Its own work is guarded. What all ranks do is not, since different drafts would change the
+    output. Our tensors are made here, since a sleeping engine may lose those of `load_model`.
+    """
 
     def __init__(self, vllm_config: Any, device: torch.device, req_states: Any) -> None:
-        check_interface(req_states)
-        spec = vllm_config.speculative_config
+        self._config, self._states, spec = vllm_config, req_states, vllm_config.speculative_config
         # A mistake stops all ranks alike.
         _, options = read_settings(spec, vllm_config.additional_config)
         check_version(options, vllm_version(), has_lora=vllm_config.lora_config is not None)
-        check_pipeline(vllm_config)
         self._k: int = spec.num_speculative_tokens
-        self._ranks = Ranks(device)
-        self._faults = FaultLog()
-        self.enable_adaptive_verification: bool = spec.enable_adaptive_verification
-        self._drafts = Drafts.zeros(vllm_config.scheduler_config.max_num_seqs, self._k, device)
-        self.draft_token_confidence_probs = self._drafts.confidences
+        self._adapts: bool = spec.enable_adaptive_verification
+        self._ranks, self._faults = Ranks(device), FaultLog()
+        self.drafts = Drafts.zeros(vllm_config.scheduler_config.max_num_seqs, self._k, device)
         self._steps: Steps | None = None
-        if self._ranks.is_first and verifies_drafts(spec):
-            self._steps = Steps(
-                read_setup(vllm_config),
-                req_states,
-                self._drafts,
-                adaptive=self.enable_adaptive_verification,
-                # With a KV connector, the count of computed tokens is not the prefix cache's hit.
-                reports_hits=vllm_config.kv_transfer_config is None,
-            )
+        self._beside: BesideHead | None = None
+        self._mixes = self._has_begun = False
+        self.kind: heads.Kind | None = None
+        self.edits: Edits | None = None  # None also where the head runs as it would without us
+        if spec.method in HEAD_METHODS:
+            self.kind = heads.Kind(vllm_config, options.get("head_tokens", self._k))
+            self._join(self.kind, insists=options.get("overlap") is True)
+        else:
+            check_interface(req_states)
+            check_pipeline(vllm_config)
+            if self._ranks.is_first and verifies_drafts(spec):
+                self._start_steps()
+        for cost in costs_of(vllm_config, options.get("head_tokens")) if self._steps else ():
+            logger.warning(cost)
 
-    def init_cudagraph_manager(self, cudagraph_mode: Any) -> None:
-        """Our few kernels are launched directly."""
-
-    def capture(self) -> None:
-        """Our few kernels are launched directly."""
-
-    def add_request(self, req_index: int, new_req_data: Any = None) -> None:
-        self._guarded(Steps.add, req_index, new_req_data)
-
-    def on_requests_finished(self, finished_req_ids: set[str]) -> None:
-        self._guarded(Steps.finish, finished_req_ids)
-
-    def shutdown(self) -> None:
-        self._guarded(Steps.close)
-        super().shutdown()
-
-    def propose(
-        self,
-        input_batch: Any,
-        attn_metadata: Any,
-        slot_mappings: Any,
-        last_hidden_states: Tensor,
-        aux_hidden_states: list[Tensor] | None,
-        num_sampled: Tensor,
-        *args: Any,
-        dummy_run: bool = False,
-        num_speculative_tokens: int | None = None,
-        **kwargs: Any,
-    ) -> Tensor:
-        ids = self._drafts.ids[: input_batch.num_reqs]
-        if dummy_run:
-            return ids
-        k = self._k if num_speculative_tokens is None else min(num_speculative_tokens, self._k)
-        if self._steps is not None:
-            hidden = aux_hidden_states or [last_hidden_states]
-            step = (input_batch, num_sampled, k, hidden)
-            if not self._faults.guard(self._steps.current.propose, *step):
-                ids.zero_()  # it holds the last step's, in which vLLM may have written -1
-        self._ranks.broadcast(ids)
-        if self.enable_adaptive_verification:
-            self._ranks.broadcast(self._drafts.confidences[: input_batch.num_reqs])
-        return ids
-
-    def _guarded(self, method: Any, *args: Any) -> None:
+    def tell(self, method: Any, *args: Any) -> None:
         if self._steps is not None:
             self._faults.guard(method, self._steps, *args)
+
+    def begin(
+        self, batch: Any, num_sampled: Tensor, k: int | None, hidden: Sequence[Tensor]
+    ) -> None:
+        if self._steps is None:
+            return
+        k, step = self._k if k is None else min(k, self._k), self._steps.current
+        self._has_begun = self._faults.guard(step.propose, batch, num_sampled, k, hidden)
+        if not self._has_begun:
+            self.drafts.ids.zero_()  # it holds the last step's, in which vLLM may have written -1
+            if self._beside:
+                self._beside.skip()
+
+    def mix(self, logits: Tensor, head: Any) -> None:
+        """This runs inside the head's CUDA graphs."""
+        if not (self._mixes and self.edits and self.kind and self.kind.can_mix(logits)):
+            return
+        if self._beside and not self._faults.guard(self._beside.mix, logits, *heads.place_of(head)):
+            self.edits.logits.fill_(-1)
+        self._ranks.broadcast(self.edits.logits[: len(logits)])
+        if not self._beside:
+            self.edits.edit(logits)
+
+    def finish(self, batch: Any, proposal: heads.Proposal | None) -> None:
+        n, slots = batch.num_reqs, batch.idx_mapping
+        if proposal is None or self.edits is None:
+            for tensor in self.drafts[: 1 + self._adapts]:
+                self._ranks.broadcast(tensor[:n])
+            return
+        own, temperatures, predictions, sampled = proposal
+        if self._beside and not (
+            self._has_begun
+            and self._faults.guard(self._beside.finish, slots, n, own.ids, temperatures)
+        ):
+            self.edits.clear()
+        self._ranks.broadcast(self.edits.words[:n])
+        self.edits.apply(slots, n, own, self.drafts, predictions)
+        if sampled:
+            self.edits.write_rows(slots, n, temperatures, sampled)
+
+    def _start_steps(self) -> Steps:
+        self._steps = Steps(
+            read_setup(self._config),
+            self._states,
+            self.drafts,
+            adaptive=self._adapts,
+            # With a KV connector, the count of computed tokens is not the prefix cache's hit.
+            reports_hits=self._config.kv_transfer_config is None,
+        )
+        return self._steps
+
+    def _join(self, kind: heads.Kind, insists: bool) -> None:
+        """If any rank has a problem, the head runs alone on all."""
+        from starsd_vllm.mailbox.edits import Edits  # some builds of vLLM have no Triton
+
+        changes = head_changes(self._states, kind.cls)
+        self.edits = Edits(*self.drafts.ids.shape, kind.num_tokens, self.drafts.ids.device)
+        # Under prefill context parallelism, vLLM gives every rank the first one's drafts.
+        is_copy, problem = get_pcp_group().rank_in_group > 0, changes or kind.problem
+        if self._ranks.is_first and not (problem or is_copy):
+            problem = self._start_beside(kind, self.edits)
+        problem = next(filter(None, self._ranks.gather(problem)), "")
+        self._mixes = kind.mixes and not (problem or is_copy)
+        if not problem:
+            return
+        self.tell(Steps.close)
+        self._steps = self._beside = None
+        self.edits.clear()
+        if insists:
+            raise StarSDError(f"overlap is true, but {problem}.")
+        # Data-parallel ranks need the same number of passes, whichever of them has a problem.
+        pads = kind.num_tokens < self._k and not changes
+        self.edits = self.edits if pads else None
+        if self._ranks.is_first:
+            advice = f" Its drafts are padded, so lower k to {kind.num_tokens}." * pads
+            logger.warning("The head runs alone, since %s.%s", problem, advice)
+
+    def _start_beside(self, kind: heads.Kind, edits: Edits) -> str:
+        """Return why the head must run alone, if it must."""
+        try:
+            step = self._start_steps().current
+            assert isinstance(step, MailboxStep)
+            self._beside = step.join(kind.described(), edits)
+        except MailboxUnusableError as error:
+            return f"the mailbox cannot be used: {error}"
+        except StarSDError:  # such as a service that is `required`
+            raise
+        except Exception as error:  # a driver or a compiler may raise anything
+            return f"our start-up check failed ({first_line(error) or type(error).__name__})"
+        return ""

@@ -13,7 +13,7 @@ FIRST_WITH_SPECULATORS = (0, 34)
 FIRST_WITH_REQUEST_FIELDS = (0, 35)  # it shows us a request's sampling parameters
 NEWEST_TESTED = (0, 36)
 # vLLM's own methods that we can work beside, as "starsd+mtp" and so on.
-HEAD_METHODS = ("mtp", "eagle3", "eagle", "dflash")
+HEAD_METHODS = ("mtp", "eagle3", "eagle", "dflash", "dspark", "dfly", "draft_model")
 
 
 def vllm_version() -> tuple[int, int]:

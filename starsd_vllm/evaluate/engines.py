@@ -21,7 +21,7 @@ _FRACTIONS = [byte / 255 for byte in range(256)]
 
 class Engines:
     def __init__(self, vocab_size: int, *, has_scope: bool = True) -> None:
-        self._drafter, self._answers = Drafter(vocab_size), None
+        self.drafter, self._answers = Drafter(vocab_size), None
         if has_scope:  # with a fixed key, so that a replay can be repeated
             self._answers = Answers(ClientOptions().memory_tokens, Labels(0, b"replay"))
         self._sessions: dict[int, Session] = {}
@@ -31,14 +31,14 @@ class Engines:
         request = admitted(len(prompt), **options)
         session = self._sessions[tag] = Session(History(tokens := pack(prompt)), *request)
         answers = self._answers if Access.READS_ANSWERS in request.access else None
-        session.slot = self._drafter.open(tokens, True, answers, request.owner)
+        session.slot = self.drafter.open(tokens, True, answers, request.owner)
 
     def propose(self, new_tokens: Mapping[int, list[int]], k: int, /) -> dict[int, list[int]]:
         sessions, packed = (
             [*map(self._sessions.__getitem__, new_tokens)],
             pack_each(new_tokens.values()),
         )
-        self._drafter.append(slots := [session.slot for session in sessions], packed)
+        self.drafter.append(slots := [session.slot for session in sessions], packed)
         if self._answers:
             self._answers.add(self._on_the_way.popleft())
             self._on_the_way.append(chunks := list[Chunk]())
@@ -46,7 +46,7 @@ class Engines:
                 if Access.WRITES in session.access:
                     session.history.data += tokens
                     chunks += session.take_chunks()
-        for session, drafted in zip(sessions, self._drafter.draft(slots, k), strict=True):
+        for session, drafted in zip(sessions, self.drafter.draft(slots, k), strict=True):
             session.draft, session.confidences, _ = drafted
         return dict(zip(new_tokens, unpack_each([s.draft for s in sessions]), strict=True))
 
@@ -54,4 +54,4 @@ class Engines:
         return [_FRACTIONS[byte] for byte in self._sessions[tag].confidences]
 
     def release(self, tag: int, /) -> None:
-        self._drafter.close(self._sessions.pop(tag).slot)
+        self.drafter.close(self._sessions.pop(tag).slot)

@@ -76,8 +76,6 @@ class Mailbox:
         """Return whether the step may wait. The device decides, by the terms that it then finds."""
         limit_us = self._control.item(lay.TERMS) & lay.MAX_LIMIT_US if k and has_model else 0
         may_wait, stamped = limit_us > 0, stamp(number) << STAMP_SHIFT
-        if beside_head:  # the courier must see the step before the head has run
-            self._verdicts[number % lay.NUM_STEPS] = stamped | limit_us
         head = stamped | beside_head << 25 | may_wait << 24 | k << 16 | num_reqs
         self._heads[number % lay.NUM_STEPS] = head
         self._control[lay.LAUNCHED] = number

@@ -37,7 +37,6 @@ class Courier:
         self._number = mailbox.launched  # of the last step handled
         self._batch_size = 1
         self.is_behind = False  # with its scope's log
-        self._head_s = 0.0  # how long the engine's own head ran in the last step
         self._started_at = clock()
         self._num_kept = mailbox.num_kept
         mailbox.forget_tokens()
@@ -100,8 +99,6 @@ class Courier:
             limit_s = step.limit_s if missing and not too_late else 0
             groups = stepper.pool.assign(rows, seen_at)
             stepper.wait(groups, int(step.sampled.sum()), limit_s)
-            if step.beside_head and not step.limit_s:
-                stepper.ask(self._head_s)
         stalled_s = 0.0
         if step.limit_s:
             self._pass_on_guesses()
@@ -110,8 +107,6 @@ class Courier:
         if step.limit_s or step.beside_head:
             picked = rows if step.beside_head else missing
             self._take_second_picks(step, picked, SECOND_PICK_TIMEOUT_S * is_current)
-        if step.beside_head and is_current and rows:
-            self._head_s = self._clock() - seen_at
         stepper.report(stalled_s, timed_out=0 < step.limit_s <= stalled_s)
 
     def _commit(self, step: PostedStep) -> dict[Session, int]:
@@ -148,7 +143,7 @@ class Courier:
         _adopt(picks, zip(rows, itertools.count()))
         if step.beside_head:
             for session, codes in zip(rows, picks.head_drafts.tolist(), strict=True):
-                session.head_draft = codes
+                session.head_draft, session.is_drawn = codes, not session.draft
         return True
 
     def _pass_on_guesses(self) -> None:

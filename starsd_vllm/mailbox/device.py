@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import math
 import time
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,7 +19,7 @@ from starsd_vllm.drafting.device import Answer, DeviceDrafter, Histories
 from starsd_vllm.drafting.index import Labels, power_of_two
 from starsd_vllm.drafting.launcher import Launcher
 from starsd_vllm.mailbox.box import Mailbox
-from starsd_vllm.mailbox.exchange_kernels import ACCESS_SHIFT, SAMPLES, exchange_kernel
+from starsd_vllm.mailbox.exchange_kernels import ACCESS_SHIFT, NOTE_WORDS, SAMPLES, exchange_kernel
 from starsd_vllm.mailbox.layout import FIELDS_MASK, NUM_STEPS, STAMP_SHIFT, stamp
 from starsd_vllm.mailbox.memory import SharedMemory
 from starsd_vllm.protocol.generations import LEASE_S
@@ -29,15 +28,6 @@ from starsd_vllm.protocol.messages import MAX_DRAFT_LEN
 # The lease is looked at this often, and the histories' lengths after this many steps.
 LEASE_INTERVAL_S, GROWTH_STEPS = 0.25, 64
 _PORTABLE_AND_MAPPED = 3  # cudaHostRegister's flags
-
-
-class Posted(NamedTuple):
-    """A step whose outcome is on its way to the courier, as the kernels that pick again need it."""
-
-    n: int
-    dtypes: tuple[torch.dtype, ...]
-    step: tuple[Any, ...]
-    may_wait: bool
 
 
 class Device:
@@ -61,7 +51,7 @@ class Device:
         )
         self._has_courier, self._feed_len = has_courier, layout.feed_len
         self._generations = [0] * layout.num_slots
-        self._claims = torch.zeros(layout.num_slots, dtype=torch.int64, device=device)
+        self.claims = torch.zeros(layout.num_slots, dtype=torch.int64, device=device)
         self._number, self._checked_at, self._stepped_at = 0, -math.inf, math.inf
         self._suspension, self._woke_at = Suspension(), -math.inf
         # As the control word FED. Nothing is taken before a request can use it.
@@ -73,26 +63,23 @@ class Device:
         self._exchange = Launcher(exchange_kernel, num_warps=1)
 
         lanes = max(2, power_of_two(layout.k))
-        missing = torch.zeros(layout.num_slots, dtype=torch.int32, device=device)
-        picks = torch.zeros((layout.num_slots, 2, lanes), dtype=torch.int32, device=device)
+        # For the kernels that follow beside a head, too.
+        self.notes, self.offers = (
+            torch.zeros((layout.num_slots, width), dtype=torch.int32, device=device)
+            for width in (NOTE_WORDS.value, lanes)
+        )
         terms = torch.zeros(2, dtype=torch.int64, device=device)
         self._records = list(shared["records"])
-        self.pick_tensors = (
-            *(shared["control"], shared["guesses"], self._claims, missing, picks),
-            *drafter.tensors,
-        )
-        self.pick_constants = layout.k, lanes, layout.guess_len, *drafter.constants
         self._exchange_arguments = [
             (
-                *(shared["tokens"], shared["acks"], verdict, *self.pick_tensors),
-                *(terms, drafts, confidences, *self.pick_constants, vocab_size),
+                *(shared["tokens"], shared["acks"], verdict, shared["control"], shared["guesses"]),
+                *(self.claims, self.notes, self.offers, *drafter.tensors, terms, drafts),
+                *(confidences, layout.k, lanes, layout.guess_len, *drafter.constants, vocab_size),
                 *(layout.ring_len, max(2, power_of_two(layout.num_slots))),
             )
             for verdict in shared["verdicts"]
         ]
-        self._pinned = (
-            _pin(torch.from_numpy(memory.words), device) if self._claims.is_cuda else None
-        )
+        self._pinned = _pin(torch.from_numpy(memory.words), device) if self.claims.is_cuda else None
 
     def begin(self, slot: int, request: Admission, num_tokens: int) -> None:
         """Give a slot to a request, which has this many tokens."""
@@ -101,7 +88,7 @@ class Device:
         generation, access = stamp(self._generations[slot]), request.access
         # In the stream's order, since the device may still be running the slot's last request.
         flags = int(access) | SAMPLES.value * (request.temperature > 0)
-        self._claims[slot].fill_(generation << STAMP_SHIFT | flags << ACCESS_SHIFT.value)
+        self.claims[slot].fill_(generation << STAMP_SHIFT | flags << ACCESS_SHIFT.value)
         reads = request.owner if Access.READS_ANSWERS in access else None
         max_len, stop_ids, stops, _ = request.ending
         writes = None
@@ -110,7 +97,7 @@ class Device:
         may_be_seeded = request.temperature > 0 and not access
         self.drafter.begin(slot, num_tokens, reads, writes, is_fixed=may_be_seeded)
         if reads is not None and self._is_fed:
-            self._stream = torch.cuda.current_stream() if self._claims.is_cuda else None
+            self._stream = torch.cuda.current_stream() if self.claims.is_cuda else None
             self._has_reader = True
         if Access.SERVICE in access and self._has_courier:
             self.mailbox.describe(slot, generation, request, num_tokens)
@@ -120,16 +107,12 @@ class Device:
         self._generations[slot] += 1
         self.drafter.end(slot)
 
-    def propose(
-        self, histories: Histories, slots: Tensor, num_sampled: Tensor, n: int, k: int
-    ) -> None:
-        """Fill the first n rows of `drafts`, each with at most k tokens."""
-        _, dtypes, step, may_wait = self.post(histories, slots, num_sampled, n, k)
-        if may_wait:
-            arguments = self._exchange_arguments[self._number % NUM_STEPS]
-            self._exchange(n, dtypes, *step, 0, 1, *arguments)
+    @property
+    def record(self) -> tuple[int, Tensor]:
+        """The newest step's stamp, and its part of the mailbox."""
+        return stamp(self._number), self._records[self._number % NUM_STEPS]
 
-    def post(
+    def propose(
         self,
         histories: Histories,
         slots: Tensor,
@@ -137,8 +120,8 @@ class Device:
         n: int,
         k: int,
         beside_head: bool = False,
-    ) -> Posted:
-        """As `propose`, up to its wait."""
+    ) -> None:
+        """Fill the first n rows of `drafts` with up to k tokens, unless a head comes next."""
         drafter, mailbox, tokens = self.drafter, self.mailbox, histories.tokens
         number = self._number = self._number + 1
         if not number % GROWTH_STEPS:
@@ -153,13 +136,14 @@ class Device:
             may_wait = mailbox.announce(number, n, k, beside_head, has_model)
             step = (
                 *(tokens, tokens.stride(0), histories.lengths, slots, num_sampled, stamp(number)),
-                *(k, has_model, drafter.sweep.first_second, self._records[index]),
+                *(k, has_model, drafter.sweep.first_second, self._records[index], int(beside_head)),
             )
             dtypes = slots.dtype, num_sampled.dtype
             self._exchange(n, dtypes, *step, self._taken, 0, *self._exchange_arguments[index])
         if drafter.remembers:
             drafter.remember(slots, n)
-        return Posted(n, dtypes, step, may_wait)
+        if may_wait:
+            self._exchange(n, dtypes, *step, 0, 1, *self._exchange_arguments[index])
 
     def reset(self) -> None:
         """After the start-up check."""
@@ -171,7 +155,7 @@ class Device:
         self._keeper.close()
         if (pinned := self._pinned) is not None:
             self._pinned = None
-            torch.cuda.synchronize(self._claims.device)
+            torch.cuda.synchronize(self.claims.device)
             torch.cuda.cudart().cudaHostUnregister(pinned.data_ptr())
 
     def _take_feed(self) -> tuple[int, int]:

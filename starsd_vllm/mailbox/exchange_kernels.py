@@ -20,6 +20,7 @@ from starsd_vllm.drafting.kernels import (
     NO_TOKEN,
     READER_WORDS,
     draft,
+    for_budget,
     tokens_at,
 )
 from starsd_vllm.mailbox import layout
@@ -43,7 +44,6 @@ RULES = tl.constexpr(layout.RULES)
 RELEASED = tl.constexpr(layout.RELEASED)
 NUM_GUESS_ROWS = tl.constexpr(layout.NUM_GUESS_ROWS)
 SURE = tl.constexpr(mixer.SURE)
-MIN_CHANCE = tl.constexpr(mixer.MIN_CHANCE)
 POST_BLOCK = tl.constexpr(256)
 # A slot's claim is its generation (23 bits), its request's access (8), and the tokens posted (32).
 ACCESS_SHIFT = tl.constexpr(32)
@@ -51,10 +51,15 @@ COUNT_MASK = tl.constexpr((1 << 31) - 1)
 SERVICE = tl.constexpr(int(Access.SERVICE))
 # Beside its access: the request's own temperature is above 0.
 SAMPLES = tl.constexpr(Access.ALL + 1)
+# What a request's first launch notes for later ones: whether a wait could improve its draft, how
+# many tokens it wants, whether its draft is complete, and the step's `first_second`.
+IS_MISSING, COUNT, IS_COMPLETE, FIRST_SECOND, NOTE_WORDS = map(tl.constexpr, range(5))
 
 
 @triton.jit(
-    do_not_specialize=["stride", "stamp", "k", "has_model", "first_second", "taken", "again"],
+    do_not_specialize=[
+        *("stride", "stamp", "k", "has_model", "first_second", "beside_head", "taken", "again")
+    ],
     do_not_specialize_on_alignment=["histories", "lengths", "slots", "num_sampled", "records"],
 )
 def exchange_kernel(
@@ -68,6 +73,7 @@ def exchange_kernel(
     has_model: tl.tensor,  # whether guesses may come
     first_second: tl.tensor,  # as in `Sweep`
     records: tl.tensor,  # the mailbox's, for this step only
+    beside_head: tl.tensor,  # 1 to draft nothing yet, and only find the guesses
     taken: tl.int64,  # for TAKEN
     again: tl.tensor,  # 1 to wait, and then pick again what is missing
     rings: tl.tensor,  # these five are the mailbox's too
@@ -76,8 +82,8 @@ def exchange_kernel(
     control: tl.tensor,
     guesses: tl.tensor,
     claims: tl.tensor,  # [slots]
-    missing: tl.tensor,  # [requests]: whether a wait could improve the draft
-    picks: tl.tensor,  # [requests, 2, LANES]: the drafted words, and what the courier is told
+    notes: tl.tensor,  # [requests, NOTE_WORDS]
+    offers: tl.tensor,  # out: [requests, LANES], the words of the service's guess
     words: tl.tensor,  # these three are the drafter's
     table: tl.tensor,
     readers: tl.tensor,
@@ -96,7 +102,7 @@ def exchange_kernel(
     row, stamped = tl.program_id(0), stamp.to(tl.int64) << STAMP_SHIFT
     goes_on = again == 0
     if again != 0:
-        goes_on = _wait(control, verdicts, terms, missing, stamp, ROWS)
+        goes_on = _wait(control, verdicts, terms, notes, stamp, ROWS)
     if goes_on:
         slot, lanes = tl.load(slots + row).to(tl.int64), tl.arange(0, LANES)
         length = tl.minimum(tl.load(lengths + slot), stride).to(tl.int32)
@@ -105,15 +111,24 @@ def exchange_kernel(
         generation, remote = claim >> STAMP_SHIFT, claim >> ACCESS_SHIFT & SERVICE != 0
         asks, record = remote & (count > 0) & (has_model != 0), records + row * (2 + 2 * K)
         ack = tl.load(acks + slot, remote, other=0, volatile=True)
-        offered, rules = read_guesses(control, guesses, slot, asks, GUESS_LEN)
-        drafted, told = pick(
-            words, table, reader, first_second, length, count, claim, asks, offered, rules,
-            LANES, GUESS_LEN, READS_HISTORY, NUM_ANSWERS, VOCAB_SIZE,
+        guess, complete = _read_guess(
+            control, guesses, words, reader, slot, generation, length, count, asks,
+            LANES, GUESS_LEN, VOCAB_SIZE,
         )  # fmt: skip
+        drafted, origin = draft(
+            words, table, reader, first_second, length, guess, tl.where(beside_head != 0, 0, count),
+            READS_HISTORY, NUM_ANSWERS, VOCAB_SIZE, LANES,
+        )  # fmt: skip
+        complete |= count_while(drafted >> ID_BITS >= SURE, lanes, LANES) >= count
+        told = tl.where((drafted >= 0) & remote, drafted & ID_MASK | FILLED, 0)
+        told |= tl.where(complete, COMPLETE, 0) | origin << SOURCE_SHIFT
+        tl.store(offers + row * LANES + lanes, guess)
+        note = notes + row * NOTE_WORDS
+        tl.store(note + IS_COMPLETE, complete.to(tl.int32))
         # vLLM verifies an empty place too, so it needs a valid id.
         filled, at = tl.maximum(drafted, 0), row * K + lanes
         tl.store(drafts + at, filled & ID_MASK, lanes < K)
-        tl.store(confidences + at, _for_budget((filled >> ID_BITS) / 255, lanes), lanes < K)
+        tl.store(confidences + at, for_budget((filled >> ID_BITS) / 255, lanes), lanes < K)
         if again == 0:
             posted = (claim & COUNT_MASK).to(tl.int32)
             if remote:
@@ -123,10 +138,9 @@ def exchange_kernel(
                 )  # fmt: skip
                 tl.store(claims + slot, claim >> ACCESS_SHIFT << ACCESS_SHIFT | posted)
             tl.store(reader + ENTERED, length)
-            is_missing = asks & (tl.max(told) & COMPLETE == 0) & (posted == length)
-            tl.store(missing + row, is_missing.to(tl.int32))
-            tl.store(picks + 2 * row * LANES + lanes, drafted)
-            tl.store(picks + (2 * row + 1) * LANES + lanes, told)
+            tl.store(note + IS_MISSING, (asks & ~complete & (posted == length)).to(tl.int32))
+            tl.store(note + COUNT, count)
+            tl.store(note + FIRST_SECOND, first_second)
             sampled = (tl.load(num_sampled + row) > 0).to(tl.int64)
             first = stamped | slot << SLOT_SHIFT | generation << 1 | sampled
             tl.store(record, first, cache_modifier=".wt")
@@ -134,70 +148,42 @@ def exchange_kernel(
             if row == tl.num_programs(0) - 1:
                 tl.store(control + TAKEN, taken, cache_modifier=".wt")
                 tl.store(terms, tl.load(control + TERMS, has_model != 0, other=0, volatile=True))
-                tl.store(terms + 1, now_ns())
-        tl.store(record + 2 + again * K + lanes, stamped | told, lanes < K, cache_modifier=".wt")
+                tl.store(terms + 1, _now_ns())
+        # Beside a head, the second pick is the finished draft.
+        is_told = (lanes < K) & (again * beside_head == 0)
+        tl.store(record + 2 + again * K + lanes, stamped | told, is_told, cache_modifier=".wt")
 
 
 @triton.jit
-def read_guesses(
+def _read_guess(
     control: tl.tensor,
     guesses: tl.tensor,
-    slot: tl.tensor,
-    asks: tl.tensor,
-    GUESS_LEN: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """A slot's table and its rules."""
-    rows = slot * NUM_GUESS_ROWS + tl.arange(0, NUM_GUESS_ROWS)[:, None]
-    at = guesses + rows * GUESS_LEN + tl.arange(0, GUESS_LEN)[None, :]
-    offered = tl.load(at, asks, other=0, volatile=True)
-    return offered, tl.load(control + RULES + slot, asks, other=0, volatile=True)
-
-
-@triton.jit
-def pick(
     words: tl.tensor,
-    table: tl.tensor,
     reader: tl.tensor,
-    first_second: tl.tensor,
+    slot: tl.tensor,
+    generation: tl.tensor,
     length: tl.tensor,
     k: tl.tensor,
-    claim: tl.tensor,
     asks: tl.tensor,
-    offered: tl.tensor,
-    rules: tl.tensor,
     LANES: tl.constexpr,
     GUESS_LEN: tl.constexpr,
-    READS_HISTORY: tl.constexpr,
-    NUM_ANSWERS: tl.constexpr,
     VOCAB_SIZE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """As `choice.choose`: the drafted words, and the fields that tell the courier of them."""
+    """As in `choice.choose`: the guess's words, and whether it is complete."""
     lanes = tl.arange(0, LANES)
     guess, complete = tl.full((LANES,), -1, tl.int32), asks & ~asks
     if asks:
-        guess = _find(offered, words, reader, claim >> STAMP_SHIFT, length, LANES, GUESS_LEN)
+        rows = slot * NUM_GUESS_ROWS + tl.arange(0, NUM_GUESS_ROWS)[:, None]
+        at = guesses + rows * GUESS_LEN + tl.arange(0, GUESS_LEN)[None, :]
+        offered, rules = tl.load(at, volatile=True), tl.load(control + RULES + slot, volatile=True)
+        guess = _find(offered, words, reader, generation, length, LANES, GUESS_LEN)
         wanted = tl.minimum(k, (rules & 255) + 1)
         fits = (lanes < wanted) & (guess >= 0) & (guess & ID_MASK < VOCAB_SIZE)
         count = count_while(fits, lanes, LANES)
         guess = tl.where(lanes < count, guess, -1)
         chance = tl.min(tl.cumprod(tl.where(guess >= 0, (guess >> ID_BITS) / 255, 1.0), 0))
         complete = (count == wanted) | (chance * CONFIDENCE_SCALE < (rules >> 8).to(tl.float32))
-    drafted, origin = draft(
-        words, table, reader, first_second, length, guess, k,
-        READS_HISTORY, NUM_ANSWERS, VOCAB_SIZE, LANES,
-    )  # fmt: skip
-    complete |= count_while(drafted >> ID_BITS >= SURE, lanes, LANES) >= k
-    is_told = (drafted >= 0) & (claim >> ACCESS_SHIFT & SERVICE != 0)
-    told = tl.where(is_told, drafted & ID_MASK | FILLED, 0) | tl.where(complete, COMPLETE, 0)
-    return drafted, told | origin << SOURCE_SHIFT
-
-
-@triton.jit
-def _for_budget(confidences: tl.tensor, lanes: tl.tensor) -> tl.tensor:
-    """As `mixer.for_budget`."""
-    chances = tl.maximum(tl.cumprod(confidences, 0), MIN_CHANCE)
-    before = tl.where(lanes > 0, tl.gather(chances, tl.maximum(lanes - 1, 0), 0), 1.0)
-    return tl.minimum(chances / before, 1.0)  # a GPU's division is not exact
+    return guess, complete
 
 
 @triton.jit
@@ -273,34 +259,35 @@ def _wait(
     control: tl.tensor,
     verdicts: tl.tensor,
     terms: tl.tensor,
-    missing: tl.tensor,
+    notes: tl.tensor,
     stamp: tl.tensor,
     ROWS: tl.constexpr,
 ) -> tl.tensor:
     """All blocks come to the same verdict. Return whether this one has waited for its draft."""
     rows, offer = tl.arange(0, ROWS), tl.load(terms)
-    num_missing = tl.sum(tl.load(missing + rows, rows < tl.num_programs(0), other=0))
+    missing = notes + IS_MISSING
+    num_missing = tl.sum(tl.load(missing + rows * NOTE_WORDS, rows < tl.num_programs(0), other=0))
     met = (offer >> STAMP_SHIFT == stamp) & (num_missing >= offer >> LIMIT_BITS & MAX_SLOTS)
     limit_us = tl.where(met, offer & MAX_LIMIT_US, 0)
     tl.store(verdicts, stamp.to(tl.int64) << STAMP_SHIFT | limit_us, cache_modifier=".wt")
-    waits = (limit_us > 0) & (tl.load(missing + tl.program_id(0)) != 0)
+    waits = (limit_us > 0) & (tl.load(missing + tl.program_id(0) * NOTE_WORDS) != 0)
     if waits:
-        spin(control, stamp, tl.load(terms + 1) + 1000 * limit_us)
+        _spin(control, stamp, tl.load(terms + 1) + 1000 * limit_us)
     return waits
 
 
 @triton.jit
-def spin(control: tl.tensor, stamp: tl.tensor, deadline_ns: tl.tensor) -> None:
+def _spin(control: tl.tensor, stamp: tl.tensor, deadline_ns: tl.tensor) -> None:
     """Until the courier releases the step, or the time is up."""
     waiting = deadline_ns > 0
     while waiting:
         _pause()
-        waiting = (tl.load(control + RELEASED, volatile=True) != stamp) & (now_ns() < deadline_ns)
+        waiting = (tl.load(control + RELEASED, volatile=True) != stamp) & (_now_ns() < deadline_ns)
 
 
 if triton.knobs.runtime.interpret:
 
-    def now_ns() -> tl.tensor:
+    def _now_ns() -> tl.tensor:
         return tl.full((), time.monotonic_ns(), tl.int64)
 
     def _pause() -> None:
@@ -309,7 +296,7 @@ if triton.knobs.runtime.interpret:
 else:
 
     @triton.jit
-    def now_ns() -> tl.tensor:
+    def _now_ns() -> tl.tensor:
         return tl.extra.cuda.globaltimer()
 
     @triton.jit

@@ -11,8 +11,7 @@ records      device   step        word 0: slot (16), generation (23), sampled (1
                                   word 1: the history's length
                                   k words for each of two picks: the head's token as a code (14),
                                   source (2), complete (1), filled (1), id (22)
-verdicts     device   step        how long it waits, in microseconds, or 0. Beside a head, the host
-                                  writes it, and the device always picks a second time.
+verdicts     device   step        how long it waits, in microseconds, or 0
 tokens       device   generation  laps of the ring (18), id (22)
 acks         courier  generation  how many tokens it has read
 guesses      courier  generation  position in the history (10), confidence (8), id (22)

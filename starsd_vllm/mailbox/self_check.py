@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from starsd_vllm.client.access import Access, Admission
 from starsd_vllm.client.choice import Rules
@@ -17,6 +18,7 @@ from starsd_vllm.client.session import History, Session
 from starsd_vllm.drafting.device import Histories
 from starsd_vllm.drafting.host import Answers, Drafter
 from starsd_vllm.drafting.mixer import for_budget
+from starsd_vllm.mailbox.beside_head import BesideHead
 from starsd_vllm.mailbox.box import Mailbox
 from starsd_vllm.mailbox.device import Device
 from starsd_vllm.mailbox.feed import Feed
@@ -46,15 +48,41 @@ def check(device: Device, memory: SharedMemory, vocab_size: int, has_courier: bo
     device.reset()
 
 
-def _step(device: Device, history: list[int], k: int) -> tuple[list[int], list[float]]:
-    """The draft, with its empty places, and its confidences."""
+def check_beside_head(beside: BesideHead) -> None:
+    """A head that has no opinion must be overruled with the next token of a cycle."""
+    device, head, edits = beside.device, beside.head, beside.edits
+    cycle = [1 + at % NUM_WORDS for at in range(60)]
+    histories, slots, num_sampled = _batch_of(device, cycle)
+    own = torch.zeros_like(device.drafts), torch.zeros_like(device.confidences)
+    logits = own[1].new_zeros((1, head.vocab_size))
+    device.begin(0, Admission(0, 0.0, Access.NONE, len(cycle)), len(cycle))
+    beside.begin(histories, slots, num_sampled, 1, 1)
+    if head.mixes:
+        beside.mix(logits, slots, own[0], own[1][0], own[0][0, 0])
+        own[0][0, 0] = logits.argmax()
+    beside.finish(slots, 1, own[0], own[1][0])
+    edits.apply(slots, 1, own, (device.drafts, device.confidences), None)
+    overrules = device.drafter.constants[0] and (head.mixes or head.may_swap)
+    if device.drafts[0, 0].item() != cycle[0] * overrules:
+        raise CheckFailedError("the device did not overrule a head as it should")
+    device.end(0)
+    beside.skip()
+    edits.clear()
+
+
+def _batch_of(device: Device, history: list[int]) -> tuple[Histories, Tensor, Tensor]:
+    """Of one request, in the first slot."""
     where = device.drafts.device
     tokens, lengths, num_sampled = (
         torch.tensor(each, dtype=torch.int32, device=where)
         for each in ([history], [len(history)], [1])
     )
-    slots = torch.zeros(1, dtype=torch.int64, device=where)
-    device.propose(Histories(tokens, lengths), slots, num_sampled, 1, k)
+    return Histories(tokens, lengths), torch.zeros(1, dtype=torch.int64, device=where), num_sampled
+
+
+def _step(device: Device, history: list[int], k: int) -> tuple[list[int], list[float]]:
+    """The draft, with its empty places, and its confidences."""
+    device.propose(*_batch_of(device, history), 1, k)
     return device.drafts[0, :k].tolist(), device.confidences[0, :k].tolist()
 
 

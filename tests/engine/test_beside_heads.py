@@ -3,8 +3,11 @@
 The EAGLE heads are overfitted to PROMPTS, and are sure but wrong on others. The rest are random.
 """
 
+import itertools
 import json
 import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -19,7 +22,8 @@ from tests.support.tiny_heads import PROMPTS
 pytestmark = pytest.mark.vllm
 # Another engine of the scope has given the first part of each answer.
 PROMPT, NUM_KNOWN, NUM_TOKENS = prompt(30, seed=1), 17, 24
-HEADS = ("mtp", "mtp-modules", "eagle3", "eagle", "dflash")
+HEADS = ("mtp", "mtp-modules", "eagle3", "eagle", "dflash", "dspark", "draft_model")
+HEAD_TOKENS = 3
 METHODS = {"mtp-modules": "mtp", "dflash2": "dflash"}
 LLM = {"max_model_len": MAX_LEN, "max_num_seqs": 4, "max_num_batched_tokens": 64}
 LLM |= {"block_size": 32, "num_gpu_blocks_override": 24}
@@ -31,13 +35,14 @@ def target_of(heads, name):
     return heads / (name if name.startswith("mtp") else "target")
 
 
-def job(heads, name, drafts, prompts=(PROMPT,), num_tokens=NUM_TOKENS, **options):
+def job(heads, name, drafts, prompts=(PROMPT,), num_tokens=NUM_TOKENS, k=K, **options):
     """Without options, the head runs under its own name."""
-    config = {"method": METHODS.get(name, name), "num_speculative_tokens": K}
+    config = {"method": METHODS.get(name, name), "num_speculative_tokens": HEAD_TOKENS}
     if not name.startswith("mtp"):
         config["model"] = str(heads / name)
     if options:
-        config |= {"method": f"starsd+{config['method']}", "speculator_options": options}
+        config |= {"method": f"starsd+{config['method']}", "num_speculative_tokens": k}
+        config["speculator_options"] = {"head_tokens": HEAD_TOKENS} | options
     params = {"max_tokens": num_tokens, "ignore_eos": True}
     return {
         "llm": {"model": str(target_of(heads, name)), "speculative_config": config, **LLM},
@@ -46,9 +51,9 @@ def job(heads, name, drafts, prompts=(PROMPT,), num_tokens=NUM_TOKENS, **options
     }
 
 
-def sampling(job, tokens, k, *requests, **config):
+def sampling(job, tokens, *requests, **config):
     """The same job, but the head draws its drafts, and each request is a batch of its own."""
-    config |= {"draft_sample_method": "probabilistic", "num_speculative_tokens": k}
+    config |= {"draft_sample_method": "probabilistic"}
     job["llm"]["speculative_config"] |= config
     params = {"temperature": 1, "top_p": TOP_P, "ignore_eos": True}
     batches = [[[{"prompt_token_ids": tokens}, params | each]] for each in requests]
@@ -63,9 +68,21 @@ def teach(endpoint, target, scope, prompt, answer):
         client.release("a")
 
 
+def lines_in(path):
+    return list(map(json.loads, path.read_text().splitlines()))
+
+
 def drafts_in(path):
-    lines = map(json.loads, path.read_text().splitlines())
-    return {tuple(history): (draft, swapped) for history, draft, swapped in lines}
+    return {tuple(history): (draft, changed) for history, draft, changed, _ in lines_in(path)}
+
+
+def by_request(path, prompt_len):
+    """The lines of requests that ran one after the other."""
+    requests = []
+    for line in lines_in(path):
+        requests += [[]] * (len(line[0]) == prompt_len + 1)
+        requests[-1].append(line)
+    return requests
 
 
 def tokens_per_step(results):
@@ -90,14 +107,16 @@ def results(request, heads, tmp_path_factory):
             alone[f"{name}-alone"] = job(heads, name, folder / f"{name}-alone")
         longer = (heads, "eagle3", folder / "unread", PROMPTS[:3], 40)
         dead = options | {"endpoint": f"tcp://127.0.0.1:{free_port()}", "scope": "dead"}
-        ours["dead"], alone["longer-alone"] = job(*longer, **dead), job(*longer)
-        if request.param == "0.36":
-            alone["cold"] = cold = job(
-                heads, "eagle3", folder / "cold", [PROMPT[:4] * 8], **options
-            )
-            cold["llm"]["speculative_config"]["draft_temperature_scale"] = 0
-            cold["batches"][0][0][1] = {"max_tokens": 8, "temperature": 0.05, "seed": 1}
-            cold["batches"].append([[cold["batches"][0][0][0], {"max_tokens": 8}]])
+        ours["dead"], alone["longer-alone"] = job(*longer, HEAD_TOKENS, **dead), job(*longer)
+        own = {"scope": "own", "scope_all_requests": options["scope_all_requests"]}
+        alone["twice"] = twice = job(heads, "eagle3", folder / "twice", [PROMPT], 66, 12, **own)
+        [[(tokens, _)]], twice["calls"] = twice["batches"], ["count_captured"]
+        twice["batches"] *= 2
+        if request.param != "0.34":
+            seeded = [[tokens, {"max_tokens": 16, "temperature": 0.05, "seed": 1}]]
+            twice["batches"] = [seeded, *twice["batches"], seeded]
+        if request.param == "0.36":  # which hides the request's temperature from the head
+            twice["llm"]["speculative_config"]["draft_temperature_scale"] = 0
         runs = [(jobs, run_offline(request.param, folder, **jobs)) for jobs in (ours, alone)]
         found = {name: result(name) for jobs, result in runs for name in jobs}
         found["num_kept"] = service.metric("starsd:memory_tokens") - len(HEADS) * NUM_KNOWN
@@ -123,25 +142,44 @@ def test_an_answer_that_the_scope_has_seen_is_drafted_whole(results, name):
 @pytest.mark.parametrize("name", HEADS)
 def test_after_our_drafts_the_head_drafts_as_it_does_alone(results, name):
     ours, alone = (drafts_in(results["folder"] / each) for each in (name, f"{name}-alone"))
-    first_swap = min(len(history) for history, (_, swapped) in ours.items() if swapped)
-    kept = [h for h, (_, swapped) in ours.items() if not swapped and len(h) > first_swap]
+    first_change = min(len(history) for history, (_, changed) in ours.items() if changed)
+    kept = [h for h, (_, changed) in ours.items() if not changed and len(h) > first_change]
     compared = [history for history in kept if history in alone and -1 not in ours[history][0]]
     assert len(compared) >= 3
-    assert [ours[history] for history in compared] == [alone[history] for history in compared]
+    assert [ours[each][0][:HEAD_TOKENS] for each in compared] == [
+        alone[each][0] for each in compared
+    ]
+
+
+@pytest.mark.parametrize("name", HEADS)
+def test_the_head_runs_only_the_passes_of_its_own_tokens(results, name):
+    counts = {passes for *_, passes in lines_in(results["folder"] / name)}
+    assert counts == {1 if name in ("dflash", "dspark") else HEAD_TOKENS}
+
+
+def test_so_it_does_in_its_graphs_where_each_pass_has_our_kernels(results):
+    assert results["twice"]["count_captured"] == [[HEAD_TOKENS, HEAD_TOKENS]]
+
+
+def test_with_no_service_a_known_text_is_repeated_at_8_tokens_a_step(results, heads):
+    [expected] = greedy(heads / "target", [PROMPT], 66)
+    answers = [answer for [[answer]] in results["twice"]["batches"]]
+    requests = zip(answers, by_request(results["folder"] / "twice", len(PROMPT)), strict=True)
+    first, second = (len(steps) - 1 for answer, steps in requests if answer == expected)
+    assert 65 / first < 2 < 8 <= 65 / second
 
 
 def test_the_offline_llms_answers_are_kept(results):
     assert results["num_kept"] >= len(HEADS) * (NUM_TOKENS - K - 1)
 
 
-def test_a_seeded_request_keeps_the_heads_drafts_where_those_are_greedy(results):
-    """The same prompt follows at temperature 0, and then takes our drafts."""
-    if "cold" not in results:
-        pytest.skip("only vLLM 0.36 has draft_temperature_scale")
-    lines = list(map(json.loads, (results["folder"] / "cold").read_text().splitlines()))
-    second = [at for at, (history, _, _) in enumerate(lines) if len(history) == 33][-1]
-    swaps = [is_swapped for _, _, is_swapped in lines]
-    assert (second > 0, any(swaps[:second]), any(swaps[second:])) == (True, False, True)
+def test_a_seeded_request_has_the_same_drafts_whatever_was_served_before(results):
+    first, *others, last = by_request(results["folder"] / "twice", len(PROMPT))
+    if not others:
+        pytest.skip("vLLM 0.34 hides seeds")
+    assert first == last
+    assert results["twice"]["batches"][0] == results["twice"]["batches"][-1]
+    assert first[0][0] == others[-1][0][0]  # so the scope knew its answer
 
 
 def test_with_a_dead_service_it_drafts_as_well_as_the_head_alone(results):
@@ -179,12 +217,11 @@ def test_two_ranks_with_preemption_async_scheduling_and_faults_of_ours(heads, dr
     options = drafter | {"min_confidence": 0}
     jobs = {name: job(heads, "eagle3", "", prompts, 14, **options) for name in ("ours", "deaf")}
     for each in jobs.values():
-        each["batches"] += sampling(each, prompts[0], 3, seeded)["batches"]
+        each["batches"] += sampling(each, prompts[0], seeded)["batches"]
         each["llm"] |= {"tensor_parallel_size": 2, "worker_extension_cls": SABOTEUR}
         each["llm"] |= {"async_scheduling": True, "max_model_len": 96, "num_gpu_blocks_override": 6}
         each["env"] = {"STARSD_CPU_OPS_ASYNC": "1", "SABOTAGE": str(tmp_path)}
     jobs["deaf"]["env"] = {"STARSD_CPU_OPS_ASYNC": "1", "DEAF": "1"}
-    del jobs["deaf"]["batches"][0]
     ours, deaf = map(run_offline("0.36", tmp_path, **jobs), jobs)
 
     assert ours["batches"][0] == [[each] for each in greedy(heads / "target", prompts, 14)]
@@ -192,38 +229,80 @@ def test_two_ranks_with_preemption_async_scheduling_and_faults_of_ours(heads, dr
     assert ours["counters"]["vllm:num_preemptions"] > 0
     assert "starsd failed with ZeroDivisionError" in ours["log"]
     assert "The head runs alone, since the mailbox cannot be used: its start-up" in deaf["log"]
-    assert ours["batches"][1] == deaf["batches"][0]  # a seed gives what it gives the head alone
+    assert deaf["batches"][0] == ours["batches"][0]
 
 
 @pytest.mark.matrix
-def test_samples_have_the_targets_distribution_unless_the_choice_sees_the_heads(
+@pytest.mark.parametrize("name", HEADS)
+def test_two_ranks_give_the_targets_output_while_the_log_grows(
+    heads, memory_service, tmp_path, name
+):
+    service, target = memory_service(), target_of(heads, name)
+    prompts = [prompt(30, seed) for seed in range(2)]
+    answers, done = greedy(target, prompts, NUM_TOKENS), threading.Event()
+    one = job(heads, name, tmp_path / "drafts", prompts, endpoint=service.endpoint, scope="live")
+    one["llm"]["tensor_parallel_size"] = 2
+
+    def keep_teaching():
+        for seed in itertools.takewhile(lambda _: not done.wait(0.2), itertools.count()):
+            answer = answers[seed % 2][: NUM_KNOWN - seed % 5] + prompt(5, seed)
+            teach(service.endpoint, target, "live", prompts[seed % 2], answer)
+
+    with ThreadPoolExecutor(1) as pool:
+        teaching = pool.submit(keep_teaching)
+        try:
+            found = run_offline("0.36", tmp_path, one=one)("one")
+        finally:
+            done.set()
+    teaching.result()
+    assert found["batches"] == [[[each] for each in answers]]
+    assert tokens_per_step(found) > 1.7
+
+
+@pytest.mark.matrix
+def test_samples_have_the_targets_distribution_unless_the_sampler_is_misled(
     heads, drafter, tmp_path
 ):
-    """The head knows this text, so it often draws the token that is our draft."""
+    """The head draws one token from logits that have our evidence, and the next one is ours."""
     model = AutoModelForCausalLM.from_pretrained(heads / "target")
     text = PROMPTS[1] + greedy(heads / "target", PROMPTS[1:2], 30)[0]
-    # Where the first token is nearly certain, and the second is not.
+    # Where the first two tokens are likely, and the third is not certain.
     best = {n: next_token_probs(model, [text[:n]]).max() for n in range(31, len(text))}
-    text = text[: max(list(best)[:-1], key=lambda n: best[n] * best[n + 1] * (1 - best[n + 1]))]
-    requests = [{"max_tokens": 3, "n": 100, "temperature": 0.7}] * (NUM_SAMPLES // 100)
+    text = text[: max(list(best)[:-2], key=lambda n: best[n] * best[n + 1] * (1 - best[n + 2]))]
+    requests = [{"max_tokens": 4, "n": 100, "temperature": 0.7}] * (NUM_SAMPLES // 100)
     runs = {}
-    for name, env in (("ours", {}), ("peeking", {"PEEK": "1"})):
-        one = sampling(job(heads, "eagle3", "", **drafter), text, 1, *requests)
+    for name, env in (("ours", {}), ("misled", {"UNTOLD": "1"})):
+        one = sampling(job(heads, "eagle3", "", k=2, head_tokens=1, **drafter), text, *requests)
         one["llm"] |= {"worker_extension_cls": SABOTEUR, "max_num_seqs": 20}
         runs[name] = run_offline("0.36", tmp_path, **{name: one | {"env": env}})
     found = {n: [s for [batch] in run(n)["batches"] for s in batch] for n, run in runs.items()}
-    ours, peeking = (fit(heads / "target", text, samples, 0.7) for samples in found.values())
-    assert peeking < 0.001 < ours
+    ours, misled = (fit(heads / "target", text, samples, 0.7) for samples in found.values())
+    assert misled < 0.001 < ours
 
 
 @pytest.mark.matrix
-def test_a_checkpoints_own_speculator_is_used_and_forgets_our_logits(heads, drafter, tmp_path):
+@pytest.mark.parametrize("head_tokens", [K, HEAD_TOKENS])
+def test_a_checkpoints_own_speculator_is_used_and_forgets_our_logits(
+    heads, drafter, tmp_path, head_tokens
+):
     """DFlash2 writes only its 4 candidates' logits. The recorder counts those that are finite."""
-    one = job(heads, "dflash2", tmp_path / "drafts", **drafter)
-    dummy = {"draft_load_config": {"load_format": "dummy"}}
-    requests = [{"max_tokens": 12}, {"max_tokens": 4, "seed": 1}]
-    found = run_offline("0.36", tmp_path, one=sampling(one, PROMPTS[0], K, *requests, **dummy))(
-        "one"
-    )
-    counts = set(re.findall(r"StarSDDFlash2Speculator has \{(.*)\} finite", found["log"]))
-    assert counts == {"1", "4"}
+    one = job(heads, "dflash2", tmp_path / "drafts", head_tokens=head_tokens, **drafter)
+    one["llm"]["speculative_config"]["draft_load_config"] = {"load_format": "dummy"}
+    requests = [{"max_tokens": 12, "temperature": 0.1}, {"max_tokens": 4, "seed": 1}]
+    log = run_offline("0.36", tmp_path, one=sampling(one, PROMPTS[0], *requests))("one")["log"]
+    counts = re.findall(r"StarSDDFlash2Speculator has \{(.*)\} finite", log)
+    assert set(", ".join(counts).split(", ")) == {"1", "4"}
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("name", ["eagle3", "mtp-modules"])
+def test_a_head_may_draft_one_token_of_a_k_that_changes_with_the_batch(heads, tmp_path, name):
+    prompts = [prompt(30, seed) for seed in range(3)]
+    one = job(heads, name, tmp_path / "drafts", prompts, head_tokens=1, scope="own")
+    schedule = [[1, 1, K], [2, 2, 2], [3, 3, 0]]
+    one["llm"]["speculative_config"]["num_speculative_tokens_per_batch_size"] = schedule
+    one["batches"] = [one["batches"][0][:count] for count in (3, 2, 1)]
+    found = run_offline("0.36", tmp_path, one=one)("one")
+    answers = [[each] for each in greedy(target_of(heads, name), prompts, NUM_TOKENS)]
+    assert found["batches"] == [answers[:count] for count in (3, 2, 1)]
+    assert tokens_per_step(found) > 2

@@ -50,6 +50,11 @@ def test_bad_options_are_named_before_any_model_loads_and_good_ones_report_a_met
             {"method": "starsd+eagle3", "model": None, "speculator_options": {"aux_layers": [1]}},
             "aux_layers is for a head that the service runs",
         ),
+        (
+            {"method": "starsd+dfly", "model": None, "speculator_options": {"head_tokens": 9}},
+            '"num_speculative_tokens" must be at least that',
+        ),
+        ({"method": "starsd+dfly", "model": None}, "No DFly configuration is registered"),
     ]
     code = f"""
 from vllm import EngineArgs

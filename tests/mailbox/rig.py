@@ -10,14 +10,16 @@ from starsd_vllm.client.pacing import NO_WAIT
 from starsd_vllm.client.retention import Lease
 from starsd_vllm.drafting.device import Histories
 from starsd_vllm.engine.drafts import Drafts
-from starsd_vllm.mailbox.chooser import Chooser, Head
+from starsd_vllm.mailbox.beside_head import BesideHead, Head
 from starsd_vllm.mailbox.device import Device
+from starsd_vllm.mailbox.edits import Edits
 from starsd_vllm.mailbox.feed import Feed
 from starsd_vllm.mailbox.layout import Layout
 from starsd_vllm.mailbox.memory import SharedMemory
-from starsd_vllm.mailbox.swaps import Swaps
 from tests.support.slots import Slots
 from tests.support.toy import VOCAB_SIZE
+
+OURS = [5, 6, 7, 8]
 
 
 class Rig:
@@ -66,29 +68,58 @@ class Rig:
 
 
 class StandInHead:
-    """What a speculator does beside its head, whose drafts and chances the test gives."""
+    """What a speculator does beside its head, whose logits the test gives."""
 
-    def __init__(self, device, histories, slots, samples=False, shows_seeds=True, **tensors):
-        self.drafts, self._slots = torch.zeros_like(device.drafts), slots
-        self.temperatures = torch.zeros_like(self.drafts[:, 0], dtype=torch.float32)
-        self.swaps = Swaps(self.drafts)
-        self.swaps.attach(**tensors)
-        head = Head(samples, shows_seeds, VOCAB_SIZE)
-        self.chooser = Chooser(device, histories, head, self.swaps)
+    def __init__(self, device, histories, slots, num_tokens=2, mixes=True, **described):
+        (num_slots, k), where = device.drafts.shape, device.drafts.device
+        self.edits, self.own = (
+            Edits(num_slots, k, num_tokens, where),
+            Drafts.zeros(num_slots, k, where),
+        )
+        head = Head(num_tokens, described.pop("vocab_size", VOCAB_SIZE), mixes, **described)
+        self.beside, self._histories, self._slots = (
+            BesideHead(device, head, self.edits),
+            histories,
+            slots,
+        )
+        self.out, self.temperatures = (
+            Drafts(device.drafts, device.confidences),
+            self.own[1][:, 0].clone(),
+        )
+        self.own.confidences.fill_(0.5)
+        self.predictions = self.sampled = None
 
-    def step(self, new_tokens, drafts, probs=None, meanwhile=lambda: None, has_run=True):
-        """`probs` has a dict of the likely tokens for each place, the same for all requests."""
+    @classmethod
+    def on(cls, rig, **described):
+        return cls(rig.device, rig.histories, rig.slots, **described)
+
+    def step(self, new_tokens, logits_after, k=None, draw=lambda logits, place: logits.argmax(1)):
+        """`logits_after` takes a request's id and the head's tokens so far."""
         batch, num_sampled = self._slots.commit(new_tokens)
-        n, k, slots = batch.num_reqs, self.drafts.shape[1], batch.idx_mapping
-        self.chooser.post(slots, num_sampled, n, k)
-        meanwhile()
-        self.drafts[:n] = torch.tensor(drafts)
-        sketches = self.chooser.sketches
-        sketches.log_probs[slots] = -math.inf if probs else math.nan
-        for place, likely in enumerate(probs or ()):
-            for token, prob in likely.items():
-                at = slots, place, token % sketches.ids.shape[2]
-                sketches.ids[at], sketches.log_probs[at] = token, math.log(prob)
-        self.chooser.choose(self.temperatures, self.drafts if has_run else None)
-        self.swaps.apply(slots, n, self.drafts)
-        return dict(zip(new_tokens, self.drafts.tolist(), strict=False))
+        n, slots, head, tokens = batch.num_reqs, batch.idx_mapping, self.beside.head, self.own.ids
+        self.beside.begin(self._histories, slots, num_sampled, n, k or tokens.shape[1])
+        self.logits = []
+        for place in range(head.num_tokens):
+            rows = zip(new_tokens, tokens[:, :place].tolist(), strict=False)
+            logits = torch.stack([logits_after(*each) for each in rows]).to(tokens.device)
+            if head.mixes:
+                self.beside.mix(logits, slots, tokens, self.temperatures, tokens.new_tensor(place))
+            self.logits.append(logits)
+            tokens[:n, place] = draw(logits, place)
+        self.beside.finish(slots, n, tokens, self.temperatures)
+        self.edits.apply(slots, n, self.own, self.out, self.predictions)
+        if self.sampled:
+            self.edits.write_rows(slots, n, self.temperatures, self.sampled)
+        return dict(zip(new_tokens, self.out.ids.tolist(), strict=False))
+
+
+def saying(tokens, chance=0.9):
+    """A head that gives these tokens this chance. It has none for those of OURS."""
+
+    def logits_after(req_id, before):
+        logits = torch.full((VOCAB_SIZE,), math.log((1 - chance) / (VOCAB_SIZE - 5)))
+        logits[OURS] = -math.inf
+        logits[tokens[len(before)]] = math.log(chance)
+        return logits + 7
+
+    return logits_after

@@ -227,6 +227,8 @@ def test_the_kernels_compile_once_for_any_step(arch):
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.support.absent_gpu", str(arch)]
     loaded = subprocess.check_output(command, env=env, cwd=ROOT, text=True).split()
-    step, beside_heads = ["enter_kernel", "exchange_kernel"], ["swap_kernel", "choose_kernel"]
-    alone = ["enter_kernel", "remember_kernel"]  # later set-ups share the rest
-    assert loaded == step + alone + step + beside_heads + ["swap_kernel", "sketch_kernel"]
+    # Later set-ups share some of the earlier ones' kernels.
+    step, alone = "enter exchange", "enter remember"
+    mixing, swapping = "enter exchange learn sum mix finish apply", "finish apply rows"
+    expected = f"{step} {alone} {step} {mixing} {swapping} edit"
+    assert loaded == [f"{name}_kernel" for name in expected.split()]

@@ -12,7 +12,9 @@ from triton.backends.compiler import GPUTarget
 
 from starsd_vllm.client.pacing import Terms
 from starsd_vllm.drafting.launcher import Launcher
+from starsd_vllm.mailbox.edits import Sampled
 from tests.mailbox.rig import Rig, StandInHead
+from tests.support.toy import VOCAB_SIZE
 
 
 def pretend(arch, on_load=lambda name: None, shared_bytes=48 << 10, checks_widths=True):
@@ -48,8 +50,8 @@ if __name__ == "__main__":
     pretend(int(sys.argv[1]), print)
     direct = Launcher.__call__
 
-    def through_dispatch_too(self, num_programs, dtypes, *arguments):
-        direct(self, num_programs, dtypes, *arguments)
+    def through_dispatch_too(self, num_programs, form, *arguments):
+        direct(self, num_programs, form, *arguments)
         self._kernel[(num_programs,)](*arguments, num_warps=self._num_warps)
 
     # If Triton would choose another form of a kernel than the one that we keep, it compiles that.
@@ -64,15 +66,16 @@ if __name__ == "__main__":
             for tag in list(rig.requests):
                 rig.finish(tag)
 
-    optional = {name: torch.zeros(17, 1) for name in ("confidences", "predictions")}
-    optional["logits"] = torch.zeros(17, 1, 5000, dtype=torch.bfloat16)
-    optional["logit_rows"] = torch.zeros(17, dtype=torch.int32)
-    optional["candidates"] = torch.zeros(17, 1, 8, dtype=torch.int64)
-    for tensors in ({}, optional):
-        with Rig(num_slots=17, k=1, ngram=False) as rig:
-            head = StandInHead(rig.device, rig.histories, rig.slots, **tensors)
+    for mixes in (True, False):
+        with Rig(num_slots=17, k=5, scope="a") as rig:
+            head = StandInHead.on(rig, mixes=mixes, samples=not mixes)
+            if not mixes:
+                head.predictions = torch.zeros(17, 2)
+                logits = (torch.zeros(17, k, 150_000, dtype=torch.bfloat16) for k in (5, 2))
+                rows, candidates = torch.zeros(17).int(), torch.zeros(17, 2, 8).long()
+                head.sampled = Sampled(*logits, rows, candidates)
             for count in range(1, 18):
                 rig.add(count, [1] * count)
-                head.step({tag: [2] for tag in rig.requests}, [[3]] * count, has_run=count % 2)
-    rows = torch.arange(16)
-    head.chooser.sketches.note(optional["logits"][:16, 0], rows, rows[0], head.temperatures)
+                said = {tag: [2] for tag in rig.requests}
+                head.step(said, lambda *_: torch.zeros(VOCAB_SIZE).bfloat16(), k=1 + count % 5)
+    head.edits.edit(head.logits[0])

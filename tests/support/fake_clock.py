@@ -66,9 +66,10 @@ def make_speculator(slots, endpoint=None, **options):
     )
     with (
         mock.patch.object(speculator, "read_setup", return_value=setup),
+        mock.patch.object(speculator, "costs_of", return_value=()),
         mock.patch.object(ranks, "get_tp_group", return_value=one_rank),
     ):
-        return speculator.RemoteSpeculator(config, slots.device, slots)
+        return speculator.Speculator(config, slots.device, slots)
 
 
 def calls_in_propose(drafter, slots, new_tokens, **keywords):

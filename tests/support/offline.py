@@ -24,7 +24,9 @@ def run(job_file):
         outputs = llm.generate([prompt for prompt, _ in batch], params, use_tqdm=False)
         batches.append([[list(choice.token_ids) for choice in o.outputs] for o in outputs])
     counters = {m.name: m.value for m in llm.get_metrics() if hasattr(m, "value")}
-    job_file.with_suffix(".out").write_text(json.dumps({"batches": batches, "counters": counters}))
+    calls = {name: llm.collective_rpc(name) for name in job.get("calls", ())}
+    results = {"batches": batches, "counters": counters, **calls}
+    job_file.with_suffix(".out").write_text(json.dumps(results))
     llm.llm_engine.engine_core.shutdown()
 
 

@@ -1,37 +1,49 @@
-"""A vLLM worker extension that writes each history, and the draft for it, to $DRAFTS.
+"""A vLLM worker extension that writes a line to $DRAFTS for each history.
 
-A line's third item says whether our draft took the place of a head's.
+A line has the history, its draft, whether we changed the head's part, and the head's passes.
 """
 
 import json
 import os
+from unittest import mock
 
+from vllm.config.compilation import CUDAGraphMode
 from vllm.model_executor.models.mimo_mtp import MiMoMTP
+from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor, CudaGraphManager
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
-from starsd_vllm.mailbox.swaps import Swaps
+from starsd_vllm.mailbox.head_kernels import CHOICES
 
-_sample_tokens, _apply = GPUModelRunner.sample_tokens, Swaps.apply
-_swapped = {}
+_sample_tokens = GPUModelRunner.sample_tokens
 
 
-def _applying(self, slots, n, drafts):
-    _swapped.update(zip(slots.tolist(), (self.words[:n, 0] >= 0).tolist(), strict=False))
-    _apply(self, slots, n, drafts)
+def _counting(head):
+    return mock.patch.object(head, "_run_model", wraps=head._run_model)
+
+
+def _is_changed(head, draft):
+    """For a batch of one request."""
+    if not (beside := hasattr(head, "starsd") and head.starsd._beside):
+        return False
+    count = beside.head.num_tokens
+    own = beside.mixed[0, CHOICES.value] if beside.head.mixes else head.draft_tokens[0]
+    return own[:count].tolist() != draft[:count]
 
 
 def _recording(self, *args, **kwargs):
-    output, states = _sample_tokens(self, *args, **kwargs), self.req_states
+    with _counting(head := self.speculator) as passes:
+        output, states = _sample_tokens(self, *args, **kwargs), self.req_states
     with open(os.environ["DRAFTS"], "a") as file:
         for name, slot in states.req_id_to_index.items():
             length = int(states.total_len.gpu[slot])
             if length > states.prompt_len.np[slot] and "warmup" not in name:
                 history = states.all_token_ids.gpu[slot, :length].tolist()
                 draft = states.draft_tokens[slot].tolist()
-                print(json.dumps([history, draft, _swapped.get(slot, False)]), file=file)
-                if cache := self.speculator.draft_logits:
+                line = history, draft, _is_changed(head, draft), passes.call_count
+                print(json.dumps(line), file=file)
+                if cache := head.draft_logits:
                     counts = set(cache.values[slot].isfinite().sum(1).tolist())
-                    print(f"{type(self.speculator).__name__} has {counts} finite logits")
+                    print(f"{type(head).__name__} has {counts} finite logits")
     return output
 
 
@@ -40,8 +52,27 @@ def _run_any_module(self, input_ids, positions, hidden_states, inputs_embeds=Non
     return self.model(input_ids, positions, hidden_states, inputs_embeds, spec_step_idx)
 
 
-GPUModelRunner.sample_tokens, Swaps.apply, MiMoMTP.forward = _recording, _applying, _run_any_module
+GPUModelRunner.sample_tokens, MiMoMTP.forward = _recording, _run_any_module
 
 
 class Extension:
     """vLLM imports this module in each worker to find this class."""
+
+    def count_captured(self):
+        """The head's passes and our calls in the graphs of a step, as vLLM would capture them."""
+        head, one = self.model_runner.speculator, BatchExecutionDescriptor(CUDAGraphMode.FULL, 1, 1)
+        beside = head.starsd._beside
+
+        def run_once(manager, create_forward_fn, *_):
+            create_forward_fn(one)(CUDAGraphMode.NONE)
+
+        with (
+            mock.patch.object(CudaGraphManager, "capture", run_once),
+            # As with an attention backend that allows one graph for all of the head's later passes.
+            mock.patch.object(head, "supports_decode_metadata_update", True),
+            mock.patch.object(head, "_update_draft_decode_metadata"),
+            mock.patch.object(beside, "mix", wraps=beside.mix) as mixes,
+            _counting(head) as passes,
+        ):
+            head.capture()
+        return [passes.call_count, mixes.call_count]

@@ -1,6 +1,6 @@
 """A vLLM worker extension. While the file $SABOTAGE exists, our step raises now and then.
 
-With $PEEK, the choice beside a head takes our draft whenever the head has sampled another.
+With $UNTOLD, the sampler is not told that our tokens past a head's were certain.
 With $DEAF, the mailbox's start-up check fails.
 """
 
@@ -10,7 +10,7 @@ import os
 from starsd_vllm.client.stepper import Stepper
 from starsd_vllm.drafting.device import DeviceDrafter
 from starsd_vllm.mailbox import self_check
-from starsd_vllm.mailbox.chooser import Chooser
+from starsd_vllm.mailbox.edits import Edits
 
 # Every third call fails, but for the first four, which a start-up check may make.
 _fails = itertools.chain([False] * 4, itertools.cycle([True, False, False]))
@@ -28,13 +28,8 @@ def _failing(method):
 Stepper.step, DeviceDrafter.enter = _failing(Stepper.step), _failing(DeviceDrafter.enter)
 
 
-def _peeking(self, temperatures, drafts):
-    self.weights[0, 0] = 20
-    _choose(self, 0 * temperatures, drafts)
-
-
-if "PEEK" in os.environ:
-    _choose, Chooser.choose = Chooser.choose, _peeking
+if "UNTOLD" in os.environ:
+    Edits.write_rows = lambda *args: None
 if "DEAF" in os.environ:
     self_check._answer, self_check.ANSWERED_WAIT_S = lambda *args: False, 0.01
 

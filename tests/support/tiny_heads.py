@@ -44,6 +44,7 @@ def save_heads(folder):
         save(folder / name, target, config, weights, layout)
     sizes = {name: getattr(target.config, name) for name in SIZES.split()}
     _save_dflash(folder / "dflash", sizes)
+    tiny_llama(num_hidden_layers=1).save_pretrained(folder / "draft_model")
     for name, num_modules in (("mtp", 1), ("mtp-modules", K)):
         _save_target_with_mtp(folder / name, sizes, num_modules)
 
@@ -57,7 +58,10 @@ def _save_dflash(folder, sizes):
     weights["hidden_norm.weight"] = torch.ones(HIDDEN)
     described = {"dflash_config": {"mask_token_id": 0, "target_layer_ids": [1, 4]}}
     _save(folder, config, weights, architectures=["DFlashDraftModel"], **described)
-    # Its successor needs `"load_format": "dummy"`.
+    markov = {f"markov_head.markov_w{n}.weight": torch.randn(config.vocab_size, 8) for n in (1, 2)}
+    more = {"architectures": ["Qwen3DSparkModel"], "markov_rank": 8, **described["dflash_config"]}
+    _save(folder.with_name("dspark"), config, weights | markov, **more)
+    # DFlash2 needs `"load_format": "dummy"`.
     described["dflash_config"] |= {"conv_kernel_size": 2, "conv_group_size": 16}
     described["dflash_config"] |= {"selector_rank": 16, "selector_top_k": 4}
     _save(folder.with_name("dflash2"), config, {}, architectures=["DFlash2DraftModel"], **described)
