@@ -57,7 +57,8 @@ bench: setup .venvs/vllm-0.33/.ready
 	$(BIN)/python -m benchmarks.courier
 	$(BIN)/python -m benchmarks.scoreboard $(TRACES)
 	$(BIN)/python -m benchmarks.confidences $(TRACES)
-	$(BIN)/python -m benchmarks.beside_head $(TRACES)
+	$(BIN)/python -m benchmarks.stand_in_head $(TRACES)
+	$(if $(HEAD_RECORDINGS),$(BIN)/python -m benchmarks.real_head $(HEAD_RECORDINGS))
 	$(BIN)/python -m benchmarks.learning $(TRACES)
 	$(BIN)/python -m benchmarks.learning_cost $(WORKLOAD)
 	$(BIN)/python -m benchmarks.eval_speed

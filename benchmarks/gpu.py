@@ -112,51 +112,59 @@ def kernel_costs(device, batch_size, length, num_slots=1024, max_len=1 << 17):
             return figures | {"device_mib": used / 2**20, "pinned_mib": memory.words.nbytes / 2**20}
 
 
-def head_costs(device, batch_size, samples, vocab_size):
-    """The time of our launches beside a head, when every draft is swapped. No head runs."""
+def head_costs(device, batch_size, samples, vocab_size, head_tokens=3, k=16):
+    """The time of our kernels in a step beside a head, when we draft every place. No head runs."""
     from starsd_vllm.drafting.device import Histories
-    from starsd_vllm.mailbox.chooser import Chooser, Head
+    from starsd_vllm.mailbox.beside_head import BesideHead, Head
     from starsd_vllm.mailbox.device import Device
-    from starsd_vllm.mailbox.swaps import Swaps
+    from starsd_vllm.mailbox.edits import Edits, Sampled
 
     on_gpu, length = device.type == "cuda", 1024
     tokens = (1 + torch.arange(length, dtype=torch.int32) % 32).repeat(batch_size, 1)  # a cycle
     lengths = torch.full((batch_size,), length, dtype=torch.int32, device=device)
     slots, num_sampled = torch.arange(batch_size, device=device), lengths.clamp(max=1)
-    drafts, own = (Drafts.zeros(batch_size, K, device) for _ in range(2))
+    drafts, own = (Drafts.zeros(batch_size, k, device) for _ in range(2))
+    places, temperatures = torch.arange(k, device=device), samples * lengths / length
+    own.ids[:] = 1 + places  # as the head would go on from our logits
     dtype = torch.bfloat16 if on_gpu else torch.float32  # the interpreter has no bfloat16
-    logits = torch.zeros((batch_size, K, vocab_size), dtype=dtype, device=device)
-    swaps, temperatures = Swaps(own.ids), samples * lengths / length
-    swaps.attach(logits=logits if samples else None)
-    with contextlib.closing(SharedMemory(Layout.of(batch_size, K, length, False))) as memory:
+    cache = torch.zeros((batch_size, k, vocab_size), dtype=dtype, device=device)
+    logits, edits = cache[:, 0].clone(), Edits(batch_size, k, head_tokens, device)
+    with contextlib.closing(SharedMemory(Layout.of(batch_size, k, length, False))) as memory:
         ours = Device(memory, ClientOptions(), *drafts, vocab_size, length)
         histories = Histories(tokens.pin_memory() if on_gpu else tokens, lengths)
-        chooser = Chooser(ours, histories, Head(samples, True, vocab_size), swaps)
-        unused = torch.zeros_like(own.ids)
+        beside = BesideHead(ours, Head(head_tokens, vocab_size, True, samples=samples), edits)
 
-        def sketch():
-            """This is part of the head's graphs, once for each place."""
-            chooser.sketches.note(logits[:, 0], slots, unused[0, 0], temperatures)
+        def in_graphs():
+            for place in places[:head_tokens]:
+                beside.mix(logits, slots, own.ids, temperatures, place)
 
-        def step():
-            chooser.post(slots, num_sampled, batch_size, K)
-            chooser.choose(temperatures, unused)
-            swaps.apply(slots, batch_size, own.ids)
+        def around_them():
+            beside.begin(histories, slots, num_sampled, batch_size, k)
+            beside.finish(slots, batch_size, own.ids, temperatures)
+            edits.apply(slots, batch_size, own, drafts, None)
+            if samples:
+                edits.write_rows(slots, batch_size, temperatures, Sampled(cache, cache))
 
         with contextlib.closing(ours):
             for slot in range(batch_size):
                 ours.begin(slot, Admission(0, 0, Access.ALL, length), length)
-            sketch()
+            around_them(), in_graphs()
             if on_gpu:
                 torch.cuda._sleep(10**8)  # so that the host gets ahead, and its time is left out
                 torch.cuda.set_sync_debug_mode("error")
-            host_s = min(timeit.repeat(step, number=1, repeat=20 if on_gpu else 1))
+            host_s = min(timeit.repeat(around_them, number=1, repeat=20 if on_gpu else 1))
             figures = {"host_us": 1e6 * host_s}
             if on_gpu:
                 torch.cuda.set_sync_debug_mode("default")
-                figures["device_us"] = 1e6 * seconds_of(step, 20)
-                figures["sketch_us"] = 1e6 * seconds_of(as_graph(sketch), 20)
-            return figures | {"swapped": (own.ids[:, 0] > 0).float().mean().item()}
+                around_s, inside_s = (
+                    seconds_of(around_them, 20),
+                    seconds_of(as_graph(in_graphs), 20),
+                )
+                figures |= {
+                    "device_us": 1e6 * (around_s + inside_s),
+                    "in_graphs_us": 1e6 * inside_s,
+                }
+            return figures | {"continued": (drafts.ids[:, -1] == k).float().mean().item()}
 
 
 def learning_costs(device):

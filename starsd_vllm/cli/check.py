@@ -14,10 +14,11 @@ from starsd_vllm.cli.flags import add_flags, from_flags
 from starsd_vllm.client.endpoint import parse_endpoints
 from starsd_vllm.client.options import ClientOptions, unshared_name
 from starsd_vllm.engine import versions
-from starsd_vllm.engine.own_heads import find_head
+from starsd_vllm.engine.draft_length import safe_schedule
+from starsd_vllm.engine.own_heads import OwnHead, find_head
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.hub import HubOptions
-from starsd_vllm.options import from_environment, number, option, text
+from starsd_vllm.options import choice, from_environment, number, option, text
 from starsd_vllm.protocol.scopes import MEMORY_ONLY
 from starsd_vllm.protocol.text import plain
 
@@ -25,42 +26,111 @@ if TYPE_CHECKING:
     from starsd_vllm.protocol.messages import Target, Welcome
 
 # Under adaptive verification, a long draft costs only as much as is verified.
-ADAPTIVE_K = 8
+ADAPTIVE_K, PAST_HEAD_K = 8, 16
 ADAPTIVE_NEEDS = "On an H100 or later, with full CUDA graphs and no LoRA or pipeline parallelism"
 
 
 @dataclass(frozen=True)
 class CheckOptions(HubOptions):
     target: str | None = option(None, text, "The target model, as you give it to vLLM. Required.")
-    num_speculative_tokens: int = option(4, number(1, 32, whole=True), "For the printed flags.")
+    num_speculative_tokens: int = option(
+        4, number(1, 32, whole=True), "For the printed flags. Beside a head, the head's own tokens."
+    )
+    head_method: str | None = option(
+        None,
+        choice(*versions.HEAD_METHODS),
+        "The method of a head that your engines run, such as `eagle3`.",
+        shown_default="the target's own head",
+    )
+    head_model: str | None = option(None, text, "That head's checkpoint, if it has its own.")
     timeout_s: float = option(5, number(0.1, 600), "How long each replica has to answer.")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("endpoint", metavar="ENDPOINT", help="As you would give it to an engine.")
+    parser.add_argument(
+        "endpoint",
+        nargs="?",
+        metavar="ENDPOINT",
+        help="As you would give it to an engine. Without it, the flags are for no service.",
+    )
     add_flags(parser, CheckOptions)
     add_flags(parser, ClientOptions, ("key_file", "scope"))
 
 
 def run(args: argparse.Namespace) -> None:
+    options = CheckOptions(**from_flags(CheckOptions, args))
+    if not options.target:
+        raise StarSDError("name the target model with --target, so that its tokenizer is checked.")
+    if options.head_model and not options.head_method:
+        raise StarSDError("name the method of --head-model, with --head-method.")
+    endpoints = [] if args.endpoint is None else parse_endpoints(args.endpoint)
+    given = from_environment(ClientOptions, os.environ) | from_flags(ClientOptions, args)
+    key_file, scope = given.get("key_file"), given.get("scope")
+    head = find_head(options.target, options)
+    if options.head_method not in (None, head and head.method):
+        head = OwnHead(str(options.head_method), verifier=head and head.verifier)
+    target = (head and head.verifier) or options.target
+    # The flags describe the checkpoint that was named, and not the target that a head there names.
+    hub = options if target == options.target else options.for_another_model()
+    welcomes, aux_layers = list["Welcome"](), None
+    if endpoints:
+        welcomes, aux_layers = _greet(args.endpoint, key_file, scope, target, hub, options)
+    if not scope and any(welcome.model == MEMORY_ONLY for welcome in welcomes):
+        scope = unshared_name()
+        print(
+            f"\nMemory needs a scope, so the lines below name a new one: {scope}. Give the same "
+            "name only to engines whose users may see each other's answers, with --scope."
+        )
+    endpoint = ",".join(map(str, endpoints))
+    variables = {"STARSD_KEY_FILE": key_file and os.path.abspath(os.path.expanduser(key_file))}
+    more = {"speculator_options": {"aux_layers": aux_layers}} if aux_layers else {}
+    k, wants_states = options.num_speculative_tokens, any(w.wants_states for w in welcomes)
+    variables["STARSD_SCOPE"] = scope
+    for title, version in _versions():
+        has_speculators = version >= versions.FIRST_WITH_SPECULATORS
+        if wants_states and not has_speculators:
+            continue
+        if head and has_speculators and not wants_states:
+            engine = [options.target, *options.vllm_flags()]
+            fixed, adapting = _beside(head, options, endpoint)
+            print(
+                f"\n{title}, beside its {head.method} head:\n{_command(variables, engine, fixed)}"
+            )
+            if adapting:
+                print(_instead(adapting))
+            title = "Without that head"
+        env, config = versions.selection(version, endpoint, k, **more)
+        print(f"\n{title}:\n{_command(env | variables, [target, *hub.vllm_flags()], config)}")
+        if has_speculators:
+            adaptive = more | {"enable_adaptive_verification": True}
+            _, config = versions.selection(version, endpoint, max(k, ADAPTIVE_K), **adaptive)
+            print(_instead(config))
+    if scope and min(version for _, version in _versions()) < versions.FIRST_WITH_REQUEST_FIELDS:
+        print(
+            "\nBefore vLLM 0.35 no request can opt out of a scope. To accept that, also set "
+            "STARSD_SCOPE_ALL_REQUESTS=true."
+        )
+    allowed = os.environ.get("VLLM_PLUGINS")
+    if allowed is not None and "starsd" not in allowed.split(","):
+        raise StarSDError("VLLM_PLUGINS is set, and would keep our plugin out. Add starsd to it.")
+
+
+def _greet(
+    endpoint: str,
+    key_file: str | None,
+    scope: str | None,
+    target: str,
+    hub: HubOptions,
+    options: CheckOptions,
+) -> tuple[list[Welcome], list[int] | None]:
+    """Report on each replica. Return their welcomes, and the layers that a head there wants."""
     from starsd_vllm.client.connection import open_network
     from starsd_vllm.client.link import hello_of
     from starsd_vllm.client.probe import Greeting, greet_all
     from starsd_vllm.protocol.messages import CHECK
     from starsd_vllm.protocol.tokenizer import load_vocabulary
 
-    options = CheckOptions(**from_flags(CheckOptions, args))
-    if not options.target:
-        raise StarSDError("name the target model with --target, so that its tokenizer is checked.")
-    endpoints = parse_endpoints(args.endpoint)
-    given = from_environment(ClientOptions, os.environ) | from_flags(ClientOptions, args)
-    key_file = given.get("key_file")
-    network = open_network(args.endpoint, key_file)
-    scope = given.get("scope")
-    head = find_head(options.target, options)
-    target = (head and head.verifier) or options.target
-    # The flags describe the checkpoint that was named, and not the target that a head there names.
-    hub = options if target == options.target else options.for_another_model()
+    network = open_network(endpoint, key_file)
     vocabulary = load_vocabulary(target, replace(hub, tokenizer=options.tokenizer))
     hello = hello_of(ClientOptions(name="starsd-check", scope=scope), vocabulary)
     hello.step = CHECK
@@ -82,44 +152,24 @@ def run(args: argparse.Namespace) -> None:
             )
     if problems := [greeting.problem for greeting in greetings if greeting.problem]:
         raise StarSDError("\n".join(problems))
+    return [greeting.welcome for greeting in greetings if greeting.welcome], aux_layers
 
-    welcomes = [greeting.welcome for greeting in greetings if greeting.welcome]
-    if not scope and any(welcome.model == MEMORY_ONLY for welcome in welcomes):
-        scope = unshared_name()
-        print(
-            f"\nMemory needs a scope, so the lines below name a new one: {scope}. Give the same "
-            "name only to engines whose users may see each other's answers, with --scope."
-        )
-    endpoint = ",".join(map(str, endpoints))
-    variables = {"STARSD_KEY_FILE": key_file and os.path.abspath(os.path.expanduser(key_file))}
-    more = {"speculator_options": {"aux_layers": aux_layers}} if aux_layers else {}
-    k, wants_states = options.num_speculative_tokens, any(w.wants_states for w in welcomes)
-    variables["STARSD_SCOPE"] = scope
-    for title, version in _versions():
-        has_speculators = version >= versions.FIRST_WITH_SPECULATORS
-        if wants_states and not has_speculators:
-            continue
-        if head and has_speculators and not wants_states:
-            config = versions.selection_beside(head.method, endpoint, head.usable_k(k))
-            command = _command(variables, [options.target, *options.vllm_flags()], config)
-            print(f"\n{title}, beside the {head.method} head that this target has:\n{command}")
-            title = "Without that head"
-        env, config = versions.selection(version, endpoint, k, **more)
-        print(f"\n{title}:\n{_command(env | variables, [target, *hub.vllm_flags()], config)}")
-        if has_speculators:
-            adaptive = more | {"enable_adaptive_verification": True}
-            _, config = versions.selection(version, endpoint, max(k, ADAPTIVE_K), **adaptive)
-            print(
-                f"{ADAPTIVE_NEEDS}, use this instead:\n--speculative-config {shlex.quote(config)}"
-            )
-    if scope and min(version for _, version in _versions()) < versions.FIRST_WITH_REQUEST_FIELDS:
-        print(
-            "\nBefore vLLM 0.35 no request can opt out of a scope. To accept that, also set "
-            "STARSD_SCOPE_ALL_REQUESTS=true."
-        )
-    allowed = os.environ.get("VLLM_PLUGINS")
-    if allowed is not None and "starsd" not in allowed.split(","):
-        raise StarSDError("VLLM_PLUGINS is set, and would keep our plugin out. Add starsd to it.")
+
+def _beside(head: OwnHead, options: CheckOptions, endpoint: str) -> tuple[str, str | None]:
+    """The speculative config for any engine, and that for adaptive verification, if it can run."""
+    count = head.usable_k(options.num_speculative_tokens)
+    given = {"head_tokens": count, "endpoint": endpoint}
+    model: dict[str, object] = {"model": options.head_model} if options.head_model else {}
+    schedule = safe_schedule(count, k := max(count, PAST_HEAD_K))
+    by_size = model | {"num_speculative_tokens_per_batch_size": schedule}
+    fixed = versions.selection_beside(head.method, schedule[0][2], given, **by_size)
+    adaptive = model | {"enable_adaptive_verification": True}
+    adapting = versions.selection_beside(head.method, k, given, **adaptive)
+    return fixed, None if head.method == "dfly" else adapting
+
+
+def _instead(config: str) -> str:
+    return f"{ADAPTIVE_NEEDS}, use this instead:\n--speculative-config {shlex.quote(config)}"
 
 
 def _command(variables: Mapping[str, str | None], target: list[str], config: str) -> str:

@@ -129,24 +129,35 @@ def _show(console: Console, results: dict[str, Any], notes: list[str]) -> None:
 
 def _lines_to_run(options: EvalOptions, results: dict[str, Any]) -> list[str]:
     from starsd_vllm.engine import versions
-    from starsd_vllm.evaluate.verdict import BESIDE_HEAD, HEAD, MIX, MODEL, PLAIN, SUFFIX
+    from starsd_vllm.evaluate.verdict import (
+        HEAD,
+        MIX,
+        MODEL,
+        NO_SCOPE_BESIDE_HEAD,
+        PLAIN,
+        SUFFIX,
+        WITH_HEAD,
+    )
 
     setup = results["advised"]
-    k, is_adaptive = results["best"][setup].values()
+    k, is_adaptive, *head_tokens = results["best"][setup].values()
     if setup in (PLAIN, HEAD):
         return [f'# Give your head "num_speculative_tokens": {k}.'] * (setup == HEAD)
     has_model = setup in (MODEL, MIX)
-    scope = {} if setup in (MODEL, SUFFIX) else {"scope": options.scope or unshared_name()}
+    is_served = setup not in (SUFFIX, NO_SCOPE_BESIDE_HEAD)
+    scope = {"scope": options.scope or unshared_name()} if is_served and setup != MODEL else {}
     serve = ["starsd", "serve", str(options.draft) if has_model else "--memory-only"]
     serve += options.for_another_model().vllm_flags() if has_model else []
     serve += ["--state-dir", options.state_dir] if options.state_dir and scope else []
-    lines = [shlex.join(serve)] * (setup != SUFFIX)
+    lines = [shlex.join(serve)] * is_served
     more: dict[str, Any] = {"enable_adaptive_verification": True} if is_adaptive else {}
     if setup == SUFFIX:
         config = json.dumps({"method": "suffix", "num_speculative_tokens": k, **more})
-    elif setup == BESIDE_HEAD:
-        config = versions.selection_beside("mtp", ENDPOINT, k, **scope)
+    elif setup in WITH_HEAD:
+        given = {"head_tokens": head_tokens[0], "endpoint": ENDPOINT * is_served, **scope}
+        config = versions.selection_beside("mtp", k, given)
         lines += ['# Keep your head\'s settings, and put "starsd+" before its own method.']
+        lines += ["# That k is for a fixed length. With adaptive verification, make it 16."]
     else:
         more |= {"speculator_options": scope} if scope else {}
         config = versions.selection(versions.NEWEST_TESTED, ENDPOINT, k, **more)[1]

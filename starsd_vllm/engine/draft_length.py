@@ -6,6 +6,8 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+from starsd_vllm.engine.versions import HEAD_METHODS
+
 # The places past the head's that one step verifies, in all. docs/beside-a-head.md has their cost.
 SAFE_EXTRA_PLACES = 8
 # With no head, a k up to this is what any speculation would have.
@@ -30,7 +32,7 @@ def costs_of(vllm_config: Any, head_tokens: int | None) -> Iterator[str]:
     """Warnings, each of what k costs beyond `head_tokens`."""
     spec, num_seqs = vllm_config.speculative_config, vllm_config.scheduler_config.max_num_seqs
     k, model = spec.num_speculative_tokens, vllm_config.model_config
-    usual = head_tokens or (k if spec.draft_model_config is not model else USUAL_K)
+    usual = head_tokens or (k if spec.method in HEAD_METHODS else USUAL_K)
     if k <= usual:
         return
     most = vllm_config.compilation_config.max_cudagraph_capture_size or 0

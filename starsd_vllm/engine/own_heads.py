@@ -45,8 +45,8 @@ def _in_config(config: dict[str, Any]) -> OwnHead | None:
 
 
 def _in_subfolder(target: str, options: HubOptions) -> OwnHead | None:
-    """vLLM looks in the subfolder that has the method's name. For MTP, it reads the target."""
-    for method in (method for method in HEAD_METHODS if method != "mtp"):
+    """vLLM looks in the subfolder that has the method's name. For two, it reads the target."""
+    for method in (method for method in HEAD_METHODS if method not in ("mtp", "dfly")):
         try:
             model_file(options.locate(target), f"{method}/config.json", **options.hub())
         except FileNotFoundError:

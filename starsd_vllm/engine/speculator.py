@@ -127,8 +127,9 @@ class Drafting:
             check_pipeline(vllm_config)
             if self._ranks.is_first and verifies_drafts(spec):
                 self._start_steps()
-        for cost in costs_of(vllm_config, options.get("head_tokens")) if self._steps else ():
-            logger.warning(cost)
+        if self._steps:
+            for cost in costs_of(vllm_config, options.get("head_tokens")):
+                logger.warning(cost)
 
     def tell(self, method: Any, *args: Any) -> None:
         if self._steps is not None:
@@ -189,7 +190,7 @@ class Drafting:
         from starsd_vllm.mailbox.edits import Edits  # some builds of vLLM have no Triton
 
         changes = head_changes(self._states, kind.cls)
-        self.edits = Edits(*self.drafts.ids.shape, kind.num_tokens, self.drafts.ids.device)
+        self.edits = Edits(len(self.drafts.ids), self._k, kind.num_tokens, self.drafts.ids.device)
         # Under prefill context parallelism, vLLM gives every rank the first one's drafts.
         is_copy, problem = get_pcp_group().rank_in_group > 0, changes or kind.problem
         if self._ranks.is_first and not (problem or is_copy):

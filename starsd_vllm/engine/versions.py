@@ -48,17 +48,18 @@ def selection(
 ) -> tuple[dict[str, str], str]:
     """The variables and the `--speculative-config` that select our plugin on this vLLM."""
     if version >= FIRST_WITH_SPECULATORS:
-        env, config = {}, {"method": "starsd", "model": endpoint}
+        env, config = {}, {"method": "starsd", **({"model": endpoint} if endpoint else {})}
     else:
         env = {"STARSD_ENDPOINT": endpoint}
         config = {"method": "custom_class", "model": "starsd_vllm.RemoteProposer"}
     return env, json.dumps({**config, "num_speculative_tokens": k, **more})
 
 
-def selection_beside(method: str, endpoint: str, k: int, **options: str) -> str:
-    """The `--speculative-config` for an engine that keeps its head."""
-    config = {"method": f"starsd+{method}", "num_speculative_tokens": k}
-    return json.dumps({**config, "speculator_options": {"endpoint": endpoint, **options}})
+def selection_beside(method: str, k: int, options: dict[str, object], **more: object) -> str:
+    """The `--speculative-config` for an engine that keeps its head. Empty options are left out."""
+    config = {"method": f"starsd+{method}", "num_speculative_tokens": k, **more}
+    given = {name: value for name, value in options.items() if value}
+    return json.dumps({**config, "speculator_options": given})
 
 
 def wrong_adapter() -> StarSDError:

@@ -9,15 +9,27 @@ from dataclasses import dataclass
 from starsd_vllm.evaluate import costs, speed
 from starsd_vllm.evaluate.contenders import Contenders
 from starsd_vllm.evaluate.costs import MEDIUM, Drafting, Load
-from starsd_vllm.evaluate.head import rates_beside
+from starsd_vllm.evaluate.engines import Engines
+from starsd_vllm.evaluate.head import Estimate
 from starsd_vllm.evaluate.options import DEFAULT_ENGINES, EvalOptions
-from starsd_vllm.evaluate.recording import Floats, Recording, record
+from starsd_vllm.evaluate.recording import Recording, record
 from starsd_vllm.evaluate.replay import AT_ONCE
 from starsd_vllm.evaluate.rival import Fleet, replaying_suffix
 from starsd_vllm.evaluate.routing import PREFIX, ROUND_ROBIN
 from starsd_vllm.evaluate.speed import Speed
 from starsd_vllm.evaluate.spool import Progress, Spool
-from starsd_vllm.evaluate.verdict import BESIDE_HEAD, HEAD, MEMORY, MIX, MODEL, PLAIN, SUFFIX, Case
+from starsd_vllm.evaluate.verdict import (
+    HEAD,
+    MEMORY,
+    MIX,
+    MODEL,
+    NO_SCOPE_BESIDE_HEAD,
+    PLAIN,
+    SUFFIX,
+    WITH_HEAD,
+    Case,
+)
+from starsd_vllm.protocol.tokens import NO_TOKEN
 
 # For the report's plots, beside the values that were asked for.
 FLEET_SIZES, DRAFT_LENGTHS = (1, 4, 16, 64), (1, 2, 4, 8, 16)
@@ -87,11 +99,13 @@ def evaluate(
                 recording = record(traffic, [drafter], at_once, ROUND_ROBIN, bar)
             ours[name] = figures_of(recording, of_model if name in (MODEL, MIX) else Drafting())
             if name == MEMORY and head_rates:
-                ours |= _with_head(
-                    recording, head_rates, loads, Drafting(per_place=options.head_ms)
-                )
-                alone, both = (ours[each].by_k[len(head_rates)] for each in (HEAD, BESIDE_HEAD))
-                head = len(head_rates), 1 + sum(head_rates), both / alone
+                own = [Engines(NO_TOKEN, has_scope=False)]
+                unscoped = record(traffic, own, at_once, ROUND_ROBIN, new_bar(NO_SCOPE_BESIDE_HEAD))
+                for setup, each in zip(WITH_HEAD, (unscoped, recording), strict=True):
+                    estimate = Estimate(each, head_rates)
+                    ours[setup] = _by_head(estimate, loads, options.head_ms, is_alone=False)
+                ours[HEAD] = _by_head(estimate, loads, options.head_ms, is_alone=True)
+                head = len(head_rates), 1 + sum(head_rates), estimate.gain()
         tokens = recording.num_tokens
         plain = {each: speed.at_fixed_k(tokens, tokens, each, Drafting(), 0) for each in loads}
         ours[PLAIN] = Figures({}, [], plain)
@@ -122,26 +136,8 @@ def _figures(
     )
 
 
-def _with_head(
-    memory: Recording, rates: tuple[float, ...], loads: Sequence[Load], drafting: Drafting
-) -> dict[str, Figures]:
-    """Memory is in the engine, so nothing waits for it."""
-    tokens, lengths = memory.num_tokens, range(1, len(rates) + 1)
-
-    def figures(steps: dict[int, Floats]) -> Figures:
-        by_k = {
-            k: tokens.sum() / steps[k].sum() if tokens.any() else 1 + sum(rates[:k]) for k in steps
-        }
-        speeds = {
-            load: max(
-                (speed.at_fixed_k(tokens, steps[k], load, drafting, k) for k in lengths),
-                key=lambda each: each.over_plain,
-            )
-            for load in loads
-        }
-        return Figures({k: float(rate) for k, rate in by_k.items()}, [], speeds)
-
-    return {
-        HEAD: figures({k: tokens / (1 + sum(rates[:k])) for k in lengths}),
-        BESIDE_HEAD: figures({k: tokens / rates_beside(memory, rates[:k]) for k in lengths}),
-    }
+def _by_head(
+    estimate: Estimate, loads: Sequence[Load], head_ms: float, *, is_alone: bool
+) -> Figures:
+    speeds = estimate.best(loads, head_ms, is_alone=is_alone)
+    return Figures({}, [], dict(zip(loads, speeds, strict=True)))

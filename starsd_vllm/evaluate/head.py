@@ -1,52 +1,95 @@
-"""Estimates what memory adds to an engine's own head, from that head's acceptance rates alone.
+"""Estimates what our drafter adds to an engine's own head, from that head's acceptance rates alone.
 
-The head is not run. It is assumed to do better than its average where memory is surer. An engine
-takes memory's draft in the steps where that goes further.
+The head is not run. Its hits are drawn at random, to fit those rates. Its logits are not known, so
+we overrule it by our own confidence alone, as beside a head that hides them.
 """
 
 from __future__ import annotations
 
-import bisect
 import operator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from starsd_vllm.drafting.mixer import MIN_SWAP
 from starsd_vllm.errors import StarSDError
-from starsd_vllm.evaluate.recording import Floats, Recording
+from starsd_vllm.evaluate import speed
+from starsd_vllm.evaluate.costs import Drafting, Load
+from starsd_vllm.evaluate.recording import Floats, Ints, Recording
 from starsd_vllm.protocol.messages import MAX_DRAFT_LEN
 
-NUM_BINS = 32
-# How far the head's log-odds follow memory's. docs/eval.md says how well this assumption does.
-CORRELATION = 0.3
-MAX_STEPS = 1 << 18  # that the estimate looks at
+# Where our token is right, the head's log-odds rise by this, times our confidence. With 0 the
+# estimate is up to 8% too high on EAGLE-3's recordings, and with 2 always too low.
+LIFT = 1.0
 
 
-def rates_beside(memory: Recording, rates: tuple[float, ...]) -> Floats:
-    """By group: the tokens per step of a head with these rates, and memory beside it."""
-    k, alone = len(rates), 1 + sum(rates)
-    places = memory.step_places(k)
-    if not len(places := places[:: len(places) // MAX_STEPS + 1]):
-        return np.full_like(memory.num_tokens, alone)
-    # Memory's steps, by the part of a draft that it expected to pass.
-    expected = memory.confidences_at(places, k).cumprod(axis=1).mean(axis=1)
-    bins = np.minimum((expected * NUM_BINS).astype(np.int64), NUM_BINS - 1)
-    shares, middles = (
-        np.bincount(bins, None, NUM_BINS) / len(bins),
-        np.arange(0.5, NUM_BINS) / NUM_BINS,
-    )
-    odds = (middles / (1 - middles)) ** CORRELATION
+class Estimate:
+    def __init__(self, recording: Recording, rates: Sequence[float]) -> None:
+        self._recording, self.rates = recording, rates
+        count = int(recording.ends[-1]) if len(recording.ends) else 0
+        self._starts = recording.answer_starts()
+        self._ends = np.append(self._starts[1:], count)[: len(self._starts)]
+        # An answer's last token ends every draft. So the padding is never reached.
+        self._is_right, self._goes_on = np.ones((2, count + MAX_DRAFT_LEN), np.bool_)
+        self._is_right[recording.run_ends - 1] = self._goes_on[self._ends - 1] = False
+        confidences = np.zeros(count + MAX_DRAFT_LEN, np.float32)
+        confidences[:count] = recording.confidences_at(np.arange(count), 1)[:, 0]
+        self._swaps = confidences >= np.float32(MIN_SWAP / 255)
+        self._runs = _draw_runs(LIFT * confidences * self._is_right, rates, count)
 
-    def heads(level: int) -> Floats:
-        """What it accepts in each bin. The level that gives its real average is sought."""
-        return np.asarray(k / (1 + np.exp(20 - level / 1000) / odds))
+    def num_steps(self, head_tokens: int, ks: Sequence[int]) -> Iterator[Floats]:
+        """By group, for each k. Only the gain is drawn, so the head alone has its own rates."""
+        runs, count = np.minimum(self._runs, head_tokens), len(self._runs)
+        passed, is_alive = np.zeros_like(runs), np.ones(count, np.bool_)
+        for depth in range(max(ks)):
+            at = slice(depth, depth + count)
+            # Once the head has missed, a draft that still lives is ours.
+            is_ours = (runs < depth) | self._swaps[at] | (depth >= head_tokens)
+            is_alive &= np.where(is_ours, self._is_right[at], runs > depth) & self._goes_on[at]
+            passed += is_alive
+        scale = self.alone(head_tokens).sum() / max(self._walk(runs).sum(), 1)
+        return (scale * self._walk(np.minimum(passed, k)) for k in ks)
 
-    head = heads(
-        bisect.bisect(range(40_000), sum(rates), key=lambda at: float(shares @ heads(at)))
-    )[bins]
-    both = np.where(middles[bins] * k > head, np.minimum(memory.num_right(places), k), head)
-    ours, theirs = memory.by_group(places, 1 + both), memory.by_group(places, 1 + head)
-    gains = np.divide(ours, theirs, out=np.ones_like(ours), where=theirs > 0)
-    return np.asarray(alone * gains)
+    def alone(self, k: int) -> Floats:
+        """The head's steps, by group."""
+        return self._recording.num_tokens / (1 + sum(self.rates[:k]))
+
+    def gain(self) -> float:
+        """In tokens per step, at the head's own k."""
+        [steps] = self.num_steps(k := len(self.rates), [k])
+        return float(self.alone(k).sum() / steps.sum()) if steps.any() else 1.0
+
+    def best(self, loads: Sequence[Load], head_ms: float, *, is_alone: bool) -> list[speed.Speed]:
+        """For each load, at the best `head_tokens` and k."""
+        speeds: list[list[speed.Speed]] = [[] for _ in loads]
+        for count in range(1, len(self.rates) + 1):
+            ks = [count, *(k for k in speed.FIXED_KS if k > count and not is_alone)]
+            all_steps = [self.alone(count)] if is_alone else self.num_steps(count, ks)
+            for k, steps in zip(ks, all_steps, strict=True):
+                for found, load in zip(speeds, loads, strict=True):
+                    given = self._recording.num_tokens, steps, load, Drafting(count * head_ms), k
+                    found.append(speed.at_fixed_k(*given)._replace(head_tokens=count))
+        return [max(found, key=lambda each: each.over_plain) for found in speeds]
+
+    def _walk(self, passed: Ints) -> Floats:
+        """All answers take their steps side by side."""
+        places, ends, is_start = self._starts, self._ends, np.zeros(len(passed), np.bool_)
+        while len(places):
+            is_start[places] = True
+            goes_on = (places := places + passed[places] + 1) < ends
+            places, ends = places[goes_on], ends[goes_on]
+        return self._recording.by_group(np.flatnonzero(is_start), None)
+
+
+def _draw_runs(lifts: Floats, rates: Sequence[float], count: int) -> Ints:
+    """How many tokens the head has right, from each place on."""
+    rng, runs = np.random.default_rng(0), np.zeros(count, np.uint8)
+    alive = np.arange(count)
+    for depth, rate in enumerate(rates):
+        margins = lifts[alive + depth] + rng.logistic(size=len(alive))
+        alive = np.sort(alive[np.argsort(-margins)[: round(rate * count)]])
+        runs[alive] += 1
+    return np.asarray(runs)
 
 
 def checked_rates(rates: tuple[float, ...]) -> tuple[float, ...]:

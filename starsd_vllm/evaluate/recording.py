@@ -73,13 +73,6 @@ class Recording:
     def tokens_per_step(self, k: int) -> float:
         return float(self.ends[-1] / self.num_steps(k).sum()) if len(self.ends) else 1.0
 
-    def step_places(self, k: int) -> Ints:
-        """Where each step begins."""
-        lengths = np.diff(self.run_ends, prepend=0)
-        counts = _steps(lengths, k)
-        firsts = self.run_ends - lengths - (k + 1) * (counts.cumsum() - counts)
-        return np.asarray(np.repeat(firsts, counts) + (k + 1) * np.arange(counts.sum()))
-
     def num_right(self, places: Ints) -> Ints:
         """How many tokens a draft of any length would have right from each place."""
         return np.asarray(self.run_ends[self.run_ends.searchsorted(places, "right")] - places - 1)

@@ -12,11 +12,11 @@ from starsd_vllm.evaluate.options import DEFAULT_ENGINES
 from starsd_vllm.evaluate.rival import Fleet
 from starsd_vllm.evaluate.spool import Spool
 from starsd_vllm.evaluate.verdict import (
-    BESIDE_HEAD,
     HEAD,
     MIX,
     NOTHING,
     PLAIN,
+    WITH_HEAD,
     Case,
     briefly,
     gpus_saved,
@@ -29,7 +29,7 @@ FORMAT_VERSION = 1
 ENOUGH_TOKENS = 10_000
 # A larger share of the records or of the tokens than this is named in the verdict.
 NOTABLE = 0.1
-NOT_REPLAYED = PLAIN, HEAD, BESIDE_HEAD
+NOT_REPLAYED = PLAIN, HEAD, *WITH_HEAD
 
 
 def results_of(logs: Logs, evaluations: Mapping[str, Evaluation]) -> Json:
@@ -95,7 +95,11 @@ def _of_case(case: Case) -> Json:
         "routing": case.routing,
         "load": case.load._asdict(),
         "tokens_per_second": {name: each.over_plain for name, each in speeds},
-        "best": {name: {"k": each.k, "adaptive": each.is_adaptive} for name, each in speeds},
+        "best": {
+            name: {"k": each.k, "adaptive": each.is_adaptive}
+            | ({"head_tokens": each.head_tokens} if name in WITH_HEAD else {})
+            for name, each in speeds
+        },
         "gain": {
             "of": case.ours,
             "over": case.rival,

@@ -24,6 +24,7 @@ class Speed(NamedTuple):
     is_adaptive: bool
     ms: Floats  # by group: the time that its requests spend in steps
     over_plain: float  # in tokens a second
+    head_tokens: int | None = None
 
 
 def speed_of(

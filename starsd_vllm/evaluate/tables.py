@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from starsd_vllm.evaluate.costs import GIVEN
-from starsd_vllm.evaluate.verdict import HEAD, NOTHING, PLAIN
+from starsd_vllm.evaluate.verdict import BESIDE_HEAD, HEAD, NO_SCOPE_BESIDE_HEAD, NOTHING, PLAIN
 
 Json = dict[str, Any]
 Rows = list[list[str]]  # the first has the titles
@@ -22,7 +22,8 @@ def by_contender(results: Json) -> Rows:
     if head := results["head"]:
         both = head["tokens_per_step"] * head["estimated_gain"]
         rates[HEAD] = f"{head['tokens_per_step']:.2f} (k={head['k']})"
-        rates["memory beside the head"] = f"{both:.2f} (k={head['k']})"
+        rates[NO_SCOPE_BESIDE_HEAD] = ""
+        rates[BESIDE_HEAD] = f"{both:.2f} (k={head['k']})"
     titles = ["drafts from", f"tokens per step\nk={results['k']}"]
     rows = [titles + [f"tokens a second\n{_load(each)}" for each in cases]]
     for name, rate in rates.items():
@@ -65,4 +66,5 @@ def _load(case: Json) -> str:
 
 def _k(case: Json, name: str) -> str:
     best = case["best"][name]
-    return f"k={best['k']}{'a' * best['adaptive']}"
+    heads = f", head {best['head_tokens']}" if "head_tokens" in best else ""
+    return f"k={best['k']}{'a' * best['adaptive']}{heads}"

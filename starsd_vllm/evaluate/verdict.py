@@ -11,17 +11,19 @@ from starsd_vllm.evaluate.speed import Speed, interval
 
 PLAIN, SUFFIX, HEAD = RIVALS = "plain", "suffix", "head"
 MEMORY, BESIDE_HEAD, MODEL, MIX = "memory", "memory beside the head", "model", "model+memory"
-NOTHING = "nothing"
+NO_SCOPE_BESIDE_HEAD, NOTHING = "history beside the head", "nothing"
+WITH_HEAD = NO_SCOPE_BESIDE_HEAD, BESIDE_HEAD
 
 # A scope lets users learn of each other's answers, and a draft model takes an accelerator. So of
 # the set-ups that pass, the first here is advised, unless a later one is this much faster.
-SIMPLEST_FIRST, MIN_LEAD = (BESIDE_HEAD, MEMORY, MODEL, MIX), 1.02
+SIMPLEST_FIRST, MIN_LEAD = (*WITH_HEAD, MEMORY, MODEL, MIX), 1.02
 
 NAMES = {
     PLAIN: "plain decoding",
     SUFFIX: "vLLM's suffix",
     HEAD: "your head",
     MEMORY: "memory alone",
+    NO_SCOPE_BESIDE_HEAD: "the drafter beside your head",
     BESIDE_HEAD: "memory beside your head",
     MODEL: "the draft model with no scope",
     MIX: "the draft model with memory",
@@ -82,14 +84,15 @@ def text_of(case: Case) -> str:
         ratios = " ({:.2f} to {:.2f})".format(*bounds)
         savings = " ({:.0f} to {:.0f})".format(*map(gpus_saved, bounds))
     compared = f"{gain:.2f} times{ratios} the tokens a second of {rival}"
-    compared += ", by an estimate" * (case.ours == BESIDE_HEAD)
+    compared += ", by an estimate" * (case.ours in WITH_HEAD)
     size = case.load.batch_size
     where = f"At {size} request{'s' * (size > 1)} an engine, {fleet_of(case)}"
     if case.setup != NOTHING:
-        needs = "takes a GPU of its own" if case.ours in (MODEL, MIX) else "needs no GPU"
+        gpu = "takes a GPU of its own" if case.ours in (MODEL, MIX) else "needs no GPU"
+        needs = "it needs no service" if case.ours == WITH_HEAD[0] else f"the service {gpu}"
         return (
             f"Deploy {ours}. {where}, expect {compared}. That saves {gpus_saved(gain):.0f} GPUs in "
-            f"a hundred{savings}, and the service {needs}."
+            f"a hundred{savings}, and {needs}."
         )
     advice = "Do not deploy, and do not speculate at this load."
     if case.advised != PLAIN:

@@ -19,7 +19,7 @@ def test_its_small_form_runs_every_contender_without_vllm(tmp_path):
     assert {"mailbox", "blocking"} < set(steps)
     assert all(figures["step_ms"] > 0 for figures in steps.values())
     assert steps["mailbox"]["tokens_per_step"] > 1.2
-    assert [each["swapped"] for name, each in results.items() if "head" in name] == [1, 1]
+    assert [each["continued"] for name, each in results.items() if "head" in name] == [1, 1]
     assert results["kernels, 1 requests of 64 tokens"]["with_a_full_feed_us"] > 0
     assert [each["ms"] > 0 for each in results["pass"].values()] == [True]
     assert results["attention"]["1 rows of 320 tokens, ours"]["error"] < 0.01

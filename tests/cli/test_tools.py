@@ -68,8 +68,26 @@ def test_check_prints_the_line_for_a_targets_own_head_first(memory_service, chec
         (tmp_path / name).write_text(json.dumps(config))
         lines = [line for line in check(endpoint)[1].splitlines() if "vllm serve" in line]
         configs = [json.loads(shlex.split(line)[-1]) for line in lines]
-        assert [(c["method"], c["num_speculative_tokens"]) for c in configs] == expected + plain
-    assert configs[0]["speculator_options"] == {"endpoint": endpoint}
+        counts = [c.get("speculator_options", {}).get("head_tokens", 4) for c in configs]
+        assert list(zip([c["method"] for c in configs], counts, strict=True)) == expected + plain
+    assert configs[0]["speculator_options"] == {"head_tokens": 4, "endpoint": endpoint}
+
+
+def test_check_with_no_service_prints_a_k_for_each_batch_size_and_one_that_adapts(tmp_path, capsys):
+    head = ["--head-method", "eagle3", "--head-model", "HEAD", "--num-speculative-tokens", "3"]
+    assert main(["check", "--target", str(toy.save_tokenizer(tmp_path)), *head]) == 0
+    lines = [
+        line for line in capsys.readouterr().out.splitlines() if "--speculative-config" in line
+    ]
+    fixed, adapting, headless, _ = (json.loads(shlex.split(line)[-1]) for line in lines)
+    common = {"method": "starsd+eagle3", "model": "HEAD", "speculator_options": {"head_tokens": 3}}
+    schedule = [[1, 1, 11], [2, 2, 7], [3, 4, 5], [5, 8, 4], [9, 16, 3]]
+    assert fixed == common | {
+        "num_speculative_tokens": 11,
+        "num_speculative_tokens_per_batch_size": schedule,
+    }
+    assert adapting == common | {"num_speculative_tokens": 16, "enable_adaptive_verification": True}
+    assert headless == {"method": "starsd", "num_speculative_tokens": 4}
 
 
 def test_check_fails_with_the_fix_for_each_bad_replica(toy_service, check, tmp_path):

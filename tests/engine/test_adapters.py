@@ -1,6 +1,7 @@
 """The adapters' bookkeeping, on batches as vLLM lays them out. tests/engine runs real ones."""
 
 import random
+import re
 import time
 from types import SimpleNamespace
 
@@ -10,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from starsd_vllm import StarSDError
+from starsd_vllm.engine.draft_length import costs_of
 from starsd_vllm.engine.rows import MAX_ABSENT_STEPS, Rows
 from starsd_vllm.engine.settings import check_pipeline, check_version, read_settings
 from tests.support import toy
@@ -143,6 +145,45 @@ def test_aux_layers_is_refused_where_vllm_cannot_use_it():
         read_settings(spec(), additional)
     with pytest.raises(StarSDError, match=r"vLLM 0\.34 or later"):
         read_settings(spec(method="custom_class"), additional)
+
+
+def test_head_tokens_needs_a_head_and_must_be_known_early():
+    with pytest.raises(StarSDError, match="head_tokens needs a head"):
+        read_settings(spec(speculator_options={"head_tokens": 3}), {})
+    with pytest.raises(StarSDError, match="needs head_tokens early"):
+        read_settings(spec(method="mtp"), {"starsd": {"head_tokens": 3}})
+
+
+@pytest.mark.parametrize(
+    ("changes", "is_hybrid", "warning"),
+    [
+        ({"num_speculative_tokens": 3}, True, None),
+        ({"enable_adaptive_verification": False}, False, "step of 31 requests .* up to 128"),
+        ({"enable_adaptive_verification": False, "schedule": [(1, 8, 16), (9, 9, 3)]}, False, None),
+        (
+            {"enable_adaptive_verification": False, "schedule": [(1, 8, 16), (9, 9, 7)]},
+            False,
+            "k=7, a step of 65",
+        ),
+        ({"draft_sample_method": "probabilistic"}, False, "take 3.7 GiB more"),
+        ({}, True, "holds 17 of them"),
+        ({}, False, None),
+    ],
+)
+def test_an_engine_warns_where_its_k_costs_graphs_or_memory(changes, is_hybrid, warning):
+    model = SimpleNamespace(
+        is_hybrid=is_hybrid, get_vocab_size=lambda: 150_000, head_dtype=np.dtype("f2")
+    )
+    fields = {"num_speculative_tokens": 16, "enable_adaptive_verification": True}
+    fields |= {"num_speculative_tokens_per_batch_size": changes.get("schedule")}
+    config = SimpleNamespace(
+        speculative_config=spec(**{**fields, "draft_sample_method": "greedy", **changes}),
+        scheduler_config=SimpleNamespace(max_num_seqs=1024),
+        compilation_config=SimpleNamespace(max_cudagraph_capture_size=512),
+        model_config=model,
+    )
+    found = [bool(re.search(warning, each)) for each in costs_of(config, head_tokens=3)]
+    assert found == [True] * bool(warning)
 
 
 def test_a_pipeline_without_async_scheduling_is_refused():

@@ -24,6 +24,8 @@ pytestmark = pytest.mark.vllm
 PROMPT, NUM_KNOWN, NUM_TOKENS = prompt(30, seed=1), 17, 24
 HEADS = ("mtp", "mtp-modules", "eagle3", "eagle", "dflash", "dspark", "draft_model")
 HEAD_TOKENS = 3
+# One answer with a short lead-in would not overrule a head that is sure.
+NUM_LESSONS = 2
 METHODS = {"mtp-modules": "mtp", "dflash2": "dflash"}
 LLM = {"max_model_len": MAX_LEN, "max_num_seqs": 4, "max_num_batched_tokens": 64}
 LLM |= {"block_size": 32, "num_gpu_blocks_override": 24}
@@ -102,7 +104,8 @@ def results(request, heads, tmp_path_factory):
         options["scope_all_requests"] = request.param == "0.34"
         for name in HEADS:
             [answer] = greedy(target := target_of(heads, name), [PROMPT], NUM_KNOWN)
-            teach(service.endpoint, target, name, PROMPT, answer)
+            for _ in range(NUM_LESSONS):
+                teach(service.endpoint, target, name, PROMPT, answer)
             ours[name] = job(heads, name, folder / name, scope=name, timeout_ms=3000, **options)
             alone[f"{name}-alone"] = job(heads, name, folder / f"{name}-alone")
         longer = (heads, "eagle3", folder / "unread", PROMPTS[:3], 40)
@@ -119,7 +122,9 @@ def results(request, heads, tmp_path_factory):
             twice["llm"]["speculative_config"]["draft_temperature_scale"] = 0
         runs = [(jobs, run_offline(request.param, folder, **jobs)) for jobs in (ours, alone)]
         found = {name: result(name) for jobs, result in runs for name in jobs}
-        found["num_kept"] = service.metric("starsd:memory_tokens") - len(HEADS) * NUM_KNOWN
+        found["num_kept"] = (
+            service.metric("starsd:memory_tokens") - len(HEADS) * NUM_KNOWN * NUM_LESSONS
+        )
     return found | {"folder": folder}
 
 
@@ -153,7 +158,7 @@ def test_after_our_drafts_the_head_drafts_as_it_does_alone(results, name):
 
 @pytest.mark.parametrize("name", HEADS)
 def test_the_head_runs_only_the_passes_of_its_own_tokens(results, name):
-    counts = {passes for *_, passes in lines_in(results["folder"] / name)}
+    counts = {passes for *_, passes in lines_in(results["folder"] / name)[:-1]}  # it ends with k=0
     assert counts == {1 if name in ("dflash", "dspark") else HEAD_TOKENS}
 
 

@@ -41,3 +41,11 @@ def test_our_model_of_suffix_drafts_as_vllms_kernels_do():
 
 def test_our_model_of_adaptive_verification_trims_as_vllm_does():
     assert int(last_line_of("vllm_budget")) == 30
+
+
+def test_beside_a_head_vllms_sampler_keeps_the_targets_distribution_unless_we_break_a_rule():
+    p_values = json.loads(last_line_of("vllm_sampler"))
+    assert [name for name, p in p_values.items() if p < 0.001] == [
+        "wrong: swapped only where the head drew another",
+        "wrong: as confident as the drawn token was likely",
+    ]

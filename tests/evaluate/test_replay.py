@@ -12,7 +12,7 @@ from starsd_vllm.drafting.mixer import for_budget
 from starsd_vllm.evaluate import adaptive, costs, speed
 from starsd_vllm.evaluate.conversation import Conversation, Trace, Turn, conversation_of
 from starsd_vllm.evaluate.costs import Drafting, Load, loads
-from starsd_vllm.evaluate.head import rates_beside
+from starsd_vllm.evaluate.head import Estimate
 from starsd_vllm.evaluate.recording import record
 from starsd_vllm.evaluate.replay import replay
 from starsd_vllm.evaluate.routing import PREFIX, ROUND_ROBIN, router
@@ -146,7 +146,11 @@ def test_the_interval_narrows_with_more_conversations():
     assert width(40) == pytest.approx(4 * width(640), rel=0.4)
 
 
-@pytest.mark.parametrize(("ours", "head"), [(0.8, 0.3), (0.3, 0.8), (0.6, 0.5)])
-def test_beside_a_head_a_memory_of_even_quality_counts_only_if_it_is_the_better(ours, head):
-    found = recording_of([[counting(random.Random(0), 4000, ours)]], confidence=ours)
-    assert rates_beside(found, (head,)) == pytest.approx([1 + max(ours, head)], abs=0.03)
+@pytest.mark.parametrize(("ours", "head"), [(0.95, 0.3), (0.3, 0.8), (0.6, 0.5)])
+def test_beside_a_head_the_estimate_overrules_where_we_are_sure_and_then_goes_on(ours, head):
+    found = recording_of([[counting(random.Random(0), 20_000, ours)]], confidence=ours)
+    rates = [
+        found.num_tokens.sum() / each.sum() for each in Estimate(found, [head]).num_steps(1, [1, 3])
+    ]
+    first = ours if ours > 0.9 else head
+    assert rates == pytest.approx([1 + first, 1 + first * (1 + ours + ours**2)], rel=0.04)

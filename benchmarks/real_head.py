@@ -1,0 +1,202 @@
+"""The drafter beside a real EAGLE-3 head's recorded drafts, from the request's own history alone.
+
+The files are data/llama3.1-8B/*.jsonl of SpecDecode-Bench/simulator (arXiv 2601.11580). They say
+how far the head's draft passed from each token, but have neither its tokens nor its logits. So this
+measures our rule for a head that hides its logits. The target is replayed, at that paper's costs.
+"""
+
+import json
+import random
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from benchmarks import head_rule
+from benchmarks.common import arguments, save, show
+from benchmarks.confidences import errors_by_tenth
+from starsd_vllm.drafting.host import Drafter
+from starsd_vllm.drafting.mixer import for_budget
+from starsd_vllm.engine.draft_length import safe_schedule
+from starsd_vllm.evaluate import adaptive
+from starsd_vllm.evaluate.conversation import Trace, conversation_of
+from starsd_vllm.evaluate.costs import HEAD_MS, Load
+from starsd_vllm.evaluate.engines import Engines
+from starsd_vllm.evaluate.head import Estimate
+from starsd_vllm.evaluate.recording import record
+from starsd_vllm.evaluate.replay import AT_ONCE
+from starsd_vllm.evaluate.routing import ROUND_ROBIN
+from starsd_vllm.evaluate.speed import FIXED_KS
+from starsd_vllm.evaluate.spool import Shelf, Spool
+from starsd_vllm.protocol.scopes import Owner
+from starsd_vllm.protocol.tokens import NO_TOKEN, num_common, pack
+
+HEAD_TOKENS, K, MOST_HEAD_TOKENS = 3, 16, 5
+# Llama-3.1-8B on an H100. The head's draft costs the same at any k, which favours the head alone.
+STEP_MS, TOKEN_MS, KV_MS, DRAFT_MS = 7.09, 0.021, 0.0000393, 2.14
+BATCH_SIZES, NUM_LANES, NUM_STEPS = (1, 2, 4, 8, 16, 64), 256, 1500
+
+
+class Drafts(NamedTuple):
+    """From each place of the answers, but for their first tokens."""
+
+    passed: np.ndarray
+    confidences: np.ndarray | None = None  # [places, K]
+
+
+def read(path):
+    """Each request's trace, and how far the head's draft passed from each token of its answer."""
+    requests = map(json.loads, Path(path).read_text().splitlines())
+    found = [
+        (Trace(each["prompt_token_ids"], each["generated_token_ids"]), each["acc_eagle"]["acc_len"])
+        for each in requests
+    ]
+    return [
+        (trace, np.subtract(runs, 1)) for trace, runs in found if len(runs) == len(trace.output)
+    ]
+
+
+def drafts_of(requests, head_tokens, head_chances):
+    """The head's confidence is its usual rate at that place, which hides whether it is right."""
+    drafter, rng, passed, confidences = Drafter(NO_TOKEN), random.Random(0), [], []
+    for (prompt, output), runs in requests:
+        slot = drafter.open(pack(prompt), True, None, Owner())
+        for at in range(1, len(output)):
+            drafter.append([slot], [pack(output[at - 1 : at])])
+            ahead = output[at:-1][:K]
+            heads = ahead[: min(runs[at], head_tokens)]
+            while len(heads) < head_tokens:
+                # Its misses must not stand out, or the budget would spare them. So they are our
+                # own token where that is wrong too, and otherwise one that we can go on from.
+                ours = head_rule.continued(drafter, slot, heads, len(heads) + 1)[0]
+                while not ours or [*heads, *ours] == ahead[: len(heads) + 1]:
+                    ours = [rng.choice(prompt)]
+                heads += ours
+            draft, sure = head_rule.swapped(drafter, slot, heads, K)
+            passed.append(num_common(pack(draft), pack(ahead)))
+            told = [head_chances[n] if each is None else each / 255 for n, each in enumerate(sure)]
+            confidences.append([*told, *[0] * K][:K])
+        drafter.close(slot)
+    return Drafts(np.array(passed), np.array(confidences))
+
+
+class Answers:
+    def __init__(self, requests):
+        lengths = np.array([len(trace.output) - 1 for trace, _ in requests])
+        self._ends, self._starts = lengths.cumsum(), lengths.cumsum() - lengths
+        self._contexts = np.concatenate([len(p) + np.arange(1, len(o)) for (p, o), _ in requests])
+        left = np.repeat(self._ends, lengths) - np.arange(lengths.sum()) - 1
+        self.head = Drafts(np.minimum(np.concatenate([runs[1:] for _, runs in requests]), left))
+
+    def step_places(self, drafts, k):
+        places, passed = [0], np.minimum(drafts.passed, k).tolist()
+        while (place := places[-1] + passed[places[-1]] + 1) < len(passed):
+            places.append(place)
+        return np.array(places)
+
+    def tokens_per_step(self, drafts, k):
+        return len(drafts.passed) / len(self.step_places(drafts, k))
+
+    def load(self, batch_size, draft_ms=0.0):
+        return Load(
+            "",
+            STEP_MS + draft_ms + KV_MS * batch_size * self._contexts.mean(),
+            TOKEN_MS,
+            batch_size,
+        )
+
+    def at_fixed_k(self, drafts, batch_size, k, draft_ms=DRAFT_MS):
+        """Tokens a millisecond, of each request."""
+        ms = self.load(batch_size, draft_ms).verify_ms(batch_size * k)
+        return self.tokens_per_step(drafts, k) / ms
+
+    def adapting(self, drafts, batch_size):
+        """The same, with vLLM's budget. Each lane goes round all answers."""
+        load, count = self.load(batch_size, DRAFT_MS), len(drafts.passed)
+        places = np.random.default_rng(0).integers(count, size=NUM_LANES)
+        is_start, told = np.isin(np.arange(count), self._starts), for_budget(drafts.confidences)
+        stale, shape, tokens, ms = told[places], (-1, batch_size, K), 0, 0
+        for _ in range(NUM_STEPS):
+            stale[is_start[places]] = 1  # as vLLM has it for a new request
+            lengths = adaptive.lengths(stale.reshape(shape), told[places].reshape(shape), load)
+            advances = np.minimum(lengths.ravel(), drafts.passed[places]) + 1
+            tokens, ms = tokens + advances.sum(), ms + load.verify_ms(lengths.sum(1)).sum()
+            stale, places = told[places], (places + advances) % count
+        return tokens / batch_size / ms
+
+
+def rates_of(answers, k):
+    """As vLLM logs them."""
+    passed = answers.head.passed[answers.step_places(answers.head, k)]
+    return np.array([(passed > place).mean() for place in range(k)])
+
+
+def estimate_of(requests, rates):
+    with Shelf.temporary() as shelf:
+        traffic, own = Spool(shelf), [Engines(NO_TOKEN, has_scope=False)]
+        for trace, _ in requests:
+            traffic.append(conversation_of([trace]))
+        return Estimate(record(traffic, own, AT_ONCE, ROUND_ROBIN, lambda part: None), rates)
+
+
+def measure(requests):
+    counted = requests[len(requests) // 2 :]
+    answers = Answers(counted)
+    rates = rates_of(answers, MOST_HEAD_TOKENS)
+    chances, counts = rates / np.append(1, rates[:-1]), range(1, MOST_HEAD_TOKENS + 1)
+    by_count = {count: drafts_of(counted, count, chances) for count in counts}
+    ours, head = by_count[HEAD_TOKENS], answers.head
+    speeds = {}
+    for size in BATCH_SIZES:
+        alone = {k: answers.at_fixed_k(head, size, k) for k in range(1, K + 1)}
+        adapting = answers.adapting(ours, size)
+        safe_k = [k for first, _, k in safe_schedule(HEAD_TOKENS, K) if first <= size][-1]
+        speeds[size] = {
+            "over the same head": adapting / alone[HEAD_TOKENS],
+            "over its best k": adapting / max(alone.values()),
+            "by the safe schedule": answers.at_fixed_k(ours, size, safe_k) / alone[HEAD_TOKENS],
+        }
+
+    estimate, loads = estimate_of(requests, rates), [answers.load(size) for size in (1, 16, 64)]
+    [steps], advice = estimate.num_steps(HEAD_TOKENS, [K]), {}
+    for load, advised in zip(loads, estimate.best(loads, HEAD_MS, is_alone=False), strict=True):
+        real = {
+            (count, k): answers.at_fixed_k(by_count[count], load.batch_size, k, count * HEAD_MS)
+            for count in counts
+            for k in (count, *FIXED_KS)
+            if k >= count
+        }
+        choice = advised.head_tokens, advised.k
+        advice[load.batch_size] = [*choice, real[choice] / max(real.values())]
+    places = answers.step_places(ours, K)
+    is_judged = (np.arange(K) <= ours.passed[places, None]) & (np.arange(K) >= HEAD_TOKENS)
+    passes = np.arange(K) < ours.passed[places, None]
+    return {
+        "requests": len(counted),
+        "the head alone": answers.tokens_per_step(head, HEAD_TOKENS),
+        "overruled": answers.tokens_per_step(ours, HEAD_TOKENS),
+        "and continued": answers.tokens_per_step(ours, K),
+        "tokens a second": speeds,
+        "errors by tenth, past the head": errors_by_tenth(
+            ours.confidences[places][is_judged], passes[is_judged]
+        ),
+        "eval's estimate": len(ours.passed) / steps.sum(),
+        "eval's head_tokens and k, and their share of the best speed": advice,
+    }
+
+
+def main():
+    parser = arguments(__doc__)
+    parser.add_argument("files", nargs="+", type=Path)
+    parser.add_argument("--max-answer-tokens", type=int, default=1 << 20, help="drops longer ones")
+    args, results = parser.parse_args(), {}
+    for path in args.files:
+        results[path.stem] = measure(
+            [each for each in read(path) if len(each[1]) <= args.max_answer_tokens]
+        )
+        show(path.stem, results[path.stem])
+    save(args, "real_head", results)
+
+
+if __name__ == "__main__":
+    main()
