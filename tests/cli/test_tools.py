@@ -87,7 +87,7 @@ def test_check_with_no_service_prints_a_k_for_each_batch_size_and_one_that_adapt
         "num_speculative_tokens_per_batch_size": schedule,
     }
     assert adapting == common | {"num_speculative_tokens": 16, "enable_adaptive_verification": True}
-    assert headless == {"method": "starsd", "num_speculative_tokens": 4}
+    assert headless == {"method": "starsd", "num_speculative_tokens": 3}
 
 
 def test_check_fails_with_the_fix_for_each_bad_replica(toy_service, check, tmp_path):

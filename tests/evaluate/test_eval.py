@@ -119,15 +119,15 @@ def test_a_heads_rates_come_from_a_flag_a_file_or_an_engine(evaluate, tmp_path):
     best = found["best"][found["advised"]]
     assert config["speculator_options"]["head_tokens"] == best["head_tokens"] <= best["k"]
     assert config["num_speculative_tokens"] == best["k"]
-    found, _ = evaluate(phrases(), "--head-acceptance", ",".join("1" * 8))
+    found, _ = evaluate(phrases(60, 5000), "--head-acceptance", ",".join("1" * 8))
     assert found["verdict"].startswith("Do not deploy. Keep your head")
 
 
 def test_a_head_whose_requests_copy_their_prompts_is_continued_with_no_service(evaluate):
-    texts = [random.Random(seed).sample(range(1000), 200) for seed in range(20)]
-    flags = "--head-acceptance", "0.6,0.4", "--batch-size", 1
-    found, shown = evaluate([Trace(text, text) for text in texts], *flags)
-    assert found["best"][found["advised"]] == {"k": 16, "adaptive": False, "head_tokens": 1}
+    texts = [random.Random(seed).sample(range(1000), 300) for seed in range(20)]
+    flags = "--head-acceptance", "0.8,0.7", "--batch-size", 1
+    found, shown = evaluate([Trace(text[:200], text) for text in texts], *flags)
+    assert found["best"][found["advised"]] == {"k": 16, "adaptive": False, "head_tokens": 2}
     assert ("no service" in found["verdict"], "endpoint" in shown, "starsd serve" in shown) == (
         True,
         False,

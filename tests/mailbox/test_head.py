@@ -303,4 +303,4 @@ def test_another_engines_answer_overrules_the_head(memory_service):
     with Worker(service.endpoint, beside_head=True, scope="team") as worker:
         worker.add("b", text[:20])
         assert eventually(lambda: worker.steps.current.device.mailbox.fed & 255 == len(text))
-        assert head_of(worker).step({"b": text[20:21]}, saying(THEIRS))["b"] == text[21:25]
+        assert head_of(worker).step({"b": text[20:21]}, saying(THEIRS, 0.3))["b"] == text[21:25]
