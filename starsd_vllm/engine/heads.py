@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
+from vllm.config import VllmConfig
 from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 
@@ -79,13 +80,17 @@ class Kind:
         more = [states] * ("req_states" in inspect.signature(self.cls).parameters)
         if overrides is None:
             return self.cls(config, device, *more)
-        k = self._spec.num_speculative_tokens
-        if not self._steps:  # its passes have as many queries as its configuration has places
+        own = _Own(self.num_tokens, self._spec.num_speculative_tokens)
+        if not self._steps and own.num_tokens < own.k:
+            # Its pass has as many queries as its configuration has places.
             config, spec = copy.copy(config), copy.copy(self._spec)
+            config.__class__ = _ShortConfig
             config.speculative_config, spec.num_speculative_tokens = spec, self.num_tokens
-        mixed = type(f"StarSD{self.cls.__name__}", (overrides, _Shortened, self.cls), {})
+        mixed = type(
+            f"StarSD{self.cls.__name__}", (overrides, _Shortened, self.cls), {"starsd_own": own}
+        )
         head = mixed(config, device, *more)
-        head.starsd_own = _Own(self.num_tokens, k, head.draft_token_confidence_probs)
+        own.confidences = head.draft_token_confidence_probs.zero_()
         return head
 
 
@@ -94,11 +99,20 @@ def place_of(head: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     return head.idx_mapping, head.draft_tokens, head.temperature, head.current_draft_step
 
 
+class _ShortConfig(VllmConfig):
+    """A head's loader makes copies of its configuration, and each resolves its fields again."""
+
+    def _set_cudagraph_sizes(self) -> None:
+        """They are shared with the target, and must stay those for the whole k."""
+
+
 class _Own:
     """The runner reads k places of a head's confidences and logits. These are the head's own."""
 
-    def __init__(self, num_tokens: int, k: int, confidences: Tensor) -> None:
-        self.num_tokens, self.k, self.confidences = num_tokens, k, confidences.zero_()
+    confidences: Tensor
+
+    def __init__(self, num_tokens: int, k: int) -> None:
+        self.num_tokens, self.k = num_tokens, k
         self.logits: Any = None
 
     @contextlib.contextmanager
@@ -129,11 +143,13 @@ class _Shortened(BaseSpeculator):
         with self.starsd_own.lent_to(self):
             super().capture()
 
-    def propose(self, batch: Any, *args: Any, **kwargs: Any) -> Proposal:
+    def propose(self, input_batch: Any, *args: Any, **kwargs: Any) -> Proposal | None:
         from starsd_vllm.mailbox.edits import Sampled
 
         with (own := self.starsd_own).lent_to(self):
-            super().propose(batch, *args, **kwargs)
+            super().propose(input_batch, *args, **kwargs)
+        if kwargs.get("dummy_run"):
+            return None
         estimator, sampled = self.acceptance_estimator, None
         if cache := self.draft_logits:
             sampler = getattr(self, "candidate_sampler", None)  # DFlash2's
@@ -141,6 +157,10 @@ class _Shortened(BaseSpeculator):
             sampled = Sampled(cache.values, own.logits.values, cache.row_mapping, clears)
         drafts = Drafts(self.draft_tokens, own.confidences)
         return Proposal(drafts, args[TEMPERATURE], estimator and estimator.predictions, sampled)
+
+    def _num_graph_context_tokens(self, num_reqs: int) -> int:
+        """DFlash's graphs take in the tokens that the target has verified."""
+        return int(min(num_reqs * (self.starsd_own.k + 1), self.max_num_tokens))
 
     # These two are cut short, and not `propose`, since a captured graph is found by the step's k.
 

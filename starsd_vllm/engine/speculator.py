@@ -68,15 +68,16 @@ class _Overrides(BaseSpeculator):
         self.starsd.tell(Steps.close)
         getattr(super(), "shutdown", lambda: None)()  # 0.34 has none
 
-    def propose(self, batch: Any, *args: Any, **kwargs: Any) -> Tensor:
-        ours, (_, _, last_hidden, aux_hidden, num_sampled, *_) = self.starsd, args
-        if kwargs.get("dummy_run"):
-            super().propose(batch, *args, **kwargs)
+    def propose(self, input_batch: Any, *args: Any, **kwargs: Any) -> Tensor:
+        ours = self.starsd
+        if kwargs.get("dummy_run"):  # which names all of its arguments
+            super().propose(input_batch, *args, **kwargs)
         else:
+            _, _, last_hidden, aux_hidden, num_sampled, *_ = args
             k = kwargs.get("num_speculative_tokens")
-            ours.begin(batch, num_sampled, k, aux_hidden or [last_hidden])
-            ours.finish(batch, super().propose(batch, *args, **kwargs))
-        return ours.drafts.ids[: batch.num_reqs]
+            ours.begin(input_batch, num_sampled, k, aux_hidden or [last_hidden])
+            ours.finish(input_batch, super().propose(input_batch, *args, **kwargs))
+        return ours.drafts.ids[: input_batch.num_reqs]
 
     def compute_draft_logits(self, *args: Any, **kwargs: Any) -> Tensor:
         logits: Tensor = super().compute_draft_logits(*args, **kwargs)

@@ -107,6 +107,7 @@ def results(request, heads, tmp_path_factory):
             for _ in range(NUM_LESSONS):
                 teach(service.endpoint, target, name, PROMPT, answer)
             ours[name] = job(heads, name, folder / name, scope=name, timeout_ms=3000, **options)
+            ours[name]["calls"] = ["start_as_on_a_gpu"]
             alone[f"{name}-alone"] = job(heads, name, folder / f"{name}-alone")
         longer = (heads, "eagle3", folder / "unread", PROMPTS[:3], 40)
         dead = options | {"endpoint": f"tcp://127.0.0.1:{free_port()}", "scope": "dead"}
@@ -162,7 +163,13 @@ def test_the_head_runs_only_the_passes_of_its_own_tokens(results, name):
     assert counts == {1 if name in ("dflash", "dspark") else HEAD_TOKENS}
 
 
-def test_so_it_does_in_its_graphs_where_each_pass_has_our_kernels(results):
+@pytest.mark.parametrize("name", HEADS)
+def test_a_dummy_run_passes_and_the_head_leaves_the_targets_graph_sizes_alone(results, name):
+    [[targets, after_the_heads]] = results[name]["start_as_on_a_gpu"]
+    assert (K + 1 in targets, after_the_heads) == (True, targets)
+
+
+def test_the_heads_graphs_have_only_those_passes_and_each_has_our_kernels(results):
     assert results["twice"]["count_captured"] == [[HEAD_TOKENS, HEAD_TOKENS]]
 
 
@@ -291,7 +298,12 @@ def test_a_checkpoints_own_speculator_is_used_and_forgets_our_logits(
     heads, drafter, tmp_path, head_tokens
 ):
     """DFlash2 writes only its 4 candidates' logits. The recorder counts those that are finite."""
-    one = job(heads, "dflash2", tmp_path / "drafts", head_tokens=head_tokens, **drafter)
+    [answer] = greedy(heads / "target", PROMPTS[:1], 12)
+    for _ in range(NUM_LESSONS):
+        teach(drafter["endpoint"], heads / "target", "known", PROMPTS[0], answer)
+    one = job(
+        heads, "dflash2", tmp_path / "drafts", head_tokens=head_tokens, scope="known", **drafter
+    )
     one["llm"]["speculative_config"]["draft_load_config"] = {"load_format": "dummy"}
     requests = [{"max_tokens": 12, "temperature": 0.1}, {"max_tokens": 4, "seed": 1}]
     log = run_offline("0.36", tmp_path, one=sampling(one, PROMPTS[0], *requests))("one")["log"]

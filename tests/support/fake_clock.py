@@ -128,7 +128,9 @@ def kinds_of_step(drafter, slots):
         drafter.add_request(slots.add(req_id, tokens, prompt_len), new_request(tokens))
 
     calls = {"k=0": calls_in_propose(drafter, slots, {"a": [5]}, num_speculative_tokens=0)}
-    calls["dummy run"] = calls_in_propose(drafter, slots, {"a": []}, dummy_run=True)
+    batch, num_sampled = slots.commit({"a": []})
+    with TorchCalls().recording() as calls["dummy run"]:
+        drafter.propose(input_batch=batch, num_sampled=num_sampled, dummy_run=True)
     preempted = slots.remove("a")
     admit("_warmup_0_", [9] * 40)
     calls["warm-up, in a reused slot"] = calls_in_propose(drafter, slots, {"_warmup_0_": [5]})

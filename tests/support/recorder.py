@@ -3,10 +3,12 @@
 A line has the history, its draft, whether we changed the head's part, and the head's passes.
 """
 
+import copy
 import json
 import os
 from unittest import mock
 
+from vllm.config import CompilationConfig, replace
 from vllm.config.compilation import CUDAGraphMode
 from vllm.model_executor.models.mimo_mtp import MiMoMTP
 from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor, CudaGraphManager
@@ -57,6 +59,20 @@ GPUModelRunner.sample_tokens, MiMoMTP.forward = _recording, _run_any_module
 
 class Extension:
     """vLLM imports this module in each worker to find this class."""
+
+    def start_as_on_a_gpu(self):
+        """Two parts of a start that an eager engine on a CPU leaves out. Return graphs' sizes."""
+        runner = self.model_runner
+        runner.profile_run()
+        target, head = copy.copy(runner.vllm_config), replace(runner.speculator.vllm_config)
+        graphs = CompilationConfig(cudagraph_mode=CUDAGraphMode.FULL_AND_PIECEWISE)
+        model, sizes = copy.copy(target.model_config), []
+        model.enforce_eager = False
+        for config in (target, head):
+            config.compilation_config, config.model_config = graphs, model
+            config._set_cudagraph_sizes()
+            sizes.append(graphs.cudagraph_capture_sizes)
+        return sizes
 
     def count_captured(self):
         """The head's passes and our calls in the graphs of a step, as vLLM would capture them."""

@@ -12,8 +12,8 @@ from starsd_vllm.drafting.device import DeviceDrafter
 from starsd_vllm.mailbox import self_check
 from starsd_vllm.mailbox.edits import Edits
 
-# Every third call fails, but for the first four, which a start-up check may make.
-_fails = itertools.chain([False] * 4, itertools.cycle([True, False, False]))
+# Every third call fails, but for the first five, which a start-up check may make.
+_fails = itertools.chain([False] * 5, itertools.cycle([True, False, False]))
 
 
 def _failing(method):
