@@ -18,6 +18,14 @@ def run(job_file):
         os.dup2(log.fileno(), 1), os.dup2(log.fileno(), 2)
     os.environ.update(job.get("env", {}))
     llm = LLM(dtype="float32", enforce_eager=True, disable_log_stats=False, **job["llm"])
+    try:
+        results = generate(llm, job)
+        job_file.with_suffix(".out").write_text(json.dumps(results))
+    finally:  # or this process would wait for the engine for ever
+        llm.llm_engine.engine_core.shutdown()
+
+
+def generate(llm, job):
     batches = []
     for batch in job["batches"]:
         params = [SamplingParams(**{"temperature": 0, **each}) for _, each in batch]
@@ -25,9 +33,7 @@ def run(job_file):
         batches.append([[list(choice.token_ids) for choice in o.outputs] for o in outputs])
     counters = {m.name: m.value for m in llm.get_metrics() if hasattr(m, "value")}
     calls = {name: llm.collective_rpc(name) for name in job.get("calls", ())}
-    results = {"batches": batches, "counters": counters, **calls}
-    job_file.with_suffix(".out").write_text(json.dumps(results))
-    llm.llm_engine.engine_core.shutdown()
+    return {"batches": batches, "counters": counters, **calls}
 
 
 if __name__ == "__main__":

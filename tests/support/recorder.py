@@ -4,6 +4,7 @@ A line has the history, its draft, whether we changed the head's part, and the h
 """
 
 import copy
+import inspect
 import json
 import os
 from unittest import mock
@@ -80,7 +81,8 @@ class Extension:
         beside = head.starsd._beside
 
         def run_once(manager, create_forward_fn, *_):
-            create_forward_fn(one)(CUDAGraphMode.NONE)
+            warms_up = [False] * ("warmup" in inspect.signature(create_forward_fn).parameters)
+            create_forward_fn(one, *warms_up)(CUDAGraphMode.NONE)
 
         with (
             mock.patch.object(CudaGraphManager, "capture", run_once),
