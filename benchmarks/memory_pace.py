@@ -13,7 +13,9 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.common import CPUS, DRAFT_MODEL, arguments, running_service, save, show
-from benchmarks.simulated_device import SimulatedEngine
+from benchmarks.simulated_device import DEVICE_S, SimulatedEngine
+from starsd_vllm.client.options import ClientOptions
+from starsd_vllm.mailbox.supervisor import Supervisor
 from starsd_vllm.evaluate import costs
 from starsd_vllm.evaluate.bench.workload import BUILT_IN_CHATS
 from starsd_vllm.evaluate.engines import Engines
@@ -23,7 +25,6 @@ from starsd_vllm.evaluate.replay import replay
 from starsd_vllm.evaluate.suffix import Suffix
 
 NUM_ENGINES, K = 8, 4
-DEVICE_S = 0.000_050  # the aim for our kernels, which no GPU has confirmed
 
 
 class Paced:
@@ -78,12 +79,13 @@ def compare(traffic, vocabulary, at_once):
     with contextlib.ExitStack() as stack:
         service = stack.enter_context(running_service(model="--memory-only", cpus=CPUS))
         os.sched_setaffinity(0, CPUS)
-        engines = [
-            stack.enter_context(
-                contextlib.closing(SimulatedEngine(service.endpoint, vocabulary, K, "bench"))
-            )
-            for _ in range(NUM_ENGINES)
-        ]
+        options = ClientOptions(scope="bench")
+        engines = [SimulatedEngine(vocabulary, K, options) for _ in range(NUM_ENGINES)]
+        for engine in engines:
+            courier = Supervisor(engine.orders(service.endpoint), lambda: None)
+            stack.callback(courier.stop)
+            assert not courier.start()
+            engine.wake = courier.wake
         started, paced = time.monotonic(), [Paced(each, DEVICE_S) for each in engines]
         ours = run(traffic, paced, at_once)
         real_over_stated = (time.monotonic() - started) / max(sum(each.gaps) for each in paced)

@@ -1,13 +1,8 @@
 """A simulated GPU that gives a real draft model's recorded drafts, and the workload that suits it.
-
-`python -m benchmarks.recorded_device serve RECORDING` runs the real service around it.
 """
 
 import itertools
 import operator
-import random
-import sys
-import time
 
 import numpy as np
 
@@ -75,18 +70,10 @@ def in_lap(traces, number, lap):
     return Trace([number, shift, *prompt[2:]], output)
 
 
-def laps(traces, engine, num_engines):
-    """An engine's endless workload, in laps that no other engine has."""
-    rng = random.Random(engine)
-    for lap in itertools.count(engine, num_engines):
-        for number in rng.sample(range(len(traces)), len(traces)):
-            yield in_lap(traces, number, lap)
-
-
 class RecordedDevice:
     """A guess that has left its trace goes on with the trace's drafts. No target accepts those."""
 
-    def __init__(self, path, slowdown):
+    def __init__(self, path, clock):
         from starsd_vllm.sources.paged.source import MIN_TEMPERATURE
 
         shape = (len(traces := read_recording(path)), MAX_LEN, NUM_CANDIDATES)
@@ -95,13 +82,13 @@ class RecordedDevice:
             odds, at = np.exp(log_probs / MIN_TEMPERATURE), (number, slice(start, start + len(ids)))
             self._ids[at] = ids[:, :NUM_CANDIDATES]
             self._probs[at] = odds[:, :NUM_CANDIDATES] / odds.sum(1, keepdims=True)
-        times = slowdown * FIXED_S, slowdown * TOKEN_S
+        self._clock, times = clock, (FIXED_S, TOKEN_S)
         self.profile = Profile(NUM_PAGES, MAX_LEN, VOCAB_SIZE, True, *times, "cuda", "recorded")
         self._cache = np.zeros((NUM_PAGES, PAGE_SIZE), np.int32)
 
     def launch(self, batch):
         seconds = self.profile.fixed_s + len(batch.token_ids) * self.profile.token_s
-        self._done_at = time.monotonic() + seconds
+        self.done_at = self._clock() + seconds
         self._cache[batch.copies[1]] = self._cache[batch.copies[0]]
         self._cache.reshape(-1)[batch.slots] = batch.token_ids
         places = batch.indices[batch.logit_indices]
@@ -111,23 +98,7 @@ class RecordedDevice:
         return self
 
     def is_done(self):
-        return time.monotonic() >= self._done_at
+        return self._clock() >= self.done_at
 
     def result(self):
         return self._result
-
-
-def load(options):
-    """The model's name is the recording's path, an @, and how many times slower the clock runs."""
-    from starsd_vllm.sources.model import ModelSource
-
-    path, _, slowdown = options.model.rpartition("@")
-    return ModelSource(RecordedDevice(path, float(slowdown)), vocabulary(), options)
-
-
-if __name__ == "__main__":
-    from starsd_vllm import cli
-    from starsd_vllm.sources import loading
-
-    loading.load_source = load
-    sys.exit(cli.main())

@@ -10,11 +10,12 @@ import select
 import signal
 import sys
 import time
+from collections.abc import Callable, Mapping
 
 import msgspec
 
 from starsd_vllm.client.comparison import MAILBOX_SAMPLE, Alone, Comparison
-from starsd_vllm.client.connection import open_network
+from starsd_vllm.client.connection import Network, open_network
 from starsd_vllm.client.mirror import Mirror
 from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.client.pool import Pool
@@ -25,7 +26,7 @@ from starsd_vllm.errors import StarSDError, without_text
 from starsd_vllm.mailbox.box import Mailbox
 from starsd_vllm.mailbox.courier import Courier
 from starsd_vllm.mailbox.feed import Feed
-from starsd_vllm.mailbox.memory import SharedMemory
+from starsd_vllm.mailbox.memory import SharedMemory, Words
 from starsd_vllm.mailbox.orders import Log, Notice, Orders, Ready, WantsStates
 from starsd_vllm.options import from_mapping
 
@@ -48,21 +49,31 @@ def _say(notice: Notice) -> None:
     sys.stdout.buffer.flush()
 
 
-def _serve(orders: Orders) -> None:
-    options = ClientOptions(**from_mapping(ClientOptions, orders.options))
-    arrays = SharedMemory(orders.layout, orders.memory_fd).arrays
-    mailbox, mirror = Mailbox(arrays), None
+def courier_of(
+    orders: Orders,
+    options: ClientOptions,
+    arrays: Mapping[str, Words],
+    mailbox: Mailbox,
+    network: Network,
+    clock: Callable[[], float],
+) -> Courier:
+    mirror = None
     if options.scope:
         feed = Feed(arrays, options.memory_tokens, Labels(*orders.labels), lease := Lease())
         mirror = Mirror(Retention(options.scope, lease), feed, options.memory_tokens)
-    network = open_network(orders.endpoint, options.key_file)
     pool = Pool(network, orders.hello, random.Random(), mirror)
-    alone = None if orders.beside_head else Alone(options, orders.vocab_size, time.monotonic())
+    alone = None if orders.beside_head else Alone(options, orders.vocab_size, clock())
     comparison = Comparison(MAILBOX_SAMPLE, alone)
-    stepper = Stepper(
-        options, pool, time.monotonic, None, orders.num_in_lockstep, comparison, orders.spelling
-    )
-    courier, problem = Courier(mailbox, stepper, time.monotonic), ""
+    stepper = Stepper(options, pool, clock, None, orders.num_in_lockstep, comparison, orders.spelling)
+    return Courier(mailbox, stepper, clock)
+
+
+def _serve(orders: Orders) -> None:
+    options = ClientOptions(**from_mapping(ClientOptions, orders.options))
+    arrays = SharedMemory(orders.layout, orders.memory_fd).arrays
+    mailbox, network = Mailbox(arrays), open_network(orders.endpoint, options.key_file)
+    courier = courier_of(orders, options, arrays, mailbox, network, time.monotonic)
+    pool, problem = courier.pool, ""
     try:
         pool.wait_ready(orders.greeting_timeout_s, time.monotonic)
     except StarSDError as error:

@@ -31,6 +31,7 @@ class Courier:
 
     def __init__(self, mailbox: Mailbox, stepper: Stepper, clock: Callable[[], float]) -> None:
         self._mailbox, self._stepper, self._clock = mailbox, stepper, clock
+        self.pool = stepper.pool
         self._requests: dict[int, _Request] = {}  # by slot
         self._slots: dict[Session, int] = {}
         self._generations = np.zeros_like(mailbox.generations())
@@ -45,6 +46,11 @@ class Courier:
     @property
     def is_idle(self) -> bool:
         return not self._requests
+
+    @property
+    def has_step(self) -> bool:
+        """Whether one has been launched that it has not handled."""
+        return self._number < self._mailbox.launched
 
     def turn(self) -> bool:
         """Do what there is to do. Return whether that included a step."""
