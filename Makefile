@@ -51,7 +51,7 @@ bench: setup .venvs/vllm-0.33/.ready
 	done
 	$(BIN)/python -m benchmarks.launches
 	$(BIN)/python -m benchmarks.service_step
-	$(BIN)/python -m benchmarks.gpu_pace $(WORKLOAD)
+	$(BIN)/python -m benchmarks.gpu_pace $(TRACES)
 	$(BIN)/python -m benchmarks.client_step
 	$(BIN)/python -m benchmarks.propose
 	$(BIN)/python -m benchmarks.courier

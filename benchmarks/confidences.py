@@ -41,9 +41,9 @@ def errors_by_tenth(chances, passes):
 
 
 def adaptive_over_fixed(recording, batch_size):
-    [load], free = costs.loads(None, None, batch_size), costs.Drafting()
-    fixed = speed.best(recording, load, free, may_adapt=False)
-    adapting = max(speed.adapting(recording, load, free, k).over_plain for k in (8, 16))
+    [load] = costs.loads(None, None, batch_size)
+    fixed = speed.best(recording, load, may_adapt=False)
+    adapting = max(speed.adapting(recording, load, k).over_plain for k in (8, 16))
     return adapting / fixed.over_plain
 
 

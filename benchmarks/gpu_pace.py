@@ -1,181 +1,142 @@
-"""Fleets at a GPU's pace, against `suffix` in each engine. The devices are simulated.
+"""The shared draft model at a GPU's pace, against `suffix` in each engine. Devices are simulated.
 
-The service, the sockets and the clients are real. A client's time holds up its engine, as in the
-blocking step, and `suffix` takes no time at all.
+Beside each figure stand those that `starsd eval --draft` and `starsd plan` predict.
 """
 
 import contextlib
 import itertools
+import json
 import tempfile
-import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
 
 from benchmarks import recorded_device
-from benchmarks.common import DRAFT_MODEL, arguments, load_traces, running_service, save, show
-from benchmarks.recorded_device import laps
-from starsd_vllm.evaluate.bench.calibration import calibrate
-from starsd_vllm.evaluate.bench.fleet import Bench, drive, service_summary, summary
-from starsd_vllm.evaluate.bench.replay import EngineSpec, ReplayEngine
+from benchmarks.common import DRAFT_MODEL, arguments, save, show
+from benchmarks.conversations import read_conversations
+from benchmarks.recorded_device import FIXED_S, TOKEN_S, RecordedDevice
+from benchmarks.simulated_fleet import Fleet, with_suffix, with_us
+from benchmarks.timeline import LINK_S
+from starsd_vllm.evaluate.bench.workload import BUILT_IN_CHATS
 from starsd_vllm.evaluate.capacity import batched
 from starsd_vllm.evaluate.capacity.deployment import Deployment
-from starsd_vllm.evaluate.capacity.options import PlanOptions
-from starsd_vllm.evaluate.suffix import Suffix
+from starsd_vllm.evaluate.contenders import in_this_process, with_model
+from starsd_vllm.evaluate.costs import ENGINES_PER_REPLICA, Load
+from starsd_vllm.evaluate.engines import Engines
+from starsd_vllm.evaluate.evaluation import DRAFT_LENGTHS, evaluate
+from starsd_vllm.evaluate.logs.reader import read_logs
+from starsd_vllm.evaluate.logs.rendering import Renderer
+from starsd_vllm.evaluate.options import EvalOptions
+from starsd_vllm.evaluate.routing import ROUND_ROBIN
+from starsd_vllm.evaluate.verdict import MEMORY, MIX, MODEL, SUFFIX
+from starsd_vllm.service.options import ServiceOptions
+from starsd_vllm.sources.model import ModelSource
 
-K, WARM_UP_S = 4, 4
-# Engines with `suffix` don't affect each other, so a few of them stand for a fleet.
-NUM_RIVALS = 4
-
-
-class Fleet(NamedTuple):
-    engines: int
-    requests: int
-    step_s: float
-    token_s: float
-    slowdown: float = 1  # of the clock, where one core cannot run so many clients
-    stretches: bool = True  # the clients' own time too. Else the hosts seem that much faster.
-
-    @property
-    def spec(self):
-        return EngineSpec(
-            self.step_s, self.token_s, self.requests, prompt_s_per_token=self.token_s, pads=True
-        )
-
-
+RIVAL_KS, NO_SCOPE = (2, 4, 6), "no scope"
 FLEETS = {
     "25ms": Fleet(8, 16, 0.025, 0.000060),
     "10ms": Fleet(8, 16, 0.010, 0.000025),
-    "overloaded": Fleet(32, 64, 0.025, 0.000060, slowdown=4),
+    "overloaded": Fleet(32, 64, 0.025, 0.000060),
+    "light": Fleet(8, 1, 0.025, 0.000060),
+    "small": Fleet(3, 8, 0.015, 0.000040),
+    "wide": Fleet(16, 24, 0.040, 0.000080),
 }
 
 
-class SlowClock:
-    """One engine's. The time that its thread computes may be stretched too."""
-
-    def __init__(self, fleet):
-        self._slowdown, self._stretches, self._cpu_s = fleet.slowdown, fleet.stretches, None
-
-    def monotonic(self):
-        return time.monotonic() / self._slowdown
-
-    def sleep(self, seconds):
-        computed_s = time.thread_time() - self._cpu_s if self._cpu_s and self._stretches else 0
-        time.sleep(self._slowdown * seconds + (self._slowdown - 1) * computed_s)
-        self._cpu_s = time.thread_time()
-
-
-class FreeClock:
-    """Only sleeping takes time."""
-
-    now = 0.0
-
-    def monotonic(self):
-        return self.now
-
-    def sleep(self, seconds):
-        self.now += seconds
-
-
-class FreeSuffix(Suffix):
-    def stats(self):
-        return {"hits": 0, "wait_seconds": 0}
-
-
-def with_suffix(fleet, workloads, duration_s):
-    engines = [
-        ReplayEngine(fleet.spec, workload, FreeSuffix(), K, clock=FreeClock())
-        for workload in workloads
-    ]
-    found = summary([drive(engine, 0, WARM_UP_S, 2 * duration_s) for engine in engines])
-    return found | {"tokens_per_s": found["tokens_per_s"] * fleet.engines / len(engines)}
-
-
-def with_us(fleet, bench, workloads, duration_s, **options):
-    clock = SlowClock(fleet)
-    with contextlib.ExitStack() as stack:
-        engines = [
-            ReplayEngine(
-                fleet.spec,
-                workload,
-                stack.enter_context(bench.connect(name=f"bench-{n}", **options)),
-                K,
-                clock=SlowClock(fleet),
-            )
-            for n, workload in enumerate(workloads)
-        ]
-        pool = stack.enter_context(ThreadPoolExecutor(len(engines)))
-        start = clock.monotonic() + WARM_UP_S
-        runs = [
-            pool.submit(drive, engine, n / len(engines), start, duration_s)
-            for n, engine in enumerate(engines)
-        ]
-        clock.sleep(WARM_UP_S)
-        before, cpu_s = bench.service_totals(), time.process_time()
-        clock.sleep(duration_s)
-        after, cpu_s = bench.service_totals(), time.process_time() - cpu_s
-        return summary([run.result() for run in runs]) | {
-            "engines_cpu": cpu_s / duration_s / fleet.slowdown,
-            "service": service_summary(before, after, duration_s * fleet.slowdown),
-        }
-
-
-def predicted(fleet, calibration):
-    """What `starsd plan` says, given the target's times and what `starsd bench` measures."""
-    d = Deployment.from_calibration(
-        calibration,
-        k=K,
-        verify_s=fleet.step_s,
-        verify_s_per_token=fleet.token_s,
-        prompt_s_per_token=fleet.token_s,
-        concurrency=fleet.requests,
-        sync_s=PlanOptions().sync_ms / 1000,
+def measure(fleet, traces, recording, args):
+    options = {"scope": "bench"} if args.scope else {}
+    duration_s = args.steps * fleet.step_s
+    suffix, arrivals = max(
+        (with_suffix(fleet, traces, each, duration_s) for each in RIVAL_KS),
+        key=lambda run: run[0]["tokens_per_s"],
     )
-    return batched.throughput(d, fleet.engines)
+    runs = {k: with_us(fleet, traces, recording, k, duration_s, **options) for k in args.ks}
+    k, ours = max(runs.items(), key=lambda run: run[1]["tokens_per_s"])
+    found = {"k": k, "over_suffix": ours["tokens_per_s"] / suffix["tokens_per_s"]}
+    if not args.brief:
+        alone = with_us(fleet, traces, None, k, duration_s, **options)
+        paced = with_us(fleet, traces, recording, k, duration_s, arrivals, **options)
+        found["over_no_model"] = ours["tokens_per_s"] / alone["tokens_per_s"]
+        found["p99_over_suffix_at_its_rate"] = paced["p99_gap_ms"] / suffix["p99_gap_ms"]
+    return found | {"ours": ours, "suffix": suffix}
 
 
-@contextlib.contextmanager
-def bench_of(recording, traces, slowdown):
-    model, sample = f"{recording}@{slowdown}", itertools.islice(laps(traces, 0, 1), len(traces))
-    with running_service(model=model, module=recorded_device.__name__) as service:
-        vocabulary, status = recorded_device.vocabulary(), f"{service.url}/status"
-        yield Bench(service.endpoint, vocabulary, list(sample), K, status_url=status)
-
-
-def compare(fleet, recording, traces, calibration, duration_s):
-    with bench_of(recording, traces, fleet.slowdown) as bench:
-        workloads = [laps(traces, n, fleet.engines) for n in range(fleet.engines)]
-        ours = with_us(fleet, bench, workloads, duration_s)
-    suffix = with_suffix(
-        fleet, [laps(traces, n, NUM_RIVALS) for n in range(NUM_RIVALS)], duration_s
-    )
-    del ours["tokens_per_s_by_engine"]
-    return {
-        "over_suffix": ours["tokens_per_s"] / suffix["tokens_per_s"],
-        "predicted_over_measured": predicted(fleet, calibration) / ours["tokens_per_s"],
-        "slowdown": fleet.slowdown,
-        "ours": ours,
-        "suffix": {n: suffix[n] for n in ("tokens_per_s", "tokens_per_step", "p99_token_gap_ms")},
+def as_in_eval(traces, recording, fleets, has_scope):
+    """By number of engines. Its draft model is the recorded one."""
+    vocabulary, served = recorded_device.vocabulary(), ServiceOptions(model="r", lookahead=False)
+    source = ModelSource(RecordedDevice(recording, itertools.count().__next__), vocabulary, served)
+    name = MIX if has_scope else MODEL
+    contenders = in_this_process(EvalOptions(), vocabulary) | {
+        NO_SCOPE: lambda: contextlib.nullcontext(Engines(vocabulary.size, has_scope=False)),
+        name: with_model(source, served, vocabulary)[name],
     }
+    with tempfile.NamedTemporaryFile("w") as log:
+        lap = (recorded_device.in_lap(traces, number, 0) for number in range(len(traces)))
+        json.dump([{"prompt_token_ids": p, "output_token_ids": o} for p, o in lap], log)
+        log.flush()
+        with read_logs([log.name], Renderer(DRAFT_MODEL, None)) as logs:
+            return {
+                count: evaluate(
+                    EvalOptions(engines=count, routing=ROUND_ROBIN, adaptive_verification=False),
+                    logs.main,
+                    contenders,
+                    [load_of(each) for each in fleets],
+                )
+                for count in {each.engines for each in fleets}
+            }
+
+
+def load_of(fleet):
+    return Load("", 1000 * fleet.step_s, 1000 * fleet.token_s, fleet.requests)
+
+
+def predicted(fleet, traces, evaluation, measured, args):
+    name, own = (MIX, MEMORY) if args.scope else (MODEL, NO_SCOPE)
+    speeds = evaluation.case(evaluation.fleets[0], load_of(fleet)).speeds
+    num_prompted, num_answered = (sum(map(len, each)) for each in zip(*traces, strict=True))
+    d = Deployment(
+        k := measured["k"],
+        *(evaluation.ours[each].by_k[k] for each in (name, own)),
+        *(FIXED_S + TOKEN_S, TOKEN_S, fleet.step_s, fleet.token_s, 2 * LINK_S),
+        concurrency=fleet.requests,
+        prompt_ratio=num_prompted / num_answered,
+        prompt_s_per_token=fleet.token_s,
+    )
+    by_eval = speeds[name].over_plain / speeds[SUFFIX].over_plain
+    by_plan = batched.throughput(d, fleet.engines)
+    found = {"plan_over_measured": by_plan / measured["ours"]["tokens_per_s"]}
+    if fleet.engines <= ENGINES_PER_REPLICA:
+        found["eval_over_measured"] = by_eval / measured["over_suffix"]
+    return found
 
 
 def main():
-    parser = arguments(__doc__, traces=True)
+    parser = arguments(__doc__)
+    parser.add_argument("files", nargs="*", type=Path, default=[BUILT_IN_CHATS], help="logs")
+    parser.add_argument("--chat-template")
+    parser.add_argument("--conversations", type=int, help="only the first so many of each file")
+    parser.add_argument("--recordings", type=Path, default=Path("build/recordings"))
     parser.add_argument("--fleets", nargs="+", choices=FLEETS, default=list(FLEETS))
-    parser.add_argument("--duration-s", type=float, default=12, help="on the fleet's clock")
-    parser.add_argument("--recording", type=Path, help="an .npz file to keep the drafts in")
-    args = parser.parse_args()
-    traces = load_traces(args.traces)
-    with tempfile.TemporaryDirectory() as folder:
-        recording = (args.recording or Path(folder, "drafts.npz")).resolve()
-        if not recording.exists():
-            recorded_device.record(DRAFT_MODEL, traces, recording)
-        with bench_of(recording, traces, 1) as bench:
-            results = {"calibration": (calibration := calibrate(bench))}
-        show("calibration", calibration)
+    parser.add_argument("--steps", type=int, default=400, help="the time, in a fleet's fixed steps")
+    parser.add_argument("--scope", action="store_true", help="all engines share one")
+    parser.add_argument(
+        "--ks",
+        nargs="+",
+        type=int,
+        choices=DRAFT_LENGTHS,
+        default=[2, 4],
+        help="we run at the best",
+    )
+    parser.add_argument("--brief", action="store_true", help="compare only with suffix")
+    args, results = parser.parse_args(), {}
+    for path in args.files:
+        conversations = read_conversations(path, args.chat_template)[: args.conversations]
+        traces = list(itertools.chain(*conversations))
+        recording = recorded_device.recording_of(path, traces, args.recordings)
+        evaluations = as_in_eval(traces, recording, [FLEETS[n] for n in args.fleets], args.scope)
         for name in args.fleets:
-            results[name] = compare(FLEETS[name], recording, traces, calibration, args.duration_s)
-            show(name, results[name])
+            found = measure(fleet := FLEETS[name], traces, recording, args)
+            found |= predicted(fleet, traces, evaluations[fleet.engines], found, args)
+            results[label := f"{path.name.partition('.')[0]}, {name}"] = found
+            show(label, found)
     save(args, "gpu_pace", results)
 
 

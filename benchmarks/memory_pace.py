@@ -15,7 +15,6 @@ import numpy as np
 from benchmarks.common import CPUS, DRAFT_MODEL, arguments, running_service, save, show
 from benchmarks.simulated_device import DEVICE_S, SimulatedEngine
 from starsd_vllm.client.options import ClientOptions
-from starsd_vllm.mailbox.supervisor import Supervisor
 from starsd_vllm.evaluate import costs
 from starsd_vllm.evaluate.bench.workload import BUILT_IN_CHATS
 from starsd_vllm.evaluate.engines import Engines
@@ -23,6 +22,7 @@ from starsd_vllm.evaluate.logs.reader import read_logs
 from starsd_vllm.evaluate.logs.rendering import Renderer
 from starsd_vllm.evaluate.replay import replay
 from starsd_vllm.evaluate.suffix import Suffix
+from starsd_vllm.mailbox.supervisor import Supervisor
 
 NUM_ENGINES, K = 8, 4
 

@@ -11,6 +11,8 @@ import random
 import tempfile
 from pathlib import Path
 
+import numpy as np
+
 from benchmarks import real_steps
 from benchmarks.common import CPUS, DRAFT_MODEL, arguments, load_traces, running_service, save, show
 from benchmarks.contender import K, contender
@@ -30,11 +32,16 @@ def duel(ours, rival, batches, **options):
         for side in zip(*runs, strict=True)
     ]
     figures = {"ours": rates[0], "rival": rates[1], "ratio": rates[0] / rates[1]}
+    figures["our_seconds"] = sum(a["seconds"] for a, _ in runs)
     each = [b["seconds"] / a["seconds"] for a, b in runs]
     if not options.get("temperature"):
         figures["range"] = [min(each), max(each)]
         figures["same_output"] = all(a["outputs"] == b["outputs"] for a, b in runs)
     return figures
+
+
+def our_totals(service):
+    return np.array([service.metric(f"starsd:engine_{n}_total") for n in ("steps", "wait_seconds")])
 
 
 def record_drafts(service, ours, prompts, path):
@@ -50,7 +57,7 @@ def record_drafts(service, ours, prompts, path):
 
 
 def main():
-    rivals = ("plain", "draft_model", "plain_2_cores", "draft_model_2_cores", "ngram")
+    rivals = ("plain", "draft_model", "plain_2_cores", "draft_model_2_cores", "ngram_2_cores")
     rivals += ("free_drafts", "sampled", "batches", "dead_service")
     parser = arguments(__doc__, traces=True)
     parser.add_argument("--rivals", nargs="+", choices=rivals, default=rivals)
@@ -86,7 +93,7 @@ def main():
             "draft_model": (DRAFT, {}),
             "free_drafts": (replay, {"additional_config": {"drafts": str(drafts)}}),
             "draft_model_2_cores": (DRAFT, {"cpus": CPUS[:2]}),
-            "ngram": (NGRAM, {}),
+            "ngram_2_cores": (NGRAM, {"cpus": CPUS[:2]}),
         }
         for name in [name for name in args.rivals if name in setups]:
             if name == "free_drafts":
@@ -97,7 +104,10 @@ def main():
                         figures = duel(ours, rival, [short[:size]], max_tokens=48)
                         report(f"plain, {size} at once", figures)
                 else:
-                    report(name, duel(ours, rival, singly, temperature=0.7 * (name == "sampled")))
+                    before = our_totals(service)
+                    figures = duel(ours, rival, singly, temperature=0.7 * (name == "sampled"))
+                    steps, waited_s = our_totals(service) - before
+                    report(name, figures | {"our_steps": steps, "our_waits_s": waited_s})
     if "dead_service" in args.rivals:
         dead = {"method": "starsd", "model": f"tcp://127.0.0.1:{free_port()}"}
         with (

@@ -1,5 +1,4 @@
-"""A simulated GPU that gives a real draft model's recorded drafts, and the workload that suits it.
-"""
+"""A simulated GPU that gives a real model's recorded drafts, and the workload that suits it."""
 
 import itertools
 import operator

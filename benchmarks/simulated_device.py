@@ -33,18 +33,25 @@ class SimulatedEngine:
     def __init__(self, vocabulary, k, options, num_slots=256, clock=time.monotonic):
         self.options, self.labels, self._clock = options, Labels(clock()), clock
         self.memory = SharedMemory(Layout.of(num_slots, k, MAX_LEN, bool(options.scope)))
-        self._mailbox, self._arrays = Mailbox(self.memory.arrays), self.memory.arrays
+        self.mailbox, self._arrays = Mailbox(self.memory.arrays), self.memory.arrays
         self._vocabulary, self._drafter = vocabulary, Drafter(vocabulary.size)
         self._answers = Answers(options.memory_tokens, self.labels) if options.scope else None
         self._requests, self._free, self._num_opened = {}, list(range(num_slots)), 0
-        self._ended, self._number, self._taken = [], 0, 0
+        self._ended, self.num_steps, self._taken = [], 0, 0
         self.wake = self.wait = lambda *args: None
         self.num_drafts = self.num_guessed = self.num_waits = 0
 
     def orders(self, endpoint):
         hello = hello_of(self.options, self._vocabulary)
         return Orders(
-            *(endpoint, {"scope": self.options.scope}, hello, 1, self.memory.layout, self.memory.fd),
+            *(
+                endpoint,
+                {"scope": self.options.scope},
+                hello,
+                1,
+                self.memory.layout,
+                self.memory.fd,
+            ),
             *(10, False, Spelling(), self._vocabulary.size, (self.labels.now, self.labels.key)),
         )
 
@@ -54,7 +61,7 @@ class SimulatedEngine:
         request = admitted(len(prompt))._replace(began_at=self._clock(), answer=new_answer_id())
         own = self._drafter.open(pack(prompt), True, self._answers, request.owner)
         self._requests[tag] = [slot, stamp(self._num_opened), own, list(prompt), 0]
-        self._mailbox.describe(slot, stamp(self._num_opened), request, len(prompt))
+        self.mailbox.describe(slot, stamp(self._num_opened), request, len(prompt))
         self.wake()
 
     def release(self, tag):
@@ -72,24 +79,33 @@ class SimulatedEngine:
             self._take_feed()
         requests, control = [self._requests[tag] for tag in new_tokens], self._arrays["control"]
         self._drafter.append([each[2] for each in requests], list(map(pack, new_tokens.values())))
-        self._number += 1
-        stamped, index = stamp(self._number) << STAMP_SHIFT, self._number % lay.NUM_STEPS
-        may_wait = self._mailbox.announce(self._number, len(requests), k, False, self._mailbox.has_model)
+        self.num_steps += 1
+        stamped, index = stamp(self.num_steps) << STAMP_SHIFT, self.num_steps % lay.NUM_STEPS
+        may_wait = self.mailbox.announce(
+            self.num_steps, len(requests), k, False, self.mailbox.has_model
+        )
         records = self._arrays["records"][index, : len(requests)]
         for record, request, tokens in zip(records, requests, new_tokens.values(), strict=True):
             slot, generation, _, history, _ = request
             history += tokens
             self._post(request)
-            record[:2] = stamped | slot << lay.SLOT_SHIFT | generation << 1 | 1, stamped | len(history)
+            record[:2] = (
+                stamped | slot << lay.SLOT_SHIFT | generation << 1 | 1,
+                stamped | len(history),
+            )
         drafts, told = self._pick(requests, k)
         records[:, 2 : 2 + k] = stamped | told
         missing, terms = np.flatnonzero(told[:, 0] & lay.COMPLETE == 0), control.item(lay.TERMS)
         is_met = len(missing) >= terms >> lay.LIMIT_BITS & lay.MAX_SLOTS
-        limit_us = terms & lay.MAX_LIMIT_US if may_wait and is_met and terms & ~FIELDS_MASK == stamped else 0
+        limit_us = (
+            terms & lay.MAX_LIMIT_US
+            if may_wait and is_met and terms & ~FIELDS_MASK == stamped
+            else 0
+        )
         self._arrays["verdicts"][index, 0] = stamped | limit_us
         self.wake()
         if limit_us and len(missing):
-            self.wait(limit_us / 1e6, lambda: control[lay.RELEASED] == stamp(self._number))
+            self.wait(limit_us / 1e6, lambda: control[lay.RELEASED] == stamp(self.num_steps))
             again, told[missing] = self._pick([requests[row] for row in missing], k)
             records[missing, 2 + k :] = stamped | told[missing]
             drafts = [again.pop(0) if row in missing else each for row, each in enumerate(drafts)]
@@ -100,7 +116,7 @@ class SimulatedEngine:
 
     def _vacate(self):
         while self._ended:
-            self._mailbox.vacate(slot := self._ended.pop())
+            self.mailbox.vacate(slot := self._ended.pop())
             self._free.append(slot)
 
     def _pick(self, requests, k):
@@ -139,7 +155,7 @@ class SimulatedEngine:
             ring[place] = generation << STAMP_SHIFT | lap << ID_BITS | history[at]
 
     def _take_feed(self):
-        fed, feed = self._mailbox.fed, self._arrays["feed"]
+        fed, feed = self.mailbox.fed, self._arrays["feed"]
         if (fed ^ self._taken) >> STAMP_SHIFT:
             self._answers.clear(self._answers.capacity)
             self._taken = fed & ~FIELDS_MASK

@@ -36,11 +36,13 @@ class Fleet(NamedTuple):
 class Service:
     """Its turn is that of `service.loop`."""
 
-    def __init__(self, timeline, recording, **options):
+    def __init__(self, timeline, recording):
         self.wires, self._inbox, self._order = {}, [], itertools.count()
         self.process = Process(timeline, self._run)
-        options = ServiceOptions(**{"model": "recorded"} if recording else {"memory_only": True}, **options)
-        self._device = recording and recorded_device.RecordedDevice(recording, self.process.monotonic)
+        options = ServiceOptions(model="recorded" if recording else None, memory_only=not recording)
+        self._device = recording and recorded_device.RecordedDevice(
+            recording, self.process.monotonic
+        )
         vocabulary = recorded_device.vocabulary()
         source = ModelSource(self._device, vocabulary, options) if recording else NoModel(options)
         self.core = Core(source, options)
@@ -63,7 +65,9 @@ class Service:
                 wire.down.append((now() + LINK_S, frame))
                 wire.process.wake(now() + LINK_S)
             core.keep_up(now())
-            ends = [each[0] for each in self._inbox[:1]] + [now() + IDLE_S * (not core.memory.has_work)]
+            ends = [each[0] for each in self._inbox[:1]] + [
+                now() + IDLE_S * (not core.memory.has_work)
+            ]
             ends += [self._device.done_at] if core.launched_at else []
             self.process.sleep(max(min(ends) - now(), 0), is_woken=True)
 
@@ -90,7 +94,9 @@ def attach(engine, service, device, poll_s):
     def run():
         mailbox = _SeenInTime(engine.memory.arrays, process)
         orders = engine.orders("simulated")
-        courier = courier_of(orders, engine.options, engine.memory.arrays, mailbox, wire, process.monotonic)
+        courier = courier_of(
+            orders, engine.options, engine.memory.arrays, mailbox, wire, process.monotonic
+        )
         while True:
             courier.turn()
             if not courier.has_step:
@@ -113,14 +119,16 @@ def laps(traces, num_running):
     The first ones begin in mid-answer, as in a fleet that has run for a while.
     """
     rng = random.Random(0)
-    for count, (lap, number) in enumerate((n, i) for n in itertools.count() for i in range(len(traces))):
+    for count, (lap, number) in enumerate(
+        (n, i) for n in itertools.count() for i in range(len(traces))
+    ):
         prompt, output = recorded_device.in_lap(traces, number, lap)
         cut = rng.randrange(len(output)) * (count < num_running)
         yield Trace(prompt + output[:cut], output[cut:]), number >= len(traces) // 2
 
 
 class Target:
-    """One engine's. It verifies all k places of each request, and pays for each token of a prompt."""
+    """One engine's. It verifies all k places of a request, and pays for each token of a prompt."""
 
     def __init__(self, timeline, fleet, drafter, k, requests, extra_s=0.0, arrivals=None):
         """`requests` yields them. With `arrivals`, each waits for the next of those times."""
@@ -148,7 +156,10 @@ class Target:
                 batch.propose()
                 self.gaps += [gap_s := process.monotonic() - started] * len(steps)
                 self.tokens += sum(len(step.tokens) for step in steps)
-                self.drafts, self.seconds = self.drafts + len(steps), self.seconds + gap_s * len(steps)
+                self.drafts, self.seconds = (
+                    self.drafts + len(steps),
+                    self.seconds + gap_s * len(steps),
+                )
 
     def _has_arrival(self, now):
         times = self._arrivals
@@ -161,7 +172,10 @@ def measure(timeline, fleet, targets, duration_s, reset=lambda: None):
         each.reset()
     reset()
     timeline.run(duration_s)
-    tokens, drafts, seconds = (sum(getattr(each, name) for each in targets) for name in ("tokens", "drafts", "seconds"))
+    tokens, drafts, seconds = (
+        sum(getattr(each, name) for each in targets) for name in ("tokens", "drafts", "seconds")
+    )
+    assert tokens, "no request of a lap's second half has run: give it more time"
     return {
         "tokens_per_s": fleet.engines * fleet.requests * tokens / seconds,
         "tokens_per_step": tokens / drafts,
@@ -177,21 +191,26 @@ def with_suffix(fleet, traces, k, duration_s):
     return measure(timeline, fleet, targets, duration_s), [each.admissions for each in targets]
 
 
-def with_us(fleet, traces, recording, k, duration_s, arrivals=None, served=(), **options):
+def with_us(fleet, traces, recording, k, duration_s, arrivals=None, **options):
     """With no `recording`, the service has no model."""
     timeline, requests = Timeline(), laps(traces, fleet.engines * fleet.requests)
-    service, vocabulary = Service(timeline, recording, **dict(served)), recorded_device.vocabulary()
+    service, vocabulary = Service(timeline, recording), recorded_device.vocabulary()
     engines, targets, couriers, before = [], [], [], {}
     for times in arrivals or [None] * fleet.engines:
         given = ClientOptions(**{"memory_tokens": 1 << 20, **options})
-        engines.append(engine := SimulatedEngine(vocabulary, k, given, fleet.requests, lambda: timeline.now))
+        engines.append(
+            engine := SimulatedEngine(vocabulary, k, given, fleet.requests, lambda: timeline.now)
+        )
         targets.append(target := Target(timeline, fleet, engine, k, requests, DEVICE_S, times))
         couriers.append(attach(engine, service, target.process, POLL_SHARE * fleet.step_s / 2))
 
     def totals():
         return service.core.all_totals() | {
-            **{name: sum(getattr(each, name) for each in engines) for name in ("num_drafts", "num_guessed", "num_waits")},
-            "steps": sum(each.memory.arrays["control"].item(0) for each in engines),
+            **{
+                name: sum(getattr(each, name) for each in engines)
+                for name in ("num_drafts", "num_guessed", "num_waits")
+            },
+            "steps": sum(each.num_steps for each in engines),
             "courier_s": sum(each.busy_s for each in couriers),
             "service_s": service.process.busy_s,
         }

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import math
 import statistics
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,7 +16,6 @@ from starsd_vllm.evaluate.capacity import batched, paper, plan
 from starsd_vllm.evaluate.capacity.deployment import Deployment, acceptance_of, tokens_per_step
 from starsd_vllm.evaluate.capacity.memory import context_tokens, load_footprint
 from starsd_vllm.evaluate.capacity.options import PlanOptions
-from starsd_vllm.evaluate.costs import REQUEST_MS, Load
 from starsd_vllm.options import from_mapping
 
 _JUDGED = "verdict", "setup", "load"
@@ -48,7 +46,7 @@ def run(args: argparse.Namespace) -> None:
     console = Console(highlight=False, markup=False)
     is_as_measured = not flags.keys() - {"engines", "service_cost", "draft_model", "target"}
     if not has_model:
-        console.print(*_for_memory(found, options, is_as_measured), sep="\n")
+        console.print(*_for_memory(found, is_as_measured), sep="\n")
         return
     if found and is_as_measured:
         console.print(found["verdict"])
@@ -93,18 +91,14 @@ def run(args: argparse.Namespace) -> None:
     console.print(_memory(options))
 
 
-def _for_memory(found: Mapping[str, Any], options: PlanOptions, is_as_measured: bool) -> list[str]:
+def _for_memory(found: Mapping[str, Any], is_as_measured: bool) -> list[str]:
     from starsd_vllm.evaluate.verdict import NOTHING
 
     if not is_as_measured:
         raise StarSDError("that bench had no draft model. For another load, use starsd eval.")
     if found["setup"] == NOTHING:
         return [found["verdict"]]
-    # A replica is busy for this part of each engine's time, if no step has a draft to verify.
-    load = Load(**found["load"])
-    share = load.batch_size * REQUEST_MS / load.verify_ms(0)
-    counts = ", ".join(f"{math.ceil(n * share)} for {n}" for n in options.engines)
-    return [found["verdict"], f"Replicas of one core, by number of engines: {counts}."]
+    return [found["verdict"], "One replica, on one core, passes on the answers of 256 engines."]
 
 
 def deployment_of(options: PlanOptions) -> Deployment:

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import abc
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import cast
 
 from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.client.session import Session
@@ -71,6 +72,9 @@ class Comparison:
         counts = Counts()
         for follower in self._followers.values():
             follower.follow(k, counts)
+        if self.alone:
+            copies = cast(Collection[_DrafterAlone], self._followers.values())
+            _DrafterAlone.catch_up(copies, counts, is_final=False)
         return counts
 
     def end(self, session: Session) -> Counts:
@@ -102,40 +106,51 @@ class _DrafterAlone(_Follower):
 
     def __init__(self, session: Session, alone: Alone) -> None:
         super().__init__(session)
-        self._drafter, self._slots = alone.drafter, [alone.open(session)]
+        self._drafter, self._slot = alone.drafter, alone.open(session)
         self._k, self._draft, self._num_bytes = 0, b"", len(self._data)  # of the copy's history
 
+    @staticmethod
+    def catch_up(copies: Collection[_DrafterAlone], counts: Counts, is_final: bool) -> None:
+        """They take their steps together, as far as the text shows where each ends."""
+        while steps := {c: said for c in copies if c._k and (said := c._verify(is_final))}:
+            counts["alone_drafts"] += len(steps)
+            counts["alone_accepted_tokens"] += sum(map(len, steps.values())) // TOKEN_BYTES - len(
+                steps
+            )
+            _DrafterAlone._commit(steps)
+            copies = steps
+
     def _step(self, num_new: int, k: int, counts: Counts) -> None:
+        counts["compared_drafts"] += k > 0
         if self._k and num_new <= self._k + 1:
             counts["compared_accepted_tokens"] += num_new - 1
-            self._catch_up(counts, is_final=not k)
-            counts["alone_drafts"] -= not k  # its last one is never verified
+            if not k:
+                self.catch_up([self], counts, is_final=True)
+                counts["alone_drafts"] -= 1  # its last one is never verified
+            self._k = k
         else:  # these tokens verified no draft, and may be any number
-            self._commit(self._data[self._num_bytes :], k)
+            self._k = k
+            self._commit({self: self._data[self._num_bytes :]})
             counts["alone_drafts"] += k > 0
-        counts["compared_drafts"] += k > 0
-        self._k = k
 
     def end(self, counts: Counts) -> None:
-        if self._k:
-            self._catch_up(counts, is_final=True)
-        self._drafter.close(*self._slots)
+        self.catch_up([self], counts, is_final=True)
+        self._drafter.close(self._slot)
 
-    def _catch_up(self, counts: Counts, is_final: bool) -> None:
-        while ahead := self._data[self._num_bytes :][: len(self._draft) + TOKEN_BYTES]:
-            num_accepted = num_common(self._draft, ahead)
-            if num_accepted * TOKEN_BYTES == len(ahead):  # the text does not show its end yet
-                if not is_final:
-                    return
-                num_accepted -= 1
-            self._commit(ahead[: (num_accepted + 1) * TOKEN_BYTES], self._k)
-            counts["alone_accepted_tokens"] += num_accepted
-            counts["alone_drafts"] += 1
+    def _verify(self, is_final: bool) -> bytearray:
+        """What the copy's step commits, if that is known."""
+        ahead = self._data[self._num_bytes : self._num_bytes + len(self._draft) + TOKEN_BYTES]
+        size = (num_common(self._draft, ahead) + 1) * TOKEN_BYTES
+        return ahead[: size if is_final or size <= len(ahead) else 0]
 
-    def _commit(self, tokens: bytearray, k: int) -> None:
-        self._num_bytes += len(tokens)
-        self._drafter.append(self._slots, [tokens])
-        [(self._draft, _, _)] = self._drafter.draft(self._slots, k)
+    @staticmethod
+    def _commit(steps: dict[_DrafterAlone, bytearray]) -> None:
+        drafter, slots = next(iter(steps))._drafter, [copy._slot for copy in steps]
+        drafter.append(slots, [*steps.values()])
+        drafts = drafter.draft(slots, max(copy._k for copy in steps))
+        for (copy, tokens), (draft, _, _) in zip(steps.items(), drafts, strict=True):
+            copy._num_bytes += len(tokens)
+            copy._draft = draft[: copy._k * TOKEN_BYTES]
 
 
 class _HeadAlone(_Follower):

@@ -15,6 +15,8 @@ MAX_STRIKES = 3
 MAX_PAUSE_STEPS = 128
 # The usual chance that a draft's next token is accepted, if those before it were.
 TYPICAL_CONFIDENCE = 0.75
+# Of the last waits' time, in each step that it rules a wait out. Each new try may be a slow step.
+LATENCY_KEPT = 0.997
 
 
 class Terms(NamedTuple):
@@ -58,7 +60,7 @@ class Pacing:
         self.fallback = _Acceptance(0.2)  # of what an engine has without waiting
         # What a wait adds to a draft. Only waits show it, so a low figure is soon tested again.
         self.gain = _Acceptance(1.5, kept_without_news=0.99)
-        self.step_s = FIRST_STEP_S
+        self.step_s, self.pass_s = FIRST_STEP_S, 0.0  # the second is the service's
         self._recent_steps: deque[float] = deque(maxlen=5)
         self._strikes = self._pause = 0
         self._was_reading = False
@@ -95,8 +97,8 @@ class Pacing:
         self._gain = self.gain.mean
         self._rate = self._rate_without_waiting(num_sessions, num_missing)
         break_even_s = self._break_even_s(num_sessions, num_missing)
-        if break_even_s <= self._latency_s:
-            self._latency_s *= 0.98  # so that an old measurement is tested again some day
+        if break_even_s <= self._forecast_s():
+            self._latency_s *= LATENCY_KEPT  # so that an old measurement is tested again some day
             return 0.0
         return break_even_s
 
@@ -110,7 +112,7 @@ class Pacing:
             return NO_WAIT
         counts = range(1, num_sessions + 1)
         index = bisect.bisect(
-            counts, self._latency_s, key=lambda count: self._break_even_s(num_sessions, count)
+            counts, self._forecast_s(), key=lambda count: self._break_even_s(num_sessions, count)
         )
         if index == num_sessions:
             return NO_WAIT
@@ -140,6 +142,10 @@ class Pacing:
         """The wait failed only because the service is reading prompts, for about this long."""
         self._was_reading = True
         self._pause = min(self._pause, int(seconds / self.step_s))
+
+    def _forecast_s(self) -> float:
+        """Of a wait. Each token that passes takes the service a pass, and so does the next one."""
+        return max(self._latency_s, (1 + self.complete.mean) * self.pass_s)
 
     def _is_paused(self, responsive: bool) -> bool:
         return self._strikes >= MAX_STRIKES and (self._pause > 0 or not responsive)

@@ -152,6 +152,7 @@ class Stepper:
             self.pool.mirror.note_tokens(new_tokens)
         for replica in self.pool.replicas:
             replica.begin_step()
+        self._pacing.pass_s = min([replica.pass_s for replica in self.pool.replicas], default=0)
         self._pacing.fallback.observe(accepted[False], drafts[False])
         self._pacing.complete.observe(accepted[True], drafts[True])
         self._tally.note_accepted(by_origin, self.pool.replicas)

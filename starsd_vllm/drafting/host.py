@@ -131,19 +131,17 @@ class Drafter:
         self, slots: Sequence[int], k: int, guesses: Sequence[tuple[bytes, bytes]] = ()
     ) -> list[Drafted]:
         """Each guess has the tokens and the confidences that a service expects to follow."""
-        count = len(slots)
-        tokens, chances = zip(*guesses, strict=True) if guesses else ((), ())
-        lengths = np.array(list(map(len, chances)) or [0] * count, np.int64)
-        drafts, outcomes = np.empty((count, k), np.uint32), np.empty((count, 2), np.int64)
-        confidences = np.empty((count, k), np.uint8)
-        guessed = np.frombuffer(b"".join(tokens), np.uint32), np.frombuffer(b"".join(chances), "u1")
-        given = self.readers, np.array(slots, np.int64), lengths, *guessed, self._vocab_size
-        loops.draft(*given, mixer.ALONE, drafts, confidences, outcomes, self._scratch)
+        drafts, confidences, outcomes = self._draft(np.array(slots, np.int64), k, guesses)
         ids, sure = drafts.tobytes(), confidences.tobytes()
         return [
             (ids[4 * at : 4 * (at + length)], sure[at : at + length], origin)
             for at, (length, origin) in zip(itertools.count(0, k), outcomes.tolist())
         ]
+
+    def chances(self, slots: Ints, k: int) -> NDArray[np.float32]:
+        """For each slot, that a draft has its next k tokens right."""
+        _, confidences, outcomes = self._draft(slots, k, ())
+        return np.asarray((confidences / np.float32(255)).prod(1) * (outcomes[:, 0] == k))
 
     def blend(self, slots: Ints, tails: Rows, ids: loops.Ids, probs: loops.Probs) -> None:
         """Mix a model's likeliest tokens after each tail with what the indices say, in place."""
@@ -151,6 +149,19 @@ class Drafter:
             *(self.readers, slots, tails, self._vocab_size, mixer.WITH_MODEL),
             *(ids, probs, self._spare, self._scratch),
         )
+
+    def _draft(
+        self, slots: Ints, k: int, guesses: Sequence[tuple[bytes, bytes]]
+    ) -> tuple[NDArray[np.uint32], NDArray[np.uint8], Rows]:
+        count = len(slots)
+        tokens, chances = zip(*guesses, strict=True) if guesses else ((), ())
+        lengths = np.array(list(map(len, chances)) or [0] * count, np.int64)
+        drafts, outcomes = np.empty((count, k), np.uint32), np.empty((count, 2), np.int64)
+        confidences = np.empty((count, k), np.uint8)
+        guessed = np.frombuffer(b"".join(tokens), np.uint32), np.frombuffer(b"".join(chances), "u1")
+        given = self.readers, slots, lengths, *guessed, self._vocab_size
+        loops.draft(*given, mixer.ALONE, drafts, confidences, outcomes, self._scratch)
+        return drafts, confidences, outcomes
 
     def _build(self, slot: int, tokens: NDArray[np.uint32], num_coming: int) -> None:
         capacity = index.history_capacity(len(tokens) + num_coming, *self._capacities)

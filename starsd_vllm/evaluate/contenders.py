@@ -16,6 +16,7 @@ from starsd_vllm.evaluate.replay import Drafter
 from starsd_vllm.evaluate.verdict import MEMORY, MIX, MODEL
 from starsd_vllm.protocol.vocabulary import Vocabulary
 from starsd_vllm.service.options import ServiceOptions
+from starsd_vllm.sources.interface import Source
 from starsd_vllm.sources.loading import load_source
 
 # By name: what starts a contender from an empty state, and stops it afterwards.
@@ -31,13 +32,14 @@ def in_this_process(options: EvalOptions, vocabulary: Vocabulary) -> Contenders:
     served = dataclasses.replace(served, **vars(options.for_another_model()))
     if (source := load_source(served)).wants_states:
         raise StarSDError(f"--draft {options.draft} is a head. Use --head-acceptance.")
+    return contenders | with_model(source, served, vocabulary)
 
+
+def with_model(source: Source, served: ServiceOptions, vocabulary: Vocabulary) -> Contenders:
     @contextlib.contextmanager
     def start(**mixing: object) -> Iterator[Drafter]:
         with LocalClient(LocalService(source, served), vocabulary, **mixing) as client:
             yield cast(Drafter, client)
 
-    contenders[MODEL] = functools.partial(start, ngram=False)
-    contenders[MIX] = functools.partial(start, scope="replay")
-    with contenders[MODEL]():  # a mistake there shows before any replay
-        return contenders
+    with start():  # a mistake there shows before any replay
+        return {MODEL: start, MIX: functools.partial(start, scope="replay")}

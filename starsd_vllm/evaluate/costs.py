@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 STEP_MS, TOKEN_MS = 25.0, 0.06
 LIGHT, MEDIUM, HEAVY, GIVEN = "light", "medium", "heavy", "given"
 BATCH_SIZES = {LIGHT: 16, MEDIUM: 64, HEAVY: 256}
-# The service's answer to a step, without its passes: see docs/eval.md.
-ROUND_TRIP_MS, REQUEST_MS = 1.0, 0.035
+# A round trip to a draft model's service, without its passes.
+ROUND_TRIP_MS = 1.0
+# A larger fleet is taken to have a replica of that service for every so many engines.
+ENGINES_PER_REPLICA = 8
 # A draft model's pass, and each token in it.
 PASS_MS, ROW_MS = 2.0, 0.004
 # For each token that an engine's own head drafts. EAGLE-3 takes 2.14 ms for three on an H100.
@@ -29,27 +31,6 @@ class Load(NamedTuple):
     def verify_ms(self, num_drafted: Any) -> Any:
         """Of a step with this many draft tokens in all."""
         return self.step_ms + self.token_ms * (self.batch_size + num_drafted)
-
-
-class Drafting(NamedTuple):
-    """What a step waits for its drafts, in milliseconds."""
-
-    fixed: float = 0.0
-    per_request: float = 0.0
-    per_place: float = 0.0  # for each of the k
-    per_drafted: float = 0.0  # for each of the k, of each request
-    per_committed: float = 0.0  # for each token of an answer
-
-    def ms(self, batch_size: int, k: int) -> float:
-        return (
-            self.fixed + k * self.per_place + batch_size * (self.per_request + k * self.per_drafted)
-        )
-
-
-def of_model(link_ms: float, pass_ms: float, row_ms: float, prompt_ratio: float) -> Drafting:
-    """It also reads the answers, and the prompts that keep pace with them."""
-    reading_ms = row_ms * (1 + prompt_ratio)
-    return Drafting(ROUND_TRIP_MS + link_ms, REQUEST_MS, pass_ms, row_ms, reading_ms)
 
 
 def loads(step_ms: float | None, token_ms: float | None, batch_size: int | None) -> list[Load]:

@@ -6,9 +6,9 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from starsd_vllm.evaluate import costs, speed
+from starsd_vllm.evaluate import speed
 from starsd_vllm.evaluate.contenders import Contenders
-from starsd_vllm.evaluate.costs import MEDIUM, Drafting, Load
+from starsd_vllm.evaluate.costs import MEDIUM, Load
 from starsd_vllm.evaluate.engines import Engines
 from starsd_vllm.evaluate.head import Estimate
 from starsd_vllm.evaluate.options import DEFAULT_ENGINES, EvalOptions
@@ -16,6 +16,7 @@ from starsd_vllm.evaluate.recording import Recording, record
 from starsd_vllm.evaluate.replay import AT_ONCE
 from starsd_vllm.evaluate.rival import Fleet, replaying_suffix
 from starsd_vllm.evaluate.routing import PREFIX, ROUND_ROBIN
+from starsd_vllm.evaluate.served import Served
 from starsd_vllm.evaluate.speed import Speed
 from starsd_vllm.evaluate.spool import Progress, Spool
 from starsd_vllm.evaluate.verdict import (
@@ -23,7 +24,6 @@ from starsd_vllm.evaluate.verdict import (
     MEMORY,
     MIX,
     MODEL,
-    NO_SCOPE_BESIDE_HEAD,
     PLAIN,
     SUFFIX,
     WITH_HEAD,
@@ -88,31 +88,34 @@ def evaluate(
     # A head's confidences are not known, so beside one nobody adapts.
     may_adapt = options.adaptive_verification and not head_rates
     figures_of = functools.partial(_figures, k=k, loads=loads, may_adapt=may_adapt)
-    of_model = costs.of_model(
-        options.link_ms, options.pass_ms, options.row_ms, traffic.prompt_ratio
-    )
     ours, suffix, head = dict[str, Figures](), dict[Fleet, Figures](), None
     *bars, rivals_bar = map(new_bar, [*contenders, SUFFIX])
     with replaying_suffix(traffic, replayed, at_once) as recording_of:
+        recordings = {}
         for (name, start), bar in zip(contenders.items(), bars, strict=True):
             with start() as drafter:
-                recording = record(traffic, [drafter], at_once, ROUND_ROBIN, bar)
-            ours[name] = figures_of(recording, of_model if name in (MODEL, MIX) else Drafting())
-            if name == MEMORY and head_rates:
-                own = [Engines(NO_TOKEN, has_scope=False)]
-                unscoped = record(traffic, own, at_once, ROUND_ROBIN, new_bar(NO_SCOPE_BESIDE_HEAD))
-                for setup, each in zip(WITH_HEAD, (unscoped, recording), strict=True):
-                    estimate = Estimate(each, head_rates)
-                    ours[setup] = _by_head(estimate, loads, options.head_ms, is_alone=False)
-                ours[HEAD] = _by_head(estimate, loads, options.head_ms, is_alone=True)
-                head = len(head_rates), 1 + sum(head_rates), estimate.gain()
+                recordings[name] = record(traffic, [drafter], at_once, ROUND_ROBIN, bar)
+        owns = {MIX: recordings[MEMORY]}
+        if head_rates or MODEL in recordings:
+            alone, bar = [Engines(NO_TOKEN, has_scope=False)], new_bar("no scope")
+            owns[MODEL] = record(traffic, alone, at_once, ROUND_ROBIN, bar)
+        for name, recording in recordings.items():
+            fleet_of_model = options, fleets[0].num_engines, traffic.prompt_ratio
+            served = Served(recording, owns[name], *fleet_of_model) if name in owns else None
+            ours[name] = figures_of(recording, served)
+        if head_rates:
+            for setup, each in zip(WITH_HEAD, (owns[MODEL], owns[MIX]), strict=True):
+                estimate = Estimate(each, head_rates)
+                ours[setup] = _by_head(estimate, loads, options.head_ms, is_alone=False)
+            ours[HEAD] = _by_head(estimate, loads, options.head_ms, is_alone=True)
+            head = len(head_rates), 1 + sum(head_rates), estimate.gain()
         tokens = recording.num_tokens
-        plain = {each: speed.at_fixed_k(tokens, tokens, each, Drafting(), 0) for each in loads}
+        plain = {each: speed.at_fixed_k(tokens, tokens, each, 0) for each in loads}
         ours[PLAIN] = Figures({}, [], plain)
         for number, fleet in enumerate(reversed(replayed)):
             rivals_bar(number / len(replayed))
             needed = loads if fleet in fleets else []
-            suffix[fleet] = figures_of(recording_of(fleet), Drafting(), loads=needed)
+            suffix[fleet] = figures_of(recording_of(fleet), None, loads=needed)
     return Evaluation(traffic, k, fleets, loads, ours, suffix, head)
 
 
@@ -127,12 +130,13 @@ def _fleet(num_engines: int, routing: str) -> Fleet:
 
 
 def _figures(
-    recording: Recording, drafting: Drafting, *, k: int, loads: Sequence[Load], may_adapt: bool
+    recording: Recording, served: Served | None, *, k: int, loads: Sequence[Load], may_adapt: bool
 ) -> Figures:
+    best = served.best if served else functools.partial(speed.best, recording)
     return Figures(
         {each: recording.tokens_per_step(each) for each in sorted({k, *DRAFT_LENGTHS})},
         recording.by_tokens_seen(k),
-        {load: speed.best(recording, load, drafting, may_adapt=may_adapt) for load in loads},
+        {load: best(load, may_adapt=may_adapt) for load in loads},
     )
 
 

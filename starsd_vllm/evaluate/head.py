@@ -14,7 +14,7 @@ import numpy as np
 from starsd_vllm.drafting.mixer import MIN_SWAP
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.evaluate import speed
-from starsd_vllm.evaluate.costs import Drafting, Load
+from starsd_vllm.evaluate.costs import Load
 from starsd_vllm.evaluate.recording import Floats, Ints, Recording
 from starsd_vllm.protocol.messages import MAX_DRAFT_LEN
 
@@ -67,7 +67,7 @@ class Estimate:
             all_steps = [self.alone(count)] if is_alone else self.num_steps(count, ks)
             for k, steps in zip(ks, all_steps, strict=True):
                 for found, load in zip(speeds, loads, strict=True):
-                    given = self._recording.num_tokens, steps, load, Drafting(count * head_ms), k
+                    given = self._recording.num_tokens, steps, load, k, count * head_ms
                     found.append(speed.at_fixed_k(*given)._replace(head_tokens=count))
         return [max(found, key=lambda each: each.over_plain) for found in speeds]
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
 from starsd_vllm.evaluate import adaptive
-from starsd_vllm.evaluate.costs import Drafting, Load
+from starsd_vllm.evaluate.costs import Load
 from starsd_vllm.evaluate.recording import RECORDED_K, Floats, Recording
 
 FIXED_KS = (1, 2, 3, 4, 5, 6, 8, 12, 16)
@@ -22,37 +22,44 @@ class Speed(NamedTuple):
 
     k: int
     is_adaptive: bool
+    num_steps: Floats  # by group
     ms: Floats  # by group: the time that its requests spend in steps
     over_plain: float  # in tokens a second
     head_tokens: int | None = None
 
 
 def speed_of(
-    num_tokens: Floats, ms: Floats, load: Load, k: int, *, is_adaptive: bool = False
+    num_tokens: Floats, num_steps: Floats, ms: Floats, load: Load, k: int, is_adaptive: bool
 ) -> Speed:
     over_plain = num_tokens.sum() * load.verify_ms(0) / ms.sum() if ms.any() else 1.0
-    return Speed(k, is_adaptive, ms, float(over_plain))
+    return Speed(k, is_adaptive, num_steps, ms, float(over_plain))
 
 
 def at_fixed_k(
-    num_tokens: Floats, num_steps: Floats, load: Load, drafting: Drafting, k: int
+    num_tokens: Floats, num_steps: Floats, load: Load, k: int, drafting_ms: float = 0
 ) -> Speed:
     """A place without a draft costs as much as any other, as in vLLM from 0.34 on."""
-    verify_ms = num_steps * load.verify_ms(load.batch_size * k)
-    return speed_of(
-        num_tokens, verify_ms + _waits(num_tokens, num_steps, load, drafting, k), load, k
-    )
+    ms = num_steps * (load.verify_ms(load.batch_size * k) + drafting_ms)
+    return speed_of(num_tokens, num_steps, ms, load, k, is_adaptive=False)
 
 
-def adapting(recording: Recording, load: Load, drafting: Drafting, k: int) -> Speed:
-    num_steps, ms = adaptive.simulate(recording, load, k)
-    ms += _waits(recording.num_tokens, num_steps, load, drafting, k)
-    return speed_of(recording.num_tokens, ms, load, k, is_adaptive=True)
+def adapting(recording: Recording, load: Load, k: int) -> Speed:
+    found = adaptive.simulate(recording, load, k)
+    return speed_of(recording.num_tokens, *found, load, k, is_adaptive=True)
 
 
-def best(recording: Recording, load: Load, drafting: Drafting, *, may_adapt: bool) -> Speed:
-    speeds = _speeds(recording, load, drafting, may_adapt and len(recording.ends) > 0)
+def at_each_k(recording: Recording, load: Load, adaptive_ks: Iterable[int]) -> list[Speed]:
+    fixed = [at_fixed_k(recording.num_tokens, recording.num_steps(k), load, k) for k in FIXED_KS]
+    return fixed + [adapting(recording, load, k) for k in adaptive_ks if len(recording.ends)]
+
+
+def fastest(speeds: Iterable[Speed]) -> Speed:
     return max(speeds, key=lambda each: each.over_plain / MIN_ADAPTIVE_GAIN**each.is_adaptive)
+
+
+def best(recording: Recording, load: Load, *, may_adapt: bool) -> Speed:
+    """Drafting longer is free, so an adaptive budget decides how far it pays."""
+    return fastest(at_each_k(recording, load, [RECORDED_K] * may_adapt))
 
 
 def interval(ours: Speed, rival: Speed) -> tuple[float, float] | None:
@@ -65,17 +72,3 @@ def interval(ours: Speed, rival: Speed) -> tuple[float, float] | None:
     ].sum(2)
     low, high = np.percentile(theirs / own, [2.5, 97.5])
     return float(low), float(high)
-
-
-def _speeds(recording: Recording, load: Load, drafting: Drafting, adapts: bool) -> Iterator[Speed]:
-    num_tokens = recording.num_tokens
-    for k in FIXED_KS:
-        yield at_fixed_k(num_tokens, recording.num_steps(k), load, drafting, k)
-    # Where drafting longer is free, the budget decides how far it pays.
-    for k in ([2, 4, RECORDED_K] if drafting.per_place else [RECORDED_K]) * adapts:
-        yield adapting(recording, load, drafting, k)
-
-
-def _waits(num_tokens: Floats, num_steps: Floats, load: Load, drafting: Drafting, k: int) -> Floats:
-    reading_ms = num_tokens * load.batch_size * drafting.per_committed  # which holds up the batch
-    return num_steps * drafting.ms(load.batch_size, k) + reading_ms

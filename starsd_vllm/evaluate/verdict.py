@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from starsd_vllm.evaluate.costs import MIN_GAIN, Load
+from starsd_vllm.evaluate.costs import ENGINES_PER_REPLICA, MIN_GAIN, Load
 from starsd_vllm.evaluate.routing import PREFIX
 from starsd_vllm.evaluate.speed import Speed, interval
 
@@ -88,7 +89,9 @@ def text_of(case: Case) -> str:
     size = case.load.batch_size
     where = f"At {size} request{'s' * (size > 1)} an engine, {fleet_of(case)}"
     if case.setup != NOTHING:
-        gpu = "takes a GPU of its own" if case.ours in (MODEL, MIX) else "needs no GPU"
+        count = math.ceil(case.num_engines / ENGINES_PER_REPLICA)
+        gpu = f"takes {f'{count} GPUs' if count > 1 else 'a GPU'} of its own"
+        gpu = gpu if case.ours in (MODEL, MIX) else "needs no GPU"
         needs = "it needs no service" if case.ours == WITH_HEAD[0] else f"the service {gpu}"
         return (
             f"Deploy {ours}. {where}, expect {compared}. That saves {gpus_saved(gain):.0f} GPUs in "

@@ -64,7 +64,9 @@ def courier_of(
     pool = Pool(network, orders.hello, random.Random(), mirror)
     alone = None if orders.beside_head else Alone(options, orders.vocab_size, clock())
     comparison = Comparison(MAILBOX_SAMPLE, alone)
-    stepper = Stepper(options, pool, clock, None, orders.num_in_lockstep, comparison, orders.spelling)
+    stepper = Stepper(
+        options, pool, clock, None, orders.num_in_lockstep, comparison, orders.spelling
+    )
     return Courier(mailbox, stepper, clock)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -14,10 +15,10 @@ from starsd_vllm.client.choice import Rules
 from starsd_vllm.client.pacing import Terms
 from starsd_vllm.client.retention import Lease
 from starsd_vllm.mailbox import layout as lay
-from starsd_vllm.mailbox.layout import FIELDS_MASK, ID_BITS, ID_MASK, STAMP_SHIFT, stamp
+from starsd_vllm.mailbox import loops
+from starsd_vllm.mailbox.layout import FIELDS_MASK, ID_MASK, STAMP_SHIFT, stamp
 from starsd_vllm.mailbox.memory import Words
 from starsd_vllm.protocol.columns import ReadTable
-from starsd_vllm.protocol.guesses import MARK_ID
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
 
 # Bounds the courier's time and memory in a step that brings many prompts.
@@ -164,19 +165,15 @@ class Mailbox:
         self, slots: Words, generations: Words, starts: Words, stops: Words
     ) -> list[bytes]:
         """Each history's tokens from its start on, as far as they have arrived."""
-        ring_len = self._tokens.shape[1]
-        counts = np.clip(stops - starts, 0, ring_len)
-        num_long = int(np.count_nonzero(counts > _MIN_READ_TOKENS))
-        counts = np.minimum(counts, max(_MIN_READ_TOKENS, MAX_READ_TOKENS // max(num_long, 1)))
-        ends = counts.cumsum()
-        firsts, owners = ends - counts, np.repeat(np.arange(len(slots)), counts)
-        laps, places = np.divmod(np.arange(len(owners)) + (starts - firsts)[owners], ring_len)
-        words = self._tokens[slots[owners], places]
-        expected = generations[owners] << STAMP_SHIFT - ID_BITS | laps & lay.LAP_MASK
-        absent = np.flatnonzero(words >> ID_BITS != expected)
-        np.minimum.at(ends, owners[absent], absent)
-        self._acks[slots] = generations << STAMP_SHIFT | starts + ends - firsts
-        return _slices(words, firsts, ends)
+        counts = np.minimum(np.maximum(stops - starts, 0), self._tokens.shape[1])
+        if (total := int(counts.sum())) > MAX_READ_TOKENS:
+            share = MAX_READ_TOKENS // max(int((counts > _MIN_READ_TOKENS).sum()), 1)
+            np.minimum(counts, max(_MIN_READ_TOKENS, share), out=counts)
+            total = int(counts.sum())
+        ids = np.empty(total, np.uint32)
+        loops.take_tokens(self._tokens, self._acks, slots, generations, starts, counts, ids)
+        data, bounds = ids.tobytes(), itertools.pairwise([0, *(counts * TOKEN_BYTES).tolist()])
+        return [data[first:end] for first, end in bounds]
 
     def forget_tokens(self) -> None:
         """Have the device post each history from its start."""
@@ -185,28 +182,14 @@ class Mailbox:
     def write_guesses(
         self, slots: Words, generations: Words, tables: Sequence[ReadTable], rules: Rules
     ) -> None:
-        """Each guess goes in a row of its slot, as far as it fits."""
-        _, num_rows, width = self._guesses.shape
         _, starts, tokens, confidences = zip(*tables, strict=True)
-        ids = np.frombuffer(b"".join(tokens), "<u4").astype(np.int64)
-        chances = np.frombuffer(b"".join(confidences), np.uint8).astype(np.int64)
-        sizes = np.array([len(each) for each in confidences])
-        owners, at, is_mark = (
-            np.arange(len(sizes)).repeat(sizes),
-            np.arange(len(ids)),
-            ids == MARK_ID,
-        )
-        num_marks = np.append(0, is_mark.cumsum())
-        rows = num_marks[1:] - num_marks[sizes.cumsum() - sizes][owners] - 1
-        columns = at - np.maximum.accumulate(at * is_mark) - 1
-        fits = (rows >= 0) & (rows < num_rows) & (columns < width) & (ids <= ID_MASK)
-        positions = np.array(starts)[owners] + columns & lay.POSITION_MASK
-        stamps = generations[owners] << STAMP_SHIFT | positions << lay.POSITION_SHIFT
-        words = np.zeros((len(sizes), num_rows, width), np.int64)
-        words[owners[fits], rows[fits], columns[fits]] = (stamps | chances << ID_BITS | ids)[fits]
         scaled = int(rules.min_confidence * lay.CONFIDENCE_SCALE)
         self._control[lay.RULES + slots] = scaled << 8 | max(rules.max_len - 1, 0)
-        self._guesses[slots] = words
+        firsts, sizes = np.array([starts, [*map(len, confidences)]])
+        ids, chances = b"".join(tokens), np.frombuffer(b"".join(confidences), np.uint8)
+        loops.write_guesses(
+            self._guesses, slots, generations, firsts, sizes, np.frombuffer(ids, "u4"), chances
+        )
 
     def post_lease(self, lease: Lease) -> None:
         """The worker acts on it by its own clock, so a lease runs out even if its courier hangs."""

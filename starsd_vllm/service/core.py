@@ -38,8 +38,9 @@ UPKEEP_INTERVAL_S = 0.05
 MAX_UPKEEP_DELAY_S = 1.0
 # A draining service does not wait for sessions that have been quiet for this long.
 QUIET_S = 2.0
-# Look-ahead for unlikely outcomes can fill any idle time. It leaves this part of it for learning.
-LEARNING_SHARE = 0.1
+# Learning may take this much time for each second of passes: while those look ahead for unlikely
+# outcomes, which can fill any idle time, and while they have better work.
+LEARNING_SHARE, BUSY_LEARNING_SHARE = 0.1, 0.02
 
 
 class Core:
@@ -63,7 +64,7 @@ class Core:
         self._replies: list[tuple[bytes, ServiceMessage]] = []
         self._due_at = self._upkeep_at = 0.0
         self._deaf_s = 0.0  # how long a pass may have held up the messages that are now arriving
-        self._spare_s = 0.0  # that learning may take from unlikely look-ahead
+        self._slice_s = self._passes_s = 0.0  # of learning's last slice, and of the passes since
 
     def all_totals(self) -> dict[str, float]:
         learning = self.source.learning
@@ -112,13 +113,14 @@ class Core:
     def may_learn(self) -> bool:
         """Ask while no pass is running."""
         source = self.source
-        if not (source.learning and source.learning.has_work()) or source.has_likely_work():
+        if not (source.learning and source.learning.has_work()):
             return False
-        return self._spare_s > 0 or not source.busy().any()
+        share = BUSY_LEARNING_SHARE if source.has_likely_work() else LEARNING_SHARE
+        return share * self._passes_s > self._slice_s or not source.busy().any()
 
     def note_slice(self, seconds: float) -> None:
         """Of learning. Admission counts it against the steps that have arrived meanwhile."""
-        self._deaf_s, self._spare_s = seconds, max(self._spare_s - seconds, -seconds)
+        self._deaf_s, self._slice_s, self._passes_s = seconds, seconds, 0.0
 
     def remaining_s(self, now: float) -> float:
         """Of the running pass, by its cost."""
@@ -138,7 +140,7 @@ class Core:
         totals, seconds = self.totals, now - self.launched_at
         self.launched_at, self.num_failures = None, 0
         self._deaf_s = 0.0 if self.source.overlaps else seconds
-        self._spare_s = min(self._spare_s, 0) + LEARNING_SHARE * seconds
+        self._passes_s += seconds
         self.source.cost.observe(outcome.num_tokens, seconds)
         self._intake.admission.observe(outcome)
         totals.passes += 1
@@ -156,7 +158,7 @@ class Core:
         if not self._outbox:
             return replies
         busy, pass_s = self.source.busy(), self.source.cost.pass_s(1)
-        if due := self._outbox.take(busy, pass_s, now):
+        if due := self._outbox.take(busy, self.remaining_s(now) or pass_s, now):
             load, draining = self.fairness.load(now), self.registry.draining
             for engine, news in due.items():
                 overloaded = self.fairness.is_overloaded(engine, busy, now)

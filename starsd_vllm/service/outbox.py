@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from starsd_vllm.protocol.messages import ACKNOWLEDGE_S
 from starsd_vllm.service.engine import Engine
 
-# Look-ahead goes out once this part of an engine's time has passed. The rest covers the link.
+# Look-ahead goes out by this part of an engine's step, which leaves time for a slow link.
 PUSH_AFTER = 0.5
-# Then it is renewed at most this often, since the engine must unpack it all.
-PUSH_INTERVAL = 0.25
+# It is renewed once more shortly before the step ends. Each time, both ends must handle all of it.
+PUSH_INTERVAL = 0.38
 
 
 @dataclass(slots=True)
@@ -74,13 +74,14 @@ class Outbox:
             news.guessed.discard(slot)
 
     def take(self, busy: NDArray[np.bool_], pass_s: float, now: float) -> dict[Engine, News]:
+        """No guess can be added for `pass_s`."""
         for engine, held in list(self._held.items()):
             timing = self._timing(engine)
             if not (held and busy[engine.index] and now + pass_s < timing.push_at):
                 del self._held[engine]
                 if held:
                     self.news(engine).guessed |= held
-                    timing.push_at = now + timing.interval_s
+                    timing.push_at = max(timing.push_at, now) + timing.interval_s
         news, self._news = self._news, {}
         for engine in news:
             self._timing(engine).answered_at = now

@@ -13,6 +13,9 @@ from starsd_vllm.protocol.scopes import Owner
 from starsd_vllm.sources.interface import Counts
 from starsd_vllm.sources.ledger import MAX_SESSIONS, Slots
 
+# A request that copies this many more tokens has its next draft without the model.
+COPIED_TOKENS = 6
+
 
 class Blender:
     def __init__(self, vocab_size: int, max_len: int) -> None:
@@ -36,6 +39,16 @@ class Blender:
 
     def commit(self, slots: Slots, counts: Counts, tokens: NDArray[np.uint32]) -> None:
         self._drafter.append_joined(self._readers[slots], counts, tokens)
+
+    def needs(self, slots: Slots) -> NDArray[np.float64]:
+        """For each session, how much a model could add to its engine's own drafts, out of 1.
+
+        That takes the drafter to go wrong soon, and the model, which is mixed with it, to differ.
+        """
+        needs, reads = np.ones(len(slots)), (readers := self._readers[slots]) >= 0
+        if reads.any():
+            needs[reads] -= self._drafter.chances(readers[reads], COPIED_TOKENS)
+        return needs**2
 
     def blend(self, slots: NDArray[np.int32], tails: Counts, found: Candidates) -> Candidates:
         if (readers := self._readers[slots]).max(initial=-1) < 0:

@@ -148,7 +148,9 @@ def test_a_head_whose_requests_copy_their_prompts_is_continued_with_no_service(e
 )
 def test_the_best_set_up_that_passes_is_advised_and_of_equals_the_simplest(speeds, advised):
     named = zip(["plain", "suffix", "memory", "model", "model+memory"], [1, *speeds], strict=True)
-    case = Case(8, "prefix", Load("", 1, 1, 1), {n: Speed(4, False, None, x) for n, x in named})
+    case = Case(
+        8, "prefix", Load("", 1, 1, 1), {n: Speed(4, False, None, None, x) for n, x in named}
+    )
     assert case.advised == advised
 
 

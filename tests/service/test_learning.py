@@ -107,11 +107,12 @@ def test_a_lesson_that_raises_costs_no_session_and_logs_no_text(monkeypatch, cap
     assert right(world) > 0.9
 
 
-def test_no_slice_runs_while_an_engine_waits():
-    engine = speaker(world := LearningWorld(max_num_seqs=4))
-    speak(engine, 1024, step_s=2 * SLICE_S, k=3)
-    assert len(world.slices) > 100
-    assert not any(is_waited_for for is_waited_for, _ in world.slices)
+def test_a_replica_that_is_never_idle_learns_within_its_share():
+    engine = speaker(world := LearningWorld(max_num_seqs=4, token_s=1e-4))
+    speak(engine, 1024, step_s=0, k=3)
+    taken_s = SLICE_S * sum(is_waited_for for is_waited_for, _ in world.slices)
+    allowed_s = core.BUSY_LEARNING_SHARE * world.totals.pass_seconds
+    assert allowed_s / 2 < taken_s <= allowed_s + SLICE_S
 
 
 def test_unlikely_look_ahead_leaves_learning_a_small_share_of_the_time():

@@ -6,6 +6,7 @@ import pytest
 
 from starsd_vllm.client.replica import REBUILD_BYTES
 from starsd_vllm.protocol.messages import Step
+from tests.support import toy
 from tests.support.simulation import EXACT, Engine, World
 
 BIG = {"num_pages": 8192, "max_len": 4096, "check": False}
@@ -242,3 +243,46 @@ class TestCarries:
         for engine in engines * 4:
             engine.step()
             assert engine.has_exact_drafts()
+
+
+def test_a_request_that_copies_leaves_the_passes_to_one_that_needs_them():
+    engine = Engine(world := World(model=BIG, max_num_seqs=1), timeout_ms=0)
+    text = [1, 2, 3, *toy.continuation([1, 2, 3], 400)]
+    engine.open("copying", text + text[:20])
+    engine.open("needy", text[:20])
+    world.sleep(5)
+    rows, note_pass = Counter(), world.note_pass
+    world.note_pass = lambda slots, count: (rows.update(map(int, slots)), note_pass(slots, count))
+    for at in range(20, 120, 5):
+        engine.say_each(dict.fromkeys(engine.sessions, text[at : at + 5]))
+        world.sleep(0.06)
+    assert engine.drafts["copying"] == text[120:124]
+    assert rows[1] > 4 * rows[0]
+
+
+@pytest.mark.parametrize(
+    ("answer_steps", "num_cached", "is_read"), [(3, 0, False), (300, 0, True), (3, 990, True)]
+)
+def test_a_busy_service_reads_a_long_prompt_only_if_answers_are_worth_that(
+    answer_steps, num_cached, is_read
+):
+    world = World(model=BIG, max_num_seqs=4)
+    engine, other = (Engine(world, timeout_ms=0, ngram=False) for _ in range(2))
+    engine.open(0, 5)
+    engine.rate(0.001, answer_steps)
+    engine.release(0)
+    for tag in range(32):
+        other.open(tag, 3)
+    other.rate(0.02, 10)
+    engine.open(0, 1000, num_cached)
+    other.rate(0.02, 100)
+    assert (world.totals.prefill_tokens > 1000) == is_read
+    world.sleep(60)
+    assert world.totals.prefill_tokens > 1000  # once it has nothing better to do
+
+
+def test_the_drafter_goes_on_past_a_short_guess():
+    engine = Engine(World(model=BIG), timeout_ms=60_000, min_confidence=0)
+    engine.replica.max_draft_len, guess = 4, toy.continuation([1, 2, 3], 4)
+    engine.open(0, [9, *guess, *range(20, 40), 1, 2])
+    assert engine.say(0, [3], k=12) == [*guess, *range(20, 28)]

@@ -47,7 +47,7 @@ def verdict_of(
 
     @contextlib.contextmanager
     def served() -> Iterator[Drafter]:
-        mixing: Json = {"ngram": bool(bench.scope), "share_prefixes": True}
+        mixing: Json = {"ngram": True, "share_prefixes": True}
         with bench.connect(**PATIENT | mixing) as client:
             yield cast(Drafter, client)
 

@@ -4,13 +4,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 from starsd_vllm.evaluate.capacity.deployment import Deployment
 
 # With n guesses for each step, look-ahead foresees BEST_HIT_RATE * n / (n + 1) of the outcomes.
-# That is a fit to MT-Bench at k=4.
-BEST_HIT_RATE = 0.87
+# That is a fit to MT-Bench at k=4, on the first three fleets of `benchmarks.gpu_pace`.
+BEST_HIT_RATE = 0.93
 MAX_GUESSES = 15
+
+
+class Pace(NamedTuple):
+    """One way for engines to take their steps."""
+
+    share: float  # of the drafts, that are the model's. The others are the engine's own.
+    wait_s: float  # in a step, on average
 
 
 def n_full(d: Deployment) -> int:
@@ -18,10 +26,22 @@ def n_full(d: Deployment) -> int:
     return math.ceil((d.step_s + d.sync_s) / (d.concurrency * _draft_s(d)))
 
 
-def throughput(d: Deployment, n: int) -> float:
-    """Engines wait if that pays. Otherwise they have n-gram drafts, and what is pushed in time."""
+def paces(d: Deployment, n: int) -> tuple[Pace, Pace]:
+    """Engines wait for every draft, or take what look-ahead has ready. They do whichever pays."""
     requests = n * d.concurrency
-    return requests * max(_waiting_rate(d, requests), _not_waiting_rate(d, requests))
+    return Pace(1, _wait_s(d, requests)), Pace(_share_without_waiting(d, requests), 0)
+
+
+def throughput(d: Deployment, n: int) -> float:
+    def rate(pace: Pace) -> float:
+        tokens = _tokens_per_step(d, pace.share)
+        return tokens / (d.target_s(d.k + 1, tokens) + d.sync_s + pace.wait_s)
+
+    return n * d.concurrency * max(map(rate, paces(d, n)))
+
+
+def _tokens_per_step(d: Deployment, share: float) -> float:
+    return d.ngram_tokens_per_step + share * max(0, d.tokens_per_step - d.ngram_tokens_per_step)
 
 
 def _draft_s(d: Deployment) -> float:
@@ -35,14 +55,14 @@ def _hit_rate(d: Deployment, requests: int, spare_s: float) -> float:
     if d.state_bytes:  # a head cannot look ahead
         return 0
     cost = d.cost
-    num_guesses = min(max(spare_s, 0) / float(cost.seconds(d.k, 0)), MAX_GUESSES)
-    # A guess takes k passes, after the one that finds the outcomes and the one that was running.
+    num_guesses = min(max(spare_s, 0) / float(cost.seconds(d.k + 1, 0)), MAX_GUESSES)
+    # A guess takes k + 1 passes, after the one that was running and the one that catches up.
     pass_s = cost.pass_s(min(requests, cost.break_even, cost.max_rows))
-    in_time = min(1, max(0, d.step_s - d.link_s) / ((d.k + 2) * pass_s))
+    in_time = min(1, max(0, d.step_s - d.link_s) / ((d.k + 3) * pass_s))
     return BEST_HIT_RATE * num_guesses / (num_guesses + 1) * in_time
 
 
-def _waiting_rate(d: Deployment, requests: int) -> float:
+def _wait_s(d: Deployment, requests: int) -> float:
     draft_s = _draft_s(d)
 
     def step_s(period_s: float) -> float:
@@ -54,15 +74,13 @@ def _waiting_rate(d: Deployment, requests: int) -> float:
         wait_s = (d.k + 1) * d.cost.pass_s(missing) / (1 - load * (1 - hits))
         return d.step_s + d.sync_s + (1 - hits**d.concurrency) * (d.round_trip_s + wait_s)
 
-    return d.tokens_per_step / _fixed_point(step_s, d.step_s)
+    return _fixed_point(step_s, d.step_s) - d.step_s - d.sync_s
 
 
-def _not_waiting_rate(d: Deployment, requests: int) -> float:
+def _share_without_waiting(d: Deployment, requests: int) -> float:
     """Whatever it has drafted, the service must read each step's tokens, and the prompts."""
     read_s = float(d.cost.seconds(0, d.ngram_tokens_per_step * (1 + d.prompt_ratio)))
-    hits = _hit_rate(d, requests, (d.step_s + d.sync_s) / requests - read_s)
-    tokens = d.ngram_tokens_per_step + hits * max(0, d.tokens_per_step - d.ngram_tokens_per_step)
-    return tokens / (d.target_s(d.k + 1, tokens) + d.sync_s)
+    return _hit_rate(d, requests, (d.step_s + d.sync_s) / requests - read_s)
 
 
 def _fixed_point(function: Callable[[float], float], low: float) -> float:

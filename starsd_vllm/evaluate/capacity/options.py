@@ -41,7 +41,7 @@ class PlanOptions:
     )
     link_gbps: float = option(10, number(0.001, 10_000), "A replica's link, for those states.")
     sync_ms: float = option(
-        1, _MS, "What a GPU engine loses in a blocking step, by our guess. Give 0 for the mailbox."
+        0, _MS, "What an engine loses in each step if it blocks. On a GPU, our guess is 1."
     )
     service_cost: float = option(1, number(0, 1000), "A replica's hardware, counted in engines.")
     draft_model: str | None = option(None, text, "The draft model, to size its memory.")

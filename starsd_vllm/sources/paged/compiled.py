@@ -14,6 +14,7 @@ _TYPES = {
     "NDArray[np.int64]": numba.int64[:, ::1],
     "NDArray[np.int32]": numba.int32[:, ::1],
     "NDArray[np.float32]": numba.float32[:, ::1],
+    "NDArray[np.float64]": numba.float64[::1],
     "NDArray[np.uint32]": numba.uint32[::1],
     "NDArray[np.uint8]": numba.uint8[::1],
 }

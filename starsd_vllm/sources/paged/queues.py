@@ -29,6 +29,23 @@ AHEAD = (1 << NUM_LEVELS) - (1 << FIRST_AHEAD)
 URGENT_PROMPTS = PROMPTS - (1 << PROMPT)
 # All but look-ahead that is worth less than a branch with a chance of about a quarter.
 LIKELY = (1 << FIRST_AHEAD + 5) - 1
+# What the model adds to one step of a request that needs it, on the same scale.
+STEP_VALUE = 4.0
+
+
+@inner
+def _prompt_value(state: State, slot: int, num_unread: int) -> float:
+    """For each token: the steps that the model would help with, over what it must read for them.
+
+    An answer that has outlasted its engine's usual ones is taken to go on as long again. What the
+    engine had in its prefix cache is free, since others are likely to bring it too.
+    """
+    session, window = state.sessions[slot], state.windows[slot]
+    usual = state.engines[state.statuses[slot].engine].needy_steps
+    if not usual or state.common.needs_states:
+        return math.inf
+    num_own = min(num_unread, window.length + window.num_skipped - session.num_cached)
+    return float(STEP_VALUE * max(usual, session.needy_steps) / max(num_own, 1))
 
 
 @inner
@@ -51,7 +68,9 @@ def next_row(state: State, slot: int) -> tuple[int, int]:
             # A guess's first token is used up by the target's own, so depth comes first.
             value, index = trunk.chance * (1 + min(trunk.length, 2)) / num_unread, session.trunk
         elif num_unread > 1 and (wants or not trunk.length):
-            return PROMPT, trunk_index
+            value, index = _prompt_value(state, slot, num_unread), session.trunk
+            if value * session.need >= VALUES[PROMPT]:
+                return PROMPT, trunk_index
     for branch in range(session.num_branches):
         guess = state.guesses[session.branches[branch]]
         if guess.length < guess.wanted_len and not guess.running and 2 * guess.chance > value:
@@ -61,7 +80,7 @@ def next_row(state: State, slot: int) -> tuple[int, int]:
         value, index = fork_value, NONE
     if value == 0 and index == NONE:
         return NONE, NONE
-    steps_down = int(2 * math.log2(_MAX_AHEAD / max(value, 1e-6)))
+    steps_down = int(2 * math.log2(_MAX_AHEAD / max(value * session.need, 1e-6)))
     return min(FIRST_AHEAD + max(steps_down, 0), NUM_LEVELS - 1), index
 
 

@@ -15,6 +15,8 @@ from starsd_vllm.sources.paged.state import BY_SILENCE, EVICTED, HOLDERS, NONE, 
 
 # A draft that must evict costs more than its own tokens: its victim is read again later.
 EVICTION_PENALTY = 4
+# An answer's part in its engine's average.
+ANSWER_WEIGHT = 0.05
 
 
 @entry
@@ -22,6 +24,7 @@ def begin(state: State, slot: int, prompt_len: int, num_cached: int, logit_scale
     """The slot's record is zeroed. Return how many tokens must be read for this session."""
     session, common = state.sessions[slot], state.common
     session.is_open, session.level, session.draft_len = True, NONE, NONE
+    session.need = 1
     session.prompt_len, session.num_cached = prompt_len, num_cached
     session.logit_scale, session.trunk = logit_scale, guesses.new_guess(state)
     session.num_skipped = state.windows[slot].num_skipped
@@ -40,6 +43,9 @@ def end(state: State, slot: int) -> None:
     if not session.last_pass:  # the running pass may yet fail
         prefixes.publish(state, slot)
     session.is_open = session.has_claims = False
+    engine = state.engines[state.statuses[slot].engine]
+    weight = ANSWER_WEIGHT if engine.needy_steps else 1.0
+    engine.needy_steps += weight * (session.needy_steps - engine.needy_steps)
     queues.remove(state, slot)
     guesses.drop_branches(state, slot)
     guesses.free_guess(state, session.trunk)
@@ -101,6 +107,7 @@ def ask(
     drafts: NDArray[np.uint32],
     starts: Counts,
     lengths: Counts,
+    needs: NDArray[np.float64],
 ) -> None:
     common = state.common
     for i, slot in enumerate(slots):
@@ -108,6 +115,8 @@ def ask(
         # A head's draft starts from the target's newest state, so it cannot look ahead.
         session.k = k if awaited or not common.needs_states else 0
         session.min_confidence, session.begun = min_confidence, False
+        session.need = needs[i]
+        session.needy_steps += needs[i]
         session.draft_len = min(lengths[i], k) if common.looks_ahead else NONE
         session.may_fork = session.draft_len != NONE
         for place in range(session.draft_len):

@@ -84,7 +84,7 @@ class PagedSource:
 
     def ask(self, slots: Slots, wanted: Wanted, verifying: Verifying) -> None:
         drafts, starts, lengths = verifying
-        sessions.ask(self.state, slots, *wanted, drafts, starts, lengths)
+        sessions.ask(self.state, slots, *wanted, drafts, starts, lengths, self.blender.needs(slots))
 
     def busy(self) -> NDArray[np.bool_]:
         count = self.state.common["num_engines"]

@@ -91,6 +91,8 @@ SESSION = _record(
     ("logit_scale", "f4"),
     ("k", "i4"),
     ("min_confidence", "f8"),
+    ("need", "f4"),  # for the model, as in `Blender.needs`
+    ("needy_steps", "f4"),  # the sum of its needs so far
     ("draft_len", "i4"),  # of the draft that the engine is verifying, or NONE
     ("branches", "i4", (MAX_BRANCHES,)),
     ("num_forks", "u1", (MAX_DRAFT_LEN + 1,)),  # at each place of the trunk
@@ -110,6 +112,7 @@ BUCKET = _record(("page", "i4"), ("claimant", "i4"))
 ENGINE = _record(
     ("levels", "i4"),  # a bit for each of its queues that holds a session
     ("is_running", "?"),
+    ("needy_steps", "f4"),  # of its recent answers, on average. 0 until one has ended.
 )
 TURN = _record(("priority", "f8"), ("engine", "i4"))
 ROW = _record(
