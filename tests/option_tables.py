@@ -32,6 +32,7 @@ def _metrics():
     for pattern, helps in (
         ("{}", metrics.GAUGES),
         ("{}_total", metrics.COUNTERS),
+        ("{}_bucket", metrics.HISTOGRAMS),
         ("engine_{}", metrics.ENGINE_GAUGES),
         ("engine_{}_total", metrics.ENGINE_COUNTERS),
         (

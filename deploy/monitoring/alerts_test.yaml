@@ -78,3 +78,16 @@ tests:
           - exp_labels: {severity: warning, job: starsd}
             exp_annotations:
               summary: starsd adds under 3% to its engines' tokens a step. `starsd top` shows why.
+
+  - name: the disk fills
+    interval: 1m
+    input_series:
+      - {series: 'starsd:failed_saves_total{job="starsd",instance="a"}', values: 0x20 1+1x20}
+    alert_rule_test:
+      - {alertname: StarSDSavingFails, eval_time: 22m, exp_alerts: []}
+      - alertname: StarSDSavingFails
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: starsd, instance: a}
+            exp_annotations:
+              summary: a cannot write its --state-dir. A restart would lose recent answers.

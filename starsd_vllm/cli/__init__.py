@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 from importlib import metadata
 from typing import NoReturn
@@ -44,11 +45,17 @@ def main(argv: list[str] | None = None) -> int:
     try:
         words = sys.argv[1:] if argv is None else argv
         args, unknown = parser.parse_known_args([_with_dashes(word) for word in words])
+        while unknown and not unknown[0].startswith("-") and hasattr(args, "logs"):
+            args.logs = [*args.logs, unknown.pop(0)]  # argparse misses those that follow a flag
         if unknown:
             flags = subparsers.choices[args.command]._option_string_actions
             name = unknown[0].partition("=")[0]
             raise StarSDError(f"unknown option {name!r}. {suggest(name, flags)}")
         COMMANDS[args.command].run(args)
+        sys.stdout.flush()
+    except BrokenPipeError:  # as under `| head`. Python would flush again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except StarSDError as error:
         print(f"starsd: error: {error}", file=sys.stderr)
         return 1

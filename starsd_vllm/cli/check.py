@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from starsd_vllm.cli.control import scope_lists
 from starsd_vllm.cli.flags import add_flags, from_flags
 from starsd_vllm.client.endpoint import parse_endpoints
 from starsd_vllm.client.options import ClientOptions, unshared_name
@@ -19,11 +20,11 @@ from starsd_vllm.engine.own_heads import OwnHead, find_head
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.hub import HubOptions
 from starsd_vllm.options import choice, from_environment, number, option, text
-from starsd_vllm.protocol.scopes import MEMORY_ONLY
+from starsd_vllm.protocol.scopes import MEMORY_ONLY, digest
 from starsd_vllm.protocol.text import plain
 
 if TYPE_CHECKING:
-    from starsd_vllm.protocol.messages import Target, Welcome
+    from starsd_vllm.protocol.messages import ScopeList, Target, Welcome
 
 # Under adaptive verification, a long draft costs only as much as is verified.
 ADAPTIVE_K, PAST_HEAD_K = 8, 16
@@ -145,14 +146,32 @@ def _greet(
         greetings = greet(aux_layers)
     for label, welcome, problem, round_trip_s, _ in greetings:
         if welcome and not problem:
+            is_paused = welcome.pauses.is_paused
             print(
                 f"{label} serves {plain(welcome.model)}, {'with' if key_file else 'without'} "
                 f"encryption. {_fit(welcome)} A round trip takes {1000 * round_trip_s:.2f} "
-                f"ms.{' It is draining.' * welcome.draining}{' It is paused.' * welcome.paused}"
+                f"ms.{' It is draining.' * welcome.draining}{' It is paused.' * is_paused}"
             )
     if problems := [greeting.problem for greeting in greetings if greeting.problem]:
         raise StarSDError("\n".join(problems))
+    if scope:
+        for label, found in scope_lists(network, None, options.timeout_s).items():
+            print(f"{label}: {_holdings(found, scope, hello.fingerprint.digest)}")
     return [greeting.welcome for greeting in greetings if greeting.welcome], aux_layers
+
+
+def _holdings(found: ScopeList, scope: str, tokenizer: bytes) -> str:
+    """An empty scope may be a mistake in its name, its tenant or its tokenizer."""
+    names = plain(scope), f"({digest(scope).hex()[:8]})"
+    own = [each for each in found.scopes if each.name in names and each.tokenizer == tokenizer]
+    held = f"the scope {scope!r} holds {sum(each.num_tokens for each in own):,} tokens."
+    others = [
+        f"{plain(each.name)!r}{' under another tokenizer' * (each.tokenizer != tokenizer)} "
+        f"({each.num_tokens:,})"
+        for each in found.scopes
+        if each not in own
+    ]
+    return f"{held} This tenant has {', '.join(others[:8]) or 'no other'}{' too' * bool(others)}."
 
 
 def _beside(head: OwnHead, options: CheckOptions, endpoint: str) -> tuple[str, str | None]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import logging
 import os
 import sys
 import time
@@ -10,73 +11,168 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from starsd_vllm.cli.flags import add_flags, from_flags
-from starsd_vllm.cli.output import progress_bars
+from starsd_vllm.cli.flags import add_flags, from_flags, require_temporary_folder
+from starsd_vllm.cli.output import console_beside, progress_bars, table_of
 from starsd_vllm.client.options import ClientOptions, scope_name
 from starsd_vllm.errors import StarSDError
-from starsd_vllm.options import boolean, from_environment, number, option
+from starsd_vllm.hub import HubOptions
+from starsd_vllm.options import boolean, from_environment, number, option, text
+from starsd_vllm.protocol.scopes import digest
+from starsd_vllm.protocol.text import plain
 
 if TYPE_CHECKING:
     from starsd_vllm.client.connection import Network
+    from starsd_vllm.protocol.messages import ScopeList
+
+
+ORDERS = {
+    "pause": "engines draft alone",
+    "resume": "end that",
+    "scopes": "list a tenant's scopes",
+    "load": "add the answers of logs to a scope",
+    "forget": "erase a scope's answers",
+}
+_FOR_LOAD = "For `load`: as for `starsd eval`."
 
 
 @dataclass(frozen=True)
-class ControlOptions:
+class ControlOptions(HubOptions):
     scope: str | None = option(
-        None, scope_name, "For `forget`: the scope, an engine's or a request's own."
+        None, scope_name, "For `forget` and `scopes`, a request's own scope will do too."
     )
     wait: bool = option(
         True,
         boolean,
         "For `forget`: wait about a minute, until engines that are cut off have erased it too.",
     )
+    all_tenants: bool = option(
+        False, boolean, "For `pause` and `resume`. The key file must be the service's own."
+    )
+    target: str | None = option(None, text, _FOR_LOAD)
+    chat_template: str | None = option(None, text, _FOR_LOAD)
+    served_model_name: str | None = option(None, text, _FOR_LOAD)
+    max_turns: int | None = option(None, number(1, 10**12, whole=True), _FOR_LOAD)
     timeout_s: float = option(10, number(0.1, 600), "How long the replicas have to answer.")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("endpoint", metavar="ENDPOINT", help="As you would give it to an engine.")
-    parser.add_argument(
-        "order",
-        choices=["pause", "resume", "forget"],
-        help="pause: engines draft alone. resume: end that. forget: erase a scope's answers.",
-    )
+    meanings = " ".join(f"{order}: {meaning}." for order, meaning in ORDERS.items())
+    parser.add_argument("order", choices=ORDERS, help=meanings)
+    parser.add_argument("logs", nargs="*", default=[], metavar="LOG", help=_FOR_LOAD)
     add_flags(parser, ControlOptions)
     add_flags(parser, ClientOptions, ("key_file",))
 
 
 def run(args: argparse.Namespace) -> None:
     from starsd_vllm.client.connection import open_network
+    from starsd_vllm.security.keys import read_engine_key, read_operator_key
 
-    options, forgets = ControlOptions(**from_flags(ControlOptions, args)), args.order == "forget"
-    if forgets and not options.scope:
-        raise StarSDError("name the scope to forget, with --scope.")
-    if options.scope and not forgets:
-        raise StarSDError(f"{args.order} holds for all of a tenant's engines. Leave out --scope.")
+    options, order = ControlOptions(**from_flags(ControlOptions, args)), args.order
+    is_switch = order in ("pause", "resume")
+    if order in ("forget", "load") and not options.scope:
+        raise StarSDError(f"name the scope to {order}, with --scope.")
+    if options.scope and is_switch:
+        raise StarSDError(f"{order} holds for all of a tenant's engines. Leave out --scope.")
+    if options.all_tenants and not is_switch:
+        raise StarSDError(f"{order} is for one tenant. Leave out --all-tenants.")
+    if bool(args.logs) != (order == "load") or (args.logs and not options.target):
+        raise StarSDError("load takes one or more logs and --target, and no other order takes any.")
     given = from_environment(ClientOptions, os.environ) | from_flags(ClientOptions, args)
-    network = open_network(args.endpoint, given.get("key_file"))
-    if options.scope:
-        _forget(network, options.scope, options)
+    key_file = given.get("key_file")
+    if options.all_tenants and key_file and key_file.endswith(".key"):
+        raise StarSDError(
+            "--all-tenants takes the service's own key: --key-file DIR/service.secret"
+        )
+    read_key = read_operator_key if options.all_tenants else read_engine_key
+    network = open_network(args.endpoint, key_file, read_key)
+    if is_switch:
+        _pause(network, order, options)
+    elif order == "scopes":
+        _show_scopes(network, options)
+    elif order == "load":
+        _load(network, args.logs, options)
     else:
-        _pause(network, args.order, options.timeout_s)
+        _forget(network, str(options.scope), options)
 
 
-def _pause(network: Network, verb: str, timeout_s: float) -> None:
+def _pause(network: Network, verb: str, options: ControlOptions) -> None:
     from starsd_vllm.client.control import Orders
     from starsd_vllm.protocol.messages import VERSION, Pause, Paused
 
-    order = Pause(VERSION, verb == "pause")
-    replies = Orders(network, Paused, time.monotonic).tell_all(order, timeout_s)
+    order, problems = Pause(VERSION, verb == "pause", time.time_ns(), options.all_tenants), {}
+    replies = Orders(network, Paused, time.monotonic).tell_all(order, options.timeout_s)
     for label, reply in replies.items():
-        if isinstance(reply, Paused):
+        if isinstance(reply, str):
+            problems[label] = reply
+        elif reply.pauses.is_paused != order.paused:
+            problems[label] = "it is paused for all tenants, until `resume --all-tenants`."
+        elif reply.problem:
+            problems[label] = f"it has {verb}d, but {plain(reply.problem)}"
+        else:
             engines = f"{reply.num_engines} engine{'s' * (reply.num_engines != 1)}"
             print(f"{label} has {verb}d, and knew {engines}.")
-    problems = {label: reply for label, reply in replies.items() if isinstance(reply, str)}
     _check(problems, f"it may not have {verb}d")
+
+
+def scope_lists(network: Network, scope: str | None, timeout_s: float) -> dict[str, ScopeList]:
+    """By replica."""
+    from starsd_vllm.client.control import Orders
+    from starsd_vllm.protocol.messages import VERSION, ListScopes, ScopeList
+
+    order = ListScopes(VERSION, digest(scope) if scope else b"")
+    replies = Orders(network, ScopeList, time.monotonic).tell_all(order, timeout_s)
+    _check({k: v for k, v in replies.items() if isinstance(v, str)}, "it cannot be asked")
+    return {label: reply for label, reply in replies.items() if isinstance(reply, ScopeList)}
+
+
+def _show_scopes(network: Network, options: ControlOptions) -> None:
+    def age(seconds: float) -> str:
+        units = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))
+        unit, size = next((each for each in units if seconds >= 2 * each[1]), units[-1])
+        return f"{seconds / size:.0f}{unit}"
+
+    console = console_beside(None)
+    for label, found in scope_lists(network, options.scope, options.timeout_s).items():
+        rows = [["scope", "tokenizer", "tokens", "newest", "oldest", "engines", "requests' scopes"]]
+        for each in found.scopes:
+            ages = [age(s) if each.num_tokens else "-" for s in (each.newest_s, each.oldest_s)]
+            counts = map(str, (each.num_engines, each.num_inner))
+            names = plain(each.name), each.tokenizer.hex()[:8]
+            rows.append([*names, f"{each.num_tokens:,}", *ages, *counts])
+        console.print(f"{label} has {len(found.scopes) or 'none'} for this tenant.")
+        if found.scopes:
+            console.print(table_of(rows))
+
+
+def _load(network: Network, paths: list[str], options: ControlOptions) -> None:
+    """Nothing is sent until the logs have been read to their ends, and found to fit."""
+    from starsd_vllm.client.link import hello_of
+    from starsd_vllm.client.probe import load
+    from starsd_vllm.evaluate.logs.reader import read_logs
+    from starsd_vllm.evaluate.logs.rendering import Renderer
+    from starsd_vllm.evaluate.seeding import chunks_to_load
+    from starsd_vllm.protocol.messages import CHECK
+
+    require_temporary_folder()
+    logging.getLogger("starsd_vllm.client").setLevel(logging.ERROR)
+    lists = scope_lists(network, options.scope, options.timeout_s)
+    renderer = Renderer(str(options.target), options.chat_template, options)
+    with progress_bars() as new_bar:
+        model, most, bar = options.served_model_name, options.max_turns, new_bar("Reading")
+        with read_logs(paths, renderer, model=model, max_turns=most, progress=bar) as logs:
+            chunks = chunks_to_load(logs, min(each.max_tokens for each in lists.values()))
+        hello = hello_of(ClientOptions(scope=options.scope), renderer.vocabulary())
+        hello.name, hello.step = "starsd-load", CHECK
+        load(network, hello, chunks, options.timeout_s, new_bar("Loading"))
+    num_kept, num_tokens = len({chunk.answer for chunk in chunks}), sum(c.size for c in chunks)
+    summary = f"Sent {num_tokens:,} tokens, of {num_kept:,} of {logs.main.num_turns:,} answers."
+    print(*logs.notes(), summary, sep="\n")
+    _show_scopes(network, options)
 
 
 def _forget(network: Network, scope: str, options: ControlOptions) -> None:
     from starsd_vllm.client.forgetting import WAIT_S, Forgetting
-    from starsd_vllm.protocol.scopes import digest
 
     failure = "the scope may not be erased"
     forgetting = Forgetting(network, digest(scope), time.time_ns(), time.monotonic)

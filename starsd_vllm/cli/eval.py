@@ -79,7 +79,7 @@ def _evaluate(options: EvalOptions, paths: list[str]) -> tuple[dict[str, Any], l
     from starsd_vllm.evaluate.logs.reader import read_logs
     from starsd_vllm.evaluate.logs.rendering import Renderer
     from starsd_vllm.evaluate.results import results_of
-    from starsd_vllm.evaluate.seeding import contents_of
+    from starsd_vllm.evaluate.seeding import check_keepable, contents_of
     from starsd_vllm.memory.store import Store
 
     rates = head.checked_rates(options.head_acceptance or ())
@@ -96,18 +96,15 @@ def _evaluate(options: EvalOptions, paths: list[str]) -> tuple[dict[str, Any], l
         new_bar = stack.enter_context(progress_bars())
         which = {"model": options.served_model_name, "max_turns": options.max_turns}
         logs = stack.enter_context(read_logs(paths, renderer, progress=new_bar("Reading"), **which))  # type: ignore[arg-type]
-        if store and logs.is_from_vllm:
-            raise StarSDError(
-                "--state-dir cannot be filled from vLLM's own log, which does not show which "
-                "requests had a cache_salt or store: false."
-            )
+        if store:
+            check_keepable(logs)
         contenders = in_this_process(options, renderer.vocabulary())
         found = {
             name: evaluate(options, traffic, contenders, loads, rates, new_bar)
             for name, traffic in logs.models.items()
         }
         if store:
-            store.add(contents_of(logs.main, options, renderer.vocabulary()))
+            store.add(contents_of(logs, options, renderer.vocabulary()))
     return results_of(logs, found), logs.notes()
 
 
@@ -168,8 +165,23 @@ def _lines_to_run(options: EvalOptions, results: dict[str, Any]) -> list[str]:
         lines += [
             "# If vLLM refuses adaptive verification, ask again with --no-adaptive-verification."
         ]
+    if setup != SUFFIX:
+        lines += [f"# The engines' live gain should then be about {_live_gain(results):+.0%}."]
     lines += ["# Users of one scope can learn of each other's answers by timing."] * bool(scope)
     return lines + (_plan_lines(options, results) if has_model else [])
+
+
+def _live_gain(results: dict[str, Any]) -> float:
+    """It compares whole drafts of one length, with an engine alone that is about like `suffix`."""
+    if (setup := results["setup"]) != "memory":
+        return float(results["gain"]["ratio"] - 1)
+    rates = results["by_k"][str(_replayed_k(results))]
+    return float(rates[setup] / rates["suffix"] - 1)
+
+
+def _replayed_k(results: dict[str, Any]) -> int:
+    best = results["best"][results["setup"]]["k"]
+    return max(int(each) for each in results["by_k"] if int(each) <= best)
 
 
 def _plan_lines(options: EvalOptions, results: dict[str, Any]) -> list[str]:
@@ -180,8 +192,7 @@ def _plan_lines(options: EvalOptions, results: dict[str, Any]) -> list[str]:
     from starsd_vllm.evaluate.capacity.plan import reason_against
 
     load, setup = results["load"], results["setup"]
-    k = max(int(each) for each in results["by_k"] if int(each) <= results["best"][setup]["k"])
-    rates = results["by_k"][str(k)]
+    rates = results["by_k"][str(k := _replayed_k(results))]
     values = {
         "engines": results["engines"],
         "concurrency": load["batch_size"],

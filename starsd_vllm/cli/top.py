@@ -1,16 +1,20 @@
-"""Show a live table of a service's engines and adapters."""
+"""Show whether a service is helping its engines, by how much, and if not, why not."""
 
 from __future__ import annotations
 
 import argparse
+import itertools
 import json
 import time
+from collections import Counter
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from starsd_vllm.cli.flags import add_flags, from_flags
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.options import boolean, number, option
+from starsd_vllm.protocol.gain import Gain, live_gain
+from starsd_vllm.protocol.messages import VERSION, Counters
 from starsd_vllm.protocol.text import plain
 
 if TYPE_CHECKING:
@@ -21,6 +25,14 @@ Status = dict[str, Any]
 
 SOURCES = "model", "memory", "engine", "head"
 OUTCOMES = "used", "weaker", "late", "busy", "unreachable", "paused"
+CAUSES = {
+    "late": "guesses come too late",
+    "busy": "the service is full",
+    "unreachable": "it was cut off",
+    "paused": "the service is paused",
+}
+MIN_GAIN = 1.03  # as for the alert
+MIN_SCOPE_TOKENS = 10_000  # `starsd eval` finds a shorter log too short as well
 
 
 @dataclass(frozen=True)
@@ -41,34 +53,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from rich.console import Console, Group
+    from rich.console import Console
     from rich.live import Live
 
     options = TopOptions(**from_flags(TopOptions, args))
     console = Console(highlight=False, markup=False, emoji=False)
     last = {url: _fetch(url) for url in args.urls}
-    totals = Group(*(_view(url, status, {}) for url, status in last.items()))
     if options.once:
-        console.print(totals)
+        console.print(_view(last, {}))
         return
-    with Live(totals, console=console, auto_refresh=False) as live:
+    with Live(_view(last, {}), console=console, auto_refresh=False) as live:
         while True:
             live.refresh()
             time.sleep(options.interval_s)
-            views = []
-            for url, before in last.items():
+            before, last = last, {}
+            for url in args.urls:
                 try:
                     last[url] = _fetch(url)
-                    views.append(_view(url, last[url], before))
                 except StarSDError as error:  # a replica may be restarting
-                    views.append(str(error))
-            live.update(Group(*views))
+                    last[url] = {"state": str(error)}
+            live.update(_view(last, before))
 
 
 def _fetch(url: str) -> Status:
     import http.client
 
-    from starsd_vllm.protocol.messages import VERSION
     from starsd_vllm.web import open_url
 
     hint = "Give the service's --http-port, such as http://127.0.0.1:7401."
@@ -90,56 +99,87 @@ def _fetch(url: str) -> Status:
     return status
 
 
-def _view(url: str, status: Status, before: Status) -> RenderableType:
-    """The rates are those since `before`."""
+def _view(replicas: dict[str, Status], before: dict[str, Status]) -> RenderableType:
+    """The rates are those since `before`. An engine's figures are added up over its replicas."""
     from rich.console import Group
 
+    engines = _engines(replicas, before)
+    gains = _table(
+        *("engine", "gain", "tokens/step\nwith us", "\nwithout", "wait\nms", "requests"),
+        *("scope's\ntokens", "step"),
+    )
+    gains.add_column("why not")
+    shares = _table("engine", *(f"from\n{each}" for each in SOURCES), *OUTCOMES, "kept")
+    for name, (new, step, has_scope) in engines.items():
+        rates, gain = ["-"] * 3, _gain(new)
+        if gain:
+            rates = [f"{gain.ratio - 1:+.0%}", f"{gain.with_us:.2f}", f"{gain.without:.2f}"]
+        wait = f"{1000 * new['wait_seconds'] / new['steps']:.1f}" if new["steps"] else "-"
+        held = f"{new['scope_tokens']:,}" if has_scope else "-"
+        why = "" if gain and gain.ratio >= MIN_GAIN else _why_not(new, has_scope)
+        gains.add_row(name, *rates, wait, str(new["sessions"]), held, step, why)
+        sources = _shares([new[f"accepted_{each}"] for each in SOURCES])
+        outcomes = _shares([new[f"outcome_{each}"] for each in OUTCOMES])
+        shares.add_row(name, *sources, *outcomes, str(new["kept_requests"]))
+    adapters = [each for status in replicas.values() for each in status.get("adapters", ())]
+    parts: list[RenderableType] = [_headline([new for new, _, _ in engines.values()])]
+    parts += ["", gains, "", shares] if engines else []
+    parts += ["", _adapters_view(adapters)] if adapters else []
+    return Group(*parts, "", *itertools.starmap(_replica_line, replicas.items()))
+
+
+def _engines(
+    replicas: dict[str, Status], before: dict[str, Status]
+) -> dict[str, tuple[Counter[str], str, bool]]:
+    """By name: its figures, its kind of step, and whether it has a scope."""
+    engines: dict[str, tuple[Counter[str], str, bool]] = {}
+    for url, status in replicas.items():
+        for name, now in status.get("engines", {}).items():
+            then = before.get(url, {}).get("engines", {}).get(name)
+            if not then or then["drafts"] > now["drafts"]:  # its counters have started again
+                then = dict.fromkeys(now, 0)
+            known = Counter[str](), plain(status["engine_steps"][name])
+            new = engines.setdefault(plain(name), (*known, name in status["scoped_engines"]))[0]
+            most = max(new["scope_tokens"], now["scope_tokens"])
+            new.update({key: now[key] - then[key] * (key != "sessions") for key in now})
+            new["scope_tokens"] = most
+    return dict(sorted(engines.items()))
+
+
+def _gain(counts: Counter[str]) -> Gain | None:
+    return live_gain(Counters(*(counts[name] for name in Counters.__struct_fields__)))
+
+
+def _headline(engines: list[Counter[str]]) -> str:
+    if not (gain := _gain(sum(engines, Counter()))):
+        return "No gain is known: " + ("no request was compared." if engines else "no engine came.")
+    verdict = "It helps" if gain.ratio >= MIN_GAIN else "It is not helping"
+    return f"{verdict}: {gain.ratio - 1:+.0%} tokens a second, over the same engines alone."
+
+
+def _why_not(new: Counter[str], has_scope: bool) -> str:
+    outcome = max(OUTCOMES, key=lambda each: new[f"outcome_{each}"])
+    if not new[f"outcome_{outcome}"]:
+        return "its requests stay in it" if new["kept_requests"] else "it is idle"
+    if outcome in CAUSES:
+        return CAUSES[outcome]
+    if (gain := _gain(new)) and gain.with_us >= MIN_GAIN * gain.without:
+        return "waits use the gain up"
+    if not new["accepted_model"] and new["scope_tokens"] < MIN_SCOPE_TOKENS:
+        return "its scope holds little" if has_scope else "it names no scope"
+    return "it drafts as well alone"
+
+
+def _replica_line(url: str, status: Status) -> str:
     if "engines" not in status:
         return plain(f"{url}: {status['state']}")
-    state = status["state"] + " (paused)" * bool(status["num_paused_tenants"])
-    heading = plain(
-        f"{url}: {state}, {status['model']}, load {status['load']:.0%}, "
+    whom = f" for {', '.join(status['paused'])}" * any(status["paused"])
+    return plain(
+        f"{url}: {status['state']}{f' (paused{whom})' * bool(status['paused'])}, "
+        f"{status['model']}, load {status['load']:.0%}, "
         f"KV cache {status['kv_cache_usage_perc']:.0%}, {status['num_sessions']} sessions, "
-        f"{status['memory_tokens']} tokens in memory"
+        f"{status['memory_tokens']:,} tokens in memory"
     )
-    # Titles of two lines leave room for a pod's name in 80 columns.
-    titles = ("requests", "tokens/step", "wait\nms", "hits", "misses", "silent\ns", "step")
-    table = _table("engine", *titles)
-    news = {}
-    for name, now in sorted(status["engines"].items()):
-        then = before.get("engines", {}).get(name)
-        if then and then["drafts"] <= now["drafts"]:  # else its counters have started again
-            new = {key: now[key] - then[key] for key in now}
-        else:
-            new = now
-        news[plain(name)], rates = new, ["-"] * 4
-        if (drafts := new["drafts"]) and new["steps"]:
-            rates = [
-                f"{1 + new['accepted_tokens'] / drafts:.2f}",
-                f"{1000 * new['wait_seconds'] / new['steps']:.1f}",
-                f"{new['hits'] / drafts:.0%}",
-                f"{new['misses'] / drafts:.0%}",
-            ]
-        step = plain(status["engine_steps"][name])
-        silence = f"{now['silent_seconds']:.0f}"
-        table.add_row(plain(name), str(now["sessions"]), *rates, silence, step)
-    adapters = ["", _adapters_view(found)] if (found := status["adapters"]) else []
-    return Group(heading, table, *(_gain_views(news) if news else ()), *adapters)
-
-
-def _gain_views(engines: dict[str, Status]) -> list[RenderableType]:
-    gains = _table("tokens/step of", "with us", "without", "gain", *(f"from\n{s}" for s in SOURCES))
-    outcomes = _table("drafts of", *OUTCOMES, "kept\nrequests")
-    for name, new in engines.items():
-        rates = ["-"] * 3
-        if new["compared_drafts"] and new["alone_drafts"]:
-            ours = 1 + new["compared_accepted_tokens"] / new["compared_drafts"]
-            alone = 1 + new["alone_accepted_tokens"] / new["alone_drafts"]
-            rates = [f"{ours:.2f}", f"{alone:.2f}", f"{ours / alone - 1:+.0%}"]
-        gains.add_row(name, *rates, *_shares([new[f"accepted_{each}"] for each in SOURCES]))
-        shares = _shares([new[f"outcome_{each}"] for each in OUTCOMES])
-        outcomes.add_row(name, *shares, str(new["kept_requests"]))
-    return ["", gains, "", outcomes]
 
 
 def _shares(counts: list[int]) -> list[str]:

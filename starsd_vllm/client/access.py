@@ -58,6 +58,7 @@ class Admission(NamedTuple):
     ending: Ending = Ending()
     began_at: float = math.inf  # or when its session opens, if that is earlier
     answer: int = 0  # its id in the log, which stays through a preemption. 0 is for a new one.
+    has_prediction: bool = False
 
     @property
     def is_kept(self) -> bool:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from starsd_vllm.client.session import SOURCES, Session, Source
 from starsd_vllm.drafting.host import Drafter
 from starsd_vllm.drafting.mixer import SURE
+from starsd_vllm.drafting.prediction import TRUSTED_RUN
 from starsd_vllm.protocol.columns import NO_TABLE
 from starsd_vllm.protocol.guesses import MARK, is_complete, num_confident
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
@@ -29,6 +30,7 @@ def choose(sessions: Iterable[Session], k: int, rules: Rules, drafter: Drafter |
     """Set each session's `draft`, `confidences`, `complete` and `source`."""
     sessions, length, least = list(sessions), min(k, rules.max_len), rules.min_confidence
     guesses = [_NO_GUESS if s.table is NO_TABLE else _guess(s, length) for s in sessions]
+    predicted = _add_predictions(sessions, guesses, k)
     if drafter:
         drafts = drafter.draft([session.slot for session in sessions], k, guesses)
     else:
@@ -37,15 +39,30 @@ def choose(sessions: Iterable[Session], k: int, rules: Rules, drafter: Drafter |
         sessions, guesses, drafts, strict=True
     ):
         session.complete = (
-            len(guessed) == length
-            or (len(chances) == k and min(chances) >= SURE)
-            or bool(guessed and is_complete(guessed, length, least))
-        )
+            predicted[session]
+            if session in predicted
+            else len(guessed) == length or bool(guessed and is_complete(guessed, length, least))
+        ) or (len(chances) == k and min(chances) >= SURE)
         if rules.trims:
             count = num_confident(chances, least)
             tokens, chances = tokens[: count * TOKEN_BYTES], chances[:count]
         session.draft, session.confidences = tokens, chances
         session.source = SOURCES[origin] if tokens else Source.ENGINE
+        if session in predicted and session.source is Source.MODEL:
+            session.source = Source.ENGINE
+
+
+def _add_predictions(
+    sessions: list[Session], guesses: list[tuple[bytes, bytes]], k: int
+) -> dict[Session, bool]:
+    """Put them in the place of weaker guesses. Return those sessions, and whether it is trusted."""
+    predicted = {}
+    for row, session in enumerate(sessions):
+        if session.prediction and (guess := session.prediction.guess(k))[0]:
+            is_trusted = session.prediction.run >= TRUSTED_RUN
+            if is_trusted or not guesses[row][0]:
+                guesses[row], predicted[session] = guess, is_trusted
+    return predicted
 
 
 def _guess(session: Session, length: int) -> tuple[bytes, bytes]:

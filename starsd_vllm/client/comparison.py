@@ -5,31 +5,23 @@ A target says the same text whatever it is given to verify, so that text judges 
 
 from __future__ import annotations
 
-import abc
-from collections import Counter, deque
-from collections.abc import Collection, Sequence
-from typing import cast
+from collections import Counter
+from collections.abc import Collection
 
 from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.client.session import Session
 from starsd_vllm.drafting.host import Answers, Drafter
 from starsd_vllm.drafting.index import Labels
 from starsd_vllm.protocol.chunks import Chunk
-from starsd_vllm.protocol.tokens import TOKEN_BYTES, num_common, unpack
+from starsd_vllm.protocol.tokens import TOKEN_BYTES, num_common
 
 # The requests that are followed at once. Each costs about one more draft in a step,
 # which is the engine's time in the blocking step, and only the courier's with the mailbox.
 BLOCKING_SAMPLE, MAILBOX_SAMPLE = 4, 16
 # Of the engine's own answers, which it would draft from alone.
 MAX_OWN_TOKENS = 1 << 20
-# The mailbox has 14 bits for each of a head's tokens, and 0 stands for none.
-NUM_HEAD_CODES = (1 << 14) - 1
 
 Counts = Counter[str]
-
-
-def head_code(token: int) -> int:
-    return token % NUM_HEAD_CODES + 1
 
 
 class Alone:
@@ -54,135 +46,89 @@ class Alone:
 
 
 class Comparison:
-    """It takes the next request whenever it has room, so long ones are no likelier than short."""
+    """It takes the next request whenever it has room, so long ones are no likelier than short.
+
+    Beside a head there is nothing to follow, since the device judges the head's own tokens.
+    """
 
     def __init__(self, sample_size: int, alone: Alone | None = None) -> None:
-        """Without `alone`, the engine would be alone with its head."""
         self.alone, self._sample_size = alone, sample_size
-        self._followers: dict[Session, _Follower] = {}
+        self._copies: dict[Session, _Copy] = {}
 
     def begin(self, session: Session) -> None:
-        if session.remote and len(self._followers) < self._sample_size:
-            self._followers[session] = (
-                _DrafterAlone(session, self.alone) if self.alone else _HeadAlone(session)
-            )
+        has_room = len(self._copies) < self._sample_size
+        if self.alone and has_room and session.remote and not session.has_prediction:
+            self._copies[session] = _Copy(session, self.alone)
 
     def follow(self, k: int) -> Counts:
         """After each step, once it has its drafts."""
         counts = Counts()
-        for follower in self._followers.values():
-            follower.follow(k, counts)
-        if self.alone:
-            copies = cast(Collection[_DrafterAlone], self._followers.values())
-            _DrafterAlone.catch_up(copies, counts, is_final=False)
+        for copy in self._copies.values():
+            copy.follow(k, counts)
+        _catch_up(self._copies.values(), counts, is_final=False)
         return counts
 
     def end(self, session: Session) -> Counts:
         counts = Counts()
-        if follower := self._followers.pop(session, None):
-            follower.end(counts)
+        if copy := self._copies.pop(session, None):
+            _catch_up([copy], counts, is_final=True)
+            copy.drafter.close(copy.slot)
         return counts
 
 
-class _Follower(abc.ABC):
-    def __init__(self, session: Session) -> None:
-        self._session, self._data = session, session.history.data
-        self._seen = len(self._data)
-
-    def follow(self, k: int, counts: Counts) -> None:
-        if num_new := (len(self._data) - self._seen) // TOKEN_BYTES:
-            self._seen = len(self._data)
-            self._step(num_new, k, counts)
-
-    @abc.abstractmethod
-    def _step(self, num_new: int, k: int, counts: Counts) -> None: ...
-
-    @abc.abstractmethod
-    def end(self, counts: Counts) -> None: ...
-
-
-class _DrafterAlone(_Follower):
-    """Alone, its steps would have begun at other tokens. So a copy of it takes steps of its own."""
+class _Copy:
+    """Alone, a request's steps would have begun at other tokens. So this takes steps of its own."""
 
     def __init__(self, session: Session, alone: Alone) -> None:
-        super().__init__(session)
-        self._drafter, self._slot = alone.drafter, alone.open(session)
-        self._k, self._draft, self._num_bytes = 0, b"", len(self._data)  # of the copy's history
+        self.drafter, self.slot = alone.drafter, alone.open(session)
+        self._session, self._data = session, session.history.data
+        # The real draft, and the tokens of a step that adaptive verification has cut into several.
+        self._real_draft, self._num_cut = b"", 0
+        self.num_bytes = self._seen = len(self._data)  # of its own history, and of the real one
+        self.k, self.draft = 0, b""
 
-    @staticmethod
-    def catch_up(copies: Collection[_DrafterAlone], counts: Counts, is_final: bool) -> None:
-        """They take their steps together, as far as the text shows where each ends."""
-        while steps := {c: said for c in copies if c._k and (said := c._verify(is_final))}:
-            counts["alone_drafts"] += len(steps)
-            counts["alone_accepted_tokens"] += sum(map(len, steps.values())) // TOKEN_BYTES - len(
-                steps
-            )
-            _DrafterAlone._commit(steps)
-            copies = steps
-
-    def _step(self, num_new: int, k: int, counts: Counts) -> None:
+    def follow(self, k: int, counts: Counts) -> None:
+        if not (num_new := (len(self._data) - self._seen) // TOKEN_BYTES):
+            return
+        is_cut = self._real_draft.startswith(self._data[self._seen :])
+        self._seen, self._real_draft = len(self._data), self._session.draft
         counts["compared_drafts"] += k > 0
-        if self._k and num_new <= self._k + 1:
-            counts["compared_accepted_tokens"] += num_new - 1
+        if self.k and num_new <= self.k + 1:
+            # The copy's drafts are verified whole, so the real ones count as if they were too.
+            num_steps, rest = divmod(self._num_cut + num_new, self.k + 1)
+            num_steps, self._num_cut = num_steps + bool(rest and not is_cut), rest * is_cut
+            counts["compared_drafts"] += num_steps - 1
+            counts["compared_accepted_tokens"] += num_new - num_steps
             if not k:
-                self.catch_up([self], counts, is_final=True)
+                _catch_up([self], counts, is_final=True)
                 counts["alone_drafts"] -= 1  # its last one is never verified
-            self._k = k
+            self.k = k
         else:  # these tokens verified no draft, and may be any number
-            self._k = k
-            self._commit({self: self._data[self._num_bytes :]})
+            self.k = k
+            _commit({self: self._data[self.num_bytes :]})
             counts["alone_drafts"] += k > 0
 
-    def end(self, counts: Counts) -> None:
-        self.catch_up([self], counts, is_final=True)
-        self._drafter.close(self._slot)
-
-    def _verify(self, is_final: bool) -> bytearray:
-        """What the copy's step commits, if that is known."""
-        ahead = self._data[self._num_bytes : self._num_bytes + len(self._draft) + TOKEN_BYTES]
-        size = (num_common(self._draft, ahead) + 1) * TOKEN_BYTES
+    def verify(self, is_final: bool) -> bytearray:
+        """What its step commits, if that is known."""
+        ahead = self._data[self.num_bytes : self.num_bytes + len(self.draft) + TOKEN_BYTES]
+        size = (num_common(self.draft, ahead) + 1) * TOKEN_BYTES
         return ahead[: size if is_final or size <= len(ahead) else 0]
 
-    @staticmethod
-    def _commit(steps: dict[_DrafterAlone, bytearray]) -> None:
-        drafter, slots = next(iter(steps))._drafter, [copy._slot for copy in steps]
-        drafter.append(slots, [*steps.values()])
-        drafts = drafter.draft(slots, max(copy._k for copy in steps))
-        for (copy, tokens), (draft, _, _) in zip(steps.items(), drafts, strict=True):
-            copy._num_bytes += len(tokens)
-            copy._draft = draft[: copy._k * TOKEN_BYTES]
+
+def _catch_up(copies: Collection[_Copy], counts: Counts, is_final: bool) -> None:
+    """They take their steps together, as far as the text shows where each ends."""
+    while steps := {c: said for c in copies if c.k and (said := c.verify(is_final))}:
+        num_tokens = sum(map(len, steps.values())) // TOKEN_BYTES
+        counts["alone_drafts"] += len(steps)
+        counts["alone_accepted_tokens"] += num_tokens - len(steps)
+        _commit(steps)
+        copies = steps
 
 
-class _HeadAlone(_Follower):
-    """A head drafts only where the real steps begin, so it is judged there."""
-
-    def __init__(self, session: Session) -> None:
-        super().__init__(session)
-        self._unjudged: deque[tuple[int, Sequence[int]]] = deque()  # each draft's first byte
-        self._was_compared = False
-
-    def _step(self, num_new: int, k: int, counts: Counts) -> None:
-        if self._was_compared:
-            counts["compared_drafts"] += 1
-            counts["compared_accepted_tokens"] += num_new - 1
-        self._judge(counts, is_final=False)
-        draft, self._session.head_draft = self._session.head_draft[:k], ()
-        self._was_compared = len(draft) > 0 and draft[0] > 0
-        if self._was_compared:
-            self._unjudged.append((self._seen, draft))
-
-    def end(self, counts: Counts) -> None:
-        self._judge(counts, is_final=True)
-
-    def _judge(self, counts: Counts, is_final: bool) -> None:
-        while self._unjudged:
-            start, draft = self._unjudged[0]
-            said = unpack(self._data[start : start + (len(draft) + 1) * TOKEN_BYTES])
-            if not said or (len(said) <= len(draft) and not is_final):
-                return
-            agrees = [
-                head_code(token) == code for token, code in zip(said[:-1], draft, strict=False)
-            ]
-            counts["alone_accepted_tokens"] += [*agrees, False].index(False)
-            counts["alone_drafts"] += 1
-            self._unjudged.popleft()
+def _commit(steps: dict[_Copy, bytearray]) -> None:
+    drafter, slots = next(iter(steps)).drafter, [copy.slot for copy in steps]
+    drafter.append(slots, [*steps.values()])
+    drafts = drafter.draft(slots, max(copy.k for copy in steps))
+    for (copy, tokens), (draft, _, _) in zip(steps.items(), drafts, strict=True):
+        copy.num_bytes += len(tokens)
+        copy.draft = draft[: copy.k * TOKEN_BYTES]

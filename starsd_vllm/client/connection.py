@@ -6,7 +6,7 @@ import functools
 import itertools
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -192,9 +192,13 @@ class Sockets:
             time.sleep(min(timeout_s, 0.0001))
 
 
-def open_network(endpoint: str | Sequence[str] | None, key_file: str | None) -> Sockets:
+def open_network(
+    endpoint: str | Sequence[str] | None,
+    key_file: str | None,
+    read_key: Callable[[Path], EngineKey] = read_engine_key,
+) -> Sockets:
     endpoints = [] if endpoint is None else parse_endpoints(endpoint)
-    return Sockets(endpoints, read_engine_key(Path(key_file)) if key_file else None)
+    return Sockets(endpoints, read_key(Path(key_file)) if key_file else None)
 
 
 @functools.cache

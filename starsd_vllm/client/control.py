@@ -8,13 +8,13 @@ from typing import Generic, TypeVar
 
 from starsd_vllm.client.connection import Network, Transport
 from starsd_vllm.protocol import codec
-from starsd_vllm.protocol.messages import Forget, Forgotten, Pause, Paused, Refusal
+from starsd_vllm.protocol.messages import Forgotten, Order, Paused, Refusal, ScopeList
 from starsd_vllm.protocol.text import plain
 
 # An order that has had no reply is sent again, in case its replica has restarted.
 REPEAT_S = 0.5
 
-Reply = TypeVar("Reply", Forgotten, Paused)
+Reply = TypeVar("Reply", Forgotten, Paused, ScopeList)
 
 
 class Orders(Generic[Reply]):
@@ -23,7 +23,7 @@ class Orders(Generic[Reply]):
         self._network, self._clock = network, clock
         self._kind: type[Reply] = kind
 
-    def tell_all(self, order: Forget | Pause, timeout_s: float) -> dict[str, Reply | str]:
+    def tell_all(self, order: Order, timeout_s: float) -> dict[str, Reply | str]:
         """Each replica's reply, or else its problem. A name with no address has a problem too.
 
         The connections are new, so that no reply to an earlier order can pass for one to this.

@@ -27,6 +27,7 @@ from starsd_vllm.client.session import History, Session
 from starsd_vllm.client.stepper import Stepper
 from starsd_vllm.drafting.host import Answers, Drafter
 from starsd_vllm.drafting.index import Labels
+from starsd_vllm.drafting.prediction import Prediction, packed
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.options import from_mapping
 from starsd_vllm.protocol.generations import LEASE_S
@@ -75,7 +76,7 @@ class DraftClient:
         network = self._open_network(endpoint)
         vocabulary = load_vocabulary(tokenizer)
         self._sessions: dict[Hashable, Session] = {}
-        self._closed = False
+        self._closed, self._vocab_size = False, vocabulary.size
         self._has_endpoint = has_endpoint = endpoint is not None
         given, now, mirror = self._options, time.monotonic(), None
         lease = Lease(length_s=self._lease_s if has_endpoint else math.inf)
@@ -122,6 +123,7 @@ class DraftClient:
         scope: str | None = None,
         cache_salt: str | None = None,
         store: bool = True,
+        prediction: Sequence[int] | None = None,
     ) -> None:
         """Start a session, or replace the one with this tag. This returns at once.
 
@@ -130,6 +132,7 @@ class DraftClient:
         session is drafted from its own history alone.
         With a `scope` of its own, it reads that and the client's, and writes only its own.
         A `cache_salt` narrows that again. With `store=False`, nothing of its answer is kept.
+        A `prediction` is the answer that you expect. It drafts for this session alone.
         """
         self._check_open()
         for name, value in (("num_cached_tokens", num_cached_tokens), ("temperature", temperature)):
@@ -153,7 +156,8 @@ class DraftClient:
             cache_salt=cache_salt,
             store=store,
         )
-        self._begin(tag, history, request._replace(ending=self._ending))
+        expected = None if prediction is None else packed(prediction, self._vocab_size)
+        self._begin(tag, history, request._replace(ending=self._ending), expected)
 
     def propose(self, new_token_ids: Mapping[Tag, Sequence[int]], k: int) -> dict[Tag, list[int]]:
         """Commit each session's new tokens, and return up to k tokens that may follow them.
@@ -208,10 +212,19 @@ class DraftClient:
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
-    def _begin(self, tag: Hashable, history: History, request: Admission) -> None:
+    def _begin(
+        self, tag: Hashable, history: History, request: Admission, expected: bytes | None
+    ) -> None:
+        """`expected` is its prediction, and empty if that was refused."""
         self.release(tag)
         session = self._sessions[tag] = Session(history, *request)
+        if expected:
+            session.prediction = Prediction(expected, request.prompt_len)
+            session.prediction.follow(history.data)
+            session.has_prediction = True
         with self._keeper:
+            if expected is not None:
+                self._stepper.count({"predictions": 1, "refused_predictions": not expected})
             self._stepper.open(session)
             if request.is_kept:
                 self._stepper.note_kept(1)

@@ -34,9 +34,9 @@ RELAY_S, RELAY_INTERVALS = 5.0, 200
 
 
 class Round:
-    def __init__(self) -> None:
+    def __init__(self, position: Position | None = None) -> None:
         self.is_over = False
-        self.position: Position | None = None  # from which the next batch goes back
+        self.position = position  # from which the next batch goes back
         self._may_skip = True
 
     def advance(self, following: Position | None, had_news: bool, oldest: float) -> None:
@@ -177,6 +177,8 @@ class Exchange:
             had_news = self._mirror.add_backlog(self._read(reply.backlog, now))
             oldest = min(self._mirror.log.oldest(), now) + renewals.most_offset_s
             self._pull.advance(reply.position, had_news, oldest)
+        if reply.loaded:
+            self._pull = Round(reply.loaded)
 
     def _read(self, batch: bytes, now: float) -> list[Chunk]:
         horizon = self._mirror.retention.lease.horizon(now)

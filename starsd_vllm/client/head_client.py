@@ -45,9 +45,15 @@ class HeadClient(DraftClient):
     def wants_states(self) -> bool:
         return self._pool.wants_states
 
-    def admit(self, tag: Hashable, tokens: Sequence[int], request: Admission) -> None:
+    def admit(
+        self,
+        tag: Hashable,
+        tokens: Sequence[int],
+        request: Admission,
+        prediction: bytes | None = None,
+    ) -> None:
         """As `open`. After a preemption, the tokens include the start of the answer."""
-        self._begin(tag, History(pack(tokens)), request)
+        self._begin(tag, History(pack(tokens)), request, prediction)
 
     def resume(self, tag: Hashable, tokens: Sequence[int], began_at: float) -> None:
         """As `open`, for what may be the rest of a request that began then."""

@@ -8,7 +8,7 @@ from starsd_vllm.client.access import Access
 from starsd_vllm.client.retention import Changes, Retention
 from starsd_vllm.client.session import Session
 from starsd_vllm.memory.indexer import Index, Indexer
-from starsd_vllm.memory.log import Log
+from starsd_vllm.memory.log import Log, room_for
 from starsd_vllm.protocol.chunks import Chunk
 
 # The most that one step indexes, which takes the host about 2 ms. Only a new engine has so much.
@@ -85,7 +85,8 @@ class Mirror:
         self.indexer.rebuild()
 
     def _make_room(self) -> bool:
-        excess = self.log.num_tokens - self.capacity
+        size = self.log.num_tokens
+        excess = size - room_for(self.capacity, size, self.log.num_answers)
         if excess > 0:
             self.log.trim(excess + self.capacity // 4096)  # so that not every chunk must erase
         return excess > 0

@@ -13,7 +13,7 @@ from starsd_vllm.client.exchange import Exchange
 from starsd_vllm.client.link import SILENCE_S, Link
 from starsd_vllm.client.mirror import STEP_TOKENS, Mirror
 from starsd_vllm.client.placement import Placement
-from starsd_vllm.client.replica import Replica
+from starsd_vllm.client.replica import KnownOrders, Replica
 from starsd_vllm.client.session import Session
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.protocol.chunks import Chunk
@@ -44,7 +44,7 @@ class Pool:
         self._hold_until, self._was_paused = math.inf, False
         self._exchanges: list[Exchange] = []  # with the replicas that take text
         self._rng = rng
-        self._hello = hello
+        self._hello, self._orders = hello, KnownOrders()
         self._placement = Placement(rng)
         self._addresses: Addresses = {}
 
@@ -126,7 +126,7 @@ class Pool:
             known = {replica.link.label for replica in self.replicas}
             for label in [label for label in addresses if label not in known]:
                 link = Link(label, self.network.connect(addresses[label]), self._hello, now)
-                self.replicas = [*self.replicas, Replica(link, self.mirror)]
+                self.replicas = [*self.replicas, Replica(link, self.mirror, self._orders)]
         for replica in self.replicas:
             replica.poll(now)
             if replica.link.label not in addresses and not replica.is_in_use:

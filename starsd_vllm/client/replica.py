@@ -6,6 +6,7 @@ import itertools
 import logging
 import math
 from collections.abc import Container
+from dataclasses import dataclass
 
 from starsd_vllm.client.exchange import Exchange
 from starsd_vllm.client.link import Link
@@ -18,8 +19,10 @@ from starsd_vllm.protocol.messages import (
     MAX_DRAFT_LEN,
     MAX_SESSIONS_PER_ENGINE,
     MAX_UPDATE_TOKENS,
+    NEVER_PAUSED,
     Answer,
     Counters,
+    Pauses,
     Renewal,
     Step,
     Synced,
@@ -40,10 +43,18 @@ RELEASE_BURST = 64
 _MAX_UPDATE_BYTES = MAX_UPDATE_TOKENS * TOKEN_BYTES
 
 
+@dataclass(slots=True)
+class KnownOrders:
+    """The newest that the engine has heard from any replica."""
+
+    pauses: Pauses = NEVER_PAUSED
+
+
 class Replica:
-    def __init__(self, link: Link, mirror: Mirror | None) -> None:
+    def __init__(self, link: Link, mirror: Mirror | None, orders: KnownOrders) -> None:
         """Only an engine with a scope has a `mirror`."""
-        self.link = link
+        self.link, self._orders = link, orders
+        self._pauses = NEVER_PAUSED  # as it knows them, or has been told
         self._retention = mirror.retention if mirror else None
         self.renewals = self.exchange = None
         if mirror:
@@ -98,6 +109,9 @@ class Replica:
                 self.renewals.hear(message, now)
             elif self.exchange and isinstance(message, Synced):
                 self.exchange.hear(message)
+        if self._pauses != self._orders.pauses:
+            self._note_pauses(self._orders.pauses)
+            self.report(now)
         return answered, declined
 
     def release(self, session: Session) -> None:
@@ -190,6 +204,7 @@ class Replica:
 
     def _deliver(self, step: Step, now: float) -> bool:
         step.releases, step.counters = self._releases, self.counters
+        step.pauses = self._orders.pauses
         step.time = self.renewals.replica_time(now) if self.renewals else None
         parts = self.state_sender.seal(step) if self.state_sender else ()
         if sent := self.link.send(step, parts, now):
@@ -239,15 +254,19 @@ class Replica:
             self._is_flushed = False
         self.state_sender = StateSender() if welcome.wants_states else None
         self._note_draining(welcome.draining)
-        self._note_pause(welcome.paused)
+        self._pauses = NEVER_PAUSED
+        self._note_pauses(welcome.pauses)
 
     def _note_draining(self, draining: bool) -> None:
         if draining and not self.draining:
             logger.info("The draft service at %s is draining.", self.link.label)
         self.draining = draining
 
-    def _note_pause(self, paused: bool) -> None:
-        if paused != self.link.paused:
+    def _note_pauses(self, pauses: Pauses) -> None:
+        if any(pauses):
+            self._pauses = self._pauses.merged(pauses)
+            self._orders.pauses = self._orders.pauses.merged(pauses)
+        if (paused := self._orders.pauses.is_paused) != self.link.paused:
             news = "is paused" if paused else "has resumed"
             logger.info("The draft service at %s %s.", self.link.label, news)
             self.link.paused, self.num_welcomes = paused, self.num_welcomes + (not paused)
@@ -260,7 +279,7 @@ class Replica:
         if self.state_sender:
             self.state_sender.acknowledged = answer.serial
         self._note_draining(answer.draining)
-        self._note_pause(answer.paused)
+        self._note_pauses(answer.pauses)
         first, find = len(answered), self._sessions.get
         for table in columns.read_tables(answer.tables) if answer.tables else ():
             if (session := find(table[0])) is not None:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import enum
 import zlib
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from starsd_vllm.client.access import MAX_TEMPERATURE, Access, new_answer_id
 from starsd_vllm.client.backlog import Backlog
 from starsd_vllm.client.ending import AnswerEnd, Ending
 from starsd_vllm.client.retention import Retention
+from starsd_vllm.drafting.prediction import Prediction
 from starsd_vllm.protocol.chunks import Chunk
 from starsd_vllm.protocol.columns import NO_TABLE, ReadTable
 from starsd_vllm.protocol.messages import Limits, Open
@@ -21,7 +21,7 @@ from starsd_vllm.protocol.tokens import TOKEN_BYTES
 class Source(enum.StrEnum):
     """Of a draft."""
 
-    ENGINE = enum.auto()  # the request's own history
+    ENGINE = enum.auto()  # the request's own history, or its prediction
     MEMORY = enum.auto()  # its scope's answers
     MODEL = enum.auto()  # the service's, which may be mixed with both
     HEAD = enum.auto()  # the engine's own
@@ -54,10 +54,12 @@ class Session:
     ending: Ending = field(default_factory=Ending)
     began_at: float = 0.0
     answer: int = 0
+    has_prediction: bool = False
     remote: bool = field(init=False)
     end: AnswerEnd = field(init=False)
 
     slot: int = -1  # in the drafter
+    prediction: Prediction | None = None  # a courier has none
     num_published: int = 0  # of its answer's tokens
 
     placed_at: str = ""  # its replica's label
@@ -76,7 +78,6 @@ class Session:
     source: Source = Source.ENGINE
     declined: bool = False  # by the service, in this step
     is_drawn: bool = False  # by a head that samples, and so not known here
-    head_draft: Sequence[int] = ()  # as `head_code`s, if the engine has a head whose draft is known
 
     def __post_init__(self) -> None:
         self.remote = Access.SERVICE in self.access

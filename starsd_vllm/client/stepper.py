@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from starsd_vllm.client.access import Access
@@ -108,6 +108,10 @@ class Stepper:
         if alone := self._comparison.alone:
             alone.follow([], -math.inf, is_erased=True)
 
+    def count(self, counts: Mapping[str, float]) -> None:
+        """What concerns the whole engine, by the names of its counters."""
+        self._tally.add(counts)
+
     def note_kept(self, num_requests: int) -> None:
         """These stay in the engine. It may go idle before its next report, so this is one."""
         self._tally.add({"kept_requests": num_requests})
@@ -138,6 +142,9 @@ class Stepper:
         for session, tokens in new_tokens.items():
             if tokens:
                 session.history.data += tokens
+                if session.prediction:
+                    right, wrong = session.prediction.follow(session.history.data)
+                    self.count({"predicted_tokens": right, "mispredicted_tokens": wrong})
                 complete, drafted = session.complete, tokens[:-TOKEN_BYTES]
                 drafts[complete] += 1
                 if drafted and (session.draft.startswith(drafted) or session.is_drawn):
@@ -218,11 +225,12 @@ class Stepper:
         for share in self._untold.values():
             self._tell(share, waited_s)
         self._tally.add(self._comparison.follow(self._k))  # while the service looks ahead
+        self._tally.add({"step_seconds": self._pacing.step_s})
         self._tally.place(self.pool.replicas)
         self._publish()
         now = self._last_step_end = self._clock()
         self.pool.keep_in_touch(now)
-        self._stats.note(self.counters, self.pool.replicas, now)
+        self._stats.note(self.counters, self.pool.replicas if self._has_endpoint else None, now)
 
     def terms(self, batch_size: int) -> Terms:
         """When the next step's `wait` would wait, as far as that can be known now."""
@@ -328,6 +336,7 @@ class Stepper:
             replica.counters.wait_seconds += waited_s
         if replica and replica.has_model:
             message = self._message(replica, self._pacing.step_s)
+            message.waited_s = waited_s
             untold = wait.untold() if (wait := self._waits.get(replica)) else sessions
             replica.send(message, untold, (), self._clock())
 

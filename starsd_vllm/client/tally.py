@@ -19,7 +19,7 @@ class Tally:
         # What concerns the whole engine, until any one replica can be told of it.
         self._unplaced: Counter[str] = Counter()
 
-    def add(self, counts: Mapping[str, int]) -> None:
+    def add(self, counts: Mapping[str, float]) -> None:
         _add(self.totals, counts)
         self._unplaced.update(counts)
 
@@ -65,6 +65,6 @@ class Tally:
         self.add(outcomes)
 
 
-def _add(counters: Counters, counts: Mapping[str, int]) -> None:
+def _add(counters: Counters, counts: Mapping[str, float]) -> None:
     for name, count in counts.items():
         setattr(counters, name, getattr(counters, name) + count)

@@ -12,6 +12,7 @@ from torch import Tensor
 from starsd_vllm.drafting import index, kernels
 from starsd_vllm.drafting.index import LAST_SECOND, MAX_FILL, Labels, Sweep, power_of_two
 from starsd_vllm.drafting.launcher import Launcher
+from starsd_vllm.drafting.prediction import FULL_RUN
 from starsd_vllm.drafting.rooms import Rooms
 from starsd_vllm.models.transfer import upload
 from starsd_vllm.protocol.messages import MAX_DRAFT_LEN
@@ -61,6 +62,7 @@ class DeviceDrafter:
         self.rooms = Rooms(num_slots, max_model_len)
         self._first_room = -(-(index.num_words(capacity) + capacity) // 16) * 16
         self._fixed: set[int] = set()  # the slots that stay at home
+        self._predictions: dict[int, Tensor] = {}  # which the readers point to
         self._longest_new = 0  # of the histories that the next step enters whole
 
         def zeros(*shape: int, dtype: torch.dtype = torch.int64) -> Tensor:
@@ -90,10 +92,19 @@ class DeviceDrafter:
         self._readers[:, kernels.CAPACITY.value] = self.rooms.home
 
     def begin(
-        self, slot: int, num_tokens: int, reads: Owner | None, writes: Answer | None, is_fixed: bool
+        self,
+        slot: int,
+        num_tokens: int,
+        reads: Owner | None,
+        writes: Answer | None,
+        is_fixed: bool,
+        prediction: tuple[bytes, int] | None = None,
     ) -> None:
-        """The drafts of one that `is_fixed` do not depend on how much room the others leave."""
-        self.rooms.go_home(slot)
+        """The drafts of one that `is_fixed` do not depend on how much room the others leave.
+
+        A `prediction` has its tokens, and the length of the prompt that they follow.
+        """
+        self.end(slot)
         (self._fixed.add if is_fixed else self._fixed.discard)(slot)
         if not is_fixed:
             self.rooms.fit(slot, num_tokens)
@@ -102,7 +113,7 @@ class DeviceDrafter:
         if reads is not None and self.capacity:
             seeds = list(filter(None, self.labels.read_by(reads)))
             reader[kernels.NUM_SEEDS.value :][: 1 + len(seeds)] = len(seeds), *seeds
-        stops = reader[kernels.MAX_STOP_IDS.value :]
+        stops = reader[kernels.MAX_STOP_IDS.value : kernels.PREDICTION.value]
         stops[:] = -1
         if writes and self.remembers and len(writes.stop_ids) <= len(stops):
             owner, start, end, stop_ids = writes
@@ -111,9 +122,16 @@ class DeviceDrafter:
             writer = self.labels.seed(owner), self.labels.second(self.labels.now)
             reader[kernels.WRITER.value : kernels.END.value + 1] = *writer, start, remembered, end
             stops[: len(stop_ids)] = list(stop_ids)
+        if prediction:
+            ids = np.frombuffer(prediction[0], np.int32).copy()
+            text = self._predictions[slot] = upload(ids, self.words.device)
+            fields = text.data_ptr(), len(text), prediction[1], FULL_RUN
+            reader[kernels.PREDICTION.value : kernels.RUN.value + 1] = fields
         self._readers[slot] = upload(reader, self.words.device)
 
     def end(self, slot: int) -> None:
+        if self._predictions.pop(slot, None) is not None:
+            self._readers[slot, kernels.PREDICTION_LEN.value].zero_()
         self.rooms.go_home(slot)
 
     def grow(self, lengths: dict[int, int]) -> None:

@@ -45,8 +45,12 @@ ADDRESS, CAPACITY, ENTERED, NUM_SEEDS, SEEDS = map(tl.constexpr, range(5))
 # For an engine that remembers its own answers: the seed that it writes, or 0, and its second. Then
 # places in its history: its answer's start, how far that is remembered, and its end.
 WRITER, SECOND, ANSWER, REMEMBERED, END = map(tl.constexpr, range(7, 12))
-# Its stop tokens fill the second half, with -1 after them.
-MAX_STOP_IDS, READER_WORDS = tl.constexpr(16), tl.constexpr(32)
+# Its stop tokens fill the second sixteen, with -1 after them.
+MAX_STOP_IDS = tl.constexpr(16)
+# Its prediction's address and length, and then the fields of a `Prediction`.
+PREDICTION, PREDICTION_LEN, FOLLOWED, RUN, CURSOR, ANCHOR = map(tl.constexpr, range(32, 38))
+# Beside a head: the history's length when the head last drafted, if its own tokens are known.
+HEAD_DRAFTED_AT, READER_WORDS = tl.constexpr(38), tl.constexpr(40)
 
 # Where each part of `table` begins. The first four go by a context's length: its last token's
 # multiplier, and how its hash is shifted, masked and shifted back into a record.

@@ -41,7 +41,7 @@ def admit(
     if data is None:
         ending = usual._replace(max_len=max_len)
         return Admission(num_cached, 0.0, Access.ALL, prompt_len, ending=ending)
-    params, (salt, stores, is_whole) = data.sampling_params, carried_by(data)
+    params, (salt, stores, is_whole, _) = data.sampling_params, carried_by(data)
     if options.scope and not (is_whole or options.scope_all_requests):
         stores = False
         _warn_of_unseen_requests()
@@ -60,6 +60,14 @@ def is_watermarked(data: Any) -> bool:
     """On an engine that watermarks. Only a head can draft with the watermark."""
     params = data and data.sampling_params
     return bool(params and params.temperature > 0 and params.watermarking is not False)
+
+
+def prediction_of(data: Any) -> bytes | None:
+    """Its packed tokens, or empty if it was refused. It must not change what a seed gives."""
+    params = data and data.sampling_params
+    if not params or depends_on_seed(params.seed, params.temperature > 0):
+        return None
+    return carried_by(data).prediction
 
 
 def _adapter(lora: Any) -> bytes:

@@ -21,6 +21,7 @@ from starsd_vllm.engine.states import HostStates
 @dataclass(slots=True)
 class _Request:
     admission: Admission
+    prediction: bytes | None
     # How many tokens the client has. At 0, the next step opens the session.
     length: int = 0
 
@@ -46,9 +47,15 @@ class BlockingStep:
         self._recent = torch.arange(-self._k - 1, 0, device=drafts.ids.device)
 
     def begin(
-        self, req_id: str, slot: int, request: Admission, num_tokens: int, tokens: list[int] | None
+        self,
+        req_id: str,
+        slot: int,
+        request: Admission,
+        num_tokens: int,
+        tokens: list[int] | None,
+        prediction: bytes | None = None,
     ) -> None:
-        self._requests[req_id] = _Request(request)
+        self._requests[req_id] = _Request(request, prediction)
         if tokens is not None:
             self._open(req_id, tokens)
 
@@ -115,5 +122,5 @@ class BlockingStep:
 
     def _open(self, req_id: str, tokens: list[int]) -> None:
         request = self._requests[req_id]
-        self._client.admit(req_id, tokens, request.admission)
+        self._client.admit(req_id, tokens, request.admission, request.prediction)
         request.length = len(tokens)

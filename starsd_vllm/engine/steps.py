@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from starsd_vllm.client.access import Admission, new_answer_id
-from starsd_vllm.engine.admission import KEPT_IN_ENGINE, admit, is_watermarked
+from starsd_vllm.engine.admission import KEPT_IN_ENGINE, admit, is_watermarked, prediction_of
 from starsd_vllm.engine.blocking_step import BlockingStep
 from starsd_vllm.engine.drafts import Drafts
 from starsd_vllm.engine.mailbox_step import SERVES_A_HEAD, MailboxStep, MailboxUnusableError
@@ -39,6 +39,7 @@ class Steps:
     def add(self, slot: int, data: Any) -> None:
         req_id, request = self._states.index_to_req_id[slot], KEPT_IN_ENGINE
         earlier = self._requests.get(req_id)  # if it was preempted
+        prediction = None
         try:
             self._follow_service()
             # After a preemption, the count is no longer the hit.
@@ -46,12 +47,15 @@ class Steps:
             request = admit(self._states, slot, data, self._options, usual, hit_is_known=known)
             if self._setup.beside_head and self._setup.watermarks and is_watermarked(data):
                 request = KEPT_IN_ENGINE._replace(prompt_len=request.prompt_len)
+            prediction = prediction_of(data) if request.prompt_len else None
+            request = request._replace(has_prediction=bool(prediction))
         finally:  # whatever happens, it must not pass for the slot's last request
             began_at = earlier.began_at if earlier else time.monotonic() - age_of(data)
             answer = earlier.answer if earlier else new_answer_id()
             request = self._requests[req_id] = request._replace(began_at=began_at, answer=answer)
             num_tokens = int(self._states.prefill_len.np[slot])
-            self.current.begin(req_id, slot, request, num_tokens, data and data.prefill_token_ids)
+            tokens = data and data.prefill_token_ids
+            self.current.begin(req_id, slot, request, num_tokens, tokens, prediction)
 
     def finish(self, req_ids: set[str]) -> None:
         for req_id in req_ids:

@@ -1,4 +1,4 @@
-"""Carries a request's `cache_salt` and `store` to the worker, which no extension point does.
+"""Carries a request's `cache_salt`, `store` and `prediction`, which no extension point does.
 
 These are the only places where we wrap vLLM, and only an engine that has selected us gets them.
 They fail closed: each leaves a mark on the request, and a request that lacks one writes nothing.
@@ -6,13 +6,17 @@ They fail closed: each leaves a mark on the request, and a request that lacks on
 
 from __future__ import annotations
 
+import copy
 import functools
 import importlib
 import logging
+import secrets
 import time
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from starsd_vllm.drafting import prediction
 from starsd_vllm.errors import first_line
 from starsd_vllm.protocol.scopes import salt_digest
 
@@ -22,6 +26,12 @@ logger = logging.getLogger(__name__)
 _SEEN, _UNSTORED = "starsd_seen", "starsd_unstored"
 # Attributes of `NewRequestData`. They are pickled with the rest, and no `repr` shows them.
 _SALT, _AGE = "starsd_salt", "starsd_age_s"
+# In `extra_args` too: a prediction, which is there only where vLLM logs nothing, and before that a
+# key to the request that has it. `NewRequestData` gets it as an attribute.
+_PREDICTION, _PREDICTION_KEY = "starsd_prediction", "starsd_prediction_key"
+_PREDICTING = weakref.WeakValueDictionary[str, Any]()
+# A longer text is refused without being tokenized.
+MAX_PREDICTION_CHARS = 8 * prediction.MAX_TOKENS
 _OPENAI = "vllm.entrypoints.openai"
 
 
@@ -29,12 +39,14 @@ class Carried(NamedTuple):
     salt: bytes  # its digest, or empty
     stores: bool
     is_whole: bool  # else it may have a salt or a `store` that we did not see
+    prediction: bytes | None  # packed, and empty if it was refused
 
 
 def carried_by(data: Any) -> Carried:
     """In the worker. `data` is vLLM's NewRequestData."""
     marks, salt = data.sampling_params.extra_args or {}, getattr(data, _SALT, None)
-    return Carried(salt or b"", _UNSTORED not in marks, salt is not None and _SEEN in marks)
+    is_whole = salt is not None and _SEEN in marks
+    return Carried(salt or b"", _UNSTORED not in marks, is_whole, getattr(data, _PREDICTION, None))
 
 
 def age_of(data: Any) -> float:
@@ -57,6 +69,12 @@ def wrap_scheduler() -> None:
         if isinstance(salt := getattr(request, "cache_salt", ...), str | None):
             setattr(data, _SALT, salt_digest(salt))
         setattr(data, _AGE, max(time.time() - getattr(request, "arrival_time", 0), 0.0))
+        if _PREDICTION in (marks := getattr(data.sampling_params, "extra_args", None) or {}):
+            # After a crash, vLLM logs the step's sampling parameters.
+            params = data.sampling_params = copy.copy(data.sampling_params)
+            params.extra_args = marks = dict(marks)
+            tokens = marks.pop(_PREDICTION)
+            setattr(data, _PREDICTION, tokens if isinstance(tokens, bytes) else b"")
         return data
 
     NewRequestData.from_request = classmethod(with_salt)
@@ -70,7 +88,7 @@ def wrap_frontend() -> None:
             ("chat_completion.protocol", "ChatCompletionRequest"),
             ("completion.protocol", "CompletionRequest"),
         ):
-            _wrap(f"{_OPENAI}.{module}", name, "to_sampling_params", _noting_store)
+            _wrap(f"{_OPENAI}.{module}", name, "to_sampling_params", _noting_fields)
         # This one sets `store` to false for everyone, before it makes the sampling parameters.
         _wrap(f"{_OPENAI}.responses.serving", "OpenAIServingResponses", "create_responses", _early)
         # Requests of the offline `LLM` pass here too.
@@ -96,9 +114,13 @@ def _note_store(request: Any) -> None:
         request.vllm_xargs = {**(request.vllm_xargs or {}), _UNSTORED: 1}
 
 
-def _noting_store(original: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+def _noting_fields(original: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
     _note_store(request)
-    return original(request, *args, **kwargs)
+    params = original(request, *args, **kwargs)
+    if getattr(request, "prediction", None) is not None:
+        _PREDICTING[key := secrets.token_hex(16)] = request
+        params.extra_args = {**(params.extra_args or {}), _PREDICTION_KEY: key}
+    return params
 
 
 def _early(original: Any, server: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
@@ -106,9 +128,33 @@ def _early(original: Any, server: Any, request: Any, *args: Any, **kwargs: Any) 
     return original(server, request, *args, **kwargs)
 
 
-def _marking(original: Any, *args: Any, **kwargs: Any) -> Any:
+def _marking(original: Any, processor: Any, *args: Any, **kwargs: Any) -> Any:
     """The parameters are a copy, but their `extra_args` may still be the caller's."""
-    request = original(*args, **kwargs)
+    request = original(processor, *args, **kwargs)
     if params := request.sampling_params:
-        params.extra_args = {**(params.extra_args or {}), _SEEN: 1}
+        params.extra_args = marks = {**(params.extra_args or {}), _SEEN: 1}
+        if (asking := _PREDICTING.pop(str(marks.pop(_PREDICTION_KEY, "")), None)) is not None:
+            marks[_PREDICTION] = _text_of(asking.prediction)
+        if _PREDICTION in marks:
+            marks[_PREDICTION] = _tokens_of(marks[_PREDICTION], processor)
     return request
+
+
+def _text_of(field: Any) -> str | None:
+    """Of OpenAI's `prediction`, which vLLM does not validate."""
+    try:
+        parts = field["content"]
+        return parts if isinstance(parts, str) else "".join(part["text"] for part in parts)
+    except (TypeError, LookupError):
+        return None
+
+
+def _tokens_of(given: Any, processor: Any) -> bytes:
+    """It is a text, or token ids."""
+    if isinstance(given, str) and len(given) <= MAX_PREDICTION_CHARS:
+        try:
+            given = processor.tokenizer.encode(given, add_special_tokens=False)
+        except Exception:  # there may be no tokenizer, and half a surrogate pair fails in one
+            return b""
+    is_ids = not isinstance(given, str)
+    return prediction.packed(given, processor.model_config.get_vocab_size()) if is_ids else b""

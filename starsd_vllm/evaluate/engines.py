@@ -25,7 +25,7 @@ class Engines:
         if has_scope:  # with a fixed key, so that a replay can be repeated
             self._answers = Answers(ClientOptions().memory_tokens, Labels(0, b"replay"))
         self._sessions: dict[int, Session] = {}
-        self._on_the_way = deque[list[Chunk]]([] for _ in range(LAG_STEPS))
+        self.on_the_way = deque[list[Chunk]]([] for _ in range(LAG_STEPS))
 
     def open(self, tag: int, prompt: Sequence[int], /, **options: Any) -> None:
         request = admitted(len(prompt), **options)
@@ -40,8 +40,8 @@ class Engines:
         )
         self.drafter.append(slots := [session.slot for session in sessions], packed)
         if self._answers:
-            self._answers.add(self._on_the_way.popleft())
-            self._on_the_way.append(chunks := list[Chunk]())
+            self._answers.add(self.on_the_way.popleft())
+            self.on_the_way.append(chunks := list[Chunk]())
             for session, tokens in zip(sessions, packed, strict=True):
                 if Access.WRITES in session.access:
                     session.history.data += tokens

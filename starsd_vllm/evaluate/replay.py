@@ -60,7 +60,7 @@ class Batch:
 
     def __init__(self, drafter: Drafter, k: int, num_extra: int = 0) -> None:
         """Extra tokens are drafted past the k that are verified."""
-        self.drafter, self._k, self._num_drafted = drafter, k, k + num_extra
+        self.drafter, self.k, self._num_extra = drafter, k, num_extra
         self.requests: dict[int, Request] = {}
         self._new_tokens: dict[int, list[int]] = {}
 
@@ -73,7 +73,7 @@ class Batch:
         steps, self._new_tokens = [], {}
         for tag, request in self.requests.items():
             has_begun = request.position > 0
-            self._new_tokens[tag] = tokens = request.verify(self._k)
+            self._new_tokens[tag] = tokens = request.verify(self.k)
             if has_begun:
                 steps.append(Step(self.drafter, tag, request.draft, tokens))
         return steps
@@ -81,7 +81,7 @@ class Batch:
     def propose(self) -> list[int]:
         """Return the tags of the requests that have ended."""
         ended = []
-        for tag, draft in self.drafter.propose(self._new_tokens, self._num_drafted).items():
+        for tag, draft in self.drafter.propose(self._new_tokens, self.k + self._num_extra).items():
             (request := self.requests[tag]).draft = draft
             if request.position == len(request.output):
                 ended.append(tag)

@@ -7,7 +7,7 @@ from typing import Any
 
 from starsd_vllm.evaluate.evaluation import ONE_ENGINE, Evaluation
 from starsd_vllm.evaluate.logs.options import SEEDED
-from starsd_vllm.evaluate.logs.reader import Logs
+from starsd_vllm.evaluate.logs.reader import NOTABLE, Logs
 from starsd_vllm.evaluate.options import DEFAULT_ENGINES
 from starsd_vllm.evaluate.rival import Fleet
 from starsd_vllm.evaluate.spool import Spool
@@ -27,8 +27,6 @@ Json = dict[str, Any]
 
 FORMAT_VERSION = 1
 ENOUGH_TOKENS = 10_000
-# A larger share of the records or of the tokens than this is named in the verdict.
-NOTABLE = 0.1
 NOT_REPLAYED = PLAIN, HEAD, *WITH_HEAD
 
 

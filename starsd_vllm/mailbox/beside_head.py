@@ -57,7 +57,15 @@ class BesideHead:
             *(parts, max(2, power_of_two(parts))),
         )
         self._finish_arguments = (
-            *(self._teachers, edits.words, *shared, k, head.num_tokens, head.mixes),
+            *(
+                self._teachers,
+                edits.words,
+                device.head_choices,
+                *shared,
+                k,
+                head.num_tokens,
+                head.mixes,
+            ),
             *(mixer.MIN_SWAP if head.may_swap else 256, head.samples),
         )
         self._learn_arguments = (

@@ -32,7 +32,6 @@ class Picks(NamedTuple):
     drafts: list[bytes]
     complete: list[bool]
     sources: list[int]  # in `SOURCES`
-    head_drafts: Words  # [requests, k]
 
 
 class PostedStep(NamedTuple):
@@ -55,6 +54,7 @@ class Mailbox:
         self._heads, self._records = arrays["heads"], arrays["records"]
         self._verdicts, self._guesses = arrays["verdicts"][:, 0], arrays["guesses"]
         self._tokens, self._acks = arrays["tokens"], arrays["acks"]
+        self._tallies = arrays["tallies"]
         self._floats = self._control.view(np.float64)
         self._k: int = (self._records.shape[2] - 2) // 2
 
@@ -85,6 +85,15 @@ class Mailbox:
     def note_kept(self, num_new: int, num_running: int) -> None:
         self._control[lay.KEPT] += num_new
         self._control[lay.KEPT_RUNNING] = num_running
+
+    def note_prediction(self, is_refused: bool) -> None:
+        self._tallies[-1, lay.TALLIES.index("predictions")] += 1
+        self._tallies[-1, lay.TALLIES.index("refused_predictions")] += is_refused
+
+    def tallies(self) -> dict[str, int]:
+        """The courier reads them too."""
+        totals = dict(zip(lay.TALLIES, self._tallies.sum(0).tolist(), strict=False))
+        return totals | {"alone_drafts": totals["compared_drafts"]}
 
     def end_waits(self) -> None:
         """For when no courier is left to end them."""
@@ -219,8 +228,7 @@ def _picks(words: Words) -> Picks:
     firsts = np.arange(len(words)) * words.shape[1]
     ends = firsts + np.count_nonzero(words & lay.FILLED, axis=1)
     complete, sources = words[:, 0] & lay.COMPLETE > 0, words[:, 0] >> lay.SOURCE_SHIFT & 3
-    head_drafts = (words & FIELDS_MASK) >> lay.HEAD_CODE_SHIFT
-    return Picks(_slices(words, firsts, ends), complete.tolist(), sources.tolist(), head_drafts)
+    return Picks(_slices(words, firsts, ends), complete.tolist(), sources.tolist())
 
 
 def _slices(words: Words, firsts: Words, ends: Words) -> list[bytes]:

@@ -18,6 +18,8 @@ from starsd_vllm.protocol.tokens import TOKEN_BYTES
 # Under Triton's interpreter, that can be a second.
 SECOND_PICK_TIMEOUT_S = 2.0
 _POLL_S = 0.0001
+# The stepper counts these tallies itself, for each replica.
+_OURS = {"drafts", "accepted_tokens"}
 
 
 @dataclass(slots=True)
@@ -39,7 +41,7 @@ class Courier:
         self._batch_size = 1
         self.is_behind = False  # with its scope's log
         self._started_at = clock()
-        self._num_kept = mailbox.num_kept
+        self._num_kept, self._tallies = mailbox.num_kept, mailbox.tallies()
         mailbox.forget_tokens()
         mailbox.forget_guesses()
 
@@ -113,6 +115,8 @@ class Courier:
         if step.limit_s or step.beside_head:
             picked = rows if step.beside_head else missing
             self._take_second_picks(step, picked, SECOND_PICK_TIMEOUT_S * is_current)
+        before, self._tallies = self._tallies, self._mailbox.tallies()
+        stepper.count({name: self._tallies[name] - before[name] for name in before.keys() - _OURS})
         stepper.report(stalled_s, timed_out=0 < step.limit_s <= stalled_s)
 
     def _commit(self, step: PostedStep) -> dict[Session, int]:
@@ -148,8 +152,8 @@ class Courier:
             self._pass_on_guesses()
         _adopt(picks, zip(rows, itertools.count()))
         if step.beside_head:
-            for session, codes in zip(rows, picks.head_drafts.tolist(), strict=True):
-                session.head_draft, session.is_drawn = codes, not session.draft
+            for session in rows:
+                session.is_drawn = not session.draft
         return True
 
     def _pass_on_guesses(self) -> None:
@@ -162,7 +166,7 @@ class Courier:
 
 
 def _adopt(picks: Picks, rows: Iterable[tuple[Session, int]]) -> None:
-    drafts, complete, sources, _ = picks
+    drafts, complete, sources = picks
     for session, row in rows:
         session.draft, session.complete = drafts[row], complete[row]
         session.source = SOURCES[sources[row]]

@@ -14,6 +14,7 @@ from starsd_vllm.client.keeper import Keeper
 from starsd_vllm.client.mirror import STEP_TOKENS
 from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.client.retention import Lease
+from starsd_vllm.client.stats import StatsLog
 from starsd_vllm.client.suspension import Suspension
 from starsd_vllm.drafting.device import Answer, DeviceDrafter, Histories
 from starsd_vllm.drafting.index import Labels, power_of_two
@@ -23,7 +24,7 @@ from starsd_vllm.mailbox.exchange_kernels import ACCESS_SHIFT, NOTE_WORDS, SAMPL
 from starsd_vllm.mailbox.layout import FIELDS_MASK, NUM_STEPS, STAMP_SHIFT, stamp
 from starsd_vllm.mailbox.memory import SharedMemory
 from starsd_vllm.protocol.generations import LEASE_S
-from starsd_vllm.protocol.messages import MAX_DRAFT_LEN
+from starsd_vllm.protocol.messages import MAX_DRAFT_LEN, Counters
 
 # The lease is looked at this often, and the histories' lengths after this many steps.
 LEASE_INTERVAL_S, GROWTH_STEPS = 0.25, 64
@@ -68,11 +69,15 @@ class Device:
             torch.zeros((layout.num_slots, width), dtype=torch.int32, device=device)
             for width in (NOTE_WORDS.value, lanes)
         )
+        self.head_choices = torch.zeros_like(self.offers)
+        self._tallies = shared["tallies"], torch.zeros_like(shared["tallies"], device=device)
+        self._stats = None if has_courier else StatsLog()
         terms = torch.zeros(2, dtype=torch.int64, device=device)
         self._records = list(shared["records"])
         self._exchange_arguments = [
             (
                 *(shared["tokens"], shared["acks"], verdict, shared["control"], shared["guesses"]),
+                *(*self._tallies, self.head_choices),
                 *(self.claims, self.notes, self.offers, *drafter.tensors, terms, drafts),
                 *(confidences, layout.k, lanes, layout.guess_len, *drafter.constants, vocab_size),
                 *(layout.ring_len, max(2, power_of_two(layout.num_slots))),
@@ -81,8 +86,10 @@ class Device:
         ]
         self._pinned = _pin(torch.from_numpy(memory.words), device) if self.claims.is_cuda else None
 
-    def begin(self, slot: int, request: Admission, num_tokens: int) -> None:
-        """Give a slot to a request, which has this many tokens."""
+    def begin(
+        self, slot: int, request: Admission, num_tokens: int, prediction: bytes | None = None
+    ) -> None:
+        """Give a slot to a request, which has this many tokens. An empty prediction was refused."""
         self.mailbox.vacate(slot)
         self._generations[slot] += 1
         generation, access = stamp(self._generations[slot]), request.access
@@ -95,7 +102,10 @@ class Device:
         if Access.WRITES in access and not stops:  # which the device cannot find
             writes = Answer(request.owner, request.prompt_len, max_len, stop_ids)
         may_be_seeded = request.temperature > 0 and not access
-        self.drafter.begin(slot, num_tokens, reads, writes, is_fixed=may_be_seeded)
+        expected = (prediction, request.prompt_len) if prediction else None
+        self.drafter.begin(slot, num_tokens, reads, writes, may_be_seeded, expected)
+        if prediction is not None:
+            self.mailbox.note_prediction(is_refused=not prediction)
         if reads is not None and self._is_fed:
             self._stream = torch.cuda.current_stream() if self.claims.is_cuda else None
             self._has_reader = True
@@ -131,6 +141,8 @@ class Device:
             if not self._checked_at <= time.time() < self._checked_at + LEASE_INTERVAL_S:
                 self._check_guesses()
                 self._follow_lease()
+                if self._stats:
+                    self._stats.note(Counters(**mailbox.tallies()), None, time.monotonic())
             drafter.enter(histories, slots, n, *self._take_feed())
             has_model = mailbox.has_model
             may_wait = mailbox.announce(number, n, k, beside_head, has_model)

@@ -15,6 +15,9 @@ from starsd_vllm.drafting import mixer
 from starsd_vllm.drafting.kernels import (
     CAPACITY,
     ENTERED,
+    FROM_GUESS,
+    FROM_HISTORY,
+    HEAD_DRAFTED_AT,
     ID_BITS,
     ID_MASK,
     NO_TOKEN,
@@ -23,6 +26,7 @@ from starsd_vllm.drafting.kernels import (
     for_budget,
     tokens_at,
 )
+from starsd_vllm.drafting.prediction_kernels import TRUSTED_RUN, follow
 from starsd_vllm.mailbox import layout
 
 STAMP_SHIFT = tl.constexpr(layout.STAMP_SHIFT)
@@ -44,6 +48,7 @@ RULES = tl.constexpr(layout.RULES)
 RELEASED = tl.constexpr(layout.RELEASED)
 NUM_GUESS_ROWS = tl.constexpr(layout.NUM_GUESS_ROWS)
 SURE = tl.constexpr(mixer.SURE)
+TALLY_WORDS = tl.constexpr(layout.TALLY_WORDS)
 POST_BLOCK = tl.constexpr(256)
 # A slot's claim is its generation (23 bits), its request's access (8), and the tokens posted (32).
 ACCESS_SHIFT = tl.constexpr(32)
@@ -52,8 +57,9 @@ SERVICE = tl.constexpr(int(Access.SERVICE))
 # Beside its access: the request's own temperature is above 0.
 SAMPLES = tl.constexpr(Access.ALL + 1)
 # What a request's first launch notes for later ones: whether a wait could improve its draft, how
-# many tokens it wants, whether its draft is complete, and the step's `first_second`.
-IS_MISSING, COUNT, IS_COMPLETE, FIRST_SECOND, NOTE_WORDS = map(tl.constexpr, range(5))
+# many tokens it wants, whether its draft is complete, the step's `first_second`, and whether its
+# guess is a prediction's.
+IS_MISSING, COUNT, IS_COMPLETE, FIRST_SECOND, IS_PREDICTED, NOTE_WORDS = map(tl.constexpr, range(6))
 
 
 @triton.jit(
@@ -76,11 +82,14 @@ def exchange_kernel(
     beside_head: tl.tensor,  # 1 to draft nothing yet, and only find the guesses
     taken: tl.int64,  # for TAKEN
     again: tl.tensor,  # 1 to wait, and then pick again what is missing
-    rings: tl.tensor,  # these five are the mailbox's too
+    rings: tl.tensor,  # these six are the mailbox's too
     acks: tl.tensor,
     verdicts: tl.tensor,
     control: tl.tensor,
     guesses: tl.tensor,
+    posted_tallies: tl.tensor,
+    tallies: tl.tensor,  # the device's copy of those
+    head_choices: tl.tensor,  # [slots, LANES]: the last draft of a head, as it was without us
     claims: tl.tensor,  # [slots]
     notes: tl.tensor,  # [requests, NOTE_WORDS]
     offers: tl.tensor,  # out: [requests, LANES], the words of the service's guess
@@ -115,16 +124,22 @@ def exchange_kernel(
             control, guesses, words, reader, slot, generation, length, count, asks,
             LANES, GUESS_LEN, VOCAB_SIZE,
         )  # fmt: skip
+        expected, run, num_right, num_wrong = follow(words, reader, length, LANES)
+        is_predicted = (tl.max(expected) >= 0) & ((run >= TRUSTED_RUN) | (tl.max(guess) < 0))
+        guess = tl.where(is_predicted, tl.where(lanes < count, expected, -1), guess)
+        complete = tl.where(is_predicted, run >= TRUSTED_RUN, complete)
         drafted, origin = draft(
             words, table, reader, first_second, length, guess, tl.where(beside_head != 0, 0, count),
             READS_HISTORY, NUM_ANSWERS, VOCAB_SIZE, LANES,
         )  # fmt: skip
+        origin = tl.where(is_predicted & (origin == FROM_GUESS), FROM_HISTORY, origin)
         complete |= count_while(drafted >> ID_BITS >= SURE, lanes, LANES) >= count
         told = tl.where((drafted >= 0) & remote, drafted & ID_MASK | FILLED, 0)
         told |= tl.where(complete, COMPLETE, 0) | origin << SOURCE_SHIFT
         tl.store(offers + row * LANES + lanes, guess)
         note = notes + row * NOTE_WORDS
         tl.store(note + IS_COMPLETE, complete.to(tl.int32))
+        tl.store(note + IS_PREDICTED, is_predicted.to(tl.int32))
         # vLLM verifies an empty place too, so it needs a valid id.
         filled, at = tl.maximum(drafted, 0), row * K + lanes
         tl.store(drafts + at, filled & ID_MASK, lanes < K)
@@ -137,6 +152,11 @@ def exchange_kernel(
                     generation, posted, length, RING_LEN,
                 )  # fmt: skip
                 tl.store(claims + slot, claim >> ACCESS_SHIFT << ACCESS_SHIFT | posted)
+            _tally(
+                posted_tallies + slot * TALLY_WORDS, tallies + slot * TALLY_WORDS,
+                tl.load(head_choices + slot * LANES + lanes), words, reader, length,
+                tl.load(num_sampled + row), num_right, num_wrong, LANES,
+            )  # fmt: skip
             tl.store(reader + ENTERED, length)
             tl.store(note + IS_MISSING, (asks & ~complete & (posted == length)).to(tl.int32))
             tl.store(note + COUNT, count)
@@ -152,6 +172,33 @@ def exchange_kernel(
         # Beside a head, the second pick is the finished draft.
         is_told = (lanes < K) & (again * beside_head == 0)
         tl.store(record + 2 + again * K + lanes, stamped | told, is_told, cache_modifier=".wt")
+
+
+@triton.jit
+def _tally(
+    posted: tl.tensor,
+    tallies: tl.tensor,
+    choices: tl.tensor,
+    words: tl.tensor,
+    reader: tl.tensor,
+    length: tl.tensor,
+    num_new: tl.tensor,
+    num_right: tl.tensor,
+    num_wrong: tl.tensor,
+    LANES: tl.constexpr,
+) -> None:
+    """In the order of `layout.TALLIES`. The new tokens judge the head's own draft too."""
+    lanes, kinds, start = tl.arange(0, LANES), tl.arange(0, TALLY_WORDS), length - num_new
+    is_right = (lanes < num_new) & (tokens_at(words, reader, start + lanes) == choices)
+    counts = tl.where(kinds == 4, count_while(is_right, lanes, LANES), 1)
+    counts = tl.where((kinds == 1) | (kinds == 3), num_new - 1, counts)
+    is_compared = (start > 0) & (tl.load(reader + HEAD_DRAFTED_AT) == start)
+    counts = tl.where((num_new > 0) & ((kinds < 2) | ((kinds < 5) & is_compared)), counts, 0)
+    counts = tl.where(kinds == 5, num_right, tl.where(kinds == 6, num_wrong, counts))
+    totals = tl.load(tallies + kinds) + counts
+    tl.debug_barrier()  # all of the block's threads have read them
+    tl.store(tallies + kinds, totals)
+    tl.store(posted + kinds, totals, cache_modifier=".wt")
 
 
 @triton.jit

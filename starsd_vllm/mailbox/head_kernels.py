@@ -11,13 +11,14 @@ import math
 import triton
 import triton.language as tl
 
-from starsd_vllm.client import comparison
 from starsd_vllm.client.session import SOURCES, Source
 from starsd_vllm.drafting import mixer
 from starsd_vllm.drafting.kernels import (
     CONTEXT_LEN,
     ENTERED,
     FROM_GUESS,
+    FROM_HISTORY,
+    HEAD_DRAFTED_AT,
     ID_BITS,
     ID_MASK,
     NUM_VOTERS,
@@ -28,7 +29,6 @@ from starsd_vllm.drafting.kernels import (
     tokens_at,
     weigh,
 )
-from starsd_vllm.mailbox import layout
 from starsd_vllm.mailbox.edits import DRAWN, KEEP, edit_logits
 from starsd_vllm.mailbox.exchange_kernels import (
     ACCESS_SHIFT,
@@ -38,6 +38,7 @@ from starsd_vllm.mailbox.exchange_kernels import (
     FILLED,
     FIRST_SECOND,
     IS_COMPLETE,
+    IS_PREDICTED,
     NOTE_WORDS,
     SAMPLES,
     SERVICE,
@@ -59,8 +60,6 @@ FIXED, FITTED, SQUARES = map(tl.constexpr, range(3))
 # The rows of a request's `mixed`: our word for each place, the head's own choice, and our source.
 WORDS, CHOICES, ORIGINS = map(tl.constexpr, range(3))
 FROM_HEAD = tl.constexpr(SOURCES.index(Source.HEAD))
-HEAD_CODE_SHIFT = tl.constexpr(layout.HEAD_CODE_SHIFT)
-NUM_HEAD_CODES = tl.constexpr(comparison.NUM_HEAD_CODES)
 CERTAIN = tl.constexpr(255 << ID_BITS.value)
 SUM_BLOCK = tl.constexpr(4096)
 
@@ -180,6 +179,7 @@ def finish_kernel(
     records: tl.tensor,  # as in `exchange_kernel`
     teachers: tl.tensor,  # out: as in `learn_kernel`
     finished: tl.tensor,  # out: `Edits.words`
+    head_choices: tl.tensor,  # out: as in `exchange_kernel`
     mixed: tl.tensor,  # these thirteen are as in `mix_kernel`
     claims: tl.tensor,
     notes: tl.tensor,
@@ -252,11 +252,15 @@ def finish_kernel(
     # The head may draw with the same noise again, so later guesses must not depend on its draws.
     is_drawn = _is_random(access, temperatures + slot) & HEAD_SAMPLES
     tokens = tl.where(lanes < end, tokens, tl.where(drafted >= 0, drafted & ID_MASK, -1))
+    origin = tl.where(
+        (origin == FROM_GUESS) & (tl.load(note + IS_PREDICTED) != 0), FROM_HISTORY, origin
+    )
     is_told = (access & SERVICE != 0) & ~is_drawn
     told = tl.where(is_told & (tokens >= 0), FILLED | tokens, 0) | origin << SOURCE_SHIFT
     told |= tl.where(tl.load(note + IS_COMPLETE) != 0, COMPLETE, 0)
-    codes = tl.where(is_told & (choices >= 0), choices % NUM_HEAD_CODES + 1, 0).to(tl.int64)
-    told = stamp.to(tl.int64) << STAMP_SHIFT | codes << HEAD_CODE_SHIFT | told
+    told = stamp.to(tl.int64) << STAMP_SHIFT | told
+    tl.store(head_choices + slot * LANES + lanes, choices)
+    tl.store(reader + HEAD_DRAFTED_AT, tl.where(is_told & (tl.max(choices) >= 0), length, 0))
     tl.store(records + row * (2 + 2 * K) + 2 + K + lanes, told, lanes < K, cache_modifier=".wt")
 
 

@@ -9,13 +9,14 @@ descriptors  host     generation  a length, and then an `Admission` in MessagePa
 heads        host     step        beside a head (1), may wait (1), k (8), requests (16)
 records      device   step        word 0: slot (16), generation (23), sampled (1)
                                   word 1: the history's length
-                                  k words for each of two picks: the head's token as a code (14),
-                                  source (2), complete (1), filled (1), id (22)
+                                  k words for each of two picks: source (2), complete (1),
+                                  filled (1), id (22)
 verdicts     device   step        how long it waits, in microseconds, or 0
 tokens       device   generation  laps of the ring (18), id (22)
 acks         courier  generation  how many tokens it has read
 guesses      courier  generation  position in the history (10), confidence (8), id (22)
 feed         courier  none        the entries of answers' tokens: see feed.py
+tallies      device   none        for each slot, the totals of TALLIES. The host has one more row.
 control      see the words below
 """
 
@@ -34,7 +35,7 @@ ID_MASK = (1 << ID_BITS) - 1
 LAP_MASK = (1 << 18) - 1
 POSITION_SHIFT, POSITION_MASK = 30, (1 << 10) - 1
 FILLED, COMPLETE = 1 << ID_BITS, 2 << ID_BITS
-SOURCE_SHIFT, HEAD_CODE_SHIFT = ID_BITS + 2, ID_BITS + 4  # a source is its place in `SOURCES`
+SOURCE_SHIFT = ID_BITS + 2  # a source is its place in `SOURCES`
 SLOT_SHIFT = 24
 MAX_SLOTS = (1 << 16) - 1
 LIMIT_BITS = 24
@@ -51,6 +52,14 @@ HAS_MODEL = 7  # courier: whether guesses may come
 FED, TAKEN = 8, 9  # courier and device: how many entries have gone into the feed, and out of it
 # Courier, one for each slot: `min_confidence` in CONFIDENCE_SCALE, `max_len` - 1 (8).
 RULES = 16
+
+# What the worker counts, by the names of `Counters`. It compares only beside a head.
+TALLIES = (
+    *("drafts", "accepted_tokens"),
+    *("compared_drafts", "compared_accepted_tokens", "alone_accepted_tokens"),
+    *("predicted_tokens", "mispredicted_tokens", "predictions", "refused_predictions"),
+)
+TALLY_WORDS = power_of_two(len(TALLIES))
 
 # The host is a step or two ahead of the device. A courier further behind skips steps.
 NUM_STEPS = 8
@@ -99,6 +108,7 @@ class Layout:
             ),  # of which one is used. Each begins at a multiple of 16 bytes.
             "tokens": (self.num_slots, self.ring_len),
             "acks": (self.num_slots,),
+            "tallies": (self.num_slots + 1, TALLY_WORDS),
             "feed": (self.feed_len, ENTRY_WORDS),
             "guesses": (self.num_slots, NUM_GUESS_ROWS, self.guess_len),
         }

@@ -52,6 +52,11 @@ class Journal:
             num_bytes -= len(batch)
         return [batch for _, batch in sorted(taken)]
 
+    def lag_s(self, cursor: int, time: float) -> float | None:
+        """How long the first batch after that cursor has waited, if there is one."""
+        back = min(self.cursor - cursor, len(self._entries))
+        return time - self._entries[-back].came_at if back > 0 else None
+
     def expire(self, horizon: float, time: float) -> None:
         entries = self._entries
         while entries and entries[0].came_at < time - KEPT_S:

@@ -16,6 +16,15 @@ from starsd_vllm.protocol.scopes import Owner
 
 OLDEST: Position = (-math.inf, 0, 0)
 _START = operator.attrgetter("start")
+# An answer takes about 600 bytes beside its tokens. So a log holds one for every so many tokens of
+# its capacity, or else this many, and then takes under 60 bytes for each of those tokens.
+TOKENS_PER_ANSWER, MIN_ANSWERS = 16, 4096
+
+
+def room_for(capacity: int, num_tokens: int, num_answers: int) -> int:
+    """How many of these tokens may stay."""
+    max_answers = max(capacity // TOKENS_PER_ANSWER, MIN_ANSWERS)
+    return min(capacity, num_tokens * max_answers // max(num_answers, 1))
 
 
 @dataclass(slots=True)
@@ -37,6 +46,10 @@ class Log:
     @property
     def num_tokens(self) -> int:
         return self._all.num_tokens
+
+    @property
+    def num_answers(self) -> int:
+        return len(self._answers)
 
     def oldest(self, owner: Owner | None = None) -> float:
         order = (self._all if owner is None else self.parts[owner]).order

@@ -11,13 +11,14 @@ import numpy as np
 from starsd_vllm.memory.erasures import Erasure, Erasures
 from starsd_vllm.memory.indexer import MIN_CAPACITY, Index, Indexer
 from starsd_vllm.memory.journal import Journal
-from starsd_vllm.memory.log import Log
+from starsd_vllm.memory.log import Log, room_for
 from starsd_vllm.memory.options import MemoryOptions
 from starsd_vllm.memory.scopes import KEYLESS, NO_SCOPE, NUM_SCOPES, Key, Scopes
 from starsd_vllm.memory.store import Contents
 from starsd_vllm.protocol.chunks import Chunk
 from starsd_vllm.protocol.generations import Entries
-from starsd_vllm.protocol.scopes import Owner
+from starsd_vllm.protocol.messages import Pauses
+from starsd_vllm.protocol.scopes import Owner, digest
 
 # Text is erased this much before its time, since upkeep does not run all the time.
 EARLY_S = 0.5
@@ -28,6 +29,7 @@ BATCH_TOKENS = 8192
 @dataclass(slots=True)
 class Shelf:
     key: Key
+    name: str = ""  # once an engine has said it
     log: Log = field(default_factory=Log)
     journal: Journal = field(default_factory=Journal)
     indexer: Indexer | None = None  # once a draft model reads it
@@ -41,6 +43,7 @@ class Memory:
         self.shelves: dict[int, Shelf] = {}  # by the numbers of engines' scopes
         # The tenants that have had a key, each with the digest of the service's own key then.
         self.keyed: dict[str, bytes] = {}
+        self.pauses: dict[str, Pauses] = {}  # by tenant. They are here to be saved with the rest.
         # It is told a tenant and a name, or None for all names, whose files must go.
         self.on_erasure: Callable[[str, bytes | None], None] = lambda tenant, name: None
         # It must drop what has been learned from these scopes, and let go of their numbers.
@@ -49,9 +52,10 @@ class Memory:
         self.on_eviction: Callable[[int], None] = lambda scope: None
         self.max_age_s, self.offset_s = options.memory_max_age, offset_s
         self.num_tokens = self.num_changes = 0  # any thread may read them
-        self._capacity = options.memory_tokens
+        self.capacity = options.memory_tokens
         # By the number of any scope. Text holds that number.
         self._sizes, self._oldest = np.zeros(NUM_SCOPES, np.int64), np.full(NUM_SCOPES, math.inf)
+        self._num_answers = np.zeros(NUM_SCOPES, np.int64)
         self._indexing: dict[int, Indexer] = {}  # those that may have work
 
     def time(self, now: float) -> float:
@@ -95,8 +99,8 @@ class Memory:
     def index_of(self, scope: int, make: Callable[[int], Index]) -> Index:
         shelf = self.shelves[scope]
         if shelf.indexer is None:
-            index = make(min(MIN_CAPACITY, self._capacity))
-            shelf.indexer = Indexer(shelf.log, index, self._capacity)
+            index = make(min(MIN_CAPACITY, self.capacity))
+            shelf.indexer = Indexer(shelf.log, index, self.capacity)
             shelf.indexer.work(BATCH_TOKENS)
             self._indexing[scope] = shelf.indexer
         return shelf.indexer.index
@@ -158,14 +162,17 @@ class Memory:
             for shelf in self.shelves.values()
             for owner, chunks in shelf.log.by_owner().items()
         ]
-        return Contents(texts, self.erasures.all(), dict(self.keyed))
+        names = [shelf.name for shelf in self.shelves.values() if shelf.name and shelf.log.parts]
+        return Contents(texts, self.erasures.all(), dict(self.keyed), dict(self.pauses), names)
 
     def restore(self, contents: Contents, now: float) -> None:
         self.erasures.restore(contents.erasures)
         self.keyed |= contents.keyed
-        horizon = self.horizon(now)
+        self.pauses |= contents.pauses
+        horizon, names = self.horizon(now), {digest(name): name for name in contents.names}
         for key, chunks in contents.texts:
             if scope := self.join(key.outer):
+                self.shelves[scope].name = names.get(key.name, "")
                 self.add(scope, [chunk for chunk in chunks if chunk.time >= horizon])
             self.leave(scope)
 
@@ -175,6 +182,7 @@ class Memory:
         size = log.parts[owner].num_tokens if owner in log.parts else 0
         if change := size - self._sizes.item(scope):
             self.num_tokens, self.num_changes = self.num_tokens + change, self.num_changes + 1
+            self._num_answers[scope] = len(log.parts[owner].order) if size else 0
             self._sizes[scope], self._oldest[scope] = size, log.oldest(owner) if size else math.inf
             if size == change:
                 self.scopes.hold(scope)
@@ -185,11 +193,12 @@ class Memory:
         return self.shelves[self.scopes.outer_of(scope)].log, self.scopes.keys[scope].owner
 
     def _make_room(self, grown: set[int]) -> None:
-        while (excess := self.num_tokens - self._capacity) > 0:
-            scope, share = self.scopes.yielding(self._sizes, self._oldest, self._capacity)
+        capacity = room_for(self.capacity, self.num_tokens, int(self._num_answers.sum()))
+        while (excess := self.num_tokens - capacity) > 0:
+            scope, share = self.scopes.yielding(self._sizes, self._oldest, capacity)
             # A little more, so that not every message must erase. Only a scope's own new text may
             # take it below its share.
-            count = excess + min(self._capacity // 256, BATCH_TOKENS)
+            count = excess + min(capacity // 256, BATCH_TOKENS)
             above = self._sizes.item(scope) - share
             log, owner = self._text_of(scope)
             log.trim(min(count, above + (count - excess) * (scope in grown)), owner)

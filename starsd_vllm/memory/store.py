@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import gzip
-import hashlib
 import json
 import logging
 import math
@@ -29,9 +28,9 @@ from starsd_vllm.errors import StarSDError
 from starsd_vllm.memory.durable import private, replacing, set_aside, sync_folder, unfinished
 from starsd_vllm.memory.erasures import Erasure
 from starsd_vllm.memory.scopes import Key
-from starsd_vllm.protocol.chunks import AnswerId, Chunk
-from starsd_vllm.protocol.messages import Length, Time
-from starsd_vllm.protocol.scopes import CONTEXT_LEN, Owner, digest
+from starsd_vllm.protocol.chunks import AnswerId, Chunk, id_by_text
+from starsd_vllm.protocol.messages import Length, Pauses, Time
+from starsd_vllm.protocol.scopes import CONTEXT_LEN, digest
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
 
 logger = logging.getLogger(__name__)
@@ -50,16 +49,21 @@ _BATCH_PIECES = 256
 class Contents(NamedTuple):
     texts: list[tuple[Key, list[Chunk]]]
     erasures: list[Erasure]
-    keyed: dict[str, bytes]  # as in `Memory`
+    # These are as in `Memory`.
+    keyed: dict[str, bytes]
+    pauses: dict[str, Pauses]
+    names: list[str]
 
 
 class _Header(Struct):
     format: Literal["starsd-memory"]
     version: int
-    # Version 1 has neither, and its scopes have no salts. Its `erasures` are not read: each
+    # Version 1 has none of these, and its scopes have no salts. Its `erasures` are not read: each
     # replica had its own time for an erasure, so as generations they would erase each other.
     generations: list[Erasure] = []
     keyed: dict[str, bytes] = {}
+    pauses: dict[str, Pauses] = {}
+    names: list[str] = []
 
 
 class _Piece(Struct, array_like=True, gc=False):
@@ -122,14 +126,14 @@ class Store:
             )
         except OSError as error:
             raise StarSDError(f"cannot read {self._path}: {error.strerror}.") from None
-        return Contents([], [], {})
+        return Contents([], [], {}, {}, [])
 
     def write(self, contents: Contents) -> None:
         with (
             replacing(self._path) as file,
             gzip.GzipFile(fileobj=file, mode="wb", compresslevel=0) as stream,
         ):
-            header = _Header("starsd-memory", FORMAT_VERSION, contents.erasures, contents.keyed)
+            header = _Header("starsd-memory", FORMAT_VERSION, *contents[1:])
             stream.write(msgspec.msgpack.encode(header))
             for key, chunks in contents.texts:
                 for at in range(0, len(chunks), _BATCH_PIECES):
@@ -142,8 +146,9 @@ class Store:
     def add(self, more: Contents) -> None:
         """Write them after what the folder holds."""
         saved = self.read()
+        texts, names = saved.texts + more.texts, saved.names + more.names
         try:
-            self.write(saved._replace(texts=saved.texts + more.texts))
+            self.write(saved._replace(texts=texts, names=names))
         except OSError as error:
             raise StarSDError(f"cannot write to {self.folder}: {error.strerror}.") from None
 
@@ -194,19 +199,14 @@ class Store:
         for batch in (msgspec.convert(each, _Batch) for each in unpacker):
             chunks, owner = texts.setdefault(batch.scope, []), batch.scope.owner
             for p in batch.pieces:
-                answer = _id_of(owner, p.tokens, seen) if p.answer is None else p.answer
+                answer = id_by_text(owner, p.tokens, seen) if p.answer is None else p.answer
                 chunk = Chunk(answer, p.start, p.num_leading, p.tokens, p.time, owner)
                 if len(p.tokens) % TOKEN_BYTES or chunk.size <= 0:
                     raise ValueError
                 chunks += chunk.split()
-        return Contents(list(texts.items()), header.generations, header.keyed)
-
-
-def _id_of(owner: Owner, tokens: bytes, seen: Counter[bytes]) -> int:
-    """For a piece of version 1. Another replica's copy gets the same, and a repeat does not."""
-    text = hashlib.blake2b(repr(tuple(owner)).encode() + tokens, digest_size=8).digest()
-    seen[text] += 1
-    return (int.from_bytes(text) + seen[text]) % 2**63
+        return Contents(
+            list(texts.items()), header.generations, header.keyed, header.pauses, header.names
+        )
 
 
 def _oldest_text(path: Path) -> float:

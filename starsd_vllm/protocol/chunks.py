@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Any
 
@@ -57,6 +59,13 @@ class Chunk(Struct, array_like=True, gc=False):
             return [self]
         starts = range(self.start, self.end, MAX_CHUNK_TOKENS)
         return [self.part(start, start + MAX_CHUNK_TOKENS) for start in starts]
+
+
+def id_by_text(owner: Owner, tokens: bytes, seen: Counter[bytes]) -> int:
+    """For an answer that came without an id. A copy gets the same, and a repeat does not."""
+    text = hashlib.blake2b(repr(tuple(owner)).encode() + tokens, digest_size=8).digest()
+    seen[text] += 1
+    return (int.from_bytes(text) + seen[text]) % 2**63
 
 
 def extend(pieces: list[Chunk], chunk: Chunk) -> None:

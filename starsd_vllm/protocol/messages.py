@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 from msgspec import Meta, Struct
 
 from starsd_vllm.protocol.generations import ENTRY, MAX_GENERATION, MAX_NAMES
-from starsd_vllm.protocol.scopes import DIGEST_BYTES, Owner
+from starsd_vllm.protocol.scopes import DIGEST_BYTES, Digest, Owner
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
 
 VERSION = 3
@@ -40,6 +40,27 @@ Generation = Annotated[int, Meta(ge=0, le=MAX_GENERATION)]
 Checksum = Annotated[bytes, Meta(max_length=8)]
 Packed = Annotated[bytes, Meta(max_length=MAX_NAMES * ENTRY.size)]
 _PER_SESSION = Meta(max_length=MAX_SESSIONS_PER_ENGINE)
+
+
+class Pauses(NamedTuple):
+    """The newest orders to pause or resume that hold for a tenant. Engines pass them on.
+
+    An order is a number that grows with time, and is odd for a pause.
+    """
+
+    tenants: Generation = 0  # the tenant's own
+    operators: Generation = 0  # for all tenants
+    seal: Annotated[bytes, Meta(max_length=16)] = b""  # on the operator's, with the service's key
+
+    @property
+    def is_paused(self) -> bool:
+        return bool((self.tenants | self.operators) & 1)
+
+    def merged(self, other: Pauses) -> Pauses:
+        return Pauses(max(self.tenants, other.tenants), *max(self[1:], other[1:]))
+
+
+NEVER_PAUSED = Pauses()
 
 
 class Fingerprint(Struct, frozen=True, omit_defaults=True):
@@ -97,7 +118,7 @@ class Welcome(Struct, tag="welcome"):
     wants_states: bool = False
     has_model: bool = True  # for this engine
     warning: Text = ""
-    paused: bool = False  # it takes no sessions, and has ended those that it had
+    pauses: Pauses = NEVER_PAUSED  # during one it takes no sessions, and has ended those it had
 
 
 class Refusal(Struct, tag="refusal"):
@@ -180,6 +201,12 @@ class Counters(Struct, array_like=True):
     compared_accepted_tokens: Count = 0
     alone_drafts: Count = 0
     alone_accepted_tokens: Count = 0
+    step_seconds: Seconds = 0.0  # what its steps took, less their waits
+    # Requests' predictions, those that were malformed or too long, and how the others did.
+    predictions: Count = 0
+    refused_predictions: Count = 0
+    predicted_tokens: Count = 0
+    mispredicted_tokens: Count = 0
 
 
 class Step(Struct, tag="step", omit_defaults=True):
@@ -197,6 +224,8 @@ class Step(Struct, tag="step", omit_defaults=True):
     serial: Count = 0  # counts the steps with states
     # When it was sent, on the replica's calendar. Ages count from then, however late it is read.
     time: Seconds | None = None
+    waited_s: Seconds = 0.0  # in the step that it reports on
+    pauses: Pauses = NEVER_PAUSED
 
 
 class Tables(Struct, array_like=True, gc=False):
@@ -223,7 +252,7 @@ class Answer(Struct, tag="answer", omit_defaults=True):
     serial: Count = 0  # that of the last step received
     # If all were declined for their unread prompts: when to expect half of those to be read.
     retry_s: Seconds = 0.0
-    paused: bool = False  # as in `Welcome`
+    pauses: Pauses = NEVER_PAUSED
 
 
 class Renew(Struct, tag="renew"):
@@ -261,6 +290,8 @@ class Sync(Struct, tag="sync", omit_defaults=True):
     max_live_bytes: Annotated[int, Meta(ge=0, le=MAX_LIVE_BYTES)] = 0
     wants_backlog: bool = False
     position: Position | None = None  # from which that goes back in time. None is the newest.
+    # From `starsd control load`: how many more of its batches follow this backlog.
+    num_to_load: Count | None = None
 
 
 class Synced(Struct, tag="synced", omit_defaults=True):
@@ -274,6 +305,7 @@ class Synced(Struct, tag="synced", omit_defaults=True):
     # Of the engine's backlog: whether any was news, and the time of the replica's oldest text.
     had_news: bool = False
     oldest: Time = 0.0
+    loaded: Position | None = None  # text has been loaded, which goes back in time from here
 
 
 class Forget(Struct, tag="forget"):
@@ -301,12 +333,42 @@ class Pause(Struct, tag="pause"):
 
     version: int
     paused: bool
+    time: Generation = 0  # as a Unix time in nanoseconds
+    all_tenants: bool = False  # which takes the service's own key
 
 
 class Paused(Struct, tag="paused"):
+    """It is sent once the replica's disk has caught up."""
+
     version: int
     num_engines: Count
+    pauses: Pauses
+    problem: Text = ""  # why a restart may undo it
 
 
-EngineMessage = Hello | Step | Renew | Sync | Forget | Pause
-ServiceMessage = Welcome | Refusal | Answer | Renewal | Synced | Forgotten | Paused
+class ListScopes(Struct, tag="list_scopes"):
+    """From `starsd control` too. It asks for the sender's tenant's."""
+
+    version: int
+    scope: Digest = b""  # or only for those of this name, a request's own among them
+
+
+class ListedScope(Struct):
+    name: Text  # or the start of its digest, if no engine has named it
+    tokenizer: bytes  # its fingerprint's digest
+    num_tokens: Count
+    newest_s: Seconds  # the ages of its answers
+    oldest_s: Seconds
+    num_engines: Count
+    num_inner: Count  # the requests' own scopes within it
+
+
+class ScopeList(Struct, tag="scope_list"):
+    version: int
+    scopes: list[ListedScope]
+    max_tokens: Count  # `--memory-tokens`
+
+
+Order = Forget | Pause | ListScopes
+EngineMessage = Hello | Step | Renew | Sync | Order
+ServiceMessage = Welcome | Refusal | Answer | Renewal | Synced | Forgotten | Paused | ScopeList

@@ -46,12 +46,13 @@ def create_tenant(folder: Path, tenant: str) -> Path:
     return path
 
 
+def read_operator_key(path: Path) -> EngineKey:
+    """With its own key at the other end, the service knows that its operator is speaking."""
+    return EngineKey(*_read(path, "public_key", "secret_key", "public_key"))
+
+
 def read_engine_key(path: Path) -> EngineKey:
     return EngineKey(*_read(path, *EngineKey._fields))
-
-
-def read_service_secret(folder: Path) -> str:
-    return _read(folder / SERVICE_FILE, "secret_key")[0]
 
 
 def read_tenant(path: Path) -> tuple[str, str]:

@@ -12,11 +12,16 @@ from starsd_vllm.security import keys
 
 logger = logging.getLogger(__name__)
 
+# Whoever has the service's own key. No tenant's name has a space.
+OPERATOR = "all tenants"
+
 
 class Tenants:
     def __init__(self, folder: str) -> None:
         self._folder = Path(folder).expanduser()
-        self.secret_key = keys.read_service_secret(self._folder)
+        self._public_key, self.secret_key, _ = keys.read_operator_key(
+            self._folder / keys.SERVICE_FILE
+        )
         if (self._folder / keys.SERVICE_FILE).stat().st_mode & 0o007:
             logger.warning("Any user can read %s. Run chmod 600 on it.", keys.SERVICE_FILE)
         self.by_key: dict[str, str] = {}
@@ -24,6 +29,9 @@ class Tenants:
         # All that have a key. None while the folder is missing, or has a file that cannot be read.
         self.names: set[str] | None = None
         self._listing: list[tuple[str, int]] | None = None
+
+    def holder_of(self, public_key: str) -> str | None:
+        return OPERATOR if public_key == self._public_key else self.by_key.get(public_key)
 
     def refresh(self) -> set[str]:
         """Return the tenants that have lost a key since the last call."""

@@ -9,6 +9,7 @@ import os
 from collections.abc import Callable
 
 import numpy as np
+from msgspec.structs import replace
 
 from starsd_vllm.errors import without_text
 from starsd_vllm.learning.interface import TOTALS as LEARNING_TOTALS
@@ -17,15 +18,18 @@ from starsd_vllm.protocol import columns, messages
 from starsd_vllm.protocol.codec import ProtocolError, VersionError, decode_from_engine
 from starsd_vllm.protocol.messages import Answer, Hello, Refusal, ServiceMessage, Step, Tables
 from starsd_vllm.protocol.scopes import MEMORY_ONLY
+from starsd_vllm.protocol.text import plain
+from starsd_vllm.security.tenants import OPERATOR
 from starsd_vllm.security.users import is_guest
 from starsd_vllm.service.engine import Engine
 from starsd_vllm.service.forgetting import Forgetting
 from starsd_vllm.service.intake import Intake
 from starsd_vllm.service.options import ServiceOptions
+from starsd_vllm.service.orders import OPERATORS_KEY, Pausing, list_scopes
 from starsd_vllm.service.outbox import News
 from starsd_vllm.service.registry import OTHER_USER, Registry
 from starsd_vllm.service.syncing import sync
-from starsd_vllm.service.totals import EngineTotals, Totals
+from starsd_vllm.service.totals import EngineTotals, Histogram, Totals
 from starsd_vllm.sources.interface import MAX_TABLES, Source, Wanted
 from starsd_vllm.sources.ledger import Ledger, Slots
 
@@ -54,6 +58,10 @@ class Core:
             options.model or MEMORY_ONLY, source, memory, os.urandom(8)
         )
         self.forgetting = Forgetting(memory, registry, self._reply)
+        self.pausing = Pausing(memory, registry.all_engines, self._follow_pause)
+        # It calls back once the disk has all that is in memory now, or says why it has not.
+        self.save: Callable[[Callable[[str], None]], None] = lambda then: then("")
+        self.waits, self.log_lags = Histogram(), Histogram()
         memory.on_eviction = lambda scope: self._dismiss(lambda engine: engine.scope == scope)
         self.totals, self.engine_totals = Totals(), EngineTotals(registry.all_engines)
         self._intake = intake = Intake(source, memory, ledger, self.totals)
@@ -81,9 +89,11 @@ class Core:
             self.keep_up(now)
         try:
             message = decode_from_engine(frames[0])
-            if isinstance(message, Hello):
+            if tenant == OPERATOR and not isinstance(message, messages.Pause):
+                self._reply(peer, OPERATORS_KEY)
+            elif isinstance(message, Hello):
                 self._greet(peer, tenant, message, now)
-            elif isinstance(message, messages.Forget | messages.Pause):
+            elif isinstance(message, messages.Order):
                 self._obey(peer, tenant, message, now)
             elif (engine := self.registry.find(peer, tenant, now)) is None:
                 self._reply(peer, Refusal(messages.UNKNOWN_ENGINE, "say hello first."))
@@ -165,7 +175,7 @@ class Core:
                 for answer in self._answers(engine, news):
                     answer.pass_s, answer.load, answer.overloaded = pass_s, load, overloaded
                     answer.draining, answer.serial = draining, engine.serial
-                    answer.paused = self.registry.is_paused(engine.tenant)
+                    answer.pauses = self.pausing.of(engine.tenant)
                     replies.append((engine.peer, answer))
         return replies
 
@@ -207,8 +217,10 @@ class Core:
 
     def _greet(self, peer: bytes, tenant: str, hello: Hello, now: float) -> None:
         self._reply(peer, reply := self.registry.greet(peer, tenant, hello, now))
-        is_new = isinstance(reply, messages.Welcome) and not reply.resumed
-        if is_new and (engine := self.registry.find(peer, tenant, now)):
+        if isinstance(reply, Refusal):
+            return
+        reply.pauses = self.pausing.of(tenant)
+        if not reply.resumed and (engine := self.registry.find(peer, tenant, now)):
             self.fairness.join(engine)
             self.engine_totals.join(engine)
 
@@ -218,31 +230,24 @@ class Core:
             self._intake.close_all(engine)
             self.registry.remove(engine)
 
-    def _obey(
-        self, peer: bytes, tenant: str, order: messages.Forget | messages.Pause, now: float
-    ) -> None:
+    def _obey(self, peer: bytes, tenant: str, order: messages.Order, now: float) -> None:
         if is_guest(tenant):
             self._reply(peer, OTHER_USER)
             self.registry.log_refusal(f"an order of {tenant}", OTHER_USER, now)
         elif isinstance(order, messages.Forget):
             self.forgetting.obey(peer, tenant, order, now)
+        elif isinstance(order, messages.ListScopes):
+            engines = self.registry.real_engines()
+            self._reply(peer, list_scopes(self.memory, engines, tenant, order, now))
+        elif isinstance(reply := self.pausing.obey(tenant, order), Refusal):
+            self._reply(peer, reply)
         else:
-            self._pause(peer, tenant, order.paused)
+            self.save(lambda problem: self._reply(peer, replace(reply, problem=plain(problem))))
 
-    def _pause(self, peer: bytes, tenant: str, paused: bool) -> None:
-        (self.registry.paused.add if paused else self.registry.paused.discard)(tenant)
-        # Where there are other users, the order is the service's own user's.
-        engines = [
-            e for e in self.registry.all_engines() if e.tenant == tenant or is_guest(e.tenant)
-        ]
-        logger.info(
-            "%s for %d engines, as ordered.", "Paused" if paused else "Resumed", len(engines)
-        )
-        for engine in engines:
-            if paused:
-                self._intake.close_all(engine)
-            self._outbox.news(engine)
-        self._reply(peer, messages.Paused(messages.VERSION, len(engines)))
+    def _follow_pause(self, engine: Engine) -> None:
+        if self.pausing.of(engine.tenant).is_paused:
+            self._intake.close_all(engine)
+        self._outbox.news(engine)
 
     def _on_step(self, engine: Engine, step: Step, parts: list[bytes], now: float) -> None:
         updates = columns.read_updates(step.updates) if step.updates else None
@@ -252,7 +257,11 @@ class Core:
             engine.serial = step.serial
             self._outbox.news(engine)
         self._outbox.note_step(engine, step.due_s if updates else None, now)
-        if self.registry.is_paused(engine.tenant):
+        if step.waited_s:
+            self.waits.observe(step.waited_s)
+        if any(step.pauses):
+            self.pausing.hear(engine.tenant, step.pauses)
+        if self.pausing.of(engine.tenant).is_paused:
             self._outbox.news(engine)
             return
         time = self.memory.time(now)
@@ -273,8 +282,11 @@ class Core:
             self._intake.lose(engine, named + (updates.sessions if updates else []))
 
     def _on_sync(self, engine: Engine, message: messages.Sync, now: float) -> None:
-        is_paused = self.registry.is_paused(engine.tenant)
-        reply = sync(self.memory, engine, message, len(self.registry), now, is_paused=is_paused)
+        is_paused = self.pausing.of(engine.tenant).is_paused
+        journal, time = self.memory.shelves[engine.scope].journal, self.memory.time(now)
+        if message.cursor is not None and (lag_s := journal.lag_s(message.cursor, time)):
+            self.log_lags.observe(lag_s)
+        reply = sync(self.memory, engine, message, self.registry, now, is_paused=is_paused)
         if message.serial:
             self._reply(engine.peer, reply)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from starsd_vllm.protocol.messages import Counters, Renew, Target
+from starsd_vllm.protocol.messages import Counters, Position, Renew, Target
 from starsd_vllm.recent import RecentSum
 
 
@@ -27,6 +27,7 @@ class Engine:
     heard_at: float = 0.0
     peer: bytes = b""  # its connection's routing id
     renew: Renew | None = None  # its last, if it has a scope
+    loaded: Position | None = None  # as in `Synced`, until it has been told
     serial: int = 0
     label: str = ""  # in the metrics
     counters: Counters = field(default_factory=Counters)

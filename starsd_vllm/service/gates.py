@@ -49,11 +49,11 @@ class KeyGate(Gate):
         router.curve_server, router.curve_secretkey = 1, tenants.secret_key.encode()
 
     def tenant_of(self, frame: zmq.Frame) -> str | None:
-        return self._tenants.by_key.get(str(frame.get("User-Id")))
+        return self._tenants.holder_of(str(frame.get("User-Id")))
 
     def _user_id(self, mechanism: bytes, credentials: list[bytes]) -> str:
         key = z85.encode(credentials[0]).decode() if mechanism == b"CURVE" else ""
-        return key if key in self._tenants.by_key else ""
+        return key if self._tenants.holder_of(key) else ""
 
 
 class UserGate(Gate):

@@ -55,6 +55,7 @@ class Loop:
                 core.collect(time.monotonic())
             if self._saver:
                 self._saver.turn(now)
+                core.totals.failed_saves = self._saver.num_failures
             self._send()
             self._timed(core.keep_up, now)
             self._stats.note(now)

@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 from collections.abc import Iterator
 from typing import Any
 
 from msgspec.structs import asdict
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+from prometheus_client.utils import floatToGoString
 
 from starsd_vllm.protocol.messages import VERSION, Counters
 from starsd_vllm.protocol.scopes import digest
@@ -18,7 +25,7 @@ from starsd_vllm.service.engine import Engine
 GAUGES = {
     "num_engines": "Engines that the service knows.",
     "num_sessions": "Open sessions.",
-    "num_paused_tenants": "Tenants for which it is paused. Without keys, there is one tenant.",
+    "num_paused_tenants": "Tenants for which it is paused. A pause for all counts as one too.",
     "load": "The part of the service's time that all prompts, and full drafts, would take.",
     "kv_cache_usage_perc": "The part of the KV cache that open sessions hold, from 0 to 1.",
     "memory_tokens": "Tokens of answers that the memory holds, in all scopes.",
@@ -38,10 +45,16 @@ COUNTERS = {
     "expired_sessions": "Sessions dropped after silence.",
     "refusals": "Handshakes and messages refused.",
     "received_bytes": "Bytes received from engines.",
+    "failed_saves": "Times that `--state-dir` could not be written.",
     "learned_tokens": "Tokens of answers that adapters were trained on.",
     "adapter_swaps": "Times that a scope got a new adapter, or went back to the plain model.",
 }
+HISTOGRAMS = {
+    "wait_seconds": "The waits of the steps that waited for drafts.",
+    "log_lag_seconds": "Time from an answer's tokens reaching it to an engine's asking for them.",
+}
 ENGINE_GAUGES = {
+    "scope_tokens": "Tokens of answers that the engine's scope holds.",
     "sessions": "Open sessions.",
     "silent_seconds": "Time since the engine's last message.",
 }
@@ -58,6 +71,11 @@ ENGINE_COUNTERS = {
     "compared_accepted_tokens": "Tokens that the target accepted of those.",
     "alone_drafts": "Drafts that the same requests would have taken without the service.",
     "alone_accepted_tokens": "Tokens that the target would have accepted of those.",
+    "step_seconds": "Time that steps took, less their waits.",
+    "predictions": "Requests that came with a prediction.",
+    "refused_predictions": "Those whose prediction was malformed or too long.",
+    "predicted_tokens": "Tokens of answers that their predictions foresaw.",
+    "mispredicted_tokens": "Tokens of answers that their predictions did not foresee.",
 }
 # Each joins the counters whose names have a prefix. The rest of a name is the value of a label.
 SPLIT_ENGINE_COUNTERS = {
@@ -75,6 +93,8 @@ def snapshot(core: Core) -> dict[str, Any]:
         counters = asdict(core.engine_totals.by_label.get(engine.label, Counters()))
         values = engines.setdefault(engine.label, {**counters, "sessions": 0})
         values["sessions"] += len(engine.slots)
+        shelf = core.memory.shelves.get(engine.scope)
+        values["scope_tokens"] = shelf.log.num_tokens if shelf else 0
         values["silent_seconds"] = min(values.get("silent_seconds", silence), silence)
     return {
         **core.source.details,
@@ -86,13 +106,15 @@ def snapshot(core: Core) -> dict[str, Any]:
         "num_engines": len(known),
         "load": core.fairness.load(now),
         "num_sessions": len(core.sessions),
-        "num_paused_tenants": len(core.registry.paused),
+        "paused": (paused := core.pausing.paused()),
+        "num_paused_tenants": len(paused),
         "kv_cache_usage_perc": report.kv_cache_usage_perc,
         "memory_tokens": core.memory.num_tokens,
         "adapters": _adapters(core, known),
         "totals": core.all_totals(),
         "engines": engines,
         "engine_steps": {e.label: e.step for e in known if e.label in engines},  # the newest's
+        "scoped_engines": sorted({engine.label for engine in known if engine.scope}),
     }
 
 
@@ -128,6 +150,11 @@ class Collector:
             yield GaugeMetricFamily(f"starsd:{name}", help, state[name])
         for name, help in COUNTERS.items():
             yield CounterMetricFamily(f"starsd:{name}", help, state["totals"][name])
+        histograms = self._core.waits, self._core.log_lags
+        for (name, help), each in zip(HISTOGRAMS.items(), histograms, strict=True):
+            bounds, counts = map(floatToGoString, each.BOUNDS_S), itertools.accumulate(each.counts)
+            buckets = list(zip(bounds, counts, strict=True))
+            yield HistogramMetricFamily(f"starsd:{name}", help, buckets, each.sum_s)
         kinds = ((GaugeMetricFamily, ENGINE_GAUGES), (CounterMetricFamily, ENGINE_COUNTERS))
         for kind, helps in kinds:
             for name, help in helps.items():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections import OrderedDict
 
-from starsd_vllm.memory.scopes import KEYLESS, MAX_ENGINE_SCOPES, NO_SCOPE, Key
+from starsd_vllm.memory.scopes import MAX_ENGINE_SCOPES, NO_SCOPE, Key
 from starsd_vllm.memory.shelves import Memory
 from starsd_vllm.protocol import messages
 from starsd_vllm.protocol.messages import Hello, Limits, Refusal, Welcome
@@ -40,7 +40,6 @@ class Registry:
         self.model = model[: messages.MAX_TEXT_LEN]
         self.boot_id = boot_id
         self.draining = False
-        self.paused: set[str] = set()  # tenants
         self.limits = Limits(
             max_frame_bytes=messages.MAX_FRAME_BYTES,
             max_model_len=source.max_len,
@@ -69,6 +68,8 @@ class Registry:
         if not refusal and engine is None and hello.scope:
             scope = self._memory.join(Key(tenant, hello.fingerprint.digest, digest(hello.scope)))
             refusal = None if scope else _NO_ROOM_FOR_SCOPE
+            if scope:
+                self._memory.shelves[scope].name = hello.scope
         if refusal:
             self.log_refusal(f"engine {name}", refusal, now)
             return refusal
@@ -104,15 +105,10 @@ class Registry:
             wants_states=engine.has_model and self._source.wants_states,
             has_model=engine.has_model,
             warning=_warning(hello, no_model)[: messages.MAX_TEXT_LEN],
-            paused=self.is_paused(tenant),
         )
 
     def __len__(self) -> int:
         return len(self._engines)
-
-    def is_paused(self, tenant: str) -> bool:
-        """The service's own user pauses it for the other users too."""
-        return bool(self.paused) and (KEYLESS if is_guest(tenant) else tenant) in self.paused
 
     def log_refusal(self, whom: str, refusal: Refusal, now: float) -> None:
         if now >= self._next_refusal_log:

@@ -47,6 +47,7 @@ class Saver:
         num_saved = sum(chunk.size for _, chunks in contents.texts for chunk in chunks)
         logger.info("Restored %d of %d saved tokens.", memory.num_tokens, num_saved)
         self._thread = ThreadPoolExecutor(1, "starsd-saver")
+        self.num_failures = 0
         self._running: _Save | None = None
         self._erased: Names = set()  # and not yet from the disk
         self._waiters: list[Waiter] = []
@@ -63,6 +64,10 @@ class Saver:
             self._running.waiters.append(waiter)
         else:
             waiter("")
+
+    def save(self, waiter: Waiter) -> None:
+        """Call it once all that is in memory now has reached the disk."""
+        self._waiters.append(waiter)
 
     def turn(self, now: float) -> None:
         if self._running and self._running.seconds.done():
@@ -114,6 +119,7 @@ class Saver:
             problem = f"it cannot write to {self._store.folder}: {error.strerror}."
             logger.error("The last saved memory stays, since %s", problem)
             self._erased |= erased
+            self.num_failures += 1
             self._num_saved_changes, self._due_at = -1, now + RETRY_S
         for waiter in waiters:
             waiter(problem)

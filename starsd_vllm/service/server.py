@@ -40,7 +40,9 @@ def started(options: ServiceOptions, load: Callable[[ServiceOptions], Source]) -
 
                 adapters = AdapterFiles(store, learning, options.memory_max_age)
             saver = stack.enter_context(contextlib.closing(Saver(core.memory, store, adapters)))
-            core.forgetting.when_saved = saver.when_saved
+            core.forgetting.when_saved, core.save = saver.when_saved, saver.save
+        if router.tenants:
+            core.pausing.secret = router.tenants.secret_key.encode()
         loop = Loop(core, router, saver)
         gc.freeze()  # a full collection over torch's objects would stall a pass
         http.attach(loop)

@@ -6,6 +6,7 @@ from starsd_vllm.memory.shelves import Memory
 from starsd_vllm.protocol.chunks import FULL_BATCH_BYTES, read_batch, take, write_batch
 from starsd_vllm.protocol.messages import Sync, Synced
 from starsd_vllm.service.engine import Engine
+from starsd_vllm.service.registry import Registry
 
 # Each further engine makes all of them wait this much longer between two messages. Their chunks
 # then grow, so that a large fleet takes no more messages than a small one.
@@ -13,12 +14,18 @@ INTERVAL_S, NUM_UNPACED_ENGINES = 0.001, 8
 
 
 def sync(
-    memory: Memory, engine: Engine, message: Sync, num_engines: int, now: float, *, is_paused: bool
+    memory: Memory,
+    engine: Engine,
+    message: Sync,
+    registry: Registry,
+    now: float,
+    *,
+    is_paused: bool,
 ) -> Synced:
     """Text passes only between ends that have carried out the same erasures."""
     shelf, time = memory.shelves[engine.scope], memory.time(now)
     checksum = memory.erasures.tables[engine.tenant].checksum
-    interval_s = INTERVAL_S * max(num_engines - NUM_UNPACED_ENGINES, 0)
+    interval_s = INTERVAL_S * max(len(registry) - NUM_UNPACED_ENGINES, 0)
     if is_paused or message.checksum != checksum:
         return Synced(message.serial, None, interval_s)
     reply, journal = Synced(message.serial, checksum, interval_s), shelf.journal
@@ -30,7 +37,12 @@ def sync(
         journal.add(engine.index, message.live, min([chunk.time for chunk in live]), time)
         memory.add(engine.scope, live)
     # Old text must not push out newer text, or two ends would offer each other the same for ever.
-    if news := list(filter(shelf.log.has, memory.add(engine.scope, backlog, may_evict=False))):
+    news = list(filter(shelf.log.has, memory.add(engine.scope, backlog, may_evict=False)))
+    if message.num_to_load == 0 and backlog:  # a load is too much for the journal
+        for other in registry.all_engines():
+            if other.scope == engine.scope:
+                other.loaded = backlog[-1].time, backlog[-1].answer, 0
+    elif news and message.num_to_load is None:
         chunks, _ = take(iter(news), FULL_BATCH_BYTES)
         journal.add(engine.index, write_batch(chunks), min(chunk.time for chunk in chunks), time)
     if message.backlog:
@@ -40,5 +52,7 @@ def sync(
     if message.wants_backlog:
         chunks, reply.position = take(shelf.log.newest_first(message.position), FULL_BATCH_BYTES)
         reply.backlog = write_batch(chunks)
+    if message.serial:
+        reply.loaded, engine.loaded = engine.loaded, None
     reply.cursor = journal.cursor
     return reply

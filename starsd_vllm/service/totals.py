@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import bisect
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -27,6 +29,18 @@ class Totals:
     expired_sessions: int = 0
     refusals: int = 0
     received_bytes: int = 0
+    failed_saves: int = 0
+
+
+class Histogram:
+    BOUNDS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, math.inf)
+
+    def __init__(self) -> None:
+        self.counts, self.sum_s = [0] * len(self.BOUNDS_S), 0.0
+
+    def observe(self, seconds: float) -> None:
+        self.counts[bisect.bisect_left(self.BOUNDS_S, seconds)] += 1
+        self.sum_s += seconds
 
 
 class EngineTotals:

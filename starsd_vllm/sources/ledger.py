@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from starsd_vllm.errors import StarSDError
 from starsd_vllm.protocol.messages import MAX_UPDATE_TOKENS
 
 MAX_SESSIONS = 65536
@@ -47,7 +48,13 @@ _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # `mmap` names it from P
 def preallocate(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
     """Zeros that take memory only where they are used."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
+    try:
+        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
+    except OSError as error:
+        raise StarSDError(
+            f"cannot reserve {size / 2**30:.1f} GiB of addresses, most of which would stay unused: "
+            f"{error.strerror}. Lift `ulimit -v`, or lower --max-model-len."
+        ) from None
     if hasattr(mmap, "MADV_NOHUGEPAGE"):
         memory.madvise(mmap.MADV_NOHUGEPAGE)
     return np.frombuffer(memory, dtype).reshape(shape)

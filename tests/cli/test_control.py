@@ -1,5 +1,7 @@
 """`starsd control`, against real services."""
 
+import json
+import random
 import re
 
 import psutil
@@ -10,6 +12,7 @@ from starsd_vllm.cli import main
 from starsd_vllm.protocol.tokens import pack
 from starsd_vllm.security.keys import create_tenant
 from tests.service.test_memory import TEXT
+from tests.support import toy
 from tests.support.driver import Request, answer, connect, forget, in_this_process, recalls
 from tests.support.slots import Worker
 from tests.support.waiting import eventually
@@ -163,3 +166,100 @@ def test_pause_and_resume_reach_each_replica_and_show_in_top(toy_service, capsys
 def test_pause_fails_rather_than_do_less_than_it_was_told(flags, cause, capsys):
     assert main(["control", f"127.0.0.1:{free_port()}", "pause", "--timeout-s", "0.1", *flags]) == 1
     assert cause in capsys.readouterr().err
+
+
+def test_the_operator_pauses_all_tenants_with_the_services_key_and_a_kill_does_not_end_that(
+    memory_service, tmp_path, capsys
+):
+    def control(*words):
+        return main(["control", service.endpoint, *map(str, words), "--timeout-s", "2"])
+
+    key, own = create_tenant(tmp_path / "keys", "a"), tmp_path / "keys/service.secret"
+    service = memory_service("--keys", key.parent, "--state-dir", tmp_path / "state")
+    (renamed := tmp_path / "tenant.secret").write_bytes(key.read_bytes())
+    for wrong in (key, renamed):
+        assert control("pause", "--all-tenants", "--key-file", wrong) == 1
+    assert service.status()["paused"] == []
+    assert control("pause", "--all-tenants", "--key-file", own) == 0
+    service.kill()
+    assert service.start().wait_healthy().status()["paused"] == ["all tenants"]
+    assert control("resume", "--key-file", key) == 1
+    assert "paused for all tenants" in capsys.readouterr().err
+    assert main(["top", service.url, "--once"]) == 0
+    assert "(paused for a, all tenants)" in capsys.readouterr().out
+    assert control("resume", "--all-tenants", "--key-file", own) == 0
+    assert service.status()["paused"] == []
+
+
+def test_scopes_lists_a_tenants_own_by_name_after_a_restart_and_shows_no_salt(
+    memory_service, tmp_path, capsys
+):
+    def listed(*flags):
+        assert (
+            main(["control", service.endpoint, "scopes", "--key-file", str(keys[0]), *flags]) == 0
+        )
+        return [line.split() for line in capsys.readouterr().out.splitlines()[4:] if line.strip()]
+
+    keys = [create_tenant(tmp_path / "keys", tenant) for tenant in "ab"]
+    service = memory_service("--keys", tmp_path / "keys", "--state-dir", tmp_path / "state")
+    for key, scope in zip(keys, ("[/sql]", "theirs"), strict=True):
+        with connect(service.endpoint, scope=scope, key_file=key, required=True) as client:
+            answer(client, TEXT)
+            answer(client, [7] * 10, scope="customer-17")
+            answer(client, [8] * 5, cache_salt="secret")
+    [[name, _, tokens, _, oldest, engines, inner]] = listed()
+    assert (name, tokens, engines, inner) == ("[/sql]", "55", "1", "1")
+    assert re.fullmatch(r"\d+s", oldest)
+    service.stop()
+    service.start().wait_healthy()
+    assert [(row[0], row[2], row[5]) for row in listed()] == [("[/sql]", "55", "0")]
+    assert [row[2] for row in listed("--scope", "customer-17")] == ["10"]
+    assert listed("--scope", "secret") == listed("--scope", "theirs") == []
+
+
+@pytest.fixture
+def load(tmp_path):
+    def run(endpoint, *records, tail=""):
+        (log := tmp_path / "log.jsonl").write_text("\n".join(map(json.dumps, records)) + tail)
+        flags = ["--scope", "a", "--target", str(toy.save_tokenizer(tmp_path))]
+        return main(["control", endpoint, "load", *flags, str(log)])
+
+    return run
+
+
+def record(tokens, **fields):
+    return {"prompt_token_ids": [1, 2, 3], "output_token_ids": list(tokens), **fields}
+
+
+def test_load_fills_each_replica_and_a_running_engine_once_and_as_an_engine_would(
+    memory_service, load
+):
+    rng, replicas = random.Random(0), [memory_service() for _ in range(2)]
+    endpoint = ",".join(each.endpoint for each in replicas)
+    texts = [rng.choices(range(3, 900), k=1500) for _ in range(100)]
+    hidden = [rng.choices(range(3, 900), k=40) for _ in range(4)]
+    fields = {"store": False}, {"vllm_xargs": {"starsd": "off"}}, {"seed": 1}, {"cache_salt": "s"}
+    records = [*(record(text, **each) for text, each in zip(hidden, fields, strict=True))]
+    with connect(endpoint, scope="a", required=True) as client:
+        answer(client, TEXT)
+        for _ in range(2):
+            assert load(endpoint, *records, *map(record, texts)) == 0
+            assert [r.metric("starsd:memory_tokens") for r in replicas] == [150_080] * 2
+        assert eventually(lambda: client._pool.mirror.log.num_tokens == 150_080)  # with no call
+        assert all(recalls(client, text) for text in texts[::33])
+        assert not any(recalls(client, text) for text in hidden)
+        assert recalls(client, hidden[-1], cache_salt="s")
+
+
+def test_a_load_that_cannot_be_whole_changes_nothing(memory_service, load, capsys):
+    small, paused = memory_service("--memory-tokens", 100), memory_service()
+    assert main(["control", paused.endpoint, "pause"]) == 0
+    for more, records, tail, cause in [
+        ("", [record(TEXT)] * 3, "", "--max-turns"),
+        ("", [record(TEXT)], '\n{"prompt_token_ids": [1', "unusable"),
+        ("", [record(TEXT, model=name) for name in "ab"], "", "--served-model-name"),
+        (f",{paused.endpoint}", [record(TEXT)], "", "is paused"),
+    ]:
+        assert load(small.endpoint + more, *records, tail=tail) == 1
+        assert cause in capsys.readouterr().err
+    assert small.metric("starsd:memory_tokens") == 0

@@ -1,5 +1,6 @@
 """`starsd check` and `starsd top`, against real services."""
 
+import itertools
 import json
 import re
 import shlex
@@ -15,7 +16,7 @@ from starsd_vllm.engine import versions
 from starsd_vllm.security.keys import create_tenant
 from starsd_vllm.web import open_url
 from tests.support import toy
-from tests.support.driver import Request, connect
+from tests.support.driver import Request, answer, connect
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.slow
@@ -126,7 +127,8 @@ def test_check_finds_an_allow_list_that_lacks_the_plugin(toy_service, check, mon
     assert (code, "Add starsd to it" in output) == (1, True)
 
 
-def test_top_shows_each_engines_figures(toy_service, capsys):
+def test_top_shows_each_engines_figures(toy_service, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "100")
     service = toy_service()
     with connect(service.endpoint, name="[/red]:smile:") as client:
         client.wait_ready()
@@ -136,12 +138,60 @@ def test_top_shows_each_engines_figures(toy_service, capsys):
         assert main(["top", service.url.removeprefix("http://"), "--once"]) == 0
     output = capsys.readouterr().out
     assert re.search(r"ready, toy, load \d+%, KV cache \d+%, 1 sessions", output)
-    row, gain, outcomes = [line.split() for line in output.splitlines() if "[/red]:smile:" in line]
-    assert (row[1], row[2], row[5]) == ("1", f"{(len(request.history) - 3) / 20:.2f}", "0%")
-    assert row[-1] == "blocking"
-    assert gain[2:] == ["1.00", gain[3], "100%", "0%", "0%", "0%"]
-    assert int(gain[3].removesuffix("%")) > 100
-    assert outcomes[1:] == ["100%", *["0%"] * 5, "0"]
+    row, shares = [line.split() for line in output.splitlines() if "[/red]:smile:" in line]
+    assert output.startswith(f"It helps: {row[1]} tokens a second") == (len(row) == 8)
+    assert float(row[2]) == pytest.approx((len(request.history) - 3) / 20, rel=0.1)
+    assert (row[3], *row[5:8]) == ("1.00", "1", "-", "blocking")
+    assert shares[1:] == ["100%", *["0%"] * 3, "100%", *["0%"] * 5, "0"]
+    assert service.metric("starsd:wait_seconds_count") > 0
+    assert service.metric("starsd:wait_seconds_sum") == pytest.approx(
+        service.metric("starsd:engine_wait_seconds_total")
+    )
+
+
+def test_top_and_check_show_that_a_misspelt_scope_is_empty(
+    memory_service, check, capsys, monkeypatch
+):
+    monkeypatch.setenv("COLUMNS", "100")
+    service, name = memory_service(), "vllm-7d9f8b6c5-x2k4p-1"
+    with connect(service.endpoint, scope="sql", required=True) as seeded:
+        answer(seeded, list(range(100, 140)))
+    said = check(service.endpoint, "--scope", "SQL")[1]
+    assert "the scope 'SQL' holds 0 tokens. This tenant has 'sql' (40) too." in said
+    with connect(service.endpoint, scope="SQL", name=name, required=True) as client:
+        client.open(0, [1, 2])
+        tokens = itertools.count(100)
+        assert eventually(
+            lambda: (
+                client.propose({0: [next(tokens) % 900]}, 4)
+                and answer(client, [next(tokens) % 900, 5]) is not None
+                and service.metric("starsd:engine_alone_drafts_total") > 3
+                and service.metric("starsd:log_lag_seconds_count")
+            )
+        )
+        assert main(["top", service.url, "--once"]) == 0
+    output = capsys.readouterr().out
+    assert output.startswith("It is not helping")
+    assert re.search(f"{name} .* its scope holds little", output)
+    assert "…" not in output
+
+
+def test_a_reader_that_stops_early_gets_no_traceback(tmp_path):
+    command = [sys.executable, "-m", "starsd_vllm.cli", "check", "--target"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([*command, toy.save_tokenizer(tmp_path)], **pipes) as process:
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 141)
+
+
+def test_too_small_a_limit_on_addresses_is_named():
+    ports = f"--port {free_port()} --http-port {free_port()}"
+    serve = f"{sys.executable} -m starsd_vllm.cli serve --memory-only --max-model-len 65536 {ports}"
+    done = subprocess.run(
+        ["sh", "-c", f"ulimit -v {5 << 20}; exec {serve}"], capture_output=True, timeout=60
+    )
+    assert b"Lift `ulimit -v`" in done.stderr
+    assert b"Traceback" not in done.stderr
 
 
 def test_check_does_not_count_as_an_engine(toy_service, check):
@@ -188,7 +238,7 @@ def test_the_live_table_outlasts_its_service(toy_service, tmp_path):
         subprocess.Popen(command, stdout=file, env={"FORCE_COLOR": "1", "TERM": "xterm"}) as top,
     ):
         try:
-            assert eventually(lambda: "tokens/step" in screen.read_text())
+            assert eventually(lambda: "no engine came" in screen.read_text())
             service.kill()
             assert eventually(lambda: "cannot read" in screen.read_text())
         finally:

@@ -9,7 +9,7 @@ from msgspec.structs import asdict
 
 from benchmarks.conversations import replay
 from starsd_vllm.client.access import Access
-from starsd_vllm.client.comparison import Alone, Comparison, Counts, head_code
+from starsd_vllm.client.comparison import Alone, Comparison, Counts
 from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.client.session import History, Session
 from starsd_vllm.evaluate.conversation import Trace
@@ -60,6 +60,20 @@ def test_however_the_real_steps_fall_the_count_alone_is_that_of_a_run_alone(prom
         assert counts[f"{prefix}drafts"] + counts[f"{prefix}accepted_tokens"] == len(text)
 
 
+@given(st.lists(st.integers(1, 12), min_size=1), st.integers(1, 6), st.randoms())
+def test_drafts_that_a_budget_cuts_short_count_as_if_they_were_verified_whole(runs, k, rng):
+    """Our drafts are all 7, so each other token ends a run."""
+    text = [token for run in runs for token in [7] * (run - 1) + [8]]
+    comparison, session, counts = comparison_of_one(), session_of([1]), Counts()
+    comparison.begin(session)
+    request, session.draft = Request([9, *text]), pack([7] * k)
+    while request.position <= len(text):
+        session.history.data += pack(request.verify(rng.randrange(k)))
+        request.draft = [7] * k
+        counts.update(comparison.follow(k))
+    assert counts["compared_drafts"] == 1 + sum(-(-run // (k + 1)) for run in runs)
+
+
 def test_steps_that_want_no_drafts_count_for_neither_side():
     comparison, session, counts = comparison_of_one(), session_of([1]), Counts()
     comparison.begin(session)
@@ -76,17 +90,6 @@ def test_a_long_run_of_tokens_that_no_step_made_is_passed_over():
         session.history.data += pack(tokens)
         counts.update(comparison.follow(4))
     assert +counts == {"compared_drafts": 2, "alone_drafts": 2}
-
-
-def test_a_heads_draft_is_judged_by_the_text_that_follows_even_if_ours_was_verified():
-    comparison, session, counts = Comparison(1), session_of([1]), Counts()
-    comparison.begin(session)
-    for said, heads in [([2], [3, 4, 9]), ([3], [4, 5, 9]), ([4, 5, 6, 7], []), ([8], [9, 9, 9])]:
-        session.history.data += pack(said)
-        session.head_draft = list(map(head_code, heads))
-        counts.update(comparison.follow(3))
-    counts.update(comparison.end(session))
-    assert (rate(counts, "compared_"), rate(counts, "alone_")) == (2.5, 3)
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """The dashboard and the alert rules, on a real Prometheus that scrapes a real service."""
 
 import json
+import random
 import re
 import urllib.parse
 
@@ -9,7 +10,7 @@ import yaml
 
 from harness.launch import ROOT, Server, free_port
 from tests.deploy.programs import program, run
-from tests.support.driver import Request, connect
+from tests.support.driver import Request, answer, connect
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.tools
@@ -54,7 +55,10 @@ def test_every_query_returns_data(toy_service, tmp_path):
         f"--storage.tsdb.path={tmp_path / 'data'}",
         f"--web.listen-address=127.0.0.1:{port}",
     ]
-    with Server(command, port, tmp_path / "log") as prometheus, connect(service.endpoint) as client:
+    with (
+        Server(command, port, tmp_path / "log") as prometheus,
+        connect(service.endpoint, scope="a") as client,
+    ):
         request, empty = Request(client), set(queries())
 
         def has_data(query):
@@ -66,6 +70,7 @@ def test_every_query_returns_data(toy_service, tmp_path):
 
         def all_have_data():
             request.step()
+            answer(client, [4, 5, 6], [random.randrange(100)])  # for which it must wait
             empty.difference_update(list(filter(has_data, empty)))
             return not empty
 

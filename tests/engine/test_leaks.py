@@ -86,6 +86,35 @@ def test_store_false_keeps_nothing(rig, route):
     assert rig.engine.tokens_per_step(since=before) < 2.5  # nor did the engine keep it
 
 
+def test_a_prediction_takes_a_third_of_the_steps_and_reaches_no_log_and_no_other_request(rig):
+    def ask(**fields):
+        before = rig.engine.speculation()[0]
+        reply = rig.client.chat.completions.create(
+            model="tiny",
+            messages=[{"role": "user", "content": "predicted"}],
+            max_tokens=60,
+            temperature=0,
+            store=False,
+            extra_body={"ignore_eos": True},
+            **fields,
+        )
+        return reply.choices[0].message.content, rig.engine.speculation()[0] - before
+
+    def predicting(content):
+        return ask(prediction={"type": "content", "content": content})
+
+    text, num_steps = ask()
+    for content in (text + SALT, [{"type": "text", "text": part} for part in text.partition(" ")]):
+        same, fewer = predicting(content)
+        assert (same, fewer <= num_steps / 3) == (text, True), (fewer, num_steps)
+    for useless in (SALT, 7, "x" * 300_000):
+        assert predicting(useless)[0] == text
+    assert ask() == (text, num_steps)
+    assert SALT not in rig.engine.log.read_text().replace(f"'starsd_scope': '{SALT}'", "")
+    assert "starsd_prediction'" not in rig.engine.log.read_text()
+    assert eventually(lambda: rig.service.metric("starsd:engine_refused_predictions_total") == 2)
+
+
 def test_a_value_of_starsd_that_we_do_not_know_means_off(rig):
     def kept(value):
         return num_kept(rig, lambda: is_recalled(rig, value, vllm_xargs={"starsd": value}))[0]

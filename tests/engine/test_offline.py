@@ -1,10 +1,11 @@
 """vLLM's `LLM` class."""
 
+import re
 import subprocess
 
 import pytest
 
-from harness.launch import ROOT, TARGET_MODEL, cpu_environment
+from harness.launch import FRUGAL, ROOT, TARGET_MODEL, cpu_environment
 from tests.engine.conftest import run_offline, venv_of
 from tests.support.prompts import PROMPTS
 
@@ -46,3 +47,12 @@ def test_the_offline_example_runs(service):
     before = service.metric("starsd:engine_accepted_tokens_total")
     subprocess.run(command, env={**cpu_environment(), "OMP_NUM_THREADS": "1"}, check=True)
     assert service.metric("starsd:engine_accepted_tokens_total") > before
+
+
+@pytest.mark.matrix
+def test_the_rollout_example_drafts_its_second_round_from_its_first():
+    command = [venv_of("0.36") / "bin/python", ROOT / "examples/rollouts.py"]
+    env = {**cpu_environment(), **FRUGAL, "RAY_USAGE_STATS_ENABLED": "0", "RAY_ADDRESS": "local"}
+    output = subprocess.check_output(command, env=env, text=True)
+    first, second = map(float, re.findall(r"Round \d: ([\d.]+) tokens per step", output))
+    assert second > 1.3 * first

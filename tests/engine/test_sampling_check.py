@@ -4,7 +4,6 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from benchmarks.choice_model import ChoiceModel
 from tests.engine.tiny import prompt
 from tests.support.sampling import NUM_SAMPLES, fit, next_token_probs
 
@@ -35,13 +34,10 @@ def test_a_choice_that_looks_at_the_heads_sample_is_caught_at_a_later_place(mode
     samples = texts[:, 6:].tolist()
     rows = zip(*(next_token_probs(model, texts.tolist()) for model in (target, head)), strict=True)
     for sample, (p, q) in zip(samples, rows, strict=True):
-        ours, theirs, probs = (
-            [int(p.argmax())],
-            q.multinomial(1).tolist(),
-            dict(enumerate(q.tolist())),
-        )
-        [token] = draft = ChoiceModel().choose("a", ours, [230], theirs, [probs], unseen=not looks)
-        q = torch.eye(len(q))[token] if draft is ours else q
+        token = int(q.multinomial(1))
+        if (token if looks else int(q.multinomial(1))) != q.argmax():  # so we overrule the head
+            token = int(p.argmax())
+            q = torch.eye(len(q))[token]
         is_accepted = torch.rand(()) * q[token] < p[token]
         sample.append(token if is_accepted else int((p - q).clamp(0).multinomial(1)))
     assert fit(models / "target", prompt(6), [sample[:2] for sample in samples]) > 0.001

@@ -10,7 +10,6 @@ from benchmarks import head_rule
 from harness.launch import free_port
 from starsd_vllm.client.access import Access
 from starsd_vllm.client.choice import Rules
-from starsd_vllm.client.comparison import head_code
 from starsd_vllm.client.pacing import Terms
 from starsd_vllm.client.session import SOURCES
 from starsd_vllm.drafting import mixer
@@ -120,7 +119,10 @@ def test_a_long_match_overrules_a_sure_head_outside_its_vocabulary_and_goes_on(r
     picks = rig.mailbox.read_second_picks(rig.mailbox.launched, [0, 1])
     assert [SOURCES[each] for each in picks.sources] == ["engine", "head"]
     assert picks.drafts[0] == pack(OURS)
-    assert picks.head_drafts.tolist() == [[head_code(9), head_code(9), 0, 0]] * 2
+    rig.step({"known": [*OURS, 1], "new": [9, 9, 1], "still being read": [1]})
+    tallies = rig.mailbox.tallies()
+    names = "compared_drafts", "compared_accepted_tokens", "alone_accepted_tokens"
+    assert [tallies[name] for name in names] == [2, 4 + 2, 0 + 2]
 
 
 def test_a_head_that_keeps_a_state_of_its_hidden_tokens_is_only_continued(rig):
@@ -176,7 +178,8 @@ def test_the_service_hears_nothing_of_a_heads_draws(rig):
     rig.add("a", KNOWN, temperature=1.0)
     StandInHead.on(rig, samples=True).step({"a": [4]}, saying(THEIRS))
     picks = rig.mailbox.read_second_picks(rig.mailbox.launched, [0])
-    assert (picks.drafts, picks.head_drafts.any()) == ([b""], False)
+    rig.step({"a": [1]})
+    assert (picks.drafts, rig.mailbox.tallies()["compared_drafts"]) == ([b""], 0)
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
@@ -304,3 +307,10 @@ def test_another_engines_answer_overrules_the_head(memory_service):
         worker.add("b", text[:20])
         assert eventually(lambda: worker.steps.current.device.mailbox.fed & 255 == len(text))
         assert head_of(worker).step({"b": text[20:21]}, saying(THEIRS, 0.3))["b"] == text[21:25]
+
+
+@EITHER
+def test_a_prediction_overrules_the_head_and_goes_on(rig, mixes):
+    rig.add("a", [1], prediction=pack([4, *OURS]))
+    assert StandInHead.on(rig, mixes=mixes).step({"a": [4]}, saying(THEIRS))["a"] == OURS
+    assert SOURCES[rig.mailbox.read_second_picks(rig.mailbox.launched, [0]).sources[0]] == "engine"

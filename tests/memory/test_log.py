@@ -2,6 +2,7 @@
 
 import math
 import random
+import tracemalloc
 
 import pytest
 
@@ -149,3 +150,20 @@ def test_tenants_share_equally_and_then_their_scopes_and_then_those_within(seed)
         for key in shares.keys() - {busy}:
             assert sizes()[key] >= min(before[key], shares[key])
     assert all(sizes()[key] > 0.8 * share for key, share in shares.items())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("answer_len", "num_owners"), [(2, 1), (3, 1000), (16, 1), (400, 1)])
+def test_a_token_of_the_capacity_takes_under_60_bytes(answer_len, num_owners):
+    capacity, owners = 1 << 18, [Owner(narrowed=n.to_bytes(10)) for n in range(num_owners)]
+    memory, tokens = Memory(MemoryOptions(memory_tokens=capacity)), range(8 + answer_len)
+    scope = memory.join(Key("", b"", b""))
+    tracemalloc.start()
+    for first in range(0, 2 * capacity // max(answer_len, 16), 128):
+        numbers = range(first, first + 128)
+        batch = [Chunk(n << 40, 0, 8, pack(tokens), n, owners[n % num_owners]) for n in numbers]
+        memory.add(scope, read_batch(write_batch(batch), 0, 0, 1e9))
+    size, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert size < 60 * capacity
+    assert memory.num_tokens > 0.95 * capacity * min(answer_len / 16, 1)

@@ -1,14 +1,18 @@
 """`pause` and `resume`, in the simulation."""
 
+import pytest
 from msgspec.structs import replace
 
 from starsd_vllm.protocol import codec
-from starsd_vllm.protocol.messages import VERSION, Pause
+from starsd_vllm.protocol.messages import VERSION, Pause, Pauses
+from starsd_vllm.security.tenants import OPERATOR
+from starsd_vllm.security.users import guest
 from tests.support.simulation import EXACT, Engine, World
 
 
-def order(world, paused, tenant=""):
-    world.core.receive(b"control", tenant, [codec.encode(Pause(VERSION, paused))], world.now)
+def order(world, paused, tenant="", **fields):
+    pause = Pause(VERSION, paused, **{"all_tenants": tenant == OPERATOR, **fields})
+    world.core.receive(b"control", tenant, [codec.encode(pause)], world.now)
 
 
 def running(*worlds, **options):
@@ -52,11 +56,42 @@ def test_it_holds_for_engines_that_come_later_but_not_for_other_tenants():
     assert ours.drafts["a"] == []
 
 
-def test_sessions_move_to_a_replica_that_is_not_paused():
+@pytest.mark.parametrize("giver", ["ours", OPERATOR])
+def test_engines_carry_it_to_a_replica_that_missed_it_or_has_restarted(giver):
     worlds = [World(), World()]
-    engine = running(*worlds)
-    own, other = worlds if worlds[0].core.sessions else worlds[::-1]
-    order(own, True)
-    engine.rate(0.05, 3)
-    assert (len(own.core.sessions), len(other.core.sessions)) == (0, 1)
+    engine = running(*worlds, tenant="ours")
+
+    def paused():
+        engine.rate(0.2, 25)
+        return [world.core.pausing.of("ours").is_paused for world in worlds]
+
+    order(worlds[0], True, giver)
+    assert paused() == [True, True]
+    for world in worlds:
+        world.restart()
+    assert paused() == [True, True]
+    assert not any(world.totals.passes for world in worlds)
+    assert running(worlds[1], tenant="ours").drafts["a"] == []
+    order(worlds[1], False, giver)
+    assert paused() == [False, False]
     assert engine.has_exact_drafts()
+
+
+def test_the_last_order_holds_though_an_earlier_one_came_from_a_clock_that_was_ahead():
+    world = World()
+    for paused, time in ((True, 10**18), (False, 5), (False, 4), (True, 3)):
+        order(world, paused, time=time)
+        assert world.core.pausing.of("").is_paused == paused
+
+
+def test_no_tenant_can_lift_the_operators_pause_or_pause_another():
+    world, other = World(), World()
+    order(world, True, OPERATOR, time=100)
+    sealed = world.core.pausing.of("ours")
+    order(world, False, "ours", time=200)
+    order(world, False, "ours", time=200, all_tenants=True)
+    world.core.pausing.hear("ours", Pauses(0, 200, sealed.seal))
+    assert world.core.pausing.of("ours").is_paused
+    for tenant in ("ours", guest(1000)):
+        other.core.pausing.hear(tenant, sealed)
+    assert other.core.pausing.paused() == ["ours"]

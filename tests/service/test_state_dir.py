@@ -110,6 +110,7 @@ def test_a_full_disk_leaves_the_last_state_and_fails_an_erasure(memory_service, 
     assert driver.forget(service.endpoint, "a") == 1
     assert "cannot write to" in capsys.readouterr().err
     assert saved.read_bytes() == before
+    assert service.metric("starsd:failed_saves_total") >= 2
     resource.prlimit(service.process.pid, resource.RLIMIT_FSIZE, (unlimited, unlimited))
     assert driver.forget(service.endpoint, "a") == 0
     assert (digest("customer-17") in before, digest("customer-17") in saved.read_bytes()) == (1, 0)

@@ -64,6 +64,7 @@ def new_request(tokens, seed=None, temperature=0.0, mm_features=(), lora=None, *
     params.stop_token_ids, params.stop = xargs.pop("stop_token_ids", []), xargs.pop("stop", [])
     carried = {"starsd_salt": salt_digest(xargs.pop("cache_salt", None))}
     carried["starsd_age_s"] = xargs.pop("queued_s", 0.0)
+    carried["starsd_prediction"] = xargs.pop("prediction", None)
     if xargs.pop("is_seen", True):
         xargs["starsd_seen"] = 1
     if not xargs.pop("store", True):

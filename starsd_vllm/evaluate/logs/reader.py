@@ -29,6 +29,8 @@ from starsd_vllm.protocol.text import plain
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
 
 MAX_MODELS = 8
+# A larger share of the records or of the tokens than this is too much to pass over in silence.
+NOTABLE = 0.1
 # Of one request with its answers. That is about a million tokens.
 MAX_TEXT_CHARS = 4 << 20
 

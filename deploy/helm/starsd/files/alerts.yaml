@@ -56,3 +56,9 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.job }} adds under 3% to its engines' tokens a step. `starsd top` shows why."
+      - alert: StarSDSavingFails
+        expr: increase(starsd:failed_saves_total[5m]) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot write its --state-dir. A restart would lose recent answers."
