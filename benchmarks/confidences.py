@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.common import DRAFT_MODEL, arguments, save, show
+from benchmarks.support.common import DRAFT_MODEL, arguments, save, show
 from starsd_vllm.evaluate import costs, speed
-from starsd_vllm.evaluate.bench.workload import BUILT_IN_CHATS
+from starsd_vllm.evaluate.bench.replay import BUILT_IN_CHATS
 from starsd_vllm.evaluate.engines import Engines
 from starsd_vllm.evaluate.logs.reader import read_logs
 from starsd_vllm.evaluate.logs.rendering import Renderer

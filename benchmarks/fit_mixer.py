@@ -13,14 +13,14 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks.common import DRAFT_MODEL, arguments, show
+from benchmarks.support.common import DRAFT_MODEL, arguments, show
 from starsd_vllm.drafting import loops, mixer
 from starsd_vllm.drafting.host import Answers, Drafter
 from starsd_vllm.drafting.index import Labels
 from starsd_vllm.evaluate.logs.reader import read_logs
 from starsd_vllm.evaluate.logs.rendering import Renderer
 from starsd_vllm.evaluate.replay import replay
-from starsd_vllm.models.candidates import NUM_CANDIDATES
+from starsd_vllm.models.interface import NUM_CANDIDATES
 from starsd_vllm.protocol.chunks import Chunk
 from starsd_vllm.protocol.scopes import CONTEXT_LEN, LEAD_IN, Owner
 from starsd_vllm.protocol.tokens import NO_TOKEN, pack
@@ -105,7 +105,7 @@ def load_model(name):
 
 def collect(path, args, model):
     with read_logs([str(path)], Renderer(args.target, args.chat_template)) as logs:
-        first_half = list(itertools.islice(logs.main, logs.main.shelf.count // 2))
+        first_half = list(itertools.islice(logs.main, logs.main.objects.count // 2))
     outputs = [trace.output for trace in itertools.chain(*first_half)]
     num_places = sum(min(len(each), MODEL_WINDOW // 2) if model else len(each) for each in outputs)
     sampler = Sampler(outputs, args.samples / num_places, model)

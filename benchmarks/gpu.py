@@ -19,15 +19,22 @@ import timeit
 import numpy as np
 import torch
 
-from benchmarks.common import CPUS, arguments, running_service, save, show
-from benchmarks.stand_in import LIFE_STEPS, Forward, K, StandIn, as_graph, make_texts, seconds_of
+from benchmarks.support.common import CPUS, arguments, running_service, save, show
+from benchmarks.support.stand_in import (
+    LIFE_STEPS,
+    Forward,
+    K,
+    StandIn,
+    as_graph,
+    make_texts,
+    seconds_of,
+)
 from starsd_vllm.client.access import Access, Admission
 from starsd_vllm.client.mirror import STEP_TOKENS
 from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.client.retention import Lease
 from starsd_vllm.engine.drafts import Drafts
-from starsd_vllm.mailbox.layout import Layout
-from starsd_vllm.mailbox.memory import SharedMemory
+from starsd_vllm.mailbox.layout import Layout, SharedMemory
 from starsd_vllm.protocol.chunks import Chunk
 from starsd_vllm.protocol.scopes import Owner
 
@@ -63,7 +70,7 @@ def compare(forward, endpoint, device, batch_size, num_rounds, num_steps):
 
 def kernel_costs(device, batch_size, length, num_slots=1024, max_len=1 << 17):
     """The device's time in a step's kernels, with a full index of answers and whole drafts."""
-    from starsd_vllm.drafting.device import Histories
+    from starsd_vllm.drafting.device import TokenTable
     from starsd_vllm.mailbox.device import Device
     from starsd_vllm.mailbox.feed import Feed
 
@@ -79,7 +86,7 @@ def kernel_costs(device, batch_size, length, num_slots=1024, max_len=1 << 17):
         feed.add([Chunk(1, 0, 0, tokens, time.monotonic(), Owner())])
 
     def step():
-        ours.propose(Histories(tokens, lengths), slots, num_sampled, batch_size, K)
+        ours.propose(TokenTable(tokens, lengths), slots, num_sampled, batch_size, K)
 
     def timed(count):
         if not on_gpu:
@@ -114,8 +121,8 @@ def kernel_costs(device, batch_size, length, num_slots=1024, max_len=1 << 17):
 
 def head_costs(device, batch_size, samples, vocab_size, head_tokens=3, k=16):
     """The time of our kernels in a step beside a head, when we draft every place. No head runs."""
-    from starsd_vllm.drafting.device import Histories
-    from starsd_vllm.mailbox.beside_head import BesideHead, Head
+    from starsd_vllm.drafting.device import TokenTable
+    from starsd_vllm.mailbox.beside_head import BesideHead, HeadTraits
     from starsd_vllm.mailbox.device import Device
     from starsd_vllm.mailbox.edits import Edits, Sampled
 
@@ -131,8 +138,8 @@ def head_costs(device, batch_size, samples, vocab_size, head_tokens=3, k=16):
     logits, edits = cache[:, 0].clone(), Edits(batch_size, k, head_tokens, device)
     with contextlib.closing(SharedMemory(Layout.of(batch_size, k, length, False))) as memory:
         ours = Device(memory, ClientOptions(), *drafts, vocab_size, length)
-        histories = Histories(tokens.pin_memory() if on_gpu else tokens, lengths)
-        beside = BesideHead(ours, Head(head_tokens, vocab_size, True, samples=samples), edits)
+        histories = TokenTable(tokens.pin_memory() if on_gpu else tokens, lengths)
+        beside = BesideHead(ours, HeadTraits(head_tokens, vocab_size, True, samples=samples), edits)
 
         def in_graphs():
             for place in places[:head_tokens]:
@@ -170,7 +177,7 @@ def head_costs(device, batch_size, samples, vocab_size, head_tokens=3, k=16):
 def learning_costs(device):
     """For a Llama of 1B random weights, or without a GPU a tiny one."""
     from benchmarks.learning_cost import adapter_costs
-    from benchmarks.shapes import random_model
+    from benchmarks.support.shapes import random_model
     from starsd_vllm.models.paths import Settings
     from tests.support.tiny_models import tiny_model
 
@@ -203,7 +210,10 @@ def main():
         label = f"beside a head that {'samples' if samples else 'is greedy'}, {size} requests"
         results[label] = head_costs(device, size, samples, 150_000 if on_gpu else 1000)
         show(label, results[label])
-    from benchmarks.cuda_pass import attention_times, pass_times  # after Triton's mode is set
+    from benchmarks.support.cuda_pass import (  # after Triton's mode is set
+        attention_times,
+        pass_times,
+    )
 
     parts = {"pass": pass_times, "attention": attention_times, "learning": learning_costs}
     for part, measure in parts.items():

@@ -11,15 +11,23 @@ import time
 import numpy as np
 import torch
 
-from benchmarks.common import CPUS, DRAFT_MODEL, arguments, load_traces, running_service, save, show
-from benchmarks.conversations import WAITING
+from benchmarks.support.common import (
+    CPUS,
+    DRAFT_MODEL,
+    arguments,
+    load_traces,
+    running_service,
+    save,
+    show,
+)
+from benchmarks.support.conversations import WAITING
 from starsd_vllm import DraftClient
 from starsd_vllm.evaluate.replay import Request
 from starsd_vllm.learning.adapted_pass import adapt
 from starsd_vllm.learning.bank import PLAIN
-from starsd_vllm.learning.pupil import BATCH_SIZE, Pupil
 from starsd_vllm.learning.samples import Unconfirmed
-from starsd_vllm.learning.school import School
+from starsd_vllm.learning.training import BATCH_SIZE, Training
+from starsd_vllm.learning.workspace import Workspace
 from starsd_vllm.models.batch import Span, make_batch, pages_for
 from starsd_vllm.models.paths import Settings, build_model
 
@@ -38,16 +46,16 @@ def timed(function, device):
 
 def adapter_costs(model, settings, sizes, num_rounds):
     """The adapters are trained on random answers, which takes as long as on any others."""
-    school, rng = School(model, settings.device, NUM_ADAPTERS), np.random.default_rng(0)
+    workspace, rng = Workspace(model, settings.device, NUM_ADAPTERS), np.random.default_rng(0)
     paged, unconfirmed = (
         build_model(model, list(range(60)), settings),
-        Unconfirmed(school.base.hidden_size),
+        Unconfirmed(workspace.base.hidden_size),
     )
-    vocab_size, width, figures = school.base.vocab_size, pages_for(CONTEXT), {}
+    vocab_size, width, figures = workspace.base.vocab_size, pages_for(CONTEXT), {}
     for place in range(NUM_ADAPTERS):
-        favourites = rng.permutation(vocab_size)[: len(school.bank[place].favourites)]
-        school.bank[place] = (
-            school.trainers[0].candidate()._replace(favourites=torch.tensor(favourites))
+        favourites = rng.permutation(vocab_size)[: len(workspace.bank[place].favourites)]
+        workspace.bank[place] = (
+            workspace.trainers[0].candidate()._replace(favourites=torch.tensor(favourites))
         )
 
     def run(size, num_adapters):
@@ -60,7 +68,7 @@ def adapter_costs(model, settings, sizes, num_rounds):
             return timed(lambda: paged.launch(batch).result(), settings.device)[0]
         more = (
             batch.logit_scales,
-            school.bank,
+            workspace.bank,
             np.arange(size) % num_adapters,
             unconfirmed,
             1 + np.arange(size),
@@ -76,11 +84,11 @@ def adapter_costs(model, settings, sizes, num_rounds):
             "many_adapters": many,
         }
 
-    pupil, slices = Pupil(school, 0), collections.defaultdict(list)
+    training, slices = Training(workspace, 0), collections.defaultdict(list)
     for _ in range(num_rounds + 1):
         keys = 1 + np.arange(BATCH_SIZE) % max(sizes)
-        pupil.add(unconfirmed.confirm(keys, rng.integers(vocab_size, size=BATCH_SIZE))[1])
-        lesson, times, goes_on = pupil.lesson(PLAIN), [], True
+        training.add(unconfirmed.confirm(keys, rng.integers(vocab_size, size=BATCH_SIZE))[1])
+        lesson, times, goes_on = training.lesson(PLAIN), [], True
         while goes_on:
             seconds, goes_on = timed(lambda own=lesson: next(own, 0) is None, settings.device)
             times.append(1e3 * seconds)

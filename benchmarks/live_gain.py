@@ -4,10 +4,10 @@ import contextlib
 from collections import Counter
 from pathlib import Path
 
-from benchmarks.common import DRAFT_MODEL, arguments, running_service, save, show
-from benchmarks.conversations import WAITING, read_conversations, replay
+from benchmarks.support.common import DRAFT_MODEL, arguments, running_service, save, show
+from benchmarks.support.conversations import WAITING, read_conversations, replay
 from starsd_vllm import DraftClient
-from starsd_vllm.evaluate.bench.workload import BUILT_IN_CHATS
+from starsd_vllm.evaluate.bench.replay import BUILT_IN_CHATS
 
 
 def totals(conversations, endpoint, num_engines, **options):

@@ -12,11 +12,11 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.common import CPUS, DRAFT_MODEL, arguments, running_service, save, show
-from benchmarks.simulated_device import DEVICE_S, SimulatedEngine
+from benchmarks.support.common import CPUS, DRAFT_MODEL, arguments, running_service, save, show
+from benchmarks.support.simulated_device import DEVICE_S, SimulatedEngine
 from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.evaluate import costs
-from starsd_vllm.evaluate.bench.workload import BUILT_IN_CHATS
+from starsd_vllm.evaluate.bench.replay import BUILT_IN_CHATS
 from starsd_vllm.evaluate.engines import Engines
 from starsd_vllm.evaluate.logs.reader import read_logs
 from starsd_vllm.evaluate.logs.rendering import Renderer

@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks import head_rule
-from benchmarks.common import arguments, save, show
 from benchmarks.confidences import errors_by_tenth
+from benchmarks.support import head_rule
+from benchmarks.support.common import arguments, save, show
 from starsd_vllm.drafting.host import Drafter
 from starsd_vllm.drafting.mixer import for_budget
 from starsd_vllm.engine.draft_length import safe_schedule
@@ -27,7 +27,7 @@ from starsd_vllm.evaluate.recording import record
 from starsd_vllm.evaluate.replay import AT_ONCE
 from starsd_vllm.evaluate.routing import ROUND_ROBIN
 from starsd_vllm.evaluate.speed import FIXED_KS
-from starsd_vllm.evaluate.spool import Shelf, Spool
+from starsd_vllm.evaluate.spool import ObjectFile, Spool
 from starsd_vllm.protocol.scopes import Owner
 from starsd_vllm.protocol.tokens import NO_TOKEN, num_common, pack
 
@@ -132,8 +132,8 @@ def rates_of(answers, k):
 
 
 def estimate_of(requests, rates):
-    with Shelf.temporary() as shelf:
-        traffic, own = Spool(shelf), [Engines(NO_TOKEN, has_scope=False)]
+    with ObjectFile.temporary() as objects:
+        traffic, own = Spool(objects), [Engines(NO_TOKEN, has_scope=False)]
         for trace, _ in requests:
             traffic.append(conversation_of([trace]))
         return Estimate(record(traffic, own, AT_ONCE, ROUND_ROBIN, lambda part: None), rates)

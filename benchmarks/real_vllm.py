@@ -13,9 +13,17 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import real_steps
-from benchmarks.common import CPUS, DRAFT_MODEL, arguments, load_traces, running_service, save, show
-from benchmarks.contender import K, contender
+from benchmarks.support import real_steps
+from benchmarks.support.common import (
+    CPUS,
+    DRAFT_MODEL,
+    arguments,
+    load_traces,
+    running_service,
+    save,
+    show,
+)
+from benchmarks.support.contender import K, contender
 from harness.launch import free_port, has_gpu
 from starsd_vllm import DraftClient
 from starsd_vllm.evaluate.bench.calibration import PATIENT
@@ -86,7 +94,10 @@ def main():
             contender(args, proposer, env={"STARSD_ENDPOINT": service.endpoint})
         )
         drafts = Path(stack.enter_context(tempfile.TemporaryDirectory()), "drafts.json")
-        replay = {"method": "custom_class", "model": "benchmarks.vllm_worker.ReplayProposer"}
+        replay = {
+            "method": "custom_class",
+            "model": "benchmarks.support.vllm_worker.ReplayProposer",
+        }
         setups = {
             **dict.fromkeys(("plain", "sampled", "batches"), (None, {})),
             "plain_2_cores": (None, {"cpus": CPUS[:2]}),

@@ -8,13 +8,13 @@ import heapq
 import itertools
 from collections import deque
 
-from benchmarks.common import DRAFT_MODEL, arguments, save, show
-from starsd_vllm.evaluate.bench.workload import BUILT_IN_CHATS
+from benchmarks.support.common import DRAFT_MODEL, arguments, save, show
+from starsd_vllm.evaluate.bench.replay import BUILT_IN_CHATS
 from starsd_vllm.evaluate.costs import STEP_MS, TOKEN_MS
 from starsd_vllm.evaluate.engines import LAG_STEPS, Engines
 from starsd_vllm.evaluate.logs.reader import read_logs
 from starsd_vllm.evaluate.logs.rendering import Renderer
-from starsd_vllm.evaluate.replay import Batch, sample_groups
+from starsd_vllm.evaluate.replay import ReplayBatch, sample_groups
 from starsd_vllm.evaluate.suffix import Suffix
 from starsd_vllm.protocol.tokens import NO_TOKEN
 
@@ -28,7 +28,7 @@ SCHEDULES = {
 
 def finish(answers, drafters, k_of, tags):
     """Return the milliseconds. The engine that is furthest behind takes the next step."""
-    batches = [Batch(drafter, MAX_K) for drafter in drafters]
+    batches = [ReplayBatch(drafter, MAX_K) for drafter in drafters]
     for batch, (prompt, output) in zip(itertools.cycle(batches), answers):
         batch.add(next(tags), prompt, output)
     due, now = [(0.0, at) for at, batch in enumerate(batches) if batch.requests], 0.0

@@ -3,9 +3,9 @@
 import contextlib
 from pathlib import Path
 
-from benchmarks.common import DRAFT_MODEL, arguments, save
+from benchmarks.support.common import DRAFT_MODEL, arguments, save
 from starsd_vllm.evaluate import costs
-from starsd_vllm.evaluate.bench.workload import BUILT_IN_CHATS
+from starsd_vllm.evaluate.bench.replay import BUILT_IN_CHATS
 from starsd_vllm.evaluate.contenders import in_this_process
 from starsd_vllm.evaluate.engines import Engines
 from starsd_vllm.evaluate.evaluation import evaluate

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import head_rule, recorded_device
-from benchmarks.common import arguments, save, show
 from benchmarks.confidences import errors_by_tenth
-from benchmarks.conversations import read_conversations, replay
-from starsd_vllm.evaluate.bench.workload import BUILT_IN_CHATS
+from benchmarks.support import head_rule, recorded_device
+from benchmarks.support.common import arguments, save, show
+from benchmarks.support.conversations import read_conversations, replay
+from starsd_vllm.evaluate.bench.replay import BUILT_IN_CHATS
 from starsd_vllm.evaluate.engines import Engines
 
 NUM_ENGINES, HEAD_TOKENS = 8, 4

@@ -1,4 +1,4 @@
-"""Logs in vLLM's layout, for the processes that are ours."""
+"""What we write for people: logs in vLLM's layout, and a peer's text made safe to show."""
 
 import logging
 
@@ -11,3 +11,7 @@ def log_to_stderr() -> None:
         handler.setFormatter(logging.Formatter(layout, "%m-%d %H:%M:%S"))
         logger.addHandler(handler)
         logger.setLevel(logging.INFO)
+
+
+def plain(text: str, max_len: int = 1024) -> str:
+    return "".join(char if char.isprintable() else "?" for char in text[:max_len])

@@ -36,8 +36,8 @@ def run(args: argparse.Namespace) -> None:
     from starsd_vllm.evaluate.bench import report
     from starsd_vllm.evaluate.bench.calibration import MAX_PROMPT_TOKENS, MAX_TOKENS, calibrate
     from starsd_vllm.evaluate.bench.fleet import Bench
+    from starsd_vllm.evaluate.bench.replay import sample
     from starsd_vllm.evaluate.bench.verdict import verdict_of
-    from starsd_vllm.evaluate.bench.workload import sample
     from starsd_vllm.evaluate.logs.reader import read_logs
     from starsd_vllm.evaluate.logs.rendering import Renderer
 
@@ -134,7 +134,7 @@ def _specs(options: BenchOptions, size: int) -> list[EngineSpec]:
 
 
 def _log_of(options: BenchOptions) -> str:
-    from starsd_vllm.evaluate.bench.workload import BUILT_IN_CHATS
+    from starsd_vllm.evaluate.bench.replay import BUILT_IN_CHATS
 
     if options.traces and options.requests:
         raise StarSDError("give --traces or --requests, not both.")

@@ -19,9 +19,9 @@ from starsd_vllm.engine.draft_length import safe_schedule
 from starsd_vllm.engine.own_heads import OwnHead, find_head
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.hub import HubOptions
+from starsd_vllm.logs import plain
 from starsd_vllm.options import choice, from_environment, number, option, text
 from starsd_vllm.protocol.scopes import MEMORY_ONLY, digest
-from starsd_vllm.protocol.text import plain
 
 if TYPE_CHECKING:
     from starsd_vllm.protocol.messages import ScopeList, Target, Welcome

@@ -16,9 +16,9 @@ from starsd_vllm.cli.output import console_beside, progress_bars, table_of
 from starsd_vllm.client.options import ClientOptions, scope_name
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.hub import HubOptions
+from starsd_vllm.logs import plain
 from starsd_vllm.options import boolean, from_environment, number, option, text
 from starsd_vllm.protocol.scopes import digest
-from starsd_vllm.protocol.text import plain
 
 if TYPE_CHECKING:
     from starsd_vllm.client.connection import Network
@@ -172,10 +172,10 @@ def _load(network: Network, paths: list[str], options: ControlOptions) -> None:
 
 
 def _forget(network: Network, scope: str, options: ControlOptions) -> None:
-    from starsd_vllm.client.forgetting import WAIT_S, Forgetting
+    from starsd_vllm.client.control import WAIT_S, ForgetOrder
 
     failure = "the scope may not be erased"
-    forgetting = Forgetting(network, digest(scope), time.time_ns(), time.monotonic)
+    forgetting = ForgetOrder(network, digest(scope), time.time_ns(), time.monotonic)
     outcome = forgetting.begin(options.timeout_s)
     for label, reply in outcome.erased.items():
         found = (

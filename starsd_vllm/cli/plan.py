@@ -14,8 +14,8 @@ from starsd_vllm.cli.flags import add_flags, flag_of, from_flags
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.evaluate.capacity import batched, paper, plan
 from starsd_vllm.evaluate.capacity.deployment import Deployment, acceptance_of, tokens_per_step
-from starsd_vllm.evaluate.capacity.memory import context_tokens, load_footprint
 from starsd_vllm.evaluate.capacity.options import PlanOptions
+from starsd_vllm.evaluate.capacity.plan import context_tokens, load_footprint
 from starsd_vllm.options import from_mapping
 
 _JUDGED = "verdict", "setup", "load"

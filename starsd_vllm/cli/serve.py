@@ -5,11 +5,15 @@ from __future__ import annotations
 import argparse
 import os
 from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
 
-from starsd_vllm.cli.config_file import read_config
 from starsd_vllm.cli.flags import add_flags, from_flags, require, require_temporary_folder
-from starsd_vllm.options import from_environment
+from starsd_vllm.errors import StarSDError
+from starsd_vllm.options import from_environment, from_mapping
 from starsd_vllm.service.options import ServiceOptions
+
+FORMAT_VERSION = 1
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,3 +44,40 @@ def run(args: argparse.Namespace) -> None:
     from starsd_vllm.sources import loading
 
     server.serve(options, loading.load_source)
+
+
+def read_config(path: str) -> dict[str, Any]:
+    import yaml
+
+    try:
+        # Nodes, not values: YAML would make a number of the revision 1234e56, and drop repeats.
+        root = yaml.compose(Path(path).expanduser().read_bytes(), yaml.SafeLoader)
+    except OSError as error:
+        raise StarSDError(f"cannot read {path}: {error.strerror}.") from None
+    except yaml.YAMLError as error:
+        raise StarSDError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    if root is None:
+        return {}
+    if not isinstance(root, yaml.MappingNode):
+        raise StarSDError(f"{path} must have lines of the form `option: value`.")
+    values: dict[str, Any] = {}
+    for key, node in root.value:
+        where = f"{path}, line {key.start_mark.line + 1}: "
+        if isinstance(key, yaml.ScalarNode) and isinstance(node, yaml.ScalarNode):
+            value = None if node.tag.endswith(":null") else node.value
+        elif isinstance(node, yaml.MappingNode) and key.value in ("hf-overrides", "hf_overrides"):
+            try:
+                value = yaml.safe_load(yaml.serialize(node))
+            except yaml.YAMLError:
+                raise StarSDError(f"{where}{key.value} must hold plain values.") from None
+        else:
+            raise StarSDError(f"{where}an option takes one value, not a list or a section.")
+        if key.value.lower() == "version":
+            if node.value.strip() not in (str(FORMAT_VERSION), f"{FORMAT_VERSION}.0"):
+                raise StarSDError(f"{where}this release reads version {FORMAT_VERSION} only.")
+            continue
+        parsed = from_mapping(ServiceOptions, {key.value: value}, where)
+        if parsed.keys() & values.keys():
+            raise StarSDError(f"{where}{key.value} is given twice.")
+        values |= parsed
+    return values

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 from starsd_vllm.cli.flags import add_flags, from_flags
 from starsd_vllm.errors import StarSDError
+from starsd_vllm.logs import plain
 from starsd_vllm.options import boolean, number, option
 from starsd_vllm.protocol.gain import Gain, live_gain
 from starsd_vllm.protocol.messages import VERSION, Counters
-from starsd_vllm.protocol.text import plain
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -31,6 +31,7 @@ CAUSES = {
     "unreachable": "it was cut off",
     "paused": "the service is paused",
 }
+LEGEND = '"with us" and "alone" are tokens per step. The gain also counts the waits.'
 MIN_GAIN = 1.03  # as for the alert
 MIN_SCOPE_TOKENS = 10_000  # `starsd eval` finds a shorter log too short as well
 
@@ -105,11 +106,11 @@ def _view(replicas: dict[str, Status], before: dict[str, Status]) -> RenderableT
 
     engines = _engines(replicas, before)
     gains = _table(
-        *("engine", "gain", "tokens/step\nwith us", "\nwithout", "wait\nms", "requests"),
-        *("scope's\ntokens", "step"),
+        *("engine", "gain", "with\nus", "alone", "wait\nms", "reqs", "scope's\ntokens", "step")
     )
-    gains.add_column("why not")
-    shares = _table("engine", *(f"from\n{each}" for each in SOURCES), *OUTCOMES, "kept")
+    gains.add_column("why not", no_wrap=True)
+    titles = (each.replace("unreachable", "cut\noff") for each in OUTCOMES)
+    shares = _table("engine", *(f"from\n{each}" for each in SOURCES), *titles, "kept")
     for name, (new, step, has_scope) in engines.items():
         rates, gain = ["-"] * 3, _gain(new)
         if gain:
@@ -123,7 +124,7 @@ def _view(replicas: dict[str, Status], before: dict[str, Status]) -> RenderableT
         shares.add_row(name, *sources, *outcomes, str(new["kept_requests"]))
     adapters = [each for status in replicas.values() for each in status.get("adapters", ())]
     parts: list[RenderableType] = [_headline([new for new, _, _ in engines.values()])]
-    parts += ["", gains, "", shares] if engines else []
+    parts += ["", gains, LEGEND, "", shares] if engines else []
     parts += ["", _adapters_view(adapters)] if adapters else []
     return Group(*parts, "", *itertools.starmap(_replica_line, replicas.items()))
 

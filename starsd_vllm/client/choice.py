@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from starsd_vllm.client.session import SOURCES, Session, Source
+from starsd_vllm.client.session import ORIGINS, Origin, Session
 from starsd_vllm.drafting.host import Drafter
 from starsd_vllm.drafting.mixer import SURE
 from starsd_vllm.drafting.prediction import TRUSTED_RUN
@@ -34,7 +34,7 @@ def choose(sessions: Iterable[Session], k: int, rules: Rules, drafter: Drafter |
     if drafter:
         drafts = drafter.draft([session.slot for session in sessions], k, guesses)
     else:
-        drafts = [(*guess, SOURCES.index(Source.MODEL)) for guess in guesses]
+        drafts = [(*guess, ORIGINS.index(Origin.MODEL)) for guess in guesses]
     for session, (_, guessed), (tokens, chances, origin) in zip(
         sessions, guesses, drafts, strict=True
     ):
@@ -47,9 +47,9 @@ def choose(sessions: Iterable[Session], k: int, rules: Rules, drafter: Drafter |
             count = num_confident(chances, least)
             tokens, chances = tokens[: count * TOKEN_BYTES], chances[:count]
         session.draft, session.confidences = tokens, chances
-        session.source = SOURCES[origin] if tokens else Source.ENGINE
-        if session in predicted and session.source is Source.MODEL:
-            session.source = Source.ENGINE
+        session.origin = ORIGINS[origin] if tokens else Origin.ENGINE
+        if session in predicted and session.origin is Origin.MODEL:
+            session.origin = Origin.ENGINE
 
 
 def _add_predictions(

@@ -21,7 +21,7 @@ BLOCKING_SAMPLE, MAILBOX_SAMPLE = 4, 16
 # Of the engine's own answers, which it would draft from alone.
 MAX_OWN_TOKENS = 1 << 20
 
-Counts = Counter[str]
+NamedCounts = Counter[str]
 
 
 class Alone:
@@ -60,16 +60,16 @@ class Comparison:
         if self.alone and has_room and session.remote and not session.has_prediction:
             self._copies[session] = _Copy(session, self.alone)
 
-    def follow(self, k: int) -> Counts:
+    def follow(self, k: int) -> NamedCounts:
         """After each step, once it has its drafts."""
-        counts = Counts()
+        counts = NamedCounts()
         for copy in self._copies.values():
             copy.follow(k, counts)
         _catch_up(self._copies.values(), counts, is_final=False)
         return counts
 
-    def end(self, session: Session) -> Counts:
-        counts = Counts()
+    def end(self, session: Session) -> NamedCounts:
+        counts = NamedCounts()
         if copy := self._copies.pop(session, None):
             _catch_up([copy], counts, is_final=True)
             copy.drafter.close(copy.slot)
@@ -87,7 +87,7 @@ class _Copy:
         self.num_bytes = self._seen = len(self._data)  # of its own history, and of the real one
         self.k, self.draft = 0, b""
 
-    def follow(self, k: int, counts: Counts) -> None:
+    def follow(self, k: int, counts: NamedCounts) -> None:
         if not (num_new := (len(self._data) - self._seen) // TOKEN_BYTES):
             return
         is_cut = self._real_draft.startswith(self._data[self._seen :])
@@ -115,7 +115,7 @@ class _Copy:
         return ahead[: size if is_final or size <= len(ahead) else 0]
 
 
-def _catch_up(copies: Collection[_Copy], counts: Counts, is_final: bool) -> None:
+def _catch_up(copies: Collection[_Copy], counts: NamedCounts, is_final: bool) -> None:
     """They take their steps together, as far as the text shows where each ends."""
     while steps := {c: said for c in copies if c.k and (said := c.verify(is_final))}:
         num_tokens = sum(map(len, steps.values())) // TOKEN_BYTES

@@ -13,8 +13,7 @@ from typing import Any, Protocol
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
-from starsd_vllm.client.directory import Addresses, Directory
-from starsd_vllm.client.endpoint import Endpoint, parse_endpoints
+from starsd_vllm.client.endpoint import Addresses, Directory, Endpoint, parse_endpoints
 from starsd_vllm.protocol.messages import MAX_FRAME_BYTES
 from starsd_vllm.security.keys import EngineKey, read_engine_key
 

@@ -9,10 +9,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from starsd_vllm.client.access import Access, Admission
-from starsd_vllm.client.backlog import Backlog
 from starsd_vllm.client.draft_client import DraftClient
 from starsd_vllm.client.ending import Ending, Spelling
-from starsd_vllm.client.session import History
+from starsd_vllm.client.session import Backlog, History
 from starsd_vllm.protocol.messages import Hello, Target
 from starsd_vllm.protocol.target import state_bytes
 from starsd_vllm.protocol.tokens import pack

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from starsd_vllm.client.connection import QUEUE_FRAMES, Transport
 from starsd_vllm.client.options import ClientOptions
+from starsd_vllm.logs import plain
 from starsd_vllm.protocol import codec
 from starsd_vllm.protocol.messages import (
     ACKNOWLEDGE_S,
@@ -28,7 +29,6 @@ from starsd_vllm.protocol.messages import (
     Synced,
     Welcome,
 )
-from starsd_vllm.protocol.text import plain
 from starsd_vllm.protocol.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)

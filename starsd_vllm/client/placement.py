@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import random
+import zlib
+from collections import OrderedDict
+from typing import Generic, TypeVar
 
-from starsd_vllm.client.prefixes import Prefixes
 from starsd_vllm.client.replica import Replica
 from starsd_vllm.client.session import Session
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
@@ -17,6 +19,9 @@ JITTER = 0.15
 MAX_EXTRA_LOAD = 0.5
 # Some chat templates end a prompt with tokens that the next turn leaves out.
 UNSTABLE_TOKENS = 4
+MAX_TEXTS = 1024
+
+Value = TypeVar("Value")
 
 
 class Placement:
@@ -41,3 +46,24 @@ class Placement:
                 self._turns.put(stable, best)
         best.placed.add(1, now)
         return best
+
+
+class Prefixes(Generic[Value]):
+    """Finds the earlier text that a new one goes on from. It keeps only lengths and checksums."""
+
+    def __init__(self) -> None:
+        self._values: OrderedDict[tuple[int, int], Value] = OrderedDict()
+
+    def put(self, text: bytes | bytearray | memoryview, value: Value) -> None:
+        self._values[len(text), zlib.crc32(text)] = value
+        if len(self._values) > MAX_TEXTS:
+            self._values.popitem(last=False)
+
+    def take_longest(self, text: memoryview) -> Value | None:
+        """Remove the longest text that this one begins with, and return its value."""
+        found, checksum, start = None, 0, 0
+        for size in sorted({size for size, _ in self._values if size <= len(text)}):
+            checksum, start = zlib.crc32(text[start:size], checksum), size
+            if (size, checksum) in self._values:
+                found = size, checksum
+        return self._values.pop(found) if found else None

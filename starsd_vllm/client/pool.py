@@ -8,9 +8,9 @@ import random
 from collections.abc import Callable, Collection, Iterable
 
 from starsd_vllm.client.connection import Network
-from starsd_vllm.client.directory import Addresses
-from starsd_vllm.client.exchange import Exchange
+from starsd_vllm.client.endpoint import Addresses
 from starsd_vllm.client.link import SILENCE_S, Link
+from starsd_vllm.client.log_sync import LogSync
 from starsd_vllm.client.mirror import STEP_TOKENS, Mirror
 from starsd_vllm.client.placement import Placement
 from starsd_vllm.client.replica import KnownOrders, Replica
@@ -42,7 +42,7 @@ class Pool:
         self.mirror, self.retention = mirror, mirror.retention if mirror else None
         self.doubted: set[bytes] = set()  # names that may have been forgotten, for the stepper
         self._hold_until, self._was_paused = math.inf, False
-        self._exchanges: list[Exchange] = []  # with the replicas that take text
+        self._log_syncs: list[LogSync] = []  # with the replicas that take text
         self._rng = rng
         self._hello, self._orders = hello, KnownOrders()
         self._placement = Placement(rng)
@@ -57,7 +57,7 @@ class Pool:
     def is_behind(self) -> bool:
         """Whether `sync` has work that should not wait for the next step."""
         is_indexing = bool(self.mirror and self.mirror.indexer.has_work)
-        return is_indexing or any(exchange.is_behind for exchange in self._exchanges)
+        return is_indexing or any(log_sync.is_behind for log_sync in self._log_syncs)
 
     def wait_ready(self, timeout_s: float, clock: Callable[[], float]) -> None:
         """Return once a replica has welcomed this engine, or raise StarSDError with the cause."""
@@ -79,12 +79,12 @@ class Pool:
 
     def catch_up(self, deadline: float, clock: Callable[[], float]) -> None:
         """Read the scope's log, as far as there is time."""
-        for exchange in self._exchanges:
-            exchange.ask_again()
+        for log_sync in self._log_syncs:
+            log_sync.ask_again()
         while self.is_behind and (now := clock()) < deadline:
             self.take_in(now)
             self.sync([], now, is_step=False)
-            if any(exchange.is_asking for exchange in self._exchanges):
+            if any(log_sync.is_asking for log_sync in self._log_syncs):
                 transports = [replica.link.transport for replica in self.replicas]
                 self.network.wait(transports, min(deadline - now, 0.01))
             self.poll(clock())
@@ -92,16 +92,16 @@ class Pool:
     def take_in(self, now: float) -> None:
         """After `poll`: index a step's share of the text that has come."""
         if self.mirror:
-            for exchange in self._exchanges:
-                exchange.take_in(now)
+            for log_sync in self._log_syncs:
+                log_sync.take_in(now)
             self.mirror.indexer.work(STEP_TOKENS)
 
     def sync(self, chunks: list[Chunk], now: float, *, is_step: bool) -> None:
         """Publish the engine's new text, and ask for the others'."""
         relays = len(self.replicas) > 1
-        for at, exchange in enumerate(self._exchanges):
-            exchange.offer(chunks)
-            exchange.send(now, reads_live=at < MAX_READ_REPLICAS, relays=relays, is_step=is_step)
+        for at, log_sync in enumerate(self._log_syncs):
+            log_sync.offer(chunks)
+            log_sync.send(now, reads_live=at < MAX_READ_REPLICAS, relays=relays, is_step=is_step)
 
     def replica_of(self, session: Session) -> Replica | None:
         return next((r for r in self.replicas if r.link.label == session.placed_at), None)
@@ -179,8 +179,8 @@ class Pool:
     def close(self, clock: Callable[[], float]) -> None:
         """A socket that closes with unread answers resets its connection, and loses messages."""
         deadline = clock() + FLUSH_TIMEOUT_S
-        for exchange in self._exchanges:
-            exchange.flush(clock())
+        for log_sync in self._log_syncs:
+            log_sync.flush(clock())
         while (now := clock()) < deadline and (
             unflushed := [replica for replica in self.replicas if not replica.flush(now)]
         ):
@@ -215,19 +215,19 @@ class Pool:
         if is_paused and not self._was_paused:  # so that the engine drafts as it would alone
             mirror.clear()
         self._was_paused = is_paused
-        self._choose_exchanges()
+        self._choose_log_syncs()
 
-    def _choose_exchanges(self) -> None:
+    def _choose_log_syncs(self) -> None:
         """Those that go on keep their order, since the first are the ones that are read."""
-        usable = [r.exchange for r in self.replicas if r.exchange and r.takes_text and r.link.is_up]
-        if len(usable) != len(self._exchanges) or not all(
-            map(self._exchanges.__contains__, usable)
+        usable = [r.log_sync for r in self.replicas if r.log_sync and r.takes_text and r.link.is_up]
+        if len(usable) != len(self._log_syncs) or not all(
+            map(self._log_syncs.__contains__, usable)
         ):
-            new = [each for each in usable if each not in self._exchanges]
-            for each in {*self._exchanges} ^ {*usable}:
+            new = [each for each in usable if each not in self._log_syncs]
+            for each in {*self._log_syncs} ^ {*usable}:
                 each.restart()
             self._rng.shuffle(new)
-            self._exchanges = [each for each in self._exchanges if each in usable] + new
+            self._log_syncs = [each for each in self._log_syncs if each in usable] + new
 
     def _problem(self) -> str:
         """Why none has welcomed us. A refusal says the most."""

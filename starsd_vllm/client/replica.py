@@ -8,12 +8,12 @@ import math
 from collections.abc import Container
 from dataclasses import dataclass
 
-from starsd_vllm.client.exchange import Exchange
 from starsd_vllm.client.link import Link
+from starsd_vllm.client.log_sync import LogSync, Renewals
 from starsd_vllm.client.mirror import Mirror
-from starsd_vllm.client.renewals import Renewals
 from starsd_vllm.client.session import Session
 from starsd_vllm.client.states import StateSender
+from starsd_vllm.logs import plain
 from starsd_vllm.protocol import columns
 from starsd_vllm.protocol.messages import (
     MAX_DRAFT_LEN,
@@ -28,7 +28,6 @@ from starsd_vllm.protocol.messages import (
     Synced,
     Welcome,
 )
-from starsd_vllm.protocol.text import plain
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
 from starsd_vllm.recent import RecentSum
 
@@ -56,10 +55,10 @@ class Replica:
         self.link, self._orders = link, orders
         self._pauses = NEVER_PAUSED  # as it knows them, or has been told
         self._retention = mirror.retention if mirror else None
-        self.renewals = self.exchange = None
+        self.renewals = self.log_sync = None
         if mirror:
             self.renewals = Renewals(link, mirror.retention)
-            self.exchange = Exchange(link, self.renewals, mirror)
+            self.log_sync = LogSync(link, self.renewals, mirror)
         self.is_held = False  # by the pool, which gives it no new text meanwhile
         self.sent_at = -math.inf  # its last step
         self.model, self.has_model = "", False
@@ -107,8 +106,8 @@ class Replica:
                 self._on_answer(message, answered, declined)
             elif self.renewals and isinstance(message, Renewal):
                 self.renewals.hear(message, now)
-            elif self.exchange and isinstance(message, Synced):
-                self.exchange.hear(message)
+            elif self.log_sync and isinstance(message, Synced):
+                self.log_sync.hear(message)
         if self._pauses != self._orders.pauses:
             self._note_pauses(self._orders.pauses)
             self.report(now)
@@ -248,9 +247,9 @@ class Replica:
             self._forget_all()
             self._releases, self.counters, self.load = [], Counters(), 0.0
         self._boot_id, self._is_flushing = welcome.boot_id, False
-        if self.renewals and self.exchange:
+        if self.renewals and self.log_sync:
             self.renewals.restart()
-            self.exchange.restart()
+            self.log_sync.restart()
             self._is_flushed = False
         self.state_sender = StateSender() if welcome.wants_states else None
         self._note_draining(welcome.draining)

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
+import time
 from dataclasses import dataclass, field
 
-from starsd_vllm.client.suspension import Suspension
 from starsd_vllm.protocol.generations import LEASE_S, Generations, unpack_entries
 from starsd_vllm.protocol.messages import Renewal
 from starsd_vllm.protocol.scopes import Owner, digest
+
+# A calendar that is merely corrected moves by less.
+MIN_JUMP_S = 1.0
 
 
 @dataclass(slots=True)
@@ -96,3 +99,15 @@ class Retention:
     def take_changes(self) -> Changes:
         changes, self._changes = self._changes, Changes()
         return changes
+
+
+class Suspension:
+    """Notices that the machine was suspended, which stops the monotonic clock only."""
+
+    def __init__(self) -> None:
+        self._offset_s = time.time() - time.monotonic()
+
+    def has_happened(self) -> bool:
+        """Since the last call."""
+        before, self._offset_s = self._offset_s, time.time() - time.monotonic()
+        return self._offset_s > before + MIN_JUMP_S

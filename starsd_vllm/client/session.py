@@ -7,7 +7,6 @@ import zlib
 from dataclasses import dataclass, field
 
 from starsd_vllm.client.access import MAX_TEMPERATURE, Access, new_answer_id
-from starsd_vllm.client.backlog import Backlog
 from starsd_vllm.client.ending import AnswerEnd, Ending
 from starsd_vllm.client.retention import Retention
 from starsd_vllm.drafting.prediction import Prediction
@@ -18,7 +17,30 @@ from starsd_vllm.protocol.scopes import CONTEXT_LEN, LEAD_IN, Owner
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
 
 
-class Source(enum.StrEnum):
+class Backlog:
+    """A session's unsent states, for consecutive positions from `start` on."""
+
+    def __init__(self, state_bytes: int) -> None:
+        self.state_bytes = state_bytes
+        self.start = 0
+        self.data = bytearray()
+
+    def __len__(self) -> int:
+        return len(self.data) // self.state_bytes
+
+    def add(self, start: int, data: memoryview) -> None:
+        if start != self.start + len(self):
+            self.start, self.data = start, bytearray()
+        self.data += data
+
+    def drop(self, count: int) -> None:
+        """The oldest."""
+        if count > 0:
+            self.start += count
+            del self.data[: count * self.state_bytes]
+
+
+class Origin(enum.StrEnum):
     """Of a draft."""
 
     ENGINE = enum.auto()  # the request's own history, or its prediction
@@ -28,7 +50,7 @@ class Source(enum.StrEnum):
 
 
 # By the drafter's origins, such as `FROM_GUESS`, and then the head.
-SOURCES = tuple(Source)
+ORIGINS = tuple(Origin)
 
 
 class History:
@@ -75,7 +97,7 @@ class Session:
     draft: bytes = b""
     confidences: bytes = b""
     complete: bool = False
-    source: Source = Source.ENGINE
+    origin: Origin = Origin.ENGINE
     declined: bool = False  # by the service, in this step
     is_drawn: bool = False  # by a head that samples, and so not known here
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from starsd_vllm.client.backlog import Backlog
-from starsd_vllm.client.session import Session
+from starsd_vllm.client.session import Backlog, Session
 from starsd_vllm.protocol.messages import MAX_DRAFT_LEN, States, Step
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
 

@@ -10,15 +10,13 @@ from typing import NamedTuple
 from starsd_vllm.client.access import Access
 from starsd_vllm.client.choice import Rules, choose
 from starsd_vllm.client.comparison import Comparison
+from starsd_vllm.client.counters import EngineCounters, StatsLog
 from starsd_vllm.client.ending import Spelling
 from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.client.pacing import NO_WAIT, Pacing, Terms
 from starsd_vllm.client.pool import Groups, Pool
 from starsd_vllm.client.replica import Replica
-from starsd_vllm.client.session import Session, Source
-from starsd_vllm.client.stats import StatsLog
-from starsd_vllm.client.tally import Tally
-from starsd_vllm.client.wait import Wait
+from starsd_vllm.client.session import Origin, Session
 from starsd_vllm.drafting.host import Answers, Drafter
 from starsd_vllm.protocol.messages import MAX_DRAFT_LEN, Step
 from starsd_vllm.protocol.tokens import TOKEN_BYTES, num_common
@@ -54,8 +52,8 @@ class Stepper:
     ) -> None:
         self._spelling, self._has_endpoint = spelling or Spelling(), has_endpoint
         self._sessions: set[Session] = set()
-        self._tally, self._comparison = Tally(), comparison or Comparison(0)
-        self.counters = self._tally.totals
+        self._counters, self._comparison = EngineCounters(), comparison or Comparison(0)
+        self.counters = self._counters.totals
         self.pool = pool
         self._options = options
         self._clock = clock
@@ -92,10 +90,10 @@ class Stepper:
     def release(self, sessions: Collection[Session]) -> None:
         self._sessions.difference_update(sessions)
         for session in sessions:
-            self._tally.add(self._comparison.end(session))
+            self._counters.add(self._comparison.end(session))
             if self._drafter:
                 self._drafter.close(session.slot)
-        self._tally.place(self.pool.replicas)
+        self._counters.place(self.pool.replicas)
         self.pool.release(sessions, self._clock())
         if self.pool.mirror:
             self.pool.poll(self._clock())
@@ -110,12 +108,12 @@ class Stepper:
 
     def count(self, counts: Mapping[str, float]) -> None:
         """What concerns the whole engine, by the names of its counters."""
-        self._tally.add(counts)
+        self._counters.add(counts)
 
     def note_kept(self, num_requests: int) -> None:
         """These stay in the engine. It may go idle before its next report, so this is one."""
-        self._tally.add({"kept_requests": num_requests})
-        if replica := self._tally.place(self.pool.replicas):
+        self._counters.add({"kept_requests": num_requests})
+        if replica := self._counters.place(self.pool.replicas):
             replica.report(self._clock())
 
     def step(self, new_tokens: dict[Session, bytes], k: int) -> None:
@@ -138,7 +136,7 @@ class Stepper:
             self._observe_gain(new_tokens)
         self._k, self._untold, self._waits, self._rules = min(k, MAX_DRAFT_LEN), {}, {}, {}
         accepted, drafts = [0, 0], [0, 0]  # of fallbacks, and of complete drafts
-        by_origin: dict[tuple[str, Source], int] = defaultdict(int)
+        by_origin: dict[tuple[str, Origin], int] = defaultdict(int)
         for session, tokens in new_tokens.items():
             if tokens:
                 session.history.data += tokens
@@ -149,7 +147,7 @@ class Stepper:
                 drafts[complete] += 1
                 if drafted and (session.draft.startswith(drafted) or session.is_drawn):
                     accepted[complete] += (count := len(drafted) // TOKEN_BYTES)
-                    by_origin[session.placed_at, session.source] += count
+                    by_origin[session.placed_at, session.origin] += count
             session.draft = session.confidences = b""
             session.complete = session.declined = session.is_drawn = False
         if self._drafter:
@@ -162,7 +160,7 @@ class Stepper:
         self._pacing.pass_s = min([replica.pass_s for replica in self.pool.replicas], default=0)
         self._pacing.fallback.observe(accepted[False], drafts[False])
         self._pacing.complete.observe(accepted[True], drafts[True])
-        self._tally.note_accepted(by_origin, self.pool.replicas)
+        self._counters.note_accepted(by_origin, self.pool.replicas)
         if self._last_step_end and any(drafts):
             self._pacing.observe_step(now - self._last_step_end)
 
@@ -224,9 +222,9 @@ class Stepper:
         self.counters.wait_seconds += waited_s
         for share in self._untold.values():
             self._tell(share, waited_s)
-        self._tally.add(self._comparison.follow(self._k))  # while the service looks ahead
-        self._tally.add({"step_seconds": self._pacing.step_s})
-        self._tally.place(self.pool.replicas)
+        self._counters.add(self._comparison.follow(self._k))  # while the service looks ahead
+        self._counters.add({"step_seconds": self._pacing.step_s})
+        self._counters.place(self.pool.replicas)
         self._publish()
         now = self._last_step_end = self._clock()
         self.pool.keep_in_touch(now)
@@ -329,8 +327,8 @@ class Stepper:
     def _tell(self, share: _Share, waited_s: float) -> None:
         replica, sessions, missing = share
         paused = any(each.link.paused and each.link.is_reachable for each in self.pool.replicas)
-        self._tally.note_drafts(replica, sessions, missing, paused)
-        self._tally.place(self.pool.replicas)
+        self._counters.note_drafts(replica, sessions, missing, paused)
+        self._counters.place(self.pool.replicas)
         if replica:
             replica.counters.steps += 1
             replica.counters.wait_seconds += waited_s
@@ -343,3 +341,49 @@ class Stepper:
     def _message(self, replica: Replica, due_s: float) -> Step:
         max_len, min_confidence, *_ = self.rules(replica)
         return Step(k=max(min(self._k, max_len), 1), min_confidence=min_confidence, due_s=due_s)
+
+
+class Wait:
+    """One replica's part in a step's wait."""
+
+    def __init__(self, replica: Replica, sessions: list[Session], wanted: list[Session]) -> None:
+        self.replica = replica
+        self.wanted = wanted
+        self.fallbacks = [session.draft for session in wanted]
+        self.awaited = set(wanted)  # those that may still come
+        self.retry_s = 0.0  # as in `Answer`
+        self._sessions = self._unsent = sessions
+
+    @property
+    def goes_on(self) -> bool:
+        return bool(self.awaited) and self.replica.link.is_up
+
+    @property
+    def has_question(self) -> bool:
+        return bool(self._unsent) and self.replica.link.limits is not None
+
+    def ask(self, step: Step, now: float) -> None:
+        sent = self.replica.send(step, self._unsent, self.awaited, now)
+        if len(sent) < len(self._unsent):
+            self.awaited -= set(self._unsent).difference(sent)
+        self._unsent = []
+        if self.awaited:
+            self.replica.link.responsive = False
+
+    def receive(self, now: float, choose: Callable[[Iterable[Session], Replica], None]) -> None:
+        num_welcomes = self.replica.num_welcomes
+        answered, declined = self.replica.poll(now)
+        choose(arrived := self.awaited.intersection(answered), self.replica)
+        self.awaited.difference_update([s for s in arrived if s.complete], declined)
+        if declined:
+            self.retry_s = self.replica.retry_s
+        # A service that has lost a session, or all of them, gets it again within the wait.
+        if num_welcomes != self.replica.num_welcomes:
+            self._unsent = self._sessions
+        else:
+            self._unsent = [s for s in self.wanted if not s.number and s in self.awaited]
+
+    def untold(self) -> list[Session]:
+        """The sessions whose drafts the replica has not heard."""
+        untold = {*self.wanted, *self._unsent}
+        return [session for session in self._sessions if session in untold]

@@ -25,7 +25,7 @@ MIN_PARTS, MAX_BLOCKS = 8, 8192
 
 
 @dataclass(frozen=True, slots=True)
-class Histories:
+class TokenTable:
     """The engine's own record of its requests."""
 
     tokens: Tensor  # [slots, max_model_len]
@@ -36,7 +36,7 @@ class Histories:
             raise TypeError("the engine's token table is not int32")
 
 
-class Answer(NamedTuple):
+class OwnAnswer(NamedTuple):
     """One that the device remembers by itself. The places are in its history."""
 
     owner: Owner
@@ -96,7 +96,7 @@ class DeviceDrafter:
         slot: int,
         num_tokens: int,
         reads: Owner | None,
-        writes: Answer | None,
+        writes: OwnAnswer | None,
         is_fixed: bool,
         prediction: tuple[bytes, int] | None = None,
     ) -> None:
@@ -143,7 +143,7 @@ class DeviceDrafter:
                 self._readers[slot, : len(room)] = upload(room, self.words.device)
 
     def enter(
-        self, histories: Histories, slots: Tensor, n: int, first_fed: int, num_fed: int
+        self, histories: TokenTable, slots: Tensor, n: int, first_fed: int, num_fed: int
     ) -> None:
         """A step's first launch. The kernel after it must set each reader's ENTERED."""
         num_parts, tokens = 1, histories.tokens

@@ -1,9 +1,17 @@
-"""Launches a Triton kernel without its dispatch, which is most of a launch's cost to the host."""
+"""Launches a Triton kernel without its dispatch, which is most of a launch's cost to the host.
+
+All that we use of Triton's internals is here. tests/support/absent_gpu.py runs it against the real
+compiler and dispatch.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Hashable
 from typing import Any
+
+import triton
+
+IS_INTERPRETED: bool = triton.knobs.runtime.interpret
 
 
 class Launcher:

@@ -7,10 +7,9 @@ from typing import Any
 
 import numba
 import numpy as np
-from numba.extending import intrinsic
 from numpy.typing import NDArray
 
-from starsd_vllm.compiling import Compiler
+from starsd_vllm.compiling import Compiler, pointer_to
 from starsd_vllm.drafting import index, mixer
 from starsd_vllm.drafting.index import (
     BUCKET_BITS,
@@ -87,19 +86,8 @@ _COMPILER = Compiler(_TYPES, ["drafting/*.py", "protocol/scopes.py", "protocol/t
 _inner, _entry = _COMPILER.inner, _COMPILER.entry
 
 
-def _pointer_to(item: Any) -> Any:
-    """Each index is an array of its own, and one call serves hundreds."""
-
-    def typed(context: Any, address: Any) -> Any:
-        def cast_it(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            return builder.inttoptr(arguments[0], context.get_value_type(signature.return_type))
-
-        return numba.types.CPointer(item)(numba.int64), cast_it
-
-    return intrinsic(typed)
-
-
-_words, _halves = _pointer_to(numba.int64), _pointer_to(numba.int32)
+# Each index is an array of its own and one call serves hundreds, so they are passed by address.
+_words, _halves = pointer_to(numba.int64), pointer_to(numba.int32)
 
 
 @_inner

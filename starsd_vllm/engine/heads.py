@@ -24,7 +24,7 @@ from starsd_vllm.engine.speculator_config import own_config
 from starsd_vllm.engine.versions import FIRST_WITH_REQUEST_FIELDS, vllm_version
 
 if TYPE_CHECKING:
-    from starsd_vllm.mailbox.beside_head import Head
+    from starsd_vllm.mailbox.beside_head import HeadTraits
     from starsd_vllm.mailbox.edits import Sampled
 
 
@@ -37,7 +37,7 @@ class Proposal(NamedTuple):
     sampled: Sampled | None
 
 
-class Kind:
+class HeadSpec:
     """What is known of the engine's head before it is built."""
 
     def __init__(self, vllm_config: Any, num_tokens: int) -> None:
@@ -60,10 +60,10 @@ class Kind:
             return 'XPress cannot take our drafts with "probabilistic" drafting'
         return ""
 
-    def described(self) -> Head:
-        from starsd_vllm.mailbox.beside_head import Head
+    def described(self) -> HeadTraits:
+        from starsd_vllm.mailbox.beside_head import HeadTraits
 
-        return Head(
+        return HeadTraits(
             *(self.num_tokens, self._vocab_size, self.mixes),
             # Each module caches what it made of the earlier ones' tokens, if those are accepted.
             may_swap=not self._spec.use_multi_module_mtp(),

@@ -14,15 +14,13 @@ from starsd_vllm.client.access import Access, Admission
 from starsd_vllm.client.draft_client import REQUIRED_TIMEOUT_S
 from starsd_vllm.client.link import hello_of
 from starsd_vllm.engine.drafts import Drafts
-from starsd_vllm.engine.setup import GREETING_TIMEOUT_S, SERVING_ALONE, Setup
+from starsd_vllm.engine.startup import GREETING_TIMEOUT_S, SERVING_ALONE, Setup
 from starsd_vllm.errors import StarSDError, first_line
-from starsd_vllm.mailbox.layout import Layout
-from starsd_vllm.mailbox.memory import SharedMemory
-from starsd_vllm.mailbox.orders import Orders
-from starsd_vllm.mailbox.supervisor import Supervisor
+from starsd_vllm.mailbox.layout import Layout, SharedMemory
+from starsd_vllm.mailbox.supervisor import CourierConfig, Supervisor
 
 if TYPE_CHECKING:
-    from starsd_vllm.mailbox.beside_head import BesideHead, Head
+    from starsd_vllm.mailbox.beside_head import BesideHead, HeadTraits
     from starsd_vllm.mailbox.edits import Edits
 
 logger = logging.getLogger(__name__)
@@ -48,11 +46,11 @@ class MailboxStep:
         with contextlib.ExitStack() as stack:
             try:
                 # Some builds of vLLM have no Triton, and only these modules need it.
-                from starsd_vllm.drafting.device import Histories
+                from starsd_vllm.drafting.device import TokenTable
                 from starsd_vllm.mailbox import device, self_check
 
                 memory = stack.enter_context(contextlib.closing(SharedMemory(layout)))
-                self.histories = Histories(tokens, req_states.total_len.gpu)
+                self.histories = TokenTable(tokens, req_states.total_len.gpu)
                 self.device = device.Device(
                     memory, options, *drafts, setup.vocab_size, tokens.shape[1], has_courier
                 )
@@ -75,7 +73,7 @@ class MailboxStep:
     def wants_states(self) -> bool:
         return bool(self.courier and self.courier.wants_states)
 
-    def join(self, head: Head, edits: Edits) -> BesideHead:
+    def join(self, head: HeadTraits, edits: Edits) -> BesideHead:
         """From now on, `propose` only begins a step, and what this returns finishes it."""
         from starsd_vllm.mailbox import beside_head, self_check
 
@@ -123,7 +121,7 @@ class MailboxStep:
         """Return why no replica has welcomed it, if none has."""
         options, labels = setup.options, self.device.drafter.labels
         assert setup.endpoint is not None
-        orders = Orders(
+        orders = CourierConfig(
             endpoint=setup.endpoint,
             options=setup.courier_options,
             hello=replace(hello_of(options, setup.vocabulary), target=setup.target, step="mailbox"),

@@ -5,8 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from starsd_vllm.engine.versions import HEAD_METHODS
-from starsd_vllm.hub import HubOptions
-from starsd_vllm.model_files import model_file
+from starsd_vllm.hub import HubOptions, model_file
 
 # Each family has its own name for the number of its MTP modules, and its own place for that.
 _MTP_COUNTS = (

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
-from starsd_vllm.engine.rows import Rows
+from starsd_vllm.engine.rows import RequestRows
 from starsd_vllm.engine.settings import check_version, read_settings
 from starsd_vllm.engine.startup import FaultLog, log_blocking, read_setup, start_client
 from starsd_vllm.engine.versions import has_speculators, vllm_version, wrong_adapter
@@ -34,12 +34,12 @@ class RemoteProposer:
         backend = vllm_config.parallel_config.distributed_executor_backend
         self._broadcasts = backend == "external_launcher"
         self._faults = FaultLog()
-        self._rows: Rows | None = None
+        self._rows: RequestRows | None = None
         if self._group.rank_in_group == 0:
             setup, k = read_setup(vllm_config), spec.num_speculative_tokens
             log_blocking("the mailbox needs vLLM 0.34 or later")
             client = start_client(setup)
-            self._rows = Rows(client, k, setup.vocab_size, bool(setup.options.scope))
+            self._rows = RequestRows(client, k, setup.vocab_size, bool(setup.options.scope))
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         """The draft model is the service's."""

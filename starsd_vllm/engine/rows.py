@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from starsd_vllm.client.head_client import HeadClient
-from starsd_vllm.client.prefixes import Prefixes
+from starsd_vllm.client.placement import Prefixes
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
 
 # Being absent from a batch does not mean finished. A request that comes back later is new to us.
@@ -34,7 +34,7 @@ class _Request:
         return len(self.history) // TOKEN_BYTES
 
 
-class Rows:
+class RequestRows:
     def __init__(
         self, client: HeadClient, k: int, vocab_size: int, has_scope: bool = False
     ) -> None:

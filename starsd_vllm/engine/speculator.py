@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from vllm.distributed import get_pcp_group
+from vllm.distributed import get_pcp_group, get_tp_group
 from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 
 from starsd_vllm.engine import heads
@@ -16,7 +16,6 @@ from starsd_vllm.engine.contract import check_interface, head_changes
 from starsd_vllm.engine.draft_length import costs_of
 from starsd_vllm.engine.drafts import Drafts
 from starsd_vllm.engine.mailbox_step import MailboxStep, MailboxUnusableError
-from starsd_vllm.engine.ranks import Ranks
 from starsd_vllm.engine.settings import (
     check_pipeline,
     check_version,
@@ -28,11 +27,12 @@ from starsd_vllm.engine.steps import Steps
 from starsd_vllm.engine.versions import HEAD_METHODS, vllm_version
 from starsd_vllm.errors import StarSDError, first_line
 
+logger = logging.getLogger(__name__)
+
+
 if TYPE_CHECKING:
     from starsd_vllm.mailbox.beside_head import BesideHead
     from starsd_vllm.mailbox.edits import Edits
-
-logger = logging.getLogger(__name__)
 
 
 class Speculator(BaseSpeculator):
@@ -118,10 +118,10 @@ class Drafting:
         self._steps: Steps | None = None
         self._beside: BesideHead | None = None
         self._mixes = self._has_begun = False
-        self.kind: heads.Kind | None = None
+        self.kind: heads.HeadSpec | None = None
         self.edits: Edits | None = None  # None also where the head runs as it would without us
         if spec.method in HEAD_METHODS:
-            self.kind = heads.Kind(vllm_config, options.get("head_tokens", self._k))
+            self.kind = heads.HeadSpec(vllm_config, options.get("head_tokens", self._k))
             self._join(self.kind, insists=options.get("overlap") is True)
         else:
             check_interface(req_states)
@@ -186,7 +186,7 @@ class Drafting:
         )
         return self._steps
 
-    def _join(self, kind: heads.Kind, insists: bool) -> None:
+    def _join(self, kind: heads.HeadSpec, insists: bool) -> None:
         """If any rank has a problem, the head runs alone on all."""
         from starsd_vllm.mailbox.edits import Edits  # some builds of vLLM have no Triton
 
@@ -212,7 +212,7 @@ class Drafting:
             advice = f" Its drafts are padded, so lower k to {kind.num_tokens}." * pads
             logger.warning("The head runs alone, since %s.%s", problem, advice)
 
-    def _start_beside(self, kind: heads.Kind, edits: Edits) -> str:
+    def _start_beside(self, kind: heads.HeadSpec, edits: Edits) -> str:
         """Return why the head must run alone, if it must."""
         try:
             step = self._start_steps().current
@@ -225,3 +225,26 @@ class Drafting:
         except Exception as error:  # a driver or a compiler may raise anything
             return f"our start-up check failed ({first_line(error) or type(error).__name__})"
         return ""
+
+
+class Ranks:
+    """An engine's tensor-parallel ranks. The first one drafts, and the others take its drafts."""
+
+    def __init__(self, device: torch.device) -> None:
+        """Every rank must make one, since that takes a broadcast."""
+        self._group = group = get_tp_group()
+        self.is_first: bool = group.rank_in_group == 0
+        # The group's own broadcast would open a second NCCL communicator beside vLLM's.
+        nccl = getattr(group.device_communicator, "pynccl_comm", None)
+        self._sender = group if nccl is None or nccl.disabled else group.device_communicator
+        # Whatever a first broadcast allocates must be there before vLLM sizes its KV cache.
+        self.broadcast(torch.zeros(1, dtype=torch.int64, device=device))
+
+    def broadcast(self, tensor: Tensor) -> None:
+        """In place, from the first rank."""
+        self._sender.broadcast(tensor, 0)
+
+    def gather(self, text: str) -> list[str]:
+        texts = [""] * self._group.world_size
+        torch.distributed.all_gather_object(texts, text, self._group.cpu_group)
+        return texts

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import logging
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from starsd_vllm.client.draft_client import warn_if_too_long
+from starsd_vllm.client.ending import Ending, Spelling
 from starsd_vllm.client.head_client import HeadClient
+from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.engine.settings import read_settings
-from starsd_vllm.engine.setup import GREETING_TIMEOUT_S, SERVING_ALONE, Setup
-from starsd_vllm.engine.tokenizer import read_tokenizer
 from starsd_vllm.engine.versions import (
     HEAD_METHODS,
     NEWEST_TESTED,
@@ -20,13 +22,46 @@ from starsd_vllm.engine.versions import (
     refused_requests,
     vllm_version,
 )
-from starsd_vllm.errors import StarSDError, without_text
+from starsd_vllm.errors import StarSDError, first_line, without_text
 from starsd_vllm.protocol.messages import Target
 from starsd_vllm.protocol.target import describe
+from starsd_vllm.protocol.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 
+
+# How long start-up waits for a service that is not `required`.
+GREETING_TIMEOUT_S = 2.0
+SERVING_ALONE = "Serving without model drafts, and trying again meanwhile: %s"
 FAULT_LOG_INTERVAL_S = 60.0
+
+
+@dataclass(frozen=True)
+class Setup:
+    """All that either kind of step needs to know of its engine."""
+
+    endpoint: str | None
+    given: dict[str, Any]  # the options that the operator set
+    vocabulary: Vocabulary
+    vocab_size: int  # the model's, which may be padded
+    target: Target | None = None
+    num_in_lockstep: int = 1  # the engines that stall when this one does, itself included
+    shares_host_memory: bool = True  # a GPU under Confidential Computing does not
+    beside_head: bool = False
+    watermarks: bool = False
+    # With a scope: its tokens' texts, and how a request ends if vLLM does not show us that.
+    spelling: Spelling = field(default_factory=Spelling)
+    ending: Ending = field(default_factory=Ending)
+
+    @property
+    def options(self) -> ClientOptions:
+        return ClientOptions(**self.given)
+
+    @property
+    def courier_options(self) -> dict[str, Any]:
+        """A head's draft leaves a wait little to gain."""
+        never_waits = self.beside_head and self.options.timeout_ms == "auto"
+        return self.given | {"timeout_ms": 0} if never_waits else self.given
 
 
 def read_setup(vllm_config: Any) -> Setup:
@@ -115,3 +150,46 @@ def _log_through_vllm() -> None:
     if theirs.handlers and not ours.handlers:
         ours.handlers, ours.propagate = list(theirs.handlers), False
         ours.setLevel(theirs.getEffectiveLevel())
+
+
+def read_tokenizer(model_config: Any, *, has_scope: bool) -> tuple[Vocabulary, Spelling, Ending]:
+    """The last two serve to cut the answers that are kept, so they take a scope."""
+    from vllm.tokenizers import cached_tokenizer_from_config
+
+    config, name = copy.copy(model_config), model_config.tokenizer
+    config.skip_tokenizer_init = False
+    try:
+        tokenizer = cached_tokenizer_from_config(config)
+        vocabulary = Vocabulary.of(tokenizer, name)
+    except Exception as error:  # under --skip-tokenizer-init, a target need not have one
+        logger.warning(
+            "No draft model can be matched to this engine, since the tokenizer of %s cannot be "
+            "read: %s. Name one with --tokenizer.",
+            name,
+            first_line(error),
+        )
+        tokenizer = None
+        vocabulary = Vocabulary(name, {name: model_config.get_vocab_size() - 1})  # like no other's
+    if not has_scope:
+        return vocabulary, Spelling(), Ending()
+    listed = model_config.try_get_generation_config().get("eos_token_id")
+    stop_ids = {*(listed if isinstance(listed, list) else [listed])}
+    stop_ids.add(getattr(tokenizer, "eos_token_id", None))
+    try:
+        spelling = Spelling() if tokenizer is None else spelling_of(tokenizer, vocabulary)
+    except Exception as error:  # each family of tokenizers raises its own
+        logger.warning("Answers with stop strings are not kept: %s.", first_line(error))
+        spelling = Spelling()
+    return vocabulary, spelling, Ending(model_config.max_model_len, frozenset(stop_ids - {None}))
+
+
+def spelling_of(tokenizer: Any, vocabulary: Vocabulary) -> Spelling:
+    """Each token is read after another, since some lose their space at the start of a text."""
+    anchor = tokenizer.encode("a", add_special_tokens=False)
+    start = len(tokenizer.decode(anchor))
+
+    def text(token: int, *, skips: bool) -> str:
+        return str(tokenizer.decode([*anchor, token], skip_special_tokens=skips)[start:])
+
+    texts = tuple(text(token, skips=False) for token in range(vocabulary.size))
+    return Spelling(texts, frozenset(t for t in vocabulary.special_ids if not text(t, skips=True)))

@@ -11,12 +11,10 @@ import torch
 
 from starsd_vllm.client.access import Admission, new_answer_id
 from starsd_vllm.engine.admission import KEPT_IN_ENGINE, admit, is_watermarked, prediction_of
-from starsd_vllm.engine.blocking_step import BlockingStep
+from starsd_vllm.engine.blocking_step import BlockingStep, staging_buffer
 from starsd_vllm.engine.drafts import Drafts
 from starsd_vllm.engine.mailbox_step import SERVES_A_HEAD, MailboxStep, MailboxUnusableError
-from starsd_vllm.engine.setup import Setup
-from starsd_vllm.engine.startup import log_blocking, start_client
-from starsd_vllm.engine.states import staging_buffer
+from starsd_vllm.engine.startup import Setup, log_blocking, start_client
 from starsd_vllm.engine.wrappers import age_of
 from starsd_vllm.errors import StarSDError
 

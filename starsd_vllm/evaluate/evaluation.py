@@ -16,8 +16,7 @@ from starsd_vllm.evaluate.recording import Recording, record
 from starsd_vllm.evaluate.replay import AT_ONCE
 from starsd_vllm.evaluate.rival import Fleet, replaying_suffix
 from starsd_vllm.evaluate.routing import PREFIX, ROUND_ROBIN
-from starsd_vllm.evaluate.served import Served
-from starsd_vllm.evaluate.speed import Speed
+from starsd_vllm.evaluate.speed import Served, Speed
 from starsd_vllm.evaluate.spool import Progress, Spool
 from starsd_vllm.evaluate.verdict import (
     HEAD,

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.evaluate.costs import GIVEN, STEP_MS, TOKEN_MS, Load
+from starsd_vllm.logs import plain
 from starsd_vllm.protocol.messages import MAX_DRAFT_LEN
-from starsd_vllm.protocol.text import plain
 from starsd_vllm.web import open_url
 
 MAX_METRICS_BYTES = 32 << 20

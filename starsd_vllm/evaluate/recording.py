@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from starsd_vllm.evaluate.replay import Drafter, replay, sample_groups
+from starsd_vllm.evaluate.replay import Proposer, replay, sample_groups
 from starsd_vllm.evaluate.spool import Progress, Spool
 
 Ints = NDArray[np.int64]
@@ -100,7 +100,7 @@ class Recording:
 
 
 def record(
-    traffic: Spool, drafters: Sequence[Drafter], at_once: int, routing: str, progress: Progress
+    traffic: Spool, drafters: Sequence[Proposer], at_once: int, routing: str, progress: Progress
 ) -> Recording:
     k, first_tag = RECORDED_K, traffic.num_turns // 2
     advances, wrong, tags, num_seen = bytearray(), bytearray(), array("i"), 0

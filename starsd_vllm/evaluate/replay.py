@@ -34,7 +34,7 @@ class Request:
         return output[start : self.position]
 
 
-class Drafter(Protocol):
+class Proposer(Protocol):
     """As `DraftClient`."""
 
     def open(self, tag: int, prompt: Sequence[int], /, **options: Any) -> None: ...
@@ -46,19 +46,19 @@ class Drafter(Protocol):
     def release(self, tag: int, /) -> None: ...
 
 
-class Step(NamedTuple):
+class Verified(NamedTuple):
     """Of one request. Until the next `propose`, the drafter has this draft's confidences."""
 
-    drafter: Drafter
+    drafter: Proposer
     tag: int
     draft: list[int]
     tokens: list[int]
 
 
-class Batch:
+class ReplayBatch:
     """One engine's requests. A step is `verify`, and then `propose`."""
 
-    def __init__(self, drafter: Drafter, k: int, num_extra: int = 0) -> None:
+    def __init__(self, drafter: Proposer, k: int, num_extra: int = 0) -> None:
         """Extra tokens are drafted past the k that are verified."""
         self.drafter, self.k, self._num_extra = drafter, k, num_extra
         self.requests: dict[int, Request] = {}
@@ -68,14 +68,14 @@ class Batch:
         self.requests[tag] = Request(output)
         self.drafter.open(tag, prompt, **options)
 
-    def verify(self) -> list[Step]:
+    def verify(self) -> list[Verified]:
         """An answer's first token comes from its prompt, and is no step."""
         steps, self._new_tokens = [], {}
         for tag, request in self.requests.items():
             has_begun = request.position > 0
             self._new_tokens[tag] = tokens = request.verify(self.k)
             if has_begun:
-                steps.append(Step(self.drafter, tag, request.draft, tokens))
+                steps.append(Verified(self.drafter, tag, request.draft, tokens))
         return steps
 
     def propose(self) -> list[int]:
@@ -99,7 +99,7 @@ def sample_groups(conversations: Iterable[Conversation]) -> Iterator[list[Conver
 
 @dataclass(slots=True)
 class _Running:
-    batch: Batch
+    batch: ReplayBatch
     turns: Iterator[Turn]
     next_tag: int
     num_choices: int = 0  # of its turn that have not ended
@@ -107,14 +107,14 @@ class _Running:
 
 def replay(
     conversations: Iterable[Conversation],
-    drafters: Sequence[Drafter],
+    drafters: Sequence[Proposer],
     k: int,
     at_once: int = AT_ONCE,
     routing: str = ROUND_ROBIN,
     num_extra: int = 0,
-) -> Iterator[Step]:
+) -> Iterator[Verified]:
     """Each drafter is one engine's. An answer's tag is its place in the conversations' order."""
-    batches = [Batch(each, k, num_extra) for each in drafters]
+    batches = [ReplayBatch(each, k, num_extra) for each in drafters]
     route = router(routing, len(drafters))
     groups, owners = sample_groups(conversations), dict[int, _Running]()
     num_tags = num_running = 0

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from starsd_vllm.evaluate.evaluation import ONE_ENGINE, Evaluation
-from starsd_vllm.evaluate.logs.options import SEEDED
+from starsd_vllm.evaluate.logs.exchange import SEEDED
 from starsd_vllm.evaluate.logs.reader import NOTABLE, Logs
 from starsd_vllm.evaluate.options import DEFAULT_ENGINES
 from starsd_vllm.evaluate.rival import Fleet

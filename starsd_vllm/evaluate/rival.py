@@ -45,7 +45,7 @@ def replaying_suffix(
         pipe, command = subprocess.PIPE, [sys.executable, "-m", __name__]
         with lock:
             process = subprocess.Popen(
-                command, stdin=pipe, stdout=pipe, pass_fds=[traffic.shelf.fd]
+                command, stdin=pipe, stdout=pipe, pass_fds=[traffic.objects.fd]
             )
             processes.append(process)
         output, _ = process.communicate(pickle.dumps((traffic, fleet, at_once)))

@@ -21,7 +21,7 @@ _SIZE_BYTES = 8
 
 
 @dataclass
-class Shelf:
+class ObjectFile:
     """Objects in a file without a name. Any process that has its descriptor can read them."""
 
     fd: int
@@ -30,7 +30,7 @@ class Shelf:
 
     @classmethod
     @contextlib.contextmanager
-    def temporary(cls) -> Iterator[Shelf]:
+    def temporary(cls) -> Iterator[ObjectFile]:
         with tempfile.TemporaryFile(buffering=0) as file:
             yield cls(file.fileno())
 
@@ -59,7 +59,7 @@ class Shelf:
 class Spool:
     """One model's traffic."""
 
-    shelf: Shelf
+    objects: ObjectFile
     num_turns: int = 0  # its answers
     num_answer_tokens: int = 0
     num_new_prompt_tokens: int = 0
@@ -72,11 +72,11 @@ class Spool:
         return self.num_new_prompt_tokens / self.num_answer_tokens
 
     def append(self, conversation: Conversation) -> None:
-        self.shelf.append(conversation)
+        self.objects.append(conversation)
         self.num_turns += len(conversation)
         for _, (new_prompt, outputs, _) in conversation.stored:
             self.num_new_prompt_tokens += len(new_prompt) // TOKEN_BYTES
             self.num_answer_tokens += sum(map(len, outputs)) // TOKEN_BYTES
 
     def __iter__(self) -> Iterator[Conversation]:
-        return iter(self.shelf)
+        return iter(self.objects)

@@ -9,11 +9,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from starsd_vllm.learning.adapter import Rows
+from starsd_vllm.learning.adapter import PlainRows
 from starsd_vllm.learning.bank import PLAIN, Bank, Places
 from starsd_vllm.learning.samples import Unconfirmed
-from starsd_vllm.models.candidates import Candidates
-from starsd_vllm.models.interface import Pass
+from starsd_vllm.models.interface import Candidates, Pass
 from starsd_vllm.models.runner import Predictions
 from starsd_vllm.models.transfer import Download, upload
 
@@ -59,7 +58,7 @@ class _DevicePass(Download):
         hidden = plain.hidden * upload(logit_scales[:, None], device)
         kept = hidden.index_select(0, upload(sampled, device)).to(torch.float16)
         self._is_adapted, self._finish = places != PLAIN, finish
-        rows = Rows(hidden, plain.ids, plain.probs)
+        rows = PlainRows(hidden, plain.ids, plain.probs)
         adapted = bank.rerank(rows, places) if self._is_adapted.any() else ()
         super().__init__(kept, plain.ids, plain.probs, *adapted)
 

@@ -36,7 +36,7 @@ class Adapter(NamedTuple):
         return cls._make((*weights, ids.long()))
 
 
-class Rows(NamedTuple):
+class PlainRows(NamedTuple):
     """What the plain model made of some places in a text."""
 
     hidden: Tensor  # [rows, hidden] in float32, over the temperature of `probs`
@@ -45,7 +45,7 @@ class Rows(NamedTuple):
 
 
 def score(
-    rows: Rows,
+    rows: PlainRows,
     output: Tensor,  # [vocabulary, hidden]
     corrections: Tensor,  # [rows, hidden]
     favourites: Tensor,  # [rows, NUM_FAVOURITES]

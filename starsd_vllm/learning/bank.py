@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import gelu
 
-from starsd_vllm.learning.adapter import Adapter, Rows, score
-from starsd_vllm.models.candidates import NUM_CANDIDATES, Candidates
+from starsd_vllm.learning.adapter import Adapter, PlainRows, score
+from starsd_vllm.models.interface import NUM_CANDIDATES, Candidates
 from starsd_vllm.models.transfer import upload
 
 Places = NDArray[np.int64]
@@ -44,7 +44,7 @@ class Bank:
     def clear(self, place: int) -> None:
         self[place] = Adapter.zeros(self._output)
 
-    def rerank(self, rows: Rows, places: Places) -> tuple[Tensor, Tensor]:
+    def rerank(self, rows: PlainRows, places: Places) -> tuple[Tensor, Tensor]:
         """Each row's best tokens and their chances, by the adapter at its place.
 
         Every adapter from the lowest place to the highest multiplies every row, so the number of
@@ -75,7 +75,7 @@ class Bank:
         self._kernel(hidden, *adapted, places, *self._arrays)
         return adapted
 
-    def best(self, rows: Rows, place: int) -> NDArray[Any]:
+    def best(self, rows: PlainRows, place: int) -> NDArray[Any]:
         """Each row's best token, by one adapter. This waits for the device."""
         places = np.full(len(rows.ids), place)
         if self.in_torch:

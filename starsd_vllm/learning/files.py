@@ -16,9 +16,8 @@ from safetensors import SafetensorError, safe_open
 
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.learning.interface import Learning, Saved
-from starsd_vllm.memory.durable import replacing, set_aside
 from starsd_vllm.memory.scopes import Key
-from starsd_vllm.memory.store import ADAPTER_FORMAT, Store
+from starsd_vllm.memory.store import ADAPTER_FORMAT, Store, replacing, set_aside
 from starsd_vllm.protocol.scopes import digest
 
 logger = logging.getLogger(__name__)

@@ -4,19 +4,28 @@ from __future__ import annotations
 
 import random
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from starsd_vllm.learning.base import Base, Weights
 from starsd_vllm.memory.scopes import Key, Scopes
 from starsd_vllm.protocol.scopes import CONTEXT_LEN
 
+Weights = dict[str, NDArray[Any]]  # an `Adapter` on the host, by its fields' names
 # The keys of `Learning.totals`.
 TOTALS = ("learned_tokens", "adapter_swaps")
 
 _MULTIPLIERS = np.array([random.Random(n).getrandbits(63) for n in range(CONTEXT_LEN)])
+
+
+class Base(NamedTuple):
+    """The draft model that adapters are made for."""
+
+    identity: str
+    vocab_size: int
+    hidden_size: int
+    shapes: dict[str, tuple[int, ...]]  # of its adapters' weights
 
 
 def context_keys(tails: NDArray[np.int64]) -> NDArray[np.int64]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from starsd_vllm.models.candidates import NUM_CANDIDATES, Candidates
+from starsd_vllm.models.interface import NUM_CANDIDATES, Candidates
 
 NUM_UNCONFIRMED = 16384  # for all adapters
 CAPACITY = 8192  # for each
@@ -22,7 +22,7 @@ def _records(count: int, hidden_size: int) -> Records:
         ("key", "i8"),
         ("token", "i4"),  # the target's
         ("served", "i4"),  # the best candidate, after any adapter
-        ("ids", "i4", (NUM_CANDIDATES,)),  # these three are the plain model's, as in `Rows`
+        ("ids", "i4", (NUM_CANDIDATES,)),  # these three are the plain model's, as in `PlainRows`
         ("probs", "f4", (NUM_CANDIDATES,)),
         ("hidden", "f2", (hidden_size,)),
     ]

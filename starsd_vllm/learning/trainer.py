@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import cross_entropy, gelu, pad
 
-from starsd_vllm.learning.adapter import Adapter, Rows, score
+from starsd_vllm.learning.adapter import Adapter, PlainRows, score
 from starsd_vllm.models.transfer import upload
 
 LEARNING_RATE, BETAS = 1e-3, (0.9, 0.99)
@@ -73,7 +73,7 @@ class Trainer:
         self._misses = np.append(self._misses, known)[-NUM_MISSES:]
         self._choose_favourites()
 
-    def step(self, rows: Rows, said: Tensor) -> Iterator[None]:
+    def step(self, rows: PlainRows, said: Tensor) -> Iterator[None]:
         """One step on the log-likelihood of what the targets said. It pauses between its parts."""
         down, bias, up = self._weights
         corrections = gelu(((rows.hidden - self._mean) / self._spread) @ down + bias) @ up

@@ -26,8 +26,8 @@ from starsd_vllm.errors import StarSDError, without_text
 from starsd_vllm.mailbox.box import Mailbox
 from starsd_vllm.mailbox.courier import Courier
 from starsd_vllm.mailbox.feed import Feed
-from starsd_vllm.mailbox.memory import SharedMemory, Words
-from starsd_vllm.mailbox.orders import Log, Notice, Orders, Ready, WantsStates
+from starsd_vllm.mailbox.layout import SharedMemory, Words
+from starsd_vllm.mailbox.supervisor import CourierConfig, LogLine, Notice, Ready, WantsStates
 from starsd_vllm.options import from_mapping
 
 # A device cannot wake a process, so the mailbox is polled: after this part of the time since the
@@ -41,7 +41,7 @@ _PR_SET_PDEATHSIG = 1
 
 class _ToWorker(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        _say(Log(record.levelno, record.getMessage()))
+        _say(LogLine(record.levelno, record.getMessage()))
 
 
 def _say(notice: Notice) -> None:
@@ -50,7 +50,7 @@ def _say(notice: Notice) -> None:
 
 
 def courier_of(
-    orders: Orders,
+    orders: CourierConfig,
     options: ClientOptions,
     arrays: Mapping[str, Words],
     mailbox: Mailbox,
@@ -70,7 +70,7 @@ def courier_of(
     return Courier(mailbox, stepper, clock)
 
 
-def _serve(orders: Orders) -> None:
+def _serve(orders: CourierConfig) -> None:
     options = ClientOptions(**from_mapping(ClientOptions, orders.options))
     arrays = SharedMemory(orders.layout, orders.memory_fd).arrays
     mailbox, network = Mailbox(arrays), open_network(orders.endpoint, options.key_file)
@@ -110,7 +110,7 @@ def main() -> int:
     logger.addHandler(_ToWorker())
     logger.setLevel(logging.INFO)
     try:
-        _serve(msgspec.json.decode(sys.stdin.buffer.readline(), type=Orders))
+        _serve(msgspec.json.decode(sys.stdin.buffer.readline(), type=CourierConfig))
     except StarSDError as error:
         logger.error("The courier cannot start: %s", error)
     except Exception as error:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from starsd_vllm.drafting import mixer
-from starsd_vllm.drafting.device import Histories
+from starsd_vllm.drafting.device import TokenTable
 from starsd_vllm.drafting.index import power_of_two
 from starsd_vllm.drafting.kernels import NUM_VOTERS
 from starsd_vllm.drafting.launcher import Launcher
@@ -17,7 +17,7 @@ from starsd_vllm.mailbox.device import Device
 from starsd_vllm.mailbox.edits import Edits
 
 
-class Head(NamedTuple):
+class HeadTraits(NamedTuple):
     num_tokens: int  # that it drafts
     vocab_size: int  # of the ids that both it and the target have
     mixes: bool  # it shows us each place's logits, and goes on from the token that they give
@@ -30,7 +30,7 @@ class Head(NamedTuple):
 class BesideHead:
     """A step is `begin`, a `mix` for each of the head's places if it `mixes`, and `finish`."""
 
-    def __init__(self, device: Device, head: Head, edits: Edits) -> None:
+    def __init__(self, device: Device, head: HeadTraits, edits: Edits) -> None:
         self.device, self.head, self.edits = device, head, edits
         (num_slots, k), where = edits.words.shape, edits.words.device
         lanes, num_features = device.offers.shape[1], kernels.NUM_FEATURES.value
@@ -76,7 +76,7 @@ class BesideHead:
         self._finish = Launcher(kernels.finish_kernel, num_warps=1)
         self._learn = Launcher(kernels.learn_kernel, num_warps=8)
 
-    def begin(self, histories: Histories, slots: Tensor, sampled: Tensor, n: int, k: int) -> None:
+    def begin(self, histories: TokenTable, slots: Tensor, sampled: Tensor, n: int, k: int) -> None:
         self.device.propose(histories, slots, sampled, n, k, beside_head=True)
         if self.head.mixes:
             self._learn(1, (), *self._learn_arguments)

@@ -16,8 +16,7 @@ from starsd_vllm.client.pacing import Terms
 from starsd_vllm.client.retention import Lease
 from starsd_vllm.mailbox import layout as lay
 from starsd_vllm.mailbox import loops
-from starsd_vllm.mailbox.layout import FIELDS_MASK, ID_MASK, STAMP_SHIFT, stamp
-from starsd_vllm.mailbox.memory import Words
+from starsd_vllm.mailbox.layout import FIELDS_MASK, ID_MASK, STAMP_SHIFT, Words, stamp
 from starsd_vllm.protocol.columns import ReadTable
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
 
@@ -31,7 +30,7 @@ _DESCRIPTIONS = msgspec.msgpack.Decoder(tuple[Admission, int])
 class Picks(NamedTuple):
     drafts: list[bytes]
     complete: list[bool]
-    sources: list[int]  # in `SOURCES`
+    sources: list[int]  # in `ORIGINS`
 
 
 class PostedStep(NamedTuple):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from starsd_vllm.client.session import SOURCES, History, Session
+from starsd_vllm.client.session import ORIGINS, History, Session
 from starsd_vllm.client.stepper import Stepper
 from starsd_vllm.mailbox.box import Mailbox, Picks, PostedStep
 from starsd_vllm.mailbox.layout import NUM_STEPS
@@ -169,4 +169,4 @@ def _adopt(picks: Picks, rows: Iterable[tuple[Session, int]]) -> None:
     drafts, complete, sources = picks
     for session, row in rows:
         session.draft, session.complete = drafts[row], complete[row]
-        session.source = SOURCES[sources[row]]
+        session.origin = ORIGINS[sources[row]]

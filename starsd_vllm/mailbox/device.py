@@ -10,19 +10,17 @@ import torch
 from torch import Tensor
 
 from starsd_vllm.client.access import Access, Admission
+from starsd_vllm.client.counters import StatsLog
 from starsd_vllm.client.keeper import Keeper
 from starsd_vllm.client.mirror import STEP_TOKENS
 from starsd_vllm.client.options import ClientOptions
-from starsd_vllm.client.retention import Lease
-from starsd_vllm.client.stats import StatsLog
-from starsd_vllm.client.suspension import Suspension
-from starsd_vllm.drafting.device import Answer, DeviceDrafter, Histories
+from starsd_vllm.client.retention import Lease, Suspension
+from starsd_vllm.drafting.device import DeviceDrafter, OwnAnswer, TokenTable
 from starsd_vllm.drafting.index import Labels, power_of_two
 from starsd_vllm.drafting.launcher import Launcher
 from starsd_vllm.mailbox.box import Mailbox
 from starsd_vllm.mailbox.exchange_kernels import ACCESS_SHIFT, NOTE_WORDS, SAMPLES, exchange_kernel
-from starsd_vllm.mailbox.layout import FIELDS_MASK, NUM_STEPS, STAMP_SHIFT, stamp
-from starsd_vllm.mailbox.memory import SharedMemory
+from starsd_vllm.mailbox.layout import FIELDS_MASK, NUM_STEPS, STAMP_SHIFT, SharedMemory, stamp
 from starsd_vllm.protocol.generations import LEASE_S
 from starsd_vllm.protocol.messages import MAX_DRAFT_LEN, Counters
 
@@ -100,7 +98,7 @@ class Device:
         max_len, stop_ids, stops, _ = request.ending
         writes = None
         if Access.WRITES in access and not stops:  # which the device cannot find
-            writes = Answer(request.owner, request.prompt_len, max_len, stop_ids)
+            writes = OwnAnswer(request.owner, request.prompt_len, max_len, stop_ids)
         may_be_seeded = request.temperature > 0 and not access
         expected = (prediction, request.prompt_len) if prediction else None
         self.drafter.begin(slot, num_tokens, reads, writes, may_be_seeded, expected)
@@ -124,7 +122,7 @@ class Device:
 
     def propose(
         self,
-        histories: Histories,
+        histories: TokenTable,
         slots: Tensor,
         num_sampled: Tensor,
         n: int,

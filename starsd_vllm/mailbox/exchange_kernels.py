@@ -26,6 +26,7 @@ from starsd_vllm.drafting.kernels import (
     for_budget,
     tokens_at,
 )
+from starsd_vllm.drafting.launcher import IS_INTERPRETED
 from starsd_vllm.drafting.prediction_kernels import TRUSTED_RUN, follow
 from starsd_vllm.mailbox import layout
 
@@ -332,7 +333,7 @@ def _spin(control: tl.tensor, stamp: tl.tensor, deadline_ns: tl.tensor) -> None:
         waiting = (tl.load(control + RELEASED, volatile=True) != stamp) & (_now_ns() < deadline_ns)
 
 
-if triton.knobs.runtime.interpret:
+if IS_INTERPRETED:
 
     def _now_ns() -> tl.tensor:
         return tl.full((), time.monotonic_ns(), tl.int64)

@@ -14,8 +14,7 @@ from starsd_vllm.client.retention import Lease
 from starsd_vllm.drafting.host import entries_of
 from starsd_vllm.drafting.index import LAST_SECOND, Labels
 from starsd_vllm.mailbox.box import Mailbox
-from starsd_vllm.mailbox.layout import FED, FIELDS_MASK, STAMP_SHIFT, TAKEN, stamp
-from starsd_vllm.mailbox.memory import Words
+from starsd_vllm.mailbox.layout import FED, FIELDS_MASK, STAMP_SHIFT, TAKEN, Words, stamp
 from starsd_vllm.protocol.chunks import Chunk
 
 

@@ -11,7 +11,7 @@ import math
 import triton
 import triton.language as tl
 
-from starsd_vllm.client.session import SOURCES, Source
+from starsd_vllm.client.session import ORIGINS, Origin
 from starsd_vllm.drafting import mixer
 from starsd_vllm.drafting.kernels import (
     CONTEXT_LEN,
@@ -57,9 +57,9 @@ NUM_TEACHERS = tl.constexpr(mixer.NUM_TEACHERS)
 NUM_FEATURES = tl.constexpr(len(mixer.HEAD_WEIGHTS))
 # The rows of `weights`.
 FIXED, FITTED, SQUARES = map(tl.constexpr, range(3))
-# The rows of a request's `mixed`: our word for each place, the head's own choice, and our source.
-WORDS, CHOICES, ORIGINS = map(tl.constexpr, range(3))
-FROM_HEAD = tl.constexpr(SOURCES.index(Source.HEAD))
+# The rows of a request's `mixed`: our word for each place, the head's own choice, and our origin.
+WORDS, CHOICES, ORIGIN = map(tl.constexpr, range(3))
+FROM_HEAD = tl.constexpr(ORIGINS.index(Origin.HEAD))
 CERTAIN = tl.constexpr(255 << ID_BITS.value)
 SUM_BLOCK = tl.constexpr(4096)
 
@@ -153,7 +153,7 @@ def mix_kernel(
             origin = tl.where(is_guess, FROM_GUESS, (theirs > own).to(tl.int32))
             tl.store(out + WORDS * LANES, tl.max(tl.where(leads, word, KEEP)))
             tl.store(out + CHOICES * LANES, choice)
-            tl.store(out + ORIGINS * LANES, tl.max(tl.where(leads, origin, -1)))
+            tl.store(out + ORIGIN * LANES, tl.max(tl.where(leads, origin, -1)))
             if row < NUM_TEACHERS:
                 at = (row * LANES + place) * NUM_VOTERS + voters
                 tl.store(lesson_ids + at, ids)
@@ -215,7 +215,7 @@ def finish_kernel(
         own_mixed, num_mixed = mixed + row * 3 * LANES, tl.minimum(count, HEAD_TOKENS)
         ours = tl.load(own_mixed + WORDS * LANES + lanes, lanes < num_mixed, other=KEEP)
         choices = tl.load(own_mixed + CHOICES * LANES + lanes, lanes < num_mixed, other=tokens)
-        origin = tl.load(own_mixed + ORIGINS * LANES, count > 0, other=-1)
+        origin = tl.load(own_mixed + ORIGIN * LANES, count > 0, other=-1)
         origin = tl.where(origin < 0, FROM_HEAD, origin)
         if row < NUM_TEACHERS:
             teacher = teachers + 3 * row

@@ -22,7 +22,14 @@ control      see the words below
 
 from __future__ import annotations
 
+import ctypes
+import math
+import mmap
+import os
 from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
 
 from starsd_vllm.drafting.index import ENTRY_WORDS, power_of_two
 from starsd_vllm.protocol.messages import MAX_DRAFT_LEN
@@ -35,7 +42,7 @@ ID_MASK = (1 << ID_BITS) - 1
 LAP_MASK = (1 << 18) - 1
 POSITION_SHIFT, POSITION_MASK = 30, (1 << 10) - 1
 FILLED, COMPLETE = 1 << ID_BITS, 2 << ID_BITS
-SOURCE_SHIFT = ID_BITS + 2  # a source is its place in `SOURCES`
+SOURCE_SHIFT = ID_BITS + 2  # a source is its place in `ORIGINS`
 SLOT_SHIFT = 24
 MAX_SLOTS = (1 << 16) - 1
 LIMIT_BITS = 24
@@ -71,6 +78,11 @@ NUM_GUESS_ROWS = 16
 TOKEN_RINGS_BYTES = 32 << 20
 # What four steps take at most.
 FEED_LEN = 1 << 17
+Words = NDArray[np.int64]
+
+# Each array starts a cache line, so that no line has two writers.
+_ALIGNMENT_WORDS = 16
+_MFD_CLOEXEC = 1
 
 
 def stamp(number: int) -> int:
@@ -112,3 +124,33 @@ class Layout:
             "feed": (self.feed_len, ENTRY_WORDS),
             "guesses": (self.num_slots, NUM_GUESS_ROWS, self.guess_len),
         }
+
+
+class SharedMemory:
+    """It has no name, so it needs no /dev/shm, and is gone with the last process that uses it."""
+
+    def __init__(self, layout: Layout, fd: int | None = None) -> None:
+        """New memory, or that which a parent passed on as `fd`."""
+        starts, size = {}, 0
+        for name, shape in layout.shapes.items():
+            starts[name] = size
+            size += math.ceil(math.prod(shape) / _ALIGNMENT_WORDS) * _ALIGNMENT_WORDS
+        self.layout = layout
+        self.fd = _create(8 * size) if fd is None else fd
+        self.words: Words = np.frombuffer(mmap.mmap(self.fd, 8 * size), np.int64)
+        self.arrays: dict[str, Words] = {
+            name: self.words[starts[name] :][: math.prod(shape)].reshape(shape)
+            for name, shape in layout.shapes.items()
+        }
+
+    def close(self) -> None:
+        os.close(self.fd)
+
+
+def _create(size: int) -> int:
+    # Many builds of Python, such as conda's, lack os.memfd_create.
+    fd: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"starsd-mailbox", _MFD_CLOEXEC)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), f"memfd_create: {os.strerror(ctypes.get_errno())}")
+    os.ftruncate(fd, size)
+    return fd

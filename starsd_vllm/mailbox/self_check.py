@@ -15,14 +15,14 @@ from starsd_vllm.client.choice import Rules
 from starsd_vllm.client.pacing import Terms
 from starsd_vllm.client.retention import Lease
 from starsd_vllm.client.session import History, Session
-from starsd_vllm.drafting.device import Histories
+from starsd_vllm.drafting.device import TokenTable
 from starsd_vllm.drafting.host import Answers, Drafter
 from starsd_vllm.drafting.mixer import for_budget
 from starsd_vllm.mailbox.beside_head import BesideHead
 from starsd_vllm.mailbox.box import Mailbox
 from starsd_vllm.mailbox.device import Device
 from starsd_vllm.mailbox.feed import Feed
-from starsd_vllm.mailbox.memory import SharedMemory
+from starsd_vllm.mailbox.layout import SharedMemory
 from starsd_vllm.protocol import guesses
 from starsd_vllm.protocol.messages import MAX_DRAFT_LEN
 from starsd_vllm.protocol.scopes import Owner
@@ -70,14 +70,14 @@ def check_beside_head(beside: BesideHead) -> None:
     edits.clear()
 
 
-def _batch_of(device: Device, history: list[int]) -> tuple[Histories, Tensor, Tensor]:
+def _batch_of(device: Device, history: list[int]) -> tuple[TokenTable, Tensor, Tensor]:
     """Of one request, in the first slot."""
     where = device.drafts.device
     tokens, lengths, num_sampled = (
         torch.tensor(each, dtype=torch.int32, device=where)
         for each in ([history], [len(history)], [1])
     )
-    return Histories(tokens, lengths), torch.zeros(1, dtype=torch.int64, device=where), num_sampled
+    return TokenTable(tokens, lengths), torch.zeros(1, dtype=torch.int64, device=where), num_sampled
 
 
 def _step(device: Device, history: list[int], k: int) -> tuple[list[int], list[float]]:

@@ -1,4 +1,7 @@
-"""Starts a worker's courier, passes on its log, and replaces it if it dies."""
+"""Starts a worker's courier, passes on its log, and replaces it if it dies.
+
+The two talk over pipes, in lines of JSON. Both run the same release, so that format may change.
+"""
 
 from __future__ import annotations
 
@@ -11,25 +14,61 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from typing import Any
 
 import msgspec
+from msgspec import Struct
 
-from starsd_vllm.mailbox.orders import Log, Notice, Orders, Ready
+from starsd_vllm.client.ending import Spelling
+from starsd_vllm.mailbox.layout import Layout
+from starsd_vllm.protocol.messages import Hello
 
 logger = logging.getLogger(__name__)
+
 
 START_TIMEOUT_S = 60.0
 STOP_TIMEOUT_S = 2.0
 # A courier that keeps dying is replaced less and less often.
 MIN_RESTART_DELAY_S, MAX_RESTART_DELAY_S = 0.1, 30.0
 
+
+class CourierConfig(Struct):
+    """The courier's first line of input. Any later byte wakes it, and the input's end ends it."""
+
+    endpoint: str | list[str]
+    options: dict[str, Any]
+    hello: Hello
+    num_in_lockstep: int
+    layout: Layout
+    memory_fd: int
+    greeting_timeout_s: float  # how long it waits for a welcome before it says Ready
+    beside_head: bool
+    spelling: Spelling
+    vocab_size: int
+    labels: tuple[float, bytes]  # the time and the key of the device's `Labels`
+
+
+class Ready(Struct, tag=True):
+    problem: str  # why no replica has welcomed it yet
+
+
+class WantsStates(Struct, tag=True):
+    """A replica serves a head. Hidden states do not pass through the mailbox."""
+
+
+class LogLine(Struct, tag=True):
+    level: int
+    text: str
+
+
+Notice = Ready | WantsStates | LogLine
 _NOTICES = msgspec.json.Decoder(Notice)
 
 
 class Supervisor:
     """Its thread sleeps on the courier's output, so it takes nothing from the engine's thread."""
 
-    def __init__(self, orders: Orders, after_exit: Callable[[], None]) -> None:
+    def __init__(self, orders: CourierConfig, after_exit: Callable[[], None]) -> None:
         self.wants_states = False
         self._orders, self._after_exit = orders, after_exit
         self._first_news: queue.SimpleQueue[Ready | OSError] = queue.SimpleQueue()
@@ -121,7 +160,7 @@ class Supervisor:
         return process.returncode
 
     def _hear(self, notice: Notice) -> None:
-        if isinstance(notice, Log):
+        if isinstance(notice, LogLine):
             logger.log(notice.level, "%s", notice.text)
         elif not isinstance(notice, Ready):
             self.wants_states = True

@@ -28,7 +28,7 @@ def room_for(capacity: int, num_tokens: int, num_answers: int) -> int:
 
 
 @dataclass(slots=True)
-class Part:
+class OwnersText:
     """One owner's answers."""
 
     num_tokens: int = 0
@@ -39,8 +39,8 @@ class Log:
     """Chunks may come in any order and any number of times. It has each token once."""
 
     def __init__(self) -> None:
-        self.parts: dict[Owner, Part] = {}
-        self._all = Part()
+        self.parts: dict[Owner, OwnersText] = {}
+        self._all = OwnersText()
         self._answers: dict[int, list[Chunk]] = {}  # whose chunks are replaced, and never changed
 
     @property
@@ -113,7 +113,7 @@ class Log:
 
     def erase(self, is_named: Callable[[Owner], bool]) -> None:
         if all(map(is_named, self.parts)):
-            self.parts, self._all, self._answers = {}, Part(), {}
+            self.parts, self._all, self._answers = {}, OwnersText(), {}
         for part in [part for owner, part in self.parts.items() if is_named(owner)]:
             for _, answer in list(part.order):
                 self._remove(answer)
@@ -121,7 +121,7 @@ class Log:
     def _begin(self, chunk: Chunk) -> None:
         key, self._answers[chunk.answer] = (chunk.time, chunk.answer), [chunk]
         if chunk.owner not in self.parts:
-            self.parts[chunk.owner] = Part()
+            self.parts[chunk.owner] = OwnersText()
         self.parts[chunk.owner].order.add(key)
         self._all.order.add(key)
 

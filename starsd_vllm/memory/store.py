@@ -14,18 +14,18 @@ import logging
 import math
 import os
 import re
+import time
 import zlib
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Annotated, Final, Literal, NamedTuple
+from typing import Annotated, BinaryIO, Final, Literal, NamedTuple
 
 import msgpack
 import msgspec
 from msgspec import Meta, Struct
 
 from starsd_vllm.errors import StarSDError
-from starsd_vllm.memory.durable import private, replacing, set_aside, sync_folder, unfinished
 from starsd_vllm.memory.erasures import Erasure
 from starsd_vllm.memory.scopes import Key
 from starsd_vllm.protocol.chunks import AnswerId, Chunk, id_by_text
@@ -34,6 +34,7 @@ from starsd_vllm.protocol.scopes import CONTEXT_LEN, digest
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
 
 logger = logging.getLogger(__name__)
+
 
 FORMAT_VERSION = 2
 FILE_NAME = "memory.gz"
@@ -222,3 +223,37 @@ def _oldest_text(path: Path) -> float:
             if metadata["format"] == ADAPTER_FORMAT:
                 return float(metadata.get("learned_since") or metadata["time"])
     return -math.inf if _OUR_NAMES.fullmatch(path.name) else math.inf
+
+
+def private(path: str | Path, flags: int) -> int:
+    return os.open(path, flags, 0o600)
+
+
+def unfinished(path: Path) -> Path:
+    return path.with_name(f"{path.name}.new")
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Only its owner can read it, and the old file stays until the new one is whole on disk."""
+    try:
+        with open(unfinished(path), "wb", opener=private) as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        unfinished(path).replace(path)
+    finally:
+        unfinished(path).unlink(missing_ok=True)
+    sync_folder(path.parent)
+
+
+def sync_folder(path: Path) -> None:
+    folder = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)
+
+
+def set_aside(damaged: Path) -> Path:
+    return damaged.rename(f"{damaged}.damaged-{time.time_ns()}")

@@ -14,8 +14,7 @@ from starsd_vllm.models.batch import PAGE_SIZE, REACH
 from starsd_vllm.models.cache import Slab, kv_slab
 from starsd_vllm.models.kernels.int8 import Quantize
 from starsd_vllm.models.llama_weights import Projection, window_of
-from starsd_vllm.models.ops import Attention, Convolution, DeltaRule, Norm, Ops
-from starsd_vllm.models.rotary import Rotary
+from starsd_vllm.models.ops import Attention, Convolution, DeltaRule, Norm, Ops, Rotary
 
 Linear = Callable[[Tensor], Tensor]
 # Their checkpoints hold a norm's weights less one.

@@ -22,8 +22,7 @@ from starsd_vllm.models.fused_layers import (
     first_of,
 )
 from starsd_vllm.models.kernels.int8 import Quantize
-from starsd_vllm.models.ops import ACTIVATIONS, Norm, Ops
-from starsd_vllm.models.rotary import Rotary
+from starsd_vllm.models.ops import ACTIVATIONS, Norm, Ops, Rotary
 
 FAMILIES = (*llama_weights.FAMILIES, "gemma3_text", "gemma4_text", "lfm2", "qwen3_5_text")
 

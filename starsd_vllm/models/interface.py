@@ -5,8 +5,26 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
 from starsd_vllm.models.batch import Batch
-from starsd_vllm.models.candidates import Candidates
+
+NUM_CANDIDATES = 8
+
+
+class Candidates(NamedTuple):
+    """For each span that wants logits, the likeliest next tokens, best first."""
+
+    ids: NDArray[np.int32]  # [spans, NUM_CANDIDATES]
+    probs: NDArray[np.float32]
+
+    def is_done(self) -> bool:
+        """A pass that ran on the calling thread is its own result."""
+        return True
+
+    def result(self) -> Candidates:
+        return self
 
 
 @dataclass(frozen=True)
@@ -39,7 +57,7 @@ class DraftModel(Protocol):
         """On a GPU this returns at once. One pass runs at a time."""
 
 
-class States(NamedTuple):
+class HiddenStates(NamedTuple):
     """The target's hidden states, as an engine sent them."""
 
     data: bytearray
@@ -49,5 +67,5 @@ class States(NamedTuple):
 class DraftHead(Protocol):
     profile: Profile
 
-    def run(self, batch: Batch, inputs: list[States | Any]) -> tuple[Candidates, list[Any]]:
+    def run(self, batch: Batch, inputs: list[HiddenStates | Any]) -> tuple[Candidates, list[Any]]:
         """Each span reads states, or else one earlier output. Return the new outputs too."""

@@ -7,24 +7,23 @@ import ctypes
 import gc
 import logging
 import os
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import transformers
 
 from starsd_vllm.errors import StarSDError, first_line
-from starsd_vllm.hub import HubOptions
-from starsd_vllm.model_files import file_names
+from starsd_vllm.hub import HubOptions, file_names
 from starsd_vllm.models.batch import PAGE_SIZE
-from starsd_vllm.models.cpus import num_cpus
 from starsd_vllm.models.eagle.checkpoint import read_checkpoint
 from starsd_vllm.models.eagle.paged_head import PagedHead
-from starsd_vllm.models.formats import foreign_format, quantized_format
 from starsd_vllm.models.options import ModelOptions
-from starsd_vllm.models.paged_model import PagedModel
 from starsd_vllm.models.paths import Settings, build_model
+from starsd_vllm.models.runner import PagedModel
 from starsd_vllm.models.self_check import SAMPLE_TEXT
 from starsd_vllm.protocol.messages import Target
 from starsd_vllm.protocol.target import describe, state_bytes
@@ -32,6 +31,10 @@ from starsd_vllm.protocol.tokenizer import load_tokenizer
 from starsd_vllm.protocol.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
+
+
+# A quota and its period, in microseconds, under cgroup v2 and v1.
+_LIMIT_FILES = ("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
 
 
 class LoadedModel(NamedTuple):
@@ -211,3 +214,47 @@ def _return_memory() -> None:
     gc.collect()
     with contextlib.suppress(OSError, AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def num_cpus(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """A container sees all of its node's CPUs, and is stopped whenever it exceeds its limit."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    for names in _LIMIT_FILES:
+        with contextlib.suppress(OSError, ValueError):  # no limit is "max", or -1
+            quota, period = map(int, " ".join((cgroup / n).read_text() for n in names).split())
+            if quota > 0:
+                return max(1, min(count or 1, quota // period))
+    return count or 1
+
+
+def foreign_format(name: str, file_names: list[str]) -> str | None:
+    """For a model without a config.json."""
+    # vLLM names a quantization in a hub's repository as in owner/model:Q4_K_M.
+    if re.search(r":\w+$", name) or any(each.endswith(".gguf") for each in [name, *file_names]):
+        return (
+            "it is in the GGUF format. Serve the model that it was made from, or convert it with "
+            "transformers: AutoModelForCausalLM.from_pretrained(FOLDER, gguf_file=FILE), and then "
+            "save_pretrained"
+        )
+    if "adapter_config.json" in file_names:
+        return (
+            "it is a PEFT adapter. Serve its base model, or merge the two with peft: "
+            "AutoPeftModelForCausalLM.from_pretrained(FOLDER).merge_and_unload(), and then "
+            "save_pretrained"
+        )
+    if "params.json" in file_names:
+        return (
+            "it is in Mistral's own format. Serve its release in Hugging Face's format, or convert "
+            "it with transformers' convert_mistral_weights_to_hf.py"
+        )
+    return None
+
+
+def quantized_format(config: Mapping[str, Any]) -> str | None:
+    if not (quantization := config.get("quantization_config")):
+        return None
+    return (
+        f"it is quantized with {quantization.get('quant_method', 'a method that it does not name')}"
+        ", which our fast paths don't read. Serve the unquantized model that it was made from, or "
+        "dequantize it with the tool that made it"
+    )

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from starsd_vllm.models.batch import PAGE_SIZE, Batch
 from starsd_vllm.models.cache import Cache, CacheSize, Slab, host_zeros, kv_slab
-from starsd_vllm.models.candidates import NUM_CANDIDATES, Candidates
+from starsd_vllm.models.interface import NUM_CANDIDATES, Candidates
 from starsd_vllm.models.kernels import native
 from starsd_vllm.models.kernels.native_linear import Packed, padded
 from starsd_vllm.models.llama_weights import LlamaWeights, Projection

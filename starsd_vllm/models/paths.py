@@ -22,8 +22,7 @@ from starsd_vllm.models.kernels.int8 import Quantize, int8_linear
 from starsd_vllm.models.kernels.native_linear import NativeLinear
 from starsd_vllm.models.llama_weights import LlamaWeights, has_static_rope, is_llama_like
 from starsd_vllm.models.ops import TorchModel
-from starsd_vllm.models.paged_model import PagedModel
-from starsd_vllm.models.runner import Runner, time_passes
+from starsd_vllm.models.runner import PagedModel, Runner, time_passes
 from starsd_vllm.models.self_check import SelfCheck
 from starsd_vllm.models.torch_runner import TorchRunner
 from starsd_vllm.models.transformers_model import TransformersModel

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from starsd_vllm.models.batch import Batch, Span, make_batch, pages_for
 from starsd_vllm.models.cache import Cache, CacheSize, Slab
-from starsd_vllm.models.interface import Pass
+from starsd_vllm.models.interface import Pass, Profile
 
 
 class Predictions(NamedTuple):
@@ -56,3 +56,17 @@ def time_passes(
     # The bounds keep a noisy timing from giving absurd sizes to the passes.
     token_s = min(max((long - short) / (many - 1), short / 512), short / 5)
     return short - token_s, token_s
+
+
+class PagedModel:
+    """A causal language model with its KV cache."""
+
+    def __init__(self, runner: Runner, profile: Profile) -> None:
+        self.runner = runner
+        self.profile = profile
+
+    def launch(self, batch: Batch) -> Pass:
+        return self.runner.launch(batch)
+
+    def predict(self, batch: Batch) -> Predictions:
+        return self.runner.predict(batch)

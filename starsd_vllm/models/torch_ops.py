@@ -11,11 +11,10 @@ from torch.nn.functional import gelu, rms_norm, silu
 
 from starsd_vllm.models.batch import Batch
 from starsd_vllm.models.cache import Cache
-from starsd_vllm.models.candidates import NUM_CANDIDATES
 from starsd_vllm.models.delta_rule import DeltaPass
 from starsd_vllm.models.gather_attention import GatherAttention
-from starsd_vllm.models.ops import Attention, Convolution, DeltaRule, Norm
-from starsd_vllm.models.rotary import Rotary
+from starsd_vllm.models.interface import NUM_CANDIDATES
+from starsd_vllm.models.ops import Attention, Convolution, DeltaRule, Norm, Rotary
 from starsd_vllm.models.transfer import upload
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from starsd_vllm.models.batch import Batch
 from starsd_vllm.models.cache import Cache, CacheSize
-from starsd_vllm.models.candidates import NUM_CANDIDATES, Candidates
+from starsd_vllm.models.interface import NUM_CANDIDATES, Candidates
 from starsd_vllm.models.ops import TorchModel
 from starsd_vllm.models.runner import Predictions
 from starsd_vllm.models.torch_ops import TorchOps, best_candidates

@@ -274,7 +274,7 @@ class Renewal(Struct, tag="renewal"):
 
 
 # Chunks of answers, as chunks.py writes them. A replica passes a batch on as it came.
-Batch = Annotated[bytes, Meta(max_length=MAX_BATCH_BYTES)]
+ChunkBatch = Annotated[bytes, Meta(max_length=MAX_BATCH_BYTES)]
 # A log is in the order of its chunks' times, answers and starts.
 Position = tuple[Time, int, int]
 
@@ -284,8 +284,8 @@ class Sync(Struct, tag="sync", omit_defaults=True):
 
     serial: Count  # 0 wants no reply
     checksum: Checksum  # of the generations under which all of its text may be kept
-    live: Batch = b""  # what the engine's own requests have committed since its last
-    backlog: Batch = b""  # older text, which the replica may lack
+    live: ChunkBatch = b""  # what the engine's own requests have committed since its last
+    backlog: ChunkBatch = b""  # older text, which the replica may lack
     cursor: Count | None = None  # from the last reply, if it wants the other engines' live text
     max_live_bytes: Annotated[int, Meta(ge=0, le=MAX_LIVE_BYTES)] = 0
     wants_backlog: bool = False
@@ -299,8 +299,8 @@ class Synced(Struct, tag="synced", omit_defaults=True):
     checksum: Checksum | None  # None if nothing was taken or sent
     interval_s: Seconds  # the least between two messages with live text
     cursor: Count = 0
-    live: Annotated[list[Batch], _PER_SESSION] = []
-    backlog: Batch = b""
+    live: Annotated[list[ChunkBatch], _PER_SESSION] = []
+    backlog: ChunkBatch = b""
     position: Position | None = None  # where that goes on, if it does
     # Of the engine's backlog: whether any was news, and the time of the replica's oldest text.
     had_news: bool = False

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from starsd_vllm.model_files import weights_file
+from starsd_vllm.hub import weights_file
+from starsd_vllm.logs import plain
 from starsd_vllm.protocol.messages import Refusal, Target
-from starsd_vllm.protocol.text import plain
 
 EMBEDDING = "embed_tokens.weight"
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}

@@ -10,8 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from starsd_vllm.errors import StarSDError, first_line
-from starsd_vllm.hub import HubOptions
-from starsd_vllm.model_files import file_names, model_file
+from starsd_vllm.hub import HubOptions, file_names, model_file
 from starsd_vllm.protocol.vocabulary import Vocabulary
 
 _AS_IT_IS = HubOptions(tokenizer_mode="hf")

@@ -13,21 +13,20 @@ from msgspec.structs import replace
 
 from starsd_vllm.errors import without_text
 from starsd_vllm.learning.interface import TOTALS as LEARNING_TOTALS
+from starsd_vllm.logs import plain
 from starsd_vllm.memory.shelves import Memory
 from starsd_vllm.protocol import columns, messages
 from starsd_vllm.protocol.codec import ProtocolError, VersionError, decode_from_engine
 from starsd_vllm.protocol.messages import Answer, Hello, Refusal, ServiceMessage, Step, Tables
 from starsd_vllm.protocol.scopes import MEMORY_ONLY
-from starsd_vllm.protocol.text import plain
-from starsd_vllm.security.tenants import OPERATOR
+from starsd_vllm.security.keys import OPERATOR
 from starsd_vllm.security.users import is_guest
-from starsd_vllm.service.engine import Engine
 from starsd_vllm.service.forgetting import Forgetting
 from starsd_vllm.service.intake import Intake
 from starsd_vllm.service.options import ServiceOptions
 from starsd_vllm.service.orders import OPERATORS_KEY, Pausing, list_scopes
 from starsd_vllm.service.outbox import News
-from starsd_vllm.service.registry import OTHER_USER, Registry
+from starsd_vllm.service.registry import OTHER_USER, Engine, Registry
 from starsd_vllm.service.syncing import sync
 from starsd_vllm.service.totals import EngineTotals, Histogram, Totals
 from starsd_vllm.sources.interface import MAX_TABLES, Source, Wanted
@@ -152,7 +151,7 @@ class Core:
         self._deaf_s = 0.0 if self.source.overlaps else seconds
         self._passes_s += seconds
         self.source.cost.observe(outcome.num_tokens, seconds)
-        self._intake.admission.observe(outcome)
+        self._intake.deadlines.observe(outcome)
         totals.passes += 1
         totals.shared_passes += outcome.num_engines > 1
         totals.pass_seconds += seconds

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from starsd_vllm.cost import Cost
 from starsd_vllm.recent import RecentSum, kept_after
-from starsd_vllm.service.engine import Engine
+from starsd_vllm.service.registry import Engine
 from starsd_vllm.sources.ledger import Ledger
 
 # An engine whose drafts would take this many times its share is told not to wait.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable
 
+from starsd_vllm.logs import plain
 from starsd_vllm.memory.erasures import MIN_KEPT_S
 from starsd_vllm.memory.scopes import KEYLESS
 from starsd_vllm.memory.shelves import Memory
@@ -18,9 +19,7 @@ from starsd_vllm.protocol.messages import (
     Renewal,
     ServiceMessage,
 )
-from starsd_vllm.protocol.text import plain
-from starsd_vllm.service.engine import Engine
-from starsd_vllm.service.registry import Registry
+from starsd_vllm.service.registry import Engine, Registry
 
 logger = logging.getLogger(__name__)
 

@@ -16,7 +16,7 @@ from zmq.utils import z85
 from zmq.utils.monitor import recv_monitor_message
 
 from starsd_vllm.memory.scopes import KEYLESS
-from starsd_vllm.security.tenants import Tenants
+from starsd_vllm.security.keys import Tenants
 from starsd_vllm.security.users import guest, peer_user
 from starsd_vllm.sources.ledger import MAX_ENGINES
 

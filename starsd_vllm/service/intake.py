@@ -11,12 +11,12 @@ from starsd_vllm.memory.shelves import Memory
 from starsd_vllm.protocol.codec import ProtocolError
 from starsd_vllm.protocol.columns import UpdateArrays
 from starsd_vllm.protocol.messages import Open, Step
-from starsd_vllm.service.admission import Admission
-from starsd_vllm.service.engine import Engine
+from starsd_vllm.service.deadlines import Deadlines
 from starsd_vllm.service.fairness import Fairness
 from starsd_vllm.service.histories import Histories
 from starsd_vllm.service.lessons import Lessons
 from starsd_vllm.service.outbox import Outbox
+from starsd_vllm.service.registry import Engine
 from starsd_vllm.service.sessions import Sessions
 from starsd_vllm.service.totals import Totals
 from starsd_vllm.sources.interface import Source, Verifying, Wanted
@@ -27,7 +27,7 @@ class Intake:
     def __init__(self, source: Source, memory: Memory, ledger: Ledger, totals: Totals) -> None:
         self.sessions = Sessions(ledger)
         self.fairness = Fairness(ledger, source.cost)
-        self.admission = Admission(source.cost)
+        self.deadlines = Deadlines(source.cost)
         self.outbox = Outbox()
         self.histories = Histories(ledger, source.max_len)
         self._lessons = source.learning and Lessons(ledger, memory, source.learning)
@@ -127,7 +127,7 @@ class Intake:
 
     def _admit(self, engine: Engine, slots: Slots, wanted: Wanted, due_s: float) -> None:
         quote = self._source.quote(slots, wanted)
-        admitted, retry_s = self.admission.decide(
+        admitted, retry_s = self.deadlines.decide(
             engine, quote, self.sessions.waiting, due_s, may_end_early=wanted.min_confidence > 0
         )
         self.sessions.wait(engine, slots[admitted])

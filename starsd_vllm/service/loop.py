@@ -14,13 +14,13 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from starsd_vllm.protocol import codec
-from starsd_vllm.security.tenants import Tenants
+from starsd_vllm.security.keys import Tenants
 from starsd_vllm.service.core import Core
 from starsd_vllm.service.router import Router
 from starsd_vllm.service.saver import Saver
-from starsd_vllm.service.stats import StatsLog
 
 logger = logging.getLogger(__name__)
+
 
 IDLE_POLL_S = 0.1
 RESCAN_S = 0.5  # of the keys
@@ -30,6 +30,7 @@ STALL_S = 30.0
 MAX_FAILED_PASSES = 8
 
 Result = TypeVar("Result")
+INTERVAL_S = 10.0  # as vLLM's own
 
 
 class Loop:
@@ -125,3 +126,35 @@ class Loop:
         started, result = time.monotonic(), function(*arguments)
         self.core.fairness.note_loop(time.monotonic() - started, started)
         return result
+
+
+class StatsLog:
+    """The line of statistics that the service logs while it works."""
+
+    def __init__(self, core: Core, now: float) -> None:
+        self._core = core
+        self._last, self._last_at = core.all_totals(), now
+        self._was_busy = False
+
+    def note(self, now: float) -> None:
+        if (seconds := now - self._last_at) < INTERVAL_S:
+            return
+        core, last = self._core, self._last
+        totals, engines = core.all_totals(), core.registry.real_engines()
+        new = {name: total - last[name] for name, total in totals.items()}
+        is_busy = new["received_bytes"] > 0
+        if is_busy or self._was_busy:  # the last line shows that it has gone idle
+            logger.info(
+                "Engines heard: %d of %d, Sessions: %d, Avg prompt throughput: %.1f tokens/s, "
+                "Avg draft throughput: %.1f tokens/s, Load: %.0f%%, KV cache usage: %.1f%%, "
+                "Declined drafts: %d",
+                sum(engine.heard_at > self._last_at for engine in engines),
+                len(engines),
+                len(core.sessions),
+                new["prefill_tokens"] / seconds,
+                new["draft_tokens"] / seconds,
+                100 * core.fairness.load(now),
+                100 * core.source.report().kv_cache_usage_perc,
+                new["declined_drafts"],
+            )
+        self._last, self._last_at, self._was_busy = totals, now, is_busy

@@ -16,11 +16,11 @@ from prometheus_client.core import (
 )
 from prometheus_client.utils import floatToGoString
 
+from starsd_vllm.logs import plain
 from starsd_vllm.protocol.messages import VERSION, Counters
 from starsd_vllm.protocol.scopes import digest
-from starsd_vllm.protocol.text import plain
 from starsd_vllm.service.core import Core
-from starsd_vllm.service.engine import Engine
+from starsd_vllm.service.registry import Engine
 
 GAUGES = {
     "num_engines": "Engines that the service knows.",

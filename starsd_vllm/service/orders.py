@@ -7,6 +7,7 @@ import logging
 import math
 from collections.abc import Callable
 
+from starsd_vllm.logs import plain
 from starsd_vllm.memory.scopes import KEYLESS
 from starsd_vllm.memory.shelves import Memory
 from starsd_vllm.protocol.generations import MAX_GENERATION
@@ -21,10 +22,9 @@ from starsd_vllm.protocol.messages import (
     Refusal,
     ScopeList,
 )
-from starsd_vllm.protocol.text import plain
-from starsd_vllm.security.tenants import OPERATOR
+from starsd_vllm.security.keys import OPERATOR
 from starsd_vllm.security.users import is_guest
-from starsd_vllm.service.engine import Engine
+from starsd_vllm.service.registry import Engine
 
 logger = logging.getLogger(__name__)
 

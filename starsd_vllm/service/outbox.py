@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from starsd_vllm.protocol.messages import ACKNOWLEDGE_S
-from starsd_vllm.service.engine import Engine
+from starsd_vllm.service.registry import Engine
 
 # Look-ahead goes out by this part of an engine's step, which leaves time for a slow link.
 PUSH_AFTER = 0.5

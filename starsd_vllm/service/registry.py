@@ -4,20 +4,31 @@ from __future__ import annotations
 
 import logging
 from collections import OrderedDict
+from dataclasses import dataclass, field
 
+from starsd_vllm.logs import plain
 from starsd_vllm.memory.scopes import MAX_ENGINE_SCOPES, NO_SCOPE, Key
 from starsd_vllm.memory.shelves import Memory
 from starsd_vllm.protocol import messages
-from starsd_vllm.protocol.messages import Hello, Limits, Refusal, Welcome
+from starsd_vllm.protocol.messages import (
+    Counters,
+    Hello,
+    Limits,
+    Position,
+    Refusal,
+    Renew,
+    Target,
+    Welcome,
+)
 from starsd_vllm.protocol.scopes import MAX_NAME_LEN as MAX_SCOPE_LEN
 from starsd_vllm.protocol.scopes import digest
-from starsd_vllm.protocol.text import plain
+from starsd_vllm.recent import RecentSum
 from starsd_vllm.security.users import is_guest
-from starsd_vllm.service.engine import Engine
 from starsd_vllm.sources.interface import Source
 from starsd_vllm.sources.ledger import MAX_ENGINES, SINK_LEN
 
 logger = logging.getLogger(__name__)
+
 
 MAX_NAME_LEN = 96
 # Refused engines try again every second.
@@ -33,6 +44,42 @@ OTHER_USER = Refusal(
     "it has no --keys, so only its own user may use a scope or give an order. Run both as one "
     "user, or start it with --keys, or with --insecure.",
 )
+
+
+@dataclass(eq=False)
+class Engine:
+    """An engine, as the service sees it."""
+
+    tenant: str
+    identity: bytes  # random, and the same on each of its connections
+    name: str
+    weight: float
+    target: Target | None
+    step: str  # the kind that it uses
+    # Its own place, and its tenant's, in the ledger.
+    index: int
+    tenant_index: int
+    met_at: float
+    has_model: bool  # whether the source drafts for it
+    scope: int  # its number in the memory, or 0
+    scope_name: str
+    ngram: bool
+    heard_at: float = 0.0
+    peer: bytes = b""  # its connection's routing id
+    renew: Renew | None = None  # its last, if it has a scope
+    loaded: Position | None = None  # as in `Synced`, until it has been told
+    serial: int = 0
+    label: str = ""  # in the metrics
+    counters: Counters = field(default_factory=Counters)
+    demand: RecentSum = field(default_factory=RecentSum)  # see fairness.py
+
+    # Only sessions.py changes these.
+    slots: dict[int, int] = field(default_factory=dict)  # by the numbers that it gave its sessions
+    awaited: set[int] = field(default_factory=set)  # slots
+
+    @property
+    def mixes(self) -> bool:
+        return bool(self.scope) or self.ngram
 
 
 class Registry:

@@ -14,7 +14,7 @@ import zmq
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.memory.scopes import KEYLESS
 from starsd_vllm.protocol.messages import MAX_FRAME_BYTES
-from starsd_vllm.security.tenants import Tenants
+from starsd_vllm.security.keys import Tenants
 from starsd_vllm.service.gates import Gate, KeyGate, UserGate
 from starsd_vllm.service.options import ServiceOptions
 

@@ -15,7 +15,7 @@ import math
 import numpy as np
 
 from starsd_vllm.protocol.messages import MAX_SESSIONS_PER_ENGINE
-from starsd_vllm.service.engine import Engine
+from starsd_vllm.service.registry import Engine
 from starsd_vllm.sources.ledger import MAX_SESSIONS, Ledger, Slots, preallocate
 
 

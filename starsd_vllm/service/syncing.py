@@ -5,8 +5,7 @@ from __future__ import annotations
 from starsd_vllm.memory.shelves import Memory
 from starsd_vllm.protocol.chunks import FULL_BATCH_BYTES, read_batch, take, write_batch
 from starsd_vllm.protocol.messages import Sync, Synced
-from starsd_vllm.service.engine import Engine
-from starsd_vllm.service.registry import Registry
+from starsd_vllm.service.registry import Engine, Registry
 
 # Each further engine makes all of them wait this much longer between two messages. Their chunks
 # then grow, so that a large fleet takes no more messages than a small one.

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from starsd_vllm.drafting.host import Answers, Drafter
 from starsd_vllm.drafting.index import MIN_HISTORY_TOKENS, Labels, power_of_two
 from starsd_vllm.memory.indexer import Index
-from starsd_vllm.models.candidates import Candidates
+from starsd_vllm.models.interface import Candidates
 from starsd_vllm.protocol.scopes import Owner
 from starsd_vllm.sources.interface import Counts
 from starsd_vllm.sources.ledger import MAX_SESSIONS, Slots

@@ -117,7 +117,7 @@ class EagleSource(PagedSource):
     def _run(self, batch: Batch, slots: Ints, tails: Counts) -> interface.Pass:
         owners, inputs = [self._states[slot] for slot in slots.tolist()], []
         for own, count in zip(owners, np.diff(batch.span_starts).tolist(), strict=True):
-            states = interface.States(own.unread[: count * own.size], own.dtype)
+            states = interface.HiddenStates(own.unread[: count * own.size], own.dtype)
             inputs.append(states if states.data else own.feedback)
             self._discard(own, count)
         candidates, outputs = self._head.run(batch, inputs)

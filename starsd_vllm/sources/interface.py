@@ -47,7 +47,7 @@ class Quote(NamedTuple):
     num_shared: Counts  # further tokens that another session is reading for it
 
 
-class Outcome(NamedTuple):
+class PassResult(NamedTuple):
     """Of one pass."""
 
     guessed: Slots  # the sessions with new guesses
@@ -133,7 +133,7 @@ class Source(Protocol):
 
     def is_done(self) -> bool: ...
 
-    def collect(self) -> Outcome: ...
+    def collect(self) -> PassResult: ...
 
     def abandon(self) -> Slots:
         """After `launch` or `collect` has raised: the pass's sessions, which must be closed."""

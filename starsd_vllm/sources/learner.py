@@ -6,8 +6,10 @@ import contextlib
 import logging
 import math
 import secrets
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,36 +18,42 @@ from starsd_vllm.errors import without_text
 from starsd_vllm.learning.adapted_pass import adapt
 from starsd_vllm.learning.bank import PLAIN
 from starsd_vllm.learning.interface import TOTALS, Saved, Standing, context_keys
-from starsd_vllm.learning.places import Holder, yielding
-from starsd_vllm.learning.pupil import Pupil
 from starsd_vllm.learning.samples import Unconfirmed
-from starsd_vllm.learning.school import School
+from starsd_vllm.learning.training import Training
+from starsd_vllm.learning.workspace import Workspace
 from starsd_vllm.memory.scopes import NO_SCOPE, NUM_SCOPES, Key, Scopes
-from starsd_vllm.models.batch import Batch
+from starsd_vllm.models.batch import Batch, Ints
 from starsd_vllm.models.interface import Pass
-from starsd_vllm.models.paged_model import PagedModel
+from starsd_vllm.models.runner import PagedModel
+from starsd_vllm.protocol.vocabulary import Vocabulary
 from starsd_vllm.sources.interface import Counts
 from starsd_vllm.sources.ledger import MAX_SESSIONS, Slots, preallocate
+from starsd_vllm.sources.model import ModelSource
+from starsd_vllm.sources.options import SourceOptions
 
 logger = logging.getLogger(__name__)
+
+
+# A scope keeps its place through this much silence: if its adapter serves, and if it does not.
+SERVING_GRACE_S, TRAINING_GRACE_S = 86400.0, 600.0
 
 
 @dataclass(slots=True)
 class _Seat:
     key: Key
-    pupil: Pupil
+    training: Training
     heard_at: float
     learned_since: float  # as in `Saved`. Weights cannot unlearn, so then they all expire.
     saved: Saved | None = None
 
 
 class Learner:
-    def __init__(self, model: PagedModel, school: School, max_age_s: float | None) -> None:
-        self.base, self.totals = school.base, dict.fromkeys(TOTALS, 0)
+    def __init__(self, model: PagedModel, workspace: Workspace, max_age_s: float | None) -> None:
+        self.base, self.totals = workspace.base, dict.fromkeys(TOTALS, 0)
         self.num_changes = 0
-        self._model, self._school, self._max_age_s = model, school, max_age_s or math.inf
+        self._model, self._workspace, self._max_age_s = model, workspace, max_age_s or math.inf
         self._seats: dict[int, _Seat] = {}  # by scope, whose number they hold. The next is first.
-        self._free = list(reversed(range(school.num_places)))
+        self._free = list(reversed(range(workspace.num_places)))
         self._serving = np.full(NUM_SCOPES, PLAIN)  # each scope's place
         # By slot. A nonce is part of each row's key, so that only its own session finds it. A
         # session that trains nothing has the nonce 0, and leaves no rows.
@@ -70,7 +78,7 @@ class Learner:
         plain, own = self._model.predict(batch), self._own[slots]
         places = np.where((places := self._serving[own]) == PLAIN, self._serving[shared], places)
         keys = (context_keys(tails) + self._nonces[slots]) * (self._nonces[slots] != 0)
-        bank = self._school.bank
+        bank = self._workspace.bank
         return adapt(plain, batch.logit_scales, bank, places, self._unconfirmed, keys)
 
     def commit(
@@ -84,8 +92,8 @@ class Learner:
                 seat.learned_since = min(
                     seat.learned_since, float(times[found][scopes == scope].min())
                 )
-                with self._following(scope) as pupil:
-                    pupil.add(samples[scopes == scope])
+                with self._following(scope) as training:
+                    training.add(samples[scopes == scope])
 
     def forget(self, scopes: list[int]) -> None:
         """Their numbers may go to other scopes."""
@@ -100,13 +108,13 @@ class Learner:
             self._erase(expired)
 
     def has_work(self) -> bool:
-        return bool(self._lesson) or any(seat.pupil.has_lesson for seat in self._seats.values())
+        return bool(self._lesson) or any(seat.training.has_lesson for seat in self._seats.values())
 
     def run_slice(self) -> None:
         if self._lesson is None:
-            scope = next(scope for scope, seat in self._seats.items() if seat.pupil.has_lesson)
+            scope = next(scope for scope, seat in self._seats.items() if seat.training.has_lesson)
             seat = self._seats[scope] = self._seats.pop(scope)
-            self._lesson = scope, seat.pupil.lesson(self._fallback(seat.key))
+            self._lesson = scope, seat.training.lesson(self._fallback(seat.key))
         scope, slices = self._lesson
         try:
             with self._following(scope):
@@ -126,36 +134,36 @@ class Learner:
             outer = self._join(saved.key.outer)
             if scope := outer and self._join(saved.key):
                 if self._free and (seat := self._admit(scope)):
-                    seat.pupil.restore(saved.weights)
+                    seat.training.restore(saved.weights)
                     seat.saved, seat.heard_at = saved, saved.time
                     seat.learned_since = saved.learned_since
-                    self._serving[scope] = seat.pupil.place
+                    self._serving[scope] = seat.training.place
                 self._scopes.release(scope)
             self._scopes.release(outer)
 
     def standings(self) -> list[Standing]:
-        pupils = [(seat.key, seat.pupil) for seat in list(self._seats.values())]
+        trainings = [(seat.key, seat.training) for seat in list(self._seats.values())]
         return [
             Standing(key, bool(p.serving), p.num_learned, p.num_swaps, p.shares_right)
-            for key, p in pupils
+            for key, p in trainings
         ]
 
     @contextlib.contextmanager
-    def _following(self, scope: int) -> Iterator[Pupil]:
-        """Count what the pupil does meanwhile, and let the winner of a trial serve."""
+    def _following(self, scope: int) -> Iterator[Training]:
+        """Count what the training does meanwhile, and let the winner of a trial serve."""
         seat = self._seats[scope]
-        pupil = seat.pupil
-        num_learned, num_swaps = pupil.num_learned, pupil.num_swaps
+        training = seat.training
+        num_learned, num_swaps = training.num_learned, training.num_swaps
         try:
-            yield pupil
+            yield training
         finally:
-            self.totals["learned_tokens"] += pupil.num_learned - num_learned
-            if pupil.num_swaps > num_swaps:
-                self.totals["adapter_swaps"] += pupil.num_swaps - num_swaps
+            self.totals["learned_tokens"] += training.num_learned - num_learned
+            if training.num_swaps > num_swaps:
+                self.totals["adapter_swaps"] += training.num_swaps - num_swaps
                 self.num_changes += 1
-                self._serving[scope] = pupil.place if pupil.serving else PLAIN
+                self._serving[scope] = training.place if training.serving else PLAIN
                 times = self._time, seat.learned_since
-                seat.saved = Saved(seat.key, *times, pupil.serving) if pupil.serving else None
+                seat.saved = Saved(seat.key, *times, training.serving) if training.serving else None
 
     def _fallback(self, key: Key) -> int:
         """A request's own scope reads its engine's too."""
@@ -173,9 +181,9 @@ class Learner:
                 return None
             self._remove(self._scopes.numbers[holder.key])
         like = self._fallback(key)
-        since = [seat.learned_since for seat in self._seats.values() if seat.pupil.place == like]
-        pupil = Pupil(self._school, self._free.pop(), like)
-        seat = _Seat(key, pupil, self._time, min(since, default=self._time))
+        since = [seat.learned_since for seat in self._seats.values() if seat.training.place == like]
+        training = Training(self._workspace, self._free.pop(), like)
+        seat = _Seat(key, training, self._time, min(since, default=self._time))
         self._seats[self._scopes.hold(scope)] = seat
         return seat
 
@@ -187,9 +195,52 @@ class Learner:
     def _remove(self, scope: int) -> None:
         if self._lesson and self._lesson[0] == scope:
             self._lesson = None
-        pupil = self._seats.pop(scope).pupil
-        self.num_changes += bool(pupil.serving)
-        pupil.erase()
-        self._free.append(pupil.place)
+        training = self._seats.pop(scope).training
+        self.num_changes += bool(training.serving)
+        training.erase()
+        self._free.append(training.place)
         self._serving[scope] = PLAIN
         self._scopes.release(scope)
+
+
+class Holder(NamedTuple):
+    key: Key
+    silent_s: float
+    is_serving: bool
+
+
+def yielding(holders: list[Holder], newcomer: Key) -> Holder | None:
+    """Tenants share the places equally, and an engine's scope comes before a request's.
+
+    Among equals the first to come stays, since scopes that took turns would learn nothing.
+    """
+    counts = Counter(holder.key.tenant for holder in holders)
+
+    def must_yield(holder: Holder) -> bool:
+        if holder.silent_s > (SERVING_GRACE_S if holder.is_serving else TRAINING_GRACE_S):
+            return True
+        if holder.key.tenant == newcomer.tenant:
+            return bool(holder.key.narrowed and not newcomer.narrowed)
+        return counts[holder.key.tenant] > counts[newcomer.tenant] + 1
+
+    def worth(holder: Holder) -> tuple[bool, bool, float]:
+        return not holder.key.narrowed, holder.is_serving, -holder.silent_s
+
+    return min(filter(must_yield, holders), key=worth, default=None)
+
+
+class LearningSource(ModelSource):
+    """The draft model under `--learn`."""
+
+    def __init__(
+        self,
+        model: PagedModel,
+        vocabulary: Vocabulary,
+        workspace: Workspace,
+        options: SourceOptions,
+    ) -> None:
+        super().__init__(model, vocabulary, options)
+        self.learning = self._learner = Learner(model, workspace, options.memory_max_age)
+
+    def _run(self, batch: Batch, slots: Ints, tails: Counts) -> Pass:
+        return self._learner.launch(batch, slots[: len(batch.logit_scales)].astype("int64"), tails)

@@ -4,10 +4,19 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from starsd_vllm.learning.options import LearningOptions
 from starsd_vllm.memory.options import MemoryOptions
 from starsd_vllm.models.options import ModelOptions
 from starsd_vllm.options import boolean, number, option
+
+
+@dataclass(frozen=True)
+class LearningOptions:
+    learn: bool = option(
+        False, boolean, "Fit an adapter of the draft model to each scope's answers, in idle time."
+    )
+    max_adapters: int = option(
+        16, number(1, 256, whole=True), "Under `--learn`, the most scopes that have an adapter."
+    )
 
 
 @dataclass(frozen=True)

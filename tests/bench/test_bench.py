@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 
 from harness.launch import DRAFT_MODEL
 from starsd_vllm.cli import main
-from starsd_vllm.evaluate.bench.workload import MAX_TRACES, sample
+from starsd_vllm.evaluate.bench.replay import MAX_TRACES, sample
 from starsd_vllm.evaluate.capacity import batched, paper, plan
 from starsd_vllm.evaluate.capacity.deployment import Deployment, tokens_per_step
-from starsd_vllm.evaluate.capacity.memory import load_footprint
+from starsd_vllm.evaluate.capacity.plan import load_footprint
 from starsd_vllm.evaluate.conversation import Trace
 from tests.evaluate.test_eval import phrases
 from tests.support import toy

@@ -10,7 +10,7 @@ import pytest
 from harness.launch import free_port
 from starsd_vllm import StarSDError
 from starsd_vllm.cli import serve
-from starsd_vllm.cli.config_file import read_config
+from starsd_vllm.cli.serve import read_config
 from starsd_vllm.client.endpoint import parse_endpoint, parse_endpoints
 from starsd_vllm.options import size
 from tests import option_tables

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from benchmarks.conversations import replay
+from benchmarks.support.conversations import replay
 from starsd_vllm import DraftClient, StarSDError
 from starsd_vllm.evaluate.conversation import Trace
 from starsd_vllm.evaluate.suffix import Suffix

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import asdict
 
-from benchmarks.conversations import replay
+from benchmarks.support.conversations import replay
 from starsd_vllm.client.access import Access
-from starsd_vllm.client.comparison import Alone, Comparison, Counts
+from starsd_vllm.client.comparison import Alone, Comparison, NamedCounts
 from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.client.session import History, Session
 from starsd_vllm.evaluate.conversation import Trace
@@ -48,7 +48,13 @@ def test_however_the_real_steps_fall_the_count_alone_is_that_of_a_run_alone(prom
         while request.position < len(text):
             request.draft, num_drafts = client.propose({0: request.verify()}, k)[0], num_drafts + 1
 
-    comparison, session, counts, at, size = comparison_of_one(), session_of(prompt), Counts(), 0, 1
+    comparison, session, counts, at, size = (
+        comparison_of_one(),
+        session_of(prompt),
+        NamedCounts(),
+        0,
+        1,
+    )
     comparison.begin(session)
     while at < len(text):
         session.history.data += pack(text[at : (at := at + size)])
@@ -64,7 +70,7 @@ def test_however_the_real_steps_fall_the_count_alone_is_that_of_a_run_alone(prom
 def test_drafts_that_a_budget_cuts_short_count_as_if_they_were_verified_whole(runs, k, rng):
     """Our drafts are all 7, so each other token ends a run."""
     text = [token for run in runs for token in [7] * (run - 1) + [8]]
-    comparison, session, counts = comparison_of_one(), session_of([1]), Counts()
+    comparison, session, counts = comparison_of_one(), session_of([1]), NamedCounts()
     comparison.begin(session)
     request, session.draft = Request([9, *text]), pack([7] * k)
     while request.position <= len(text):
@@ -75,7 +81,7 @@ def test_drafts_that_a_budget_cuts_short_count_as_if_they_were_verified_whole(ru
 
 
 def test_steps_that_want_no_drafts_count_for_neither_side():
-    comparison, session, counts = comparison_of_one(), session_of([1]), Counts()
+    comparison, session, counts = comparison_of_one(), session_of([1]), NamedCounts()
     comparison.begin(session)
     for token, k in enumerate([0, 0, 4, 4, 0, 0, 4, 0], 2):
         session.history.data += pack([token])
@@ -84,7 +90,7 @@ def test_steps_that_want_no_drafts_count_for_neither_side():
 
 
 def test_a_long_run_of_tokens_that_no_step_made_is_passed_over():
-    comparison, session, counts = comparison_of_one(), session_of([1]), Counts()
+    comparison, session, counts = comparison_of_one(), session_of([1]), NamedCounts()
     comparison.begin(session)
     for tokens in ([2], range(10_000)):
         session.history.data += pack(tokens)

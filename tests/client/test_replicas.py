@@ -12,7 +12,6 @@ import pytest
 
 from harness.launch import free_port
 from starsd_vllm import StarSDError
-from starsd_vllm.client import directory
 from tests.support import toy
 from tests.support.driver import Request, connect
 from tests.support.waiting import eventually
@@ -101,7 +100,7 @@ class TestAHostName:
             "getaddrinfo",
             lambda host, *a, **k: (look_up if host == "drafts.test" else real)(host, *a, **k),
         )
-        monkeypatch.setattr(directory, "REFRESH_S", 0.05)
+        monkeypatch.setattr("starsd_vllm.client.endpoint.REFRESH_S", 0.05)
         Zone.open.set()
         yield Zone
         Zone.open.set()

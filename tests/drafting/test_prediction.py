@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from starsd_vllm import DraftClient
-from starsd_vllm.client import stats
+from starsd_vllm.client import counters
 from starsd_vllm.drafting.prediction import MAX_TOKENS
 from starsd_vllm.protocol.tokens import pack
 from tests.support import toy
@@ -96,7 +96,7 @@ def test_both_steps_follow_alike_and_log_the_same_counts(seed, caplog, monkeypat
     found = []
     caplog.set_level(logging.INFO)
     for overlap in (True, False):
-        monkeypatch.setattr(stats, "INTERVAL_S", 1e-9)
+        monkeypatch.setattr(counters, "INTERVAL_S", 1e-9)
         monkeypatch.setattr("starsd_vllm.mailbox.device.LEASE_INTERVAL_S", 0)
         with Worker(None, k=8, overlap=overlap) as worker:
             worker.add("a", [9], prediction=pack(text))

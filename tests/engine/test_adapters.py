@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from starsd_vllm import StarSDError
 from starsd_vllm.engine.draft_length import costs_of
-from starsd_vllm.engine.rows import MAX_ABSENT_STEPS, Rows
+from starsd_vllm.engine.rows import MAX_ABSENT_STEPS, RequestRows
 from starsd_vllm.engine.settings import check_pipeline, check_version, read_settings
 from tests.support import toy
 
@@ -47,7 +47,7 @@ def propose(rows, histories, num_sampled):
 @given(st.integers())
 def test_requests_are_followed_as_rows_move_pause_and_are_reused(seed):
     rng, client = random.Random(seed), RecordingClient()
-    rows, live, num_requests = Rows(client, 4, toy.VOCAB_SIZE), [], 0
+    rows, live, num_requests = RequestRows(client, 4, toy.VOCAB_SIZE), [], 0
     for step in range(40):
         if len(live) < 6 and rng.random() < 0.5:
             live.append([7] * rng.randrange(50) + rng.sample(range(1000), 3))
@@ -70,7 +70,7 @@ def test_requests_are_followed_as_rows_move_pause_and_are_reused(seed):
 
 def test_a_prompt_that_is_still_being_read_is_opened_once_and_gets_no_draft():
     client = RecordingClient()
-    rows, prompt = Rows(client, 4, toy.VOCAB_SIZE), list(range(100))
+    rows, prompt = RequestRows(client, 4, toy.VOCAB_SIZE), list(range(100))
     assert propose(rows, [prompt], [0]) == propose(rows, [prompt], [0]) == [[]]
     assert propose(rows, [[*prompt, 5]], [1]) == [toy.continuation([*prompt, 5], 4)]
     assert client.opened == [100]
@@ -78,7 +78,7 @@ def test_a_prompt_that_is_still_being_read_is_opened_once_and_gets_no_draft():
 
 def test_a_repeated_prompt_is_a_new_session():
     client = RecordingClient()
-    rows = Rows(client, 4, toy.VOCAB_SIZE)
+    rows = RequestRows(client, 4, toy.VOCAB_SIZE)
     for _ in range(2):
         propose(rows, [list(range(51))], [1])
     assert client.opened == [50, 50]
@@ -86,7 +86,7 @@ def test_a_repeated_prompt_is_a_new_session():
 
 def test_a_request_is_not_taken_for_a_finished_one_of_the_same_length_and_end():
     client = RecordingClient()
-    rows, shared = Rows(client, 4, toy.VOCAB_SIZE), list(range(100, 200))
+    rows, shared = RequestRows(client, 4, toy.VOCAB_SIZE), list(range(100, 200))
     propose(rows, [[1, *shared]], [1])
     propose(rows, [[2, *shared, 7]], [1])
     assert list(client.histories.values()) == [[1, *shared], [2, *shared, 7]]
@@ -98,7 +98,7 @@ def test_with_a_scope_a_row_that_goes_on_from_a_lost_one_is_no_younger_and_keeps
     client.resume = lambda tag, tokens, began_at: (
         resumed.append(began_at) or client.open(tag, tokens)
     )
-    rows, history = Rows(client, 4, toy.VOCAB_SIZE, has_scope=True), list(range(51))
+    rows, history = RequestRows(client, 4, toy.VOCAB_SIZE, has_scope=True), list(range(51))
     propose(rows, [history], [1])
     forgotten_at = time.monotonic()
     if way == "a next turn":

@@ -12,7 +12,7 @@ import threading
 
 import pytest
 
-from benchmarks.conversations import replay
+from benchmarks.support.conversations import replay
 from harness.launch import DRAFT_MODEL, ROOT
 from starsd_vllm import DraftClient
 from starsd_vllm.cli import main

@@ -17,8 +17,8 @@ from starsd_vllm.evaluate.options import EvalOptions
 from starsd_vllm.evaluate.recording import record
 from starsd_vllm.evaluate.replay import replay
 from starsd_vllm.evaluate.routing import PREFIX, ROUND_ROBIN, router
-from starsd_vllm.evaluate.served import Served
-from starsd_vllm.evaluate.spool import Shelf, Spool
+from starsd_vllm.evaluate.speed import Served
+from starsd_vllm.evaluate.spool import ObjectFile, Spool
 from starsd_vllm.protocol.tokens import pack
 
 
@@ -44,8 +44,8 @@ class Counter:
 
 
 def recording_of(conversations, at_once=4, **options):
-    with Shelf.temporary() as shelf:
-        traffic = Spool(shelf)
+    with ObjectFile.temporary() as objects:
+        traffic = Spool(objects)
         for each in conversations:
             traffic.append(conversation_of(each))
         return record(traffic, [Counter(**options)], at_once, ROUND_ROBIN, lambda part: None)

@@ -8,14 +8,13 @@ from starsd_vllm.client.access import Access, Admission
 from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.client.pacing import NO_WAIT
 from starsd_vllm.client.retention import Lease
-from starsd_vllm.drafting.device import Histories
+from starsd_vllm.drafting.device import TokenTable
 from starsd_vllm.engine.drafts import Drafts
-from starsd_vllm.mailbox.beside_head import BesideHead, Head
+from starsd_vllm.mailbox.beside_head import BesideHead, HeadTraits
 from starsd_vllm.mailbox.device import Device
 from starsd_vllm.mailbox.edits import Edits
 from starsd_vllm.mailbox.feed import Feed
-from starsd_vllm.mailbox.layout import Layout
-from starsd_vllm.mailbox.memory import SharedMemory
+from starsd_vllm.mailbox.layout import Layout, SharedMemory
 from tests.support.slots import Slots
 from tests.support.toy import VOCAB_SIZE
 
@@ -37,7 +36,7 @@ class Rig:
             self.memory, self.options, *self.drafts, VOCAB_SIZE, max_len, has_courier
         )
         self.mailbox, self.requests, self.k = self.device.mailbox, {}, k
-        self.histories = Histories(self.slots.all_token_ids.gpu, self.slots.total_len.gpu)
+        self.histories = TokenTable(self.slots.all_token_ids.gpu, self.slots.total_len.gpu)
         self.mailbox.post_terms(0, NO_WAIT, has_model=has_courier)
         drafter = self.device.drafter
         self.feed = Feed(self.memory.arrays, drafter.capacity, drafter.labels, Lease(math.inf))
@@ -76,7 +75,7 @@ class StandInHead:
             Edits(num_slots, k, num_tokens, where),
             Drafts.zeros(num_slots, k, where),
         )
-        head = Head(num_tokens, described.pop("vocab_size", VOCAB_SIZE), mixes, **described)
+        head = HeadTraits(num_tokens, described.pop("vocab_size", VOCAB_SIZE), mixes, **described)
         self.beside, self._histories, self._slots = (
             BesideHead(device, head, self.edits),
             histories,

@@ -12,7 +12,7 @@ from starsd_vllm.client.choice import Rules
 from starsd_vllm.client.pacing import NO_WAIT
 from starsd_vllm.mailbox.box import Mailbox
 from starsd_vllm.mailbox.courier import Courier
-from starsd_vllm.mailbox.memory import SharedMemory
+from starsd_vllm.mailbox.layout import SharedMemory
 from starsd_vllm.protocol import guesses
 from starsd_vllm.protocol.tokens import pack, unpack
 from tests.mailbox.rig import Rig

@@ -16,7 +16,7 @@ from starsd_vllm.client.choice import Rules, choose
 from starsd_vllm.client.ending import Ending, Spelling
 from starsd_vllm.client.pacing import Terms
 from starsd_vllm.client.retention import Lease
-from starsd_vllm.client.session import SOURCES, History, Session
+from starsd_vllm.client.session import ORIGINS, History, Session
 from starsd_vllm.drafting import device as drafting_device
 from starsd_vllm.drafting import index, rooms
 from starsd_vllm.drafting.host import Answers, Drafter
@@ -112,8 +112,8 @@ def test_in_any_order_of_blocks_all_equals_the_hosts(seed, max_k, options, monke
                 assert rig.drafts.confidences[row].tolist() == pytest.approx(told, rel=1e-5)
                 assert picks.drafts[row] == session.draft * session.remote
                 assert picks.complete[row] == session.complete
-                assert SOURCES[picks.sources[row]] == session.source
-                sources.add(bool(session.draft) and session.source)
+                assert ORIGINS[picks.sources[row]] == session.origin
+                sources.add(bool(session.draft) and session.origin)
             writers = [each for each in sessions.values() if Access.WRITES in each.access]
             chunks = [chunk for session in writers for chunk in session.take_chunks()]
             if answers and not ours.remembers:  # with another engine's, which takes several blocks

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from starsd_vllm.models.cpus import num_cpus
+from starsd_vllm.models.loading import num_cpus
 
 V1 = {"cpu/cpu.cfs_period_us": "100000\n"}
 

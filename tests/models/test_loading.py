@@ -16,7 +16,7 @@ from transformers import AutoTokenizer
 from harness.launch import DRAFT_MODEL
 from starsd_vllm import StarSDError, hub
 from starsd_vllm.cli import main
-from starsd_vllm.engine.tokenizer import read_tokenizer
+from starsd_vllm.engine.startup import read_tokenizer
 from starsd_vllm.hub import HubOptions
 from starsd_vllm.models.loading import load_model
 from starsd_vllm.models.options import ModelOptions

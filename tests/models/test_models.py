@@ -19,7 +19,7 @@ from starsd_vllm.models.kernels import int8, native
 from starsd_vllm.models.kernels.native_linear import NativeLinear
 from starsd_vllm.models.llama_weights import LlamaWeights
 from starsd_vllm.models.native_runner import NativeRunner
-from starsd_vllm.models.rotary import Rotary
+from starsd_vllm.models.ops import Rotary
 from starsd_vllm.models.torch_ops import TorchOps
 from starsd_vllm.models.torch_runner import TorchRunner
 from starsd_vllm.models.transformers_model import TransformersModel

@@ -9,8 +9,7 @@ from starsd_vllm import StarSDError
 from starsd_vllm.cli import main
 from starsd_vllm.protocol.tokens import pack
 from starsd_vllm.security import keys
-from starsd_vllm.security.keys import create_tenant
-from starsd_vllm.security.tenants import Tenants
+from starsd_vllm.security.keys import Tenants, create_tenant
 from tests.support.driver import Request, connect
 from tests.support.proxy import Proxy
 from tests.support.waiting import eventually

@@ -73,9 +73,9 @@ def test_every_format_opens_whole(sample, tmp_path):
 def test_training_goes_on_from_a_restored_adapter(saved, tmp_path):
     with saving(tmp_path) as world:
         speak(speaker(world), 512)
-        world.school.bank[0] = world.school.trainers[0].candidate()
+        world.workspace.bank[0] = world.workspace.trainers[0].candidate()
         assert knows(world)
-        before, after = world.source.learning.contents()[0].weights, world.school.bank[0]
+        before, after = world.source.learning.contents()[0].weights, world.workspace.bank[0]
         assert np.corrcoef(before["down"].ravel(), after.down.ravel())[0, 1] > 0.9
 
 

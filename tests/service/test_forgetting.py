@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from starsd_vllm.client.forgetting import WAIT_S, Forgetting
+from starsd_vllm.client.control import WAIT_S, ForgetOrder
 from starsd_vllm.memory import erasures
 from starsd_vllm.protocol import generations
 from starsd_vllm.protocol.scopes import digest
@@ -43,7 +43,7 @@ def test_no_copy_outlives_the_age_limit(seed):
 def command(*worlds, name="a", ahead_s=0):
     first = worlds[0]
     generation = int((first.now + ahead_s) * 1e9)
-    return Forgetting(Network(worlds), digest(name), generation, lambda: first.now)
+    return ForgetOrder(Network(worlds), digest(name), generation, lambda: first.now)
 
 
 def progress_of(forgetting, meanwhile=lambda seconds: None):

@@ -84,11 +84,13 @@ def test_an_adapter_that_has_become_harmful_is_withdrawn_within_2000_tokens(taug
 def test_a_candidate_with_a_nan_is_dropped_and_training_recovers(taught, caplog):
     world, engine = taught
     with torch.no_grad():
-        world.school.trainers[0]._weights[2][0, 0] = torch.nan
+        world.workspace.trainers[0]._weights[2][0, 0] = torch.nan
     speak(engine, 1024)
     assert "not finite" in caplog.text
     assert right(world) > 0.9
-    assert all(tensor.isfinite().all() for place in (0, 3) for tensor in world.school.bank[place])
+    assert all(
+        tensor.isfinite().all() for place in (0, 3) for tensor in world.workspace.bank[place]
+    )
     speak(engine, 2 * TO_WIN, functools.partial(jargon, stride=11))
     assert right(world) > 0.9
 
@@ -132,8 +134,8 @@ def test_erasing_leaves_nothing_of_an_adapter_and_frees_its_scope(taught, how):
         for seconds in (1100, *[0.1] * 10):
             world.sleep(seconds)
     assert not world.standings()
-    assert not any(tensor.any() for place in range(6) for tensor in world.school.bank[place])
-    assert not any(trainer.candidate().up.any() for trainer in world.school.trainers)
+    assert not any(tensor.any() for place in range(6) for tensor in world.workspace.bank[place])
+    assert not any(trainer.candidate().up.any() for trainer in world.workspace.trainers)
     assert not any(key.narrowed for key in world.core.memory.scopes.numbers)
     speak(speaker(world), 1024)
     assert right(world) < 0.1

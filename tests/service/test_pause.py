@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from starsd_vllm.protocol import codec
 from starsd_vllm.protocol.messages import VERSION, Pause, Pauses
-from starsd_vllm.security.tenants import OPERATOR
+from starsd_vllm.security.keys import OPERATOR
 from starsd_vllm.security.users import guest
 from tests.support.simulation import EXACT, Engine, World
 

@@ -5,7 +5,7 @@ import random
 import msgspec
 import pytest
 
-from starsd_vllm.client import exchange, mirror
+from starsd_vllm.client import log_sync, mirror
 from starsd_vllm.memory import journal
 from starsd_vllm.protocol import chunks, codec
 from starsd_vllm.protocol.chunks import Chunk, write_batch
@@ -21,7 +21,7 @@ from tests.support.simulation import World
 
 @pytest.fixture
 def small_batches(monkeypatch):
-    for module in (exchange, syncing):
+    for module in (log_sync, syncing):
         monkeypatch.setattr(module, "FULL_BATCH_BYTES", chunks.OVERHEAD_BYTES + 500)
 
 
@@ -120,7 +120,7 @@ def test_an_answer_that_has_outlasted_its_place_in_the_log_is_still_entered_once
 
 
 def test_a_step_publishes_and_takes_in_only_so_much_and_the_rest_follows(monkeypatch):
-    monkeypatch.setattr(exchange, "STEP_BYTES", 1)
+    monkeypatch.setattr(log_sync, "STEP_BYTES", 1)
     world, count = World(memory_only=True), 3 * mirror.STEP_CHUNKS
     writer, reader = scoped(world), scoped(world)
     for tag in range(count):

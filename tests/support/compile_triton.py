@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch
 
-from benchmarks.shapes import SHAPES, random_model
+from benchmarks.support.shapes import SHAPES, random_model
 from starsd_vllm.models import paths
 from starsd_vllm.models.batch import Span, make_batch
 from starsd_vllm.models.fused_model import FusedModel

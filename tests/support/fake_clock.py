@@ -18,8 +18,8 @@ from triton.runtime.interpreter import InterpretedFunction
 from vllm.v1.engine.core import EngineCore
 
 from harness.launch import free_port
-from starsd_vllm.engine import ranks, speculator
-from starsd_vllm.engine.setup import Setup
+from starsd_vllm.engine import speculator
+from starsd_vllm.engine.startup import Setup
 from tests.support import toy
 from tests.support.slots import Slots, new_request
 
@@ -67,7 +67,7 @@ def make_speculator(slots, endpoint=None, **options):
     with (
         mock.patch.object(speculator, "read_setup", return_value=setup),
         mock.patch.object(speculator, "costs_of", return_value=()),
-        mock.patch.object(ranks, "get_tp_group", return_value=one_rank),
+        mock.patch.object(speculator, "get_tp_group", return_value=one_rank),
     ):
         return speculator.Speculator(config, slots.device, slots)
 

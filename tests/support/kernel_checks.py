@@ -8,9 +8,8 @@ from starsd_vllm.models.batch import PAGE_SIZE, Span, make_batch, pages_for
 from starsd_vllm.models.cache import Cache, CacheSize, Slab, kv_slab
 from starsd_vllm.models.inputs import Inputs
 from starsd_vllm.models.kernels import carried, top_tokens
-from starsd_vllm.models.ops import Attention, DeltaRule
-from starsd_vllm.models.rotary import Rotary
-from starsd_vllm.models.triton_ops import TritonOps
+from starsd_vllm.models.ops import Attention, DeltaRule, Rotary
+from starsd_vllm.models.triton_runner import TritonOps
 
 # Heads, KV heads, their size, and the window.
 ATTENTION_SHAPES = [(4, 2, 24, 0), (3, 1, 16, 21), (8, 1, 512, 70)]

@@ -4,9 +4,9 @@ import random
 
 import torch
 
-from starsd_vllm.learning.school import School
+from starsd_vllm.learning.workspace import Workspace
 from starsd_vllm.models import paths
-from starsd_vllm.sources.learning_model import LearningSource
+from starsd_vllm.sources.learner import LearningSource
 from tests.support import toy
 from tests.support.simulation import EXACT, Engine, World
 from tests.support.tiny_models import tiny_model
@@ -35,10 +35,10 @@ class LearningWorld(World):
         )
         with torch.no_grad():  # so that a hidden state tells the last token, and is soon learned
             model.model.embed_tokens.weight *= 100
-        self.school = School(model, cpu, options.max_adapters)
+        self.workspace = Workspace(model, cpu, options.max_adapters)
         settings = paths.Settings(cpu, torch.float32, int8=False, kv_cache_memory_bytes=1 << 24)
         paged = paths.build_model(model, list(range(60)), settings)
-        source = WatchedLearningSource(paged, toy.VOCABULARY, self.school, options)
+        source = WatchedLearningSource(paged, toy.VOCABULARY, self.workspace, options)
         source.cost.fixed_s, source.cost.token_s = times
         return source
 

@@ -27,7 +27,7 @@ from starsd_vllm.protocol.scopes import digest, salt_digest
 from starsd_vllm.protocol.tokens import pack, unpack
 from starsd_vllm.service import core as service_core
 from starsd_vllm.service.options import ServiceOptions
-from starsd_vllm.sources.absent import NoModel
+from starsd_vllm.sources.loading import NoModel
 from tests.support import toy
 from tests.support.watched import WatchedModelSource
 

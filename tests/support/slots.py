@@ -7,7 +7,7 @@ import torch
 
 from starsd_vllm.client.ending import Spelling
 from starsd_vllm.engine.drafts import Drafts
-from starsd_vllm.engine.setup import Setup
+from starsd_vllm.engine.startup import Setup
 from starsd_vllm.engine.steps import Steps
 from starsd_vllm.protocol.scopes import salt_digest
 from tests.support import toy

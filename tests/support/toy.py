@@ -9,8 +9,7 @@ import time
 import numpy as np
 
 from starsd_vllm.models.batch import PAGE_SIZE
-from starsd_vllm.models.candidates import Candidates
-from starsd_vllm.models.interface import Profile
+from starsd_vllm.models.interface import Candidates, Profile
 from starsd_vllm.protocol.vocabulary import Vocabulary
 
 VOCAB_SIZE = 1000

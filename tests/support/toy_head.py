@@ -5,8 +5,8 @@ Its drafts are the toy's own if, and only if, each state is read with the token 
 
 import numpy as np
 
-from starsd_vllm.client.backlog import Backlog
-from starsd_vllm.models.interface import States
+from starsd_vllm.client.session import Backlog
+from starsd_vllm.models.interface import HiddenStates
 from starsd_vllm.protocol.messages import Target
 from starsd_vllm.protocol.tokens import pack, unpack
 from starsd_vllm.sources.eagle import EagleSource
@@ -23,7 +23,7 @@ class ToyHead(toy.ToyModel):
         self.store(batch)
         contexts, starts = [], batch.span_starts
         for start, end, given in zip(starts[:-1], starts[1:], inputs, strict=True):
-            if isinstance(given, States):
+            if isinstance(given, HiddenStates):
                 assert len(given.data) == (end - start) * STATE_BYTES
                 state = unpack(given.data[-STATE_BYTES:][:8])
             else:

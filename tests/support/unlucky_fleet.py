@@ -9,7 +9,7 @@ import math
 import random
 from typing import NamedTuple
 
-from starsd_vllm.client.forgetting import Forgetting
+from starsd_vllm.client.control import ForgetOrder
 from starsd_vllm.protocol import codec
 from starsd_vllm.protocol.chunks import read_batch
 from starsd_vllm.protocol.messages import VERSION, Pause, Sync
@@ -151,7 +151,7 @@ class Fleet:
             self._steady, away = self.replicas
             away.is_down, away.is_listed = True, False
         began_at = self.now
-        command = Forgetting(Operator(self), digest(name), int(began_at * 1e9), lambda: self.now)
+        command = ForgetOrder(Operator(self), digest(name), int(began_at * 1e9), lambda: self.now)
         if succeeds := not (command.begin(5).problems or command.wait(5, float).problems):
             self.forgotten_at[name] = began_at
             for replica in self.replicas:

@@ -9,7 +9,7 @@ from typing import Any
 
 from starsd_vllm.client.draft_client import DraftClient
 from starsd_vllm.evaluate.bench.fleet import Bench
-from starsd_vllm.evaluate.bench.replay import EngineSpec, ReplayEngine, Tally, in_the_engine
+from starsd_vllm.evaluate.bench.replay import EngineSpec, ReplayEngine, RunTotals, in_the_engine
 from starsd_vllm.evaluate.conversation import Trace
 from starsd_vllm.evaluate.spool import Progress
 
@@ -34,7 +34,7 @@ def replay_all(
     k: int,
     remote: bool = True,
     progress: Progress = lambda part: None,
-) -> Tally:
+) -> RunTotals:
     options = None if remote else in_the_engine()
     engine = ReplayEngine(EngineSpec(0, concurrency=12), iter(traces), client, k, options)
     total = sum(len(trace.output) for trace in traces)

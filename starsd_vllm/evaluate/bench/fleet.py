@@ -16,12 +16,12 @@ from typing import Any
 
 import numpy as np
 
+from starsd_vllm.client.control import ForgetOrder
 from starsd_vllm.client.draft_client import DraftClient
 from starsd_vllm.client.endpoint import parse_endpoints
-from starsd_vllm.client.forgetting import Forgetting
 from starsd_vllm.client.options import unshared_name
 from starsd_vllm.errors import StarSDError
-from starsd_vllm.evaluate.bench.replay import EngineSpec, ReplayEngine, Tally, in_the_engine
+from starsd_vllm.evaluate.bench.replay import EngineSpec, ReplayEngine, RunTotals, in_the_engine
 from starsd_vllm.evaluate.bench.slow_link import SlowLink
 from starsd_vllm.evaluate.conversation import Trace
 from starsd_vllm.evaluate.spool import Progress
@@ -67,7 +67,7 @@ class Bench:
             try:
                 yield replace(self, scope=scope)
             finally:
-                order = Forgetting(
+                order = ForgetOrder(
                     client._pool.network, digest(scope), time.time_ns(), time.monotonic
                 )
                 if problems := order.begin(FORGET_TIMEOUT_S).problems:
@@ -157,7 +157,7 @@ class Bench:
                 client = stack.enter_context(
                     self.connect(links[spec.link_s], name=f"bench-{index}")
                 )
-            traces, options = spec.traces or self.traces, None
+            traces, options = self.traces, None
             if self.scope:
                 # Memory would simply recall an answer that comes twice. So the engines share the
                 # answers out, and each lap is in a new scope within the bench's.
@@ -180,19 +180,19 @@ def drive(
     start: float,
     duration_s: float,
     must_stop: Callable[[], bool] = lambda: False,
-) -> Tally:
+) -> RunTotals:
     """Run until `start` unmeasured, and then for the duration."""
     now = engine.clock.monotonic
     engine.clock.sleep(phase * engine.spec.verify_s)
     while now() < start and not must_stop():
         engine.step()
-    engine.tally = Tally()
+    engine.tally = RunTotals()
     while not must_stop() and (now() < start + duration_s or not engine.tally.steps):
         engine.step()
     return engine.tally
 
 
-def summary(tallies: list[Tally]) -> dict[str, Any]:
+def summary(tallies: list[RunTotals]) -> dict[str, Any]:
     def ratio(top: str, bottom: str) -> float:
         sums = [sum(getattr(tally, name) for tally in tallies) for name in (top, bottom)]
         return float(sums[0] / max(sums[1], 1))

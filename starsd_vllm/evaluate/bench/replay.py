@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import itertools
+import random
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Protocol, cast
 
 from starsd_vllm.client.draft_client import DraftClient
 from starsd_vllm.evaluate.conversation import Trace
-from starsd_vllm.evaluate.replay import Batch, Drafter
+from starsd_vllm.evaluate.replay import Proposer, ReplayBatch
+
+# Model-written questions, with the greedy answers of SmolLM2-360M-Instruct.
+BUILT_IN_CHATS = Path(__file__).with_name("chats.jsonl")
+MAX_TRACES = 1000
 
 
 @dataclass(frozen=True)
@@ -19,9 +25,6 @@ class EngineSpec:
     verify_s_per_token: float = 0.0
     concurrency: int = 1
     link_s: float = 0.0
-    traces: list[Trace] | None = None  # its own, in place of the fleet's
-    prompt_s_per_token: float = 0.0
-    pads: bool = False  # it verifies k tokens of each draft, however short, as vLLM 0.34 does
 
 
 def in_the_engine() -> Iterator[Mapping[str, Any]]:
@@ -36,7 +39,7 @@ class Clock(Protocol):
 
 
 @dataclass
-class Tally:
+class RunTotals:
     """A request's first token comes from its prompt, so it counts for throughput only."""
 
     tokens: int = 0
@@ -78,21 +81,21 @@ class ReplayEngine:
         options: Iterator[Mapping[str, Any]] | None = None,
         clock: Clock = time,
     ) -> None:
-        self.spec, self.clock, self.tally = spec, clock, Tally()
+        self.spec, self.clock, self.tally = spec, clock, RunTotals()
         self._traces = enumerate(zip(traces, options or itertools.repeat({}), strict=False))
-        self._client, self._k = client, k
-        self._batch = Batch(cast(Drafter, client or _NoDrafts()), k)
+        self._client = client
+        self._batch = ReplayBatch(cast(Proposer, client or _NoDrafts()), k)
 
     def step(self) -> bool:
         """Return False once the traces are used up."""
         spec, batch, tally = self.spec, self._batch, self.tally
         started, step_s = self.clock.monotonic(), spec.verify_s
         for request in batch.requests.values():
-            step_s += (1 + (self._k if spec.pads else len(request.draft))) * spec.verify_s_per_token
+            step_s += (1 + len(request.draft)) * spec.verify_s_per_token
         room = spec.concurrency - len(batch.requests)
         for tag, (trace, options) in itertools.islice(self._traces, room):
             batch.add(tag, *trace, **options)
-            step_s += spec.verify_s_per_token + len(trace.prompt) * spec.prompt_s_per_token
+            step_s += spec.verify_s_per_token
         if not batch.requests:
             return False
 
@@ -121,3 +124,10 @@ class ReplayEngine:
         tally.proposals += 1
         tally.hits += after["hits"] - before["hits"] == num_requests
         tally.waits += after["wait_seconds"] > before["wait_seconds"]
+
+
+def sample(conversations: Iterable[Iterable[Trace]], num_turns: int) -> list[Trace]:
+    """All answers, or of more than MAX_TRACES a random choice that is the same in every run."""
+    chosen = set(random.Random(0).sample(range(num_turns), min(num_turns, MAX_TRACES)))
+    traces = itertools.chain.from_iterable(conversations)
+    return [trace for number, trace in enumerate(traces) if number in chosen]

@@ -15,7 +15,7 @@ from starsd_vllm.evaluate.contenders import in_this_process
 from starsd_vllm.evaluate.evaluation import evaluate
 from starsd_vllm.evaluate.logs.reader import Logs
 from starsd_vllm.evaluate.options import EvalOptions
-from starsd_vllm.evaluate.replay import Drafter
+from starsd_vllm.evaluate.replay import Proposer
 from starsd_vllm.evaluate.results import Json, of_model, skipped_first
 from starsd_vllm.evaluate.spool import Progress
 from starsd_vllm.evaluate.verdict import MIX, MODEL
@@ -46,10 +46,10 @@ def verdict_of(
     )
 
     @contextlib.contextmanager
-    def served() -> Iterator[Drafter]:
+    def served() -> Iterator[Proposer]:
         mixing: Json = {"ngram": True, "share_prefixes": True}
         with bench.connect(**PATIENT | mixing) as client:
-            yield cast(Drafter, client)
+            yield cast(Proposer, client)
 
     contenders = in_this_process(as_in_eval, bench.vocabulary)
     if calibration:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from starsd_vllm.evaluate.capacity.deployment import Deployment
 
 # With n guesses for each step, look-ahead foresees BEST_HIT_RATE * n / (n + 1) of the outcomes.
-# That is a fit to MT-Bench at k=4, on the first three fleets of `benchmarks.gpu_pace`.
+# That is a fit to MT-Bench at k=4, on the first three fleets of `benchmarks.draft_model_pace`.
 BEST_HIT_RATE = 0.93
 MAX_GUESSES = 15
 

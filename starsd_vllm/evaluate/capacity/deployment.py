@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 from starsd_vllm.cost import Cost
 
@@ -40,18 +38,6 @@ class Deployment:
     link_bytes_per_s: float = 1.25e9
     prompt_s_per_token: float = 0.0  # in the target
     max_rows: int = 256  # of a draft pass
-
-    @classmethod
-    def from_calibration(cls, measured: Mapping[str, Any], **rest: Any) -> Deployment:
-        return cls(
-            tokens_per_step=measured["tokens_per_step"],
-            ngram_tokens_per_step=measured["ngram_tokens_per_step"],
-            pass_s=measured["pass_ms"] / 1000,
-            row_s=measured["row_ms"] / 1000,
-            link_s=measured["round_trip_ms"] / 1000,
-            prompt_ratio=measured["prompt_ratio"],
-            **rest,
-        )
 
     @cached_property
     def cost(self) -> Cost:

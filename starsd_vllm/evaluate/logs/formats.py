@@ -17,9 +17,9 @@ from starsd_vllm.evaluate.logs.exchange import (
     NoTrafficError,
     Text,
     UnusableError,
+    sharing,
 )
 from starsd_vllm.evaluate.logs.messages import Messages, decoded, tool_of
-from starsd_vllm.evaluate.logs.options import sharing
 
 # Where proxies and tracers put a request's options.
 _NESTS = ("model_parameters", "modelParameters", "optional_params", "extra_body")

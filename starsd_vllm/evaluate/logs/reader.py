@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import json
+import sqlite3
 import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.evaluate.conversation import Conversation, Turn
-from starsd_vllm.evaluate.logs.batches import Batches
 from starsd_vllm.evaluate.logs.exchange import (
     Chat,
     Completion,
@@ -24,8 +26,8 @@ from starsd_vllm.evaluate.logs.records import Record, files_of, read_records
 from starsd_vllm.evaluate.logs.rendering import Renderer
 from starsd_vllm.evaluate.logs.threads import Part, Threads
 from starsd_vllm.evaluate.logs.vllm_log import with_vllms_lines
-from starsd_vllm.evaluate.spool import Progress, Shelf, Spool
-from starsd_vllm.protocol.text import plain
+from starsd_vllm.evaluate.spool import ObjectFile, Progress, Spool
+from starsd_vllm.logs import plain
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
 
 MAX_MODELS = 8
@@ -79,19 +81,19 @@ def read_logs(
     logs = Logs()
     with contextlib.ExitStack() as stack:
         try:
-            with Shelf.temporary() as shelf:
+            with ObjectFile.temporary() as objects:
                 threads, num_answers = defaultdict[str, Threads](Threads), 0
                 for where, exchange in _exchanges(paths, logs, model, lambda x: progress(x / 4)):
                     own = threads[exchange.model]
                     num_answers -= own.num_answers
-                    own.add(exchange, shelf.append((where, exchange)))
+                    own.add(exchange, objects.append((where, exchange)))
                     num_answers += own.num_answers
                     if max_turns and num_answers >= max_turns:
                         break
                 ranked = sorted(threads, key=lambda name: -threads[name].num_answers)
                 for name in ranked[:MAX_MODELS]:
-                    logs.models[name] = Spool(stack.enter_context(Shelf.temporary()))
-                writer = _Writer(logs, shelf, renderer, lambda x: progress((1 + 3 * x) / 4))
+                    logs.models[name] = Spool(stack.enter_context(ObjectFile.temporary()))
+                writer = _Writer(logs, objects, renderer, lambda x: progress((1 + 3 * x) / 4))
                 for name in ranked:
                     writer.write(threads.pop(name), logs.models.get(name))
         except OSError as error:
@@ -158,22 +160,29 @@ def _check(exchange: Exchange, model: str | None) -> None:
 
 
 class _Writer:
-    """Renders the exchanges on a shelf."""
+    """Renders the exchanges on a objects."""
 
-    def __init__(self, logs: Logs, shelf: Shelf, renderer: Renderer, progress: Progress) -> None:
-        self._logs, self._shelf, self._renderer, self._progress = logs, shelf, renderer, progress
+    def __init__(
+        self, logs: Logs, objects: ObjectFile, renderer: Renderer, progress: Progress
+    ) -> None:
+        self._logs, self._objects, self._renderer, self._progress = (
+            logs,
+            objects,
+            renderer,
+            progress,
+        )
         self._num_done = 0
 
     def write(self, threads: Threads, spool: Spool | None) -> None:
-        for parts in threads.conversations(lambda place: self._shelf.load(place)[1]):
+        for parts in threads.conversations(lambda place: self._objects.load(place)[1]):
             conversation = Conversation.of(t for part in parts for t in self._turns(part, spool))
             if spool and conversation:
                 spool.append(conversation)
 
     def _turns(self, part: Part, spool: Spool | None) -> Iterator[Turn]:
-        (where, exchange), num_tokens = self._shelf.load(part.place), 0
+        (where, exchange), num_tokens = self._objects.load(part.place), 0
         self._num_done += 1
-        self._progress(self._num_done / self._shelf.count)
+        self._progress(self._num_done / self._objects.count)
         try:
             if spool is None:
                 raise UnusableError(f"its model is not among the {MAX_MODELS} most used")
@@ -189,3 +198,38 @@ class _Writer:
             spool.kept_tokens[exchange.kept_because] += num_tokens
         if spool and isinstance(exchange, LoggedByVllm) and not exchange.has_prompt:
             spool.num_unprompted_tokens += num_tokens
+
+
+class Batches:
+    """Halves wait in a temporary database, so that memory stays bounded."""
+
+    def __init__(self) -> None:
+        self._waiting = sqlite3.connect("")
+        self._waiting.execute("create table halves (id, is_request, place, record)")
+        self._waiting.execute("create index by_id on halves (id, is_request)")
+
+    def close(self) -> None:
+        self._waiting.close()
+
+    def join(self, record: dict[str, Any], where: str) -> dict[str, Any] | None:
+        """The record, with its other half if it has one. None until that has come."""
+        is_request = "body" in record
+        has_request = is_request or "request" in record or "messages" in record
+        if "custom_id" not in record or has_request == ("response" in record or "error" in record):
+            return record
+        if has_request and not is_request:
+            return record
+        name, execute = json.dumps(record["custom_id"]), self._waiting.execute
+        query = "select rowid, record from halves where id = ? and is_request = ?"
+        if other := execute(query, (name, not is_request)).fetchone():
+            execute("delete from halves where rowid = ?", other[:1])
+            return {**json.loads(other[1]), **record}
+        row = name, is_request, json.dumps(where), json.dumps(record, default=str)
+        execute("insert into halves values (?, ?, ?, ?)", row)
+        return None
+
+    def unmatched(self) -> Iterator[tuple[str, UnusableError]]:
+        for is_request, where in self._waiting.execute("select is_request, place from halves"):
+            missing = "output" if is_request else "input"
+            reason = f"it is half of a batch. Give the batch's {missing} file too"
+            yield json.loads(where), UnusableError(reason)

@@ -27,7 +27,7 @@ _TAIL_BYTES = 64
 class Part(NamedTuple):
     """Of a conversation."""
 
-    place: int  # of its exchange on the shelf
+    place: int  # of its exchange on the objects
     num_repeated: int  # the first answers of a transcript that are not its own
 
 

@@ -13,8 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, cast
 
-from starsd_vllm.evaluate.logs.exchange import Json, LoggedByVllm, UnusableError
-from starsd_vllm.evaluate.logs.options import sharing
+from starsd_vllm.evaluate.logs.exchange import Json, LoggedByVllm, UnusableError, sharing
 from starsd_vllm.evaluate.logs.records import Record
 
 # A request is given up once this many others have come.

@@ -13,10 +13,8 @@ from safetensors import safe_open
 from torch import Tensor
 
 from starsd_vllm.errors import StarSDError
-from starsd_vllm.hub import HubOptions
-from starsd_vllm.model_files import weights_file, weights_files
+from starsd_vllm.hub import HubOptions, weights_file, weights_files
 from starsd_vllm.models.eagle.head import weight_shapes
-from starsd_vllm.models.eagle.scales import dequantized
 from starsd_vllm.models.llama_weights import has_static_rope
 from starsd_vllm.protocol.target import EMBEDDING
 
@@ -25,6 +23,9 @@ _LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 # The vocabulary's maps, what the config also gives, a part of parallel drafting, and the layer
 # that joins inner states in a head that reads none.
 _NEEDLESS = ("d2t", "t2d", "rotary_emb.inv_freq", "mask_hidden", "fc.weight")
+# We quantize neither activations nor the KV cache.
+_NOT_OF_WEIGHTS = ("input_scale", "k_scale", "v_scale", "q_scale", "kv_scale")
+_BLOCK = 128
 
 
 class Checkpoint(NamedTuple):
@@ -147,3 +148,25 @@ def _tensors(path: Path, wanted: Callable[[str], bool]) -> dict[str, Tensor]:
         return {key: tensor for key, tensor in everything.items() if wanted(key)}
     with safe_open(path, "pt") as file:
         return {key: file.get_tensor(key) for key in file.keys() if wanted(key)}  # noqa: SIM118
+
+
+def dequantized(tensors: dict[str, Tensor], block: list[int] | None) -> dict[str, Tensor]:
+    """A weight may have one scale, one for each row, or one for each `block`."""
+    tensors = {key: t for key, t in tensors.items() if key.split(".")[-1] not in _NOT_OF_WEIGHTS}
+    for key in [key for key in tensors if key.endswith(".weight")]:
+        weight = tensors[key]
+        scale = tensors.pop(f"{key}_scale", tensors.pop(f"{key}_scale_inv", None))
+        if scale is not None:
+            tensors[key] = weight.float() * _spread(scale.float(), weight.shape, block)
+        elif weight.dtype.itemsize == 1:
+            raise StarSDError(f"the head's {key} is quantized, and has no weight_scale.")
+    return tensors
+
+
+def _spread(scale: Tensor, shape: torch.Size, block: list[int] | None) -> Tensor:
+    scale = scale.reshape(-1, 1) if scale.ndim < 2 else scale
+    for dim, (size, step) in enumerate(zip(shape, block or (_BLOCK, _BLOCK), strict=True)):
+        if (count := scale.shape[dim]) not in (1, size):
+            step = step if count == -(-size // step) else size // count
+            scale = scale.repeat_interleave(step, dim).narrow(dim, 0, size)
+    return scale

@@ -12,8 +12,7 @@ from torch.nn.functional import embedding, linear, rms_norm, silu
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from starsd_vllm.models.kernels.int8 import int8_linear
-from starsd_vllm.models.ops import Attend
-from starsd_vllm.models.rotary import Rotary
+from starsd_vllm.models.ops import Attend, Rotary
 
 # States come from peers. A page with NaN or infinity in it would spoil its next owner's attention.
 MAX_ACTIVATION = 1e4

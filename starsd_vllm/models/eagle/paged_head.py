@@ -11,10 +11,9 @@ from torch import Tensor
 
 from starsd_vllm.models.batch import Batch
 from starsd_vllm.models.cache import Cache, kv_slab
-from starsd_vllm.models.candidates import NUM_CANDIDATES, Candidates
 from starsd_vllm.models.eagle.checkpoint import Checkpoint
 from starsd_vllm.models.eagle.head import Head
-from starsd_vllm.models.interface import Profile, States
+from starsd_vllm.models.interface import NUM_CANDIDATES, Candidates, HiddenStates, Profile
 from starsd_vllm.models.ops import attend_with
 from starsd_vllm.models.paths import Settings, cache_size
 from starsd_vllm.models.runner import time_passes
@@ -36,7 +35,9 @@ class PagedHead:
         self._cache = Cache(slabs, size, self._device)
 
         def run(batch: Batch) -> None:
-            self.run(batch, [States(bytearray(len(batch.token_ids) * state_bytes), "float32")])
+            self.run(
+                batch, [HiddenStates(bytearray(len(batch.token_ids) * state_bytes), "float32")]
+            )
 
         times = time_passes(run, max_len, self._device)
         path = f"eagle{' int8' * settings.int8}"
@@ -45,7 +46,7 @@ class PagedHead:
         )
 
     @torch.no_grad()
-    def run(self, batch: Batch, inputs: list[States | Any]) -> tuple[Candidates, list[Any]]:
+    def run(self, batch: Batch, inputs: list[HiddenStates | Any]) -> tuple[Candidates, list[Any]]:
         ops = TorchOps(batch, self._cache)
         features = self._features(inputs, np.diff(batch.span_starts).tolist())
         outputs = self._head.forward(ops.token_ids, ops.positions, features, attend_with(ops))
@@ -61,16 +62,18 @@ class PagedHead:
         candidates = Candidates(self._token_ids[ranks].cpu().numpy(), probs.cpu().numpy())
         return candidates, [output[None].clone() for output in outputs]
 
-    def _features(self, inputs: list[States | Any], lengths: list[int]) -> Tensor:
+    def _features(self, inputs: list[HiddenStates | Any], lengths: list[int]) -> Tensor:
         states = [
             torch.frombuffer(each.data, dtype=getattr(torch, each.dtype))
             .view(length, -1)
             .to(self._dtype)
             for each, length in zip(inputs, lengths, strict=True)
-            if isinstance(each, States)
+            if isinstance(each, HiddenStates)
         ]
         fresh: Iterator[Tensor] = iter(())
         if states:
             features = self._head.features(torch.cat(states).to(self._device))
             fresh = iter(features.split([len(each) for each in states]))
-        return torch.cat([next(fresh) if isinstance(each, States) else each for each in inputs])
+        return torch.cat(
+            [next(fresh) if isinstance(each, HiddenStates) else each for each in inputs]
+        )

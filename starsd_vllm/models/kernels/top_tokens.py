@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from starsd_vllm.models.candidates import NUM_CANDIDATES
+from starsd_vllm.models.interface import NUM_CANDIDATES
 
 BLOCK, BLOCKS_AT_ONCE = 128, 32
 _BLOCK, _BLOCKS_AT_ONCE, _COUNT = map(tl.constexpr, (BLOCK, BLOCKS_AT_ONCE, NUM_CANDIDATES))

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numba
 
-from starsd_vllm.compiling import Compiler
-from starsd_vllm.sources.paged.by_reference import StateType
+from starsd_vllm.compiling import Compiler, by_reference
+from starsd_vllm.sources.paged.state import State
 
 _TYPES = {
-    "State": StateType(),
+    "State": by_reference(State.example()),  # by value it would be over a hundred words
     "Slots": numba.int64[::1],
     "Counts": numba.int64[::1],
     "NDArray[np.int64]": numba.int64[:, ::1],
@@ -19,7 +19,7 @@ _TYPES = {
     "NDArray[np.uint8]": numba.uint8[::1],
 }
 _SOURCES = ["sources/*.py", "sources/paged/*.py", "protocol/*.py", "cost.py"]
-_SOURCES += ["models/batch.py", "models/candidates.py"]
+_SOURCES += ["models/batch.py", "models/interface.py"]
 
 _COMPILER = Compiler(_TYPES, _SOURCES, boundscheck=True)
 inner, entry = _COMPILER.inner, _COMPILER.entry

@@ -8,7 +8,7 @@ outcome. A branch exists only from its first row on, so look-ahead that has no r
 from __future__ import annotations
 
 from starsd_vllm.models.batch import PAGE_SIZE
-from starsd_vllm.models.candidates import NUM_CANDIDATES
+from starsd_vllm.models.interface import NUM_CANDIDATES
 from starsd_vllm.sources.paged import pages
 from starsd_vllm.sources.paged.compiled import inner
 from starsd_vllm.sources.paged.state import (

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from starsd_vllm.models.batch import PAGE_SIZE
-from starsd_vllm.models.candidates import NUM_CANDIDATES
+from starsd_vllm.models.interface import NUM_CANDIDATES
 from starsd_vllm.protocol.tokens import NO_TOKEN
 from starsd_vllm.sources.ledger import Slots
 from starsd_vllm.sources.paged import carries, guesses, pages, prefixes, queues

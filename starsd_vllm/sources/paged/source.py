@@ -7,18 +7,18 @@ from numpy.typing import NDArray
 
 from starsd_vllm.cost import Cost
 from starsd_vllm.learning.interface import Learning
+from starsd_vllm.logs import plain
 from starsd_vllm.models.batch import PAGE_SIZE, Batch, Ints
 from starsd_vllm.models.interface import Pass, Profile
 from starsd_vllm.protocol.messages import Hello, Refusal
 from starsd_vllm.protocol.scopes import CONTEXT_LEN
-from starsd_vllm.protocol.text import plain
 from starsd_vllm.protocol.vocabulary import Vocabulary
 from starsd_vllm.sources.blending import Blender
 from starsd_vllm.sources.interface import (
     MAX_TABLES,
     TOTALS,
     Counts,
-    Outcome,
+    PassResult,
     Quote,
     Report,
     Verifying,
@@ -127,7 +127,7 @@ class PagedSource:
     def is_done(self) -> bool:
         return self._pass is None or self._pass.is_done()
 
-    def collect(self) -> Outcome:
+    def collect(self) -> PassResult:
         assert self._pass is not None
         ids, probs = self.blender.blend(*self._predicted, self._pass.result())
         common = self.state.common
@@ -136,7 +136,7 @@ class PagedSource:
             self.state, ids, probs, guessed, completed
         )
         self._pass = None
-        return Outcome(
+        return PassResult(
             guessed[:num_guessed],
             completed[:num_completed],
             int(common["num_tokens"]),

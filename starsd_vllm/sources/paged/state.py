@@ -15,8 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from starsd_vllm.models.batch import PAGE_SIZE, pages_for
-from starsd_vllm.models.candidates import NUM_CANDIDATES
-from starsd_vllm.models.interface import Profile
+from starsd_vllm.models.interface import NUM_CANDIDATES, Profile
 from starsd_vllm.protocol.messages import MAX_DRAFT_LEN
 from starsd_vllm.sources.ledger import (
     MAX_ENGINES,

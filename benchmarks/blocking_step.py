@@ -1,0 +1,123 @@
+"""What a blocking step costs when its guesses are at hand, by batch size and history length."""
+
+import os
+import random
+import statistics
+import time
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+
+from benchmarks.support.common import CPUS, arguments, running_service, save, show
+from starsd_vllm.client.access import Access, Admission
+from starsd_vllm.client.head_client import HeadClient
+from starsd_vllm.engine.blocking_step import BlockingStep
+from starsd_vllm.engine.drafts import Drafts
+from starsd_vllm.engine.rows import RequestRows
+from tests.support import toy
+
+K, STEPS = 4, 25
+
+
+def direct(client, histories):
+    for tag, history in enumerate(histories):
+        client.open(tag, history)
+
+    def prepare(new):
+        new_tokens = dict(enumerate(new))
+        return lambda: client.propose(new_tokens, K)
+
+    return prepare
+
+
+def _token_buffer(histories):
+    tokens = np.zeros((len(histories), len(histories[0]) + 8 * STEPS), np.int32)
+    tokens[:, : len(histories[0])] = histories
+    lengths = np.full(len(histories), len(histories[0]), np.int32)
+
+    def append(new):
+        for row, ids in enumerate(new):
+            tokens[row, lengths[row] : lengths[row] + len(ids)] = ids
+            lengths[row] += len(ids)
+
+    return tokens, lengths, append
+
+
+def to_0_33(client, histories):
+    rows = RequestRows(client, K, toy.VOCAB_SIZE)
+    tokens, lengths, append = _token_buffer(histories)
+
+    def prepare(new):
+        append(new)
+        return lambda: rows.propose(new, lengths, tokens)
+
+    return prepare
+
+
+def from_0_34(client, histories):
+    tokens, lengths, append = _token_buffer(histories)
+    ids = [str(row) for row in range(len(histories))]
+    states = SimpleNamespace(
+        all_token_ids=SimpleNamespace(gpu=torch.from_numpy(tokens)),
+        total_len=SimpleNamespace(gpu=torch.from_numpy(lengths)),
+        req_id_to_index={req_id: row for row, req_id in enumerate(ids)},
+    )
+    step = BlockingStep(client, states, Drafts.zeros(len(ids), K, "cpu"), toy.VOCAB_SIZE, False)
+    for row, history in enumerate(histories):
+        step.begin(ids[row], row, Admission(0, 0, Access.ALL, len(history)), len(history), history)
+    batch = SimpleNamespace(req_ids=ids, num_reqs=len(ids), idx_mapping=torch.arange(len(ids)))
+
+    def prepare(new):
+        append(new)
+        num_sampled = torch.tensor([len(each) for each in new])
+        return lambda: step.propose(batch, num_sampled, K, ())
+
+    return prepare
+
+
+def measure(service, adapter, num_sessions, length, pause_s):
+    """The median microseconds of the steps in which nothing was missing."""
+    rng = random.Random(0)
+    histories = (
+        np.random.default_rng(0).integers(toy.VOCAB_SIZE, size=(num_sessions, length)).tolist()
+    )
+    with HeadClient(
+        service.endpoint, toy.VOCABULARY, None, timeout_ms=60_000, min_confidence=0
+    ) as client:
+        client.wait_ready()
+        prepare, times = adapter(client, histories), []
+        for _ in range(STEPS):
+            new = [toy.continuation(history, rng.randint(1, K + 1)) for history in histories]
+            for history, tokens in zip(histories, new, strict=True):
+                history += tokens
+            step, hits = prepare(new), client.stats()["hits"]
+            started = time.perf_counter()
+            step()
+            seconds = time.perf_counter() - started
+            if client.stats()["hits"] - hits == num_sessions:
+                times.append(seconds)
+            # Busy, as an engine's core is: a sleeping one wakes slowly.
+            while time.perf_counter() < started + pause_s:
+                pass
+    return 1e6 * statistics.median(times)
+
+
+def main():
+    args, results = arguments(__doc__).parse_args(), {}
+    torch.set_num_threads(1)
+    flags = ("--max-model-len", "512", "--kv-cache-memory-bytes", "1M")
+    with running_service(*flags, model="toy", module="tests.support.toy") as service:
+        os.sched_setaffinity(0, CPUS)  # as in an engine, ZeroMQ's thread may use another core
+        for adapter in (direct, to_0_33, from_0_34):
+            for sessions, pause_s in ((1, 0.005), (256, 0.3)):
+                label = f"{adapter.__name__}, {sessions} sessions, microseconds by history length"
+                results[label] = {
+                    n: measure(service, adapter, sessions, n, pause_s) for n in (100, 100_000)
+                }
+                show(label, results[label])
+    save(args, "blocking_step", results)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,164 @@
+"""The time of one draft pass: ours with its scheduler, the floor, and the peers, in turns."""
+
+import os
+import statistics
+import tempfile
+import time
+import warnings
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from benchmarks.support import llama_cpp
+from benchmarks.support.common import CPUS, DRAFT_MODEL, arguments, save, show
+from benchmarks.support.shapes import SHAPES, random_model
+from starsd_vllm.models.loading import settings_for
+from starsd_vllm.models.paths import build_model
+from starsd_vllm.models.self_check import SAMPLE_TEXT
+from starsd_vllm.protocol import codec, columns
+from starsd_vllm.protocol.messages import VERSION, Hello, Open, Step
+from starsd_vllm.protocol.tokens import pack
+from starsd_vllm.protocol.vocabulary import Vocabulary
+from starsd_vllm.service.core import Core
+from starsd_vllm.service.options import ServiceOptions
+from starsd_vllm.sources.model import ModelSource
+
+CONTEXT, LONG_CONTEXT, PROMPT, STEPS = 128, 4096, 512, 16
+
+
+class Ours:
+    """The service's core: decoding the message, scheduling, the pass and encoding the answer."""
+
+    def __init__(self, model, sample, options):
+        self.model = build_model(model, sample, settings_for(options))
+        self._text = sample * (LONG_CONTEXT // len(sample) + 1)
+        vocabulary = Vocabulary("any", {"token": 0})
+        self._core = Core(ModelSource(self.model, vocabulary, options), options)
+        self._serve(Hello(VERSION, b"engine 1", "", 1, "", vocabulary.fingerprint()))
+
+    def _serve(self, request):
+        frame, started = codec.encode(request), time.perf_counter()
+        self._core.receive(b"", "", [frame], started)
+        while self._core.launch(time.perf_counter()):
+            while self._core.launched_at is not None:
+                self._core.collect(time.perf_counter())
+            for _, message in self._core.take_messages(time.perf_counter()):
+                codec.encode(message)
+        return time.perf_counter() - started
+
+    def read(self, contexts):
+        """Open a session for each context. A long one is read once, and reused after that."""
+        opens = [
+            Open(i, pack(self._text[:n]), 0, 0, n * (n > PROMPT), 0) for i, n in enumerate(contexts)
+        ]
+        return self._serve(Step(releases=list(range(64)), opens=opens))
+
+    def step(self, contexts):
+        self.read(contexts)
+        count = len(contexts)
+        updates = columns.write_updates(range(count), contexts, [b""] * count, [None] * count)
+        return self._serve(Step(updates=updates, k=STEPS, due_s=1e6)) / STEPS
+
+    def floor(self):
+        """The linear layers of the last pass alone."""
+        started = time.perf_counter()
+        for _ in range(STEPS):
+            self.model.runner.repeat_linear_layers()
+        return (time.perf_counter() - started) / STEPS
+
+
+@torch.no_grad()
+def transformers_seconds(model, rows, context, steps):
+    """The time to read the prompt, and of each step after it."""
+    tokens, cache, times = torch.randint(1000, (rows, context), device=model.device), None, []
+    for _ in range(1 + steps):
+        started = time.perf_counter()
+        output = model(tokens, past_key_values=cache, logits_to_keep=1)
+        tokens, cache = output.logits.argmax(-1), output.past_key_values
+        tokens.tolist()
+        times.append(time.perf_counter() - started)
+    return times[0], statistics.mean(times[1:] or [0])
+
+
+def measure_round(ours, model, gguf, threads, only_32):
+    seconds = {}
+    for rows in (32,) if only_32 else (1, 8, 32):
+        seconds[f"ours, {rows} rows"] = ours.step([CONTEXT] * rows)
+        if hasattr(ours.model.runner, "repeat_linear_layers"):
+            seconds[f"floor, {rows} rows"] = ours.floor()
+        seconds[f"transformers, {rows} rows"] = transformers_seconds(model, rows, CONTEXT, STEPS)[1]
+        if gguf:
+            seconds[f"llama.cpp, {rows} rows"] = llama_cpp.step_seconds(
+                gguf, rows, CONTEXT, threads, STEPS
+            )
+    if only_32:
+        return seconds
+    seconds["ours, prompt"] = ours.read([PROMPT])
+    seconds["transformers, prompt"] = transformers_seconds(model, 1, PROMPT, 0)[0]
+    seconds["ours, 1 long row"] = ours.step([LONG_CONTEXT])
+    seconds["ours, 1 long and 7 short rows"] = ours.step([LONG_CONTEXT] + [CONTEXT] * 7)
+    return seconds
+
+
+def main():
+    parser = arguments(__doc__)
+    parser.add_argument("--model", default=DRAFT_MODEL)
+    parser.add_argument("--random", choices=SHAPES, help="random weights of this model's shape")
+    parser.add_argument("--random-1b", dest="random", action="store_const", const="llama-3.2-1b")
+    parser.add_argument("--only-32-rows", action="store_true")
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--no-llama-cpp", action="store_true")
+    args = parser.parse_args()
+    if args.device == "cpu":
+        os.sched_setaffinity(0, CPUS[-args.threads :])
+    torch.set_num_threads(args.threads)
+    # `past_key_values` is the name that every transformers 5 takes.
+    warnings.filterwarnings("ignore", message=".*past_key_values")
+    options = ServiceOptions(
+        device=args.device, threads=args.threads, lookahead=False, kv_cache_memory_bytes=4 << 30
+    )
+    dtype = settings_for(options).dtype
+    if args.random:
+        model = random_model(args.random, args.device, dtype)
+        sample = list(range(1000, 1050))
+    else:
+        model = AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype)
+        sample = AutoTokenizer.from_pretrained(args.model).encode(SAMPLE_TEXT)
+    ours = Ours(model, sample, options)
+    model.to(args.device)
+
+    with tempfile.TemporaryDirectory() as folder:
+        gguf = None
+        if not llama_cpp.is_installed():
+            print(f"Skipping llama.cpp: {llama_cpp.PROGRAM} is not on PATH (conda-forge has it).")
+        elif args.device == "cpu" and model.config.model_type == "llama" and not args.no_llama_cpp:
+            llama_cpp.write_gguf(model, gguf := Path(folder, "model.gguf"))
+        rounds = [
+            measure_round(ours, model, gguf, args.threads, args.only_32_rows)
+            for _ in range(args.rounds)
+        ]
+
+    ms = {name: 1000 * statistics.median(each[name] for each in rounds) for name in rounds[0]}
+    ratios = {
+        name: ms[name] / ms["ours," + name.partition(",")[2]]
+        for name in ms
+        if not name.startswith("ours")
+    }
+    print(f"Path: {ours.model.profile.path}. Medians of {args.rounds} rounds, and ratios to ours:")
+    for name in ms:
+        print(f"  {name:32} {ms[name]:8.2f} ms", f"{ratios[name]:6.2f}x" if name in ratios else "")
+    if not args.only_32_rows:
+        ratios["long context"] = ms["ours, 1 long row"] / ms["ours, 1 rows"]
+        show("a step at 4,096 tokens of context, over one at 128", ratios["long context"])
+    save(
+        args,
+        "-".join(filter(None, ("draft_pass", args.random))),
+        {"path": ours.model.profile.path, "threads": args.threads, "ms": ms, "ratios": ratios},
+    )
+
+
+if __name__ == "__main__":
+    main()

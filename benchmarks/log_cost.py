@@ -1,0 +1,167 @@
+"""What the log costs: one core of a memory-only service, and an engine among 32 and among 256.
+
+The service and the sockets are real. The fleet is simulated: its engines send and ask as real ones
+do, but decode nothing. One more engine is a real `DraftClient`.
+"""
+
+import itertools
+import os
+import statistics
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import psutil
+import zmq
+from msgspec.structs import replace
+
+from benchmarks.support import recorded_device
+from benchmarks.support.common import arguments, running_service, save, show
+from starsd_vllm import DraftClient
+from starsd_vllm.client.access import new_answer_id
+from starsd_vllm.client.connection import open_network
+from starsd_vllm.client.link import hello_of
+from starsd_vllm.client.log_sync import LIVE_BYTES_PER_S
+from starsd_vllm.client.options import ClientOptions
+from starsd_vllm.memory.options import MemoryOptions
+from starsd_vllm.protocol import codec
+from starsd_vllm.protocol.chunks import Chunk, write_batch
+from starsd_vllm.protocol.messages import MAX_LIVE_BYTES, Sync, Synced
+from starsd_vllm.protocol.scopes import CONTEXT_LEN, Owner
+from starsd_vllm.protocol.tokens import TOKEN_BYTES, unpack
+
+SCOPE, VOCABULARY = "bench", recorded_device.vocabulary()
+NUM_REQUESTS, ANSWER_LEN, STEP_S, WARM_UP_S = 24, 400, 0.025, 2
+TEXT = (np.random.default_rng(0).zipf(1.2, 1 << 22) % VOCABULARY.size).astype("<u4").tobytes()
+
+
+class Engine:
+    """Each of its requests commits `rate` tokens a second."""
+
+    def __init__(self, network, rate):
+        [addresses] = network.addresses(0).values()
+        self.transport, self._rate = network.connect(addresses), rate
+        self.due_at, self.sent_at, self._cursor = None, time.monotonic(), None
+        self._requests = [
+            self._new(start) for start in np.random.randint(ANSWER_LEN, size=NUM_REQUESTS)
+        ]
+        hello = replace(hello_of(ClientOptions(scope=SCOPE), VOCABULARY), tag=os.urandom(16))
+        while not self.transport.send(codec.encode(hello)):
+            time.sleep(0.001)
+
+    def hear(self):
+        """Return the bytes of other engines' text."""
+        reply = codec.decode_from_service(self.transport.receive())
+        is_synced = isinstance(reply, Synced)
+        self._cursor = reply.cursor if is_synced else None
+        self.due_at = self.sent_at + (max(reply.interval_s, STEP_S) if is_synced else 0)
+        return sum(map(len, reply.live)) if is_synced else 0
+
+    def send(self, now):
+        """Return how many tokens that was."""
+        seconds, chunks = now - self.sent_at, []
+        count = min(max(round(self._rate * seconds), 1), ANSWER_LEN)
+        for at, (answer, began_at, start) in enumerate(self._requests):
+            first = (answer % (1 << 21) + start) * TOKEN_BYTES
+            tokens = TEXT[first : first + (CONTEXT_LEN + count) * TOKEN_BYTES]
+            chunks.append(Chunk(answer, start, CONTEXT_LEN, tokens, began_at, Owner()))
+            goes_on = start + count < ANSWER_LEN
+            self._requests[at] = (answer, began_at, start + count) if goes_on else self._new(0)
+        budget = int(min(LIVE_BYTES_PER_S * seconds, MAX_LIVE_BYTES))
+        message = Sync(1, b"", write_batch(chunks), cursor=self._cursor, max_live_bytes=budget)
+        self.transport.send(codec.encode(message))
+        self.due_at, self.sent_at = None, now
+        return count * NUM_REQUESTS
+
+    def _new(self, start):
+        return new_answer_id(), time.time(), int(start)
+
+
+def run_fleet(service, num_engines, rate, goes_on):
+    network, poller = open_network(service.endpoint, None), zmq.Poller()
+    engines = {
+        each.transport.socket: each for each in (Engine(network, rate) for _ in range(num_engines))
+    }
+    for socket in engines:
+        poller.register(socket, zmq.POLLIN)
+    process, counted_from, num_tokens, num_bytes = psutil.Process(service.process.pid), None, 0, 0
+    started = time.monotonic() + WARM_UP_S
+    while goes_on(seconds := (now := time.monotonic()) - started):
+        if counted_from is None and seconds > 0:
+            counted_from, num_tokens, num_bytes = sum(process.cpu_times()[:2]), 0, 0
+        num_bytes += sum(engines[socket].hear() for socket, _ in poller.poll(2))
+        num_tokens += sum(e.send(now) for e in engines.values() if e.due_at and e.due_at <= now)
+    for engine in engines.values():
+        engine.transport.close()
+    cpu_s = sum(process.cpu_times()[:2]) - counted_from
+    return {
+        "tokens_per_s": num_tokens / seconds,
+        "sent_mib_per_s": num_bytes / seconds / 2**20,
+        "service_cpu": cpu_s / seconds,
+    }
+
+
+def real_engine(endpoint, duration_s):
+    """Its thread's time for a step of 16 requests."""
+    with DraftClient(endpoint, VOCABULARY, scope=SCOPE, memory_tokens="256k") as client:
+        client.wait_ready()
+        tokens, times = itertools.cycle(unpack(TEXT[: 1 << 18])), []
+        for step in range(int((WARM_UP_S + duration_s) / STEP_S)):
+            for tag in range(step % 160, 16, 160) if step else range(16):
+                client.open(tag, list(itertools.islice(tokens, 100)))
+            new = {tag: list(itertools.islice(tokens, 2)) for tag in range(16)}
+            started = time.thread_time()
+            client.propose(new, 4)
+            times.append(1000 * (time.thread_time() - started))
+            time.sleep(STEP_S)
+    times = times[int(WARM_UP_S / STEP_S) :]
+    return {"mean_ms": statistics.mean(times), "p99_ms": float(np.percentile(times, 99))}
+
+
+def main():
+    parser = arguments(__doc__)
+    parser.add_argument("--duration-s", type=float, default=10)
+    parser.add_argument("--rate", type=float, default=90, help="tokens a second, of a request")
+    args, results = parser.parse_args(), {}
+
+    def note(label, figures):
+        results[label] = figures
+        show(label, figures)
+
+    with tempfile.TemporaryDirectory() as folder:
+        flags = "--state-dir", folder, "--drain-timeout-s", 0
+        with running_service(*flags, model="--memory-only") as service:
+            resident = psutil.Process(service.process.pid).memory_info
+            empty = resident().rss
+            while service.status()["memory_tokens"] < 0.99 * MemoryOptions().memory_tokens:
+                run_fleet(service, 8, 4000, lambda at: at < 4)
+            held = service.status()["memory_tokens"]
+            note("full", {"tokens": held, "bytes_a_token": (resident().rss - empty) / held})
+            started = time.monotonic()
+            with DraftClient(service.endpoint, VOCABULARY, scope=SCOPE) as client:
+                client.wait_ready()
+                held = client._pool.mirror.log.num_tokens
+            note("a new engine", {"tokens": held, "s": time.monotonic() - started})
+        started = time.monotonic()
+        with running_service(*flags, model="--memory-only") as service:
+            note(
+                "restart",
+                {"tokens": service.status()["memory_tokens"], "s": time.monotonic() - started},
+            )
+            for size in (32, 256):
+                fleet = run_fleet(service, size, args.rate, lambda at: at < args.duration_s)
+                note(f"{size} engines", fleet)
+                service.stop()
+                service.start().wait_healthy()
+                with ThreadPoolExecutor(1) as pool:
+                    real = pool.submit(real_engine, service.endpoint, args.duration_s)
+                    run_fleet(service, size - 1, args.rate, lambda at, real=real: not real.done())
+                note(f"an engine among {size}", real.result())
+                service.stop()
+                service.start().wait_healthy()
+    save(args, "log_cost", results)
+
+
+if __name__ == "__main__":
+    main()

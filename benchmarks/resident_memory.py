@@ -1,0 +1,73 @@
+"""The service's resident memory: by number of sessions, and over a soak of 100,000 sessions."""
+
+import random
+import time
+
+import psutil
+
+from benchmarks.support.common import DRAFT_MODEL, arguments, running_service, save, show
+from starsd_vllm import DraftClient
+from starsd_vllm.evaluate.bench.calibration import PATIENT
+from tests.support import toy
+
+KV_MIB = 512
+
+
+def rss_mib(pid=None):
+    return psutil.Process(pid).memory_info().rss / 2**20
+
+
+def by_sessions():
+    """Both loads hold more tokens than the cache does."""
+    started, rng = time.monotonic(), random.Random(0)
+    with running_service("--kv-cache-memory-bytes", f"{KV_MIB}M") as service:
+        results = {"start_s": time.monotonic() - started, "idle_mib": rss_mib(service.process.pid)}
+        for count, length in ((100, 250), (1000, 30)):
+            with DraftClient(service.endpoint, DRAFT_MODEL, **PATIENT) as client:
+                client.wait_ready()
+                for tag in range(count):
+                    client.open(tag, rng.sample(range(40_000), length))
+                for _ in range(2):
+                    client.propose({tag: [rng.randrange(40_000)] for tag in range(count)}, 4)
+                results[f"{count} sessions"] = {
+                    "rss_mib": rss_mib(service.process.pid),
+                    "sessions": service.metric("starsd:num_sessions"),
+                    "kv_cache_usage": service.metric("starsd:kv_cache_usage_perc"),
+                }
+    return {"kv_cache_mib": KV_MIB, **results}
+
+
+def soak(total=100_000, batch=100):
+    """With the toy model. A new client, with a new name, takes over after each tenth."""
+    rng, results = random.Random(0), {}
+    with running_service(model="toy", module="tests.support.toy") as service:
+        for done in range(total // 10, total + 1, total // 10):
+            with DraftClient(
+                service.endpoint, toy.VOCABULARY, **{**PATIENT, "name": done}
+            ) as client:
+                client.wait_ready()
+                for first in range(done - total // 10, done, batch):
+                    tags = range(first, first + batch)
+                    for tag in tags:
+                        client.open(tag, rng.sample(range(toy.VOCAB_SIZE), 40))
+                    drafts = client.propose({tag: [1] for tag in tags}, 4)
+                    client.propose({tag: [*draft[:2], 1] for tag, draft in drafts.items()}, 4)
+                    for tag in tags:
+                        client.release(tag)
+                results[done] = {
+                    "service_mib": rss_mib(service.process.pid),
+                    "client_mib": rss_mib(),
+                }
+    return results
+
+
+def main():
+    args, results = arguments(__doc__).parse_args(), {}
+    for part in (by_sessions, soak):
+        results[part.__name__] = part()
+        show(part.__name__, results[part.__name__])
+    save(args, "resident_memory", results)
+
+
+if __name__ == "__main__":
+    main()

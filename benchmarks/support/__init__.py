@@ -1,0 +1,1 @@
+"""What the benchmarks are built from. None of these is a program."""

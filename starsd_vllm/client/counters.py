@@ -1,0 +1,110 @@
+"""An engine's counters: its own totals, those for each replica, and the line that it logs."""
+
+from __future__ import annotations
+
+import copy
+import logging
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from msgspec.structs import astuple
+
+from starsd_vllm.client.replica import Replica
+from starsd_vllm.client.session import Origin, Session
+from starsd_vllm.protocol.gain import live_gain
+from starsd_vllm.protocol.messages import Counters
+from starsd_vllm.protocol.tokens import TOKEN_BYTES
+
+logger = logging.getLogger(__name__)
+
+
+_SERVED = Origin.MODEL, Origin.MEMORY
+INTERVAL_S = 10.0  # as vLLM's own
+
+
+class EngineCounters:
+    def __init__(self) -> None:
+        self.totals = Counters()
+        # What concerns the whole engine, until any one replica can be told of it.
+        self._unplaced: Counter[str] = Counter()
+
+    def add(self, counts: Mapping[str, float]) -> None:
+        _add(self.totals, counts)
+        self._unplaced.update(counts)
+
+    def place(self, replicas: list[Replica]) -> Replica | None:
+        """Return the replica that reports for the whole engine."""
+        chosen = next((r for r in replicas if r.link.limits and r.link.is_reachable), None)
+        if chosen:
+            _add(chosen.counters, self._unplaced)
+            self._unplaced.clear()
+        return chosen
+
+    def note_accepted(
+        self, counts: Mapping[tuple[str, Origin], int], replicas: list[Replica]
+    ) -> None:
+        """The counts are by a replica's label and a source."""
+        for (label, source), count in counts.items():
+            for counters in (self.totals, *(r.counters for r in replicas if r.link.label == label)):
+                _add(counters, {"accepted_tokens": count, f"accepted_{source}": count})
+
+    def note_drafts(
+        self, replica: Replica | None, sessions: list[Session], missing: list[Session], paused: bool
+    ) -> None:
+        """`missing` had no whole draft at hand. `paused` is whether any replica is."""
+        is_up = bool(replica and replica.link.is_up)
+        lacking = [session for session in missing if session.remote and not session.complete]
+        num_tokens = sum([len(session.draft) for session in sessions]) // TOKEN_BYTES
+        for counters in (self.totals, replica.counters) if replica else (self.totals,):
+            counters.drafts += len(sessions)
+            counters.hits += len(sessions) - len(missing)
+            counters.misses += len(lacking) if is_up or not paused else 0
+            counters.draft_tokens += num_tokens
+
+        num_used = sum([session.origin in _SERVED for session in sessions]) * is_up
+        outcomes = {"outcome_used": num_used}
+        if replica and is_up:
+            lacking = [session for session in lacking if session.origin not in _SERVED]
+            num_busy = sum([replica.overloaded or session.declined for session in lacking])
+            outcomes["outcome_busy"], outcomes["outcome_late"] = num_busy, len(lacking) - num_busy
+            outcomes["outcome_weaker"] = len(sessions) - num_used - len(lacking)
+        else:
+            num_others = sum([session.remote for session in sessions]) - num_used
+            outcomes["outcome_paused" if paused else "outcome_unreachable"] = num_others
+        self.add(outcomes)
+
+
+def _add(counters: Counters, counts: Mapping[str, float]) -> None:
+    for name, count in counts.items():
+        setattr(counters, name, getattr(counters, name) + count)
+
+
+class StatsLog:
+    def __init__(self) -> None:
+        self._last = Counters()
+        self._due_at: float | None = None
+
+    def note(self, totals: Counters, replicas: Sequence[Replica] | None, now: float) -> None:
+        """An engine with no endpoint has None for its replicas."""
+        self._due_at = self._due_at or now + INTERVAL_S
+        if now < self._due_at or totals.drafts == self._last.drafts:
+            return
+        new = Counters(*(a - b for a, b in zip(astuple(totals), astuple(self._last), strict=True)))
+        self._last, self._due_at = copy.copy(totals), now + INTERVAL_S
+        rate = 1 + new.accepted_tokens / new.drafts
+        parts = [f"Tokens per step: {rate:.2f}"]
+        if gain := live_gain(new):
+            parts += [f"Gain: {gain.ratio - 1:+.0%}"]
+        elif replicas is None:
+            parts += [f"Gain: {rate - 1:+.0%} over plain decoding"]
+        if replicas is not None:
+            num_up = sum(replica.link.is_up for replica in replicas)
+            parts.insert(0, f"Draft replicas up: {num_up} of {len(replicas)}")
+            parts += [f"Avg wait: {1000 * new.wait_seconds / new.steps:.1f} ms"]
+            parts += [f"Drafts at hand: {new.hits / new.drafts:.0%}"]
+            parts += [f"Missed: {new.misses / new.drafts:.0%}"]
+        if num_followed := new.predicted_tokens + new.mispredicted_tokens:
+            parts += [f"Predictions right: {new.predicted_tokens / num_followed:.0%} of tokens"]
+        if new.refused_predictions:
+            parts += [f"Predictions refused: {new.refused_predictions}"]
+        logger.info("%s", ", ".join(parts))

@@ -1,0 +1,230 @@
+"""Passes text between an engine's log and one replica's.
+
+*Live* text is what requests are committing now, and goes as it comes. A *backlog* is whatever else
+one end lacks. It goes in a *round*: from the newest text back, for as long as that is news.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import deque
+
+from starsd_vllm.client.link import SILENCE_S, Link
+from starsd_vllm.client.mirror import Mirror
+from starsd_vllm.client.retention import Retention
+from starsd_vllm.protocol.chunks import (
+    FULL_BATCH_BYTES,
+    Chunk,
+    extend,
+    read_batch,
+    take,
+    write_batch,
+)
+from starsd_vllm.protocol.codec import ProtocolError
+from starsd_vllm.protocol.messages import MAX_LIVE_BYTES, Position, Renew, Renewal, Sync, Synced
+
+# Whatever the fleet's size, an engine takes in no more live text than this: in a second, and in a
+# step. That is all that 8 engines of 64 requests write, at 15 ms a step.
+LIVE_BYTES_PER_S, STEP_BYTES = 2 << 20, 48 << 10
+# An engine that does not step asks this often.
+IDLE_S = 0.4
+# One that lists several replicas offers each a round this often, or after this many intervals.
+RELAY_S, RELAY_INTERVALS = 5.0, 200
+RENEW_S = 1.0
+
+
+class Round:
+    def __init__(self, position: Position | None = None) -> None:
+        self.is_over = False
+        self.position = position  # from which the next batch goes back
+        self._may_skip = True
+
+    def advance(self, following: Position | None, had_news: bool, oldest: float) -> None:
+        """`oldest` is the time of the receiver's oldest text, on the sender's clock.
+
+        After a batch without news, it tries once more, where the receiver's text begins.
+        """
+        self.is_over = following is None or not (had_news or self._may_skip)
+        if following and not had_news:
+            following = min(following, (oldest, 0, 0))
+        self.position, self._may_skip = following, had_news
+
+
+class LogSync:
+    def __init__(self, link: Link, renewals: Renewals, mirror: Mirror) -> None:
+        self._link, self._renewals, self._mirror = link, renewals, mirror
+        self._serials = itertools.count(1)
+        self._interval_s, self._sent_at, self._asked_at = 0.0, -math.inf, -math.inf
+        self.restart()
+
+    @property
+    def is_behind(self) -> bool:
+        """Either end may lack text that the other has."""
+        return bool(self._reply or self._arrived) or not (self._pull.is_over and self._push.is_over)
+
+    @property
+    def is_asking(self) -> bool:
+        return self._question is not None
+
+    def restart(self) -> None:
+        """After anything that may have lost text, or that forbids it."""
+        self._num_erasures = self._mirror.num_erasures
+        self._pull, self._push, self._pushed_at = Round(), Round(), -math.inf
+        self._cursor: int | None = None
+        self._unsent: dict[int, list[Chunk]] = {}  # by answer
+        self._question: Sync | None = None
+        self._offered_until: Position | None = None  # by that question's backlog
+        self._reply: Synced | None = None
+        self._arrived: deque[bytes] = deque()
+
+    def ask_again(self) -> None:
+        """For any text that it lacks by now."""
+        self._pull, self._question, self._reply = Round(), None, None
+
+    def offer(self, chunks: list[Chunk]) -> None:
+        """The engine's own live text."""
+        self._follow_erasures()
+        for chunk in chunks:
+            extend(self._unsent.setdefault(chunk.answer, []), chunk)
+
+    def hear(self, reply: Synced) -> None:
+        """It is acted on later, once any erasures that came with it have been carried out."""
+        if self._question and reply.serial == self._question.serial:
+            self._reply, self._interval_s = reply, min(reply.interval_s, SILENCE_S / 2)
+
+    def take_in(self, now: float) -> None:
+        self._follow_erasures()
+        try:
+            if self._question and self._reply:
+                self._take_reply(self._question, self._reply, now)
+            room = STEP_BYTES
+            while self._arrived and room > 0:
+                room -= len(batch := self._arrived.popleft())
+                self._mirror.add_live(self._read(batch, now))
+        except ProtocolError as error:
+            self._link.warn(f"the draft service at {self._link.label} is faulty: {error}.", now)
+
+    def send(self, now: float, *, reads_live: bool, relays: bool, is_step: bool) -> None:
+        """Send what is due. It has one question at a time, and live text needs none."""
+        self._follow_erasures()
+        if self._question and not self._reply and now > self._asked_at + SILENCE_S:
+            self.restart()
+        if relays and self._push.is_over:
+            pause_s = max(RELAY_S, RELAY_INTERVALS * self._interval_s)
+            self._push = Round() if now > self._pushed_at + pause_s else self._push
+        if not reads_live:
+            self._cursor = None
+        elif self._cursor is None and self._pull.is_over:
+            self._pull = Round()
+        is_due = now >= self._asked_at + max(self._interval_s, 0 if is_step else IDLE_S)
+        if not (self._question or self._arrived) and (self.is_behind or (reads_live and is_due)):
+            self._ask(now)
+        elif self._unsent and now >= self._sent_at + self._interval_s:
+            self.flush(now)
+
+    def flush(self, now: float) -> None:
+        """Send the live text, however soon after the last."""
+        self._follow_erasures()
+        while self._unsent:
+            self._deliver(Sync(0, self._checksum), now)
+
+    @property
+    def _checksum(self) -> bytes:
+        return self._mirror.retention.generations.checksum
+
+    def _follow_erasures(self) -> None:
+        if self._num_erasures != self._mirror.num_erasures:
+            self.restart()
+
+    def _ask(self, now: float) -> None:
+        budget = min(max(LIVE_BYTES_PER_S * (now - self._asked_at), 1), MAX_LIVE_BYTES)
+        question = Sync(next(self._serials), self._checksum, cursor=self._cursor)
+        question.max_live_bytes = int(budget)
+        if not self._pull.is_over:
+            question.wants_backlog, question.position = True, self._pull.position
+        if not self._push.is_over:
+            text = self._mirror.log.newest_first(self._push.position)
+            chunks, self._offered_until = take(text, FULL_BATCH_BYTES)
+            question.backlog = write_batch(chunks, self._renewals.least_offset_s)
+            self._push.is_over, self._pushed_at = not chunks, now
+        self._question, self._asked_at = question, now
+        self._deliver(question, now)
+
+    def _deliver(self, message: Sync, now: float) -> None:
+        horizon = self._mirror.retention.lease.horizon(now)
+        unsent = (c for each in self._unsent.values() for c in each if c.time >= horizon)
+        listed, self._unsent = list(unsent), {}
+        chunks, _ = take(iter(listed), FULL_BATCH_BYTES)
+        message.live = write_batch(chunks, self._renewals.least_offset_s)
+        self._sent_at = now
+        if self._link.send(message, (), now):
+            self.offer(listed[len(chunks) :])
+        else:
+            self.restart()
+
+    def _take_reply(self, question: Sync, reply: Synced, now: float) -> None:
+        self._question = self._reply = None
+        if reply.checksum != self._checksum:
+            self.restart()
+            return
+        self._cursor, renewals = reply.cursor, self._renewals
+        self._arrived += reply.live
+        if question.backlog:
+            oldest = reply.oldest - renewals.least_offset_s
+            self._push.advance(self._offered_until, reply.had_news, oldest)
+        if question.wants_backlog:
+            self._pull.is_over = True  # in case its batch is malformed
+            had_news = self._mirror.add_backlog(self._read(reply.backlog, now))
+            oldest = min(self._mirror.log.oldest(), now) + renewals.most_offset_s
+            self._pull.advance(reply.position, had_news, oldest)
+        if reply.loaded:
+            self._pull = Round(reply.loaded)
+
+    def _read(self, batch: bytes, now: float) -> list[Chunk]:
+        horizon = self._mirror.retention.lease.horizon(now)
+        return read_batch(batch, self._renewals.most_offset_s, horizon, now)
+
+
+class Renewals:
+    """An engine's lease with one replica, over which the two also compare their generations."""
+
+    def __init__(self, link: Link, retention: Retention) -> None:
+        self.retention = retention
+        self.renewed_at = -math.inf
+        self._link = link
+        self.restart()
+
+    @property
+    def agree(self) -> bool:
+        """Whether the replica has carried out all the erasures that the engine knows of."""
+        return self._theirs == self.retention.generations.checksum
+
+    def restart(self) -> None:
+        """After a welcome, which may be another process's."""
+        self._theirs: bytes | None = None  # the checksum of its generations
+        self._told: bytes | None = None  # that of ours, when we last asked
+        self._due_at = -math.inf
+        # Its calendar is between this much later than our clock. Times are converted with whichever
+        # makes text older, so that no text gets younger by being passed on.
+        self.least_offset_s, self.most_offset_s = -math.inf, math.inf
+
+    def replica_time(self, now: float) -> float | None:
+        """On the replica's calendar, or a little earlier."""
+        return max(now + self.least_offset_s, 0.0) if self._theirs is not None else None
+
+    def hear(self, renewal: Renewal, now: float) -> None:
+        self.retention.renew(self._link.label, renewal, now)
+        self._theirs, self.renewed_at = renewal.checksum, renewal.asked_at
+        least, most = renewal.time - now, renewal.time - min(renewal.asked_at, now)
+        if least <= self.most_offset_s and self.least_offset_s <= most:  # or a clock has moved
+            least, most = max(least, self.least_offset_s), min(most, self.most_offset_s)
+        self.least_offset_s, self.most_offset_s = least, most
+
+    def ask_if_due(self, now: float) -> None:
+        ours = self.retention.generations
+        has_news = not self.agree and self._told != ours.checksum
+        if self._link.limits is not None and (has_news or now >= self._due_at):
+            renew = Renew(now, ours.checksum, b"" if self.agree else ours.packed)
+            if self._link.send(renew, (), now):
+                self._told, self._due_at = ours.checksum, now + RENEW_S
