@@ -8,7 +8,7 @@ TOOLS := .venvs/tools
 # Without cached bytecode, each of vLLM's processes takes half a minute to import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-quick test-matrix tools bench lint docs lock
+.PHONY: setup demo test test-quick test-matrix tools bench gpu-report lint docs lock
 
 setup: .venv/.ready
 
@@ -41,38 +41,28 @@ $(TOOLS)/.ready:
 	cd $(TOOLS) && dpkg --extract prometheus_*.deb debian && mv debian/usr/bin/* bin
 	@touch $@
 
-# The figures in docs/. Without TRACES, the workload is the built-in one.
-WORKLOAD := $(if $(TRACES),--traces $(TRACES))
+# The figures of docs/performance.md. Without LOG, the workload is the built-in one.
+ON_LOG := scoreboard confidences stand_in_head draft_model_pace memory_pace rollouts file_edits \
+	learning_gain live_gain
+ON_NOTHING := draft_pass mailbox_step blocking_step courier_cost log_cost learning_cost \
+	resident_memory real_vllm
 
 bench: setup .venvs/vllm-0.33/.ready
-	$(BIN)/python -m benchmarks.draft_step
-	for shape in lfm2-350m qwen3.5-0.8b gemma-4-e2b; do \
-		$(BIN)/python -m benchmarks.draft_step --random $$shape --only-32-rows || exit; \
-	done
-	$(BIN)/python -m benchmarks.launches
-	$(BIN)/python -m benchmarks.service_step
-	$(BIN)/python -m benchmarks.gpu_pace $(TRACES)
-	$(BIN)/python -m benchmarks.client_step
-	$(BIN)/python -m benchmarks.propose
-	$(BIN)/python -m benchmarks.courier
-	$(BIN)/python -m benchmarks.scoreboard $(TRACES)
-	$(BIN)/python -m benchmarks.confidences $(TRACES)
-	$(BIN)/python -m benchmarks.stand_in_head $(TRACES)
-	$(if $(HEAD_RECORDINGS),$(BIN)/python -m benchmarks.real_head $(HEAD_RECORDINGS))
-	$(BIN)/python -m benchmarks.learning $(TRACES)
-	$(BIN)/python -m benchmarks.learning_cost $(WORKLOAD)
-	$(BIN)/python -m benchmarks.eval_speed
-	$(BIN)/python -m benchmarks.live_gain $(TRACES)
-	$(BIN)/python -m benchmarks.log_service
-	$(BIN)/python -m benchmarks.memory_pace $(TRACES)
-	$(BIN)/python -m benchmarks.gpu
-	$(BIN)/python -m benchmarks.memory
-	$(BIN)/python -m benchmarks.conversation $(WORKLOAD)
-	$(BIN)/python -m benchmarks.fleet $(WORKLOAD) $(if $(CODE_TRACES),--code-traces $(CODE_TRACES))
-	$(BIN)/python -m benchmarks.replicas $(WORKLOAD)
-	test -d build/head || $(BIN)/python examples/train_eagle_head.py build/head
-	$(BIN)/python -m benchmarks.eagle $(WORKLOAD)
-	$(BIN)/python -m benchmarks.real_vllm $(WORKLOAD)
+	for name in $(ON_LOG); do $(BIN)/python -m benchmarks.$$name $(LOG) || exit; done
+	for name in $(ON_NOTHING); do $(BIN)/python -m benchmarks.$$name || exit; done
+
+# All that needs a GPU. A part that fails does not stop the next, and the archive has every log.
+REPORT := build/gpu-report
+
+gpu-report: setup
+	rm -rf $(REPORT) && mkdir -p $(REPORT) && nvidia-smi > $(REPORT)/device.log
+	-$(BIN)/pytest -m cuda > $(REPORT)/cuda.log 2>&1
+	-$(BIN)/pytest -m "not cuda and not matrix" tests/drafting tests/mailbox > $(REPORT)/kernels.log 2>&1
+	-$(BIN)/python -m benchmarks.gpu --out $(REPORT) > $(REPORT)/gpu.log 2>&1
+	-$(BIN)/python -m benchmarks.draft_pass --random-1b --out $(REPORT) > $(REPORT)/pass.log 2>&1
+	-$(BIN)/python -m benchmarks.real_vllm --out $(REPORT) > $(REPORT)/vllm.log 2>&1
+	tail -n 2 $(REPORT)/*.log
+	tar -czf $(REPORT).tgz -C build gpu-report
 
 lint: setup
 	$(BIN)/ruff check .
@@ -80,7 +70,7 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-# Rewrites the option tables in docs/configuration.md from their declarations.
+# Rewrites the option tables in docs/reference.md from their declarations.
 docs: setup
 	$(BIN)/python -m tests.option_tables
 

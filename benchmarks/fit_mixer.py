@@ -163,11 +163,12 @@ def main():
     parser.add_argument("--chat-template")
     parser.add_argument("--draft", help="a draft model")
     parser.add_argument("--samples", type=int, default=80_000, help="from each file, at most")
+    parser.add_argument("--weights", type=Path, default=WEIGHTS, help="the file to write")
     args, fitted = parser.parse_args(), json.loads(WEIGHTS.read_text())
     model = args.draft and load_model(args.draft)
     files = [collect(path, args, model) for path in args.files]
     fitted["with_model" if model else "alone"] = fit(files)
-    WEIGHTS.write_text(json.dumps(fitted, separators=(",", ":")) + "\n")
+    args.weights.write_text(json.dumps(fitted, separators=(",", ":")) + "\n")
 
 
 if __name__ == "__main__":

@@ -150,13 +150,15 @@ def compare_waits(traces, num_steps):
 def main():
     from transformers import AutoModelForCausalLM
 
-    args = arguments(__doc__, traces=True).parse_args()
+    parser = arguments(__doc__, traces=True)
+    parser.add_argument("--rounds", type=int, default=100)
+    args = parser.parse_args()
     os.sched_setaffinity(0, CPUS[-1:])
     torch.set_num_threads(1)
     model = AutoModelForCausalLM.from_pretrained(DRAFT_MODEL, dtype=torch.float32)
     settings = Settings(torch.device("cpu"), torch.float32, int8=True)
-    results = adapter_costs(model, settings, (1, 4, 16, 64), 100)
-    results["wait"] = compare_waits(load_traces(args.traces), 1500)
+    results = adapter_costs(model, settings, (1, 4, 16, 64), args.rounds)
+    results["wait"] = compare_waits(load_traces(args.traces), 15 * args.rounds)
     for label, figures in results.items():
         show(label, figures)
     save(args, "learning_cost", results)

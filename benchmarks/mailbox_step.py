@@ -41,9 +41,9 @@ def main():
     absent_gpu.pretend(90, checks_widths=False)
     with mock.patch.object(self_check, "check"):
         drafter = make_speculator(slots := Slots(max(SIZES), 128), overlap=True, scope="bench")
-    step = drafter._steps.current
+    step = drafter.starsd._steps.current
     step.courier.stop()  # it would change the terms
-    drafter._faults.report = fail  # so that a failure is not timed as a success
+    drafter.starsd._faults.report = fail  # so that a failure is not timed as a success
     for tag in map(str, range(max(SIZES))):
         drafter.add_request(slots.add(tag, [1, 2]), new_request([1, 2]))
     steps = {size: slots.commit({str(tag): [3] for tag in range(size)}) for size in SIZES}

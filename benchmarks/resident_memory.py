@@ -1,4 +1,4 @@
-"""The service's resident memory: by number of sessions, and over a soak of 100,000 sessions."""
+"""The service's resident memory: by number of sessions, and over a long soak."""
 
 import random
 import time
@@ -37,7 +37,7 @@ def by_sessions():
     return {"kv_cache_mib": KV_MIB, **results}
 
 
-def soak(total=100_000, batch=100):
+def soak(total, batch=100):
     """With the toy model. A new client, with a new name, takes over after each tenth."""
     rng, results = random.Random(0), {}
     with running_service(model="toy", module="tests.support.toy") as service:
@@ -62,10 +62,11 @@ def soak(total=100_000, batch=100):
 
 
 def main():
-    args, results = arguments(__doc__).parse_args(), {}
-    for part in (by_sessions, soak):
-        results[part.__name__] = part()
-        show(part.__name__, results[part.__name__])
+    parser = arguments(__doc__)
+    parser.add_argument("--thousands", type=int, default=100, help="of sessions, in the soak")
+    args = parser.parse_args()
+    results = {"by_sessions": by_sessions(), "soak": soak(1000 * args.thousands)}
+    show("resident_memory", results)
     save(args, "resident_memory", results)
 
 

@@ -1,6 +1,6 @@
 """RL rollouts on Ray: samples of one prompt, and of the last round, draft for each other.
 
-. patches/cpu-ops/env.sh    # only without a GPU
+. patches/cpu-ops/env.sh && export STARSD_CPU_OPS_RELOAD=1    # only without a GPU
 python examples/rollouts.py [MODEL]
 
 It needs vLLM 0.35 or later, the extra `[ray]`, and two GPUs or none.

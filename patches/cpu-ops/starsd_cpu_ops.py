@@ -204,7 +204,8 @@ def _prepack(layer: Any, remove_weight: bool) -> None:
 
     weight = layer.weight
     packable = weight.ndim == 2 and weight.dtype == torch.float32 and not weight.is_meta
-    if not (packable and torch.backends.mkldnn.is_available()):
+    reloads = os.environ.get("STARSD_CPU_OPS_RELOAD") == "1"  # which writes weights in place
+    if reloads or not (packable and torch.backends.mkldnn.is_available()):
         layer.cpu_linear = torch.nn.functional.linear
         return
     packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), 8)

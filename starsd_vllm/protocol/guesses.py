@@ -16,11 +16,6 @@ MARK_ID = 0xFEFFFFFF
 MARK = pack([MARK_ID])
 
 
-def confidence_byte(probability: float) -> int:
-    # Written so that NaN gives 0.
-    return round(min(probability, 1) * 255) if probability > 0 else 0
-
-
 def join(guesses: Iterable[tuple[bytes, bytes]]) -> tuple[bytes, bytes]:
     """A table, from each guess's tokens and confidences."""
     marked = [(MARK + tokens, b"\0" + confidences) for tokens, confidences in guesses]

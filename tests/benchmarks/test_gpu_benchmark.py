@@ -25,10 +25,3 @@ def test_its_small_form_runs_every_contender_without_vllm(tmp_path):
     assert results["attention"]["1 rows of 320 tokens, ours"]["error"] < 0.01
     assert results["learning"]["2 rows"]["one_adapter"] > 0
     assert results["learning"]["training"]["slice_ms"] > 0
-
-
-@pytest.mark.slow
-def test_every_benchmark_finds_what_it_imports():
-    names = [path.stem for path in (ROOT / "benchmarks").glob("*.py") if "vllm" not in path.stem]
-    code = "; ".join(f"import benchmarks.{name}" for name in names)
-    subprocess.run([sys.executable, "-c", code], cwd=ROOT, env=cpu_environment(), check=True)

@@ -12,8 +12,10 @@ from types import SimpleNamespace
 import pytest
 
 from harness.launch import Service
+from starsd_vllm.models.self_check import SAMPLE_TEXT
 from starsd_vllm.protocol.scopes import salt_digest
 from tests.engine.tiny import generate, prompt, start_engine
+from tests.support.tiny_target import tiny_tokenizer
 from tests.support.waiting import eventually, settled_memory
 
 pytestmark = pytest.mark.vllm
@@ -87,6 +89,9 @@ def test_store_false_keeps_nothing(rig, route):
 
 
 def test_a_prediction_takes_a_third_of_the_steps_and_reaches_no_log_and_no_other_request(rig):
+    # A random model's other tokens make text that does not turn back into the same tokens.
+    letters = tiny_tokenizer(SAMPLE_TEXT).convert_tokens_to_ids(list("BCFGJKQVXZ"))
+
     def ask(**fields):
         before = rig.engine.speculation()[0]
         reply = rig.client.chat.completions.create(
@@ -95,7 +100,7 @@ def test_a_prediction_takes_a_third_of_the_steps_and_reaches_no_log_and_no_other
             max_tokens=60,
             temperature=0,
             store=False,
-            extra_body={"ignore_eos": True},
+            extra_body={"ignore_eos": True, "allowed_token_ids": letters},
             **fields,
         )
         return reply.choices[0].message.content, rig.engine.speculation()[0] - before

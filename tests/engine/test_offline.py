@@ -53,6 +53,7 @@ def test_the_offline_example_runs(service):
 def test_the_rollout_example_drafts_its_second_round_from_its_first():
     command = [venv_of("0.36") / "bin/python", ROOT / "examples/rollouts.py"]
     env = {**cpu_environment(), **FRUGAL, "RAY_USAGE_STATS_ENABLED": "0", "RAY_ADDRESS": "local"}
+    env["STARSD_CPU_OPS_RELOAD"] = "1"
     output = subprocess.check_output(command, env=env, text=True)
     first, second = map(float, re.findall(r"Round \d: ([\d.]+) tokens per step", output))
     assert second > 1.3 * first
