@@ -2,7 +2,7 @@
 #   pip wheel --no-deps --wheel-dir dist .
 #   kubectl create configmap starsd-wheel --from-file=dist
 #   kubectl apply -f deploy/stock-vllm.yaml
-# It goes with the release `qwen3` and the Secret `search-key` of docs/deployment.md.
+# It goes with the release `qwen3` and the Secret `search-key` of docs/operating.md.
 apiVersion: v1
 kind: Pod
 metadata:

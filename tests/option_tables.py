@@ -1,4 +1,4 @@
-"""Renders the tables of docs/configuration.md from their declarations. `make docs` runs this."""
+"""Renders the tables of docs/reference.md from their declarations. `make docs` runs this."""
 
 import dataclasses
 import re
@@ -16,13 +16,16 @@ from starsd_vllm.hub import HubOptions
 from starsd_vllm.service import metrics
 from starsd_vllm.service.options import ServiceOptions
 
-PAGE = Path(__file__).parent.parent / "docs/configuration.md"
+PAGE = Path(__file__).parent.parent / "docs/reference.md"
+
+
+def _fields(cls):
+    return [each for each in dataclasses.fields(cls) if each not in dataclasses.fields(HubOptions)]
 
 
 def _options(cls, spell):
     yield from ("| Option | Default | Meaning |", "|---|---|---|")
-    shared = () if cls is HubOptions else dataclasses.fields(HubOptions)
-    for field in (field for field in dataclasses.fields(cls) if field not in shared):
+    for field in _fields(cls):
         default, help = field.metadata["shown_default"], field.metadata["help"]
         yield f"| `{spell(field.name)}` | {default} | {help} |"
 
@@ -47,7 +50,6 @@ def rendered():
     tables = {
         "engine": _options(ClientOptions, str),
         "service": _options(ServiceOptions, flag_of),
-        "hub": _options(HubOptions, flag_of),
         "eval": _options(EvalOptions, flag_of),
         "check": _options(CheckOptions, flag_of),
         "control": _options(ControlOptions, flag_of),

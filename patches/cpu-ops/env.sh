@@ -1,5 +1,9 @@
 # Source this file to run vLLM's official wheel without a GPU.
 # Then start vLLM with: --dtype float32 --enforce-eager
+# STARSD_CPU_OPS_ASYNC=1 keeps --async-scheduling on, which the CPU platform turns off.
+# STARSD_CPU_OPS_FORK=1, with OMP_NUM_THREADS=1, forks vLLM's processes, to save time and memory.
+# STARSD_CPU_OPS_RELOAD=1 leaves weights unpacked, so that vLLM can load new ones in their place.
+# If VLLM_PLUGINS is set, add starsd_cpu_ops to it.
 export STARSD_CPU_OPS=1
 export VLLM_TARGET_DEVICE=cpu
 # vLLM's samplers are Triton kernels. It leaves Triton on when the device list is empty.

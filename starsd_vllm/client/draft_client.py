@@ -55,7 +55,7 @@ class DraftClient:
 
     `tokenizer` is the target model's: its name, its folder or the loaded tokenizer. With an
     `endpoint` of None, it drafts alone.
-    docs/configuration.md lists the options.
+    docs/reference.md lists the options.
     """
 
     _num_in_lockstep = 1

@@ -8,7 +8,7 @@ from typing import Any
 
 from starsd_vllm.engine.versions import HEAD_METHODS
 
-# The places past the head's that one step verifies, in all. docs/beside-a-head.md has their cost.
+# The places past the head's that one step verifies, in all. docs/performance.md has their cost.
 SAFE_EXTRA_PLACES = 8
 # With no head, a k up to this is what any speculation would have.
 USUAL_K = 4

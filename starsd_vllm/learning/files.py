@@ -1,4 +1,7 @@
-"""The adapters in `--state-dir`, one safetensors file for each. docs/learning.md describes them."""
+"""The adapters in `--state-dir`, one safetensors file for each, named by its scope's digests.
+
+Its tensors are `down`, `bias`, `up` and `favourites`, and its metadata is `_Metadata`.
+"""
 
 from __future__ import annotations
 
@@ -28,10 +31,10 @@ FORMAT_VERSION = 2
 class _Metadata(msgspec.Struct):
     format: Literal["starsd-adapter"]
     version: int
-    base_model: str
+    base_model: str  # a digest of the weights, whatever their name or dtype
     scope: str  # as JSON
-    time: float
-    learned_since: float | None = None  # from version 2 on
+    time: float  # when it won its trial
+    learned_since: float | None = None  # the time of its oldest text, from version 2 on
 
 
 class AdapterFiles:

@@ -1,6 +1,6 @@
 """Fits one adapter's weights with Adam, and offers their running average as a candidate.
 
-The constants did best on docstrings, code and JSON, for SmolLM2-135M. docs/learning.md has more.
+The constants did best on docstrings, code and JSON, for SmolLM2-135M.
 """
 
 from __future__ import annotations

@@ -1,7 +1,8 @@
 """The file in `--state-dir` that holds the memory's text.
 
-It is a gzip stream, for the sake of its checksum, of MessagePack objects: a header, and then
-batches of one owner's chunks. docs/memory.md describes them.
+It is a gzip stream, for the sake of its checksum, of MessagePack maps: a `_Header`, and then a
+`_Batch` after another. A `Key` is an array, whose names are 10-byte BLAKE2b digests. Times are Unix
+times, and tokens are little-endian uint32.
 """
 
 from __future__ import annotations
@@ -68,7 +69,10 @@ class _Header(Struct):
 
 
 class _Piece(Struct, array_like=True, gc=False):
-    """Version 1 has only the first two."""
+    """Its leading tokens only lead into it, and the next is token number `start` of the answer.
+
+    Version 1 has only the first two fields, and 16 leading tokens, where 2**20 - 1 stands for none.
+    """
 
     time: Time
     tokens: bytes

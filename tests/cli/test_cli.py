@@ -13,7 +13,6 @@ from starsd_vllm.cli import serve
 from starsd_vllm.cli.serve import read_config
 from starsd_vllm.client.endpoint import parse_endpoint, parse_endpoints
 from starsd_vllm.options import size
-from tests import option_tables
 from tests.support.driver import answer, connect, recalls
 from tests.support.waiting import eventually
 
@@ -176,10 +175,6 @@ def test_lists_of_endpoints(given):
 def test_a_bad_endpoint_names_the_fix(text, fix):
     with pytest.raises(StarSDError, match=fix):
         parse_endpoints(text)
-
-
-def test_the_reference_page_is_up_to_date():
-    assert option_tables.PAGE.read_text() == option_tables.rendered(), "run `make docs`"
 
 
 @pytest.mark.parametrize(

@@ -186,7 +186,7 @@ def test_a_request_is_not_taken_for_a_finished_one_of_the_same_length_and_end(ri
 
 
 def test_requests_that_must_not_leave_the_engine(rig):
-    """Each version keeps those that it lets us see: docs/compatibility.md has the table."""
+    """Each version keeps those that it lets us see: docs/reference.md has the table."""
     one_token = tokens_read(rig, prompt(200, seed=2), 1)
     opted_out = tokens_read(rig, prompt(200, seed=3), 8, vllm_xargs={"starsd": "off"})
     # In one chunk: on a CPU, vLLM 0.33 cannot chunk a seeded prompt.

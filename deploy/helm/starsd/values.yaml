@@ -52,6 +52,7 @@ networkPolicy:
     - podSelector:
         matchLabels: {starsd-client: "true"}
   # Also admit the pods with the label starsd-client: "true" in these namespaces.
+  # Their endpoint is tcp://RELEASE-starsd.NAMESPACE.svc:7400.
   engineNamespaces: []
   monitoring:
     - namespaceSelector:
@@ -62,7 +63,11 @@ podDisruptionBudget:
   maxUnavailable: 1
 
 autoscaling:
-  # It needs starsd:load in the custom metrics API: see docs/deployment.md.
+  # It needs starsd:load in the custom metrics API. This rule for prometheus-adapter is untested:
+  #   - seriesQuery: 'starsd:load{namespace!="",pod!=""}'
+  #     resources: {template: <<.Resource>>}
+  #     name: {as: starsd_load}
+  #     metricsQuery: avg by (<<.GroupBy>>) (avg_over_time(<<.Series>>{<<.LabelMatchers>>}[2m]))
   enabled: false
   minReplicas: 2
   maxReplicas: 8
