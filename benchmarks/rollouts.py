@@ -77,11 +77,15 @@ def main():
     parser.add_argument("file", nargs="?", default=BUILT_IN_CHATS, help="samples are adjacent")
     parser.add_argument("--chat-template")
     parser.add_argument("--prompts", type=int, default=128, help="in a batch")
-    parser.add_argument("--batches", type=int, default=2, help="only the first so many")
+    parser.add_argument("--batches", type=int, default=4, help="only the first so many")
+    parser.add_argument("--max-tokens", type=int, help="cuts longer answers, as RL does")
     args = parser.parse_args()
     with read_logs([str(args.file)], Renderer(DRAFT_MODEL, args.chat_template)) as logs:
         groups = itertools.islice(sample_groups(logs.main), args.prompts * args.batches)
-        samples = [list(itertools.chain(*group)) for group in groups]
+        samples = [
+            [(prompt, output[: args.max_tokens]) for prompt, output in itertools.chain(*group)]
+            for group in groups
+        ]
 
     def batches(which):
         return [

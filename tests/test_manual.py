@@ -54,7 +54,8 @@ def test_links_lead_somewhere(page):
 
 
 def test_our_commands_take_the_flags_that_it_shows():
-    assert len(found := all_commands("starsd")) > 20
+    found = all_commands("starsd")
+    assert len(found) > 20
     for _, name, *words in found:
         COMMANDS[name].add_arguments(parser := argparse.ArgumentParser(allow_abbrev=False))
         parser.parse_args(words)
@@ -83,7 +84,7 @@ def test_its_benchmarks_and_make_targets_exist():
     "page", ["README", "docs/does-it-pay", "docs/operating", "docs/security", "docs/setups"]
 )
 def test_a_pages_commands_run_in_their_order(page, models, heads, tmp_path):
-    """With tiny models and free ports. Adaptive verification needs a GPU, and MTP its own target."""
+    """With tiny models and free ports. The lines with adaptive verification need a GPU."""
     port, http_port, api_port = free_port(), free_port(), free_port()
     names = {"TARGET": models / "target", "DRAFT_MODEL": models / "draft", "7400": port}
     names |= {"7401": http_port, "HEAD": heads / "eagle3", "::": "127.0.0.1"}
