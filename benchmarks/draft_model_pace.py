@@ -6,6 +6,7 @@ Beside each figure stand those that `starsd eval --draft` and `starsd plan` pred
 import contextlib
 import itertools
 import json
+import logging
 import tempfile
 from pathlib import Path
 
@@ -90,7 +91,7 @@ def load_of(fleet):
 
 def predicted(fleet, traces, evaluation, measured, args):
     name, own = (MIX, MEMORY) if args.scope else (MODEL, NO_SCOPE)
-    speeds = evaluation.case(evaluation.fleets[0], load_of(fleet)).speeds
+    case = evaluation.case(evaluation.fleets[0], load_of(fleet))
     num_prompted, num_answered = (sum(map(len, each)) for each in zip(*traces, strict=True))
     d = Deployment(
         k := measured["k"],
@@ -100,7 +101,7 @@ def predicted(fleet, traces, evaluation, measured, args):
         prompt_ratio=num_prompted / num_answered,
         prompt_s_per_token=fleet.token_s,
     )
-    by_eval = speeds[name].over_plain / speeds[SUFFIX].over_plain
+    by_eval = case.gain_with_prompts(name, SUFFIX, evaluation.traffic.prompt_ratio)
     by_plan = batched.throughput(d, fleet.engines)
     found = {"plan_over_measured": by_plan / measured["ours"]["tokens_per_s"]}
     if fleet.engines <= ENGINES_PER_REPLICA:
@@ -127,6 +128,7 @@ def main():
     )
     parser.add_argument("--brief", action="store_true", help="compare only with suffix")
     args, results = parser.parse_args(), {}
+    logging.getLogger("starsd_vllm.client").setLevel(logging.ERROR)  # of the fleets with no model
     for path in args.files:
         conversations = read_conversations(path, args.chat_template)[: args.conversations]
         traces = list(itertools.chain(*conversations))
@@ -135,7 +137,9 @@ def main():
         for name in args.fleets:
             found = measure(fleet := FLEETS[name], traces, recording, args)
             found |= predicted(fleet, traces, evaluations[fleet.engines], found, args)
-            results[label := f"{path.name.partition('.')[0]}, {name}"] = found
+            results[
+                label := f"{path.name.partition('.')[0]}{' with a scope' * args.scope}, {name}"
+            ] = found
             show(label, found)
     save(args, "draft_model_pace", results)
 

@@ -1,6 +1,7 @@
 """Workloads by set-ups, as `starsd eval` finds them. Targets are replayed, and costs are stated."""
 
 import contextlib
+import json
 from pathlib import Path
 
 from benchmarks.support.common import DRAFT_MODEL, arguments, save
@@ -14,7 +15,7 @@ from starsd_vllm.evaluate.logs.rendering import Renderer
 from starsd_vllm.evaluate.options import EvalOptions
 from starsd_vllm.evaluate.results import of_model
 from starsd_vllm.evaluate.routing import PREFIX, ROUND_ROBIN
-from starsd_vllm.evaluate.verdict import RIVALS, SUFFIX
+from starsd_vllm.evaluate.verdict import MEMORY, RIVALS, SUFFIX
 
 SIZES = list(costs.BATCH_SIZES.values())
 NO_SCOPE = "no scope"
@@ -23,9 +24,7 @@ NO_SCOPE = "no scope"
 def measure(path, args):
     renderer = Renderer(args.target, args.chat_template)
     with read_logs([str(path)], renderer) as logs:
-        fits = logs.main.num_answer_tokens <= args.max_draft_tokens
         options = EvalOptions(
-            draft=args.draft if fits else None,
             engines=args.engines,
             routing=args.routing,
             concurrency=args.concurrency,
@@ -63,24 +62,34 @@ def table(results):
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
-def draw(results, path):
+def draw(results, paced, path):
     from matplotlib.figure import Figure
 
-    bars = [(w, name) for w, found in results.items() for name in found["tokens_per_step"]]
-    bars = [(workload, name) for workload, name in bars if name != SUFFIX]
-    figure = Figure(figsize=(10, 1.3 + 0.3 * len(bars)), layout="constrained")
-    panels = figure.subplots(1, len(SIZES), sharex=True, sharey=True)
-    for at, (axes, size) in enumerate(zip(panels, SIZES, strict=True)):
-        ratios = [over_rival(results[workload]["cases"][at], name) for workload, name in bars]
-        colors = ["tab:red" if ratio < 1 else "tab:blue" for ratio in ratios]
-        drawn = axes.barh(list(map(": ".join, bars)), [x - 1 for x in ratios], left=1, color=colors)
-        axes.bar_label(drawn, [f"{ratio:.2f}" for ratio in ratios], padding=2, fontsize="small")
+    def bars(name):
+        return {
+            workload: over_rival(found["cases"][1], name) for workload, found in results.items()
+        }
+
+    with_model = {name: each["over_suffix"] for name, each in paced.items() if name != "machine"}
+    panels = {
+        "A shared draft model,\nat 16 requests an engine": with_model,
+        f"A scope and no model,\nat {SIZES[1]} requests an engine": bars(MEMORY),
+        f"Neither,\nat {SIZES[1]} requests an engine": bars(NO_SCOPE),
+    }
+    panels = {title: ratios for title, ratios in panels.items() if ratios}
+    figure = Figure(figsize=(12, 3.8), layout="constrained")
+    rows = figure.subplots(1, len(panels), sharex=True)
+    for axes, (title, ratios) in zip(rows, panels.items(), strict=True):
+        gains = [ratio - 1 for ratio in ratios.values()]
+        colors = ["tab:red" if gain < 0 else "tab:blue" for gain in gains]
+        drawn = axes.barh([name.replace("_", " ") for name in ratios], gains, left=1, color=colors)
+        axes.bar_label(drawn, [f"{1 + gain:.2f}" for gain in gains], padding=2, fontsize="small")
         axes.axvline(1, color="black", linewidth=0.8)
-        axes.set_title(f"{size} requests an engine")
+        axes.set_title(title)
         axes.use_sticky_edges = False
-        axes.margins(x=0.2)
-    panels[0].invert_yaxis()
-    figure.supxlabel("tokens a second over the strongest rival (replayed, with stated costs)")
+        axes.margins(x=0.25)
+        axes.invert_yaxis()
+    figure.supxlabel("tokens a second over vLLM's suffix (replayed targets, simulated devices)")
     figure.savefig(path, dpi=100)
 
 
@@ -89,9 +98,8 @@ def main():
     parser.add_argument("files", nargs="*", default=[BUILT_IN_CHATS], help="logs")
     parser.add_argument("--target", default=DRAFT_MODEL, help="for its tokenizer")
     parser.add_argument("--chat-template")
-    parser.add_argument("--draft", help="a draft model")
     parser.add_argument(
-        "--max-draft-tokens", type=int, default=50_000, help="of a file's answers, for that model"
+        "--paced", nargs="*", type=Path, default=[], help="draft_model_pace's JSON, for the picture"
     )
     parser.add_argument("--engines", type=int, default=8)
     parser.add_argument("--routing", choices=(ROUND_ROBIN, PREFIX), default=ROUND_ROBIN)
@@ -101,7 +109,8 @@ def main():
     results = {Path(path).name.partition(".")[0]: measure(path, args) for path in args.files}
     print(table(results))
     save(args, "scoreboard", results)
-    draw(results, args.out / "scoreboard.png")
+    paced = [each for path in args.paced for each in json.loads(path.read_text()).items()]
+    draw(results, dict(paced), args.out / "scoreboard.png")
 
 
 if __name__ == "__main__":

@@ -71,7 +71,7 @@ class Comparison:
     def end(self, session: Session) -> NamedCounts:
         counts = NamedCounts()
         if copy := self._copies.pop(session, None):
-            _catch_up([copy], counts, is_final=True)
+            copy.end(counts)
             copy.drafter.close(copy.slot)
         return counts
 
@@ -107,6 +107,12 @@ class _Copy:
             self.k = k
             _commit({self: self._data[self.num_bytes :]})
             counts["alone_drafts"] += k > 0
+
+    def end(self, counts: NamedCounts) -> None:
+        _catch_up([self], counts, is_final=True)
+        if self._num_cut:  # by the answer's end, so no later step will count this one
+            counts["compared_drafts"] += 1
+            counts["compared_accepted_tokens"] -= 1
 
     def verify(self, is_final: bool) -> bytearray:
         """What its step commits, if that is known."""

@@ -72,11 +72,11 @@ def of_model(found: Evaluation, warnings: list[str]) -> Json:
         "prompt_ratio": traffic.prompt_ratio,
         "k": found.k,
         "tokens_per_step": rates(),
-        **_of_case(main),
+        **_of_case(main, traffic),
         "head": head,
         "verdict": " ".join([*warnings, *_unprompted(traffic), text_of(main), *_remarks(found)]),
         "cases": [
-            {"tokens_per_step": rates(fleet=each), **_of_case(found.case(each, load))}
+            {"tokens_per_step": rates(fleet=each), **_of_case(found.case(each, load), traffic)}
             for each in found.fleets
             for load in found.loads
         ],
@@ -86,7 +86,7 @@ def of_model(found: Evaluation, warnings: list[str]) -> Json:
     }
 
 
-def _of_case(case: Case) -> Json:
+def _of_case(case: Case, traffic: Spool) -> Json:
     gain, speeds = case.gain(case.ours), case.speeds.items()
     return {
         "engines": case.num_engines,
@@ -102,6 +102,7 @@ def _of_case(case: Case) -> Json:
             "of": case.ours,
             "over": case.rival,
             "ratio": gain,
+            "with_prompts": case.gain_with_prompts(case.ours, case.rival, traffic.prompt_ratio),
             "interval": case.interval,
             "gpus_saved": gpus_saved(gain),
         },
@@ -121,6 +122,9 @@ def _unprompted(traffic: Spool) -> list[str]:
 
 def _remarks(found: Evaluation) -> list[str]:
     traffic, main, remarks = found.traffic, found.main, []
+    whole = main.gain_with_prompts(main.ours, main.rival, traffic.prompt_ratio)
+    if main.setup != NOTHING and round(whole, 2) < round(main.gain(main.ours), 2):
+        remarks.append(f"With the time that engines spend on prompts, it is {whole:.2f} times.")
     for cause, count in traffic.kept_tokens.most_common():
         if (share := count / traffic.num_answer_tokens) > NOTABLE:
             remarks.append(

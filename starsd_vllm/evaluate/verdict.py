@@ -69,6 +69,13 @@ class Case(NamedTuple):
     def gain(self, name: str) -> float:
         return self._over_plain(name) / self._over_plain(self.rival)
 
+    def gain_with_prompts(self, name: str, over: str, prompt_ratio: float) -> float:
+        """Of engines that also read the prompts, which no draft makes faster."""
+        load = self.load
+        plain_ms, prompt_ms = load.verify_ms(0) / load.batch_size, prompt_ratio * load.token_ms
+        ours, theirs = (plain_ms / self._over_plain(each) + prompt_ms for each in (name, over))
+        return theirs / ours
+
     def _over_plain(self, name: str) -> float:
         return self.speeds[name].over_plain
 

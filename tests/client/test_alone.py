@@ -70,7 +70,9 @@ def test_stats_count_the_drafts_and_what_was_accepted():
         assert client.propose({"a": [1]}, 3) == {"a": [2, 3, 1]}
         client.propose({"a": [2, 3, 7]}, 3)
         counts = {"steps": 2, "drafts": 2, "hits": 2, "draft_tokens": 3, "accepted_tokens": 2}
-        assert client.stats() == before | counts | {"accepted_engine": 2}
+        after = client.stats()
+        assert after["step_seconds"] > 0
+        assert after | {"step_seconds": 0} == before | counts | {"accepted_engine": 2}
         assert not any(before.values())
 
 

@@ -80,6 +80,17 @@ def test_drafts_that_a_budget_cuts_short_count_as_if_they_were_verified_whole(ru
     assert counts["compared_drafts"] == 1 + sum(-(-run // (k + 1)) for run in runs)
 
 
+def test_an_answer_that_ends_within_a_draft_counts_its_last_step():
+    comparison, session, counts = comparison_of_one(), session_of([1]), NamedCounts()
+    comparison.begin(session)
+    session.draft = pack([7] * 4)
+    for tokens in ([9], [7, 7]):
+        session.history.data += pack(tokens)
+        counts.update(comparison.follow(4))
+    counts.update(comparison.end(session))
+    assert (counts["compared_drafts"], counts["compared_accepted_tokens"]) == (2, 1)
+
+
 def test_steps_that_want_no_drafts_count_for_neither_side():
     comparison, session, counts = comparison_of_one(), session_of([1]), NamedCounts()
     comparison.begin(session)

@@ -74,7 +74,7 @@ def test_the_services_drafts_arrive_with_the_steps_own_k_and_confidences(
 
         assert main(["top", service.url, "--once"]) == 0
         line, *_ = [line for line in capsys.readouterr().out.splitlines() if "ours" in line]
-        name, num_requests, *_, step = line.split()
+        name, _, _, _, _, num_requests, _, step, *_ = line.split()
         assert (name, num_requests, step) == ("ours", "2", "mailbox" if overlap else "blocking")
         for tag in "ab":
             worker.finish(tag)

@@ -162,6 +162,7 @@ def test_a_gain_in_tokens_per_step_is_no_verdict_without_seconds(evaluate):
         3,
     )
     assert light["gain"]["gpus_saved"] == pytest.approx(100 - 100 / light["gain"]["ratio"])
+    assert 1 < light["gain"]["with_prompts"] < light["gain"]["ratio"]
     assert f'"num_speculative_tokens": {light["best"]["memory"]["k"]}' in shown
     busy, shown = evaluate(phrases(), "--step-ms", 1, "--token-ms", 1, "--batch-size", 256)
     assert (busy["tokens_per_step"], busy["setup"]) == (light["tokens_per_step"], "nothing")

@@ -58,6 +58,9 @@ class Guesser:
     def assign(self, sessions, now):
         return sessions
 
+    def count(self, counts):
+        assert min(counts.values()) >= 0
+
     def rules(self, replica):
         return Rules(32, 0)
 
