@@ -24,13 +24,13 @@ UV = shutil.which("uv") or ROOT / ".venvs/uv/bin/uv"
 
 
 class Environment:
-    def __init__(self, folder, *packages):
+    def __init__(self, folder, *packages, newest=False):
         self.folder, self.python = folder, folder / "bin/python"
         self.variables = {k: v for k, v in cpu_environment().items() if k != "PYTHONPATH"}
         self.variables |= {"PATH": f"{folder / 'bin'}:{os.environ['PATH']}", "OMP_NUM_THREADS": "1"}
         subprocess.run([UV, "venv", "--seed", "--python", sys.executable, folder], check=True)
         if packages:
-            pins = ["--constraints", ROOT / "requirements/dev.lock"]
+            pins = ["--constraints", ROOT / "requirements/dev.lock"] * (not newest)
             self.run(UV, "pip", "install", "--python", self.python, *pins, *packages)
 
     def run(self, *command):
@@ -86,7 +86,7 @@ def test_the_main_job_runs_and_vllms_packages_are_unchanged(source, models, tmp_
         starsd, vllm = service_side.follow("Dockerfile"), engine_side.follow("Dockerfile.vllm")
     else:
         url = built_source(source, tmp_path)
-        service_side = Environment(tmp_path / "service", f"starsd-vllm[service] @ {url}")
+        service_side = Environment(tmp_path / "service", f"starsd-vllm[service] @ {url}", newest=True)
         engine_side.run("python", "-m", "pip", "install", url)
         starsd, vllm = ["starsd", "serve"], ["vllm", "serve"]
     assert before < engine_side.packages()
