@@ -72,7 +72,7 @@ def test_engines_take_the_options_that_it_shows():
 
 def test_its_benchmarks_and_make_targets_exist():
     text = "".join(page.read_text() for page in PAGES)
-    for name in re.findall(r"benchmarks\.(\w+)", text):
+    for name in re.findall(r"benchmarks\.([a-z_]+)", text):
         assert (ROOT / f"benchmarks/{name}.py").exists(), name
     for name in re.findall(r"(?:`|^)make ([a-z-]+)", text, re.M):
         assert f"\n{name}:" in (ROOT / "Makefile").read_text(), name

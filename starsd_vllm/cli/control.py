@@ -122,7 +122,7 @@ def scope_lists(network: Network, scope: str | None, timeout_s: float) -> dict[s
 
     order = ListScopes(VERSION, digest(scope) if scope else b"")
     replies = Orders(network, ScopeList, time.monotonic).tell_all(order, timeout_s)
-    _check({k: v for k, v in replies.items() if isinstance(v, str)}, "it cannot be asked")
+    _check({k: v for k, v in replies.items() if isinstance(v, str)}, "the scopes cannot be listed")
     return {label: reply for label, reply in replies.items() if isinstance(reply, ScopeList)}
 
 
@@ -140,7 +140,8 @@ def _show_scopes(network: Network, options: ControlOptions) -> None:
             counts = map(str, (each.num_engines, each.num_inner))
             names = plain(each.name), each.tokenizer.hex()[:8]
             rows.append([*names, f"{each.num_tokens:,}", *ages, *counts])
-        console.print(f"{label} has {len(found.scopes) or 'none'} for this tenant.")
+        count = len(found.scopes)
+        console.print(f"{label} has {count} scope{'s' * (count != 1)} for this tenant.")
         if found.scopes:
             console.print(table_of(rows))
 

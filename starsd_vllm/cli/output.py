@@ -69,7 +69,7 @@ def progress_bars() -> Iterator[Callable[[str], Callable[[float], None]]]:
                     bars.update(task, completed=part)
                 elif (now := time.monotonic()) >= due_at:
                     due_at = now + LINE_INTERVAL_S
-                    print(f"{label}: {min(part, 1):.0%}", file=sys.stderr)
+                    print(f"{label}: {min(part, 1):.0%} done", file=sys.stderr)
 
             return advance
 

@@ -33,6 +33,7 @@ CAUSES = {
 }
 LEGEND = '"with us" and "alone" are tokens per step. The gain also counts the waits.'
 MIN_GAIN = 1.03  # as for the alert
+MIN_STEPS = 200  # of requests. Fewer say little.
 MIN_SCOPE_TOKENS = 10_000  # `starsd eval` finds a shorter log too short as well
 
 
@@ -123,7 +124,11 @@ def _view(replicas: dict[str, Status], before: dict[str, Status]) -> RenderableT
         outcomes = _shares([new[f"outcome_{each}"] for each in OUTCOMES])
         shares.add_row(name, *sources, *outcomes, str(new["kept_requests"]))
     adapters = [each for status in replicas.values() for each in status.get("adapters", ())]
-    parts: list[RenderableType] = [_headline([new for new, _, _ in engines.values()])]
+    total = sum((new for new, _, _ in engines.values()), Counter[str]())
+    parts: list[RenderableType] = [_headline(total) if engines else "No engine has come."]
+    if num_followed := total["predicted_tokens"] + total["mispredicted_tokens"]:
+        share = total["predicted_tokens"] / num_followed
+        parts += [f"Predictions foresaw {share:.0%} of their answers. They need no service."]
     parts += ["", gains, LEGEND, "", shares] if engines else []
     parts += ["", _adapters_view(adapters)] if adapters else []
     return Group(*parts, "", *itertools.starmap(_replica_line, replicas.items()))
@@ -151,11 +156,13 @@ def _gain(counts: Counter[str]) -> Gain | None:
     return live_gain(Counters(*(counts[name] for name in Counters.__struct_fields__)))
 
 
-def _headline(engines: list[Counter[str]]) -> str:
-    if not (gain := _gain(sum(engines, Counter()))):
-        return "No gain is known: " + ("no request was compared." if engines else "no engine came.")
+def _headline(total: Counter[str]) -> str:
+    if not (gain := _gain(total)):
+        return "No gain is known: no request was compared."
     verdict = "It helps" if gain.ratio >= MIN_GAIN else "It is not helping"
-    return f"{verdict}: {gain.ratio - 1:+.0%} tokens a second, over the same engines alone."
+    count = total["compared_drafts"]
+    doubt = f" Only {count} steps show that." * (count < MIN_STEPS)
+    return f"{verdict}: {gain.ratio - 1:+.0%} tokens a second, over the same engines alone.{doubt}"
 
 
 def _why_not(new: Counter[str], has_scope: bool) -> str:

@@ -121,7 +121,8 @@ class Connection:
             return (
                 f"it hangs up. Check that this key_file is from its --keys folder, and that {port}"
             )
-        return f"it hangs up. If it runs with --keys, set key_file. Also check that {port}"
+        fix = "If it runs with --keys, set key_file, or a command's --key-file"
+        return f"it hangs up. {fix}. Also check that {port}"
 
     def _read_events(self) -> None:
         while self._monitor is not None and self._monitor.poll(0):

@@ -60,6 +60,8 @@ def read_operator_key(path: Path) -> EngineKey:
 
 
 def read_engine_key(path: Path) -> EngineKey:
+    if path.name == SERVICE_FILE:
+        raise StarSDError(f"{path} is the service's own key. This needs a tenant's, NAME.key.")
     return EngineKey(*_read(path, *EngineKey._fields))
 
 

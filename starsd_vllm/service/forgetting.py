@@ -93,7 +93,7 @@ class Forgetting:
         if not (erasures := self._memory.advance(tenant, entries, now)):
             return False
         num_tokens = sum(erasure.num_tokens for erasure in erasures)
-        logger.info("Erased %d tokens, of %d names that were forgotten.", num_tokens, len(erasures))
+        logger.info("Erased %d tokens. Names forgotten: %d", num_tokens, len(erasures))
         for engine in self._registry.all_engines():
             if engine.tenant == tenant:
                 self._tell(engine, now)

@@ -12,6 +12,7 @@ from starsd_vllm.memory.scopes import KEYLESS
 from starsd_vllm.memory.shelves import Memory
 from starsd_vllm.protocol.generations import MAX_GENERATION
 from starsd_vllm.protocol.messages import (
+    CHECK,
     NEVER_PAUSED,
     VERSION,
     ListedScope,
@@ -88,15 +89,16 @@ class Pausing:
             for engine in self._all_engines()
             if tenant in (OPERATOR, engine.tenant) or is_guest(engine.tenant)
         ]
+        count = sum(engine.step != CHECK for engine in engines)
         before = self._memory.pauses.get(tenant, NEVER_PAUSED)
         if (after := before.merged(news)) != before:
             self._memory.pauses[tenant] = after
             self._memory.num_changes += 1
-            state = "Paused" if self.of(tenant).is_paused else "Resumed"
-            logger.info("%s for %d engines, as ordered.", state, len(engines))
+            state = "paused" if self.of(tenant).is_paused else "not paused"
+            logger.info("After an order, it is %s. Engines concerned: %d", state, count)
             for engine in engines:
                 self._on_change(engine)
-        return len(engines)
+        return count
 
 
 def _number_of(order: Pause, known: int) -> int:

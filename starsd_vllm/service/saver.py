@@ -46,6 +46,8 @@ class Saver:
         memory.on_erasure = self._note_erasure
         num_saved = sum(chunk.size for _, chunks in contents.texts for chunk in chunks)
         logger.info("Restored %d of %d saved tokens.", memory.num_tokens, num_saved)
+        if any(each.is_paused for each in memory.pauses.values()):
+            logger.warning("Restored a pause. `starsd control ENDPOINT resume` ends it.")
         self._thread = ThreadPoolExecutor(1, "starsd-saver")
         self.num_failures = 0
         self._running: _Save | None = None

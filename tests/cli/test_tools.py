@@ -149,6 +149,17 @@ def test_top_shows_each_engines_figures(toy_service, capsys, monkeypatch):
     )
 
 
+def test_top_shows_how_predictions_fare(memory_service, capsys):
+    service = memory_service()
+    with connect(service.endpoint, scope="a", required=True) as client:
+        client.open(0, [1, 2], prediction=[5, 6, 7, 8])
+        client.propose({0: [5, 6, 7, 9]}, 4)
+        name = "starsd:engine_predicted_tokens_total"
+        assert eventually(lambda: client.propose({0: []}, 4) and service.metric(name))
+        assert main(["top", service.url, "--once"]) == 0
+    assert "Predictions foresaw 75% of their answers" in capsys.readouterr().out
+
+
 def test_top_and_check_show_that_a_misspelt_scope_is_empty(
     memory_service, check, capsys, monkeypatch
 ):
@@ -171,7 +182,7 @@ def test_top_and_check_show_that_a_misspelt_scope_is_empty(
         )
         assert main(["top", service.url, "--once"]) == 0
     output = capsys.readouterr().out
-    assert output.startswith("It is not helping")
+    assert re.match(r"It is not helping: .* Only \d+ steps show that", output)
     assert re.search(f"{name} .* its scope holds little", output)
     assert "…" not in output
 

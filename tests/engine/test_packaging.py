@@ -86,7 +86,9 @@ def test_the_main_job_runs_and_vllms_packages_are_unchanged(source, models, tmp_
         starsd, vllm = service_side.follow("Dockerfile"), engine_side.follow("Dockerfile.vllm")
     else:
         url = built_source(source, tmp_path)
-        service_side = Environment(tmp_path / "service", f"starsd-vllm[service] @ {url}", newest=True)
+        service_side = Environment(
+            tmp_path / "service", f"starsd-vllm[service] @ {url}", newest=True
+        )
         engine_side.run("python", "-m", "pip", "install", url)
         starsd, vllm = ["starsd", "serve"], ["vllm", "serve"]
     assert before < engine_side.packages()

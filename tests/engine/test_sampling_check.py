@@ -35,7 +35,7 @@ def test_a_choice_that_looks_at_the_heads_sample_is_caught_at_a_later_place(mode
     rows = zip(*(next_token_probs(model, texts.tolist()) for model in (target, head)), strict=True)
     for sample, (p, q) in zip(samples, rows, strict=True):
         token = int(q.multinomial(1))
-        if q[token if looks else int(q.multinomial(1))] < q @ q:  # unlikely, so we overrule it
+        if (token if looks else int(q.multinomial(1))) == p.argmax():  # so the draft is ours
             token = int(p.argmax())
             q = torch.eye(len(q))[token]
         is_accepted = torch.rand(()) * q[token] < p[token]

@@ -51,7 +51,7 @@ def test_a_wrong_file_is_named_and_no_secret_is_shown(folder, tmp_path):
     (tmp_path / "newer").write_text(json.dumps({**data, "version": 2}))
     (tmp_path / "text").write_text("hello")
     for path, message in {
-        folder / keys.SERVICE_FILE: "no valid service_public_key",
+        folder / keys.SERVICE_FILE: "is the service's own key",
         folder: "cannot read the key file",
         tmp_path / "cut": "no valid secret_key",
         tmp_path / "newer": "newer release",
