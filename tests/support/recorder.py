@@ -21,7 +21,8 @@ _sample_tokens = GPUModelRunner.sample_tokens
 
 
 def _counting(head):
-    return mock.patch.object(head, "_run_model", wraps=head._run_model)
+    run = getattr(head, "_run_model", None)  # which an engine without its own head lacks
+    return mock.patch.object(head, "_run_model", wraps=run, create=True)
 
 
 def _is_changed(head, draft):
