@@ -113,7 +113,7 @@ def test_a_pages_commands_run_in_their_order(page, models, heads, tmp_path):
             if words[:2] == ["starsd", "serve"]:
                 serve(*words[1:])
             elif words[0] == "starsd":
-                once = ["--once"] * (words[1] == "top")
+                once = [f"127.0.0.1:{http_port}", "--once"] * (words[1] == "top")
                 subprocess.run([STARSD, *words[1:], *once], env=env, cwd=tmp_path, check=True)
             elif words[0] == "vllm" and page == "README" and "adaptive" not in words[-1]:
                 flags = ["--dtype", "float32", "--enforce-eager", "--num-gpu-blocks-override", 33]
