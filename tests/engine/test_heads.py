@@ -74,7 +74,7 @@ def test_our_drafts_equal_those_of_vllms_own_method(rig):
     """The longest prompt takes three chunks."""
     on_each((rig.ours, rig.reference), lambda engine: rig.same(engine, cache_salt="unseen"))
     ours, theirs = (
-        {tuple(history): draft for history, draft, _ in map(json.loads, lines)}
+        {tuple(history): draft for history, draft, *_ in map(json.loads, lines)}
         for lines in ((rig.folder / name).read_text().splitlines() for name in ("ours", "vllm"))
     )
     # vLLM drafts once more after a request's last token.
