@@ -74,7 +74,7 @@ class Case(NamedTuple):
         load = self.load
         plain_ms, prompt_ms = load.verify_ms(0) / load.batch_size, prompt_ratio * load.token_ms
         ours, theirs = (plain_ms / self._over_plain(each) + prompt_ms for each in (name, over))
-        return theirs / ours
+        return float(theirs / ours)
 
     def _over_plain(self, name: str) -> float:
         return self.speeds[name].over_plain
