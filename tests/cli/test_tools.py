@@ -249,7 +249,7 @@ def test_the_live_table_outlasts_its_service(toy_service, tmp_path):
         subprocess.Popen(command, stdout=file, env={"FORCE_COLOR": "1", "TERM": "xterm"}) as top,
     ):
         try:
-            assert eventually(lambda: "no engine came" in screen.read_text())
+            assert eventually(lambda: "No engine has come" in screen.read_text())
             service.kill()
             assert eventually(lambda: "cannot read" in screen.read_text())
         finally:
