@@ -39,7 +39,7 @@ def run_offline(version, folder, **jobs):
 
     def results(name):
         try:
-            process.wait(800)
+            process.wait(1400)
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)  # vLLM's workers too

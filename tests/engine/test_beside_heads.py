@@ -19,7 +19,7 @@ from tests.engine.tiny import MAX_LEN, K, greedy, prompt, start_service
 from tests.support.sampling import NUM_SAMPLES, TOP_P, fit, next_token_probs
 from tests.support.tiny_heads import PROMPTS
 
-pytestmark = pytest.mark.vllm
+pytestmark = [pytest.mark.vllm, pytest.mark.timeout(1500)]  # one fixture starts 17 engines
 # Another engine of the scope has given the first part of each answer.
 PROMPT, NUM_KNOWN, NUM_TOKENS = prompt(30, seed=1), 17, 24
 HEADS = ("mtp", "mtp-modules", "eagle3", "eagle", "dflash", "dspark", "draft_model")
