@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from starsd_vllm.evaluate import adaptive, speed
+from starsd_vllm.evaluate import adaptive
 from starsd_vllm.evaluate.capacity import batched
 from starsd_vllm.evaluate.capacity.deployment import Deployment
 from starsd_vllm.evaluate.costs import ENGINES_PER_REPLICA, ROUND_TRIP_MS, Load
@@ -89,11 +89,11 @@ class Served(NamedTuple):
 
     def best(self, load: Load, *, may_adapt: bool) -> Speed:
         ks = ADAPTIVE_KS * may_adapt
-        full, own = (speed.at_each_k(each, load, ks) for each in (self.with_model, self.own))
+        full, own = (at_each_k(each, load, ks) for each in (self.with_model, self.own))
         if not len(self.own.ends):
             return own[0]
         pairs = zip(full, own, strict=True)
-        return speed.fastest(each for pair in pairs for each in self._at_each_pace(load, *pair))
+        return fastest(each for pair in pairs for each in self._at_each_pace(load, *pair))
 
     def _at_each_pace(self, load: Load, full: Speed, own: Speed) -> Iterator[Speed]:
         options, num_tokens = self.options, self.own.num_tokens
@@ -112,7 +112,7 @@ class Served(NamedTuple):
         for share, wait_s in batched.paces(deployment, min(self.num_engines, ENGINES_PER_REPLICA)):
             num_steps = _mixed(full.num_steps, own.num_steps, share)
             ms = _mixed(full.ms, own.ms, share) + num_steps * 1000 * wait_s
-            yield speed.speed_of(num_tokens, num_steps, ms, load, full.k, full.is_adaptive)
+            yield speed_of(num_tokens, num_steps, ms, load, full.k, full.is_adaptive)
 
 
 def _mixed(first: Floats, second: Floats, share: float) -> Floats:

@@ -13,7 +13,6 @@ from typing import NamedTuple
 import zmq
 
 from starsd_vllm.errors import StarSDError
-from starsd_vllm.security import keys
 
 logger = logging.getLogger(__name__)
 
@@ -102,11 +101,9 @@ class Tenants:
 
     def __init__(self, folder: str) -> None:
         self._folder = Path(folder).expanduser()
-        self._public_key, self.secret_key, _ = keys.read_operator_key(
-            self._folder / keys.SERVICE_FILE
-        )
-        if (self._folder / keys.SERVICE_FILE).stat().st_mode & 0o007:
-            logger.warning("Any user can read %s. Run chmod 600 on it.", keys.SERVICE_FILE)
+        self._public_key, self.secret_key, _ = read_operator_key(self._folder / SERVICE_FILE)
+        if (self._folder / SERVICE_FILE).stat().st_mode & 0o007:
+            logger.warning("Any user can read %s. Run chmod 600 on it.", SERVICE_FILE)
         self.by_key: dict[str, str] = {}
         self.identity = hashlib.blake2b(self.secret_key.encode(), digest_size=8).digest()
         # All that have a key. None while the folder is missing, or has a file that cannot be read.
@@ -125,7 +122,7 @@ class Tenants:
         is_whole = listing is not None
         for path, _ in listing or ():
             try:
-                public_key, tenant = keys.read_tenant(Path(path))
+                public_key, tenant = read_tenant(Path(path))
             except StarSDError as error:
                 logger.warning("Ignoring a tenant: %s", error)
                 is_whole = False
@@ -137,10 +134,10 @@ class Tenants:
 
     def _list(self) -> list[tuple[str, int]] | None:
         listing = []
-        for path in sorted(self._folder.glob(f"*{keys.TENANT_SUFFIX}")):
+        for path in sorted(self._folder.glob(f"*{TENANT_SUFFIX}")):
             try:
                 stat = os.stat(path)
             except OSError:  # removed meanwhile
                 continue
             listing.append((str(path), hash((stat.st_ino, stat.st_ctime_ns, stat.st_size))))
-        return listing if listing or os.path.exists(self._folder / keys.SERVICE_FILE) else None
+        return listing if listing or os.path.exists(self._folder / SERVICE_FILE) else None

@@ -160,7 +160,7 @@ def _check(exchange: Exchange, model: str | None) -> None:
 
 
 class _Writer:
-    """Renders the exchanges on a objects."""
+    """Renders the exchanges that wait in an `ObjectFile`."""
 
     def __init__(
         self, logs: Logs, objects: ObjectFile, renderer: Renderer, progress: Progress

@@ -27,7 +27,7 @@ _TAIL_BYTES = 64
 class Part(NamedTuple):
     """Of a conversation."""
 
-    place: int  # of its exchange on the objects
+    place: int  # of its exchange, in the `ObjectFile`
     num_repeated: int  # the first answers of a transcript that are not its own
 
 
