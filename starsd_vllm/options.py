@@ -25,6 +25,11 @@ def option(default: Any, parse: Parser, help: str, *, shown_default: str | None 
     )
 
 
+def name_of(key: object) -> str:
+    """The field that a flag or a file's key stands for."""
+    return str(key).strip().lstrip("-").replace("-", "_").lower()
+
+
 def variable_of(name: str) -> str:
     return f"STARSD_{name.upper()}"
 
@@ -45,8 +50,7 @@ def from_mapping(cls: Any, given: Mapping[Any, Any], prefix: str = "") -> dict[s
     fields = {field.name: field for field in dataclasses.fields(cls)}
     values = {}
     for key, value in given.items():
-        name = str(key).strip().lstrip("-").replace("-", "_").lower()
-        if name not in fields:
+        if (name := name_of(key)) not in fields:
             raise StarSDError(f"{prefix}unknown option {key!r}. {suggest(name, fields)}")
         if name in values:
             raise StarSDError(f"{prefix}{key} is given twice.")

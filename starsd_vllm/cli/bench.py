@@ -15,6 +15,7 @@ from starsd_vllm.client.endpoint import parse_endpoints
 from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.evaluate.bench.options import BenchOptions
+from starsd_vllm.logs import plain
 from starsd_vllm.options import from_environment
 
 if TYPE_CHECKING:
@@ -59,7 +60,8 @@ def run(args: argparse.Namespace) -> None:
         traces, vocabulary = sample(logs.main, logs.main.num_turns), renderer.vocabulary()
         bench = Bench(args.endpoint, vocabulary, traces, k, client_options, options.status_url)
         bench.service_totals()
-        has_model = bench.has_model()
+        welcome = bench.welcome()
+        has_model = welcome.has_model
         has_scope = not has_model or bool(client_options.get("scope"))
 
         def scoped(is_wanted: bool) -> Bench:
@@ -67,6 +69,7 @@ def run(args: argparse.Namespace) -> None:
             return stack.enter_context(bench.in_new_scope()) if is_wanted else bench
 
         calibration = calibrate(scoped(not has_model), new_bar("Measuring acceptance and passes"))
+        calibration["draft_model"] = plain(welcome.model)
         fleets, runs = scoped(has_scope), []
         if has_scope:
             fleets.warm_up()

@@ -21,7 +21,7 @@ from starsd_vllm.errors import StarSDError
 from starsd_vllm.hub import HubOptions
 from starsd_vllm.logs import plain
 from starsd_vllm.options import choice, from_environment, number, option, text
-from starsd_vllm.protocol.scopes import MEMORY_ONLY, digest
+from starsd_vllm.protocol.scopes import MEMORY_ONLY, digest, unnamed
 
 if TYPE_CHECKING:
     from starsd_vllm.protocol.messages import ScopeList, Target, Welcome
@@ -162,7 +162,7 @@ def _greet(
 
 def _holdings(found: ScopeList, scope: str, tokenizer: bytes) -> str:
     """An empty scope may be a mistake in its name, its tenant or its tokenizer."""
-    names = plain(scope), f"({digest(scope).hex()[:8]})"
+    names = plain(scope), unnamed(digest(scope))
     own = [each for each in found.scopes if each.name in names and each.tokenizer == tokenizer]
     held = f"the scope {scope!r} holds {sum(each.num_tokens for each in own):,} tokens."
     others = [

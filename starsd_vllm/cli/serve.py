@@ -10,7 +10,7 @@ from typing import Any
 
 from starsd_vllm.cli.flags import add_flags, from_flags, require, require_temporary_folder
 from starsd_vllm.errors import StarSDError
-from starsd_vllm.options import from_environment, from_mapping
+from starsd_vllm.options import from_environment, from_mapping, name_of
 from starsd_vllm.service.options import ServiceOptions
 
 FORMAT_VERSION = 1
@@ -65,14 +65,14 @@ def read_config(path: str) -> dict[str, Any]:
         where = f"{path}, line {key.start_mark.line + 1}: "
         if isinstance(key, yaml.ScalarNode) and isinstance(node, yaml.ScalarNode):
             value = None if node.tag.endswith(":null") else node.value
-        elif isinstance(node, yaml.MappingNode) and key.value in ("hf-overrides", "hf_overrides"):
+        elif isinstance(node, yaml.MappingNode) and name_of(key.value) == "hf_overrides":
             try:
                 value = yaml.safe_load(yaml.serialize(node))
             except yaml.YAMLError:
                 raise StarSDError(f"{where}{key.value} must hold plain values.") from None
         else:
             raise StarSDError(f"{where}an option takes one value, not a list or a section.")
-        if key.value.lower() == "version":
+        if name_of(key.value) == "version":
             if node.value.strip() not in (str(FORMAT_VERSION), f"{FORMAT_VERSION}.0"):
                 raise StarSDError(f"{where}this release reads version {FORMAT_VERSION} only.")
             continue

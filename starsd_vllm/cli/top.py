@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from starsd_vllm.cli.flags import add_flags, from_flags
 from starsd_vllm.errors import StarSDError
+from starsd_vllm.evaluate.costs import ENOUGH_TOKENS
 from starsd_vllm.logs import plain
 from starsd_vllm.options import boolean, number, option
 from starsd_vllm.protocol.gain import Gain, live_gain
@@ -34,7 +35,6 @@ CAUSES = {
 LEGEND = '"with us" and "alone" are tokens per step. The gain also counts the waits.'
 MIN_GAIN = 1.03  # as for the alert
 MIN_STEPS = 200  # of requests. Fewer say little.
-MIN_SCOPE_TOKENS = 10_000  # `starsd eval` finds a shorter log too short as well
 
 
 @dataclass(frozen=True)
@@ -173,7 +173,7 @@ def _why_not(new: Counter[str], has_scope: bool) -> str:
         return CAUSES[outcome]
     if (gain := _gain(new)) and gain.with_us >= MIN_GAIN * gain.without:
         return "waits use the gain up"
-    if not new["accepted_model"] and new["scope_tokens"] < MIN_SCOPE_TOKENS:
+    if not new["accepted_model"] and new["scope_tokens"] < ENOUGH_TOKENS:
         return "its scope holds little" if has_scope else "it names no scope"
     return "it drafts as well alone"
 

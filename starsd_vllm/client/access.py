@@ -50,6 +50,8 @@ def new_answer_id() -> int:
 
 
 class Admission(NamedTuple):
+    """What is known of a request when it starts. It is made once, and passed on whole."""
+
     num_cached: int  # the service may reuse a cached prefix this far
     temperature: float
     access: Access
@@ -58,7 +60,9 @@ class Admission(NamedTuple):
     ending: Ending = Ending()
     began_at: float = math.inf  # or when its session opens, if that is earlier
     answer: int = 0  # its id in the log, which stays through a preemption. 0 is for a new one.
-    has_prediction: bool = False
+    # The packed tokens that its client expects, or empty if those were refused. They never leave
+    # the engine's process.
+    prediction: bytes | None = None
 
     @property
     def is_kept(self) -> bool:

@@ -68,7 +68,7 @@ def _add_predictions(
 def _guess(session: Session, length: int) -> tuple[bytes, bytes]:
     """The first that begins with all that has been committed since its table was made."""
     _, start, tokens, confidences = session.table
-    data, start = session.history.data, start * TOKEN_BYTES
+    data, start = session.history, start * TOKEN_BYTES
     lag = len(data) - start
     at = tokens.find(MARK + data[start:]) if 0 <= lag < _MAX_LAG_BYTES else -1
     if at % TOKEN_BYTES:

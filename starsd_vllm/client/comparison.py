@@ -33,8 +33,8 @@ class Alone:
         self.answers = Answers(capacity, Labels(now)) if options.scope else None
 
     def open(self, session: Session) -> int:
-        tokens = bytes(session.history.data)
-        return self.drafter.open(tokens, self._reads_history, self.answers, session.owner)
+        tokens = bytes(session.history)
+        return self.drafter.open(tokens, self._reads_history, self.answers, session.admission.owner)
 
     def follow(self, chunks: list[Chunk], horizon: float, is_erased: bool) -> None:
         """The chunks are the engine's own."""
@@ -81,7 +81,7 @@ class _Copy:
 
     def __init__(self, session: Session, alone: Alone) -> None:
         self.drafter, self.slot = alone.drafter, alone.open(session)
-        self._session, self._data = session, session.history.data
+        self._session, self._data = session, session.history
         # The real draft, and the tokens of a step that adaptive verification has cut into several.
         self._real_draft, self._num_cut = b"", 0
         self.num_bytes = self._seen = len(self._data)  # of its own history, and of the real one

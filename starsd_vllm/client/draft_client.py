@@ -23,17 +23,17 @@ from starsd_vllm.client.mirror import FIRST_CAPACITY, Mirror
 from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.client.pool import Pool
 from starsd_vllm.client.retention import Lease, Retention
-from starsd_vllm.client.session import History, Session
+from starsd_vllm.client.session import Session
 from starsd_vllm.client.stepper import Stepper
 from starsd_vllm.drafting.host import Answers, Drafter
 from starsd_vllm.drafting.index import Labels
-from starsd_vllm.drafting.prediction import Prediction, packed
+from starsd_vllm.drafting.prediction import packed
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.options import from_mapping
 from starsd_vllm.protocol.generations import LEASE_S
 from starsd_vllm.protocol.messages import MAX_DRAFT_LEN, MAX_HISTORY_LEN, Hello
 from starsd_vllm.protocol.tokenizer import load_vocabulary
-from starsd_vllm.protocol.tokens import pack, pack_each, unpack_each
+from starsd_vllm.protocol.tokens import TOKEN_BYTES, pack, pack_each, unpack_each
 from starsd_vllm.protocol.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
@@ -87,8 +87,14 @@ class DraftClient:
         sample_size = self._sample_size * has_endpoint
         alone = Alone(given, vocabulary.size, now) if sample_size else None
         self._stepper = Stepper(
-            *(given, self._pool, time.monotonic, Drafter(vocabulary.size), self._num_in_lockstep),
-            *(Comparison(sample_size, alone), self._spelling, has_endpoint),
+            given,
+            self._pool,
+            time.monotonic,
+            drafter=Drafter(vocabulary.size),
+            num_in_lockstep=self._num_in_lockstep,
+            comparison=Comparison(sample_size, alone),
+            spelling=self._spelling,
+            has_endpoint=has_endpoint,
         )
         self._keeper = Keeper(self._tend if mirror and lease.length_s < math.inf else None)
         with self._keeper:
@@ -145,19 +151,22 @@ class DraftClient:
         if not isinstance(cache_salt, str | None):
             raise StarSDError("cache_salt must be a string, or None.")
         try:
-            history = History(pack(prompt_token_ids))
+            tokens = pack(prompt_token_ids)
         except (struct.error, TypeError):
             raise StarSDError(_BAD_IDS) from None
-        num_cached = len(history) if self._options.share_prefixes else num_cached_tokens
+        length = len(tokens) // TOKEN_BYTES
+        num_cached = length if self._options.share_prefixes else num_cached_tokens
         request = admitted(
-            *(len(history), num_cached, temperature),
+            length,
+            num_cached,
+            temperature,
             remote=remote,
             scope=scope,
             cache_salt=cache_salt,
             store=store,
         )
         expected = None if prediction is None else packed(prediction, self._vocab_size)
-        self._begin(tag, history, request._replace(ending=self._ending), expected)
+        self._begin(tag, tokens, request._replace(ending=self._ending, prediction=expected))
 
     def propose(self, new_token_ids: Mapping[Tag, Sequence[int]], k: int) -> dict[Tag, list[int]]:
         """Commit each session's new tokens, and return up to k tokens that may follow them.
@@ -212,19 +221,10 @@ class DraftClient:
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
-    def _begin(
-        self, tag: Hashable, history: History, request: Admission, expected: bytes | None
-    ) -> None:
-        """`expected` is its prediction, and empty if that was refused."""
+    def _begin(self, tag: Hashable, tokens: bytes, request: Admission) -> None:
         self.release(tag)
-        session = self._sessions[tag] = Session(history, *request)
-        if expected:
-            session.prediction = Prediction(expected, request.prompt_len)
-            session.prediction.follow(history.data)
-            session.has_prediction = True
+        session = self._sessions[tag] = Session(bytearray(tokens), request)
         with self._keeper:
-            if expected is not None:
-                self._stepper.count({"predictions": 1, "refused_predictions": not expected})
             self._stepper.open(session)
             if request.is_kept:
                 self._stepper.note_kept(1)

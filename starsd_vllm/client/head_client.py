@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from starsd_vllm.client.access import Access, Admission
 from starsd_vllm.client.draft_client import DraftClient
 from starsd_vllm.client.ending import Ending, Spelling
-from starsd_vllm.client.session import Backlog, History
+from starsd_vllm.client.session import Backlog
 from starsd_vllm.protocol.messages import Hello, Target
 from starsd_vllm.protocol.target import state_bytes
 from starsd_vllm.protocol.tokens import pack
@@ -44,15 +44,9 @@ class HeadClient(DraftClient):
     def wants_states(self) -> bool:
         return self._pool.wants_states
 
-    def admit(
-        self,
-        tag: Hashable,
-        tokens: Sequence[int],
-        request: Admission,
-        prediction: bytes | None = None,
-    ) -> None:
-        """As `open`. After a preemption, the tokens include the start of the answer."""
-        self._begin(tag, History(pack(tokens)), request, prediction)
+    def admit(self, tag: Hashable, tokens: Sequence[int], request: Admission) -> None:
+        """Start a session. After a preemption, the tokens include the start of the answer."""
+        self._begin(tag, pack(tokens), request)
 
     def resume(self, tag: Hashable, tokens: Sequence[int], began_at: float) -> None:
         """As `open`, for what may be the rest of a request that began then."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from starsd_vllm.client.access import Access
 from starsd_vllm.client.retention import Changes, Retention
 from starsd_vllm.client.session import Session
 from starsd_vllm.memory.indexer import Index, Indexer
@@ -39,9 +38,7 @@ class Mirror:
         chunks = []
         for session in list(self._unpublished)[:STEP_CHUNKS] if ended is None else ended:
             self._unpublished.pop(session, None)
-            if Access.WRITES in session.access and self.retention.allows(
-                session.began_at, session.owner
-            ):
+            if session.may_write(self.retention):
                 chunks += session.take_chunks()
         self.add_live(chunks)
         return chunks

@@ -37,8 +37,8 @@ class Placement:
     def choose(self, session: Session, replicas: list[Replica], now: float) -> Replica:
         loads = {r: r.load + SESSION_LOAD * (1 + r.placed.value(now)) for r in replicas}
         best = min(replicas, key=lambda r: loads[r] * self._rng.uniform(1 - JITTER, 1 + JITTER))
-        with memoryview(session.history.data) as history:
-            prompt = history[: session.prompt_len * TOKEN_BYTES]
+        with memoryview(session.history) as history:
+            prompt = history[: session.admission.prompt_len * TOKEN_BYTES]
             last = self._turns.take_longest(prompt[: -(UNSTABLE_TOKENS + 1) * TOKEN_BYTES])
             if last in loads and loads[last] < max(1, loads[best] + MAX_EXTRA_LOAD):
                 best = last

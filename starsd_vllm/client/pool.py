@@ -155,7 +155,8 @@ class Pool:
         return {replica: group for replica, group in groups.items() if group}
 
     def open(self, session: Session, now: float) -> None:
-        session.began_at = min(session.began_at, now)
+        if session.admission.began_at > now:
+            session.admission = session.admission._replace(began_at=now)
         self.poll(now)
         [replica] = self.assign([session], now)
         if replica is not None:

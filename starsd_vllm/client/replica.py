@@ -13,7 +13,6 @@ from starsd_vllm.client.log_sync import LogSync, Renewals
 from starsd_vllm.client.mirror import Mirror
 from starsd_vllm.client.session import Session
 from starsd_vllm.client.states import StateSender
-from starsd_vllm.logs import plain
 from starsd_vllm.protocol import columns
 from starsd_vllm.protocol.messages import (
     MAX_DRAFT_LEN,
@@ -61,7 +60,7 @@ class Replica:
             self.log_sync = LogSync(link, self.renewals, mirror)
         self.is_held = False  # by the pool, which gives it no new text meanwhile
         self.sent_at = -math.inf  # its last step
-        self.model, self.has_model = "", False
+        self.has_model = False
         self.pass_s = 0.0
         self.retry_s = 0.0
         self.overloaded = False
@@ -155,7 +154,7 @@ class Replica:
         sessions = [
             s
             for s in sessions
-            if (s.number and len(s.history.data) - s.num_sent_bytes <= _MAX_UPDATE_BYTES)
+            if (s.number and len(s.history) - s.num_sent_bytes <= _MAX_UPDATE_BYTES)
             or self._reopen(s, step, now)
         ]
         # No draft can come before its states have gone.
@@ -168,7 +167,7 @@ class Replica:
         if not ((sessions or self._releases) and self._deliver(step, now)):
             return []
         for session in sessions:
-            session.num_sent_bytes = len(session.history.data)
+            session.num_sent_bytes = len(session.history)
         return ready
 
     def send_chunk(self, now: float) -> None:
@@ -176,7 +175,7 @@ class Replica:
             return
         # A step with k=0 sends nothing, and states are of no use without their history.
         sessions = self._sessions.values()
-        if untold := [s for s in sessions if s.backlog and s.num_sent_bytes < len(s.history.data)]:
+        if untold := [s for s in sessions if s.backlog and s.num_sent_bytes < len(s.history)]:
             self.send(Step(), untold, (), now)
         self.state_sender.add_chunk(sessions, step := Step())
         if step.states:
@@ -188,7 +187,7 @@ class Replica:
         step.updates = columns.write_updates(
             [s.number for s in sessions],
             [s.num_sent_bytes // TOKEN_BYTES for s in sessions],
-            [s.history.data[s.num_sent_bytes :] for s in sessions],
+            [s.history[s.num_sent_bytes :] for s in sessions],
             [None if s in awaited else s.draft for s in sessions],
         )
         if self._retention:
@@ -217,14 +216,14 @@ class Replica:
         limits = self.link.limits
         assert limits is not None
         if (
-            not (session.history.data and self.has_model)
+            not (session.history and self.has_model)
             or self.link.paused
             or not self.takes_text
             or self._step < session.reopen_step
             or len(self._sessions) >= min(limits.max_sessions, MAX_SESSIONS_PER_ENGINE)
         ):
             return False
-        session.number, session.num_sent_bytes = next(self._numbers), len(session.history.data)
+        session.number, session.num_sent_bytes = next(self._numbers), len(session.history)
         self._sessions[session.number], self._is_flushed = session, False
         step.opens.append(session.opening(session.number, limits, self._retention, now))
         return True
@@ -241,7 +240,7 @@ class Replica:
 
     def _on_welcome(self, welcome: Welcome) -> None:
         self.num_welcomes += 1
-        self.model, self.has_model = plain(welcome.model), welcome.has_model
+        self.has_model = welcome.has_model
         self.max_draft_len = min(welcome.limits.max_draft_len, MAX_DRAFT_LEN) * self.has_model
         if not welcome.resumed or welcome.boot_id != self._boot_id:
             self._forget_all()

@@ -6,14 +6,14 @@ import enum
 import zlib
 from dataclasses import dataclass, field
 
-from starsd_vllm.client.access import MAX_TEMPERATURE, Access, new_answer_id
-from starsd_vllm.client.ending import AnswerEnd, Ending
+from starsd_vllm.client.access import MAX_TEMPERATURE, Access, Admission, new_answer_id
+from starsd_vllm.client.ending import AnswerEnd
 from starsd_vllm.client.retention import Retention
 from starsd_vllm.drafting.prediction import Prediction
 from starsd_vllm.protocol.chunks import Chunk
 from starsd_vllm.protocol.columns import NO_TABLE, ReadTable
 from starsd_vllm.protocol.messages import Limits, Open
-from starsd_vllm.protocol.scopes import CONTEXT_LEN, LEAD_IN, Owner
+from starsd_vllm.protocol.scopes import CONTEXT_LEN, LEAD_IN
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
 
 
@@ -53,35 +53,16 @@ class Origin(enum.StrEnum):
 ORIGINS = tuple(Origin)
 
 
-class History:
-    __slots__ = ("data",)
-
-    def __init__(self, tokens: bytes) -> None:
-        self.data = bytearray(tokens)  # packed
-
-    def __len__(self) -> int:
-        return len(self.data) // TOKEN_BYTES
-
-
 @dataclass(slots=True, eq=False)
 class Session:
-    """Its first fields are a history, and then those of an `Admission`."""
-
-    history: History
-    num_cached: int
-    temperature: float
-    access: Access
-    prompt_len: int  # the rest of the history is the answer
-    owner: Owner = field(default_factory=Owner)
-    ending: Ending = field(default_factory=Ending)
-    began_at: float = 0.0
-    answer: int = 0
-    has_prediction: bool = False
-    remote: bool = field(init=False)
+    history: bytearray  # its prompt and its answer so far, packed
+    admission: Admission
+    remote: bool = field(init=False)  # whether the service may see it
+    has_prediction: bool = field(init=False)
     end: AnswerEnd = field(init=False)
 
     slot: int = -1  # in the drafter
-    prediction: Prediction | None = None  # a courier has none
+    prediction: Prediction | None = None  # a courier knows only whether there is one
     num_published: int = 0  # of its answer's tokens
 
     placed_at: str = ""  # its replica's label
@@ -102,44 +83,55 @@ class Session:
     is_drawn: bool = False  # by a head that samples, and so not known here
 
     def __post_init__(self) -> None:
-        self.remote = Access.SERVICE in self.access
-        self.end = AnswerEnd(self.ending, self.prompt_len)
-        self.answer = self.answer or new_answer_id()
+        request = self.admission
+        self.admission = request._replace(answer=request.answer or new_answer_id())
+        self.remote = Access.SERVICE in request.access
+        self.end = AnswerEnd(request.ending, request.prompt_len)
+        self.has_prediction = bool(request.prediction)
+        if request.prediction:
+            self.prediction = Prediction(request.prediction, request.prompt_len)
+            self.prediction.follow(self.history)
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self.history) // TOKEN_BYTES
 
     def take_chunks(self) -> list[Chunk]:
         """What its user receives, and has not been taken yet.
 
         A first token waits for the second, since scoring and beam search ask for just one.
         """
-        data, first, start = self.history.data, self.prompt_len, self.num_published
-        end = (self.end.length or len(data) // TOKEN_BYTES) - first
+        data, request = self.history, self.admission
+        first, start = request.prompt_len, self.num_published
+        end = (self.end.length or self.num_tokens) - first
         if end <= max(start, 1):
             return []
         self.num_published, count = end, min(CONTEXT_LEN, start + min(first, LEAD_IN))
         tokens = bytes(data[(first + start - count) * TOKEN_BYTES : (first + end) * TOKEN_BYTES])
-        return Chunk(self.answer, start, count, tokens, self.began_at, self.owner).split()
+        return Chunk(request.answer, start, count, tokens, request.began_at, request.owner).split()
 
     def may_write(self, retention: Retention) -> bool:
-        return Access.WRITES in self.access and retention.allows(self.began_at, self.owner)
+        request = self.admission
+        return Access.WRITES in request.access and retention.allows(request.began_at, request.owner)
 
     def opening(self, number: int, limits: Limits, retention: Retention | None, now: float) -> Open:
         """The history's sink, and as much of its tail as the service can use."""
-        data, sink = self.history.data, limits.head_len
+        data, request, sink = self.history, self.admission, limits.head_len
         window = min(limits.max_model_len, limits.max_frame_bytes // 2 // TOKEN_BYTES)
-        num_skipped = max(0, -((window - len(self.history)) // sink) * sink)
+        num_skipped = max(0, -((window - self.num_tokens) // sink) * sink)
         tail = (sink + num_skipped) * TOKEN_BYTES
         generations = None
         if retention and self.may_write(retention) and not self.end.length:
-            generations = retention.generations_of(self.owner)
+            generations = retention.generations_of(request.owner)
         return Open(
             session=number,
             tokens=bytes(data[: sink * TOKEN_BYTES] + data[tail:]),
             num_skipped=num_skipped,
             checksum=zlib.crc32(data[:tail]),
-            num_cached=int(min(self.num_cached, len(self.history))),
-            temperature=min(float(self.temperature), MAX_TEMPERATURE),
-            num_answered=max(0, len(self.history) - self.prompt_len),
-            owner=self.owner,
+            num_cached=int(min(request.num_cached, self.num_tokens)),
+            temperature=min(float(request.temperature), MAX_TEMPERATURE),
+            num_answered=max(0, self.num_tokens - request.prompt_len),
+            owner=request.owner,
             generations=generations,
-            age_s=max(now - self.began_at, 0.0),
+            age_s=max(now - request.began_at, 0.0),
         )

@@ -66,10 +66,10 @@ class StateSender:
     def _add(self, session: Session, backlog: Backlog, limit: int, step: Step) -> int:
         """Each state travels with the token that came after it. Return the bytes added."""
         first = backlog.start + 1
-        count = min(limit, len(backlog), len(session.history) - first)
+        count = min(limit, len(backlog), session.num_tokens - first)
         if count <= 0:
             return 0
-        tokens = session.history.data[first * TOKEN_BYTES : (first + count) * TOKEN_BYTES]
+        tokens = session.history[first * TOKEN_BYTES : (first + count) * TOKEN_BYTES]
         step.states.append(States(session.number, backlog.start, bytes(tokens)))
         self._parts.append(bytes(memoryview(backlog.data)[: count * backlog.state_bytes]))
         backlog.drop(count)

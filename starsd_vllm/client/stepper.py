@@ -44,6 +44,7 @@ class Stepper:
         options: ClientOptions,
         pool: Pool,
         clock: Callable[[], float],
+        *,
         drafter: Drafter | None = None,
         num_in_lockstep: int = 1,
         comparison: Comparison | None = None,
@@ -70,19 +71,22 @@ class Stepper:
         self._waits: dict[Replica | None, Wait] = {}
 
     def open(self, session: Session) -> None:
+        request = session.admission
         if not self._has_endpoint:
             session.remote = False
         elif not session.remote:  # its answer would leave the engine with the log
-            session.access &= ~Access.WRITES
+            session.admission = request.unwritten()
+        if request.prediction is not None:
+            self.count({"predictions": 1, "refused_predictions": not request.prediction})
         self._sessions.add(session)
         self._find_ends([session])
         self.pool.open(session, self._clock())
         if self._drafter:
             index = self.pool.mirror and self.pool.mirror.indexer.index
             assert isinstance(index, Answers | None)
-            answers = index if Access.READS_ANSWERS in session.access else None
-            tokens, ngram = bytes(session.history.data), self._options.ngram
-            session.slot = self._drafter.open(tokens, ngram, answers, session.owner)
+            answers = index if Access.READS_ANSWERS in request.access else None
+            tokens, ngram = bytes(session.history), self._options.ngram
+            session.slot = self._drafter.open(tokens, ngram, answers, request.owner)
         if self.pool.mirror:
             self.pool.mirror.note_tokens([session])
         self._comparison.begin(session)
@@ -139,9 +143,9 @@ class Stepper:
         by_origin: dict[tuple[str, Origin], int] = defaultdict(int)
         for session, tokens in new_tokens.items():
             if tokens:
-                session.history.data += tokens
+                session.history += tokens
                 if session.prediction:
-                    right, wrong = session.prediction.follow(session.history.data)
+                    right, wrong = session.prediction.follow(session.history)
                     self.count({"predicted_tokens": right, "mispredicted_tokens": wrong})
                 complete, drafted = session.complete, tokens[:-TOKEN_BYTES]
                 drafts[complete] += 1
@@ -242,7 +246,7 @@ class Stepper:
     def _find_ends(self, sessions: Iterable[Session]) -> None:
         if self.pool.retention:
             for session in sessions:
-                session.end.read(session.history.data, self._spelling)
+                session.end.read(session.history, self._spelling)
 
     def _max_len(self, replica: Replica | None) -> int:
         """Of its guesses: 0 if it is up, and none will come."""
@@ -268,7 +272,7 @@ class Stepper:
         readers = {
             session
             for session in self._sessions
-            if session.remote and not names.isdisjoint((retention.name, session.owner.narrowed))
+            if session.remote and names & {retention.name, session.admission.owner.narrowed}
         }
         for session in readers:
             self.pool.start_over(session)

@@ -24,7 +24,6 @@ STAGING_BYTES = 16 << 20
 @dataclass(slots=True)
 class _Request:
     admission: Admission
-    prediction: bytes | None
     # How many tokens the client has. At 0, the next step opens the session.
     length: int = 0
 
@@ -50,15 +49,9 @@ class BlockingStep:
         self._recent = torch.arange(-self._k - 1, 0, device=drafts.ids.device)
 
     def begin(
-        self,
-        req_id: str,
-        slot: int,
-        request: Admission,
-        num_tokens: int,
-        tokens: list[int] | None,
-        prediction: bytes | None = None,
+        self, req_id: str, slot: int, request: Admission, num_tokens: int, tokens: list[int] | None
     ) -> None:
-        self._requests[req_id] = _Request(request, prediction)
+        self._requests[req_id] = _Request(request)
         if tokens is not None:
             self._open(req_id, tokens)
 
@@ -125,7 +118,7 @@ class BlockingStep:
 
     def _open(self, req_id: str, tokens: list[int]) -> None:
         request = self._requests[req_id]
-        self._client.admit(req_id, tokens, request.admission, request.prediction)
+        self._client.admit(req_id, tokens, request.admission)
         request.length = len(tokens)
 
 

@@ -83,13 +83,7 @@ class MailboxStep:
         return beside
 
     def begin(
-        self,
-        req_id: str,
-        slot: int,
-        request: Admission,
-        num_tokens: int,
-        _: list[int] | None,
-        prediction: bytes | None = None,
+        self, req_id: str, slot: int, request: Admission, num_tokens: int, _: list[int] | None
     ) -> None:
         """The tokens themselves reach the courier from the device."""
         if (last_slot := self._slots.pop(req_id, None)) is not None:
@@ -99,7 +93,7 @@ class MailboxStep:
         if slot in self._holders:
             del self._slots[self._holders[slot]]
         self._slots[req_id], self._holders[slot] = slot, req_id
-        self.device.begin(slot, request, num_tokens, prediction)
+        self.device.begin(slot, request, num_tokens)
         (self._kept.add if request.is_kept else self._kept.discard)(slot)
         self.device.mailbox.note_kept(request.is_kept and last_slot is None, len(self._kept))
         if self.courier and (Access.SERVICE in request.access or request.is_kept):

@@ -37,7 +37,6 @@ class Steps:
     def add(self, slot: int, data: Any) -> None:
         req_id, request = self._states.index_to_req_id[slot], KEPT_IN_ENGINE
         earlier = self._requests.get(req_id)  # if it was preempted
-        prediction = None
         try:
             self._follow_service()
             # After a preemption, the count is no longer the hit.
@@ -45,15 +44,15 @@ class Steps:
             request = admit(self._states, slot, data, self._options, usual, hit_is_known=known)
             if self._setup.beside_head and self._setup.watermarks and is_watermarked(data):
                 request = KEPT_IN_ENGINE._replace(prompt_len=request.prompt_len)
-            prediction = prediction_of(data) if request.prompt_len else None
-            request = request._replace(has_prediction=bool(prediction))
+            if request.prompt_len:
+                request = request._replace(prediction=prediction_of(data))
         finally:  # whatever happens, it must not pass for the slot's last request
             began_at = earlier.began_at if earlier else time.monotonic() - age_of(data)
             answer = earlier.answer if earlier else new_answer_id()
             request = self._requests[req_id] = request._replace(began_at=began_at, answer=answer)
             num_tokens = int(self._states.prefill_len.np[slot])
             tokens = data and data.prefill_token_ids
-            self.current.begin(req_id, slot, request, num_tokens, tokens, prediction)
+            self.current.begin(req_id, slot, request, num_tokens, tokens)
 
     def finish(self, req_ids: set[str]) -> None:
         for req_id in req_ids:

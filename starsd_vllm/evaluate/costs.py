@@ -18,6 +18,8 @@ PASS_MS, ROW_MS = 2.0, 0.004
 HEAD_MS = 0.7
 # A smaller gain in tokens a second is within the error of these costs.
 MIN_GAIN = 1.05
+# With fewer tokens of answers, a log or a scope says little of what a memory would gain.
+ENOUGH_TOKENS = 10_000
 
 
 class Load(NamedTuple):

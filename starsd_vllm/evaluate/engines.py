@@ -8,7 +8,7 @@ from typing import Any
 
 from starsd_vllm.client.access import Access, admitted
 from starsd_vllm.client.options import ClientOptions
-from starsd_vllm.client.session import History, Session
+from starsd_vllm.client.session import Session
 from starsd_vllm.drafting.host import Answers, Drafter
 from starsd_vllm.drafting.index import Labels
 from starsd_vllm.protocol.chunks import Chunk
@@ -29,22 +29,20 @@ class Engines:
 
     def open(self, tag: int, prompt: Sequence[int], /, **options: Any) -> None:
         request = admitted(len(prompt), **options)
-        session = self._sessions[tag] = Session(History(tokens := pack(prompt)), *request)
+        session = self._sessions[tag] = Session(bytearray(tokens := pack(prompt)), request)
         answers = self._answers if Access.READS_ANSWERS in request.access else None
         session.slot = self.drafter.open(tokens, True, answers, request.owner)
 
     def propose(self, new_tokens: Mapping[int, list[int]], k: int, /) -> dict[int, list[int]]:
-        sessions, packed = (
-            [*map(self._sessions.__getitem__, new_tokens)],
-            pack_each(new_tokens.values()),
-        )
+        sessions = [self._sessions[tag] for tag in new_tokens]
+        packed = pack_each(new_tokens.values())
         self.drafter.append(slots := [session.slot for session in sessions], packed)
         if self._answers:
             self._answers.add(self.on_the_way.popleft())
             self.on_the_way.append(chunks := list[Chunk]())
             for session, tokens in zip(sessions, packed, strict=True):
-                if Access.WRITES in session.access:
-                    session.history.data += tokens
+                if Access.WRITES in session.admission.access:
+                    session.history += tokens
                     chunks += session.take_chunks()
         for session, drafted in zip(sessions, self.drafter.draft(slots, k), strict=True):
             session.draft, session.confidences, _ = drafted

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from starsd_vllm.evaluate.costs import ENOUGH_TOKENS
 from starsd_vllm.evaluate.evaluation import ONE_ENGINE, Evaluation
 from starsd_vllm.evaluate.logs.exchange import SEEDED
 from starsd_vllm.evaluate.logs.reader import NOTABLE, Logs
@@ -26,7 +27,6 @@ from starsd_vllm.evaluate.verdict import (
 Json = dict[str, Any]
 
 FORMAT_VERSION = 1
-ENOUGH_TOKENS = 10_000
 NOT_REPLAYED = PLAIN, HEAD, *WITH_HEAD
 
 

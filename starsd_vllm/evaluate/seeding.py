@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from starsd_vllm.client.access import Access, admitted
-from starsd_vllm.client.session import History, Session
+from starsd_vllm.client.session import Session
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.evaluate.logs.reader import NOTABLE, Logs
 from starsd_vllm.evaluate.options import EvalOptions
@@ -43,7 +43,7 @@ def chunks_of(logs: Logs, now: float) -> Iterator[Chunk]:
             for output in outputs if Access.WRITES in request.access else ():
                 answer = id_by_text(request.owner, text := lead_in + output, seen)
                 request = request._replace(began_at=(began_at := began_at + APART_S), answer=answer)
-                yield from Session(History(text), *request).take_chunks()
+                yield from Session(bytearray(text), request).take_chunks()
 
 
 def chunks_to_load(logs: Logs, capacity: int) -> list[Chunk]:

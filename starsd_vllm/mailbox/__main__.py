@@ -65,7 +65,12 @@ def courier_of(
     alone = None if orders.beside_head else Alone(options, orders.vocab_size, clock())
     comparison = Comparison(MAILBOX_SAMPLE, alone)
     stepper = Stepper(
-        options, pool, clock, None, orders.num_in_lockstep, comparison, orders.spelling
+        options,
+        pool,
+        clock,
+        num_in_lockstep=orders.num_in_lockstep,
+        comparison=comparison,
+        spelling=orders.spelling,
     )
     return Courier(mailbox, stepper, clock)
 

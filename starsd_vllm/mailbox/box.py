@@ -24,7 +24,17 @@ from starsd_vllm.protocol.tokens import TOKEN_BYTES
 MAX_READ_TOKENS = 1 << 18
 _MIN_READ_TOKENS = 64
 _FIELD_BYTES = STAMP_SHIFT // 8
-_DESCRIPTIONS = msgspec.msgpack.Decoder(tuple[Admission, int])
+
+
+class Description(NamedTuple):
+    """What the courier is told of a request."""
+
+    admission: Admission  # without its prediction
+    num_tokens: int  # that it came with
+    has_prediction: bool
+
+
+_DESCRIPTIONS = msgspec.msgpack.Decoder(Description)
 
 
 class Picks(NamedTuple):
@@ -60,7 +70,8 @@ class Mailbox:
     # The worker.
 
     def describe(self, slot: int, generation: int, request: Admission, num_tokens: int) -> None:
-        data = _encoded(request, num_tokens) or _encoded(request.unwritten(), num_tokens)
+        told = Description(request._replace(prediction=None), num_tokens, bool(request.prediction))
+        data = _encoded(told) or _encoded(told._replace(admission=told.admission.unwritten()))
         fields = np.zeros((lay.DESCRIPTOR_WORDS, 8), np.uint8)
         fields[1:, :_FIELD_BYTES].flat[: len(data)] = np.frombuffer(data, np.uint8)
         words = fields.view("<i8")[:, 0]
@@ -131,8 +142,8 @@ class Mailbox:
         """That of each slot's request, or 0 where none is described."""
         return self._descriptors[:, 0] >> STAMP_SHIFT
 
-    def description(self, slot: int, generation: int) -> tuple[Admission, int] | None:
-        """The request, and how many tokens it came with."""
+    def description(self, slot: int, generation: int) -> Description | None:
+        """None if the slot has gone to another request."""
         words = self._descriptors[slot].astype("<i8")
         if (words >> STAMP_SHIFT != generation).any():
             return None
@@ -214,10 +225,10 @@ class Mailbox:
         self._control[lay.RELEASED] = stamp(number)
 
 
-def _encoded(request: Admission, num_tokens: int) -> bytes:
+def _encoded(description: Description) -> bytes:
     """Empty if it does not fit a descriptor."""
     try:
-        data = msgspec.msgpack.encode((request, num_tokens))
+        data = msgspec.msgpack.encode(description)
     except UnicodeError:  # a stop string may have half of a surrogate pair
         return b""
     return data if len(data) <= (lay.DESCRIPTOR_WORDS - 1) * _FIELD_BYTES else b""

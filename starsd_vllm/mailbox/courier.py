@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from starsd_vllm.client.session import ORIGINS, History, Session
+from starsd_vllm.client.session import ORIGINS, Session
 from starsd_vllm.client.stepper import Stepper
 from starsd_vllm.mailbox.box import Mailbox, Picks, PostedStep
 from starsd_vllm.mailbox.layout import NUM_STEPS
@@ -85,11 +85,12 @@ class Courier:
             described = self._mailbox.description(slot, generation) if generation else None
             self._generations[slot] = generation if described else 0
             if described:
-                admission, num_tokens = described
+                admission, num_tokens, has_prediction = described
                 # Only our predecessor knew its generation.
                 if admission.began_at < self._started_at:
                     admission = admission.unwritten()
-                session = Session(History(b""), *admission)
+                session = Session(bytearray(), admission)
+                session.has_prediction = has_prediction
                 self._requests[slot], self._slots[session] = _Request(session, num_tokens), slot
         if ended:
             self._stepper.release(ended)
@@ -124,16 +125,16 @@ class Courier:
         ours = (step.generations == self._generations[step.slots]) & (step.generations > 0)
         slots, lengths = step.slots[ours], step.lengths[ours]
         requests = [self._requests[slot] for slot in slots.tolist()]
-        starts = np.array([len(request.session.history) for request in requests], np.int64)
+        starts = np.array([request.session.num_tokens for request in requests], np.int64)
         arrived = self._mailbox.take_tokens(slots, step.generations[ours], starts, lengths)
         new_tokens = {}
         for request, tokens in zip(requests, arrived, strict=True):
             session = request.session
-            if len(session.history) >= request.num_tokens:
+            if session.num_tokens >= request.num_tokens:
                 new_tokens[session] = tokens
             else:
-                session.history.data += tokens
-                if len(session.history) >= request.num_tokens:
+                session.history += tokens
+                if session.num_tokens >= request.num_tokens:
                     self._stepper.open(session)
         self._stepper.commit(new_tokens, step.k)
         stops = starts + [len(tokens) // TOKEN_BYTES for tokens in arrived]

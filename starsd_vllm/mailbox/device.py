@@ -84,10 +84,8 @@ class Device:
         ]
         self._pinned = _pin(torch.from_numpy(memory.words), device) if self.claims.is_cuda else None
 
-    def begin(
-        self, slot: int, request: Admission, num_tokens: int, prediction: bytes | None = None
-    ) -> None:
-        """Give a slot to a request, which has this many tokens. An empty prediction was refused."""
+    def begin(self, slot: int, request: Admission, num_tokens: int) -> None:
+        """Give a slot to a request, which has this many tokens."""
         self.mailbox.vacate(slot)
         self._generations[slot] += 1
         generation, access = stamp(self._generations[slot]), request.access
@@ -100,6 +98,7 @@ class Device:
         if Access.WRITES in access and not stops:  # which the device cannot find
             writes = OwnAnswer(request.owner, request.prompt_len, max_len, stop_ids)
         may_be_seeded = request.temperature > 0 and not access
+        prediction = request.prediction
         expected = (prediction, request.prompt_len) if prediction else None
         self.drafter.begin(slot, num_tokens, reads, writes, may_be_seeded, expected)
         if prediction is not None:

@@ -5,7 +5,7 @@ in its top bits, a stamp that says which step or which of a slot's requests it b
 with another stamp counts as not written yet. Fields are listed from the top bits down:
 
 array        writer   stamp       fields
-descriptors  host     generation  a length, and then an `Admission` in MessagePack, 5 bytes a word
+descriptors  host     generation  a length, and then a `Description` in MessagePack, 5 bytes a word
 heads        host     step        beside a head (1), may wait (1), k (8), requests (16)
 records      device   step        word 0: slot (16), generation (23), sampled (1)
                                   word 1: the history's length

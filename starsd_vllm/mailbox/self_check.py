@@ -14,7 +14,7 @@ from starsd_vllm.client.access import Access, Admission
 from starsd_vllm.client.choice import Rules
 from starsd_vllm.client.pacing import Terms
 from starsd_vllm.client.retention import Lease
-from starsd_vllm.client.session import History, Session
+from starsd_vllm.client.session import Session
 from starsd_vllm.drafting.device import TokenTable
 from starsd_vllm.drafting.host import Answers, Drafter
 from starsd_vllm.drafting.mixer import for_budget
@@ -96,14 +96,14 @@ def _compare_forms(device: Device, memory: SharedMemory, vocab_size: int) -> Non
     answers = Answers(ours.capacity, ours.labels) if ours.capacity else None
     host = Drafter(vocab_size, (ours.rooms.of(0)[1],) * 2)
     slot = host.open(pack(text[:PROMPT_LEN]), ours.constants[0], answers, owner)
-    session = Session(History(pack(text[:PROMPT_LEN])), *request)
+    session = Session(bytearray(pack(text[:PROMPT_LEN])), request)
     if answers and not ours.remembers:
-        other = Session(History(pack(text[::-1])), *request._replace(prompt_len=1, owner=Owner()))
+        other = Session(bytearray(pack(text[::-1])), request._replace(prompt_len=1, owner=Owner()))
         answers.add(chunks := other.take_chunks())
         Feed(memory.arrays, ours.capacity, ours.labels, Lease(math.inf)).add(chunks)
     for length in LENGTHS:
-        host.append([slot], [new := pack(text[len(session.history) : length])])
-        session.history.data += new
+        host.append([slot], [new := pack(text[session.num_tokens : length])])
+        session.history += new
         [(tokens, confidences, _)] = host.draft([slot], k)
         padding = [0] * (k - len(confidences))
         draft, told = _step(device, text[:length], k)

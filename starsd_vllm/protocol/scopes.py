@@ -39,3 +39,8 @@ def digest(name: str, kind: bytes = b"") -> bytes:
 def salt_digest(cache_salt: str | None) -> bytes:
     """To vLLM, an empty salt is none."""
     return digest(cache_salt, b"cache_salt") if cache_salt else b""
+
+
+def unnamed(name_digest: bytes) -> str:
+    """How a scope is listed until an engine has told the service its name."""
+    return f"({name_digest.hex()[:8]})"

@@ -27,6 +27,7 @@ from starsd_vllm.service.options import ServiceOptions
 from starsd_vllm.service.orders import OPERATORS_KEY, Pausing, list_scopes
 from starsd_vllm.service.outbox import News
 from starsd_vllm.service.registry import OTHER_USER, Engine, Registry
+from starsd_vllm.service.saver import Saver
 from starsd_vllm.service.syncing import sync
 from starsd_vllm.service.totals import EngineTotals, Histogram, Totals
 from starsd_vllm.sources.interface import MAX_TABLES, Source, Wanted
@@ -58,8 +59,7 @@ class Core:
         )
         self.forgetting = Forgetting(memory, registry, self._reply)
         self.pausing = Pausing(memory, registry.all_engines, self._follow_pause)
-        # It calls back once the disk has all that is in memory now, or says why it has not.
-        self.save: Callable[[Callable[[str], None]], None] = lambda then: then("")
+        self.saver: Saver | None = None  # under --state-dir
         self.waits, self.log_lags = Histogram(), Histogram()
         memory.on_eviction = lambda scope: self._dismiss(lambda engine: engine.scope == scope)
         self.totals, self.engine_totals = Totals(), EngineTotals(registry.all_engines)
@@ -233,15 +233,24 @@ class Core:
         if is_guest(tenant):
             self._reply(peer, OTHER_USER)
             self.registry.log_refusal(f"an order of {tenant}", OTHER_USER, now)
-        elif isinstance(order, messages.Forget):
-            self.forgetting.obey(peer, tenant, order, now)
         elif isinstance(order, messages.ListScopes):
             engines = self.registry.real_engines()
             self._reply(peer, list_scopes(self.memory, engines, tenant, order, now))
-        elif isinstance(reply := self.pausing.obey(tenant, order), Refusal):
-            self._reply(peer, reply)
+        elif isinstance(order, messages.Forget):
+            self._confirm(peer, self.forgetting.obey(tenant, order, now))
         else:
-            self.save(lambda problem: self._reply(peer, replace(reply, problem=plain(problem))))
+            self._confirm(peer, self.pausing.obey(tenant, order))
+
+    def _confirm(self, peer: bytes, reply: messages.Forgotten | messages.Paused | Refusal) -> None:
+        """Reply to an order once a restart could no longer undo it."""
+        if self.saver is None or isinstance(reply, Refusal):
+            self._reply(peer, reply)
+            return
+
+        def send(problem: str) -> None:
+            self._reply(peer, replace(reply, problem=plain(problem) or reply.problem))
+
+        self.saver.when_saved(send, only_erasures=isinstance(reply, messages.Forgotten))
 
     def _follow_pause(self, engine: Engine) -> None:
         if self.pausing.of(engine.tenant).is_paused:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable
 
-from starsd_vllm.logs import plain
 from starsd_vllm.memory.erasures import MIN_KEPT_S
 from starsd_vllm.memory.scopes import KEYLESS
 from starsd_vllm.memory.shelves import Memory
@@ -40,33 +39,25 @@ class Forgetting:
     def __init__(
         self, memory: Memory, registry: Registry, send: Callable[[bytes, ServiceMessage], None]
     ) -> None:
-        # It calls back once the disk has caught up with the erasures, or says why it has not.
-        self.when_saved: Callable[[Callable[[str], None]], None] = lambda then: then("")
         self._memory, self._registry, self._send = memory, registry, send
         self._revoked_at: dict[str, float] = {}
 
-    def obey(self, peer: bytes, tenant: str, order: Forget, now: float) -> None:
+    def obey(self, tenant: str, order: Forget, now: float) -> Forgotten | Refusal:
         memory = self._memory
         if memory.erasures.has_room(tenant, order.scope, memory.time(now)):
             self._advance(tenant, [(order.scope, order.generation)], now)
         if (erasure := memory.erasures.get(tenant, order.scope)) is None:
-            self._send(peer, _TOO_MANY)
-            return
-        reply = Forgotten(
+            return _TOO_MANY
+        is_elsewhere = tenant == KEYLESS and bool(memory.knows(order.scope) - {KEYLESS})
+        return Forgotten(
             VERSION,
             erasure.generation,
             max(memory.time(now) - erasure.time, 0),
             erasure.num_tokens,
             erasure.num_keyless_tokens,
             erasure.knows_scope,
+            problem=_HELD_FOR_A_TENANT if is_elsewhere else "",
         )
-        is_elsewhere = tenant == KEYLESS and bool(memory.knows(order.scope) - {KEYLESS})
-
-        def confirm(problem: str) -> None:
-            reply.problem = plain(problem or _HELD_FOR_A_TENANT * is_elsewhere)
-            self._send(peer, reply)
-
-        self.when_saved(confirm)
 
     def renew(self, engine: Engine, renew: Renew, now: float) -> None:
         engine.renew = renew

@@ -17,7 +17,6 @@ from starsd_vllm.protocol import codec
 from starsd_vllm.security.keys import Tenants
 from starsd_vllm.service.core import Core
 from starsd_vllm.service.router import Router
-from starsd_vllm.service.saver import Saver
 
 logger = logging.getLogger(__name__)
 
@@ -28,15 +27,14 @@ RESCAN_S = 0.5  # of the keys
 MAX_RECEIVE_S = 0.02
 STALL_S = 30.0
 MAX_FAILED_PASSES = 8
+STATS_INTERVAL_S = 10.0  # as vLLM's own
 
 Result = TypeVar("Result")
-INTERVAL_S = 10.0  # as vLLM's own
 
 
 class Loop:
-    def __init__(self, core: Core, router: Router, saver: Saver | None = None) -> None:
-        self.core = core
-        self._router, self._saver = router, saver
+    def __init__(self, core: Core, router: Router) -> None:
+        self.core, self._router = core, router
         self._progress_at = time.monotonic()  # when no pass was last running
         self._stop_at, self._scan_at = math.inf, 0.0
         self._stats = StatsLog(core, self._progress_at)
@@ -54,9 +52,9 @@ class Loop:
                     self._send()  # what needs no pass does not wait for one
                 has_work = self._learn() or core.launch(time.monotonic())
                 core.collect(time.monotonic())
-            if self._saver:
-                self._saver.turn(now)
-                core.totals.failed_saves = self._saver.num_failures
+            if core.saver:
+                core.saver.turn(now)
+                core.totals.failed_saves = core.saver.num_failures
             self._send()
             self._timed(core.keep_up, now)
             self._stats.note(now)
@@ -137,7 +135,7 @@ class StatsLog:
         self._was_busy = False
 
     def note(self, now: float) -> None:
-        if (seconds := now - self._last_at) < INTERVAL_S:
+        if (seconds := now - self._last_at) < STATS_INTERVAL_S:
             return
         core, last = self._core, self._last
         totals, engines = core.all_totals(), core.registry.real_engines()

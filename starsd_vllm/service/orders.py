@@ -12,7 +12,6 @@ from starsd_vllm.memory.scopes import KEYLESS
 from starsd_vllm.memory.shelves import Memory
 from starsd_vllm.protocol.generations import MAX_GENERATION
 from starsd_vllm.protocol.messages import (
-    CHECK,
     NEVER_PAUSED,
     VERSION,
     ListedScope,
@@ -23,6 +22,7 @@ from starsd_vllm.protocol.messages import (
     Refusal,
     ScopeList,
 )
+from starsd_vllm.protocol.scopes import unnamed
 from starsd_vllm.security.keys import OPERATOR
 from starsd_vllm.security.users import is_guest
 from starsd_vllm.service.registry import Engine
@@ -89,7 +89,7 @@ class Pausing:
             for engine in self._all_engines()
             if tenant in (OPERATOR, engine.tenant) or is_guest(engine.tenant)
         ]
-        count = sum(engine.step != CHECK for engine in engines)
+        count = sum(engine.is_real for engine in engines)
         before = self._memory.pauses.get(tenant, NEVER_PAUSED)
         if (after := before.merged(news)) != before:
             self._memory.pauses[tenant] = after
@@ -121,7 +121,7 @@ def list_scopes(
         if parts or (is_whole and num_engines):
             listed.append(
                 ListedScope(
-                    plain(shelf.name) or f"({shelf.key.name.hex()[:8]})",
+                    plain(shelf.name) or unnamed(shelf.key.name),
                     shelf.key.tokenizer,
                     sum(part.num_tokens for part in parts.values()),
                     max(time - max((p.order[-1][0] for p in parts.values()), default=time), 0),

@@ -78,6 +78,11 @@ class Engine:
     awaited: set[int] = field(default_factory=set)  # slots
 
     @property
+    def is_real(self) -> bool:
+        """`starsd check` and `starsd control load` say hello too."""
+        return self.step != messages.CHECK
+
+    @property
     def mixes(self) -> bool:
         return bool(self.scope) or self.ngram
 
@@ -174,7 +179,7 @@ class Registry:
         return sorted(list(self._by_peer.values()), key=lambda engine: engine.met_at)  # noqa: C414
 
     def real_engines(self) -> list[Engine]:
-        return [engine for engine in self.all_engines() if engine.step != messages.CHECK]
+        return [engine for engine in self.all_engines() if engine.is_real]
 
     def expire(self, heard_before: float) -> None:
         while self._engines:

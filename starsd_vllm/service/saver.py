@@ -58,18 +58,17 @@ class Saver:
         self._num_saved_changes, self._due_at = memory.num_changes - (not is_whole), 0.0
         self._sweep_at = 0.0 if memory.max_age_s else math.inf
 
-    def when_saved(self, waiter: Waiter) -> None:
-        """Call it once all erasures so far have reached the disk."""
-        if self._erased:
+    def when_saved(self, waiter: Waiter, *, only_erasures: bool) -> None:
+        """Call it once all that is in memory now has reached the disk, or just the erasures.
+
+        `forget` repeats its order every second, and the repeats must not each cost a save.
+        """
+        if self._erased or not only_erasures:
             self._waiters.append(waiter)
         elif self._running and self._running.erased:
             self._running.waiters.append(waiter)
         else:
             waiter("")
-
-    def save(self, waiter: Waiter) -> None:
-        """Call it once all that is in memory now has reached the disk."""
-        self._waiters.append(waiter)
 
     def turn(self, now: float) -> None:
         if self._running and self._running.seconds.done():

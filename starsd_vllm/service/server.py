@@ -29,7 +29,7 @@ def started(options: ServiceOptions, load: Callable[[ServiceOptions], Source]) -
     with contextlib.ExitStack() as stack:
         router = stack.enter_context(contextlib.closing(Router(host, options)))
         http = stack.enter_context(contextlib.closing(StatusServer(host, options.http_port)))
-        store = saver = None
+        store = None
         if options.state_dir:
             store = stack.enter_context(contextlib.closing(Store(options.state_dir)))
         core = Core(load(options), options, time.time() - time.monotonic())
@@ -39,11 +39,11 @@ def started(options: ServiceOptions, load: Callable[[ServiceOptions], Source]) -
                 from starsd_vllm.learning.files import AdapterFiles  # needs safetensors
 
                 adapters = AdapterFiles(store, learning, options.memory_max_age)
-            saver = stack.enter_context(contextlib.closing(Saver(core.memory, store, adapters)))
-            core.forgetting.when_saved, core.save = saver.when_saved, saver.save
+            core.saver = Saver(core.memory, store, adapters)
+            stack.callback(core.saver.close)
         if router.tenants:
             core.pausing.secret = router.tenants.secret_key.encode()
-        loop = Loop(core, router, saver)
+        loop = Loop(core, router)
         gc.freeze()  # a full collection over torch's objects would stall a pass
         http.attach(loop)
         logger.info(

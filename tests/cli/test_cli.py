@@ -192,6 +192,7 @@ def test_light_packages_import_nothing_heavy(modules, unwanted):
 @pytest.mark.parametrize(
     "overrides", ['{"a": {"b": 1}}', """'{"a": {"b": 1}}'""", "\n  a:\n    b: 1"]
 )
-def test_vllms_own_forms_of_overrides_and_of_the_token_are_read(tmp_path, overrides):
-    (path := tmp_path / "c.yaml").write_text(f"hf-token: true\nhf-overrides: {overrides}\n")
+@pytest.mark.parametrize("key", ["hf-overrides", "HF_Overrides"])
+def test_vllms_own_forms_of_overrides_and_of_the_token_are_read(tmp_path, key, overrides):
+    (path := tmp_path / "c.yaml").write_text(f"hf-token: true\n{key}: {overrides}\n")
     assert read_config(path) == {"hf_token": None, "hf_overrides": {"a": {"b": 1}}}

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from msgspec.structs import asdict
 
 from benchmarks.support.conversations import replay
-from starsd_vllm.client.access import Access
+from starsd_vllm.client.access import Access, Admission
 from starsd_vllm.client.comparison import Alone, Comparison, NamedCounts
 from starsd_vllm.client.options import ClientOptions
-from starsd_vllm.client.session import History, Session
+from starsd_vllm.client.session import Session
 from starsd_vllm.evaluate.conversation import Trace
 from starsd_vllm.evaluate.replay import Request
 from starsd_vllm.protocol.tokens import pack
@@ -24,7 +24,7 @@ texts = st.lists(st.integers(1, 3), min_size=1, max_size=60)
 
 
 def session_of(prompt):
-    return Session(History(pack(prompt)), 0, 0.0, Access.ALL, len(prompt))
+    return Session(bytearray(pack(prompt)), Admission(0, 0.0, Access.ALL, len(prompt)))
 
 
 def comparison_of_one():
@@ -57,7 +57,7 @@ def test_however_the_real_steps_fall_the_count_alone_is_that_of_a_run_alone(prom
     )
     comparison.begin(session)
     while at < len(text):
-        session.history.data += pack(text[at : (at := at + size)])
+        session.history += pack(text[at : (at := at + size)])
         counts.update(comparison.follow(k))
         size = rng.randint(1, k + 1)
     counts.update(comparison.end(session))
@@ -74,7 +74,7 @@ def test_drafts_that_a_budget_cuts_short_count_as_if_they_were_verified_whole(ru
     comparison.begin(session)
     request, session.draft = Request([9, *text]), pack([7] * k)
     while request.position <= len(text):
-        session.history.data += pack(request.verify(rng.randrange(k)))
+        session.history += pack(request.verify(rng.randrange(k)))
         request.draft = [7] * k
         counts.update(comparison.follow(k))
     assert counts["compared_drafts"] == 1 + sum(-(-run // (k + 1)) for run in runs)
@@ -85,7 +85,7 @@ def test_an_answer_that_ends_within_a_draft_counts_its_last_step():
     comparison.begin(session)
     session.draft = pack([7] * 4)
     for tokens in ([9], [7, 7]):
-        session.history.data += pack(tokens)
+        session.history += pack(tokens)
         counts.update(comparison.follow(4))
     counts.update(comparison.end(session))
     assert (counts["compared_drafts"], counts["compared_accepted_tokens"]) == (2, 1)
@@ -95,7 +95,7 @@ def test_steps_that_want_no_drafts_count_for_neither_side():
     comparison, session, counts = comparison_of_one(), session_of([1]), NamedCounts()
     comparison.begin(session)
     for token, k in enumerate([0, 0, 4, 4, 0, 0, 4, 0], 2):
-        session.history.data += pack([token])
+        session.history += pack([token])
         counts.update(comparison.follow(k))
     assert +counts == {"compared_drafts": 3, "alone_drafts": 3}
 
@@ -104,7 +104,7 @@ def test_a_long_run_of_tokens_that_no_step_made_is_passed_over():
     comparison, session, counts = comparison_of_one(), session_of([1]), NamedCounts()
     comparison.begin(session)
     for tokens in ([2], range(10_000)):
-        session.history.data += pack(tokens)
+        session.history += pack(tokens)
         counts.update(comparison.follow(4))
     assert +counts == {"compared_drafts": 2, "alone_drafts": 2}
 

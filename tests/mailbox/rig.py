@@ -41,9 +41,9 @@ class Rig:
         drafter = self.device.drafter
         self.feed = Feed(self.memory.arrays, drafter.capacity, drafter.labels, Lease(math.inf))
 
-    def add(self, req_id, tokens, access=Access.ALL, temperature=0.0, prediction=None, **fields):
+    def add(self, req_id, tokens, access=Access.ALL, temperature=0.0, **fields):
         request = self.requests[req_id] = Admission(0, temperature, access, len(tokens), **fields)
-        self.device.begin(self.slots.add(req_id, tokens), request, len(tokens), prediction)
+        self.device.begin(self.slots.add(req_id, tokens), request, len(tokens))
 
     def finish(self, req_id):
         slot = self.slots.req_id_to_index[req_id]

@@ -66,7 +66,7 @@ class Guesser:
 
     def commit(self, new_tokens, k):
         for session, tokens in new_tokens.items():
-            session.history.data += tokens
+            session.history += tokens
 
     def wait(self, sessions, batch_size, limit_s):
         for session in sessions:
@@ -78,7 +78,7 @@ class Guesser:
             own = [self._owner(session) * IDS + n for n in (0, 1, 2, 3, 4)]
             rows = [[first, *rng.choices([*own, *own, VOCAB_SIZE], k=5)] for first in own[:3]]
             table = guesses.join((pack(row), b"\xff" * len(row)) for row in rows)
-            session.table = (0, len(session.history), *table)
+            session.table = (0, session.num_tokens, *table)
         return {"replica": sessions} if sessions else {}
 
     def tend(self):
@@ -91,7 +91,7 @@ class Guesser:
         return NO_WAIT
 
     def _owner(self, session):
-        history = unpack(session.history.data)
+        history = unpack(session.history)
         assert history == self._truth[history[0] // IDS][: len(history)]
         return history[0] // IDS
 
@@ -149,6 +149,6 @@ def test_no_torn_or_stale_word_gives_an_invalid_id_or_another_requests_tokens(se
         for _ in range(10):  # once all words arrive, so do all histories
             step(1)
             courier.turn()
-        arrived = sorted(unpack(session.history.data) for session in guesser.sessions)
+        arrived = sorted(unpack(session.history) for session in guesser.sessions)
         assert arrived == sorted(truth[n] for n in rig.requests if n not in private)
         theirs.close()

@@ -16,7 +16,7 @@ from starsd_vllm.client.choice import Rules, choose
 from starsd_vllm.client.ending import Ending, Spelling
 from starsd_vllm.client.pacing import Terms
 from starsd_vllm.client.retention import Lease
-from starsd_vllm.client.session import ORIGINS, History, Session
+from starsd_vllm.client.session import ORIGINS, Session
 from starsd_vllm.drafting import device as drafting_device
 from starsd_vllm.drafting import index, rooms
 from starsd_vllm.drafting.host import Answers, Drafter
@@ -85,8 +85,9 @@ def test_in_any_order_of_blocks_all_equals_the_hosts(seed, max_k, options, monke
                 prompt, owner, tag = text(rng.randint(1, 100)), rng.choice(OWNERS), rng.random()
                 ending = Ending(len(prompt) + rng.randint(2, 40), frozenset(rng.choice([[], [8]])))
                 rig.add(tag, prompt, access, owner=owner, ending=ending)
-                session = sessions[tag] = Session(History(pack(prompt)), *rig.requests[tag])
-                session.began_at, read = ours.labels.now, answers if access else None
+                request = rig.requests[tag]._replace(began_at=ours.labels.now)
+                session = sessions[tag] = Session(bytearray(pack(prompt)), request)
+                read = answers if access else None
                 session.slot = host.open(pack(prompt), rig.options.ngram, read, owner)
             new = {tag: text(rng.randint(1, max_k + 1)) for tag in sessions}
             for tag, session in sessions.items():
@@ -97,10 +98,10 @@ def test_in_any_order_of_blocks_all_equals_the_hosts(seed, max_k, options, monke
                     ]
                     rows.sort(key=len, reverse=True)  # no service's guess hides a longer one
                     table = guesses.join((pack(row), rng.randbytes(len(row))) for row in rows)
-                    session.table = (0, len(session.history), *table)
+                    session.table = (0, session.num_tokens, *table)
                     give(rig, tag, session.table)
-                session.history.data += pack(new[tag])
-                session.end.read(session.history.data, Spelling())
+                session.history += pack(new[tag])
+                session.end.read(session.history, Spelling())
                 host.append([session.slot], [pack(new[tag])])
             k = rng.choice([max_k, max_k, rng.randint(1, max_k)])
             drafts, picks = rig.step(new, k), rig.mailbox.read_step(rig.mailbox.launched).picks

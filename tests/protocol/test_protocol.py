@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from starsd_vllm.client.access import Access
+from starsd_vllm.client.access import Access, Admission
 from starsd_vllm.client.choice import Rules, choose
-from starsd_vllm.client.session import History, Session
+from starsd_vllm.client.session import Session
 from starsd_vllm.protocol import codec, columns, guesses
 from starsd_vllm.protocol.messages import VERSION, Answer, Forget, Hello, Open, Pause, Step
 from starsd_vllm.protocol.tokens import pack, unpack
@@ -57,7 +57,9 @@ def test_a_draft_is_the_rest_of_the_first_guess_that_foresaw_the_step(rows, comm
     table = guesses.join((pack(row), bytes(row)) for row in rows)
     size = len(committed)
     expected = next((row[size : size + k] for row in rows if row[:size] == committed), [])
-    session = Session(History(pack([9, *committed])), 0, 0, Access.ALL, 1, table=(0, 1, *table))
+    session = Session(
+        bytearray(pack([9, *committed])), Admission(0, 0, Access.ALL, 1), table=(0, 1, *table)
+    )
     choose([session], k, Rules(32, 0), drafter=None)
     assert unpack(session.draft) == list(session.confidences) == expected
 

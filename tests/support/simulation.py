@@ -16,7 +16,7 @@ from starsd_vllm.client.mirror import Mirror
 from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.client.pool import Pool
 from starsd_vllm.client.retention import Lease, Retention
-from starsd_vllm.client.session import History, Session
+from starsd_vllm.client.session import Session
 from starsd_vllm.client.stepper import Stepper
 from starsd_vllm.drafting.host import Answers, Drafter
 from starsd_vllm.drafting.index import Labels
@@ -233,8 +233,13 @@ class Engine:
         self.pool = Pool(self.network, self.hello(), random.Random(seed), self.mirror)
         alone = Alone(options, vocab_size, world.now) if sample_size else None
         self.stepper = Stepper(
-            *(options, self.pool, lambda: world.now, Drafter(vocab_size) if has_drafter else None),
-            *(num_in_lockstep, Comparison(sample_size, alone), spelling),
+            options,
+            self.pool,
+            lambda: world.now,
+            drafter=Drafter(vocab_size) if has_drafter else None,
+            num_in_lockstep=num_in_lockstep,
+            comparison=Comparison(sample_size, alone),
+            spelling=spelling,
         )
         self.counters = self.stepper.counters
         self.sessions, self.histories, self.drafts = {}, {}, {}
@@ -270,7 +275,7 @@ class Engine:
         adapter = digest(lora) if lora else b""
         owner, access = place_of(scope, salt_digest(salt), adapter, stores=store)
         request = Admission(num_cached, 0.0, access, len(prompt), owner, Ending(**ending))
-        self.sessions[tag] = Session(History(pack(prompt)), *request)
+        self.sessions[tag] = Session(bytearray(pack(prompt)), request)
         self.histories[tag], self.drafts[tag] = list(prompt), []
         self.stepper.open(self.sessions[tag])
 

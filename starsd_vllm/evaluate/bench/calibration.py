@@ -48,12 +48,10 @@ def calibrate(bench: Bench, progress: Progress = lambda part: None) -> dict[str,
     sample = [Trace(prompt[-MAX_PROMPT_TOKENS:], output[:MAX_TOKENS]) for prompt, output in spread]
     with bench.connect(**PATIENT) as client:
         model = replay_all(client, sample, bench.k, progress=progress)
-        draft_model = next(each.model for each in client._pool.replicas if each.model)
     with bench.connect(ngram=True) as client:
         ngram = replay_all(client, sample, bench.k, remote=False)
     lengths = [sum(len(trace[part]) for trace in bench.traces) for part in (0, 1)]
     return {
-        "draft_model": draft_model,
         "num_turns": len(sample),
         "tokens_per_step": max(1, model.drafted_tokens / max(model.drafts, 1)),
         "ngram_tokens_per_step": max(1, ngram.drafted_tokens / max(ngram.drafts, 1)),

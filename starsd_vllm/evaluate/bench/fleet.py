@@ -16,15 +16,19 @@ from typing import Any
 
 import numpy as np
 
+from starsd_vllm.client.connection import Network, open_network
 from starsd_vllm.client.control import ForgetOrder
 from starsd_vllm.client.draft_client import DraftClient
 from starsd_vllm.client.endpoint import parse_endpoints
-from starsd_vllm.client.options import unshared_name
+from starsd_vllm.client.link import hello_of
+from starsd_vllm.client.options import ClientOptions, unshared_name
+from starsd_vllm.client.probe import greet_all
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.evaluate.bench.replay import EngineSpec, ReplayEngine, RunTotals, in_the_engine
 from starsd_vllm.evaluate.bench.slow_link import SlowLink
 from starsd_vllm.evaluate.conversation import Trace
 from starsd_vllm.evaluate.spool import Progress
+from starsd_vllm.protocol.messages import CHECK, Welcome
 from starsd_vllm.protocol.scopes import CONTEXT_LEN, digest
 from starsd_vllm.protocol.vocabulary import Vocabulary
 from starsd_vllm.web import open_url
@@ -33,7 +37,8 @@ logger = logging.getLogger(__name__)
 
 # This part of a run's duration passes first, unmeasured.
 WARM_UP = 0.25
-WARM_UP_TOKENS_PER_S, FORGET_TIMEOUT_S = 50_000, 10.0
+WARM_UP_TOKENS_PER_S = 50_000
+CONNECT_TIMEOUT_S, FORGET_TIMEOUT_S = 5.0, 10.0
 
 
 @dataclass
@@ -50,31 +55,34 @@ class Bench:
         options = self.client_options | {"scope": self.scope} | options
         client = DraftClient(endpoint or self.endpoint, self.vocabulary, **options)
         try:
-            client.wait_ready(5)
+            client.wait_ready(CONNECT_TIMEOUT_S)
         except StarSDError:
             client.close()
             raise
         return client
 
-    def has_model(self) -> bool:
-        with self.connect(scope=unshared_name()) as client:
-            return any(replica.has_model for replica in client._pool.replicas)
+    def welcome(self) -> Welcome:
+        """That of a replica with a draft model for this target, or else of any replica."""
+        hello = hello_of(ClientOptions(name="bench", scope=unshared_name()), self.vocabulary)
+        hello.step = CHECK
+        greetings = greet_all(self._network(), hello, CONNECT_TIMEOUT_S)
+        if not (welcomes := [each.welcome for each in greetings if each.welcome]):
+            raise StarSDError(greetings[0].problem)
+        return max(welcomes, key=lambda each: each.has_model)
 
     @contextlib.contextmanager
     def in_new_scope(self) -> Iterator[Bench]:
         """Nobody else knows its name, and its text is erased afterwards."""
-        with self.connect(scope=(scope := unshared_name())) as client:
-            try:
-                yield replace(self, scope=scope)
-            finally:
-                order = ForgetOrder(
-                    client._pool.network, digest(scope), time.time_ns(), time.monotonic
-                )
-                if problems := order.begin(FORGET_TIMEOUT_S).problems:
-                    logger.warning(
-                        "%s may still hold the bench's answers. Erase them with: starsd control %s "
-                        "forget --scope %s", ", ".join(problems), self.endpoint, scope
-                    )  # fmt: skip
+        scope = unshared_name()
+        try:
+            yield replace(self, scope=scope)
+        finally:
+            order = ForgetOrder(self._network(), digest(scope), time.time_ns(), time.monotonic)
+            if problems := order.begin(FORGET_TIMEOUT_S).problems:
+                logger.warning(
+                    "%s may still hold the bench's answers. Erase them with: starsd control %s "
+                    "forget --scope %s", ", ".join(problems), self.endpoint, scope
+                )  # fmt: skip
 
     def warm_up(self) -> None:
         """As in `starsd eval`, memory has the first half of the answers, and the rest are run."""
@@ -138,6 +146,9 @@ class Bench:
             raise StarSDError(
                 f"{self.status_url} is not a ready service's /status: {error}"
             ) from None
+
+    def _network(self) -> Network:
+        return open_network(self.endpoint, self.client_options.get("key_file"))
 
     def _engines(
         self, stack: contextlib.ExitStack, specs: list[EngineSpec], mode: str
