@@ -15,7 +15,7 @@ import torch
 
 from benchmarks.support.common import DRAFT_MODEL, arguments, show
 from starsd_vllm.drafting import loops, mixer
-from starsd_vllm.drafting.host import Answers, Drafter
+from starsd_vllm.drafting.host import AnswerIndex, Drafter
 from starsd_vllm.drafting.index import Labels
 from starsd_vllm.evaluate.logs.reader import read_logs
 from starsd_vllm.evaluate.logs.rendering import Renderer
@@ -42,7 +42,7 @@ class Sampler:
     def __init__(self, outputs, share, model):
         self.samples = []  # kinds, strengths, and the right candidate or else the last row
         self._outputs, self._share, self._model = outputs, share, model
-        self._drafter, self._answers = Drafter(NO_TOKEN), Answers(4 << 20, Labels(0, b"fit"))
+        self._drafter, self._answers = Drafter(NO_TOKEN), AnswerIndex(4 << 20, Labels(0, b"fit"))
         self._requests, self._late, self._rng = {}, deque([] for _ in range(LAG)), random.Random(0)
         self._kinds = np.zeros((loops.MAX_CANDIDATES, mixer.NUM_GROUPS + 1), np.int64)
         self._strengths = np.zeros((1, loops.MAX_CANDIDATES), np.float32)

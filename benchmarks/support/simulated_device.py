@@ -12,7 +12,7 @@ from starsd_vllm.client.ending import Spelling
 from starsd_vllm.client.link import hello_of
 from starsd_vllm.client.mirror import STEP_TOKENS
 from starsd_vllm.drafting import loops
-from starsd_vllm.drafting.host import Answers, Drafter
+from starsd_vllm.drafting.host import AnswerIndex, Drafter
 from starsd_vllm.drafting.index import Labels
 from starsd_vllm.drafting.mixer import SURE
 from starsd_vllm.mailbox import layout as lay
@@ -42,7 +42,7 @@ class SimulatedEngine:
         self.memory = SharedMemory(Layout.of(num_slots, k, MAX_LEN, bool(options.scope)))
         self.mailbox, self._arrays = Mailbox(self.memory.arrays), self.memory.arrays
         self._vocabulary, self._drafter = vocabulary, Drafter(vocabulary.size)
-        self._answers = Answers(options.memory_tokens, self.labels) if options.scope else None
+        self._answers = AnswerIndex(options.memory_tokens, self.labels) if options.scope else None
         self._requests, self._free, self._num_opened = {}, list(range(num_slots)), 0
         self._ended, self.num_steps, self._taken = [], 0, 0
         self.wake = self.wait = lambda *args: None

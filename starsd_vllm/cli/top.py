@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 Status = dict[str, Any]
 
-SOURCES = "model", "memory", "engine", "head"
+ORIGINS = "model", "memory", "engine", "head"
 OUTCOMES = "used", "weaker", "late", "busy", "unreachable", "paused"
 CAUSES = {
     "late": "guesses come too late",
@@ -111,7 +111,7 @@ def _view(replicas: dict[str, Status], before: dict[str, Status]) -> RenderableT
     )
     gains.add_column("why not", no_wrap=True)
     titles = (each.replace("unreachable", "cut\noff") for each in OUTCOMES)
-    shares = _table("engine", *(f"from\n{each}" for each in SOURCES), *titles, "kept")
+    shares = _table("engine", *(f"from\n{each}" for each in ORIGINS), *titles, "kept")
     for name, (new, step, has_scope) in engines.items():
         rates, gain = ["-"] * 3, _gain(new)
         if gain:
@@ -120,9 +120,9 @@ def _view(replicas: dict[str, Status], before: dict[str, Status]) -> RenderableT
         held = f"{new['scope_tokens']:,}" if has_scope else "-"
         why = "" if gain and gain.ratio >= MIN_GAIN else _why_not(new, has_scope)
         gains.add_row(name, *rates, wait, str(new["sessions"]), held, step, why)
-        sources = _shares([new[f"accepted_{each}"] for each in SOURCES])
+        origins = _shares([new[f"accepted_{each}"] for each in ORIGINS])
         outcomes = _shares([new[f"outcome_{each}"] for each in OUTCOMES])
-        shares.add_row(name, *sources, *outcomes, str(new["kept_requests"]))
+        shares.add_row(name, *origins, *outcomes, str(new["kept_requests"]))
     adapters = [each for status in replicas.values() for each in status.get("adapters", ())]
     total = sum((new for new, _, _ in engines.values()), Counter[str]())
     parts: list[RenderableType] = [_headline(total) if engines else "No engine has come."]

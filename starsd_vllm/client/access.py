@@ -33,7 +33,7 @@ def depends_on_seed(seed: object, samples: bool) -> bool:
     return seed is not None and samples
 
 
-def place_of(
+def owner_and_access(
     scope: str | None, salt: bytes = b"", adapter: bytes = b"", *, stores: bool = True
 ) -> tuple[Owner, Access]:
     """The owner of a request with this scope of its own, and the most access that it may have."""
@@ -85,6 +85,6 @@ def admitted(
     store: bool = True,
 ) -> Admission:
     """A request with the arguments of `DraftClient.open`."""
-    owner, access = place_of(scope, salt_digest(cache_salt), stores=store)
+    owner, access = owner_and_access(scope, salt_digest(cache_salt), stores=store)
     access = access if remote else Access.NONE
     return Admission(num_cached_tokens, temperature, access, prompt_len, owner)

@@ -27,7 +27,7 @@ class Rules(NamedTuple):
 
 
 def choose(sessions: Iterable[Session], k: int, rules: Rules, drafter: Drafter | None) -> None:
-    """Set each session's `draft`, `confidences`, `complete` and `source`."""
+    """Set each session's `draft`, `confidences`, `complete` and `origin`."""
     sessions, length, least = list(sessions), min(k, rules.max_len), rules.min_confidence
     guesses = [_NO_GUESS if s.table is NO_TABLE else _guess(s, length) for s in sessions]
     predicted = _add_predictions(sessions, guesses, k)

@@ -10,7 +10,7 @@ from collections.abc import Collection
 
 from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.client.session import Session
-from starsd_vllm.drafting.host import Answers, Drafter
+from starsd_vllm.drafting.host import AnswerIndex, Drafter
 from starsd_vllm.drafting.index import Labels
 from starsd_vllm.protocol.chunks import Chunk
 from starsd_vllm.protocol.tokens import TOKEN_BYTES, num_common
@@ -30,7 +30,7 @@ class Alone:
     def __init__(self, options: ClientOptions, vocab_size: int, now: float) -> None:
         self.drafter, self._reads_history = Drafter(vocab_size), options.ngram
         capacity = min(options.memory_tokens, MAX_OWN_TOKENS)
-        self.answers = Answers(capacity, Labels(now)) if options.scope else None
+        self.answers = AnswerIndex(capacity, Labels(now)) if options.scope else None
 
     def open(self, session: Session) -> int:
         tokens = bytes(session.history)

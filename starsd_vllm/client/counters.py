@@ -43,10 +43,10 @@ class EngineCounters:
     def note_accepted(
         self, counts: Mapping[tuple[str, Origin], int], replicas: list[Replica]
     ) -> None:
-        """The counts are by a replica's label and a source."""
-        for (label, source), count in counts.items():
+        """The counts are by a replica's label and an origin."""
+        for (label, origin), count in counts.items():
             for counters in (self.totals, *(r.counters for r in replicas if r.link.label == label)):
-                _add(counters, {"accepted_tokens": count, f"accepted_{source}": count})
+                _add(counters, {"accepted_tokens": count, f"accepted_{origin}": count})
 
     def note_drafts(
         self, replica: Replica | None, sessions: list[Session], missing: list[Session], paused: bool

@@ -25,7 +25,7 @@ from starsd_vllm.client.pool import Pool
 from starsd_vllm.client.retention import Lease, Retention
 from starsd_vllm.client.session import Session
 from starsd_vllm.client.stepper import Stepper
-from starsd_vllm.drafting.host import Answers, Drafter
+from starsd_vllm.drafting.host import AnswerIndex, Drafter
 from starsd_vllm.drafting.index import Labels
 from starsd_vllm.drafting.prediction import packed
 from starsd_vllm.errors import StarSDError
@@ -81,7 +81,7 @@ class DraftClient:
         given, now, mirror = self._options, time.monotonic(), None
         lease = Lease(length_s=self._lease_s if has_endpoint else math.inf)
         if given.scope:
-            answers = Answers(min(FIRST_CAPACITY, given.memory_tokens), Labels(now))
+            answers = AnswerIndex(min(FIRST_CAPACITY, given.memory_tokens), Labels(now))
             mirror = Mirror(Retention(given.scope, lease), answers, given.memory_tokens)
         self._pool = Pool(network, self._hello(vocabulary), random.Random(), mirror)
         sample_size = self._sample_size * has_endpoint

@@ -11,14 +11,14 @@ from msgspec.structs import replace
 from starsd_vllm.client.access import Access, Admission
 from starsd_vllm.client.draft_client import DraftClient
 from starsd_vllm.client.ending import Ending, Spelling
-from starsd_vllm.client.session import Backlog
+from starsd_vllm.client.session import UnsentStates
 from starsd_vllm.protocol.messages import Hello, Target
 from starsd_vllm.protocol.target import state_bytes
 from starsd_vllm.protocol.tokens import pack
 from starsd_vllm.protocol.vocabulary import Vocabulary
 
 # Of all unsent states. Beyond it, the sessions that hold the most lose their oldest.
-MAX_BACKLOG_BYTES = 256 << 20
+MAX_UNSENT_BYTES = 256 << 20
 
 
 class HeadClient(DraftClient):
@@ -60,23 +60,27 @@ class HeadClient(DraftClient):
         replica = self._pool.replica_of(session)
         if not session.remote or self._target is None or (replica and not replica.state_sender):
             return
-        if session.backlog is None:
-            session.backlog = Backlog(state_bytes(self._target))
-        assert len(states) % session.backlog.state_bytes == 0
-        session.backlog.add(start, states)
+        if session.unsent_states is None:
+            session.unsent_states = UnsentStates(state_bytes(self._target))
+        assert len(states) % session.unsent_states.state_bytes == 0
+        session.unsent_states.add(start, states)
         if replica and replica.link.limits:
-            session.backlog.drop(len(session.backlog) - replica.link.limits.max_model_len)
+            session.unsent_states.drop(
+                len(session.unsent_states) - replica.link.limits.max_model_len
+            )
 
     def send_prompts(self) -> None:
         with self._keeper:
             self._pool.poll(now := time.monotonic())
             for replica in self._pool.replicas:
                 replica.send_chunk(now)
-        backlogs = [session.backlog for session in self._sessions.values() if session.backlog]
-        if sum(len(backlog.data) for backlog in backlogs) > MAX_BACKLOG_BYTES:
-            for backlog in backlogs:
-                share = MAX_BACKLOG_BYTES // len(backlogs) // backlog.state_bytes
-                backlog.drop(len(backlog) - share)
+        all_unsent = [
+            session.unsent_states for session in self._sessions.values() if session.unsent_states
+        ]
+        if sum(len(unsent.data) for unsent in all_unsent) > MAX_UNSENT_BYTES:
+            for unsent in all_unsent:
+                share = MAX_UNSENT_BYTES // len(all_unsent) // unsent.state_bytes
+                unsent.drop(len(unsent) - share)
 
     def _hello(self, vocabulary: Vocabulary) -> Hello:
         return replace(super()._hello(vocabulary), target=self._target)

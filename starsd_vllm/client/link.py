@@ -18,13 +18,13 @@ from starsd_vllm.protocol.messages import (
     ACKNOWLEDGE_S,
     UNKNOWN_ENGINE,
     VERSION,
-    Answer,
     Hello,
     Limits,
     Refusal,
     Renew,
     Renewal,
     Step,
+    StepReply,
     Sync,
     Synced,
     Welcome,
@@ -33,7 +33,7 @@ from starsd_vllm.protocol.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 
-# An answer that is due and this late means a dead connection.
+# A reply that is due and this late means a dead connection.
 SILENCE_S = 3.0
 RETRY_REFUSED_S = 1.0
 # A hello may have gone to a service that has since been replaced.
@@ -96,12 +96,12 @@ class Link:
         if not (sent or self.transport.is_connected()):  # else its queue is full, which may pass
             self._cut = True
         wants_none = isinstance(message, Sync) and not message.serial
-        answer_is_due = now > self._heard_at + ACKNOWLEDGE_S and not wants_none
-        if self._unanswered_since is None and answer_is_due:
+        reply_is_due = now > self._heard_at + ACKNOWLEDGE_S and not wants_none
+        if self._unanswered_since is None and reply_is_due:
             self._unanswered_since = now
         return sent
 
-    def poll(self, now: float) -> Iterator[Welcome | Answer | Renewal | Synced]:
+    def poll(self, now: float) -> Iterator[Welcome | StepReply | Renewal | Synced]:
         """Yield what has arrived, then greet or reconnect if that is due."""
         if self._pid != os.getpid():
             self._take_identity()
@@ -123,7 +123,7 @@ class Link:
             elif isinstance(message, Welcome):
                 self._on_welcome(message)
                 yield message
-            elif isinstance(message, Answer | Renewal | Synced):
+            elif isinstance(message, StepReply | Renewal | Synced):
                 yield message
         # The hello comes first, or an engine with slow steps would drop each connection unused.
         if self.limits is None and now >= self._hello_at and self.transport.send(self._frame):

@@ -13,7 +13,7 @@ from starsd_vllm.client.link import SILENCE_S, Link
 from starsd_vllm.client.log_sync import LogSync
 from starsd_vllm.client.mirror import STEP_TOKENS, Mirror
 from starsd_vllm.client.placement import Placement
-from starsd_vllm.client.replica import KnownOrders, Replica
+from starsd_vllm.client.replica import KnownPauses, Replica
 from starsd_vllm.client.session import Session
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.protocol.chunks import Chunk
@@ -44,7 +44,7 @@ class Pool:
         self._hold_until, self._was_paused = math.inf, False
         self._log_syncs: list[LogSync] = []  # with the replicas that take text
         self._rng = rng
-        self._hello, self._orders = hello, KnownOrders()
+        self._hello, self._known = hello, KnownPauses()
         self._placement = Placement(rng)
         self._addresses: Addresses = {}
 
@@ -126,7 +126,7 @@ class Pool:
             known = {replica.link.label for replica in self.replicas}
             for label in [label for label in addresses if label not in known]:
                 link = Link(label, self.network.connect(addresses[label]), self._hello, now)
-                self.replicas = [*self.replicas, Replica(link, self.mirror, self._orders)]
+                self.replicas = [*self.replicas, Replica(link, self.mirror, self._known)]
         for replica in self.replicas:
             replica.poll(now)
             if replica.link.label not in addresses and not replica.is_in_use:
@@ -178,7 +178,7 @@ class Pool:
                 replica.report(now)
 
     def close(self, clock: Callable[[], float]) -> None:
-        """A socket that closes with unread answers resets its connection, and loses messages."""
+        """A socket that closes with unread replies resets its connection, and loses messages."""
         deadline = clock() + FLUSH_TIMEOUT_S
         for log_sync in self._log_syncs:
             log_sync.flush(clock())

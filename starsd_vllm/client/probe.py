@@ -13,11 +13,20 @@ from starsd_vllm.client.link import Link
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.protocol import columns
 from starsd_vllm.protocol.chunks import FULL_BATCH_BYTES, Chunk, take, write_batch
-from starsd_vllm.protocol.messages import Answer, Hello, Renew, Renewal, Step, Sync, Synced, Welcome
+from starsd_vllm.protocol.messages import (
+    Hello,
+    Renew,
+    Renewal,
+    Step,
+    StepReply,
+    Sync,
+    Synced,
+    Welcome,
+)
 
 ROUND_TRIPS = 9
 
-Reply = TypeVar("Reply", Welcome, Answer, Renewal, Synced)
+Reply = TypeVar("Reply", Welcome, StepReply, Renewal, Synced)
 
 
 class Greeting(NamedTuple):
@@ -86,7 +95,7 @@ def _greet(network: Network, link: Link, timeout_s: float) -> Greeting:
     while welcome and len(times) < ROUND_TRIPS:
         started = time.monotonic()
         link.send(Step(updates=columns.echo()), (), started)
-        if not _receive(network, link, Answer, timeout_s):
+        if not _receive(network, link, StepReply, timeout_s):
             break
         times.append(time.monotonic() - started)
     problem = "" if len(times) == ROUND_TRIPS else link.problem()

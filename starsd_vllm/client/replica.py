@@ -19,11 +19,11 @@ from starsd_vllm.protocol.messages import (
     MAX_SESSIONS_PER_ENGINE,
     MAX_UPDATE_TOKENS,
     NEVER_PAUSED,
-    Answer,
     Counters,
     Pauses,
     Renewal,
     Step,
+    StepReply,
     Synced,
     Welcome,
 )
@@ -42,16 +42,16 @@ _MAX_UPDATE_BYTES = MAX_UPDATE_TOKENS * TOKEN_BYTES
 
 
 @dataclass(slots=True)
-class KnownOrders:
-    """The newest that the engine has heard from any replica."""
+class KnownPauses:
+    """The orders to pause or resume that the engine has heard from any of its replicas."""
 
-    pauses: Pauses = NEVER_PAUSED
+    newest: Pauses = NEVER_PAUSED
 
 
 class Replica:
-    def __init__(self, link: Link, mirror: Mirror | None, orders: KnownOrders) -> None:
+    def __init__(self, link: Link, mirror: Mirror | None, known: KnownPauses) -> None:
         """Only an engine with a scope has a `mirror`."""
-        self.link, self._orders = link, orders
+        self.link, self._known = link, known
         self._pauses = NEVER_PAUSED  # as it knows them, or has been told
         self._retention = mirror.retention if mirror else None
         self.renewals = self.log_sync = None
@@ -96,21 +96,21 @@ class Replica:
 
     def poll(self, now: float) -> tuple[list[Session], list[Session]]:
         """Take in what has arrived. Return the sessions with new tables, and the declined ones."""
-        answered: list[Session] = []
+        guessed: list[Session] = []
         declined: list[Session] = []
         for message in self.link.poll(now):
             if isinstance(message, Welcome):
                 self._on_welcome(message)
-            elif isinstance(message, Answer):
-                self._on_answer(message, answered, declined)
+            elif isinstance(message, StepReply):
+                self._on_reply(message, guessed, declined)
             elif self.renewals and isinstance(message, Renewal):
                 self.renewals.hear(message, now)
             elif self.log_sync and isinstance(message, Synced):
                 self.log_sync.hear(message)
-        if self._pauses != self._orders.pauses:
-            self._note_pauses(self._orders.pauses)
+        if self._pauses != self._known.newest:
+            self._note_pauses(self._known.newest)
             self.report(now)
-        return answered, declined
+        return guessed, declined
 
     def release(self, session: Session) -> None:
         """The service hears of it with the next message."""
@@ -175,7 +175,7 @@ class Replica:
             return
         # A step with k=0 sends nothing, and states are of no use without their history.
         sessions = self._sessions.values()
-        if untold := [s for s in sessions if s.backlog and s.num_sent_bytes < len(s.history)]:
+        if untold := [s for s in sessions if s.unsent_states and s.num_sent_bytes < len(s.history)]:
             self.send(Step(), untold, (), now)
         self.state_sender.add_chunk(sessions, step := Step())
         if step.states:
@@ -202,7 +202,7 @@ class Replica:
 
     def _deliver(self, step: Step, now: float) -> bool:
         step.releases, step.counters = self._releases, self.counters
-        step.pauses = self._orders.pauses
+        step.pauses = self._known.newest
         step.time = self.renewals.replica_time(now) if self.renewals else None
         parts = self.state_sender.seal(step) if self.state_sender else ()
         if sent := self.link.send(step, parts, now):
@@ -263,32 +263,32 @@ class Replica:
     def _note_pauses(self, pauses: Pauses) -> None:
         if any(pauses):
             self._pauses = self._pauses.merged(pauses)
-            self._orders.pauses = self._orders.pauses.merged(pauses)
-        if (paused := self._orders.pauses.is_paused) != self.link.paused:
+            self._known.newest = self._known.newest.merged(pauses)
+        if (paused := self._known.newest.is_paused) != self.link.paused:
             news = "is paused" if paused else "has resumed"
             logger.info("The draft service at %s %s.", self.link.label, news)
             self.link.paused, self.num_welcomes = paused, self.num_welcomes + (not paused)
             for session in list(self._sessions.values()):
                 self.release(session)
 
-    def _on_answer(self, answer: Answer, answered: list[Session], declined: list[Session]) -> None:
-        self.pass_s, self.overloaded = answer.pass_s or self.pass_s, answer.overloaded
-        self.load, self.retry_s = answer.load, answer.retry_s
+    def _on_reply(self, reply: StepReply, guessed: list[Session], declined: list[Session]) -> None:
+        self.pass_s, self.overloaded = reply.pass_s or self.pass_s, reply.overloaded
+        self.load, self.retry_s = reply.load, reply.retry_s
         if self.state_sender:
-            self.state_sender.acknowledged = answer.serial
-        self._note_draining(answer.draining)
-        self._note_pauses(answer.pauses)
-        first, find = len(answered), self._sessions.get
-        for table in columns.read_tables(answer.tables) if answer.tables else ():
+            self.state_sender.acknowledged = reply.serial
+        self._note_draining(reply.draining)
+        self._note_pauses(reply.pauses)
+        first, find = len(guessed), self._sessions.get
+        for table in columns.read_tables(reply.tables) if reply.tables else ():
             if (session := find(table[0])) is not None:
                 session.table, session.num_losses = table, 0
-                answered.append(session)
-        self.guessed.update(answered[first:])
-        self._is_flushed |= 0 in answer.lost
-        for session in filter(None, map(find, answer.declined)):
+                guessed.append(session)
+        self.guessed.update(guessed[first:])
+        self._is_flushed |= 0 in reply.lost
+        for session in filter(None, map(find, reply.declined)):
             session.declined = True
             declined.append(session)
-        for number in answer.lost:
+        for number in reply.lost:
             if (session := self._sessions.get(number)) is not None:
                 self._forget(session)
                 delay = 2 ** min(session.num_losses, 16) - 1

@@ -17,7 +17,7 @@ from starsd_vllm.protocol.scopes import CONTEXT_LEN, LEAD_IN
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
 
 
-class Backlog:
+class UnsentStates:
     """A session's unsent states, for consecutive positions from `start` on."""
 
     def __init__(self, state_bytes: int) -> None:
@@ -72,7 +72,7 @@ class Session:
     table: ReadTable = NO_TABLE
     num_losses: int = 0
     reopen_step: int = 0
-    backlog: Backlog | None = None
+    unsent_states: UnsentStates | None = None
 
     # The draft that the engine is verifying, and whether no wait could improve on it.
     draft: bytes = b""
@@ -116,7 +116,7 @@ class Session:
 
     def opening(self, number: int, limits: Limits, retention: Retention | None, now: float) -> Open:
         """The history's sink, and as much of its tail as the service can use."""
-        data, request, sink = self.history, self.admission, limits.head_len
+        data, request, sink = self.history, self.admission, limits.sink_len
         window = min(limits.max_model_len, limits.max_frame_bytes // 2 // TOKEN_BYTES)
         num_skipped = max(0, -((window - self.num_tokens) // sink) * sink)
         tail = (sink + num_skipped) * TOKEN_BYTES

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from starsd_vllm.client.session import Backlog, Session
+from starsd_vllm.client.session import Session, UnsentStates
 from starsd_vllm.protocol.messages import MAX_DRAFT_LEN, States, Step
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
 
@@ -30,28 +30,28 @@ class StateSender:
 
     def add_step(self, session: Session, step: Step) -> bool:
         """Return whether the replica will then have all of the session's states."""
-        if not (backlog := session.backlog):
+        if not (unsent := session.unsent_states):
             return True
         if self._serial - self.acknowledged >= MAX_IN_FLIGHT:
             return False
-        if len(backlog) > MAX_DRAFT_LEN + 1:
-            if len(backlog.data) > self._inline_bytes:
+        if len(unsent) > MAX_DRAFT_LEN + 1:
+            if len(unsent.data) > self._inline_bytes:
                 return False
-            self._inline_bytes -= len(backlog.data)
-        self._add(session, backlog, len(backlog), step)
+            self._inline_bytes -= len(unsent.data)
+        self._add(session, unsent, len(unsent), step)
         return True
 
     def add_chunk(self, sessions: Iterable[Session], step: Step) -> None:
-        behind = [(session, session.backlog) for session in sessions if session.backlog]
+        behind = [(session, session.unsent_states) for session in sessions if session.unsent_states]
         if not behind:
             return
         if self.acknowledged < self._chunk_serial:
             self._chunk_bytes = max(self._chunk_bytes // 2, MIN_CHUNK_BYTES)
             return
         room = self._chunk_bytes
-        for session, backlog in behind:
-            room -= self._add(session, backlog, max(1, room // backlog.state_bytes), step)
-            if room < backlog.state_bytes:
+        for session, unsent in behind:
+            room -= self._add(session, unsent, max(1, room // unsent.state_bytes), step)
+            if room < unsent.state_bytes:
                 self._chunk_bytes = min(2 * self._chunk_bytes, MAX_CHUNK_BYTES)
                 break
         self._chunk_serial = self._serial + bool(step.states)
@@ -63,14 +63,14 @@ class StateSender:
         step.serial = self._serial
         return parts
 
-    def _add(self, session: Session, backlog: Backlog, limit: int, step: Step) -> int:
+    def _add(self, session: Session, unsent: UnsentStates, limit: int, step: Step) -> int:
         """Each state travels with the token that came after it. Return the bytes added."""
-        first = backlog.start + 1
-        count = min(limit, len(backlog), session.num_tokens - first)
+        first = unsent.start + 1
+        count = min(limit, len(unsent), session.num_tokens - first)
         if count <= 0:
             return 0
         tokens = session.history[first * TOKEN_BYTES : (first + count) * TOKEN_BYTES]
-        step.states.append(States(session.number, backlog.start, bytes(tokens)))
-        self._parts.append(bytes(memoryview(backlog.data)[: count * backlog.state_bytes]))
-        backlog.drop(count)
-        return count * backlog.state_bytes
+        step.states.append(States(session.number, unsent.start, bytes(tokens)))
+        self._parts.append(bytes(memoryview(unsent.data)[: count * unsent.state_bytes]))
+        unsent.drop(count)
+        return count * unsent.state_bytes

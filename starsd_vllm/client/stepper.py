@@ -17,7 +17,7 @@ from starsd_vllm.client.pacing import NO_WAIT, Pacing, Terms
 from starsd_vllm.client.pool import Groups, Pool
 from starsd_vllm.client.replica import Replica
 from starsd_vllm.client.session import Origin, Session
-from starsd_vllm.drafting.host import Answers, Drafter
+from starsd_vllm.drafting.host import AnswerIndex, Drafter
 from starsd_vllm.protocol.messages import MAX_DRAFT_LEN, Step
 from starsd_vllm.protocol.tokens import TOKEN_BYTES, num_common
 
@@ -83,7 +83,7 @@ class Stepper:
         self.pool.open(session, self._clock())
         if self._drafter:
             index = self.pool.mirror and self.pool.mirror.indexer.index
-            assert isinstance(index, Answers | None)
+            assert isinstance(index, AnswerIndex | None)
             answers = index if Access.READS_ANSWERS in request.access else None
             tokens, ngram = bytes(session.history), self._options.ngram
             session.slot = self._drafter.open(tokens, ngram, answers, request.owner)
@@ -355,7 +355,7 @@ class Wait:
         self.wanted = wanted
         self.fallbacks = [session.draft for session in wanted]
         self.awaited = set(wanted)  # those that may still come
-        self.retry_s = 0.0  # as in `Answer`
+        self.retry_s = 0.0  # as in `StepReply`
         self._sessions = self._unsent = sessions
 
     @property
@@ -376,8 +376,8 @@ class Wait:
 
     def receive(self, now: float, choose: Callable[[Iterable[Session], Replica], None]) -> None:
         num_welcomes = self.replica.num_welcomes
-        answered, declined = self.replica.poll(now)
-        choose(arrived := self.awaited.intersection(answered), self.replica)
+        guessed, declined = self.replica.poll(now)
+        choose(arrived := self.awaited.intersection(guessed), self.replica)
         self.awaited.difference_update([s for s in arrived if s.complete], declined)
         if declined:
             self.retry_s = self.replica.retry_s

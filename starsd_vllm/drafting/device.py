@@ -70,14 +70,14 @@ class DeviceDrafter:
 
         self.words = zeros(self._first_room + index.num_words(self.rooms.size))
         self._readers = zeros(num_slots, kernels.READER_WORDS.value)
-        self._heads, self._turn = zeros(2, dtype=torch.int32) + 1, 0
+        self._cursors, self._turn = zeros(2, dtype=torch.int32) + 1, 0
         self._num_entered = 0  # of answers' tokens, at most. 0 if there are none.
         self.sweep = Sweep(labels)
         # For `kernels.draft`, and its constants.
         self.tensors = self.words, torch.tensor(kernels.constants(), device=device), self._readers
         self.constants = reads_history, capacity
         self._span = power_of_two(min(k, MAX_DRAFT_LEN) + 2) * self.remembers
-        own = *self.tensors, self._heads, zeros(num_slots, dtype=torch.int32)
+        own = *self.tensors, self._cursors, zeros(num_slots, dtype=torch.int32)
         feed_len = len(feed) if feed is not None and capacity else 0
         self._enter, self._remember = (
             Launcher(kernels.enter_kernel, num_warps=4),
@@ -177,7 +177,7 @@ class DeviceDrafter:
         """Erase the answers. With none it does nothing, and so cannot spoil a graph's capture."""
         if self._num_entered:
             self.words[: self._first_room].zero_()
-            self._heads.fill_(1)
+            self._cursors.fill_(1)
         self._num_entered, self.sweep = 0, Sweep(self.labels)
 
     def _empty_room(self, slot: int, length: int) -> tuple[int, int, int]:
@@ -191,9 +191,9 @@ class DeviceDrafter:
     def _note_entered(self, count: int) -> None:
         self._turn, self._num_entered = 1 - self._turn, self._num_entered + count
         if self._num_entered > index.MAX_PLACES:
-            head, capacity = self._heads[self._turn], self.capacity
-            shift = (head // capacity - 1).clamp(min=0) * capacity
+            cursor, capacity = self._cursors[self._turn], self.capacity
+            shift = (cursor // capacity - 1).clamp(min=0) * capacity
             buckets = self.words[capacity : index.num_words(capacity)].view(torch.int32)
             buckets.sub_(shift).clamp_(min=0)
-            head.sub_(shift)
+            cursor.sub_(shift)
             self._num_entered = 2 * capacity

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from starsd_vllm.drafting import index, loops, mixer
 from starsd_vllm.drafting.index import ENTRY_WORDS, LAST_SECOND, MAX_PLACES, Labels, Sweep
-from starsd_vllm.drafting.loops import ANSWERS, CAPACITY, FIRST_SECOND, HEAD, Ints, Rows
+from starsd_vllm.drafting.loops import ANSWERS, CAPACITY, ENTERED, FIRST_SECOND, Ints, Rows
 from starsd_vllm.protocol.chunks import Chunk
 from starsd_vllm.protocol.scopes import CONTEXT_LEN, Owner
 from starsd_vllm.protocol.tokens import NO_TOKEN, TOKEN_BYTES
@@ -34,7 +34,7 @@ def entries_of(chunks: Sequence[Chunk], labels: Labels, capacity: int) -> Rows:
     return entries
 
 
-class Answers:
+class AnswerIndex:
     """The index of a scope's answers. New text overwrites the oldest."""
 
     room = 1 << 62  # as an `Index`
@@ -59,16 +59,16 @@ class Answers:
     def add(self, chunks: Sequence[Chunk]) -> None:
         if not chunks:
             return
-        if (head := self.words.item(HEAD)) > MAX_PLACES:
-            shift = (head // self.capacity - 1) * self.capacity
+        if (entered := self.words.item(ENTERED)) > MAX_PLACES:
+            shift = (entered // self.capacity - 1) * self.capacity
             np.maximum(self._buckets - shift, 0, out=self._buckets)
-            self.words[HEAD] -= shift
+            self.words[ENTERED] -= shift
         loops.enter(self.words, entries_of(chunks, self.labels, self.capacity))
 
     def expire(self, horizon: float) -> None:
         """Erase the text of the requests that began before then."""
         for part in self._sweep.advance(horizon, self.capacity):
-            records, labels = (each[: self.words[HEAD]][part] for each in self._text)
+            records, labels = (each[: self.words[ENTERED]][part] for each in self._text)
             is_gone = (labels & LAST_SECOND < self._sweep.first_second) & (labels != 0)
             records[is_gone] = labels[is_gone] = 0
         self.words[FIRST_SECOND] = self._sweep.first_second
@@ -87,13 +87,13 @@ class Drafter:
         self._vocab_size, self._capacities = vocab_size, capacities
         # What the readers' addresses point to.
         self._histories: dict[int, Ints] = {}
-        self._answers: dict[int, Answers] = {}
+        self._answers: dict[int, AnswerIndex] = {}
         self._free: list[int] = []
         self._scratch = np.zeros(loops.SCRATCH_SHAPE, np.int64)
         self._spare = np.zeros((1, loops.MAX_CANDIDATES), np.float32)
 
     def open(
-        self, tokens: bytes, reads_history: bool, answers: Answers | None, owner: Owner
+        self, tokens: bytes, reads_history: bool, answers: AnswerIndex | None, owner: Owner
     ) -> int:
         """Return its slot."""
         if not self._free:
@@ -124,7 +124,7 @@ class Drafter:
         step = slots, counts, tokens, self._capacities[1], self._scratch
         while (row := loops.append(self.readers, *step)) >= 0:
             slot = slots.item(row)
-            held = self._histories[slot][: self.readers[slot, HEAD]] & NO_TOKEN
+            held = self._histories[slot][: self.readers[slot, ENTERED]] & NO_TOKEN
             self._build(slot, held.astype(np.uint32), counts.item(row))
 
     def draft(
@@ -167,6 +167,6 @@ class Drafter:
         capacity = index.history_capacity(len(tokens) + num_coming, *self._capacities)
         words = self._histories[slot] = np.zeros(index.num_words(capacity), np.int64)
         tokens = tokens[-capacity - CONTEXT_LEN :]
-        self.readers[slot, : HEAD + 1] = words.ctypes.data, capacity, 0
+        self.readers[slot, : ENTERED + 1] = words.ctypes.data, capacity, 0
         step = np.array([slot]), np.array([len(tokens)]), tokens
         loops.append(self.readers, *step, 0, self._scratch)

@@ -87,12 +87,12 @@ def enter_kernel(
     num_parts: tl.tensor,  # the blocks that share each history
     first_fed: tl.tensor,
     num_fed: tl.tensor,
-    turn: tl.tensor,  # which of the `heads` is the current one
+    turn: tl.tensor,  # which of the `cursors` is the current one
     feed: tl.tensor,  # [FEED_LEN, ENTRY_WORDS], a ring
     words: tl.tensor,
     table: tl.tensor,
     readers: tl.tensor,  # [slots, READER_WORDS]
-    heads: tl.tensor,  # [2]: the answers' next place
+    cursors: tl.tensor,  # [2]: the answers' next place
     spans: tl.tensor,  # out: [requests], for `remember_kernel`
     READS_HISTORY: tl.constexpr,
     NUM_ANSWERS: tl.constexpr,  # the capacity of their index
@@ -123,14 +123,14 @@ def enter_kernel(
             if part == 0:
                 tl.store(spans + row, _take_span(reader, history, length, SPAN))
     elif FEED_LEN > 0:
-        at, head = (block - num_reqs * num_parts) * BLOCK + lanes, tl.load(heads + turn)
+        at, cursor = (block - num_reqs * num_parts) * BLOCK + lanes, tl.load(cursors + turn)
         entries = feed + (first_fed + at) % FEED_LEN * ENTRY_WORDS
         record, label = tl.load(entries), tl.load(entries + 1)
         halves = (entries + 2).to(tl.pointer_type(tl.int32))[:, None] + tl.arange(0, NUM_INDEXED)
         ours = tl.minimum(tl.maximum(tl.load(halves), 0), (NUM_ANSWERS - 1) // TOKENS_PER_BUCKET)
-        places = tl.where(at < num_fed, head + at, 0)
-        _enter_answers(words, record, label, ours, places, head + num_fed, NUM_ANSWERS)
-        tl.store(heads + 1 - turn, head + num_fed)
+        places = tl.where(at < num_fed, cursor + at, 0)
+        _enter_answers(words, record, label, ours, places, cursor + num_fed, NUM_ANSWERS)
+        tl.store(cursors + 1 - turn, cursor + num_fed)
 
 
 @triton.jit(do_not_specialize=["num_reqs", "turn"], do_not_specialize_on_alignment=["slots"])
@@ -141,7 +141,7 @@ def remember_kernel(
     words: tl.tensor,
     table: tl.tensor,
     readers: tl.tensor,
-    heads: tl.tensor,
+    cursors: tl.tensor,
     spans: tl.tensor,
     NUM_ANSWERS: tl.constexpr,
     SPAN: tl.constexpr,
@@ -149,9 +149,9 @@ def remember_kernel(
 ) -> None:
     """Enter the engine's own answers, in the order of its batch."""
     row, rows, lanes = tl.program_id(0), tl.arange(0, ROWS), tl.arange(0, SPAN)
-    counts, head = tl.load(spans + rows, rows < num_reqs, other=0), tl.load(heads + turn)
-    end = head + tl.sum(counts)
-    tl.store(heads + 1 - turn, end)
+    counts, cursor = tl.load(spans + rows, rows < num_reqs, other=0), tl.load(cursors + turn)
+    end = cursor + tl.sum(counts)
+    tl.store(cursors + 1 - turn, end)
     count = tl.load(spans + row)
     if count > 0:
         reader = readers + tl.load(slots + row).to(tl.int64) * READER_WORDS
@@ -162,7 +162,7 @@ def remember_kernel(
         prints, buckets = _describe(table, tails, seed, NUM_ANSWERS, NUM_INDEXED)
         record = prints | tokens_at(words, reader, at)
         label = seed >> SECOND_BITS << SECOND_BITS | tl.load(reader + SECOND)
-        first = head + tl.sum(tl.where(rows < row, counts, 0))
+        first = cursor + tl.sum(tl.where(rows < row, counts, 0))
         places = tl.where(lanes < count, first + lanes, 0)
         _enter_answers(words, record, label, buckets, places, end, NUM_ANSWERS)
 
@@ -193,7 +193,7 @@ def draft(
     tail = tokens_at(words, reader, length - 1 - back)
     drafted, origin, place = tl.full((LANES,), -1, tl.int32), k * 0 + FROM_HISTORY, k * 0
     while place < k:
-        word, source = tl.sum(tl.where(lanes == place, guess, 0)), k * 0 + FROM_GUESS
+        word, came_from = tl.sum(tl.where(lanes == place, guess, 0)), k * 0 + FROM_GUESS
         chance = tl.maximum(word, 0) >> ID_BITS
         if chance * GUESS_ADVANTAGE < 255:
             found, votes = find_votes(
@@ -201,12 +201,12 @@ def draft(
                 READS_HISTORY, NUM_ANSWERS, VOCAB_SIZE,
             )  # fmt: skip
             if tl.sum(votes.to(tl.int32)) > 0:
-                own, own_source = _best(table, found, votes)
+                own, own_origin = _best(table, found, votes)
                 if (word >= 0) & (own & ID_MASK == word & ID_MASK):
                     word = tl.maximum(word, own)
                 elif (word < 0) | (own >> ID_BITS > chance * GUESS_ADVANTAGE):
-                    word, source, guess = own, own_source, tl.full((LANES,), -1, tl.int32)
-        origin = tl.where((place == 0) & (word >= 0), source, origin)
+                    word, came_from, guess = own, own_origin, tl.full((LANES,), -1, tl.int32)
+        origin = tl.where((place == 0) & (word >= 0), came_from, origin)
         drafted = tl.where(lanes == place, word, drafted)
         tail = tl.gather(tail, tl.maximum(back - 1, 0), 0)
         tail = tl.where(back == 0, clamp(word & ID_MASK), tail)

@@ -50,7 +50,7 @@ Probs = NDArray[np.float32]
 
 # An index is known by its first three words. Its memory holds the records, the buckets, and for
 # answers the labels. An address of 0 means none.
-ADDRESS, CAPACITY, HEAD = range(3)
+ADDRESS, CAPACITY, ENTERED = range(3)
 # Answers have a fourth: no place of an earlier second votes.
 FIRST_SECOND = 3
 # A reader is its history's index, and then these. ANSWERS is the address of those four words.
@@ -108,7 +108,7 @@ def _push(scratch: Rows, token: int) -> None:
 
 @_inner
 def _load_tail(scratch: Rows, reader: Any) -> None:
-    records, length, mask = _words(reader[ADDRESS]), reader[HEAD], reader[CAPACITY] - 1
+    records, length, mask = _words(reader[ADDRESS]), reader[ENTERED], reader[CAPACITY] - 1
     for back in range(CONTEXT_LEN):
         place = length - 1 - back
         scratch[_TAIL, back] = records[place & mask] & NO_TOKEN if place >= 0 else NO_TOKEN
@@ -163,7 +163,7 @@ def _look_up(scratch: Rows, words: Any, seed: int, first_second: int) -> None:
     records, buckets, labels, num_buckets = _parts(words)
     prints, capacity = _prints(scratch, seed, num_buckets), np.uint32(words[CAPACITY])
     # A history's places end where its ring does, so it does not matter which earlier ones it had.
-    first_place = max(words[HEAD] - words[CAPACITY], 1) if seed == 0 else 1
+    first_place = max(words[ENTERED] - words[CAPACITY], 1) if seed == 0 else 1
     for group in range(_NUM_INDEXED):
         for way in range(WAYS):
             place = buckets[scratch[_BUCKETS, group] * WAYS + way]
@@ -197,18 +197,18 @@ def _vote(scratch: Rows, reader: Any, vocab_size: int) -> int:
     """Find the candidates that may follow the tail, and return how many there are."""
     _sum_tail(scratch)
     count = 0
-    for source in range(2):
+    for side in range(2):  # the history, and then the answers
         for at in range(_NUM_INDEXED * WAYS):
             scratch[_FOUND, at] = 0
-        if source == 0 and reader[READS_HISTORY]:
+        if side == 0 and reader[READS_HISTORY]:
             _look_up(scratch, reader, 0, 0)
-        if source == 1 and reader[ANSWERS]:
+        if side == 1 and reader[ANSWERS]:
             answers = _words(reader[ANSWERS])
             for at in range(SEEDS, SEEDS + NUM_SEEDS):  # a narrower owner's take a wider's ways
                 if reader[at] and answers[ADDRESS]:
                     _look_up(scratch, answers, reader[at], answers[FIRST_SECOND])
         for own in range(_NUM_INDEXED):
-            group, size = source * _NUM_INDEXED + own, 0
+            group, size = side * _NUM_INDEXED + own, 0
             for way in range(WAYS):
                 found = scratch[_FOUND, own * WAYS + way]
                 if found and found & _HALF < vocab_size:
@@ -216,8 +216,8 @@ def _vote(scratch: Rows, reader: Any, vocab_size: int) -> int:
                     count = max(count, column + 1)
                     is_latest = _widened(size == 0)
                     scratch[_VOTES, column] += 1 << 4 * group | is_latest << _LATEST_SHIFT + group
-                    highest = scratch[_HIGHEST + source, column]
-                    scratch[_HIGHEST + source, column] = max(highest, found >> 32)
+                    highest = scratch[_HIGHEST + side, column]
+                    scratch[_HIGHEST + side, column] = max(highest, found >> 32)
                     size += 1
             scratch[_SIZES, group] = size
     return count
@@ -280,7 +280,7 @@ def append(
     """Each history takes its count of the tokens, or none does: return a row that must grow."""
     for row in range(len(slots)):
         capacity = readers[slots[row], CAPACITY]
-        is_full = readers[slots[row], HEAD] + counts[row] > MAX_FILL * capacity
+        is_full = readers[slots[row], ENTERED] + counts[row] > MAX_FILL * capacity
         if is_full and capacity < max_capacity:
             return row
     first = 0
@@ -290,12 +290,12 @@ def append(
         _load_tail(scratch, reader)
         for at in range(first, first + counts[row]):
             _sum_tail(scratch)
-            place, token = reader[HEAD], min(_widened(tokens[at]), NO_TOKEN)
+            place, token = reader[ENTERED], min(_widened(tokens[at]), NO_TOKEN)
             records[place & reader[CAPACITY] - 1] = _prints(scratch, 0, num_buckets) | token
             for group in range(_NUM_INDEXED if place and reader[READS_HISTORY] else 0):
                 _insert(buckets, scratch[_BUCKETS, group], place)
             _push(scratch, token)
-            reader[HEAD] += 1
+            reader[ENTERED] += 1
         first += counts[row]
     return -1
 
@@ -325,12 +325,12 @@ def describe(chunks: Rows, tokens: Tokens, num_buckets: int, entries: Rows, scra
 def enter(answers: Ints, entries: Rows) -> None:
     records, buckets, labels, _ = _parts(answers)
     for row in range(len(entries)):
-        place = answers[HEAD]
+        place = answers[ENTERED]
         at = place % answers[CAPACITY]
         records[at], labels[at] = entries[row, 0], entries[row, 1]
         for group in range(_NUM_INDEXED):
             _insert(buckets, entries[row, 2 + group // 2] >> group % 2 * 32 & _HALF, place)
-        answers[HEAD] += 1
+        answers[ENTERED] += 1
 
 
 @_entry

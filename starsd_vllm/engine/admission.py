@@ -7,7 +7,7 @@ import logging
 import re
 from typing import Any
 
-from starsd_vllm.client.access import Access, Admission, depends_on_seed, opts_out, place_of
+from starsd_vllm.client.access import Access, Admission, depends_on_seed, opts_out, owner_and_access
 from starsd_vllm.client.ending import Ending
 from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.engine.wrappers import carried_by
@@ -48,7 +48,7 @@ def admit(
     # vLLM cuts such an answer at a place that only it knows.
     stores = stores and not getattr(params, "repetition_detection", None)
     scope = (params.extra_args or {}).get("starsd_scope")
-    owner, most = place_of(
+    owner, most = owner_and_access(
         None if scope is None else str(scope), salt, _adapter(data.lora_request), stores=stores
     )
     stop_ids = frozenset({params.eos_token_id, *(params.stop_token_ids or ())} - {None})

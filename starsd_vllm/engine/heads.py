@@ -94,7 +94,7 @@ class HeadSpec:
         return head
 
 
-def place_of(head: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def mix_inputs(head: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """For `BesideHead.mix`. A stepping head keeps these at fixed addresses."""
     return head.idx_mapping, head.draft_tokens, head.temperature, head.current_draft_step
 

@@ -115,7 +115,7 @@ class MailboxStep:
         """Return why no replica has welcomed it, if none has."""
         options, labels = setup.options, self.device.drafter.labels
         assert setup.endpoint is not None
-        orders = CourierConfig(
+        config = CourierConfig(
             endpoint=setup.endpoint,
             options=setup.courier_options,
             hello=replace(hello_of(options, setup.vocabulary), target=setup.target, step="mailbox"),
@@ -128,6 +128,6 @@ class MailboxStep:
             vocab_size=setup.vocab_size,
             labels=(labels.now, labels.key),
         )
-        self.courier = Supervisor(orders, after_exit=self.device.mailbox.end_waits)
+        self.courier = Supervisor(config, after_exit=self.device.mailbox.end_waits)
         stack.callback(self.courier.stop)
         return self.courier.start()

@@ -40,12 +40,12 @@ class Speculator(BaseSpeculator):
 
     def __new__(cls, vllm_config: Any, device: torch.device, req_states: Any) -> Any:
         ours = Drafting(vllm_config, device, req_states)
-        if ours.kind is None:
+        if ours.head is None:
             speculator = type("StarSD", (_Overrides, _NoHead), {})(vllm_config)
         elif ours.edits is None:
-            return ours.kind.build(vllm_config, device, req_states)
+            return ours.head.build(vllm_config, device, req_states)
         else:
-            speculator = ours.kind.build(vllm_config, device, req_states, _Overrides)
+            speculator = ours.head.build(vllm_config, device, req_states, _Overrides)
         speculator.starsd = ours
         speculator.draft_token_confidence_probs = ours.drafts.confidences
         return speculator
@@ -118,11 +118,11 @@ class Drafting:
         self._steps: Steps | None = None
         self._beside: BesideHead | None = None
         self._mixes = self._has_begun = False
-        self.kind: heads.HeadSpec | None = None
+        self.head: heads.HeadSpec | None = None
         self.edits: Edits | None = None  # None also where the head runs as it would without us
         if spec.method in HEAD_METHODS:
-            self.kind = heads.HeadSpec(vllm_config, options.get("head_tokens", self._k))
-            self._join(self.kind, insists=options.get("overlap") is True)
+            self.head = heads.HeadSpec(vllm_config, options.get("head_tokens", self._k))
+            self._join(self.head, insists=options.get("overlap") is True)
         else:
             check_interface(req_states)
             check_pipeline(vllm_config)
@@ -148,11 +148,13 @@ class Drafting:
             if self._beside:
                 self._beside.skip()
 
-    def mix(self, logits: Tensor, head: Any) -> None:
+    def mix(self, logits: Tensor, built: Any) -> None:
         """This runs inside the head's CUDA graphs."""
-        if not (self._mixes and self.edits and self.kind and self.kind.can_mix(logits)):
+        if not (self._mixes and self.edits and self.head and self.head.can_mix(logits)):
             return
-        if self._beside and not self._faults.guard(self._beside.mix, logits, *heads.place_of(head)):
+        if self._beside and not self._faults.guard(
+            self._beside.mix, logits, *heads.mix_inputs(built)
+        ):
             self.edits.logits.fill_(-1)
         self._ranks.broadcast(self.edits.logits[: len(logits)])
         if not self._beside:
@@ -186,18 +188,18 @@ class Drafting:
         )
         return self._steps
 
-    def _join(self, kind: heads.HeadSpec, insists: bool) -> None:
+    def _join(self, head: heads.HeadSpec, insists: bool) -> None:
         """If any rank has a problem, the head runs alone on all."""
         from starsd_vllm.mailbox.edits import Edits  # some builds of vLLM have no Triton
 
-        changes = head_changes(self._states, kind.cls)
-        self.edits = Edits(len(self.drafts.ids), self._k, kind.num_tokens, self.drafts.ids.device)
+        changes = head_changes(self._states, head.cls)
+        self.edits = Edits(len(self.drafts.ids), self._k, head.num_tokens, self.drafts.ids.device)
         # Under prefill context parallelism, vLLM gives every rank the first one's drafts.
-        is_copy, problem = get_pcp_group().rank_in_group > 0, changes or kind.problem
+        is_copy, problem = get_pcp_group().rank_in_group > 0, changes or head.problem
         if self._ranks.is_first and not (problem or is_copy):
-            problem = self._start_beside(kind, self.edits)
+            problem = self._start_beside(head, self.edits)
         problem = next(filter(None, self._ranks.gather(problem)), "")
-        self._mixes = kind.mixes and not (problem or is_copy)
+        self._mixes = head.mixes and not (problem or is_copy)
         if not problem:
             return
         self.tell(Steps.close)
@@ -206,18 +208,18 @@ class Drafting:
         if insists:
             raise StarSDError(f"overlap is true, but {problem}.")
         # Data-parallel ranks need the same number of passes, whichever of them has a problem.
-        pads = kind.num_tokens < self._k and not changes
+        pads = head.num_tokens < self._k and not changes
         self.edits = self.edits if pads else None
         if self._ranks.is_first:
-            advice = f" Its drafts are padded, so lower k to {kind.num_tokens}." * pads
+            advice = f" Its drafts are padded, so lower k to {head.num_tokens}." * pads
             logger.warning("The head runs alone, since %s.%s", problem, advice)
 
-    def _start_beside(self, kind: heads.HeadSpec, edits: Edits) -> str:
+    def _start_beside(self, head: heads.HeadSpec, edits: Edits) -> str:
         """Return why the head must run alone, if it must."""
         try:
             step = self._start_steps().current
             assert isinstance(step, MailboxStep)
-            self._beside = step.join(kind.described(), edits)
+            self._beside = step.join(head.described(), edits)
         except MailboxUnusableError as error:
             return f"the mailbox cannot be used: {error}"
         except StarSDError:  # such as a service that is `required`

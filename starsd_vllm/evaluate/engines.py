@@ -9,7 +9,7 @@ from typing import Any
 from starsd_vllm.client.access import Access, admitted
 from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.client.session import Session
-from starsd_vllm.drafting.host import Answers, Drafter
+from starsd_vllm.drafting.host import AnswerIndex, Drafter
 from starsd_vllm.drafting.index import Labels
 from starsd_vllm.protocol.chunks import Chunk
 from starsd_vllm.protocol.tokens import pack, pack_each, unpack_each
@@ -23,7 +23,7 @@ class Engines:
     def __init__(self, vocab_size: int, *, has_scope: bool = True) -> None:
         self.drafter, self._answers = Drafter(vocab_size), None
         if has_scope:  # with a fixed key, so that a replay can be repeated
-            self._answers = Answers(ClientOptions().memory_tokens, Labels(0, b"replay"))
+            self._answers = AnswerIndex(ClientOptions().memory_tokens, Labels(0, b"replay"))
         self._sessions: dict[int, Session] = {}
         self.on_the_way = deque[list[Chunk]]([] for _ in range(LAG_STEPS))
 

@@ -13,7 +13,7 @@ from starsd_vllm.learning.adapter import PlainRows
 from starsd_vllm.learning.bank import PLAIN, Bank, Places
 from starsd_vllm.learning.samples import Unconfirmed
 from starsd_vllm.models.interface import Candidates, Pass
-from starsd_vllm.models.runner import Predictions
+from starsd_vllm.models.runner import DeviceCandidates
 from starsd_vllm.models.transfer import Download, upload
 
 # Of a pass. This bounds the copy from a GPU, which makes far more samples than can be used.
@@ -21,7 +21,7 @@ MAX_SAMPLES = 64
 
 
 def adapt(
-    predictions: Predictions,
+    found: DeviceCandidates,
     logit_scales: NDArray[np.float32],
     bank: Bank,
     places: Places,
@@ -36,8 +36,8 @@ def adapt(
         return served
 
     if bank.in_torch:
-        return _DevicePass(predictions, logit_scales, bank, places, sampled, finish)
-    hidden, ids, probs = (each.numpy() for each in (predictions.hidden.float(), *predictions[1:]))
+        return _DevicePass(found, logit_scales, bank, places, sampled, finish)
+    hidden, ids, probs = (each.numpy() for each in (found.hidden.float(), *found[1:]))
     hidden, plain = hidden * logit_scales[:, None], Candidates(ids, probs)
     return finish(hidden[sampled], plain, bank.rerank_on_cpu(hidden, plain, places))
 
@@ -47,7 +47,7 @@ class _DevicePass(Download):
 
     def __init__(
         self,
-        plain: Predictions,
+        plain: DeviceCandidates,
         logit_scales: NDArray[np.float32],
         bank: Bank,
         places: Places,

@@ -13,7 +13,7 @@ from starsd_vllm.learning.adapter import Adapter, PlainRows
 from starsd_vllm.learning.bank import PLAIN
 from starsd_vllm.learning.interface import Weights
 from starsd_vllm.learning.samples import Records, Samples
-from starsd_vllm.learning.trial import Contender, Trial
+from starsd_vllm.learning.trial import Entrant, Trial
 from starsd_vllm.learning.workspace import Workspace
 from starsd_vllm.models.transfer import upload
 
@@ -67,9 +67,9 @@ class Training:
         self._watch.add(samples["ids"][:, 0] == samples["token"], right, right)
         if (watch := self._watch).is_over:
             self._watch = Trial()
-            plain, served = map(watch.share_right, (Contender.PLAIN, Contender.SERVING))
+            plain, served = map(watch.share_right, (Entrant.PLAIN, Entrant.SERVING))
             self.shares_right = plain, served
-            if watch.winner(succeeds=True) == Contender.PLAIN:
+            if watch.winner(succeeds=True) == Entrant.PLAIN:
                 self._serve(None)
 
     def lesson(self, fallback: int) -> Iterator[None]:
@@ -103,8 +103,8 @@ class Training:
         yield
         if trial.is_over:
             self._trial, winner = None, trial.winner(succeeds=bool(self.serving))
-            if winner != Contender.SERVING:
-                self._serve(self._bank[self._candidate] if winner == Contender.CANDIDATE else None)
+            if winner != Entrant.SERVING:
+                self._serve(self._bank[self._candidate] if winner == Entrant.CANDIDATE else None)
                 yield
 
     def _nominate(self) -> None:

@@ -16,7 +16,7 @@ CLEAR_TOKENS, CLEAR_DEVIATIONS = 12, 2.5
 PLAIN_TOKENS = 4
 
 
-class Contender(enum.IntEnum):
+class Entrant(enum.IntEnum):
     PLAIN = 0
     SERVING = 1
     CANDIDATE = 2
@@ -25,7 +25,7 @@ class Contender(enum.IntEnum):
 class Trial:
     def __init__(self) -> None:
         self._num_tokens = 0
-        self._both_right = np.zeros((len(Contender), len(Contender)), np.int64)
+        self._both_right = np.zeros((len(Entrant), len(Entrant)), np.int64)
 
     @property
     def is_over(self) -> bool:
@@ -37,21 +37,21 @@ class Trial:
         self._both_right += right @ right.T
         self._num_tokens += right.shape[1]
 
-    def share_right(self, contender: Contender) -> float:
-        return float(self._both_right[contender, contender] / self._num_tokens)
+    def share_right(self, entrant: Entrant) -> float:
+        return float(self._both_right[entrant, entrant] / self._num_tokens)
 
-    def winner(self, *, succeeds: bool) -> Contender:
+    def winner(self, *, succeeds: bool) -> Entrant:
         """`succeeds`: the serving weights are an earlier candidate, so that any lead will do."""
-        plain, serving, candidate = Contender
+        plain, serving, candidate = Entrant
         beats = self._lead(candidate, serving) > 0 if succeeds else self._clear(candidate, serving)
         if beats and self._clear(candidate, plain):
             return candidate
         return plain if self._lead(plain, serving) >= PLAIN_TOKENS else serving
 
-    def _lead(self, a: Contender, b: Contender) -> int:
+    def _lead(self, a: Entrant, b: Entrant) -> int:
         return int(self._both_right[a, a] - self._both_right[b, b])
 
-    def _clear(self, a: Contender, b: Contender) -> bool:
+    def _clear(self, a: Entrant, b: Entrant) -> bool:
         right = self._both_right
         num_split = right[a, a] + right[b, b] - 2 * right[a, b]
         return self._lead(a, b) >= max(CLEAR_TOKENS, CLEAR_DEVIATIONS * math.sqrt(num_split))

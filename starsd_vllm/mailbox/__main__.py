@@ -50,7 +50,7 @@ def _say(notice: Notice) -> None:
 
 
 def courier_of(
-    orders: CourierConfig,
+    config: CourierConfig,
     options: ClientOptions,
     arrays: Mapping[str, Words],
     mailbox: Mailbox,
@@ -59,30 +59,30 @@ def courier_of(
 ) -> Courier:
     mirror = None
     if options.scope:
-        feed = Feed(arrays, options.memory_tokens, Labels(*orders.labels), lease := Lease())
+        feed = Feed(arrays, options.memory_tokens, Labels(*config.labels), lease := Lease())
         mirror = Mirror(Retention(options.scope, lease), feed, options.memory_tokens)
-    pool = Pool(network, orders.hello, random.Random(), mirror)
-    alone = None if orders.beside_head else Alone(options, orders.vocab_size, clock())
+    pool = Pool(network, config.hello, random.Random(), mirror)
+    alone = None if config.beside_head else Alone(options, config.vocab_size, clock())
     comparison = Comparison(MAILBOX_SAMPLE, alone)
     stepper = Stepper(
         options,
         pool,
         clock,
-        num_in_lockstep=orders.num_in_lockstep,
+        num_in_lockstep=config.num_in_lockstep,
         comparison=comparison,
-        spelling=orders.spelling,
+        spelling=config.spelling,
     )
     return Courier(mailbox, stepper, clock)
 
 
-def _serve(orders: CourierConfig) -> None:
-    options = ClientOptions(**from_mapping(ClientOptions, orders.options))
-    arrays = SharedMemory(orders.layout, orders.memory_fd).arrays
-    mailbox, network = Mailbox(arrays), open_network(orders.endpoint, options.key_file)
-    courier = courier_of(orders, options, arrays, mailbox, network, time.monotonic)
+def _serve(config: CourierConfig) -> None:
+    options = ClientOptions(**from_mapping(ClientOptions, config.options))
+    arrays = SharedMemory(config.layout, config.memory_fd).arrays
+    mailbox, network = Mailbox(arrays), open_network(config.endpoint, options.key_file)
+    courier = courier_of(config, options, arrays, mailbox, network, time.monotonic)
     pool, problem = courier.pool, ""
     try:
-        pool.wait_ready(orders.greeting_timeout_s, time.monotonic)
+        pool.wait_ready(config.greeting_timeout_s, time.monotonic)
     except StarSDError as error:
         problem = str(error)
     courier.turn()

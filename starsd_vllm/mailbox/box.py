@@ -40,7 +40,7 @@ _DESCRIPTIONS = msgspec.msgpack.Decoder(Description)
 class Picks(NamedTuple):
     drafts: list[bytes]
     complete: list[bool]
-    sources: list[int]  # in `ORIGINS`
+    origins: list[int]  # in `ORIGINS`
 
 
 class PostedStep(NamedTuple):
@@ -60,7 +60,7 @@ class PostedStep(NamedTuple):
 class Mailbox:
     def __init__(self, arrays: Mapping[str, Words]) -> None:
         self._control, self._descriptors = arrays["control"], arrays["descriptors"]
-        self._heads, self._records = arrays["heads"], arrays["records"]
+        self._headers, self._records = arrays["headers"], arrays["records"]
         self._verdicts, self._guesses = arrays["verdicts"][:, 0], arrays["guesses"]
         self._tokens, self._acks = arrays["tokens"], arrays["acks"]
         self._tallies = arrays["tallies"]
@@ -87,8 +87,8 @@ class Mailbox:
         """Return whether the step may wait. The device decides, by the terms that it then finds."""
         limit_us = self._control.item(lay.TERMS) & lay.MAX_LIMIT_US if k and has_model else 0
         may_wait, stamped = limit_us > 0, stamp(number) << STAMP_SHIFT
-        head = stamped | beside_head << 25 | may_wait << 24 | k << 16 | num_reqs
-        self._heads[number % lay.NUM_STEPS] = head
+        header = stamped | beside_head << 25 | may_wait << 24 | k << 16 | num_reqs
+        self._headers[number % lay.NUM_STEPS] = header
         self._control[lay.LAUNCHED] = number
         return may_wait
 
@@ -153,21 +153,21 @@ class Mailbox:
     def read_step(self, number: int) -> PostedStep | None:
         """None unless all of it is there."""
         index, expected = number % lay.NUM_STEPS, stamp(number)
-        head, verdict = self._heads.item(index), self._verdicts.item(index)
-        if not head >> 24 & 1:
+        header, verdict = self._headers.item(index), self._verdicts.item(index)
+        if not header >> 24 & 1:
             verdict = expected << STAMP_SHIFT
         first = self._records.item(index, 0, 0)
-        if not head >> STAMP_SHIFT == verdict >> STAMP_SHIFT == first >> STAMP_SHIFT == expected:
+        if not header >> STAMP_SHIFT == verdict >> STAMP_SHIFT == first >> STAMP_SHIFT == expected:
             return None
-        words = self._records[index, : head & lay.MAX_SLOTS, : 2 + self._k].copy()
+        words = self._records[index, : header & lay.MAX_SLOTS, : 2 + self._k].copy()
         if (words >> STAMP_SHIFT != expected).any():
             return None
         words &= FIELDS_MASK
         return PostedStep(
             number,
-            k=head >> 16 & 0xFF,
+            k=header >> 16 & 0xFF,
             limit_s=(verdict & FIELDS_MASK) / 1e6,
-            beside_head=bool(head >> 25 & 1),
+            beside_head=bool(header >> 25 & 1),
             slots=words[:, 0] >> lay.SLOT_SHIFT,
             generations=words[:, 0] >> 1 & lay.STAMP_MASK,
             lengths=words[:, 1],
@@ -237,8 +237,8 @@ def _encoded(description: Description) -> bytes:
 def _picks(words: Words) -> Picks:
     firsts = np.arange(len(words)) * words.shape[1]
     ends = firsts + np.count_nonzero(words & lay.FILLED, axis=1)
-    complete, sources = words[:, 0] & lay.COMPLETE > 0, words[:, 0] >> lay.SOURCE_SHIFT & 3
-    return Picks(_slices(words, firsts, ends), complete.tolist(), sources.tolist())
+    complete, origins = words[:, 0] & lay.COMPLETE > 0, words[:, 0] >> lay.ORIGIN_SHIFT & 3
+    return Picks(_slices(words, firsts, ends), complete.tolist(), origins.tolist())
 
 
 def _slices(words: Words, firsts: Words, ends: Words) -> list[bytes]:

@@ -167,7 +167,7 @@ class Courier:
 
 
 def _adopt(picks: Picks, rows: Iterable[tuple[Session, int]]) -> None:
-    drafts, complete, sources = picks
+    drafts, complete, origins = picks
     for session, row in rows:
         session.draft, session.complete = drafts[row], complete[row]
-        session.origin = ORIGINS[sources[row]]
+        session.origin = ORIGINS[origins[row]]

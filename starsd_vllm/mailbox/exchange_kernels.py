@@ -37,7 +37,7 @@ POSITION_MASK = tl.constexpr(layout.POSITION_MASK)
 WORD_MASK = tl.constexpr((1 << layout.POSITION_SHIFT) - 1)  # of a guess's confidence and id
 FILLED = tl.constexpr(layout.FILLED)
 COMPLETE = tl.constexpr(layout.COMPLETE)
-SOURCE_SHIFT = tl.constexpr(layout.SOURCE_SHIFT)
+ORIGIN_SHIFT = tl.constexpr(layout.ORIGIN_SHIFT)
 SLOT_SHIFT = tl.constexpr(layout.SLOT_SHIFT)
 MAX_SLOTS = tl.constexpr(layout.MAX_SLOTS)
 LIMIT_BITS = tl.constexpr(layout.LIMIT_BITS)
@@ -136,7 +136,7 @@ def exchange_kernel(
         origin = tl.where(is_predicted & (origin == FROM_GUESS), FROM_HISTORY, origin)
         complete |= count_while(drafted >> ID_BITS >= SURE, lanes, LANES) >= count
         told = tl.where((drafted >= 0) & remote, drafted & ID_MASK | FILLED, 0)
-        told |= tl.where(complete, COMPLETE, 0) | origin << SOURCE_SHIFT
+        told |= tl.where(complete, COMPLETE, 0) | origin << ORIGIN_SHIFT
         tl.store(offers + row * LANES + lanes, guess)
         note = notes + row * NOTE_WORDS
         tl.store(note + IS_COMPLETE, complete.to(tl.int32))

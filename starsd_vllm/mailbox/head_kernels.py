@@ -40,9 +40,9 @@ from starsd_vllm.mailbox.exchange_kernels import (
     IS_COMPLETE,
     IS_PREDICTED,
     NOTE_WORDS,
+    ORIGIN_SHIFT,
     SAMPLES,
     SERVICE,
-    SOURCE_SHIFT,
     STAMP_SHIFT,
     count_while,
 )
@@ -225,13 +225,13 @@ def finish_kernel(
     else:
         place = count * 0
         while place < tl.minimum(end, count):
-            drafted, source = draft(
+            drafted, own_origin = draft(
                 words, table, reader, first_second, length,
                 _guess_after(tokens, place, offer, lanes), place + 1,
                 READS_HISTORY, NUM_ANSWERS, VOCAB_SIZE, LANES,
             )  # fmt: skip
             swaps = (lanes == place) & (drafted >> ID_BITS >= MIN_SWAP)
-            origin = tl.where((place == 0) & (tl.max(swaps.to(tl.int32)) > 0), source, origin)
+            origin = tl.where((place == 0) & (tl.max(swaps.to(tl.int32)) > 0), own_origin, origin)
             # The head's later tokens follow its own, and are worth nothing after another.
             end = tl.min(tl.where(swaps & (drafted & ID_MASK != tokens), place + 1, end))
             ours, tokens = (
@@ -256,7 +256,7 @@ def finish_kernel(
         (origin == FROM_GUESS) & (tl.load(note + IS_PREDICTED) != 0), FROM_HISTORY, origin
     )
     is_told = (access & SERVICE != 0) & ~is_drawn
-    told = tl.where(is_told & (tokens >= 0), FILLED | tokens, 0) | origin << SOURCE_SHIFT
+    told = tl.where(is_told & (tokens >= 0), FILLED | tokens, 0) | origin << ORIGIN_SHIFT
     told |= tl.where(tl.load(note + IS_COMPLETE) != 0, COMPLETE, 0)
     told = stamp.to(tl.int64) << STAMP_SHIFT | told
     tl.store(head_choices + slot * LANES + lanes, choices)

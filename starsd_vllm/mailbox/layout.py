@@ -6,10 +6,10 @@ with another stamp counts as not written yet. Fields are listed from the top bit
 
 array        writer   stamp       fields
 descriptors  host     generation  a length, and then a `Description` in MessagePack, 5 bytes a word
-heads        host     step        beside a head (1), may wait (1), k (8), requests (16)
+headers      host     step        beside a head (1), may wait (1), k (8), requests (16)
 records      device   step        word 0: slot (16), generation (23), sampled (1)
                                   word 1: the history's length
-                                  k words for each of two picks: source (2), complete (1),
+                                  k words for each of two picks: origin (2), complete (1),
                                   filled (1), id (22)
 verdicts     device   step        how long it waits, in microseconds, or 0
 tokens       device   generation  laps of the ring (18), id (22)
@@ -42,7 +42,7 @@ ID_MASK = (1 << ID_BITS) - 1
 LAP_MASK = (1 << 18) - 1
 POSITION_SHIFT, POSITION_MASK = 30, (1 << 10) - 1
 FILLED, COMPLETE = 1 << ID_BITS, 2 << ID_BITS
-SOURCE_SHIFT = ID_BITS + 2  # a source is its place in `ORIGINS`
+ORIGIN_SHIFT = ID_BITS + 2  # an origin is its place in `ORIGINS`
 SLOT_SHIFT = 24
 MAX_SLOTS = (1 << 16) - 1
 LIMIT_BITS = 24
@@ -112,7 +112,7 @@ class Layout:
         return {
             "control": (RULES + self.num_slots,),
             "descriptors": (self.num_slots, DESCRIPTOR_WORDS),
-            "heads": (NUM_STEPS,),
+            "headers": (NUM_STEPS,),
             "records": (NUM_STEPS, self.num_slots, 2 + 2 * self.k),
             "verdicts": (
                 NUM_STEPS,

@@ -16,7 +16,7 @@ from starsd_vllm.client.pacing import Terms
 from starsd_vllm.client.retention import Lease
 from starsd_vllm.client.session import Session
 from starsd_vllm.drafting.device import TokenTable
-from starsd_vllm.drafting.host import Answers, Drafter
+from starsd_vllm.drafting.host import AnswerIndex, Drafter
 from starsd_vllm.drafting.mixer import for_budget
 from starsd_vllm.mailbox.beside_head import BesideHead
 from starsd_vllm.mailbox.box import Mailbox
@@ -93,7 +93,7 @@ def _compare_forms(device: Device, memory: SharedMemory, vocab_size: int) -> Non
     request = Admission(0, 0.0, Access.ALL & ~Access.SERVICE, PROMPT_LEN, owner)
     request = request._replace(began_at=time.monotonic())
     device.begin(0, request, PROMPT_LEN)
-    answers = Answers(ours.capacity, ours.labels) if ours.capacity else None
+    answers = AnswerIndex(ours.capacity, ours.labels) if ours.capacity else None
     host = Drafter(vocab_size, (ours.rooms.of(0)[1],) * 2)
     slot = host.open(pack(text[:PROMPT_LEN]), ours.constants[0], answers, owner)
     session = Session(bytearray(pack(text[:PROMPT_LEN])), request)

@@ -68,14 +68,14 @@ _NOTICES = msgspec.json.Decoder(Notice)
 class Supervisor:
     """Its thread sleeps on the courier's output, so it takes nothing from the engine's thread."""
 
-    def __init__(self, orders: CourierConfig, after_exit: Callable[[], None]) -> None:
+    def __init__(self, config: CourierConfig, after_exit: Callable[[], None]) -> None:
         self.wants_states = False
-        self._orders, self._after_exit = orders, after_exit
+        self._config, self._after_exit = config, after_exit
         self._first_news: queue.SimpleQueue[Ready | OSError] = queue.SimpleQueue()
         self._was_ready = False
         self._stopping = threading.Event()
         self._lock = threading.Lock()  # of `_process`
-        self._process: subprocess.Popen[bytes] | None = None  # once it has its orders
+        self._process: subprocess.Popen[bytes] | None = None  # once it has its config
         self._thread = threading.Thread(target=self._watch, name="starsd-supervisor", daemon=True)
 
     @property
@@ -134,7 +134,7 @@ class Supervisor:
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            pass_fds=[self._orders.memory_fd],
+            pass_fds=[self._config.memory_fd],
             env={
                 **os.environ,
                 "PYTHONPATH": os.pathsep.join(sys.path),
@@ -145,7 +145,7 @@ class Supervisor:
             assert process.stdin
             assert process.stdout
             with contextlib.suppress(BrokenPipeError):
-                process.stdin.write(msgspec.json.encode(self._orders) + b"\n")
+                process.stdin.write(msgspec.json.encode(self._config) + b"\n")
             os.set_blocking(process.stdin.fileno(), False)
             with self._lock:
                 if self._stopping.is_set():
@@ -166,5 +166,5 @@ class Supervisor:
             self.wants_states = True
         elif not self._was_ready:
             self._was_ready = True
-            self._orders = msgspec.structs.replace(self._orders, greeting_timeout_s=0.0)
+            self._config = msgspec.structs.replace(self._config, greeting_timeout_s=0.0)
             self._first_news.put(notice)

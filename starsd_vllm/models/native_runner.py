@@ -16,7 +16,7 @@ from starsd_vllm.models.interface import NUM_CANDIDATES, Candidates
 from starsd_vllm.models.kernels import native
 from starsd_vllm.models.kernels.native_linear import Packed, padded
 from starsd_vllm.models.llama_weights import LlamaWeights, Projection
-from starsd_vllm.models.runner import Predictions
+from starsd_vllm.models.runner import DeviceCandidates
 
 
 def supports(weights: LlamaWeights) -> bool:
@@ -76,10 +76,10 @@ class NativeRunner:
         self._library.forward(self._model, self._batch)
         return torch.from_numpy(logits[:, : len(self._embedding)].copy())
 
-    def predict(self, batch: Batch) -> Predictions:
+    def launch_on_device(self, batch: Batch) -> DeviceCandidates:
         ids, probs = self.launch(batch)
         hidden = self._buffer("hidden", len(ids), self._model.output.inputs)
-        return Predictions(
+        return DeviceCandidates(
             *map(torch.from_numpy, (hidden[:, : self._model.hidden_size], ids, probs))
         )
 

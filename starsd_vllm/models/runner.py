@@ -14,7 +14,7 @@ from starsd_vllm.models.cache import Cache, CacheSize, Slab
 from starsd_vllm.models.interface import Pass, Profile
 
 
-class Predictions(NamedTuple):
+class DeviceCandidates(NamedTuple):
     """For each span that wants logits. They are on the device, and the next pass may reuse them."""
 
     hidden: Tensor  # [spans, hidden]: the output layer's input
@@ -34,7 +34,7 @@ class Runner(Protocol):
     def logits(self, batch: Batch) -> Tensor:
         """[len(batch.logit_scales), vocabulary], by the same code that `launch` runs."""
 
-    def predict(self, batch: Batch) -> Predictions:
+    def launch_on_device(self, batch: Batch) -> DeviceCandidates:
         """In place of `launch`, for a caller that has more work for the device."""
 
     def launch(self, batch: Batch) -> Pass: ...
@@ -68,5 +68,5 @@ class PagedModel:
     def launch(self, batch: Batch) -> Pass:
         return self.runner.launch(batch)
 
-    def predict(self, batch: Batch) -> Predictions:
-        return self.runner.predict(batch)
+    def launch_on_device(self, batch: Batch) -> DeviceCandidates:
+        return self.runner.launch_on_device(batch)

@@ -12,7 +12,7 @@ from starsd_vllm.models.batch import Batch
 from starsd_vllm.models.cache import Cache, CacheSize
 from starsd_vllm.models.interface import NUM_CANDIDATES, Candidates
 from starsd_vllm.models.ops import TorchModel
-from starsd_vllm.models.runner import Predictions
+from starsd_vllm.models.runner import DeviceCandidates
 from starsd_vllm.models.torch_ops import TorchOps, best_candidates
 from starsd_vllm.models.transfer import Download, upload
 
@@ -51,10 +51,10 @@ class TorchRunner:
         return logits.to("cpu", torch.float32, copy=True)
 
     @torch.no_grad()
-    def predict(self, batch: Batch) -> Predictions:
+    def launch_on_device(self, batch: Batch) -> DeviceCandidates:
         outputs, count = self.step(batch), len(batch.logit_scales)
         ids, bits = outputs.candidates[:, :count]
-        return Predictions(outputs.hidden[:count], ids, bits.view(torch.float32))
+        return DeviceCandidates(outputs.hidden[:count], ids, bits.view(torch.float32))
 
     @torch.no_grad()
     def launch(self, batch: Batch) -> CandidatesPass:

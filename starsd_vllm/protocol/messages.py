@@ -10,7 +10,7 @@ from starsd_vllm.protocol.generations import ENTRY, MAX_GENERATION, MAX_NAMES
 from starsd_vllm.protocol.scopes import DIGEST_BYTES, Digest, Owner
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
 
-VERSION = 3
+VERSION = 4
 
 MAX_FRAME_BYTES = 8 << 20
 MAX_MODEL_LEN = 1 << 20
@@ -27,7 +27,7 @@ MAX_BATCH_BYTES = 160 << 10
 # Of the other engines' batches in one reply, but for the last.
 MAX_LIVE_BYTES = 512 << 10
 
-# A step gets an answer, if only an empty one, unless the engine had one this recently.
+# A step gets a reply, if only an empty one, unless the engine had one this recently.
 ACKNOWLEDGE_S = 1.0
 
 Text = Annotated[str, Meta(max_length=MAX_TEXT_LEN)]
@@ -103,7 +103,7 @@ class Hello(Struct, tag="hello"):
 class Limits(Struct, frozen=True):
     max_frame_bytes: Annotated[int, Meta(ge=1 << 16)]
     max_model_len: Annotated[int, Meta(ge=32, le=MAX_MODEL_LEN)]
-    head_len: Annotated[int, Meta(ge=1, le=1024)]
+    sink_len: Annotated[int, Meta(ge=1, le=1024)]
     max_draft_len: Annotated[int, Meta(ge=1)]
     max_sessions: Annotated[int, Meta(ge=1)]
 
@@ -132,7 +132,7 @@ UNKNOWN_ENGINE = "unknown_engine"
 
 
 class Open(Struct, array_like=True, gc=False):
-    """A history, less the `num_skipped` tokens that follow its first `head_len`."""
+    """A history, less the `num_skipped` tokens that follow its first `sink_len`."""
 
     session: Count
     tokens: bytes
@@ -241,7 +241,7 @@ class Tables(Struct, array_like=True, gc=False):
     confidences: bytes
 
 
-class Answer(Struct, tag="answer", omit_defaults=True):
+class StepReply(Struct, tag="step_reply", omit_defaults=True):
     tables: Tables | None = None
     declined: Annotated[list[int], _PER_SESSION] = []  # don't wait for these in this step
     lost: Annotated[list[int], _PER_SESSION] = []  # open these again
@@ -371,4 +371,4 @@ class ScopeList(Struct, tag="scope_list"):
 
 Order = Forget | Pause | ListScopes
 EngineMessage = Hello | Step | Renew | Sync | Order
-ServiceMessage = Welcome | Refusal | Answer | Renewal | Synced | Forgotten | Paused | ScopeList
+ServiceMessage = Welcome | Refusal | StepReply | Renewal | Synced | Forgotten | Paused | ScopeList

@@ -17,7 +17,7 @@ from starsd_vllm.logs import plain
 from starsd_vllm.memory.shelves import Memory
 from starsd_vllm.protocol import columns, messages
 from starsd_vllm.protocol.codec import ProtocolError, VersionError, decode_from_engine
-from starsd_vllm.protocol.messages import Answer, Hello, Refusal, ServiceMessage, Step, Tables
+from starsd_vllm.protocol.messages import Hello, Refusal, ServiceMessage, Step, StepReply, Tables
 from starsd_vllm.protocol.scopes import MEMORY_ONLY
 from starsd_vllm.security.keys import OPERATOR
 from starsd_vllm.security.users import is_guest
@@ -171,15 +171,15 @@ class Core:
             load, draining = self.fairness.load(now), self.registry.draining
             for engine, news in due.items():
                 overloaded = self.fairness.is_overloaded(engine, busy, now)
-                for answer in self._answers(engine, news):
-                    answer.pass_s, answer.load, answer.overloaded = pass_s, load, overloaded
-                    answer.draining, answer.serial = draining, engine.serial
-                    answer.pauses = self.pausing.of(engine.tenant)
-                    replies.append((engine.peer, answer))
+                for reply in self._step_replies(engine, news):
+                    reply.pass_s, reply.load, reply.overloaded = pass_s, load, overloaded
+                    reply.draining, reply.serial = draining, engine.serial
+                    reply.pauses = self.pausing.of(engine.tenant)
+                    replies.append((engine.peer, reply))
         return replies
 
     def keep_up(self, now: float) -> None:
-        """What can wait until the answers have gone: indexing new text, and forgetting old."""
+        """What can wait until the replies have gone: indexing new text, and forgetting old."""
         self.memory.work()
         if now < self._upkeep_at:
             return
@@ -305,8 +305,8 @@ class Core:
         for engine, slots in self.sessions.by_engine(self.source.abandon()).items():
             self._intake.lose(engine, self.sessions.numbers[slots].tolist())
 
-    def _answers(self, engine: Engine, news: News) -> list[Answer]:
-        """Tables are spread over several answers, so that each fits in a frame."""
+    def _step_replies(self, engine: Engine, news: News) -> list[StepReply]:
+        """Tables are spread over several replies, so that each fits in a frame."""
         declined, lost = (
             list(itertools.islice(numbers, messages.MAX_SESSIONS_PER_ENGINE))
             for numbers in (news.declined, news.lost)
@@ -316,11 +316,11 @@ class Core:
             for first in range(0, len(slots), MAX_TABLES):
                 found.append(self._tables(slots[first : first + MAX_TABLES]))
         except Exception as error:
-            logger.error("An answer to engine %s failed with %s", engine.name, without_text(error))
+            logger.error("A reply to engine %s failed with %s", engine.name, without_text(error))
             self._intake.lose(engine, self.sessions.numbers[slots].tolist())
-        *_, last = answers = list(map(Answer, found)) or [Answer()]
+        *_, last = replies = list(map(StepReply, found)) or [StepReply()]
         last.declined, last.lost, last.retry_s = declined, lost, news.retry_s
-        return answers
+        return replies
 
     def _tables(self, slots: Slots) -> Tables:
         ends, tokens, confidences = self.source.guesses(slots)

@@ -18,7 +18,7 @@ USABLE = 0.85
 
 class Decision(NamedTuple):
     admitted: NDArray[np.bool_]
-    retry_s: float  # as in `Answer`
+    retry_s: float  # as in `StepReply`
 
 
 class Deadlines:

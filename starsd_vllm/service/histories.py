@@ -27,7 +27,7 @@ class Histories:
         if odd or not 0 < num_tokens <= self._max_len:
             raise ProtocolError("an opening must have from 1 to max_model_len whole tokens")
         if opening.num_skipped % SINK_LEN or (opening.num_skipped and num_tokens <= SINK_LEN):
-            raise ProtocolError("an opening may skip only a multiple of head_len, before a tail")
+            raise ProtocolError("an opening may skip only a multiple of sink_len, before a tail")
         if opening.history_len > MAX_HISTORY_LEN:
             raise ProtocolError(f"a history may have {MAX_HISTORY_LEN} tokens at most")
 

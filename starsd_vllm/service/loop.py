@@ -1,6 +1,6 @@
 """The service's one loop: receive, collect, launch, send.
 
-A device runs its pass while the loop sends the last one's answers, takes in steps, commits them and
+A device runs its pass while the loop sends the last one's guesses, takes in steps, commits them and
 queues their work. Between two passes, the loop only stores one's tokens and picks the other's rows.
 Under `--learn`, a slice of training takes the place of a pass that has nothing likely to draft.
 """

@@ -19,7 +19,7 @@ PUSH_INTERVAL = 0.38
 
 @dataclass(slots=True)
 class News:
-    """For one engine's next answer."""
+    """For one engine's next reply."""
 
     guessed: set[int] = field(default_factory=set)  # slots
     # Sessions' numbers:
@@ -32,7 +32,7 @@ class News:
 class _Timing:
     push_at: float = 0.0
     interval_s: float = 0.0
-    answered_at: float = 0.0
+    replied_at: float = 0.0
 
 
 class Outbox:
@@ -47,7 +47,7 @@ class Outbox:
         return bool(self._news or self._held)
 
     def news(self, engine: Engine) -> News:
-        """The engine will get an answer, even if this stays empty."""
+        """The engine will get a reply, even if this stays empty."""
         return self._news.get(engine) or self._news.setdefault(engine, News())
 
     def note_step(self, engine: Engine, due_s: float | None, now: float) -> None:
@@ -55,7 +55,7 @@ class Outbox:
         timing = self._timing(engine)
         if due_s is not None:
             timing.push_at, timing.interval_s = now + PUSH_AFTER * due_s, PUSH_INTERVAL * due_s
-        if now > timing.answered_at + ACKNOWLEDGE_S:
+        if now > timing.replied_at + ACKNOWLEDGE_S:
             self.news(engine)
 
     def hold(self, engine: Engine, slots: list[int]) -> None:
@@ -84,7 +84,7 @@ class Outbox:
                     timing.push_at = max(timing.push_at, now) + timing.interval_s
         news, self._news = self._news, {}
         for engine in news:
-            self._timing(engine).answered_at = now
+            self._timing(engine).replied_at = now
         return news
 
     def _timing(self, engine: Engine) -> _Timing:

@@ -95,7 +95,7 @@ class Registry:
         self.limits = Limits(
             max_frame_bytes=messages.MAX_FRAME_BYTES,
             max_model_len=source.max_len,
-            head_len=SINK_LEN,
+            sink_len=SINK_LEN,
             max_draft_len=min(messages.MAX_DRAFT_LEN, source.max_len // 8),
             max_sessions=messages.MAX_SESSIONS_PER_ENGINE,
         )

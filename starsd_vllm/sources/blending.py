@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
-from starsd_vllm.drafting.host import Answers, Drafter
+from starsd_vllm.drafting.host import AnswerIndex, Drafter
 from starsd_vllm.drafting.index import MIN_HISTORY_TOKENS, Labels, power_of_two
 from starsd_vllm.memory.indexer import Index
 from starsd_vllm.models.interface import Candidates
@@ -24,12 +24,12 @@ class Blender:
         self._readers = np.full(MAX_SESSIONS, -1)  # each session's slot in the drafter
 
     def new_index(self, now: float, capacity: int) -> Index:
-        return Answers(capacity, Labels(now))
+        return AnswerIndex(capacity, Labels(now))
 
     def open(
         self, slot: int, tokens: bytes, reads_history: bool, index: Index | None, owner: Owner
     ) -> None:
-        assert isinstance(index, Answers | None)
+        assert isinstance(index, AnswerIndex | None)
         self._readers[slot] = self._drafter.open(tokens, reads_history, index, owner)
 
     def close(self, slot: int) -> None:

@@ -18,7 +18,7 @@ Counts = NDArray[np.int64]
 
 # A session with more unread tokens than this is reading a prompt.
 MAX_CATCH_UP = 16
-# The most sessions that `guesses` takes at once. Their answer is at most 5 MB, so it fits a frame.
+# The most sessions that `guesses` takes at once. Their reply is at most 5 MB, so it fits a frame.
 MAX_TABLES = 1024
 # The keys of a report's `totals`.
 TOTALS = ("prefill_tokens", "reused_tokens", "draft_tokens", "evictions", "queue_seconds")

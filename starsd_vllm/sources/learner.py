@@ -75,7 +75,7 @@ class Learner:
         """The last two are for the spans that want logits."""
         if not (shared := self._shared[slots]).any():
             return self._model.launch(batch)
-        plain, own = self._model.predict(batch), self._own[slots]
+        plain, own = self._model.launch_on_device(batch), self._own[slots]
         places = np.where((places := self._serving[own]) == PLAIN, self._serving[shared], places)
         keys = (context_keys(tails) + self._nonces[slots]) * (self._nonces[slots] != 0)
         bank = self._workspace.bank
@@ -144,8 +144,8 @@ class Learner:
     def standings(self) -> list[Standing]:
         trainings = [(seat.key, seat.training) for seat in list(self._seats.values())]
         return [
-            Standing(key, bool(p.serving), p.num_learned, p.num_swaps, p.shares_right)
-            for key, p in trainings
+            Standing(key, bool(each.serving), each.num_learned, each.num_swaps, each.shares_right)
+            for key, each in trainings
         ]
 
     @contextlib.contextmanager

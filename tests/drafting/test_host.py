@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from starsd_vllm.drafting import host, rooms
-from starsd_vllm.drafting.host import Answers, Drafter
+from starsd_vllm.drafting.host import AnswerIndex, Drafter
 from starsd_vllm.drafting.index import SWEEP_S, Labels
-from starsd_vllm.drafting.loops import HEAD
+from starsd_vllm.drafting.loops import ENTERED
 from starsd_vllm.protocol.chunks import Chunk
 from starsd_vllm.protocol.scopes import Owner
 from starsd_vllm.protocol.tokens import NO_TOKEN, pack, unpack
@@ -24,7 +24,7 @@ OWNERS = [
 
 
 def answers_of(texts, capacity=4096, owner=PLAIN, time=0):
-    answers = Answers(capacity, Labels(0, b"key"))
+    answers = AnswerIndex(capacity, Labels(0, b"key"))
     answers.add([Chunk(0, 0, 0, pack(text), time, owner) for text in texts])
     return answers
 
@@ -46,7 +46,11 @@ def may_read(reader, writer):
 @pytest.mark.parametrize("seed", range(4))
 def test_no_draft_or_confidence_reveals_another_owners_text(seed, capacity):
     """All say much the same, so a reader's contexts are those of text that it may not read."""
-    rng, answers, owners = random.Random(seed), Answers(capacity, Labels(0, bytes([seed]))), [None]
+    rng, answers, owners = (
+        random.Random(seed),
+        AnswerIndex(capacity, Labels(0, bytes([seed]))),
+        [None],
+    )
     phrases, num_drafted = [rng.choices(range(6), k=rng.randint(2, 9)) for _ in range(6)], 0
     for _ in range(150):
         writer, text = rng.choice(OWNERS), rng.choice(phrases) + rng.choice(phrases)
@@ -132,7 +136,7 @@ def test_places_start_again_before_they_would_overflow(monkeypatch):
         answers.add([Chunk(0, 0, 0, pack(range(first, first + 40)), 0, PLAIN)])
         history = range(max(first - 30, 0), max(first - 10, 20))
         assert draft(history, answers, k=1, vocab_size=4000)[0] == [history.stop]
-    assert answers.words[HEAD] < 1100
+    assert answers.words[ENTERED] < 1100
 
 
 @pytest.mark.parametrize(

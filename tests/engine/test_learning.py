@@ -9,11 +9,12 @@ pytestmark = [pytest.mark.vllm, pytest.mark.matrix]
 
 
 def test_output_is_the_same_across_swaps_and_the_gain_outlasts_a_restart(models, tmp_path):
-    """The memory holds one token, and the engine matches nothing, so any gain is the adapter's."""
+    """Both memories hold one token, and no history is matched, so any gain is the adapter's."""
     flags = ["--learn", "--memory-tokens", 1, "--state-dir", tmp_path / "state"]
     prompts = [prompt(5, seed) for seed in range(8)]
     expected = greedy(models / "target", prompts, 48)
-    options = {"log": tmp_path / "engine.log", "options": {"scope": "a", "ngram": False}}
+    engines = {"scope": "a", "ngram": False, "memory_tokens": 1}
+    options = {"log": tmp_path / "engine.log", "options": engines}
     with (
         start_service(models, "draft", tmp_path, *flags) as service,
         start_engine("0.36", models / "target", service.endpoint, **options) as engine,

@@ -13,7 +13,7 @@ from starsd_vllm.client.choice import Rules
 from starsd_vllm.client.pacing import Terms
 from starsd_vllm.client.session import ORIGINS
 from starsd_vllm.drafting import mixer
-from starsd_vllm.drafting.host import Answers, Drafter
+from starsd_vllm.drafting.host import AnswerIndex, Drafter
 from starsd_vllm.drafting.launcher import Launcher
 from starsd_vllm.mailbox.edits import Sampled
 from starsd_vllm.mailbox.head_kernels import FITTED
@@ -81,7 +81,7 @@ def test_in_any_order_of_blocks_the_kernels_draft_and_learn_as_the_hosts_form(mi
 
     with Rig(k=5, scope="a") as rig, shuffled_blocks(rng):
         ours, head = rig.device.drafter, StandInHead.on(rig, num_tokens=3, mixes=mixes)
-        host, answers = Drafter(VOCAB_SIZE, (1024, 1024)), Answers(ours.capacity, ours.labels)
+        host, answers = Drafter(VOCAB_SIZE, (1024, 1024)), AnswerIndex(ours.capacity, ours.labels)
         chunks = [Chunk(1, 0, 0, pack(texts["a"][-60:]), ours.labels.now, Owner())]
         rig.feed.add(chunks), answers.add(chunks)
         slots = {
@@ -117,7 +117,7 @@ def test_a_long_match_overrules_a_sure_head_outside_its_vocabulary_and_goes_on(r
     drafts = StandInHead.on(rig, mixes=mixes).step(said, saying(THEIRS, 0.999))
     assert list(drafts.values()) == [OURS, [9, 9, 0, 0], [9, 9, 0, 0]]
     picks = rig.mailbox.read_second_picks(rig.mailbox.launched, [0, 1])
-    assert [ORIGINS[each] for each in picks.sources] == ["engine", "head"]
+    assert [ORIGINS[each] for each in picks.origins] == ["engine", "head"]
     assert picks.drafts[0] == pack(OURS)
     rig.step({"known": [*OURS, 1], "new": [9, 9, 1], "still being read": [1]})
     tallies = rig.mailbox.tallies()
@@ -313,4 +313,4 @@ def test_another_engines_answer_overrules_the_head(memory_service):
 def test_a_prediction_overrules_the_head_and_goes_on(rig, mixes):
     rig.add("a", [1], prediction=pack([4, *OURS]))
     assert StandInHead.on(rig, mixes=mixes).step({"a": [4]}, saying(THEIRS))["a"] == OURS
-    assert ORIGINS[rig.mailbox.read_second_picks(rig.mailbox.launched, [0]).sources[0]] == "engine"
+    assert ORIGINS[rig.mailbox.read_second_picks(rig.mailbox.launched, [0]).origins[0]] == "engine"

@@ -19,7 +19,7 @@ from starsd_vllm.client.retention import Lease
 from starsd_vllm.client.session import ORIGINS, Session
 from starsd_vllm.drafting import device as drafting_device
 from starsd_vllm.drafting import index, rooms
-from starsd_vllm.drafting.host import Answers, Drafter
+from starsd_vllm.drafting.host import AnswerIndex, Drafter
 from starsd_vllm.drafting.mixer import for_budget
 from starsd_vllm.mailbox import device
 from starsd_vllm.protocol import guesses
@@ -78,7 +78,7 @@ def test_in_any_order_of_blocks_all_equals_the_hosts(seed, max_k, options, monke
 
     with Rig(k=max_k, **options) as rig, shuffled_blocks(rng):
         ours, host = rig.device.drafter, Drafter(VOCAB_SIZE, (64, 64))
-        answers = Answers(ours.capacity, ours.labels) if ours.capacity else None
+        answers = AnswerIndex(ours.capacity, ours.labels) if ours.capacity else None
         for step in range(24):
             while len(sessions) < 3:
                 access = rng.choice([Access.ALL] * 4 + [Access.ALL & ~Access.WRITES, Access.NONE])
@@ -113,7 +113,7 @@ def test_in_any_order_of_blocks_all_equals_the_hosts(seed, max_k, options, monke
                 assert rig.drafts.confidences[row].tolist() == pytest.approx(told, rel=1e-5)
                 assert picks.drafts[row] == session.draft * session.remote
                 assert picks.complete[row] == session.complete
-                assert ORIGINS[picks.sources[row]] == session.origin
+                assert ORIGINS[picks.origins[row]] == session.origin
                 sources.add(bool(session.draft) and session.origin)
             writers = [each for each in sessions.values() if Access.WRITES in each.access]
             chunks = [chunk for session in writers for chunk in session.take_chunks()]
@@ -175,7 +175,7 @@ def test_places_start_again_before_they_would_overflow(has_courier, monkeypatch)
                 rig.step({"a": text[start : start + 8]}, k=0)
             rig.finish("a")
             assert after(rig, first + 18) == text[19:23]
-        assert rig.device.drafter._heads.max() < 200
+        assert rig.device.drafter._cursors.max() < 200
 
 
 def test_a_long_history_moves_to_shared_room_unless_it_may_be_seeded(monkeypatch):

@@ -8,7 +8,7 @@ from starsd_vllm.client.access import Access, Admission
 from starsd_vllm.client.choice import Rules, choose
 from starsd_vllm.client.session import Session
 from starsd_vllm.protocol import codec, columns, guesses
-from starsd_vllm.protocol.messages import VERSION, Answer, Forget, Hello, Open, Pause, Step
+from starsd_vllm.protocol.messages import VERSION, Forget, Hello, Open, Pause, Step, StepReply
 from starsd_vllm.protocol.tokens import pack, unpack
 from starsd_vllm.protocol.vocabulary import Vocabulary
 from tests.support import toy
@@ -20,13 +20,13 @@ STEP = Step(
     updates=columns.write_updates([1], [2], [pack([7])], [None]),
     k=4,
 )
-ANSWER = Answer(tables_of([(1, 3, *guesses.join([(pack([8, 9]), b"\xff\x80")]))]), lost=[2])
+REPLY = StepReply(tables_of([(1, 3, *guesses.join([(pack([8, 9]), b"\xff\x80")]))]), lost=[2])
 ids = st.lists(st.integers(0, 3), max_size=6)
 
 
 def test_messages_survive_the_wire():
     assert codec.decode_from_engine(codec.encode(STEP)) == STEP
-    assert codec.decode_from_service(codec.encode(ANSWER)) == ANSWER
+    assert codec.decode_from_service(codec.encode(REPLY)) == REPLY
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,12 @@ def adapted_error(model, runner, in_torch):
     for places in ([3, PLAIN, 1, 3], [1, 1, 1, 1], [PLAIN] * 4):
         unconfirmed, keys = Unconfirmed(output.shape[1]), np.array([5, 6, 7, 0])
         found = adapt(
-            runner.predict(batch), batch.logit_scales, bank, np.array(places), unconfirmed, keys
+            runner.launch_on_device(batch),
+            batch.logit_scales,
+            bank,
+            np.array(places),
+            unconfirmed,
+            keys,
         ).result()
         is_kept, samples = unconfirmed.confirm(np.array([5, 6, 7, 8]), keys)
         assert is_kept.tolist() == [True, True, True, False]

@@ -34,10 +34,12 @@ def run_passes(model, dtype, num_bytes):
     runner.allocate(paths.cache_size(runner.slabs, model.config, settings))
     batch = make_batch([Span([1], [0], 0, 1)])
     batch.copies = batch.carry_copies = batch.span_starts[:, None]
-    runner.predict(batch)
+    runner.launch_on_device(batch)
     print("later passes")
     for length in (1, 7, 30, 31):
-        runner.predict(make_batch([Span([1] * 64, [page, 2], 0, length) for page in (0, 1)]))
+        runner.launch_on_device(
+            make_batch([Span([1] * 64, [page, 2], 0, length) for page in (0, 1)])
+        )
     print("first pass")
 
 

@@ -9,10 +9,10 @@ from starsd_vllm.protocol import codec, columns, guesses
 from starsd_vllm.protocol.messages import (
     UNKNOWN_ENGINE,
     VERSION,
-    Answer,
     Hello,
     Limits,
     Refusal,
+    StepReply,
     Welcome,
 )
 from starsd_vllm.protocol.tokens import pack
@@ -58,7 +58,7 @@ class Liar:
                 reply = Welcome(VERSION, b"boot", "liar", Limits(1 << 20, 1024, 16, 32, 100), False)
                 reply.wants_states = self._wants_states
             elif peer in known:
-                reply = Answer()
+                reply = StepReply()
                 if getattr(message, "updates", None):
                     sessions, starts, lengths, *_ = columns.read_updates(message.updates)
                     table = guesses.join([(pack(self.row), b"\xff" * len(self.row))])

@@ -18,7 +18,7 @@ from starsd_vllm.client.pool import Pool
 from starsd_vllm.client.retention import Lease, Retention
 from starsd_vllm.client.session import Session
 from starsd_vllm.client.stepper import Stepper
-from starsd_vllm.drafting.host import Answers, Drafter
+from starsd_vllm.drafting.host import AnswerIndex, Drafter
 from starsd_vllm.drafting.index import Labels
 from starsd_vllm.memory.indexer import MIN_CAPACITY
 from starsd_vllm.protocol import codec
@@ -228,7 +228,7 @@ class Engine:
         self.mirror = None
         if options.scope:
             capacity = min(MIN_CAPACITY, options.memory_tokens)
-            answers = Answers(capacity, Labels(world.now, b"%d" % seed))
+            answers = AnswerIndex(capacity, Labels(world.now, b"%d" % seed))
             self.mirror = Mirror(Retention(options.scope, Lease()), answers, options.memory_tokens)
         self.pool = Pool(self.network, self.hello(), random.Random(seed), self.mirror)
         alone = Alone(options, vocab_size, world.now) if sample_size else None

@@ -5,7 +5,7 @@ Its drafts are the toy's own if, and only if, each state is read with the token 
 
 import numpy as np
 
-from starsd_vllm.client.session import Backlog
+from starsd_vllm.client.session import UnsentStates
 from starsd_vllm.models.interface import HiddenStates
 from starsd_vllm.protocol.messages import Target
 from starsd_vllm.protocol.tokens import pack, unpack
@@ -58,14 +58,14 @@ class Engine(simulation.Engine):
 
     def open(self, tag, prompt, num_cached=0):
         super().open(tag, prompt, num_cached)
-        backlog = self.sessions[tag].backlog = Backlog(STATE_BYTES)
-        backlog.start = min(num_cached, len(self.histories[tag]) - 1)
+        unsent = self.sessions[tag].unsent_states = UnsentStates(STATE_BYTES)
+        unsent.start = min(num_cached, len(self.histories[tag]) - 1)
 
     def commit(self, tag, tokens):
         super().commit(tag, tokens)
-        backlog, history = self.sessions[tag].backlog, [0, *self.histories[tag]]
-        for position in range(backlog.start + len(backlog), len(history) - 2):
-            backlog.add(position, pack(history[position : position + 2]).ljust(STATE_BYTES))
+        unsent, history = self.sessions[tag].unsent_states, [0, *self.histories[tag]]
+        for position in range(unsent.start + len(unsent), len(history) - 2):
+            unsent.add(position, pack(history[position : position + 2]).ljust(STATE_BYTES))
 
     def step(self, k=4, tags=None):
         num_tokens = super().step(k, tags)

@@ -39,8 +39,8 @@ def replay_all(
     engine = ReplayEngine(EngineSpec(0, concurrency=12), iter(traces), client, k, options)
     total = sum(len(trace.output) for trace in traces)
     while engine.step():
-        progress(engine.tally.tokens / total)
-    return engine.tally
+        progress(engine.totals.tokens / total)
+    return engine.totals
 
 
 def calibrate(bench: Bench, progress: Progress = lambda part: None) -> dict[str, Any]:

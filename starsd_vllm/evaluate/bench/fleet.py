@@ -197,19 +197,19 @@ def drive(
     engine.clock.sleep(phase * engine.spec.verify_s)
     while now() < start and not must_stop():
         engine.step()
-    engine.tally = RunTotals()
-    while not must_stop() and (now() < start + duration_s or not engine.tally.steps):
+    engine.totals = RunTotals()
+    while not must_stop() and (now() < start + duration_s or not engine.totals.steps):
         engine.step()
-    return engine.tally
+    return engine.totals
 
 
-def summary(tallies: list[RunTotals]) -> dict[str, Any]:
+def summary(runs: list[RunTotals]) -> dict[str, Any]:
     def ratio(top: str, bottom: str) -> float:
-        sums = [sum(getattr(tally, name) for tally in tallies) for name in (top, bottom)]
+        sums = [sum(getattr(totals, name) for totals in runs) for name in (top, bottom)]
         return float(sums[0] / max(sums[1], 1))
 
-    rates = [tally.tokens / sum(tally.step_times) for tally in tallies]
-    step_times = [seconds for tally in tallies for seconds in tally.step_times]
+    rates = [totals.tokens / sum(totals.step_times) for totals in runs]
+    step_times = [seconds for totals in runs for seconds in totals.step_times]
     return {
         "tokens_per_s": sum(rates),
         "tokens_per_s_by_engine": rates,

@@ -81,14 +81,14 @@ class ReplayEngine:
         options: Iterator[Mapping[str, Any]] | None = None,
         clock: Clock = time,
     ) -> None:
-        self.spec, self.clock, self.tally = spec, clock, RunTotals()
+        self.spec, self.clock, self.totals = spec, clock, RunTotals()
         self._traces = enumerate(zip(traces, options or itertools.repeat({}), strict=False))
         self._client = client
         self._batch = ReplayBatch(cast(Proposer, client or _NoDrafts()), k)
 
     def step(self) -> bool:
         """Return False once the traces are used up."""
-        spec, batch, tally = self.spec, self._batch, self.tally
+        spec, batch, totals = self.spec, self._batch, self.totals
         started, step_s = self.clock.monotonic(), spec.verify_s
         for request in batch.requests.values():
             step_s += (1 + len(request.draft)) * spec.verify_s_per_token
@@ -102,28 +102,28 @@ class ReplayEngine:
         # The replay's own work is done within the target's time.
         verified_at, steps = self.clock.monotonic() + step_s, batch.verify()
         num_drafted = sum(len(step.tokens) for step in steps)
-        tally.tokens += num_drafted + len(batch.requests) - len(steps)
-        tally.drafts += len(steps)
-        tally.drafted_tokens += num_drafted
+        totals.tokens += num_drafted + len(batch.requests) - len(steps)
+        totals.drafts += len(steps)
+        totals.drafted_tokens += num_drafted
         self.clock.sleep(max(0, verified_at - self.clock.monotonic()))
 
         if self._client:
             self._propose(self._client)
         else:
             batch.propose()
-        tally.steps += 1
-        tally.step_times.append(self.clock.monotonic() - started)
+        totals.steps += 1
+        totals.step_times.append(self.clock.monotonic() - started)
         return True
 
     def _propose(self, client: DraftClient) -> None:
-        tally, before, started = self.tally, client.stats(), self.clock.monotonic()
+        totals, before, started = self.totals, client.stats(), self.clock.monotonic()
         num_requests = len(self._batch.requests)
         self._batch.propose()
-        tally.wait_s += self.clock.monotonic() - started
+        totals.wait_s += self.clock.monotonic() - started
         after = client.stats()
-        tally.proposals += 1
-        tally.hits += after["hits"] - before["hits"] == num_requests
-        tally.waits += after["wait_seconds"] > before["wait_seconds"]
+        totals.proposals += 1
+        totals.hits += after["hits"] - before["hits"] == num_requests
+        totals.waits += after["wait_seconds"] > before["wait_seconds"]
 
 
 def sample(conversations: Iterable[Iterable[Trace]], num_turns: int) -> list[Trace]:
