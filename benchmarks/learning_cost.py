@@ -73,9 +73,10 @@ def adapter_costs(model, settings, sizes, num_rounds):
             unconfirmed,
             1 + np.arange(size),
         )
-        return timed(lambda: adapt(paged.launch_on_device(batch), *more).result(), settings.device)[
-            0
-        ]
+        seconds, *_ = timed(
+            lambda: adapt(paged.launch_on_device(batch), *more).result(), settings.device
+        )
+        return seconds
 
     for size in sizes:
         rounds = np.array([[run(size, n) for n in (0, 1, NUM_ADAPTERS)] for _ in range(num_rounds)])

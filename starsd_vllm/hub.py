@@ -65,17 +65,17 @@ class HubOptions:
     load_format: str = option("auto", text, _PASSED_ON)
 
     def hub(self) -> dict[str, Any]:
-        """For the hub's and `transformers`' downloads."""
+        """The keyword arguments of the hub's and `transformers`' downloads."""
         cache_dir = self.download_dir and os.path.expanduser(self.download_dir)
         return {"revision": self.revision, "cache_dir": cache_dir, "token": self.hf_token}
 
     def pretrained(self) -> dict[str, Any]:
-        """For `from_pretrained`."""
+        """The keyword arguments of `from_pretrained`."""
         code = {"code_revision": self.code_revision} if self.code_revision else {}
         return {**self.hub(), "trust_remote_code": self.trust_remote_code, **code}
 
     def for_another_model(self) -> HubOptions:
-        """Only what is not particular to one model."""
+        """These options, less those that are particular to one model."""
         return HubOptions(
             trust_remote_code=self.trust_remote_code,
             download_dir=self.download_dir,
@@ -98,7 +98,7 @@ class HubOptions:
         return _overridden(config, self.hf_overrides or {})
 
     def vllm_flags(self) -> list[str]:
-        """Those that were given, less the token, which is a secret."""
+        """The flags that were given, less the token, which is a secret."""
         words = []
         for field in dataclasses.fields(HubOptions):
             if (value := getattr(self, field.name)) != field.default and field.name != "hf_token":
@@ -160,7 +160,7 @@ def model_file(model: str, name: str, **hub_options: Any) -> Path:
 
 
 def file_names(model: str, revision: str | None, token: str | None) -> list[str]:
-    """None at all, if they cannot be listed."""
+    """The names of a model's files, or none if they cannot be listed."""
     from huggingface_hub import list_repo_files
 
     with contextlib.suppress(Exception):  # the hub's clients each have their own

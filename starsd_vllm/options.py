@@ -154,7 +154,7 @@ def amount(low: int, high: int) -> Parser:
 
 
 def duration(value: Any) -> float:
-    """In seconds."""
+    """A time with a unit, in seconds."""
     match = re.fullmatch(r"(\d{1,12}(?:\.\d+)?) ?([smhdw]?)", str(value), re.I)
     if not match or float(match[1]) == 0 or match[2] == "M":  # which may mean months
         raise ValueError("a time such as 90s, 30m, 12h or 7d")

@@ -10,7 +10,13 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from starsd_vllm.cli.flags import add_flags, from_flags, require, require_temporary_folder
-from starsd_vllm.cli.output import check_writable, console_beside, progress_bars, write_json
+from starsd_vllm.cli.output import (
+    check_writable,
+    console_beside,
+    progress_bars,
+    table_of,
+    write_json,
+)
 from starsd_vllm.client.endpoint import parse_endpoints
 from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.errors import StarSDError
@@ -92,7 +98,7 @@ def run(args: argparse.Namespace) -> None:
                 MAX_TOKENS, MAX_PROMPT_TOKENS, k=k, **calibration
             )
         )
-    console.print(report.table(runs))
+    console.print(table_of(report.rows(runs)))
     for each in runs:
         if service := each["starsd"].get("service"):
             console.print(

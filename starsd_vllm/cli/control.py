@@ -116,7 +116,7 @@ def _pause(network: Network, verb: str, options: ControlOptions) -> None:
 
 
 def scope_lists(network: Network, scope: str | None, timeout_s: float) -> dict[str, ScopeList]:
-    """By replica."""
+    """Each replica's list of scopes, by its label."""
     from starsd_vllm.client.control import Orders
     from starsd_vllm.protocol.messages import VERSION, ListScopes, ScopeList
 

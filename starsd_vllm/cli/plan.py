@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from starsd_vllm.cli.bench import FORMAT_VERSION
 from starsd_vllm.cli.flags import add_flags, flag_of, from_flags
+from starsd_vllm.cli.output import console_beside, table_of
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.evaluate.capacity import batched, paper, plan
 from starsd_vllm.evaluate.capacity.deployment import Deployment, acceptance_of, tokens_per_step
@@ -34,16 +35,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from rich import box
-    from rich.console import Console
-    from rich.table import Table
-
     from starsd_vllm.evaluate.verdict import MIX, MODEL
 
     measured, gain, found, has_model = read_bench(args.bench) if args.bench else Benched({})
     options = PlanOptions(**measured | (flags := from_flags(PlanOptions, args)))
     d = deployment_of(options)
-    console = Console(highlight=False, markup=False)
+    console = console_beside(None)
     is_as_measured = not flags.keys() - {"engines", "service_cost", "draft_model", "target"}
     if not has_model:
         console.print(*_for_memory(found, is_as_measured), sep="\n")
@@ -56,15 +53,10 @@ def run(args: argparse.Namespace) -> None:
         console.print(f"Do not deploy: {reason}. That is for a draft model, at a fixed k of {d.k}.")
         return
 
-    titles = ("engines", "plain", "paper's model", "batched", "replicas", "with them", "local")
-    table = Table(title="Tokens a second, for the whole fleet", box=box.SIMPLE_HEAD)
-    for title in titles:
-        table.add_column(title, justify="right")
+    titles = ["engines", "plain", "paper's model", "batched", "replicas", "with them", "local"]
     forecasts = [plan.forecast(d, n, options.service_cost) for n in options.engines]
-    for forecast in forecasts:
-        table.add_row(*(f"{value:,.0f}" for value in forecast))
-    console.print(table)
-
+    rows = [[f"{value:,.0f}" for value in forecast] for forecast in forecasts]
+    console.print("Tokens a second, for the whole fleet:", table_of([titles, *rows]))
     for name, model in (("The paper's model", paper), ("The batched model", batched)):
         most = plan.most_engines_above(d.plain_rate(), model.throughput, d)
         reach = (

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from starsd_vllm.cli.flags import add_flags, from_flags
+from starsd_vllm.cli.output import console_beside
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.evaluate.costs import ENOUGH_TOKENS
 from starsd_vllm.logs import plain
@@ -55,11 +56,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from rich.console import Console
     from rich.live import Live
 
     options = TopOptions(**from_flags(TopOptions, args))
-    console = Console(highlight=False, markup=False, emoji=False)
+    console = console_beside(None)
     last = {url: _fetch(url) for url in args.urls}
     if options.once:
         console.print(_view(last, {}))

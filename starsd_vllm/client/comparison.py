@@ -18,7 +18,7 @@ from starsd_vllm.protocol.tokens import TOKEN_BYTES, num_common
 # The requests that are followed at once. Each costs about one more draft in a step,
 # which is the engine's time in the blocking step, and only the courier's with the mailbox.
 BLOCKING_SAMPLE, MAILBOX_SAMPLE = 4, 16
-# Of the engine's own answers, which it would draft from alone.
+# The most that is kept of the engine's own answers, which it would draft from alone.
 MAX_OWN_TOKENS = 1 << 20
 
 NamedCounts = Counter[str]
@@ -37,7 +37,7 @@ class Alone:
         return self.drafter.open(tokens, self._reads_history, self.answers, session.admission.owner)
 
     def follow(self, chunks: list[Chunk], horizon: float, is_erased: bool) -> None:
-        """The chunks are the engine's own."""
+        """Remember the engine's own new text, as it would with a scope and no service."""
         if self.answers:
             if is_erased:
                 self.answers.clear(self.answers.capacity)
@@ -61,7 +61,7 @@ class Comparison:
             self._copies[session] = _Copy(session, self.alone)
 
     def follow(self, k: int) -> NamedCounts:
-        """After each step, once it has its drafts."""
+        """Count a step's outcome for the sample. Call it once the step has its new drafts."""
         counts = NamedCounts()
         for copy in self._copies.values():
             copy.follow(k, counts)
@@ -115,7 +115,7 @@ class _Copy:
             counts["compared_accepted_tokens"] -= 1
 
     def verify(self, is_final: bool) -> bytearray:
-        """What its step commits, if that is known."""
+        """The tokens that its step would commit, or none until the real text reaches that far."""
         ahead = self._data[self.num_bytes : self.num_bytes + len(self.draft) + TOKEN_BYTES]
         size = (num_common(self.draft, ahead) + 1) * TOKEN_BYTES
         return ahead[: size if is_final or size <= len(ahead) else 0]

@@ -36,7 +36,7 @@ MAX_WAITS = 5
 
 class Orders(Generic[Reply]):
     def __init__(self, network: Network, kind: type[Reply], clock: Callable[[], float]) -> None:
-        """`kind` is that of the replies."""
+        """`kind` is the type of reply that its orders expect."""
         self._network, self._clock = network, clock
         self._kind: type[Reply] = kind
 
@@ -87,7 +87,7 @@ class Orders(Generic[Reply]):
 
 @dataclass
 class ForgetResult:
-    """Both are by replica."""
+    """What each replica has said to a `forget`, by its label."""
 
     erased: dict[str, Forgotten] = field(default_factory=dict)  # its first confirmation
     problems: dict[str, str] = field(default_factory=dict)
@@ -120,7 +120,7 @@ class ForgetOrder:
         return self.outcome
 
     def wait(self, timeout_s: float, on_progress: Callable[[float], None]) -> ForgetResult:
-        """After `begin`. A replica may be away meanwhile, but each must confirm at the end."""
+        """Wait out the lease. A replica may be away meanwhile, but must confirm at the end."""
         give_up_at = self._clock() + MAX_WAITS * WAIT_S
         while True:
             left_s = self._done_at - (asked_at := self._clock())

@@ -25,7 +25,7 @@ INTERVAL_S = 10.0  # as vLLM's own
 class EngineCounters:
     def __init__(self) -> None:
         self.totals = Counters()
-        # What concerns the whole engine, until any one replica can be told of it.
+        # Counts for the engine as a whole. They wait here until one replica can be told of them.
         self._unplaced: Counter[str] = Counter()
 
     def add(self, counts: Mapping[str, float]) -> None:
@@ -33,7 +33,7 @@ class EngineCounters:
         self._unplaced.update(counts)
 
     def place(self, replicas: list[Replica]) -> Replica | None:
-        """Return the replica that reports for the whole engine."""
+        """Hand the whole engine's counts to one replica's report, and return that replica."""
         chosen = next((r for r in replicas if r.link.limits and r.link.is_reachable), None)
         if chosen:
             _add(chosen.counters, self._unplaced)

@@ -33,7 +33,7 @@ class Spelling(NamedTuple):
 
 
 class AnswerEnd:
-    """As in vLLM's `token_ids`, an answer includes the token that stops it."""
+    """Reads an answer as it grows. As in vLLM's `token_ids`, the token that stops it counts."""
 
     __slots__ = ("_ending", "_num_read", "_tail", "length")
 
@@ -56,7 +56,7 @@ class AnswerEnd:
                     return
 
     def _may_stop(self, token: int, spelling: Spelling) -> bool:
-        """Where it cannot tell, it says yes."""
+        """Whether this token may complete a stop string. Where it cannot tell, it says yes."""
         stops = self._ending.stops
         if not stops or (self._ending.skips_special and token in spelling.special_ids):
             return False

@@ -17,7 +17,7 @@ from starsd_vllm.protocol.target import state_bytes
 from starsd_vllm.protocol.tokens import pack
 from starsd_vllm.protocol.vocabulary import Vocabulary
 
-# Of all unsent states. Beyond it, the sessions that hold the most lose their oldest.
+# If all unsent states exceed this, the sessions that hold the most lose their oldest.
 MAX_UNSENT_BYTES = 256 << 20
 
 
@@ -49,7 +49,7 @@ class HeadClient(DraftClient):
         self._begin(tag, pack(tokens), request)
 
     def resume(self, tag: Hashable, tokens: Sequence[int], began_at: float) -> None:
-        """As `open`, for what may be the rest of a request that began then."""
+        """Start a session for what may be the rest of a request that began at that time."""
         num_cached = len(tokens) * self._options.share_prefixes
         request = Admission(num_cached, 0.0, Access.ALL, len(tokens), ending=self._ending)
         self.admit(tag, tokens, request._replace(began_at=began_at))
@@ -62,21 +62,18 @@ class HeadClient(DraftClient):
             return
         if session.unsent_states is None:
             session.unsent_states = UnsentStates(state_bytes(self._target))
-        assert len(states) % session.unsent_states.state_bytes == 0
-        session.unsent_states.add(start, states)
+        unsent = session.unsent_states
+        assert len(states) % unsent.state_bytes == 0
+        unsent.add(start, states)
         if replica and replica.link.limits:
-            session.unsent_states.drop(
-                len(session.unsent_states) - replica.link.limits.max_model_len
-            )
+            unsent.drop(len(unsent) - replica.link.limits.max_model_len)
 
     def send_prompts(self) -> None:
         with self._keeper:
             self._pool.poll(now := time.monotonic())
             for replica in self._pool.replicas:
                 replica.send_chunk(now)
-        all_unsent = [
-            session.unsent_states for session in self._sessions.values() if session.unsent_states
-        ]
+        all_unsent = [s.unsent_states for s in self._sessions.values() if s.unsent_states]
         if sum(len(unsent.data) for unsent in all_unsent) > MAX_UNSENT_BYTES:
             for unsent in all_unsent:
                 share = MAX_UNSENT_BYTES // len(all_unsent) // unsent.state_bytes

@@ -42,7 +42,7 @@ REPEAT_WARNING_S = 60.0
 
 
 def hello_of(options: ClientOptions, vocabulary: Vocabulary) -> Hello:
-    """Each link puts an identity of its own in `tag`."""
+    """An engine's greeting. Each link puts an identity of its own in its `tag`."""
     name = (options.name or f"{socket.gethostname()}-{os.getpid()}")[:256]
     hello = Hello(
         VERSION, bytes(16), name, options.weight, vocabulary.name, vocabulary.fingerprint()
@@ -51,6 +51,8 @@ def hello_of(options: ClientOptions, vocabulary: Vocabulary) -> Hello:
 
 
 class Link:
+    """One connection to one replica. It says hello until it is welcome, and again after silence."""
+
     def __init__(self, label: str, transport: Transport, hello: Hello, now: float) -> None:
         self.label = label
         self.transport = transport

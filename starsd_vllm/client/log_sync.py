@@ -68,7 +68,7 @@ class LogSync:
         return self._question is not None
 
     def restart(self) -> None:
-        """After anything that may have lost text, or that forbids it."""
+        """Compare the two logs anew, after a lost message, a new connection or an erasure."""
         self._num_erasures = self._mirror.num_erasures
         self._pull, self._push, self._pushed_at = Round(), Round(), -math.inf
         self._cursor: int | None = None
@@ -79,17 +79,17 @@ class LogSync:
         self._arrived: deque[bytes] = deque()
 
     def ask_again(self) -> None:
-        """For any text that it lacks by now."""
+        """Start a round for any text that the engine lacks by now."""
         self._pull, self._question, self._reply = Round(), None, None
 
     def offer(self, chunks: list[Chunk]) -> None:
-        """The engine's own live text."""
+        """Queue the engine's own live text for the next message."""
         self._follow_erasures()
         for chunk in chunks:
             extend(self._unsent.setdefault(chunk.answer, []), chunk)
 
     def hear(self, reply: Synced) -> None:
-        """It is acted on later, once any erasures that came with it have been carried out."""
+        """Keep a reply for `take_in`, which runs after any erasures that came with it."""
         if self._question and reply.serial == self._question.serial:
             self._reply, self._interval_s = reply, min(reply.interval_s, SILENCE_S / 2)
 
@@ -201,7 +201,7 @@ class Renewals:
         return self._theirs == self.retention.generations.checksum
 
     def restart(self) -> None:
-        """After a welcome, which may be another process's."""
+        """Forget the replica's state after a welcome, since it may have restarted."""
         self._theirs: bytes | None = None  # the checksum of its generations
         self._told: bytes | None = None  # that of ours, when we last asked
         self._due_at = -math.inf
@@ -210,7 +210,7 @@ class Renewals:
         self.least_offset_s, self.most_offset_s = -math.inf, math.inf
 
     def replica_time(self, now: float) -> float | None:
-        """On the replica's calendar, or a little earlier."""
+        """`now` on the replica's calendar, or a little earlier. None before the first renewal."""
         return max(now + self.least_offset_s, 0.0) if self._theirs is not None else None
 
     def hear(self, renewal: Renewal, now: float) -> None:

@@ -16,7 +16,7 @@ STEP_TOKENS = 1 << 15
 STEP_CHUNKS = 32
 # An index on the engine's host grows from this. One that just fits its log loses 2% to collisions.
 FIRST_CAPACITY = 1 << 20
-# Of the answers in flight that it knows to have had.
+# The most answers in flight whose progress is remembered, so that repeated chunks are dropped.
 MAX_FOLLOWED = 1 << 16
 
 
@@ -30,7 +30,7 @@ class Mirror:
         self._followed: dict[int, int] = {}
 
     def note_tokens(self, sessions: Iterable[Session]) -> None:
-        """These have committed some."""
+        """Queue these sessions for `publish`, since they have new tokens."""
         self._unpublished.update(dict.fromkeys(sessions))
 
     def publish(self, ended: Iterable[Session] | None = None) -> list[Chunk]:

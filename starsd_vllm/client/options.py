@@ -17,7 +17,7 @@ def scope_name(value: Any) -> str:
 
 
 def unshared_name() -> str:
-    """For the lines that we print. With a fixed name, teams would share a scope by accident."""
+    """A scope's name for printed commands. With a fixed one, teams would share by accident."""
     return f"scope-{secrets.token_hex(6)}"
 
 

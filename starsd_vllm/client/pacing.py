@@ -15,7 +15,8 @@ MAX_STRIKES = 3
 MAX_PAUSE_STEPS = 128
 # The usual chance that a draft's next token is accepted, if those before it were.
 TYPICAL_CONFIDENCE = 0.75
-# Of the last waits' time, in each step that it rules a wait out. Each new try may be a slow step.
+# The measured latency shrinks by this factor in each step that it rules a wait out, so that it is
+# measured again some day. It shrinks slowly, since each new try may cost a slow step.
 LATENCY_KEPT = 0.997
 
 
@@ -98,7 +99,7 @@ class Pacing:
         self._rate = self._rate_without_waiting(num_sessions, num_missing)
         break_even_s = self._break_even_s(num_sessions, num_missing)
         if break_even_s <= self._forecast_s():
-            self._latency_s *= LATENCY_KEPT  # so that an old measurement is tested again some day
+            self._latency_s *= LATENCY_KEPT
             return 0.0
         return break_even_s
 
@@ -144,7 +145,7 @@ class Pacing:
         self._pause = min(self._pause, int(seconds / self.step_s))
 
     def _forecast_s(self) -> float:
-        """Of a wait. Each token that passes takes the service a pass, and so does the next one."""
+        """A wait's expected time: one pass for each token that will be accepted, and one more."""
         return max(self._latency_s, (1 + self.complete.mean) * self.pass_s)
 
     def _is_paused(self, responsive: bool) -> bool:

@@ -34,6 +34,8 @@ Groups = dict[Replica | None, list[Session]]
 
 
 class Pool:
+    """It follows the endpoints' addresses, places each session, and passes on the scope's text."""
+
     def __init__(
         self, network: Network, hello: Hello, rng: random.Random, mirror: Mirror | None = None
     ) -> None:
@@ -219,11 +221,9 @@ class Pool:
         self._choose_log_syncs()
 
     def _choose_log_syncs(self) -> None:
-        """Those that go on keep their order, since the first are the ones that are read."""
+        """Sync with the replicas that take text. The first few are read, so they keep order."""
         usable = [r.log_sync for r in self.replicas if r.log_sync and r.takes_text and r.link.is_up]
-        if len(usable) != len(self._log_syncs) or not all(
-            map(self._log_syncs.__contains__, usable)
-        ):
+        if set(usable) != set(self._log_syncs):
             new = [each for each in usable if each not in self._log_syncs]
             for each in {*self._log_syncs} ^ {*usable}:
                 each.restart()

@@ -49,6 +49,8 @@ class KnownPauses:
 
 
 class Replica:
+    """One replica as an engine sees it: the sessions that are open there, and its last news."""
+
     def __init__(self, link: Link, mirror: Mirror | None, known: KnownPauses) -> None:
         """Only an engine with a scope has a `mirror`."""
         self.link, self._known = link, known

@@ -57,7 +57,7 @@ class Retention:
         return began_at >= max(self._cutoff, self._heard_at.get(owner.narrowed, -math.inf))
 
     def generations_of(self, owner: Owner) -> tuple[int, int]:
-        """For a request that is allowed, these are still what they were when it began."""
+        """The generations of its two scopes, which have not changed if the request is allowed."""
         return self.generations[self.name], self.generations[owner.narrowed]
 
     @property
@@ -108,6 +108,6 @@ class Suspension:
         self._offset_s = time.time() - time.monotonic()
 
     def has_happened(self) -> bool:
-        """Since the last call."""
+        """Whether the machine was suspended since the last call."""
         before, self._offset_s = self._offset_s, time.time() - time.monotonic()
         return self._offset_s > before + MIN_JUMP_S

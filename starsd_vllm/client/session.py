@@ -34,14 +34,14 @@ class UnsentStates:
         self.data += data
 
     def drop(self, count: int) -> None:
-        """The oldest."""
+        """Discard this many of the oldest states."""
         if count > 0:
             self.start += count
             del self.data[: count * self.state_bytes]
 
 
 class Origin(enum.StrEnum):
-    """Of a draft."""
+    """Where a draft's first token came from."""
 
     ENGINE = enum.auto()  # the request's own history, or its prediction
     MEMORY = enum.auto()  # its scope's answers
@@ -49,7 +49,7 @@ class Origin(enum.StrEnum):
     HEAD = enum.auto()  # the engine's own
 
 
-# By the drafter's origins, such as `FROM_GUESS`, and then the head.
+# The kernels' numbers, such as `FROM_GUESS`, are places in this tuple.
 ORIGINS = tuple(Origin)
 
 

@@ -104,18 +104,18 @@ class Stepper:
             self._publish(sessions)
 
     def erase(self) -> None:
-        """Once the pool is closed, no lease could reach the answers."""
+        """Erase the scope's answers on closing, since no later `forget` could reach them."""
         if self.pool.mirror:
             self.pool.mirror.clear()
         if alone := self._comparison.alone:
             alone.follow([], -math.inf, is_erased=True)
 
     def count(self, counts: Mapping[str, float]) -> None:
-        """What concerns the whole engine, by the names of its counters."""
+        """Add to the counters of these names, for the engine as a whole."""
         self._counters.add(counts)
 
     def note_kept(self, num_requests: int) -> None:
-        """These stay in the engine. It may go idle before its next report, so this is one."""
+        """Count requests that stay in the engine, and report at once, since it may go idle."""
         self._counters.add({"kept_requests": num_requests})
         if replica := self._counters.place(self.pool.replicas):
             replica.report(self._clock())
@@ -249,7 +249,7 @@ class Stepper:
                 session.end.read(session.history, self._spelling)
 
     def _max_len(self, replica: Replica | None) -> int:
-        """Of its guesses: 0 if it is up, and none will come."""
+        """The longest guess that this replica sends, or 0 if it is up and has no model for us."""
         if replica is None:
             return MAX_DRAFT_LEN * self._has_endpoint
         return replica.max_draft_len if replica.link.is_up else MAX_DRAFT_LEN

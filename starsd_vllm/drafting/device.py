@@ -79,10 +79,8 @@ class DeviceDrafter:
         self._span = power_of_two(min(k, MAX_DRAFT_LEN) + 2) * self.remembers
         own = *self.tensors, self._cursors, zeros(num_slots, dtype=torch.int32)
         feed_len = len(feed) if feed is not None and capacity else 0
-        self._enter, self._remember = (
-            Launcher(kernels.enter_kernel, num_warps=4),
-            Launcher(kernels.remember_kernel, num_warps=1),
-        )
+        self._enter = Launcher(kernels.enter_kernel, num_warps=4)
+        self._remember = Launcher(kernels.remember_kernel, num_warps=1)
         self._enter_arguments = (
             *(feed if feed_len else self.words, *own),
             *(reads_history, capacity, feed_len, self._span, BLOCK),
@@ -135,7 +133,7 @@ class DeviceDrafter:
         self.rooms.go_home(slot)
 
     def grow(self, lengths: dict[int, int]) -> None:
-        """By slot. Move the histories that are running out of room."""
+        """Move the histories that are running out of room. `lengths` are by slot."""
         for slot, length in lengths.items():
             is_full = length > MAX_FILL * self.rooms.of(slot)[1] and slot not in self._fixed
             if is_full and self.rooms.fit(slot, length):
@@ -164,7 +162,7 @@ class DeviceDrafter:
         self._note_entered(n * self._span)
 
     def expire(self, horizon: float) -> None:
-        """As `Answers.expire`."""
+        """Erase the text of the requests that began before then, as `AnswerIndex.expire` does."""
         for part in self.sweep.advance(horizon, self.capacity):
             if self._num_entered:
                 first = index.num_words(self.capacity)

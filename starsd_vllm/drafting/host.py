@@ -139,7 +139,7 @@ class Drafter:
         ]
 
     def chances(self, slots: Ints, k: int) -> NDArray[np.float32]:
-        """For each slot, that a draft has its next k tokens right."""
+        """For each slot, the chance that its next draft has all k tokens right."""
         _, confidences, outcomes = self._draft(slots, k, ())
         return np.asarray((confidences / np.float32(255)).prod(1) * (outcomes[:, 0] == k))
 

@@ -72,12 +72,12 @@ def num_buckets(capacity: int) -> int:
 
 
 def num_words(capacity: int) -> int:
-    """Of an index's records and buckets. Any labels come after them."""
+    """The words that an index's records and buckets take. Any labels come after them."""
     return capacity + num_buckets(capacity) * WAYS // 2
 
 
 def history_capacity(length: int, least: int, most: int) -> int:
-    """For a history of this length, with room to grow. Past the most, its start is overwritten."""
+    """A capacity with room for this history to grow. Past `most`, its start is overwritten."""
     return min(max(1 << (length * 3 // 2).bit_length(), least), most)
 
 
@@ -99,7 +99,7 @@ class Labels:
         )
 
     def second(self, time: float) -> int:
-        """Of text whose request began then."""
+        """The second in the labels of text whose request began at that time."""
         return int(min(max(time - self._origin, 1), LAST_SECOND))
 
     def first_allowed(self, horizon: float) -> int:

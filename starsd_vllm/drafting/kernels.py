@@ -55,7 +55,7 @@ HEAD_DRAFTED_AT, READER_WORDS = tl.constexpr(38), tl.constexpr(40)
 # Where each part of `table` begins. The first four go by a context's length: its last token's
 # multiplier, and how its hash is shifted, masked and shifted back into a record.
 _MULTIPLIERS, _RIGHT, _MASKS, _LEFT = (tl.constexpr(n * scopes.CONTEXT_LEN) for n in range(4))
-# These two go by group.
+# These two have an item for each group: its context's length, and its least level.
 _LENGTHS, _LEVELS = tl.constexpr(64), tl.constexpr(64 + mixer.NUM_GROUPS)
 _WEIGHTS = tl.constexpr(64 + 2 * mixer.NUM_GROUPS)
 _ODDS, _NUM_ODDS = tl.constexpr(_WEIGHTS.value + mixer.NUM_WEIGHTS), tl.constexpr(len(mixer.ODDS))
@@ -169,7 +169,7 @@ def remember_kernel(
 
 @triton.jit
 def tokens_at(words: tl.tensor, reader: tl.tensor, places: tl.tensor) -> tl.tensor:
-    """Of a history, as long as its ring has them."""
+    """A history's tokens at these places, as long as its ring still has them."""
     at = tl.load(reader + ADDRESS) + (places & tl.load(reader + CAPACITY) - 1)
     return tl.where(places >= 0, tl.load(words + at) & NO_TOKEN, NO_TOKEN)
 

@@ -183,7 +183,7 @@ def _look_up(scratch: Rows, words: Any, seed: int, first_second: int) -> None:
 
 @_inner
 def _candidate(scratch: Rows, count: int, token: int) -> int:
-    """Its column, which is `count` if it is new."""
+    """The token's column among the candidates. A new one gets the column `count`."""
     for column in range(count):
         if scratch[TOKENS, column] == token:
             return column

@@ -26,7 +26,7 @@ VOTES_SHAPE = (NUM_GROUPS, WAYS + 1, WAYS + 1, 2)
 # for any other token the highest of all.
 LONGEST = int(np.prod(VOTES_SHAPE))
 OTHER = LONGEST + NUM_LEVELS**2
-# That of a draft model's log-probability.
+# The place of the weight that multiplies a draft model's log-probability.
 MODEL = OTHER + NUM_LEVELS**2
 NUM_WEIGHTS = MODEL + 1
 # A model that is surer than this is not trusted, so that long matches can still overrule it.
@@ -34,7 +34,7 @@ MIN_PROBABILITY = 5e-4
 
 # A score of this much multiplies the odds by e.
 SCALE = 32
-# By how far a score lies below the best.
+# A candidate's odds, by how far its score lies below the best.
 ODDS = np.rint((1 << 16) * np.exp(-np.arange(12 * SCALE) / SCALE)).astype(np.int32)
 
 # A service's guess has been mixed with most of what the engine knows. So it stands, unless the
@@ -59,7 +59,7 @@ MIN_LOG_PROB, MAX_LOG_ODDS = -8.0, 6.0
 HEAD_RATE, FIRST_SQUARES, SQUARES_KEPT = 0.3, 1.0, 0.999
 # The requests of a batch that it learns from.
 NUM_TEACHERS = 16
-# Of 255: the confidence from which our token replaces that of a head whose logits are hidden.
+# The confidence, out of 255, from which our token replaces that of a head whose logits are hidden.
 # On EAGLE-3's recordings, 80% gains 0.6% more on code edits, and loses 0.4% on sums.
 MIN_SWAP = 230
 

@@ -30,7 +30,7 @@ MAX_STEP = 64
 
 
 def packed(token_ids: Any, vocab_size: int) -> bytes:
-    """Empty if they are malformed, or too many."""
+    """A prediction's packed tokens, or empty if they are malformed or too many."""
     try:
         fits = len(token_ids) <= MAX_TOKENS and max(token_ids) < vocab_size
         return pack(token_ids) if fits else b""

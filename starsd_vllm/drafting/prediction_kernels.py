@@ -38,10 +38,8 @@ def follow(
     run, agreed, num_new = size * 0, size * 0, size * 0
     if size > 0:
         text = tl.load(reader + PREDICTION).to(tl.pointer_type(tl.int32))
-        cursor, anchor = (
-            tl.load(reader + CURSOR).to(tl.int32),
-            tl.load(reader + ANCHOR).to(tl.int32),
-        )
+        cursor = tl.load(reader + CURSOR).to(tl.int32)
+        anchor = tl.load(reader + ANCHOR).to(tl.int32)
         start, at = tl.load(reader + FOLLOWED).to(tl.int32), tl.arange(0, MAX_STEP)
         run, num_new = tl.load(reader + RUN).to(tl.int32), tl.maximum(length - start, 0)
         expected = tl.load(text + cursor + at, (at < num_new) & (cursor + at < size), other=-1)

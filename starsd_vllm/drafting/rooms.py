@@ -25,7 +25,7 @@ class Rooms:
         self._taken: dict[int, tuple[int, int]] = {}
 
     def of(self, slot: int) -> tuple[int, int]:
-        """Its start and its size."""
+        """The start and the size of the room that this slot's history has."""
         return self._taken.get(slot, (self._shared + slot * self.home, self.home))
 
     def fit(self, slot: int, length: int) -> bool:

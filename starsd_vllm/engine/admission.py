@@ -15,7 +15,7 @@ from starsd_vllm.protocol.scopes import digest
 
 logger = logging.getLogger(__name__)
 
-# Nothing is known of it, so it counts as one that samples.
+# For a request of which nothing is known. To be safe, it counts as one that samples.
 KEPT_IN_ENGINE = Admission(0, 1.0, Access.NONE, 0)
 # vLLM warms up on requests that it invents, such as _warmup_0_.
 _INVENTED = re.compile(r"_\w*warmup\w*_")
@@ -57,13 +57,13 @@ def admit(
 
 
 def is_watermarked(data: Any) -> bool:
-    """On an engine that watermarks. Only a head can draft with the watermark."""
+    """Whether a watermarking engine marks this request. Then only a head can draft for it."""
     params = data and data.sampling_params
     return bool(params and params.temperature > 0 and params.watermarking is not False)
 
 
 def prediction_of(data: Any) -> bytes | None:
-    """Its packed tokens, or empty if it was refused. It must not change what a seed gives."""
+    """The request's prediction. A seeded one gets None, since drafts change its sample."""
     params = data and data.sampling_params
     if not params or depends_on_seed(params.seed, params.temperature > 0):
         return None

@@ -64,7 +64,9 @@ class HeadSpec:
         from starsd_vllm.mailbox.beside_head import HeadTraits
 
         return HeadTraits(
-            *(self.num_tokens, self._vocab_size, self.mixes),
+            num_tokens=self.num_tokens,
+            vocab_size=self._vocab_size,
+            mixes=self.mixes,
             # Each module caches what it made of the earlier ones' tokens, if those are accepted.
             may_swap=not self._spec.use_multi_module_mtp(),
             samples=self._samples,
@@ -95,7 +97,7 @@ class HeadSpec:
 
 
 def mix_inputs(head: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """For `BesideHead.mix`. A stepping head keeps these at fixed addresses."""
+    """The arguments of `BesideHead.mix`, which a stepping head keeps at fixed addresses."""
     return head.idx_mapping, head.draft_tokens, head.temperature, head.current_draft_step
 
 

@@ -39,7 +39,7 @@ def check_speculative_config(spec: Any) -> dict[str, Any]:
 
 
 def check_head(spec: Any) -> int | None:
-    """For an engine that has a head, before vLLM looks for that head. Return `head_tokens`."""
+    """Check a `starsd+METHOD` config before vLLM looks for its head. Return `head_tokens`."""
     if re.match("(tcp|ipc)://", spec.model or ""):
         raise StarSDError(f'Beside a head, "model" names the head. {NAME_THE_SERVICE}')
     if (options := _merge(spec, None)[1]).get("aux_layers"):
@@ -97,7 +97,7 @@ def check_version(options: Mapping[str, Any], version: tuple[int, int], has_lora
 
 
 def read_settings(spec: Any, additional_config: Any) -> tuple[str | None, dict[str, Any]]:
-    """With no endpoint, the engine drafts alone."""
+    """The endpoint and the options that are set. With no endpoint, the engine drafts alone."""
     early = check_speculative_config(spec)
     section = additional_config.get("starsd") if isinstance(additional_config, Mapping) else None
     endpoint, options = _merge(spec, section)

@@ -27,12 +27,11 @@ from starsd_vllm.engine.steps import Steps
 from starsd_vllm.engine.versions import HEAD_METHODS, vllm_version
 from starsd_vllm.errors import StarSDError, first_line
 
-logger = logging.getLogger(__name__)
-
-
 if TYPE_CHECKING:
     from starsd_vllm.mailbox.beside_head import BesideHead
     from starsd_vllm.mailbox.edits import Edits
+
+logger = logging.getLogger(__name__)
 
 
 class Speculator(BaseSpeculator):
@@ -243,7 +242,7 @@ class Ranks:
         self.broadcast(torch.zeros(1, dtype=torch.int64, device=device))
 
     def broadcast(self, tensor: Tensor) -> None:
-        """In place, from the first rank."""
+        """Overwrite each rank's tensor with the first rank's."""
         self._sender.broadcast(tensor, 0)
 
     def gather(self, text: str) -> list[str]:

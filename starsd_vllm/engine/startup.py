@@ -99,12 +99,9 @@ def read_setup(vllm_config: Any) -> Setup:
 
 
 def start_client(setup: Setup, *, greet: bool = True) -> HeadClient:
-    """The blocking step's."""
-    client = HeadClient(
-        *(setup.endpoint, setup.vocabulary, setup.target, setup.num_in_lockstep),
-        *(setup.spelling, setup.ending),
-        **setup.given,
-    )
+    """The client of the blocking step. With `greet`, wait a moment for a welcome."""
+    engine = setup.target, setup.num_in_lockstep, setup.spelling, setup.ending
+    client = HeadClient(setup.endpoint, setup.vocabulary, *engine, **setup.given)
     if greet:
         try:
             client.wait_ready(GREETING_TIMEOUT_S)

@@ -22,6 +22,8 @@ logger = logging.getLogger(__name__)
 
 
 class Steps:
+    """It admits each request once, and keeps that admission through preemptions."""
+
     def __init__(
         self, setup: Setup, req_states: Any, drafts: Drafts, *, adaptive: bool, reports_hits: bool
     ) -> None:

@@ -23,7 +23,7 @@ def vllm_version() -> tuple[int, int]:
 
 
 def installed_version() -> tuple[int, int] | None:
-    """Without importing vLLM, which takes seconds."""
+    """vLLM's version, if it is installed. Importing it would take seconds."""
     from importlib import metadata
 
     try:

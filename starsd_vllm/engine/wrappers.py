@@ -43,7 +43,7 @@ class Carried(NamedTuple):
 
 
 def carried_by(data: Any) -> Carried:
-    """In the worker. `data` is vLLM's NewRequestData."""
+    """What the wrappers have brought to the worker. `data` is vLLM's NewRequestData."""
     marks, salt = data.sampling_params.extra_args or {}, getattr(data, _SALT, None)
     is_whole = salt is not None and _SEEN in marks
     return Carried(salt or b"", _UNSTORED not in marks, is_whole, getattr(data, _PREDICTION, None))
@@ -141,7 +141,7 @@ def _marking(original: Any, processor: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _text_of(field: Any) -> str | None:
-    """Of OpenAI's `prediction`, which vLLM does not validate."""
+    """The text of OpenAI's `prediction`, or None if it is malformed. vLLM does not check it."""
     try:
         parts = field["content"]
         return parts if isinstance(parts, str) else "".join(part["text"] for part in parts)
@@ -150,7 +150,7 @@ def _text_of(field: Any) -> str | None:
 
 
 def _tokens_of(given: Any, processor: Any) -> bytes:
-    """It is a text, or token ids."""
+    """Pack a prediction that is a text or token ids. Empty means that it is refused."""
     if isinstance(given, str) and len(given) <= MAX_PREDICTION_CHARS:
         try:
             given = processor.tokenizer.encode(given, add_special_tokens=False)

@@ -33,7 +33,7 @@ def lengths(stale: Floats, fresh: Floats, load: Load) -> Ints:
 
 
 def simulate(recording: Recording, load: Load, k: int) -> tuple[Floats, Floats]:
-    """By group: the steps that its requests take, and the target's time in those steps.
+    """The steps that each group of conversations takes, and the target's time in them.
 
     The answers are dealt out to full batches. A request that has done its share goes on with
     another's, uncounted, so that its batch stays full.
@@ -41,10 +41,8 @@ def simulate(recording: Recording, load: Load, k: int) -> tuple[Floats, Floats]:
     shape = max(1, NUM_LANES // load.batch_size), load.batch_size, k
     count, total = shape[0] * shape[1], recording.ends[-1]
     runs = np.linspace(0, len(recording.run_ends), count + 1).astype(np.int64)
-    bounds, lanes = (
-        np.append(0, recording.run_ends)[runs],
-        np.random.default_rng(0).permutation(count),
-    )
+    bounds = np.append(0, recording.run_ends)[runs]
+    lanes = np.random.default_rng(0).permutation(count)
     places, ends = bounds[lanes], bounds[lanes + 1]
     is_start = np.zeros(total, np.bool_)
     is_start[recording.answer_starts()] = True

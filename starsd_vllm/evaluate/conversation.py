@@ -48,7 +48,7 @@ class Conversation:
         return cls(stored)
 
     def __len__(self) -> int:
-        """Its answers."""
+        """The number of its answers."""
         return sum(len(turn.outputs) for _, turn in self.stored)
 
     def __iter__(self) -> Iterator[Trace]:

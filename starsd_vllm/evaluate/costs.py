@@ -23,7 +23,7 @@ ENOUGH_TOKENS = 10_000
 
 
 class Load(NamedTuple):
-    """Of one engine."""
+    """One engine's batch, and what its steps cost."""
 
     name: str
     step_ms: float
@@ -31,7 +31,7 @@ class Load(NamedTuple):
     batch_size: int
 
     def verify_ms(self, num_drafted: Any) -> Any:
-        """Of a step with this many draft tokens in all."""
+        """The time of a step with this many draft tokens in all."""
         return self.step_ms + self.token_ms * (self.batch_size + num_drafted)
 
 

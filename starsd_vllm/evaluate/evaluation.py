@@ -39,7 +39,7 @@ ONE_ENGINE = Fleet(1, ROUND_ROBIN)
 
 @dataclass
 class Figures:
-    """One contender's, on one fleet."""
+    """One contender's results on one fleet."""
 
     by_k: dict[int, float]  # tokens per step
     by_tokens_seen: list[tuple[int, float]]

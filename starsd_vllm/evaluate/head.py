@@ -38,7 +38,7 @@ class Estimate:
         self._runs = _draw_runs(LIFT * confidences * self._is_right, rates, count)
 
     def num_steps(self, head_tokens: int, ks: Sequence[int]) -> Iterator[Floats]:
-        """By group, for each k. Only the gain is drawn, so the head alone has its own rates."""
+        """Each group's steps at each k, scaled so that the head alone has its given rates."""
         runs, count = np.minimum(self._runs, head_tokens), len(self._runs)
         passed, is_alive = np.zeros_like(runs), np.ones(count, np.bool_)
         for depth in range(max(ks)):
@@ -55,12 +55,12 @@ class Estimate:
         return self._recording.num_tokens / (1 + sum(self.rates[:k]))
 
     def gain(self) -> float:
-        """In tokens per step, at the head's own k."""
+        """Our tokens per step over the head's, at the head's own k."""
         [steps] = self.num_steps(k := len(self.rates), [k])
         return float(self.alone(k).sum() / steps.sum()) if steps.any() else 1.0
 
     def best(self, loads: Sequence[Load], head_ms: float, *, is_alone: bool) -> list[speed.Speed]:
-        """For each load, at the best `head_tokens` and k."""
+        """The speed at each load, with the best `head_tokens` and k."""
         speeds: list[list[speed.Speed]] = [[] for _ in loads]
         for count in range(1, len(self.rates) + 1):
             ks = [count, *(k for k in speed.FIXED_KS if k > count and not is_alone)]
@@ -72,7 +72,7 @@ class Estimate:
         return [max(found, key=lambda each: each.over_plain) for found in speeds]
 
     def _walk(self, passed: Ints) -> Floats:
-        """All answers take their steps side by side."""
+        """Count each group's steps, given how many tokens would pass from each place."""
         places, ends, is_start = self._starts, self._ends, np.zeros(len(passed), np.bool_)
         while len(places):
             is_start[places] = True

@@ -19,10 +19,8 @@ _STEPS = "vllm:iteration_tokens_total"
 
 
 def read_head_rates(source: str) -> tuple[float, ...]:
-    totals, accepted = (
-        _totals(source, "--head-metrics"),
-        f"{_SPECULATION}_accepted_tokens_per_pos_total",
-    )
+    totals = _totals(source, "--head-metrics")
+    accepted = f"{_SPECULATION}_accepted_tokens_per_pos_total"
     positions = sorted(at for name, at in totals if name == accepted)
     if not (positions and (num_drafts := totals[f"{_SPECULATION}_drafts_total", 0]) > 0):
         raise StarSDError(

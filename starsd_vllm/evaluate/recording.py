@@ -55,7 +55,7 @@ class Recording:
 
     @cached_property
     def num_tokens(self) -> Floats:
-        """By group."""
+        """The tokens of each group of conversations."""
         return self.by_group(self.ends - 1, self.advances[self.first_counted :])
 
     def by_group(self, places: Ints, values: Any) -> Floats:
@@ -67,7 +67,7 @@ class Recording:
         return self.ends.searchsorted(places, "right")
 
     def num_steps(self, k: int) -> Floats:
-        """By group."""
+        """The steps that each group of conversations takes at this k."""
         return self.by_group(self.run_ends - 1, _steps(np.diff(self.run_ends, prepend=0), k))
 
     def tokens_per_step(self, k: int) -> float:
@@ -89,7 +89,7 @@ class Recording:
         return np.asarray((self.ends - self.advances[self.first_counted :])[is_first])
 
     def by_tokens_seen(self, k: int) -> list[tuple[int, float]]:
-        """Of all answers: the end of each stretch, and its tokens per step."""
+        """Cut all answers into stretches. Return each one's end, and its tokens per step."""
         ends = np.cumsum(self.advances, dtype=np.int64)[self.ends_run]
         if not len(ends):
             return []

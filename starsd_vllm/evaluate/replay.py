@@ -35,7 +35,7 @@ class Request:
 
 
 class Proposer(Protocol):
-    """As `DraftClient`."""
+    """The part of `DraftClient` that a replay calls."""
 
     def open(self, tag: int, prompt: Sequence[int], /, **options: Any) -> None: ...
 
@@ -47,7 +47,7 @@ class Proposer(Protocol):
 
 
 class Verified(NamedTuple):
-    """Of one request. Until the next `propose`, the drafter has this draft's confidences."""
+    """One request's step. Until the next `propose`, the drafter has its draft's confidences."""
 
     drafter: Proposer
     tag: int

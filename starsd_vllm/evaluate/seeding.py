@@ -34,7 +34,7 @@ def check_keepable(logs: Logs) -> None:
 
 
 def chunks_of(logs: Logs, now: float) -> Iterator[Chunk]:
-    """Of the most used model's answers, the last of which began just before `now`."""
+    """The most used model's answers, as if the last had begun just before `now`."""
     seen, began_at = Counter[bytes](), now - logs.main.num_turns * APART_S
     for conversation in logs.main:
         for prompt, outputs, given in conversation.turns():
@@ -47,7 +47,7 @@ def chunks_of(logs: Logs, now: float) -> Iterator[Chunk]:
 
 
 def chunks_to_load(logs: Logs, capacity: int) -> list[Chunk]:
-    """For a running service that keeps so many tokens. Their times count up to 0."""
+    """The answers for `starsd control load`, if they fit. Their times count up to 0."""
     check_keepable(logs)
     if len(logs.models) > 1:
         names = ", ".join(map(repr, logs.models))

@@ -22,7 +22,7 @@ ADAPTIVE_KS = (2, 4, RECORDED_K)
 
 
 class Speed(NamedTuple):
-    """Of a contender, at one load."""
+    """How fast one contender is at one load."""
 
     k: int
     is_adaptive: bool
@@ -67,13 +67,12 @@ def best(recording: Recording, load: Load, *, may_adapt: bool) -> Speed:
 
 
 def interval(ours: Speed, rival: Speed) -> tuple[float, float] | None:
-    """Of the ratio of their tokens a second: where 95% of the resampled logs put it."""
+    """Where 95% of the resampled logs put our tokens a second over the rival's."""
     pairs = np.array([rival.ms, ours.ms])[:, ours.ms > 0]
     if (count := pairs.shape[1]) < MIN_GROUPS:
         return None
-    theirs, own = pairs[
-        :, np.random.default_rng(0).integers(count, size=(NUM_RESAMPLES, count))
-    ].sum(2)
+    drawn = np.random.default_rng(0).integers(count, size=(NUM_RESAMPLES, count))
+    theirs, own = pairs[:, drawn].sum(2)
     low, high = np.percentile(theirs / own, [2.5, 97.5])
     return float(low), float(high)
 

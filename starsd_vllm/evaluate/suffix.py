@@ -28,9 +28,8 @@ MATCH_LENGTHS, HALF_LIFE = (1, 2, 3, 4, 5, 6, 10, 20), 1024
 
 _END = b"\xff" * TOKEN_BYTES  # of an answer
 _CHARACTERS = (1 << 20) - 1  # no vocabulary is larger
-_Counts = tuple[
-    list[int], list[int]
-]  # by place: the tokens that have passed, and all that were judged
+# By place: the tokens that have passed, and all that were judged.
+_Counts = tuple[list[int], list[int]]
 
 
 class Suffix:
@@ -90,7 +89,7 @@ class Suffix:
         return drafts
 
     def confidences(self, tag: int) -> list[float]:
-        """Of the draft's real tokens. Those that only fill it up have none."""
+        """One for each matched token of the draft. Those that only fill it up have none."""
         (passed, judged), size = self._last[tag]
         return [(passed[at] + 1) / (judged[at] + 2) for at in range(size)]
 

@@ -16,7 +16,7 @@ LEGEND = (
 
 
 def by_contender(results: Json) -> Rows:
-    """On the main fleet."""
+    """A row for each contender, on the main fleet."""
     cases = results["cases"][: len({each["load"]["name"] for each in results["cases"]})]
     rates = {name: f"{rate:.2f}" for name, rate in results["tokens_per_step"].items()}
     if head := results["head"]:

@@ -70,7 +70,7 @@ class Case(NamedTuple):
         return self._over_plain(name) / self._over_plain(self.rival)
 
     def gain_with_prompts(self, name: str, over: str, prompt_ratio: float) -> float:
-        """Of engines that also read the prompts, which no draft makes faster."""
+        """The gain once the time for prompts is counted, which no draft shortens."""
         load = self.load
         plain_ms, prompt_ms = load.verify_ms(0) / load.batch_size, prompt_ratio * load.token_ms
         ours, theirs = (plain_ms / self._over_plain(each) + prompt_ms for each in (name, over))
@@ -81,7 +81,7 @@ class Case(NamedTuple):
 
 
 def gpus_saved(gain: float) -> float:
-    """Of a hundred that decode."""
+    """How many of a hundred decoding GPUs this gain would free."""
     return 100 * (1 - 1 / gain)
 
 
@@ -121,7 +121,7 @@ def fleet_of(case: Case) -> str:
 
 
 def briefly(case: Case) -> str:
-    """Of a case beside the main one."""
+    """One sentence on a case beside the main one."""
     outcome = "which does not pay" if case.setup == NOTHING else "which pays"
     fleet = fleet_of(case).removeprefix(f"on {case.num_engines} engines ")
     return (

@@ -16,7 +16,7 @@ from starsd_vllm.models.interface import Candidates, Pass
 from starsd_vllm.models.runner import DeviceCandidates
 from starsd_vllm.models.transfer import Download, upload
 
-# Of a pass. This bounds the copy from a GPU, which makes far more samples than can be used.
+# The most that one pass gives. A GPU makes far more than can be used, and each must be copied.
 MAX_SAMPLES = 64
 
 

@@ -57,7 +57,7 @@ class AdapterFiles:
         return functools.partial(self._write, self._learning.contents())
 
     def _read_all(self) -> list[Saved]:
-        """Those of this draft model."""
+        """The saved adapters that were made for this draft model."""
         found = {}
         for path in sorted(self._store.adapters.glob("*.safetensors")):
             try:

@@ -31,11 +31,8 @@ class Training:
         # How often the plain model was right lately, and how often what served.
         self.shares_right: tuple[float, float] | None = None
         self.num_learned = self.num_swaps = 0
-        self._workspace, self._bank, self._trainer = (
-            workspace,
-            workspace.bank,
-            workspace.trainers[place],
-        )
+        self._workspace, self._bank = workspace, workspace.bank
+        self._trainer = workspace.trainers[place]
         self._watch = Trial()
         self.start_over(like)
 

@@ -56,17 +56,10 @@ class BesideHead:
             *(self._sums, self.weights, *lessons, edits.logits, *shared),
             *(parts, max(2, power_of_two(parts))),
         )
+        min_swap = mixer.MIN_SWAP if head.may_swap else 256  # which no confidence reaches
         self._finish_arguments = (
-            *(
-                self._teachers,
-                edits.words,
-                device.head_choices,
-                *shared,
-                k,
-                head.num_tokens,
-                head.mixes,
-            ),
-            *(mixer.MIN_SWAP if head.may_swap else 256, head.samples),
+            *(self._teachers, edits.words, device.head_choices, *shared),
+            *(k, head.num_tokens, head.mixes, min_swap, head.samples),
         )
         self._learn_arguments = (
             *(self._teachers, self.weights, *lessons),

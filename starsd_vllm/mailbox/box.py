@@ -58,6 +58,8 @@ class PostedStep(NamedTuple):
 
 
 class Mailbox:
+    """The host's view of the shared memory. `exchange_kernels` is the device's."""
+
     def __init__(self, arrays: Mapping[str, Words]) -> None:
         self._control, self._descriptors = arrays["control"], arrays["descriptors"]
         self._headers, self._records = arrays["headers"], arrays["records"]
@@ -101,12 +103,12 @@ class Mailbox:
         self._tallies[-1, lay.TALLIES.index("refused_predictions")] += is_refused
 
     def tallies(self) -> dict[str, int]:
-        """The courier reads them too."""
+        """The totals of `TALLIES`, over all slots. The courier reads them too."""
         totals = dict(zip(lay.TALLIES, self._tallies.sum(0).tolist(), strict=False))
         return totals | {"alone_drafts": totals["compared_drafts"]}
 
     def end_waits(self) -> None:
-        """For when no courier is left to end them."""
+        """Release the device from any wait, when no courier is left to do that."""
         self._control[lay.TERMS] = 0
         self.release(self.launched)
 
@@ -139,7 +141,7 @@ class Mailbox:
         return self._control.item(lay.KEPT_RUNNING) > 0
 
     def generations(self) -> Words:
-        """That of each slot's request, or 0 where none is described."""
+        """The generation of each slot's request, or 0 where none is described."""
         return self._descriptors[:, 0] >> STAMP_SHIFT
 
     def description(self, slot: int, generation: int) -> Description | None:
@@ -151,7 +153,7 @@ class Mailbox:
         return _DESCRIPTIONS.decode(data[: words.item(0) & FIELDS_MASK])
 
     def read_step(self, number: int) -> PostedStep | None:
-        """None unless all of it is there."""
+        """The step of that number, or None until the device has written all of it."""
         index, expected = number % lay.NUM_STEPS, stamp(number)
         header, verdict = self._headers.item(index), self._verdicts.item(index)
         if not header >> 24 & 1:
@@ -226,7 +228,7 @@ class Mailbox:
 
 
 def _encoded(description: Description) -> bytes:
-    """Empty if it does not fit a descriptor."""
+    """Its MessagePack, or empty if that does not fit a descriptor."""
     try:
         data = msgspec.msgpack.encode(description)
     except UnicodeError:  # a stop string may have half of a surrogate pair

@@ -53,7 +53,7 @@ class Device:
         self.claims = torch.zeros(layout.num_slots, dtype=torch.int64, device=device)
         self._number, self._checked_at, self._stepped_at = 0, -math.inf, math.inf
         self._suspension, self._woke_at = Suspension(), -math.inf
-        # As the control word FED. Nothing is taken before a request can use it.
+        # How far the feed has been taken, in FED's form. Nothing is taken until a request reads it.
         self._taken, self._has_reader = 0, False
         self._stream: torch.cuda.Stream | None = None
         self.mailbox.post_lease(Lease())
@@ -155,7 +155,7 @@ class Device:
             self._exchange(n, dtypes, *step, 0, 1, *self._exchange_arguments[index])
 
     def reset(self) -> None:
-        """After the start-up check."""
+        """Erase what the start-up check has entered."""
         with self._keeper:
             self._has_reader = False
             self.drafter.clear()
@@ -193,13 +193,13 @@ class Device:
             self.drafter.expire(max(self.mailbox.lease().horizon(now), self._woke_at))
 
     def _check_guesses(self) -> None:
-        """Those that a frozen engine finds may be from a scope that has been forgotten since."""
+        """Drop the guesses after a long freeze, since their scope may have been forgotten."""
         if (now := time.monotonic()) > self._stepped_at + LEASE_S:
             self.mailbox.forget_guesses()
         self._stepped_at, self._checked_at = now, time.time()
 
     def _tend(self) -> None:
-        """While the engine is idle, on the keeper's thread."""
+        """Carry out erasures while the engine is idle. This runs on the keeper's thread."""
         with torch.inference_mode(), torch.cuda.stream(self._stream):
             self._follow_epoch()
             self._follow_lease()

@@ -24,11 +24,8 @@ class Feed:
     def __init__(
         self, arrays: Mapping[str, Words], capacity: int, labels: Labels, lease: Lease
     ) -> None:
-        self._mailbox, self._control, self._ring = (
-            Mailbox(arrays),
-            arrays["control"],
-            arrays["feed"],
-        )
+        self._mailbox = Mailbox(arrays)
+        self._control, self._ring = arrays["control"], arrays["feed"]
         self.capacity, self._labels, self._lease = capacity, labels, lease
         self._oldest = LAST_SECOND + 1  # of the seconds in the ring
         self.clear(capacity)

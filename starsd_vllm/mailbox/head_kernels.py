@@ -113,7 +113,7 @@ def mix_kernel(
     LANES: tl.constexpr,
     READS_HISTORY: tl.constexpr,
     NUM_ANSWERS: tl.constexpr,
-    VOCAB_SIZE: tl.constexpr,  # these three are as in `Head`
+    VOCAB_SIZE: tl.constexpr,  # these three are as in `HeadTraits`
     SHOWS_SEEDS: tl.constexpr,
     WATERMARKS: tl.constexpr,
     PARTS: tl.constexpr,
@@ -194,7 +194,7 @@ def finish_kernel(
     SHOWS_SEEDS: tl.constexpr,
     WATERMARKS: tl.constexpr,
     K: tl.constexpr,
-    HEAD_TOKENS: tl.constexpr,  # these four are as in `Head`
+    HEAD_TOKENS: tl.constexpr,  # these four are as in `HeadTraits`
     MIXES: tl.constexpr,
     MIN_SWAP: tl.constexpr,
     HEAD_SAMPLES: tl.constexpr,
@@ -234,10 +234,8 @@ def finish_kernel(
             origin = tl.where((place == 0) & (tl.max(swaps.to(tl.int32)) > 0), own_origin, origin)
             # The head's later tokens follow its own, and are worth nothing after another.
             end = tl.min(tl.where(swaps & (drafted & ID_MASK != tokens), place + 1, end))
-            ours, tokens = (
-                tl.where(swaps, drafted, ours),
-                tl.where(swaps, drafted & ID_MASK, tokens),
-            )
+            ours = tl.where(swaps, drafted, ours)
+            tokens = tl.where(swaps, drafted & ID_MASK, tokens)
             place += 1
 
     drafted, _ = draft(
@@ -291,10 +289,8 @@ def learn_kernel(
         features = tl.load(lessons + at[:, :, None] * NUM_FEATURES + kinds)
         gradient += tl.sum(tl.sum(errors[:, :, None] * features, 1), 0)
         place -= 1
-    fitted, squares = (
-        weights + FITTED * NUM_FEATURES + kinds,
-        weights + SQUARES * NUM_FEATURES + kinds,
-    )
+    fitted = weights + FITTED * NUM_FEATURES + kinds
+    squares = weights + SQUARES * NUM_FEATURES + kinds
     total = SQUARES_KEPT * tl.load(squares) + gradient * gradient
     moved = tl.load(fitted) + HEAD_RATE * gradient / tl.sqrt(total + FIRST_SQUARES)
     tl.debug_barrier()  # all of the block's threads have read what changes here

@@ -70,13 +70,13 @@ TALLY_WORDS = power_of_two(len(TALLIES))
 
 # The host is a step or two ahead of the device. A courier further behind skips steps.
 NUM_STEPS = 8
-# That leaves about 500 bytes for a request's stop strings. With more, its answer is not kept.
+# A descriptor has about 500 bytes for a request's stop strings. With more, its answer is not kept.
 DESCRIPTOR_WORDS = 128
 # A service sends at most 15 rows: its draft and 14 branches.
 NUM_GUESS_ROWS = 16
-# For all slots. A prompt that is longer than its slot's part passes in several steps.
+# All slots share this. A prompt that is longer than its slot's part passes in several steps.
 TOKEN_RINGS_BYTES = 32 << 20
-# What four steps take at most.
+# The feed holds as many entries as four steps can take.
 FEED_LEN = 1 << 17
 Words = NDArray[np.int64]
 
@@ -114,10 +114,8 @@ class Layout:
             "descriptors": (self.num_slots, DESCRIPTOR_WORDS),
             "headers": (NUM_STEPS,),
             "records": (NUM_STEPS, self.num_slots, 2 + 2 * self.k),
-            "verdicts": (
-                NUM_STEPS,
-                2,
-            ),  # of which one is used. Each begins at a multiple of 16 bytes.
+            # The second word is padding, so that each verdict begins at a multiple of 16 bytes.
+            "verdicts": (NUM_STEPS, 2),
             "tokens": (self.num_slots, self.ring_len),
             "acks": (self.num_slots,),
             "tallies": (self.num_slots + 1, TALLY_WORDS),

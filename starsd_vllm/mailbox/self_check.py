@@ -71,7 +71,7 @@ def check_beside_head(beside: BesideHead) -> None:
 
 
 def _batch_of(device: Device, history: list[int]) -> tuple[TokenTable, Tensor, Tensor]:
-    """Of one request, in the first slot."""
+    """The arguments of a step with one request, in the first slot."""
     where = device.drafts.device
     tokens, lengths, num_sampled = (
         torch.tensor(each, dtype=torch.int32, device=where)

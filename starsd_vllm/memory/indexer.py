@@ -19,7 +19,7 @@ MIN_CAPACITY = 1 << 14
 
 
 class Index(Protocol):
-    """Of answers: the host's, or the way to a device's."""
+    """An index of answers: the host's own, or the feed that leads to a device's."""
 
     @property
     def capacity(self) -> int: ...
@@ -49,7 +49,7 @@ class Indexer:
         return bool(self._waiting or self._position) and self.index.room >= MAX_CHUNK_TOKENS
 
     def add(self, news: list[Chunk]) -> None:
-        """These are new to the log."""
+        """Queue chunks that are new to the log, unless a rebuild has yet to reach them."""
         if position := self._position:
             news = [chunk for chunk in news if chunk.position < position]
         if news:
@@ -71,7 +71,7 @@ class Indexer:
             self._oldest_waiting = min((chunk.time for chunk in self._waiting), default=math.inf)
 
     def work(self, max_tokens: int) -> None:
-        """Enter about that many."""
+        """Enter about that many tokens, after resizing the index if its log calls for that."""
         size, capacity = self._log.num_tokens, self.index.capacity
         if not capacity // 4 <= size <= capacity and self._fitting_capacity() != capacity:
             self.rebuild()

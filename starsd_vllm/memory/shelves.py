@@ -59,11 +59,11 @@ class Memory:
         self._indexing: dict[int, Indexer] = {}  # those that may have work
 
     def time(self, now: float) -> float:
-        """On the calendar."""
+        """`now` on the calendar."""
         return now + self.offset_s
 
     def horizon(self, now: float) -> float:
-        """On the calendar too. Older text must go."""
+        """The calendar's time before which text is too old to keep."""
         age_s = self.max_age_s
         return self.time(now) - age_s + min(EARLY_S, age_s / 4) if age_s else -math.inf
 
@@ -177,7 +177,7 @@ class Memory:
             self.leave(scope)
 
     def _recount(self, scope: int) -> None:
-        """After its text has changed."""
+        """Update a scope's counts after its text has changed. Having text holds its number."""
         log, owner = self._text_of(scope)
         size = log.parts[owner].num_tokens if owner in log.parts else 0
         if change := size - self._sizes.item(scope):
@@ -212,7 +212,7 @@ class Memory:
         )
 
     def _drop_copies(self, tenants: Iterable[str]) -> None:
-        """These may have text that the log no longer has, under any name."""
+        """Empty these tenants' journals and indices, which cannot erase by name."""
         for scope, shelf in self.shelves.items():
             if shelf.key.tenant in tenants:
                 shelf.journal.clear()

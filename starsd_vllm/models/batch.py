@@ -43,7 +43,7 @@ class Batch:
 
     @property
     def spans(self) -> NDArray[np.intp]:
-        """Each token's."""
+        """The span that each token belongs to."""
         return np.repeat(np.arange(len(self.page_table)), np.diff(self.span_starts))
 
     def recent_slots(self) -> Ints:
@@ -64,7 +64,7 @@ class Span(NamedTuple):
 
 
 def make_batch(spans: list[Span]) -> Batch:
-    """For start-up's checks and timings. Every span wants logits, and carries go by their pages."""
+    """A batch for start-up's checks. Every span wants logits, and a page's carry has its number."""
     page_table = np.zeros((len(spans), max(len(span.pages) for span in spans)), np.int32)
     columns = []
     for table_row, (text, pages, start, end, offset) in zip(page_table, spans, strict=True):

@@ -31,7 +31,7 @@ def kv_slab(num_heads: int, head_dim: int, dtype: torch.dtype) -> Slab:
 
 
 def bytes_of(slabs: Sequence[Slab], *, carried: bool) -> int:
-    """Of one carry, or of one page."""
+    """The size of one carry, or of one page, over all layers."""
     own = (slab for slab in slabs if slab.carried == carried)
     return sum(slab.depth * math.prod(slab.shape) * slab.dtype.itemsize for slab in own)
 

@@ -100,7 +100,7 @@ class _Pages:
         return weights @ self._values + self._times_states(unanswered)
 
     def _decays(self, faded: Tensor) -> Tensor:
-        """From each of the page's tokens up to these."""
+        """The decay from each of the page's tokens up to the places that have faded so far."""
         return (faded - self._faded.mT).clamp_max_(0).exp_()
 
     def _solve(self, x: Tensor, *, left: bool) -> Tensor:

@@ -228,7 +228,7 @@ def num_cpus(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
 
 
 def foreign_format(name: str, file_names: list[str]) -> str | None:
-    """For a model without a config.json."""
+    """Advice for a model without a config.json, if its files show another format."""
     # vLLM names a quantization in a hub's repository as in owner/model:Q4_K_M.
     if re.search(r":\w+$", name) or any(each.endswith(".gguf") for each in [name, *file_names]):
         return (

@@ -66,7 +66,7 @@ class DeltaRule(NamedTuple):
 
 
 class Ops(Protocol):
-    """For one pass. Tensors have a row for each token, and a last dimension without gaps."""
+    """One pass's operations. Tensors have a row for each token, and no gaps in the last axis."""
 
     token_ids: Tensor
     positions: Tensor
@@ -108,7 +108,7 @@ Attend = Callable[[int, Tensor, Tensor, Tensor, float, int], Tensor]
 
 
 def attend_with(ops: Ops) -> Attend:
-    """For a model that rotates its own heads, and has a slab for each layer."""
+    """Attention for a model that rotates its own heads, and has a slab for each layer."""
     return lambda layer, q, k, v, scale, window: ops.attend(
         torch.cat((q, k, v), 1), Attention(layer, q.shape[1], scale, window)
     )

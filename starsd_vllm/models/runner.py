@@ -15,7 +15,7 @@ from starsd_vllm.models.interface import Pass, Profile
 
 
 class DeviceCandidates(NamedTuple):
-    """For each span that wants logits. They are on the device, and the next pass may reuse them."""
+    """A pass's results for the spans that want logits. The next pass may overwrite them."""
 
     hidden: Tensor  # [spans, hidden]: the output layer's input
     ids: Tensor  # [spans, NUM_CANDIDATES], as in `Candidates`

@@ -18,7 +18,7 @@ from starsd_vllm.models.transfer import Download, upload
 
 
 class Outputs(NamedTuple):
-    """They may have more rows than want logits."""
+    """A pass's tensors. With padding, they have more rows than want logits."""
 
     hidden: Tensor
     logits: Tensor

@@ -47,14 +47,14 @@ class Chunk(Struct, array_like=True, gc=False):
         return self.time, self.answer, self.start
 
     def part(self, start: int, end: int) -> Chunk:
-        """Both count from the answer's start."""
+        """The tokens from `start` to `end`, which count from the answer's first."""
         first, last = (self.num_leading + each - self.start for each in (start, end))
         count = min(first, CONTEXT_LEN)
         tokens = self.tokens[(first - count) * TOKEN_BYTES : last * TOKEN_BYTES]
         return Chunk(self.answer, start, count, tokens, self.time, self.owner)
 
     def split(self) -> list[Chunk]:
-        """Into chunks that are not too long."""
+        """Cut it into chunks of at most MAX_CHUNK_TOKENS."""
         if len(self.tokens) <= MAX_CHUNK_TOKENS * TOKEN_BYTES:
             return [self]
         starts = range(self.start, self.end, MAX_CHUNK_TOKENS)
@@ -62,7 +62,7 @@ class Chunk(Struct, array_like=True, gc=False):
 
 
 def id_by_text(owner: Owner, tokens: bytes, seen: Counter[bytes]) -> int:
-    """For an answer that came without an id. A copy gets the same, and a repeat does not."""
+    """An id for an answer without one. A log loaded twice gets the same ids, and repeats differ."""
     text = hashlib.blake2b(repr(tuple(owner)).encode() + tokens, digest_size=8).digest()
     seen[text] += 1
     return (int.from_bytes(text) + seen[text]) % 2**63
@@ -97,7 +97,7 @@ def write_batch(chunks: Iterable[Chunk], offset_s: float = 0.0) -> bytes:
 
 
 def read_batch(batch: bytes, offset_s: float, horizon: float, now: float) -> list[Chunk]:
-    """Those that are not from before the horizon, on a clock `offset_s` behind that calendar."""
+    """A batch's chunks from the horizon on. Our clock is `offset_s` behind the replica's."""
     try:
         shift_s, chunks = _BATCHES.decode(batch) if batch else (0, [])
     except msgspec.DecodeError:

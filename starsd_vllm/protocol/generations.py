@@ -16,7 +16,7 @@ from starsd_vllm.protocol.scopes import DIGEST_BYTES
 
 # An engine that has heard from no replica for this long may have missed a new generation.
 LEASE_S = 60.0
-# For each tenant. Past that, the oldest generations are dropped from the table.
+# A tenant's table has this many names at most. Past that, the oldest generations are dropped.
 MAX_NAMES = 4096
 # A generation is a Unix time in nanoseconds, or a little more than the one before it.
 MAX_GENERATION = (1 << 63) - 1

@@ -22,9 +22,9 @@ CHECK = "check"
 MAX_SESSIONS_PER_ENGINE = 4096
 MAX_VOCAB_SIZE = 1 << 22
 MAX_TEXT_LEN = 1024
-# Of one batch of chunks. Entering that many holds the service up for a few milliseconds.
+# The largest batch of chunks. Entering one holds the service up for a few milliseconds.
 MAX_BATCH_BYTES = 160 << 10
-# Of the other engines' batches in one reply, but for the last.
+# A reply takes the other engines' batches until it has this much.
 MAX_LIVE_BYTES = 512 << 10
 
 # A step gets a reply, if only an empty one, unless the engine had one this recently.

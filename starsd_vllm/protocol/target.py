@@ -42,8 +42,7 @@ def check(offered: Target | None, wanted: Target) -> Refusal | None:
         return Refusal(
             "states",
             "it serves an EAGLE head, which reads the target's hidden states. Only vLLM 0.34 and "
-            "later supply those, through starsd-vllm 0.2 or later. Upgrade, or serve a draft "
-            "model.",
+            "later supply those. Upgrade, or serve a draft model.",
         )
     shapes = [f"{each.num_layers} layers of {each.hidden_size}" for each in (offered, wanted)]
     if shapes[0] != shapes[1] or not _alike(offered.sample, wanted.sample):
@@ -75,7 +74,7 @@ def _alike(first: bytes, second: bytes) -> bool:
 
 
 def _read_sample(model: str, hub_options: Mapping[str, Any]) -> bytes:
-    """By hand, since `safetensors` needs torch for bfloat16."""
+    """Read a bit of the embedding straight from its file: `safetensors` needs torch for that."""
     path = weights_file(model, EMBEDDING, local_files_only=True, **hub_options)
     if path.suffix != ".safetensors":
         return b""

@@ -128,11 +128,11 @@ class Core:
         return share * self._passes_s > self._slice_s or not source.busy().any()
 
     def note_slice(self, seconds: float) -> None:
-        """Of learning. Admission counts it against the steps that have arrived meanwhile."""
+        """Record a slice of learning, which has held up the steps that arrived meanwhile."""
         self._deaf_s, self._slice_s, self._passes_s = seconds, seconds, 0.0
 
     def remaining_s(self, now: float) -> float:
-        """Of the running pass, by its cost."""
+        """How much longer the running pass should take, by the model of costs."""
         return 0 if self.launched_at is None else max(0, self._due_at - now)
 
     def collect(self, now: float) -> None:
@@ -224,7 +224,7 @@ class Core:
             self.engine_totals.join(engine)
 
     def _dismiss(self, is_named: Callable[[Engine], bool]) -> None:
-        """They must say hello again."""
+        """End these engines' sessions and records, so that they must say hello again."""
         for engine in filter(is_named, self.registry.all_engines()):
             self._intake.close_all(engine)
             self.registry.remove(engine)

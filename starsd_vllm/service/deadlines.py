@@ -12,7 +12,7 @@ from starsd_vllm.cost import LEARNING_RATE, Cost
 from starsd_vllm.service.registry import Engine
 from starsd_vllm.sources.interface import MAX_CATCH_UP, PassResult, Quote
 
-# Of the engine's wait. The rest covers the link, and passes that take longer than usual.
+# The part of a wait that drafts may take. The rest is for the link, and for slow passes.
 USABLE = 0.85
 
 

@@ -39,7 +39,7 @@ class Gate(abc.ABC):
 
     @abc.abstractmethod
     def _user_id(self, mechanism: bytes, credentials: list[bytes]) -> str:
-        """Empty to refuse the connection."""
+        """The User-Id for a new connection, or empty to refuse it."""
 
 
 class KeyGate(Gate):

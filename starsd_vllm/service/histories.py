@@ -39,7 +39,7 @@ class Histories:
             self.slide(slot, room=1)
 
     def lengths(self, slots: Slots) -> Counts:
-        """Of the whole histories."""
+        """The lengths of the whole histories, with the tokens that their windows skip."""
         lengths: Counts = np.add(self._lengths[slots], self._num_skipped[slots], dtype=np.int64)
         return lengths
 

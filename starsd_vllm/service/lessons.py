@@ -72,7 +72,7 @@ class Lessons:
         self._learning.commit(slots, context_keys(tails), tokens, self._times[slots])
 
     def _forget(self, scopes: list[int]) -> None:
-        """Their sessions go on without them."""
+        """Drop these scopes' adapters. Their sessions go on without them."""
         self._learning.forget(scopes)
         is_named = np.isin(self._scopes, scopes)
         self._ends[is_named[:, 1]] = 0

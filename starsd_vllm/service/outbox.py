@@ -19,7 +19,7 @@ PUSH_INTERVAL = 0.38
 
 @dataclass(slots=True)
 class News:
-    """For one engine's next reply."""
+    """What one engine's next reply will say."""
 
     guessed: set[int] = field(default_factory=set)  # slots
     # Sessions' numbers:

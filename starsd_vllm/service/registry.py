@@ -88,6 +88,8 @@ class Engine:
 
 
 class Registry:
+    """An engine is known by its tenant and its own random tag, so it can reconnect and go on."""
+
     def __init__(self, model: str, source: Source, memory: Memory, boot_id: bytes) -> None:
         self.model = model[: messages.MAX_TEXT_LEN]
         self.boot_id = boot_id

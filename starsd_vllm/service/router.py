@@ -18,7 +18,7 @@ from starsd_vllm.security.keys import Tenants
 from starsd_vllm.service.gates import Gate, KeyGate, UserGate
 from starsd_vllm.service.options import ServiceOptions
 
-# For each connection. When an engine does not read, further replies to it are dropped.
+# Each connection queues this many. When an engine does not read, further replies are dropped.
 QUEUE_FRAMES = 64
 
 

@@ -21,7 +21,7 @@ from starsd_vllm.sources.paged import sessions
 from starsd_vllm.sources.paged.source import PagedSource
 from starsd_vllm.sources.paged.state import NONE
 
-# Of all sessions. One that adds more keeps only its newest state.
+# If all sessions' unread states would exceed this, the one that adds more keeps only its newest.
 MAX_UNREAD_BYTES = 1 << 30
 
 
@@ -79,7 +79,7 @@ class EagleSource(PagedSource):
         """Even accepted tokens are read again, when they come with the target's true states."""
 
     def slide(self, slot: int) -> None:
-        """Its own windows slide as they fill."""
+        """There is nothing to do, since a head's own windows slide as they fill."""
 
     def add_states(self, slot: int, record: States, states: bytes) -> None:
         own = self._states[slot]

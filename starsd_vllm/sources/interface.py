@@ -48,7 +48,7 @@ class Quote(NamedTuple):
 
 
 class PassResult(NamedTuple):
-    """Of one pass."""
+    """What one pass has done."""
 
     guessed: Slots  # the sessions with new guesses
     completed: Slots  # those of them whose awaited draft is now complete
@@ -58,7 +58,7 @@ class PassResult(NamedTuple):
 
 
 class Report(NamedTuple):
-    """For the metrics of the same names."""
+    """The source's figures for the metrics of the same names."""
 
     kv_cache_tokens: int
     kv_cache_usage_perc: float
@@ -69,7 +69,7 @@ class Blender(Protocol):
     """It is told of the sessions whose guesses are mixed with their histories or their scopes."""
 
     def new_index(self, now: float, capacity: int) -> Index:
-        """For one scope's answers. `now` is on their clock."""
+        """An index for one scope's answers. `now` is on their clock."""
 
     def open(
         self, slot: int, tokens: bytes, reads_history: bool, index: Index | None, owner: Owner

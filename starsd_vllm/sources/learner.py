@@ -96,7 +96,7 @@ class Learner:
                     training.add(samples[scopes == scope])
 
     def forget(self, scopes: list[int]) -> None:
-        """Their numbers may go to other scopes."""
+        """Erase these scopes' adapters, and let go of their numbers, which others may then get."""
         self._nonces[np.isin(self._own, scopes)] = 0
         for by_slot in (self._own, self._shared):
             by_slot[np.isin(by_slot, scopes)] = NO_SCOPE

@@ -5,35 +5,28 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rich import box
-from rich.table import Table
-
 from starsd_vllm.errors import StarSDError
 
 LABELS = {"starsd": "starsd", "ngram": "n-gram alone", "plain": "plain decoding"}
 
 
-def table(runs: list[dict[str, Any]]) -> Table:
-    result = Table(box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 1, 0, 0))
-    result.add_column("engines", justify="right")
-    result.add_column("drafts", no_wrap=True)
-    for title in ("tokens/s", "vs plain", "tokens a step", "wait ms", "hits", "p99 gap ms"):
-        result.add_column(title, justify="right")
-    for run in runs:
-        for mode in ("plain", "ngram", "starsd"):
-            figures = run[mode]
-            result.add_row(
-                str(run["engines"]),
-                LABELS[mode],
-                f"{figures['tokens_per_s']:.1f}",
-                f"{figures['tokens_per_s'] / run['plain']['tokens_per_s']:.2f}x",
-                f"{figures['tokens_per_step']:.2f}",
-                f"{figures['wait_ms']:.1f}",
-                f"{figures['hit_rate']:.0%}" if mode == "starsd" else "",
-                f"{figures['p99_token_gap_ms']:.0f}",
-                end_section=mode == "starsd",
-            )
-    return result
+def rows(runs: list[dict[str, Any]]) -> list[list[str]]:
+    """The first has the titles."""
+    titles = ["engines", "drafts", "tokens/s", "vs plain", "tokens a step", "wait ms", "hits"]
+    return [[*titles, "p99 gap ms"]] + [
+        [
+            str(run["engines"]),
+            LABELS[mode],
+            f"{run[mode]['tokens_per_s']:.1f}",
+            f"{run[mode]['tokens_per_s'] / run['plain']['tokens_per_s']:.2f}x",
+            f"{run[mode]['tokens_per_step']:.2f}",
+            f"{run[mode]['wait_ms']:.1f}",
+            f"{run[mode]['hit_rate']:.0%}" if mode == "starsd" else "",
+            f"{run[mode]['p99_token_gap_ms']:.0f}",
+        ]
+        for run in runs
+        for mode in reversed(LABELS)
+    ]
 
 
 def plot(

@@ -20,7 +20,7 @@ from starsd_vllm.evaluate.results import Json, of_model, skipped_first
 from starsd_vllm.evaluate.spool import Progress
 from starsd_vllm.evaluate.verdict import MIX, MODEL
 
-# Of prompts and answers, for a draft model. On a CPU, these take it minutes.
+# The most that a draft model replays, prompts included. On a CPU, these take it minutes.
 MAX_MODEL_TOKENS = 100_000
 
 

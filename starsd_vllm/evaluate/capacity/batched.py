@@ -84,7 +84,7 @@ def _share_without_waiting(d: Deployment, requests: int) -> float:
 
 
 def _fixed_point(function: Callable[[float], float], low: float) -> float:
-    """Of a function that falls, from `low` on."""
+    """Where a falling function meets its argument, from `low` on."""
     high = low
     while function(high) > high:
         low, high = high, 2 * high

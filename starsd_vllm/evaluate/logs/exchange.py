@@ -13,7 +13,7 @@ SEEDED, OPTED_OUT, HAS_MEDIA = "have a seed", "opt out", "have images or other m
 
 
 class UnusableError(Exception):
-    """Of one record. The reason never quotes its text, but `detail` may."""
+    """One record cannot be used. The reason never quotes its text, but `detail` may."""
 
     def __init__(self, reason: str, detail: str = "") -> None:
         self.reason, self.detail = reason, detail

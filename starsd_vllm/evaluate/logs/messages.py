@@ -23,7 +23,7 @@ _MEDIA = re.compile(r"(input_)?(image|audio|video|file|document)(_url|_embeds|_p
 
 
 class Messages:
-    """Converts those of one record."""
+    """Converts the messages of one record, and notes whether any has media."""
 
     def __init__(self) -> None:
         self.has_media = False
@@ -57,7 +57,7 @@ class Messages:
         return messages
 
     def of_items(self, items: str | list[Json], role: str = "user") -> list[Json]:
-        """Of the Responses API. An assistant's reasoning, text and calls make one message."""
+        """Convert the Responses API's items. An assistant's adjacent ones make one message."""
         messages: list[Json] = []
         for item in [{"content": items}] if isinstance(items, str) else items:
             kind = item.get("type", "message")

@@ -33,7 +33,7 @@ from starsd_vllm.protocol.tokens import TOKEN_BYTES
 MAX_MODELS = 8
 # A larger share of the records or of the tokens than this is too much to pass over in silence.
 NOTABLE = 0.1
-# Of one request with its answers. That is about a million tokens.
+# The most for one request with its answers, which is about a million tokens.
 MAX_TEXT_CHARS = 4 << 20
 
 
@@ -43,9 +43,8 @@ class Logs:
     models: dict[str, Spool] = field(default_factory=dict)
     num_records: int = 0
     skipped: Counter[str] = field(default_factory=Counter)  # records, by reason
-    missed: Counter[str] = field(
-        default_factory=Counter
-    )  # those of them that an engine may have seen
+    # Those of them that an engine may have seen.
+    missed: Counter[str] = field(default_factory=Counter)
     is_from_vllm: bool = False  # in any part
     _examples: dict[str, str] = field(default_factory=dict)
 
@@ -54,7 +53,7 @@ class Logs:
         return next(iter(self.models.values()))
 
     def notes(self) -> list[str]:
-        """For the terminal only, since a template's complaint may quote a record."""
+        """What was skipped. These lines may quote a record, so they go to the terminal only."""
         return [
             f"Skipped {count:,} record{'s' * (count > 1)}. {self._examples[reason]}"
             for reason, count in self.skipped.most_common()
@@ -165,12 +164,8 @@ class _Writer:
     def __init__(
         self, logs: Logs, objects: ObjectFile, renderer: Renderer, progress: Progress
     ) -> None:
-        self._logs, self._objects, self._renderer, self._progress = (
-            logs,
-            objects,
-            renderer,
-            progress,
-        )
+        self._logs, self._objects = logs, objects
+        self._renderer, self._progress = renderer, progress
         self._num_done = 0
 
     def write(self, threads: Threads, spool: Spool | None) -> None:
@@ -201,7 +196,7 @@ class _Writer:
 
 
 class Batches:
-    """Halves wait in a temporary database, so that memory stays bounded."""
+    """Joins the Batch API's requests to its responses. Unmatched ones wait on the disk."""
 
     def __init__(self) -> None:
         self._waiting = sqlite3.connect("")

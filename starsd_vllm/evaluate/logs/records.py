@@ -166,7 +166,7 @@ def _values(file: TextIO) -> _Numbered:
 
 
 def _value_at(text: str, at: int, has_more: bool) -> tuple[Json | UnusableError, int | None]:
-    """With its end, unless it is broken."""
+    """The JSON value that starts there, and where it ends. A broken one has no end."""
     try:
         value, end = _DECODER.raw_decode(text, at)
     except (ValueError, RecursionError) as error:

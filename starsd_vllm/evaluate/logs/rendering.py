@@ -36,7 +36,7 @@ _FIX = "Give --chat-template the file that you give to vLLM."
 
 
 class Renderer:
-    """Tokens come out packed."""
+    """Applies the target's chat template and tokenizer. Tokens come out packed."""
 
     def __init__(
         self, target: str, template_file: str | None, options: HubOptions | None = None
@@ -64,7 +64,7 @@ class Renderer:
         return tokenizer
 
     def vocabulary(self) -> Vocabulary:
-        """As an engine's, since the memory of a scope is kept by its fingerprint."""
+        """The vocabulary that an engine would have, since scopes are kept by its fingerprint."""
         if "tokenizer" in vars(self) and not uses_mistrals(self._target, self._options):
             return Vocabulary.of(self.tokenizer)
         return load_vocabulary(self._target, self._options)

@@ -14,7 +14,7 @@ _DATA = re.compile(r"^data: ?(\{.*)", re.MULTILINE)
 
 
 def events_of(response: Any) -> list[Json]:
-    """Of server-sent events, or of a list that holds their data. Anything else has none."""
+    """The events of a stream, as server-sent text or as a list. Anything else has none."""
     if isinstance(response, list) and all(isinstance(each, str) for each in response):
         response = "\n".join(response)
     if isinstance(response, str) and _SSE.match(response):
@@ -80,7 +80,7 @@ def _of_blocks(events: list[Json]) -> Json:
 
 
 class _Parts(list[str]):
-    """Of a text. Joining them at each event would take quadratic time."""
+    """The pieces of a text. Joining them at each event would take quadratic time."""
 
 
 def _extend(whole: Json, delta: Json, *keys: str) -> None:

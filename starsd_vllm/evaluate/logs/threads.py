@@ -25,7 +25,7 @@ _TAIL_BYTES = 64
 
 
 class Part(NamedTuple):
-    """Of a conversation."""
+    """One record's part in a conversation."""
 
     place: int  # of its exchange, in the `ObjectFile`
     num_repeated: int  # the first answers of a transcript that are not its own
@@ -54,7 +54,7 @@ class _Entry:
 
 
 class Threads:
-    """Those of one model."""
+    """Collects one model's records, and then joins them into conversations."""
 
     def __init__(self) -> None:
         self.num_answers = 0  # as far as that is known before the log's end
@@ -73,7 +73,7 @@ class Threads:
             self.num_answers += len(exchange.choices)
 
     def conversations(self, load: Callable[[int], Exchange]) -> Iterator[list[Part]]:
-        """In the order that they began."""
+        """Each conversation's parts, in the order that the conversations began."""
         entries = self._in_order()
         self._join_chats(entries)
         _leave_examples_out([each for each in entries if each.is_transcript])
@@ -90,7 +90,7 @@ class Threads:
                 yield parts
 
     def _in_order(self) -> list[_Entry]:
-        """By their times. Without those, a log is newest first if most turns precede their last."""
+        """Oldest first. A log without times is reversed if most turns precede their last."""
         entries = self._entries
         times = [each.time for each in entries if each.time is not None]
         if len(times) == len(entries) and times[0] != times[-1]:
@@ -109,10 +109,8 @@ class Threads:
         return next((n for n in range(len(earlier), 0, -1) if earlier[n - 1] in self._by_end), 0)
 
     def _join_chats(self, entries: list[_Entry]) -> None:
-        by_end, nearby = (
-            defaultdict[int, deque[_Entry]](deque),
-            defaultdict[int, deque[_Entry]](deque),
-        )
+        by_end = defaultdict[int, deque[_Entry]](deque)
+        nearby = defaultdict[int, deque[_Entry]](deque)
         for entry in entries:
             for key in entry.ends:
                 by_end[key].append(entry)

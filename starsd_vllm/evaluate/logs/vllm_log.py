@@ -40,7 +40,7 @@ class _Request:
 
 
 def with_vllms_lines(records: Iterator[Record]) -> Iterator[Record]:
-    """Of one file. If that is vLLM's log, its lines about other things are no records."""
+    """A file's records, with vLLM's lines made into exchanges, and its other lines dropped."""
     log, others, example = _Log(), Counter[str](), dict[str, str]()
     for record in records:
         where, line = record.where, cast(Any, record.value)

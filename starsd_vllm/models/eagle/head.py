@@ -115,7 +115,7 @@ class Head:
         return self._norm("norm", x) if getattr(config, "norm_output", False) else x
 
     def logits(self, features: Tensor) -> Tensor:
-        """Over the draft vocabulary."""
+        """They cover the head's own vocabulary, which may be smaller than the target's."""
         normed = getattr(self.config, "norm_output", False)
         return self._linears["lm_head"](features if normed else self._norm("norm", features))
 

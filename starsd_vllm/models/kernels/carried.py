@@ -105,7 +105,7 @@ def _unit(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _inverse(overlaps: tl.tensor) -> tl.tensor:
-    """Of the identity plus what is below the diagonal, from blocks that double in size.
+    """Invert the identity plus what is below the diagonal, in blocks that double in size.
 
     A series of powers would be as short, and loses all precision when a token repeats.
     """

@@ -101,12 +101,6 @@ def build(isa: str) -> ctypes.CDLL:
     shared: list[Any] = [ctypes.POINTER(Model), ctypes.POINTER(Batch)]
     library.forward.argtypes = library.linear_layers.argtypes = shared
     library.top_k.argtypes = [*shared, c_void_p, c_int32, c_void_p, c_void_p]
-    library.project.argtypes = [
-        ctypes.POINTER(Linear),
-        c_void_p,
-        c_int32,
-        c_void_p,
-        c_void_p,
-        c_int32,
-    ]
+    layer = ctypes.POINTER(Linear)
+    library.project.argtypes = [layer, c_void_p, c_int32, c_void_p, c_void_p, c_int32]
     return library

@@ -43,10 +43,8 @@ def _best(x: tl.tensor, labels: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     for rank in range(_COUNT):
         value = tl.max(x)
         label = tl.min(tl.where(x == value, labels, 1 << 23))
-        values, found = (
-            tl.where(ranks == rank, value, values),
-            tl.where(ranks == rank, label, found),
-        )
+        values = tl.where(ranks == rank, value, values)
+        found = tl.where(ranks == rank, label, found)
         x = tl.where(labels == label, float("-inf"), x)
     return values, found
 

@@ -70,7 +70,7 @@ def drop_branches(state: State, slot: int) -> None:
 
 @inner
 def num_unread(state: State, slot: int) -> int:
-    """Of the trunk's text. Its last token is read only when the next one is wanted."""
+    """The trunk's tokens that no pass has read. The last waits until the next is wanted."""
     session = state.sessions[slot]
     return state.windows[slot].length + state.guesses[session.trunk].length - session.num_computed
 

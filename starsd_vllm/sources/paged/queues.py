@@ -18,7 +18,7 @@ from starsd_vllm.sources.paged.state import FIRST_QUEUE, NONE, NUM_LEVELS, QUEUE
 # An engine's queues. The rest are for look-ahead, each worth 0.71 of the one before.
 BEGUN_DRAFT, AWAITED_DRAFT, BEGUN_PROMPT, AWAITED_PROMPT, PROMPT, FIRST_AHEAD = range(6)
 _MAX_AHEAD = 3.0
-# For each token. What has begun keeps its seat, so that under load some drafts finish in time.
+# A token's value in each queue. A draft that has begun comes first, so some finish under load.
 VALUES = np.array(
     [1e6, 1, 2, 2, 1, *(_MAX_AHEAD * 2 ** (-n / 2 - 0.25) for n in range(NUM_LEVELS - FIRST_AHEAD))]
 )
@@ -35,7 +35,7 @@ STEP_VALUE = 4.0
 
 @inner
 def _prompt_value(state: State, slot: int, num_unread: int) -> float:
-    """For each token: the steps that the model would help with, over what it must read for them.
+    """A prompt token's value: the steps that the model would help with, over the tokens to read.
 
     An answer that has outlasted its engine's usual ones is taken to go on as long again. What the
     engine had in its prefix cache is free, since others are likely to bring it too.

@@ -156,7 +156,7 @@ COMMON = _record(
 
 
 class State(NamedTuple):
-    # As in `Ledger`:
+    # These four are the `Ledger`'s:
     tokens: NDArray[np.uint32]
     windows: Records
     statuses: Records
