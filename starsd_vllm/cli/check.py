@@ -179,7 +179,9 @@ def _beside(head: OwnHead, options: CheckOptions, endpoint: str) -> tuple[str, s
     count = head.usable_k(options.num_speculative_tokens)
     given = {"head_tokens": count, "endpoint": endpoint}
     model: dict[str, object] = {"model": options.head_model} if options.head_model else {}
-    schedule = safe_schedule(count, k := max(count, PAST_HEAD_K))
+    installed = versions.installed_version() or versions.NEWEST_TESTED
+    may_go_on = head.num_modules == 1 or installed >= versions.FIRST_TO_CONTINUE_MODULES
+    schedule = safe_schedule(count, k := max(count, PAST_HEAD_K) if may_go_on else count)
     by_size = model | {"num_speculative_tokens_per_batch_size": schedule}
     fixed = versions.selection_beside(head.method, schedule[0][2], given, **by_size)
     adaptive = model | {"enable_adaptive_verification": True}

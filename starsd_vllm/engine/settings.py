@@ -11,6 +11,7 @@ from typing import Any
 from starsd_vllm.client.endpoint import parse_endpoints
 from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.engine.versions import (
+    FIRST_TO_CONTINUE_MODULES,
     FIRST_WITH_REQUEST_FIELDS,
     FIRST_WITH_SPECULATORS,
     HEAD_METHODS,
@@ -51,6 +52,16 @@ def check_head(spec: Any) -> int | None:
             "is the whole draft's length, of which the head drafts the start."
         )
     return head_tokens
+
+
+def check_modules(spec: Any, head_tokens: int | None, version: tuple[int, int]) -> None:
+    """Once vLLM has found the head: refuse to go on past one that could not take that."""
+    goes_on = head_tokens and head_tokens < spec.num_speculative_tokens
+    if goes_on and version < FIRST_TO_CONTINUE_MODULES and spec.use_multi_module_mtp():
+        raise StarSDError(
+            "This vLLM cannot go on past an MTP head of several modules. Use vLLM 0.35 or later, "
+            f'or set "num_speculative_tokens" to {head_tokens}, as head_tokens is.'
+        )
 
 
 def verifies_drafts(spec: Any) -> bool:

@@ -9,8 +9,13 @@ from typing import Any
 from vllm.config import SpeculativeConfig
 from vllm.v1.worker.gpu.spec_decode.speculator_config import SpeculatorConfig
 
-from starsd_vllm.engine.settings import NO_ENDPOINT, check_head, check_speculative_config
-from starsd_vllm.engine.versions import HEAD_METHODS
+from starsd_vllm.engine.settings import (
+    NO_ENDPOINT,
+    check_head,
+    check_modules,
+    check_speculative_config,
+)
+from starsd_vllm.engine.versions import HEAD_METHODS, vllm_version
 from starsd_vllm.engine.wrappers import wrap_frontend, wrap_scheduler
 from starsd_vllm.errors import StarSDError
 
@@ -99,6 +104,7 @@ class BesideHeadConfig(SpeculatorConfig):
             spec.__post_init__()
             vars(spec).update(hidden, num_speculative_tokens=k or spec.num_speculative_tokens)
             check_speculative_config(spec)
+            check_modules(spec, head_tokens, vllm_version())
         except StarSDError as error:
             raise ValueError(str(error)) from None  # which vLLM reports as a mistake in its options
 

@@ -11,6 +11,9 @@ PATCHABLE = (0, 21)  # see patches/
 FIRST_WITH_PROPOSERS = (0, 22)
 FIRST_WITH_SPECULATORS = (0, 34)
 FIRST_WITH_REQUEST_FIELDS = (0, 35)  # it shows us a request's sampling parameters
+# Before it, an MTP head of several modules reads outside its cache of inputs whenever the target
+# rejects more tokens than the head drafts. So no draft may be longer than such a head's own.
+FIRST_TO_CONTINUE_MODULES = (0, 35)
 NEWEST_TESTED = (0, 36)
 # vLLM's own methods that we can work beside, as "starsd+mtp" and so on.
 HEAD_METHODS = ("mtp", "eagle3", "eagle", "dflash", "dspark", "dfly", "draft_model")

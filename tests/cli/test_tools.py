@@ -91,6 +91,18 @@ def test_check_with_no_service_prints_a_k_for_each_batch_size_and_one_that_adapt
     assert headless == {"method": "starsd", "num_speculative_tokens": 3}
 
 
+@pytest.mark.parametrize(("version", "lengths"), [((0, 34), [3, 3]), ((0, 35), [11, 16])])
+def test_check_goes_on_past_a_head_of_several_modules_only_where_vllm_can(
+    version, lengths, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.setattr("starsd_vllm.engine.versions.installed_version", lambda: version)
+    (tmp_path / "config.json").write_text('{"num_nextn_predict_layers": 3}')
+    assert main(["check", "--target", str(tmp_path)]) == 0
+    lines = [line for line in capsys.readouterr().out.splitlines() if '"starsd+mtp"' in line]
+    configs = [json.loads(shlex.split(line)[-1]) for line in lines]
+    assert [config["num_speculative_tokens"] for config in configs] == lengths
+
+
 def test_check_fails_with_the_fix_for_each_bad_replica(toy_service, check, tmp_path):
     create_tenant(tmp_path / "keys", "search")
     good, stranger = toy_service(), toy_service(model="other-toy")

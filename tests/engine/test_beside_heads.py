@@ -102,11 +102,16 @@ def results(request, heads, tmp_path_factory):
     with Service("--memory-only", log=folder / "service.log") as service:
         options = {"endpoint": service.wait_healthy().endpoint}
         options["scope_all_requests"] = request.param == "0.34"
-        for name in HEADS:
+        ks = dict.fromkeys(HEADS, K)
+        if request.param == "0.34":  # which refuses more, as test_mistakes.py shows
+            ks["mtp-modules"] = HEAD_TOKENS
+        for name, k in ks.items():
             [answer] = greedy(target := target_of(heads, name), [PROMPT], NUM_KNOWN)
             for _ in range(NUM_LESSONS):
                 teach(service.endpoint, target, name, PROMPT, answer)
-            ours[name] = job(heads, name, folder / name, scope=name, timeout_ms=3000, **options)
+            ours[name] = job(
+                heads, name, folder / name, k=k, scope=name, timeout_ms=3000, **options
+            )
             ours[name]["calls"] = ["start_as_on_a_gpu"]
             alone[f"{name}-alone"] = job(heads, name, folder / f"{name}-alone")
         longer = (heads, "eagle3", folder / "unread", PROMPTS[:3], 40)
@@ -126,7 +131,7 @@ def results(request, heads, tmp_path_factory):
         found["num_kept"] = (
             service.metric("starsd:memory_tokens") - len(HEADS) * NUM_KNOWN * NUM_LESSONS
         )
-    return found | {"folder": folder}
+    return found | {"folder": folder, "ks": ks}
 
 
 @pytest.mark.parametrize("name", HEADS)
@@ -140,9 +145,9 @@ def test_the_output_is_the_targets_own(results, heads, name):
 def test_an_answer_that_the_scope_has_seen_is_drafted_whole(results, name):
     text = PROMPT + results[name]["batches"][0][0][0][:NUM_KNOWN]
     drafts = drafts_in(results["folder"] / name)
-    known = {len(history): draft for history, (draft, _) in drafts.items()}
-    for length in range(len(PROMPT) + 1, len(text) - K, K + 1):
-        assert known[length] == text[length : length + K]
+    known, k = {len(history): draft for history, (draft, _) in drafts.items()}, results["ks"][name]
+    for length in range(len(PROMPT) + 1, len(text) - k, k + 1):
+        assert known[length] == text[length : length + k]
 
 
 @pytest.mark.parametrize("name", HEADS)
@@ -166,7 +171,7 @@ def test_the_head_runs_only_the_passes_of_its_own_tokens(results, name):
 @pytest.mark.parametrize("name", HEADS)
 def test_a_dummy_run_passes_and_the_head_leaves_the_targets_graph_sizes_alone(results, name):
     [[targets, after_the_heads]] = results[name]["start_as_on_a_gpu"]
-    assert (K + 1 in targets, after_the_heads) == (True, targets)
+    assert (results["ks"][name] + 1 in targets, after_the_heads) == (True, targets)
 
 
 def test_the_heads_graphs_have_only_those_passes_and_each_has_our_kernels(results):

@@ -111,6 +111,21 @@ check_interface(states)
     assert changes in result.stderr
 
 
+@pytest.mark.matrix
+def test_0_34_refuses_to_go_on_past_a_head_of_several_modules(heads):
+    config = {"method": "starsd+mtp", "speculator_options": {"head_tokens": 3}}
+    code = f"""
+from vllm import EngineArgs
+for model, k in {[(str(heads / name), k) for name in ("mtp", "mtp-modules") for k in (3, 5)]}:
+    config = {config} | {{"num_speculative_tokens": k}}
+    EngineArgs(model, speculative_config=config).create_engine_config()
+    print("It takes", k)
+"""
+    result = run("0.34", "python", "-c", code)
+    assert re.findall(r"It takes (\d)", result.stdout) == ["3", "5", "3"]
+    assert 'set "num_speculative_tokens" to 3' in result.stderr
+
+
 def test_prompt_embeddings_are_refused_at_start_up_on_0_33():
     code = f"""
 from vllm import EngineArgs
