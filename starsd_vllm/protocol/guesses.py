@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from starsd_vllm.protocol.tokens import TOKEN_BYTES, pack
+from starsd_vllm.protocol.tokens import pack
 
 # A real id's last byte is 0, so these bytes occur nowhere else, not even across two ids.
 MARK_ID = 0xFEFFFFFF
@@ -20,16 +20,6 @@ def join(guesses: Iterable[tuple[bytes, bytes]]) -> tuple[bytes, bytes]:
     """A table, from each guess's tokens and confidences."""
     marked = [(MARK + tokens, b"\0" + confidences) for tokens, confidences in guesses]
     return b"".join(each[0] for each in marked), b"".join(each[1] for each in marked)
-
-
-def split(tokens: bytes, confidences: bytes) -> list[tuple[bytes, bytes]]:
-    """The reverse of `join`."""
-    guesses, at = [], 0
-    for guess in tokens.split(MARK)[1:]:
-        length = len(guess) // TOKEN_BYTES
-        guesses.append((guess, confidences[at + 1 : at + 1 + length]))
-        at += 1 + length
-    return guesses
 
 
 def num_confident(confidences: bytes | bytearray, min_confidence: float) -> int:
