@@ -118,7 +118,7 @@ class SimulatedEngine:
             drafts = [again.pop(0) if row in missing else each for row, each in enumerate(drafts)]
             self.num_waits += 1
         self.num_drafts += len(drafts)
-        self.num_guessed += int(np.count_nonzero(told[:, 0] >> lay.SOURCE_SHIFT == 2))
+        self.num_guessed += int(np.count_nonzero(told[:, 0] >> lay.ORIGIN_SHIFT == 2))
         return dict(zip(new_tokens, drafts, strict=True))
 
     def _vacate(self):
@@ -138,7 +138,7 @@ class SimulatedEngine:
             complete = is_complete(guesses[row][1], lengths[row], least)
             complete |= len(sure) == k and min(sure) >= SURE
             told[row, : len(sure)] = [lay.FILLED | token for token in drafts[row]]
-            told[row] |= lay.COMPLETE * complete | origin << lay.SOURCE_SHIFT
+            told[row] |= lay.COMPLETE * complete | origin << lay.ORIGIN_SHIFT
         return drafts, told
 
     def _guess(self, request, length):

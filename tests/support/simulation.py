@@ -8,7 +8,7 @@ from unittest import mock
 
 import numpy as np
 
-from starsd_vllm.client.access import Admission, place_of
+from starsd_vllm.client.access import Admission, owner_and_access
 from starsd_vllm.client.comparison import Alone, Comparison
 from starsd_vllm.client.ending import Ending
 from starsd_vllm.client.link import hello_of
@@ -273,7 +273,7 @@ class Engine:
         if isinstance(prompt, int):
             prompt = [self.rng.randrange(toy.VOCAB_SIZE) for _ in range(prompt)]
         adapter = digest(lora) if lora else b""
-        owner, access = place_of(scope, salt_digest(salt), adapter, stores=store)
+        owner, access = owner_and_access(scope, salt_digest(salt), adapter, stores=store)
         request = Admission(num_cached, 0.0, access, len(prompt), owner, Ending(**ending))
         self.sessions[tag] = Session(bytearray(pack(prompt)), request)
         self.histories[tag], self.drafts[tag] = list(prompt), []
