@@ -115,7 +115,7 @@ def test_in_any_order_of_blocks_all_equals_the_hosts(seed, max_k, options, monke
                 assert picks.complete[row] == session.complete
                 assert ORIGINS[picks.origins[row]] == session.origin
                 sources.add(bool(session.draft) and session.origin)
-            writers = [each for each in sessions.values() if Access.WRITES in each.access]
+            writers = [each for each in sessions.values() if Access.WRITES in each.admission.access]
             chunks = [chunk for session in writers for chunk in session.take_chunks()]
             if answers and not ours.remembers:  # with another engine's, which takes several blocks
                 chunks += [Chunk(1, 0, 3, pack(text(60)), ours.labels.now, rng.choice(OWNERS))]
