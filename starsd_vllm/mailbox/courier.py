@@ -59,9 +59,10 @@ class Courier:
         mailbox, stepper, launched = self._mailbox, self._stepper, self._mailbox.launched
         numbers = range(max(self._number, launched - NUM_STEPS) + 1, launched + 1)
         steps = [step for step in map(mailbox.read_step, numbers) if step]
-        self._follow_slots()
         for step in steps:
+            self._follow_slots(before=step)
             self._handle(step, is_current=step is steps[-1])
+        self._follow_slots()
         self._pass_on_guesses()
         if num_kept := mailbox.num_kept - self._num_kept:
             self._num_kept += num_kept
@@ -75,9 +76,13 @@ class Courier:
         self._stepper.release(self._slots)
         self._stepper.pool.close(self._clock)
 
-    def _follow_slots(self) -> None:
+    def _follow_slots(self, before: PostedStep | None = None) -> None:
+        """A request that has ended stays for a step that has its last tokens."""
         generations, ended = self._mailbox.generations(), []
-        for slot in np.flatnonzero(generations != self._generations).tolist():
+        has_changed = generations != self._generations
+        if before:
+            has_changed[before.slots[before.generations == self._generations[before.slots]]] = False
+        for slot in np.flatnonzero(has_changed).tolist():
             if request := self._requests.pop(slot, None):
                 ended.append(request.session)
                 del self._slots[request.session]

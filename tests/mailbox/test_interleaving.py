@@ -152,3 +152,21 @@ def test_no_torn_or_stale_word_gives_an_invalid_id_or_another_requests_tokens(se
         arrived = sorted(unpack(session.history) for session in guesser.sessions)
         assert arrived == sorted(truth[n] for n in rig.requests if n not in private)
         theirs.close()
+
+
+def test_a_late_courier_passes_on_the_last_tokens_of_a_request_that_has_ended():
+    with Rig(num_slots=2, k=2, ring_len=8, ngram=False) as rig:
+        rig.add(1, [IDS, IDS + 1], Access.ALL)
+        text = rig.slots.histories[1]
+        guesser = Guesser({1: text}, random.Random(0))
+        courier = Courier(rig.mailbox, guesser, float)
+        rig.step({1: [IDS + 2]})
+        courier.turn()
+        (session,) = guesser.sessions
+
+        rig.step({1: [IDS]})
+        rig.finish(1)
+        courier.turn()
+
+        assert unpack(session.history) == [IDS, IDS + 1, IDS + 2, IDS]
+        assert not guesser.sessions
