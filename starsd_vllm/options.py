@@ -18,11 +18,18 @@ Parser = Callable[[Any], Any]
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 
 
-def option(default: Any, parse: Parser, help: str, *, shown_default: str | None = None) -> Any:
+def option(
+    default: Any,
+    parse: Parser,
+    help: str,
+    *,
+    shown_default: str | None = None,
+    is_exact: bool = False,
+) -> Any:
+    """Spaces around a value are dropped, unless it `is_exact`, as a name that requests send is."""
     shown = shown_default or ("none" if default is None else str(default).lower())
-    return dataclasses.field(
-        default=default, metadata={"parse": parse, "help": help, "shown_default": shown}
-    )
+    metadata = {"parse": parse, "help": help, "shown_default": shown, "is_exact": is_exact}
+    return dataclasses.field(default=default, metadata=metadata)
 
 
 def name_of(key: object) -> str:
@@ -38,9 +45,9 @@ def from_environment(cls: Any, environ: Mapping[str, str]) -> dict[str, Any]:
     values = {}
     for field in dataclasses.fields(cls):
         variable = variable_of(field.name)
-        text = environ.get(variable, "").strip()
+        text = environ.get(variable, "").rstrip("\r\n")  # which a file of variables may leave
         # Kubernetes sets STARSD_PORT=tcp://... in every pod beside a Service named starsd.
-        if text and not (field.name.endswith("port") and text.startswith("tcp://")):
+        if text.strip() and not (field.name.endswith("port") and text.startswith("tcp://")):
             values[field.name] = _parse(field, text, variable)
     return values
 
@@ -66,8 +73,9 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 
 def _parse(field: dataclasses.Field[Any], value: Any, label: str) -> Any:
+    is_padded = isinstance(value, str) and not field.metadata["is_exact"]
     try:
-        return field.metadata["parse"](value.strip() if isinstance(value, str) else value)
+        return field.metadata["parse"](value.strip() if is_padded else value)
     except ValueError as error:
         raise StarSDError(f"{label} must be {error}, not {value!r}.") from None
 

@@ -79,7 +79,7 @@ def _evaluate(options: EvalOptions, paths: list[str]) -> tuple[dict[str, Any], l
     from starsd_vllm.evaluate.logs.reader import read_logs
     from starsd_vllm.evaluate.logs.rendering import Renderer
     from starsd_vllm.evaluate.results import results_of
-    from starsd_vllm.evaluate.seeding import check_keepable, contents_of
+    from starsd_vllm.evaluate.seeding import Seeding
     from starsd_vllm.memory.store import Store
 
     rates = head.checked_rates(options.head_acceptance or ())
@@ -96,15 +96,18 @@ def _evaluate(options: EvalOptions, paths: list[str]) -> tuple[dict[str, Any], l
         new_bar = stack.enter_context(progress_bars())
         which = {"model": options.served_model_name, "max_turns": options.max_turns}
         logs = stack.enter_context(read_logs(paths, renderer, progress=new_bar("Reading"), **which))  # type: ignore[arg-type]
+        seeding = None
         if store:
-            check_keepable(logs)
+            seeding = Seeding(
+                logs, str(options.scope), str(options.target), options.served_model_name
+            )
         contenders = in_this_process(options, renderer.vocabulary())
         found = {
             name: evaluate(options, traffic, contenders, loads, rates, new_bar)
             for name, traffic in logs.models.items()
         }
-        if store:
-            store.add(contents_of(logs, options, renderer.vocabulary()))
+        if store and seeding:
+            seeding.add_to(store, options, renderer.vocabulary())
     return results_of(logs, found), logs.notes()
 
 

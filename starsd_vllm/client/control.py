@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
@@ -11,27 +11,34 @@ from starsd_vllm.client.connection import Network, Transport
 from starsd_vllm.drafting.index import SWEEP_S
 from starsd_vllm.logs import plain
 from starsd_vllm.protocol import codec
-from starsd_vllm.protocol.generations import LEASE_S, MAX_GENERATION
+from starsd_vllm.protocol.cutoffs import LEASE_S, MAX_ORDER_NUMBER
 from starsd_vllm.protocol.messages import (
     VERSION,
+    Folder,
     Forget,
     Forgotten,
     Order,
     Paused,
     Refusal,
+    Saved,
     ScopeList,
 )
 
 # An order that has had no reply is sent again, in case its replica has restarted.
 REPEAT_S = 0.5
 
-Reply = TypeVar("Reply", Forgotten, Paused, ScopeList)
+Reply = TypeVar("Reply", Forgotten, Saved, Paused, ScopeList)
 # After a lapse, an engine goes round its index. An idle one takes a moment to begin, and clocks run
 # at slightly different rates.
 WAIT_S = LEASE_S + SWEEP_S + 2.0
 INTERVAL_S = 1.0
-# A replica that loses the generation starts the wait again. It may do so this often.
+# A replica that loses the order starts the wait again. It may do so this often.
 MAX_WAITS = 5
+
+_CANNOT_PROMISE = (
+    "it has no --state-dir. If it restarted now, an engine that is cut off would give it the text "
+    "again. Run this without --no-wait."
+)
 
 
 class Orders(Generic[Reply]):
@@ -91,32 +98,62 @@ class ForgetResult:
 
     erased: dict[str, Forgotten] = field(default_factory=dict)  # its first confirmation
     problems: dict[str, str] = field(default_factory=dict)
+    # The state folders that some replica has heard of, and that the order has not reached.
+    unreached: list[Folder] = field(default_factory=list)
+
+    def failures(self, *, waits: bool) -> list[tuple[str, str]]:
+        """Why the command may not exit with 0, with or without its wait for the lease."""
+        failures = list(self.problems.items())
+        for folder in self.unreached:
+            if folder.label in self.problems:
+                continue
+            problem = (
+                f"it kept answers in a --state-dir, was last heard {folder.silent_s:,.0f} s ago, "
+                "and has not had this order. Start it, and name it in ENDPOINT. If that folder has "
+                f"been deleted, add --gone {folder.identity.hex()}."
+            )
+            failures.append((plain(folder.label), problem))
+        if not waits:
+            stateless = [label for label, reply in self.erased.items() if not reply.folder]
+            failures += [(label, _CANNOT_PROMISE) for label in stateless]
+        return failures
 
 
 class ForgetOrder:
-    """Starts a new generation, and waits until every engine has seen it or has lost its lease.
+    """Gives the order, and waits until every engine has heard it or has lost its lease.
 
     An engine that misses the news gets no renewal of its lease either, once all replicas have the
     news. So when each has had it for a whole lease, no engine has the old answers.
     """
 
     def __init__(
-        self, network: Network, name: bytes, generation: int, clock: Callable[[], float]
+        self,
+        network: Network,
+        name: bytes,
+        number: int,
+        clock: Callable[[], float],
+        gone: Collection[bytes] = (),
     ) -> None:
-        """`generation` is the calendar's time in nanoseconds."""
+        """`number` is the Unix time in nanoseconds. `gone` has the folders that no longer exist."""
         self.outcome = ForgetResult()
-        self._network, self._clock = network, clock
+        self._network = network
+        self._clock = clock
         self._orders = Orders(network, Forgotten, clock)
-        self._name, self._generation = name, generation
+        self._name = name
+        self._number = number
+        self._gone = list(gone)
+        self._began_at = clock()
         self._listed: set[str] = set()
-        self._done_at, self._latest = -math.inf, ""  # and the replica that is waited for
+        self._reached = set(gone)  # folders
+        self._done_at = -math.inf
+        self._latest = ""  # the replica that is waited for
 
     def begin(self, timeout_s: float) -> ForgetResult:
-        """Have each replica erase the scope."""
+        """Have each replica erase the text."""
         for _ in range(MAX_WAITS):
             if self._tell(timeout_s):
                 return self.outcome
-        self.outcome.problems = dict.fromkeys(self._listed, "its generation keeps changing.")
+        self.outcome.problems = dict.fromkeys(self._listed, "newer orders keep replacing this one.")
         return self.outcome
 
     def wait(self, timeout_s: float, on_progress: Callable[[float], None]) -> ForgetResult:
@@ -135,36 +172,48 @@ class ForgetOrder:
                 self._network.wait([], pause_s)
 
     def _tell(self, timeout_s: float) -> bool:
-        """Return whether the generation can stand."""
-        order = Forget(VERSION, self._name, self._generation)
+        """Return whether the order's number can stand."""
+        age_s = self._clock() - self._began_at
+        order = Forget(VERSION, self._name, self._number, age_s, self._gone)
         replies = self._orders.tell_all(order, timeout_s)
-        now, problems = self._clock(), dict[str, str]()
+        now = self._clock()
         # One that has left the list may have restarted and renewed leases just before.
         for label in self._listed - replies.keys():
             self._postpone(label, now + WAIT_S)
-        self._listed, newest = set(replies), self._generation
+        self._listed = set(replies)
+        newest = self._number
+        problems = {}
         for label, reply in replies.items():
             if isinstance(reply, str) or reply.problem:
                 problems[label] = reply if isinstance(reply, str) else plain(reply.problem)
-            elif not self._is_ours(reply.generation):
-                newest = max(newest, reply.generation + 1)
+            elif not self._is_ours(reply.number):
+                newest = max(newest, reply.number + 1)
             else:
                 self.outcome.erased.setdefault(label, reply)
+                self._reached.add(reply.folder)
                 if reply.known_s < WAIT_S:
                     self._postpone(label, now + WAIT_S - reply.known_s)
         self.outcome.problems = problems
-        if newest == self._generation:
+        self._note_folders([reply for reply in replies.values() if not isinstance(reply, str)])
+        if newest == self._number:
             return True
-        self._generation = min(newest, MAX_GENERATION)
+        self._number = min(newest, MAX_ORDER_NUMBER)
         self._postpone(next(iter(replies)), now + WAIT_S)
         return False
 
-    def _is_ours(self, generation: int) -> bool:
-        """Only a command that has seen ours makes the next one, so that is as good as ours.
+    def _note_folders(self, replies: list[Forgotten]) -> None:
+        """A replica that has answered with a problem is named for that, and not here."""
+        known = {folder.identity: folder for folder in self.outcome.unreached}
+        known |= {folder.identity: folder for reply in replies for folder in reply.folders}
+        answered = self._reached | {reply.folder for reply in replies}
+        self.outcome.unreached = [each for each in known.values() if each.identity not in answered]
 
-        Any other that is higher may be an older one, from a clock that was ahead.
+    def _is_ours(self, number: int) -> bool:
+        """Only a command that has seen our order takes the next number, so that one is as good.
+
+        Any other that is higher may be an older order, from a clock that was ahead.
         """
-        return generation in (self._generation, self._generation + 1)
+        return number in (self._number, self._number + 1)
 
     def _postpone(self, label: str, done_at: float) -> None:
         if done_at > self._done_at:

@@ -30,7 +30,7 @@ from starsd_vllm.drafting.index import Labels
 from starsd_vllm.drafting.prediction import packed
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.options import from_mapping
-from starsd_vllm.protocol.generations import LEASE_S
+from starsd_vllm.protocol.cutoffs import LEASE_S
 from starsd_vllm.protocol.messages import MAX_DRAFT_LEN, MAX_HISTORY_LEN, Hello
 from starsd_vllm.protocol.tokenizer import load_vocabulary
 from starsd_vllm.protocol.tokens import TOKEN_BYTES, pack, pack_each, unpack_each

@@ -2,6 +2,7 @@
 
 *Live* text is what requests are committing now, and goes as it comes. A *backlog* is whatever else
 one end lacks. It goes in a *round*: from the newest text back, for as long as that is news.
+A load puts text anywhere in a replica's log, so after one the engine reads a *whole* round.
 """
 
 from __future__ import annotations
@@ -35,9 +36,10 @@ RENEW_S = 1.0
 
 
 class Round:
-    def __init__(self, position: Position | None = None) -> None:
+    def __init__(self) -> None:
         self.is_over = False
-        self.position = position  # from which the next batch goes back
+        self.load: float | None = None  # the time of the load that makes it a whole round
+        self.position: Position | None = None  # from which the next batch goes back
         self._may_skip = True
 
     def advance(self, following: Position | None, had_news: bool, oldest: float) -> None:
@@ -50,12 +52,18 @@ class Round:
             following = min(following, (oldest, 0, 0))
         self.position, self._may_skip = following, had_news
 
+    def advance_whole(self, following: Position | None, oldest_wanted: float) -> None:
+        """Go on, news or not, until the text is too old for the receiver to have room for it."""
+        self.position = following
+        self.is_over = following is None or following[0] < oldest_wanted
+
 
 class LogSync:
     def __init__(self, link: Link, renewals: Renewals, mirror: Mirror) -> None:
         self._link, self._renewals, self._mirror = link, renewals, mirror
         self._serials = itertools.count(1)
         self._interval_s, self._sent_at, self._asked_at = 0.0, -math.inf, -math.inf
+        self._last_load: float | None = None  # after which a whole round has been read
         self.restart()
 
     @property
@@ -69,8 +77,10 @@ class LogSync:
 
     def restart(self) -> None:
         """Compare the two logs anew, after a lost message, a new connection or an erasure."""
-        self._num_erasures = self._mirror.num_erasures
-        self._pull, self._push, self._pushed_at = Round(), Round(), -math.inf
+        self._erasures_seen = self._erasures
+        self._pull = Round()
+        self._push = Round()
+        self._pushed_at = -math.inf
         self._cursor: int | None = None
         self._unsent: dict[int, list[Chunk]] = {}  # by answer
         self._question: Sync | None = None
@@ -80,7 +90,9 @@ class LogSync:
 
     def ask_again(self) -> None:
         """Start a round for any text that the engine lacks by now."""
-        self._pull, self._question, self._reply = Round(), None, None
+        self._pull = Round()
+        self._question = None
+        self._reply = None
 
     def offer(self, chunks: list[Chunk]) -> None:
         """Queue the engine's own live text for the next message."""
@@ -131,10 +143,15 @@ class LogSync:
 
     @property
     def _checksum(self) -> bytes:
-        return self._mirror.retention.generations.checksum
+        return self._mirror.retention.cutoffs.checksum
+
+    @property
+    def _erasures(self) -> tuple[bytes, int]:
+        """When this changes, text on its way in either direction may have been forgotten."""
+        return self._checksum, self._mirror.num_erasures
 
     def _follow_erasures(self) -> None:
-        if self._num_erasures != self._mirror.num_erasures:
+        if self._erasures_seen != self._erasures:
             self.restart()
 
     def _ask(self, now: float) -> None:
@@ -174,12 +191,23 @@ class LogSync:
             oldest = reply.oldest - renewals.least_offset_s
             self._push.advance(self._offered_until, reply.had_news, oldest)
         if question.wants_backlog:
-            self._pull.is_over = True  # in case its batch is malformed
-            had_news = self._mirror.add_backlog(self._read(reply.backlog, now))
-            oldest = min(self._mirror.log.oldest(), now) + renewals.most_offset_s
-            self._pull.advance(reply.position, had_news, oldest)
-        if reply.loaded:
-            self._pull = Round(reply.loaded)
+            self._take_backlog(reply, now)
+        if self._pull.is_over and reply.loaded_at not in (None, self._last_load):
+            self._pull = Round()
+
+    def _take_backlog(self, reply: Synced, now: float) -> None:
+        pull, mirror = self._pull, self._mirror
+        if pull.position is None and reply.loaded_at != self._last_load:
+            pull.load = reply.loaded_at
+        pull.is_over = True  # in case its batch is malformed
+        had_news = mirror.add_backlog(self._read(reply.backlog, now))
+        oldest = min(mirror.log.oldest(), now) + self._renewals.most_offset_s
+        if pull.load is None:
+            pull.advance(reply.position, had_news, oldest)
+            return
+        pull.advance_whole(reply.position, oldest if mirror.has_overflowed else -math.inf)
+        if pull.is_over:
+            self._last_load = pull.load
 
     def _read(self, batch: bytes, now: float) -> list[Chunk]:
         horizon = self._mirror.retention.lease.horizon(now)
@@ -187,7 +215,7 @@ class LogSync:
 
 
 class Renewals:
-    """An engine's lease with one replica, over which the two also compare their generations."""
+    """An engine's lease with one replica, over which the two also compare their cutoffs."""
 
     def __init__(self, link: Link, retention: Retention) -> None:
         self.retention = retention
@@ -198,15 +226,15 @@ class Renewals:
     @property
     def agree(self) -> bool:
         """Whether the replica has carried out all the erasures that the engine knows of."""
-        return self._theirs == self.retention.generations.checksum
+        return self._theirs == self.retention.cutoffs.checksum
 
     def restart(self) -> None:
         """Forget the replica's state after a welcome, since it may have restarted."""
-        self._theirs: bytes | None = None  # the checksum of its generations
-        self._told: bytes | None = None  # that of ours, when we last asked
+        self._theirs: bytes | None = None  # the checksum of its cutoffs
+        self._told: tuple[bytes, bool, int] | None = None  # what our last `Renew` said
         self._due_at = -math.inf
-        # Its calendar is between this much later than our clock. Times are converted with whichever
-        # makes text older, so that no text gets younger by being passed on.
+        # Bounds on the replica's calendar minus our clock. Text is converted with whichever makes
+        # it older, and a cutoff with the other.
         self.least_offset_s, self.most_offset_s = -math.inf, math.inf
 
     def replica_time(self, now: float) -> float | None:
@@ -214,17 +242,24 @@ class Renewals:
         return max(now + self.least_offset_s, 0.0) if self._theirs is not None else None
 
     def hear(self, renewal: Renewal, now: float) -> None:
-        self.retention.renew(self._link.label, renewal, now)
         self._theirs, self.renewed_at = renewal.checksum, renewal.asked_at
         least, most = renewal.time - now, renewal.time - min(renewal.asked_at, now)
         if least <= self.most_offset_s and self.least_offset_s <= most:  # or a clock has moved
             least, most = max(least, self.least_offset_s), min(most, self.most_offset_s)
         self.least_offset_s, self.most_offset_s = least, most
+        self.retention.renew(self._link.label, renewal, least, now)
 
     def ask_if_due(self, now: float) -> None:
-        ours = self.retention.generations
-        has_news = not self.agree and self._told != ours.checksum
-        if self._link.limits is not None and (has_news or now >= self._due_at):
-            renew = Renew(now, ours.checksum, b"" if self.agree else ours.packed)
-            if self._link.send(renew, (), now):
-                self._told, self._due_at = ours.checksum, now + RENEW_S
+        """Renew the lease. News for the replica goes at once."""
+        ours = self.retention.cutoffs
+        # Our cutoffs can be put on its calendar only once it has answered.
+        sends_cutoffs = self._theirs is not None and not self.agree
+        told = ours.checksum, sends_cutoffs, self.retention.num_folders
+        if self._link.limits is None or (told == self._told and now < self._due_at):
+            return
+        renew = Renew(now, ours.checksum, folders=self.retention.folders(now))
+        if sends_cutoffs:
+            renew.cutoffs = ours.pack(self.most_offset_s)
+        if self._link.send(renew, (), now):
+            self._told = told
+            self._due_at = now + RENEW_S

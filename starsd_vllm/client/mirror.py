@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 
 from starsd_vllm.client.retention import Changes, Retention
 from starsd_vllm.client.session import Session
 from starsd_vllm.memory.indexer import Index, Indexer
-from starsd_vllm.memory.log import Log, room_for
+from starsd_vllm.memory.log import CutoffOf, Log, room_for
 from starsd_vllm.protocol.chunks import Chunk
 
 # The most that one step indexes, which takes the host about 2 ms. Only a new engine has so much.
@@ -24,7 +25,8 @@ class Mirror:
     def __init__(self, retention: Retention, index: Index, capacity: int) -> None:
         self.retention, self.log, self.capacity = retention, Log(), capacity
         self.indexer = Indexer(self.log, index, capacity)
-        self.num_erasures = 0  # after each, the log must be compared with the replicas' again
+        self.num_erasures = 0  # After each, any other copy of the log's text must be dropped.
+        self.has_overflowed = False  # whether it has lacked room since then
         self._unpublished: dict[Session, None] = {}  # the longest waiting first
         # How far each has come. In a busy fleet, a long answer may outlast its place in the log.
         self._followed: dict[int, int] = {}
@@ -63,21 +65,30 @@ class Mirror:
         """Erase what may no longer be kept."""
         retention = self.retention
         retention.advance(now)
-        self.log.expire((changes := retention.take_changes()).horizon)
-        if names := changes.forgotten:
-            self.log.erase(lambda owner: retention.name in names or owner.narrowed in names)
-        if names or changes.has_resumed:
+        changes = retention.take_changes()
+        self.log.expire(changes.horizon)
+        if changes.has_woken:
+            self.clear()
+        elif changes.forgotten:
+            time_for = retention.cutoffs.time_for
+            self._erase(lambda owner: time_for(retention.name, owner, changes.forgotten))
+        if changes.has_resumed:
             self._start_over()
         self.indexer.expire(retention.lease.horizon(now))
         return changes
 
     def clear(self) -> None:
-        self.log.erase(lambda owner: True)
-        self._start_over()
+        self._erase(lambda owner: math.inf)
+
+    def _erase(self, cutoff_of: CutoffOf) -> None:
+        self.log.erase(cutoff_of)
+        if self.log.outdates_copies(cutoff_of):
+            self._start_over()
 
     def _start_over(self) -> None:
         """An index cannot erase by name, and may have text that the log no longer has."""
         self.num_erasures += 1
+        self.has_overflowed = False
         self._followed.clear()
         self.indexer.rebuild()
 
@@ -85,5 +96,6 @@ class Mirror:
         size = self.log.num_tokens
         excess = size - room_for(self.capacity, size, self.log.num_answers)
         if excess > 0:
+            self.has_overflowed = True
             self.log.trim(excess + self.capacity // 4096)  # so that not every chunk must erase
         return excess > 0

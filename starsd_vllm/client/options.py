@@ -10,10 +10,16 @@ from starsd_vllm.options import amount, boolean, boolean_or_auto, number, option
 from starsd_vllm.protocol.scopes import MAX_NAME_LEN
 
 
-def scope_name(value: Any) -> str:
-    if len(name := text(value)) > MAX_NAME_LEN:
+def _scope_name(value: Any) -> str:
+    name = text(value)
+    if len(name) > MAX_NAME_LEN:
         raise ValueError(f"a name of at most {MAX_NAME_LEN} characters")
     return name
+
+
+def scope_option(help: str, *, shown_default: str | None = None) -> Any:
+    """A name counts exactly as it is written, here as in a request, or `forget` could miss it."""
+    return option(None, _scope_name, help, shown_default=shown_default, is_exact=True)
 
 
 def unshared_name() -> str:
@@ -35,9 +41,7 @@ class ClientOptions:
         "Draft from the request's own history too. With false and no `scope`, all drafts are "
         "the draft model's own.",
     )
-    scope: str | None = option(
-        None,
-        scope_name,
+    scope: str | None = scope_option(
         "Names a group of users who may learn of each other's answers. Engines of one scope share "
         "a memory of their answers. Without it, nothing outlives a request.",
     )

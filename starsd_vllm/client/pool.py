@@ -199,7 +199,9 @@ class Pool:
         So an engine that is new, or was cut off, gives them all a moment before it uses any.
         """
         retention, changes = mirror.retention, mirror.keep_up(now)
-        self.doubted |= changes.forgotten | ({retention.name} if changes.has_lapsed else set())
+        self.doubted |= changes.forgotten
+        if changes.has_lapsed or changes.has_woken:
+            self.doubted.add(retention.name)
         if retention.is_unsure:
             self._hold_until = math.inf
         else:

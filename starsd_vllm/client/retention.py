@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from starsd_vllm.protocol.generations import LEASE_S, Generations, unpack_entries
-from starsd_vllm.protocol.messages import Renewal
+from starsd_vllm.protocol.cutoffs import LEASE_S, Cutoffs, unpack_cutoffs
+from starsd_vllm.protocol.messages import MAX_FOLDERS, MAX_TEXT_LEN, Folder, Renewal
 from starsd_vllm.protocol.scopes import Owner, digest
 
 # A calendar that is merely corrected moves by less.
@@ -35,6 +36,7 @@ class Changes:
 
     horizon: float = -math.inf  # the latest that there has been
     forgotten: set[bytes] = field(default_factory=set)  # names
+    has_woken: bool = False  # after a suspension of unknown length, so all of its text must go
     has_lapsed: bool = False
     has_resumed: bool = False  # after a lapse
 
@@ -42,23 +44,33 @@ class Changes:
 class Retention:
     """What the replicas have told an engine that has a scope."""
 
-    def __init__(self, scope: str, lease: Lease) -> None:
-        self.name, self.lease = digest(scope), lease
-        self.generations = Generations()
-        self._heard_at: dict[bytes, float] = {}  # of each name's generation
-        self._cutoff = -math.inf  # the same for the whole scope, or any horizon since
+    def __init__(self, scope: str, lease: Lease, wall_clock: WallClock | None = None) -> None:
+        self.name = digest(scope)
+        self.lease = lease
+        self.cutoffs = Cutoffs()
+        self._wall_clock = wall_clock or WallClock()
+        self._horizon = -math.inf  # the latest that there has been
         self._max_ages: dict[str, float] = {}  # by replica
+        # By each state folder's identity: its replica's label, and when that was last heard.
+        self._folders: dict[bytes, tuple[str, float]] = {}
         self._changes = Changes()
         self._had_lapsed = lease.length_s < math.inf
-        self._suspension, self._woke_at = Suspension(), -math.inf
+        self._woke_at = -math.inf
 
     def allows(self, began_at: float, owner: Owner) -> bool:
-        """Our own request belongs to an older generation if it began before we heard of one."""
-        return began_at >= max(self._cutoff, self._heard_at.get(owner.narrowed, -math.inf))
+        """Whether the answer of a request of the engine's own may be kept."""
+        return began_at >= max(self._horizon, self.cutoffs.time_for(self.name, owner))
 
-    def generations_of(self, owner: Owner) -> tuple[int, int]:
-        """The generations of its two scopes, which have not changed if the request is allowed."""
-        return self.generations[self.name], self.generations[owner.narrowed]
+    @property
+    def num_folders(self) -> int:
+        return len(self._folders)
+
+    def folders(self, now: float) -> list[Folder]:
+        """The state folders that may hold this engine's text, so that `forget` can ask for them."""
+        return [
+            Folder(identity, label[:MAX_TEXT_LEN], silent_s=max(now - heard_at, 0.0))
+            for identity, (label, heard_at) in self._folders.items()
+        ]
 
     @property
     def is_unsure(self) -> bool:
@@ -67,26 +79,29 @@ class Retention:
 
     def advance(self, now: float) -> None:
         changes, lease = self._changes, self.lease
-        if self._suspension.has_happened() and lease.length_s < math.inf:  # for any time at all
-            self._cutoff, lease.renewed_at, self._woke_at = now, -math.inf, now
-            changes.forgotten.add(self.name)
+        if self._wall_clock.has_jumped() and lease.length_s < math.inf:
+            self._horizon = now
+            self._woke_at = now
+            lease.renewed_at = -math.inf
+            changes.has_woken = True
         changes.horizon = max(changes.horizon, lease.horizon(now))
-        self._cutoff = max(self._cutoff, changes.horizon)
+        self._horizon = max(self._horizon, changes.horizon)
         if lease.has_lapsed(now) != self._had_lapsed:
             self._had_lapsed = not self._had_lapsed
             changes.has_lapsed |= self._had_lapsed
             changes.has_resumed |= not self._had_lapsed
 
-    def renew(self, label: str, renewal: Renewal, now: float) -> None:
-        """A lapse counts first, since a replica that has restarted may know of no erasure."""
+    def renew(self, label: str, renewal: Renewal, least_offset_s: float, now: float) -> None:
+        """The replica's calendar is at least `least_offset_s` ahead of our clock."""
+        # A lapse counts first, since a replica that has restarted may know of no erasure.
         self.advance(now)
-        if names := self.generations.merge(unpack_entries(renewal.generations)):
-            self._changes.forgotten.update(names)
-            self._heard_at = {
-                name: self._heard_at.get(name, now) for name in self.generations.by_name
-            } | dict.fromkeys(names, now)
-        if self.name in names:
-            self._cutoff = now
+        cutoffs = unpack_cutoffs(renewal.cutoffs, least_offset_s)
+        names = self.cutoffs.merge(cutoffs, now, unix_now=now + self._wall_clock.offset_s)
+        self._changes.forgotten.update(names)
+        for identity in renewal.gone:
+            self._folders.pop(identity, None)
+        if renewal.folder in self._folders or (renewal.folder and self.num_folders < MAX_FOLDERS):
+            self._folders[renewal.folder] = label, renewal.asked_at
         if self._woke_at <= renewal.asked_at <= now:
             self.lease.renewed_at = max(self.lease.renewed_at, renewal.asked_at)
         self._max_ages[label] = renewal.max_age_s or math.inf
@@ -101,13 +116,22 @@ class Retention:
         return changes
 
 
-class Suspension:
-    """Notices that the machine was suspended, which stops the monotonic clock only."""
+def _wall_clocks_offset_s() -> float:
+    return time.time() - time.monotonic()
 
-    def __init__(self) -> None:
-        self._offset_s = time.time() - time.monotonic()
 
-    def has_happened(self) -> bool:
-        """Whether the machine was suspended since the last call."""
-        before, self._offset_s = self._offset_s, time.time() - time.monotonic()
-        return self._offset_s > before + MIN_JUMP_S
+class WallClock:
+    """Follows how far the wall clock is ahead of the monotonic one."""
+
+    def __init__(self, read_offset_s: Callable[[], float] = _wall_clocks_offset_s) -> None:
+        self._read_offset_s = read_offset_s
+        self.offset_s = read_offset_s()
+
+    def has_jumped(self) -> bool:
+        """Whether it has jumped ahead since the last call.
+
+        It does so after the machine was suspended, since that stops the monotonic clock only.
+        """
+        before = self.offset_s
+        self.offset_s = self._read_offset_s()
+        return self.offset_s > before + MIN_JUMP_S

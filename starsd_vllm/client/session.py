@@ -120,9 +120,7 @@ class Session:
         window = min(limits.max_model_len, limits.max_frame_bytes // 2 // TOKEN_BYTES)
         num_skipped = max(0, -((window - self.num_tokens) // sink) * sink)
         tail = (sink + num_skipped) * TOKEN_BYTES
-        generations = None
-        if retention and self.may_write(retention) and not self.end.length:
-            generations = retention.generations_of(request.owner)
+        may_write = retention is not None and self.may_write(retention)
         return Open(
             session=number,
             tokens=bytes(data[: sink * TOKEN_BYTES] + data[tail:]),
@@ -132,6 +130,6 @@ class Session:
             temperature=min(float(request.temperature), MAX_TEMPERATURE),
             num_answered=max(0, self.num_tokens - request.prompt_len),
             owner=request.owner,
-            generations=generations,
+            may_train=may_write and not self.end.length,
             age_s=max(now - request.began_at, 0.0),
         )

@@ -272,7 +272,8 @@ class Stepper:
         readers = {
             session
             for session in self._sessions
-            if session.remote and names & {retention.name, session.admission.owner.narrowed}
+            if session.remote
+            and not names.isdisjoint(session.admission.owner.names_in(retention.name))
         }
         for session in readers:
             self.pool.start_over(session)

@@ -119,7 +119,8 @@ class Steps:
         log_blocking(SERVES_A_HEAD)
         given = self._setup.given | {"required": False}
         self.current = self._start_blocking(dataclasses.replace(self._setup, given=given), False)
-        for req_id, request in self._requests.items():  # only the courier knew their generations
+        # Only the courier knew whether a `forget` has come since these requests began.
+        for req_id, request in self._requests.items():
             self.current.begin(req_id, 0, request.unwritten(), 0, None)
         step.close()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,12 +18,22 @@ class Trace(NamedTuple):
     output: list[int]
 
 
+class Provenance(NamedTuple):
+    """What decides whether a logged answer may enter a scope, beside its request's options."""
+
+    where: str = ""  # its record's file and line
+    began_at: float = -math.inf  # the earliest Unix time at which its request may have begun
+    models: frozenset[str] = frozenset()  # all that its record names
+    doubt: str = ""  # a key of its record that may ask for privacy, in a way that we cannot read
+
+
 class Turn(NamedTuple):
     """One request, with its tokens packed."""
 
     prompt: bytes
     outputs: list[bytes]  # its choices, which run at once
     options: Mapping[str, Any]  # for `DraftClient.open`
+    provenance: Provenance = Provenance()
 
     @property
     def prompt_ids(self) -> Sequence[int]:
@@ -52,9 +63,9 @@ class Conversation:
         return sum(len(turn.outputs) for _, turn in self.stored)
 
     def __iter__(self) -> Iterator[Trace]:
-        for prompt, outputs, _ in self.turns():
-            for output in outputs:
-                yield Trace(unpack(prompt), unpack(output))
+        for turn in self.turns():
+            for output in turn.outputs:
+                yield Trace(unpack(turn.prompt), unpack(output))
 
     @property
     def first_prompt(self) -> bytes:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from starsd_vllm.client.options import scope_name
+from starsd_vllm.client.options import scope_option
 from starsd_vllm.evaluate import costs
 from starsd_vllm.evaluate.routing import PREFIX, ROUND_ROBIN
 from starsd_vllm.hub import HubOptions
@@ -100,9 +100,7 @@ class EvalOptions(HubOptions):
         text,
         "Add the most used model's answers to this folder, for `starsd serve --state-dir`.",
     )
-    scope: str | None = option(
-        None,
-        scope_name,
+    scope: str | None = scope_option(
         "The scope of those answers, and of the lines to run. `--state-dir` needs it.",
         shown_default="a new name",
     )

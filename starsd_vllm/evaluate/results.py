@@ -7,7 +7,7 @@ from typing import Any
 
 from starsd_vllm.evaluate.costs import ENOUGH_TOKENS
 from starsd_vllm.evaluate.evaluation import ONE_ENGINE, Evaluation
-from starsd_vllm.evaluate.logs.exchange import SEEDED
+from starsd_vllm.evaluate.logs.privacy import SEEDED
 from starsd_vllm.evaluate.logs.reader import NOTABLE, Logs
 from starsd_vllm.evaluate.options import DEFAULT_ENGINES
 from starsd_vllm.evaluate.rival import Fleet

@@ -1,7 +1,8 @@
-"""What a service would hold, if engines of one scope had served a log just now."""
+"""What a service would hold, if engines of one scope had served a log."""
 
 from __future__ import annotations
 
+import math
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -9,70 +10,147 @@ from collections.abc import Iterator
 from starsd_vllm.client.access import Access, admitted
 from starsd_vllm.client.session import Session
 from starsd_vllm.errors import StarSDError
+from starsd_vllm.evaluate.conversation import Provenance
+from starsd_vllm.evaluate.logs.exchange import NoTrafficError
 from starsd_vllm.evaluate.logs.reader import NOTABLE, Logs
 from starsd_vllm.evaluate.options import EvalOptions
 from starsd_vllm.memory.log import room_for
 from starsd_vllm.memory.options import MemoryOptions
-from starsd_vllm.memory.scopes import MAX_INNER_SCOPES, Key
+from starsd_vllm.memory.scopes import KEYLESS, MAX_INNER_SCOPES, Key
 from starsd_vllm.memory.shelves import Memory
-from starsd_vllm.memory.store import Contents
+from starsd_vllm.memory.store import Store
 from starsd_vllm.protocol.chunks import Chunk, id_by_text
-from starsd_vllm.protocol.scopes import LEAD_IN, digest
+from starsd_vllm.protocol.cutoffs import Cutoffs
+from starsd_vllm.protocol.scopes import LEAD_IN, Owner, digest
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
 from starsd_vllm.protocol.vocabulary import Vocabulary
 
 # Between two answers' times. It keeps them in the log's order.
 APART_S = 1e-6
+# A record may be this far in the future, since its logger has another clock.
+MAX_SKEW_S = 60.0
+
+_IN_DOUBT = "it may be private, so it stays out of the scope. It has a field that we cannot read"
+_OTHER_MODEL = "it names another model too, so it stays out of the scope"
+_FORGOTTEN = "its request began before a `forget`, so it stays out of the scope"
+_UNTIMED = (
+    "it does not say when its request began, and there has been a `forget`, so it stays out of "
+    "the scope"
+)
 
 
-def check_keepable(logs: Logs) -> None:
-    if logs.is_from_vllm:
-        raise StarSDError(
-            "a scope cannot be filled from vLLM's own log, which does not show which requests had "
-            "a cache_salt or store: false."
-        )
+class Seeding:
+    """Chooses the answers of a log that may enter a scope. The log counts the others as skipped."""
+
+    def __init__(self, logs: Logs, scope: str, target: str, served_model_name: str | None) -> None:
+        """Raises StarSDError if none of them may."""
+        if logs.is_from_vllm:
+            raise StarSDError(
+                "a scope cannot be filled from vLLM's own log, which does not show which requests "
+                "had a cache_salt or store: false."
+            )
+        # The operator's word settles it. The reader has then left out all other models.
+        self._target = target if served_model_name is None else None
+        model = next(iter(logs.models))
+        if model and self._target not in (None, model):
+            raise StarSDError(
+                f"these answers are by {model!r}, which is not --target. If that is the name under "
+                "which the target itself is served, say so with --served-model-name. A LoRA "
+                "adapter's answers must not be loaded, since the target's users would get them."
+            )
+        self._logs = logs
+        self._scope = digest(scope)
+
+    def chunks_to_load(self, cutoffs: Cutoffs, now: float, capacity: int) -> list[Chunk]:
+        """The answers for `starsd control load`, if they fit. `now` is on the cutoffs' clock."""
+        logs = self._logs
+        if len(logs.models) > 1:
+            names = ", ".join(map(repr, logs.models))
+            raise StarSDError(f"the logs are of {names}. Choose one with --served-model-name.")
+        if logs.missed.total() > NOTABLE * logs.num_records:
+            problem = "over a tenth of the records is unusable."
+            raise StarSDError("\n".join([problem, *logs.notes()]))
+        chunks = []
+        size = 0
+        for chunk in self.chunks(cutoffs, now, time.time()):
+            chunks.append(chunk)
+            size += chunk.size
+            if size > capacity:
+                break
+        if size > room_for(capacity, size, len({chunk.answer for chunk in chunks})):
+            raise StarSDError(
+                f"these answers do not fit in the service's --memory-tokens of {capacity:,}. Raise "
+                "that, or load fewer with --max-turns."
+            )
+        if len({chunk.owner for chunk in chunks}) > MAX_INNER_SCOPES:
+            raise StarSDError(
+                f"the logs have over {MAX_INNER_SCOPES:,} requests' scopes and salts."
+            )
+        return chunks
+
+    def add_to(self, store: Store, options: EvalOptions, vocabulary: Vocabulary) -> None:
+        """Write the answers after those that a stopped service's folder holds."""
+        now = time.time()
+        saved = store.read()
+        tenant = options.tenant or KEYLESS
+        memory = Memory(MemoryOptions())
+        memory.erasures.restore(saved.erasures, now)
+        scope = memory.join(Key(tenant, vocabulary.fingerprint().digest, self._scope))
+        memory.shelves[scope].name = str(options.scope)
+        for chunk in self.chunks(memory.erasures.tables[tenant], now, unix_now=now):
+            memory.add(scope, [chunk])
+        more = memory.contents()
+        try:
+            store.write(
+                saved._replace(texts=saved.texts + more.texts, names=saved.names + more.names)
+            )
+        except OSError as error:
+            raise StarSDError(f"cannot write to {store.folder}: {error.strerror}.") from None
+
+    def chunks(self, cutoffs: Cutoffs, now: float, unix_now: float) -> Iterator[Chunk]:
+        """The most used model's answers, as if the last had come just before `now`."""
+        traffic = self._logs.main
+        seen = Counter[bytes]()
+        loaded_at = now - traffic.num_turns * APART_S
+        complete_since = cutoffs.complete_since
+
+        def max_age_s(owner: Owner) -> float:
+            return now - max(cutoffs.time_for(self._scope, owner), complete_since)
+
+        for conversation in traffic:
+            skipped = set()
+            for prompt, outputs, options, provenance in conversation.turns():
+                lead_in = prompt[-LEAD_IN * TOKEN_BYTES :]
+                request = admitted(len(lead_in) // TOKEN_BYTES, **options)
+                age_s = _age_of(provenance, unix_now)
+                may_write = Access.WRITES in request.access
+                objection = self._objection(provenance)
+                if may_write and not objection and age_s > max_age_s(request.owner):
+                    objection = NoTrafficError(_FORGOTTEN if age_s < math.inf else _UNTIMED)
+                if objection and provenance.where not in skipped:
+                    skipped.add(provenance.where)
+                    self._logs.skip(provenance.where, objection)
+                for output in outputs if may_write else ():
+                    # An answer that stays out takes its id too, so that the others keep theirs.
+                    answer = id_by_text(request.owner, lead_in + output, seen)
+                    loaded_at += APART_S
+                    if objection:
+                        continue
+                    request = request._replace(began_at=loaded_at, answer=answer)
+                    for chunk in Session(bytearray(lead_in + output), request).take_chunks():
+                        chunk.age_at_load_s = max(age_s - (now - loaded_at), 0.0)
+                        yield chunk
+
+    def _objection(self, provenance: Provenance) -> NoTrafficError | None:
+        if provenance.doubt:
+            return NoTrafficError(_IN_DOUBT, f"see {provenance.doubt}")
+        others = provenance.models - {self._target}
+        if self._target is not None and others:
+            return NoTrafficError(_OTHER_MODEL, min(others))
+        return None
 
 
-def chunks_of(logs: Logs, now: float) -> Iterator[Chunk]:
-    """The most used model's answers, as if the last had begun just before `now`."""
-    seen, began_at = Counter[bytes](), now - logs.main.num_turns * APART_S
-    for conversation in logs.main:
-        for prompt, outputs, given in conversation.turns():
-            lead_in = prompt[-LEAD_IN * TOKEN_BYTES :]
-            request = admitted(len(lead_in) // TOKEN_BYTES, **given)
-            for output in outputs if Access.WRITES in request.access else ():
-                answer = id_by_text(request.owner, text := lead_in + output, seen)
-                request = request._replace(began_at=(began_at := began_at + APART_S), answer=answer)
-                yield from Session(bytearray(text), request).take_chunks()
-
-
-def chunks_to_load(logs: Logs, capacity: int) -> list[Chunk]:
-    """The answers for `starsd control load`, if they fit. Their times count up to 0."""
-    check_keepable(logs)
-    if len(logs.models) > 1:
-        names = ", ".join(map(repr, logs.models))
-        raise StarSDError(f"the logs are of {names}. Choose one with --served-model-name.")
-    if logs.missed.total() > NOTABLE * logs.num_records:
-        raise StarSDError("\n".join(["over a tenth of the records is unusable.", *logs.notes()]))
-    chunks, size = [], 0
-    for chunk in chunks_of(logs, 0):
-        chunks.append(chunk)
-        if (size := size + chunk.size) > capacity:
-            break
-    if size > room_for(capacity, size, len({chunk.answer for chunk in chunks})):
-        raise StarSDError(
-            f"these answers do not fit in the service's --memory-tokens of {capacity:,}. Raise "
-            "that, or load fewer with --max-turns."
-        )
-    if len({chunk.owner for chunk in chunks}) > MAX_INNER_SCOPES:
-        raise StarSDError(f"the logs have over {MAX_INNER_SCOPES:,} requests' scopes and salts.")
-    return chunks
-
-
-def contents_of(logs: Logs, options: EvalOptions, vocabulary: Vocabulary) -> Contents:
-    memory, name = Memory(MemoryOptions()), str(options.scope)
-    scope = memory.join(Key(options.tenant or "", vocabulary.fingerprint().digest, digest(name)))
-    memory.shelves[scope].name = name
-    for chunk in chunks_of(logs, time.time()):
-        memory.add(scope, [chunk])
-    return memory.contents()
+def _age_of(provenance: Provenance, unix_now: float) -> float:
+    """A time in the future is no better than none."""
+    age_s = unix_now - provenance.began_at
+    return max(age_s, 0.0) if age_s > -MAX_SKEW_S else math.inf

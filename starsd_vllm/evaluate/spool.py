@@ -74,9 +74,9 @@ class Spool:
     def append(self, conversation: Conversation) -> None:
         self.objects.append(conversation)
         self.num_turns += len(conversation)
-        for _, (new_prompt, outputs, _) in conversation.stored:
-            self.num_new_prompt_tokens += len(new_prompt) // TOKEN_BYTES
-            self.num_answer_tokens += sum(map(len, outputs)) // TOKEN_BYTES
+        for _, turn in conversation.stored:
+            self.num_new_prompt_tokens += len(turn.prompt) // TOKEN_BYTES
+            self.num_answer_tokens += sum(map(len, turn.outputs)) // TOKEN_BYTES
 
     def __iter__(self) -> Iterator[Conversation]:
         return iter(self.objects)

@@ -116,4 +116,6 @@ class AdapterFiles:
             raise ValueError
         # `forget` goes by names, and would miss a file that someone has renamed.
         path.rename(self._path(key))
-        return Saved(key, metadata.time, metadata.learned_since or metadata.time, weights)
+        ahead_s = max(metadata.time - time.time(), 0)  # if the wall clock has gone back since
+        learned_since = metadata.learned_since or metadata.time
+        return Saved(key, metadata.time - ahead_s, learned_since - ahead_s, weights)

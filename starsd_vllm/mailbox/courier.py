@@ -91,7 +91,8 @@ class Courier:
             self._generations[slot] = generation if described else 0
             if described:
                 admission, num_tokens, has_prediction = described
-                # Only our predecessor knew its generation.
+                # This request began before the courier restarted and may have missed a `forget`,
+                # so its answer is not kept.
                 if admission.began_at < self._started_at:
                     admission = admission.unwritten()
                 session = Session(bytearray(), admission)

@@ -14,14 +14,14 @@ from starsd_vllm.client.counters import StatsLog
 from starsd_vllm.client.keeper import Keeper
 from starsd_vllm.client.mirror import STEP_TOKENS
 from starsd_vllm.client.options import ClientOptions
-from starsd_vllm.client.retention import Lease, Suspension
+from starsd_vllm.client.retention import Lease, WallClock
 from starsd_vllm.drafting.device import DeviceDrafter, OwnAnswer, TokenTable
 from starsd_vllm.drafting.index import Labels, power_of_two
 from starsd_vllm.drafting.launcher import Launcher
 from starsd_vllm.mailbox.box import Mailbox
 from starsd_vllm.mailbox.exchange_kernels import ACCESS_SHIFT, NOTE_WORDS, SAMPLES, exchange_kernel
 from starsd_vllm.mailbox.layout import FIELDS_MASK, NUM_STEPS, STAMP_SHIFT, SharedMemory, stamp
-from starsd_vllm.protocol.generations import LEASE_S
+from starsd_vllm.protocol.cutoffs import LEASE_S
 from starsd_vllm.protocol.messages import MAX_DRAFT_LEN, Counters
 
 # The lease is looked at this often, and the histories' lengths after this many steps.
@@ -52,7 +52,8 @@ class Device:
         self._generations = [0] * layout.num_slots
         self.claims = torch.zeros(layout.num_slots, dtype=torch.int64, device=device)
         self._number, self._checked_at, self._stepped_at = 0, -math.inf, math.inf
-        self._suspension, self._woke_at = Suspension(), -math.inf
+        self._wall_clock = WallClock()
+        self._woke_at = -math.inf
         # How far the feed has been taken, in FED's form. Nothing is taken until a request reads it.
         self._taken, self._has_reader = 0, False
         self._stream: torch.cuda.Stream | None = None
@@ -186,7 +187,7 @@ class Device:
 
     def _follow_lease(self) -> None:
         now = time.monotonic()
-        if self._suspension.has_happened():
+        if self._wall_clock.has_jumped():
             self._woke_at = now
             self.mailbox.forget_guesses()
         if self._is_fed:

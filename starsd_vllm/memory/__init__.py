@@ -1,1 +1,1 @@
-"""A scope's text: its log, the service's scopes and generations, and what is saved of them."""
+"""A scope's text: its log, the service's scopes and orders, and what is saved of them."""

@@ -19,6 +19,11 @@ _START = operator.attrgetter("start")
 # An answer takes about 600 bytes beside its tokens. So a log holds one for every so many tokens of
 # its capacity, or else this many, and then takes under 60 bytes for each of those tokens.
 TOKENS_PER_ANSWER, MIN_ANSWERS = 16, 4096
+# A log remembers this many owners whose text it no longer has.
+MAX_PAST_OWNERS = 1 << 16
+
+# Gives the time before which an owner's requests began, if their answers must be erased.
+CutoffOf = Callable[[Owner], float]
 
 
 def room_for(capacity: int, num_tokens: int, num_answers: int) -> int:
@@ -42,6 +47,9 @@ class Log:
         self.parts: dict[Owner, OwnersText] = {}
         self._all = OwnersText()
         self._answers: dict[int, list[Chunk]] = {}  # whose chunks are replaced, and never changed
+        # When each owner's earliest request began, even if that answer has left the log. An index
+        # may still have it. None stands for too many owners to remember.
+        self._earliest: dict[Owner, float] | None = {}
 
     @property
     def num_tokens(self) -> int:
@@ -68,7 +76,9 @@ class Log:
             elif (last := pieces[-1]).owner != chunk.owner:
                 continue
             else:
-                chunk.time = last.time  # which may differ a little with the way that it came
+                # The times may differ a little with the way that the chunk came.
+                chunk.time = last.time
+                chunk.age_at_load_s = last.age_at_load_s
                 if chunk.start < last.end:
                     news += self._fill(pieces, chunk)
                     continue
@@ -111,19 +121,46 @@ class Log:
             owners.add(self._remove(self._all.order[0][1]))
         return owners
 
-    def erase(self, is_named: Callable[[Owner], bool]) -> None:
-        if all(map(is_named, self.parts)):
-            self.parts, self._all, self._answers = {}, OwnersText(), {}
-        for part in [part for owner, part in self.parts.items() if is_named(owner)]:
+    def erase(self, cutoff_of: CutoffOf) -> None:
+        """Erase the answers whose requests began before their owners' cutoffs."""
+        cutoffs = {owner: cutoff_of(owner) for owner in self.parts}
+        if all(part.order[-1][0] < cutoffs[owner] for owner, part in self.parts.items()):
+            self.parts = {}
+            self._all = OwnersText()
+            self._answers = {}
+        for owner, part in list(self.parts.items()):
+            if cutoffs[owner] == -math.inf:
+                continue
             for _, answer in list(part.order):
-                self._remove(answer)
+                if self._answers[answer][0].began_at < cutoffs[owner]:
+                    self._remove(answer)
+
+    def outdates_copies(self, cutoff_of: CutoffOf) -> bool:
+        """After `erase`: whether this log ever had text from before these cutoffs.
+
+        If so, the caller must rebuild every index of the log, since an index cannot erase by name.
+        """
+        earliest = self._earliest
+        if earliest is not None and all(time >= cutoff_of(o) for o, time in earliest.items()):
+            return False
+        self._earliest = {
+            owner: max(earliest[owner] if earliest else -math.inf, cutoff_of(owner))
+            for owner in self.parts
+        }
+        return True
 
     def _begin(self, chunk: Chunk) -> None:
-        key, self._answers[chunk.answer] = (chunk.time, chunk.answer), [chunk]
+        self._answers[chunk.answer] = [chunk]
         if chunk.owner not in self.parts:
             self.parts[chunk.owner] = OwnersText()
+        key = chunk.time, chunk.answer
         self.parts[chunk.owner].order.add(key)
         self._all.order.add(key)
+        if self._earliest is not None:
+            earliest = self._earliest.get(chunk.owner, math.inf)
+            self._earliest[chunk.owner] = min(earliest, chunk.began_at)
+            if len(self._earliest) > len(self.parts) + MAX_PAST_OWNERS:
+                self._earliest = None
 
     def _fill(self, pieces: list[Chunk], chunk: Chunk) -> list[Chunk]:
         """Add those of its parts that fall between the pieces, or after them."""

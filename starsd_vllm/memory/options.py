@@ -24,3 +24,9 @@ class MemoryOptions:
     state_dir: str | None = option(
         None, text, "A folder that keeps memory and adapters across restarts. One for each replica."
     )
+    trim_state: bool = option(
+        False,
+        boolean,
+        "If the saved answers do not fit in `--memory-tokens`, erase the oldest of them. "
+        "Without it, the service does not start.",
+    )

@@ -38,6 +38,11 @@ class Key(NamedTuple):
     def owner(self) -> Owner:
         return Owner(self.adapter, self.narrowed, self.salt)
 
+    @property
+    def names(self) -> tuple[bytes, bytes, bytes]:
+        """Those by which `forget` reaches its text."""
+        return self.owner.names_in(self.name)
+
     def within(self, owner: Owner) -> Key:
         return Key(self.tenant, self.tokenizer, self.name, *owner)
 

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from starsd_vllm.memory.erasures import Erasure, Erasures
+from starsd_vllm.memory.folders import KnownFolders
 from starsd_vllm.memory.indexer import MIN_CAPACITY, Index, Indexer
 from starsd_vllm.memory.journal import Journal
 from starsd_vllm.memory.log import Log, room_for
@@ -16,7 +19,7 @@ from starsd_vllm.memory.options import MemoryOptions
 from starsd_vllm.memory.scopes import KEYLESS, NO_SCOPE, NUM_SCOPES, Key, Scopes
 from starsd_vllm.memory.store import Contents
 from starsd_vllm.protocol.chunks import Chunk
-from starsd_vllm.protocol.generations import Entries
+from starsd_vllm.protocol.cutoffs import Cutoff
 from starsd_vllm.protocol.messages import Pauses
 from starsd_vllm.protocol.scopes import Owner, digest
 
@@ -33,13 +36,16 @@ class Shelf:
     log: Log = field(default_factory=Log)
     journal: Journal = field(default_factory=Journal)
     indexer: Indexer | None = None  # once a draft model reads it
+    loaded_at: float | None = None  # when it last got text from a log
 
 
 class Memory:
     """It is told the service's time, and keeps the calendar's, which is `offset_s` later."""
 
     def __init__(self, options: MemoryOptions, offset_s: float = 0.0) -> None:
-        self.scopes, self.erasures = Scopes(), Erasures()
+        self.scopes = Scopes()
+        self.erasures = Erasures()
+        self.folders = KnownFolders()
         self.shelves: dict[int, Shelf] = {}  # by the numbers of engines' scopes
         # The tenants that have had a key, each with the digest of the service's own key then.
         self.keyed: dict[str, bytes] = {}
@@ -53,6 +59,7 @@ class Memory:
         self.max_age_s, self.offset_s = options.memory_max_age, offset_s
         self.num_tokens = self.num_changes = 0  # any thread may read them
         self.capacity = options.memory_tokens
+        self.has_overflowed = False  # whether it has ever erased text for lack of room
         # By the number of any scope. Text holds that number.
         self._sizes, self._oldest = np.zeros(NUM_SCOPES, np.int64), np.full(NUM_SCOPES, math.inf)
         self._num_answers = np.zeros(NUM_SCOPES, np.int64)
@@ -129,30 +136,43 @@ class Memory:
             if scope not in self.scopes.keys:
                 del self.shelves[scope]
 
-    def advance(self, tenant: str, entries: Entries, now: float) -> list[Erasure]:
-        """Erase the scopes whose generations are news. Return what was done about each."""
-        table, erasures = self.erasures.tables[tenant], []
+    def forget(self, tenant: str, cutoffs: Iterable[Cutoff], now: float) -> list[Erasure]:
+        """Carry out the orders that are news. Return what was done about each."""
+        time = self.time(now)
+        table = self.erasures.tables[tenant]
         # What a service saved before it had keys is nobody's now, so it goes by its name alone.
         tenants = [tenant, KEYLESS] if tenant in self.keyed else [tenant]
-        for name in table.merge(entries):
-            last, is_known = self.erasures.get(tenant, name), self.knows(name).intersection(tenants)
-            counts = [self._erase(each, name) for each in tenants]
-            knows_scope = bool(is_known or (last and last.knows_scope))
-            record = table[name], self.time(now), sum(counts), sum(counts[1:]), knows_scope
-            erasures.append(Erasure(tenant, name, *record))
+        erasures = []
+        for name in table.merge(cutoffs, now=time, unix_now=time):
+            cutoff = table.by_name[name]
+            last = self.erasures.get(tenant, name)
+            is_known = bool(self.knows(name).intersection(tenants))
+            counts = [self._erase(each, name, before=cutoff.time) for each in tenants]
+            erasure = Erasure(
+                tenant,
+                name,
+                cutoff.number,
+                heard_at=time,
+                num_tokens=sum(counts),
+                num_keyless_tokens=sum(counts[1:]),
+                knows_scope=is_known or bool(last and last.knows_scope),
+                delay_s=time - cutoff.time,
+            )
+            erasures.append(erasure)
         if erasures:
             self.erasures.add(erasures)
-            self._drop_copies(tenants)
+            names = {erasure.name for erasure in erasures}
+            self._drop_copies(tenants, lambda key: table.time_for(key.name, key.owner, names))
         return erasures
 
     def knows(self, name: bytes) -> set[str]:
-        """The tenants that have a scope of this name."""
-        return {key.tenant for key in self.scopes.numbers if name in (key.name, key.narrowed)}
+        """The tenants that have a scope or a salt of this name."""
+        return {key.tenant for key in self.scopes.numbers if name in key.names}
 
     def erase_tenant(self, tenant: str) -> int:
         """Return how many tokens it had."""
-        count = self._erase(tenant, None)
-        self._drop_copies([tenant])
+        count = self._erase(tenant, None, before=math.inf)
+        self._drop_copies([tenant], lambda key: math.inf)
         return count
 
     def contents(self) -> Contents:
@@ -162,18 +182,32 @@ class Memory:
             for shelf in self.shelves.values()
             for owner, chunks in shelf.log.by_owner().items()
         ]
-        names = [shelf.name for shelf in self.shelves.values() if shelf.name and shelf.log.parts]
-        return Contents(texts, self.erasures.all(), dict(self.keyed), dict(self.pauses), names)
+        return Contents(
+            texts,
+            erasures=self.erasures.all(),
+            keyed=dict(self.keyed),
+            pauses=dict(self.pauses),
+            names=[shelf.name for shelf in self.shelves.values() if shelf.name and shelf.log.parts],
+            folders=self.folders.all(),
+        )
 
     def restore(self, contents: Contents, now: float) -> None:
-        self.erasures.restore(contents.erasures)
+        time = self.time(now)
+        # If the wall clock has gone back, the newest text is taken to be from just now.
+        contents = contents.set_back(contents.newest_time() - time)
+        self.erasures.restore(contents.erasures, time)
+        self.folders.restore(contents.folders)
         self.keyed |= contents.keyed
         self.pauses |= contents.pauses
-        horizon, names = self.horizon(now), {digest(name): name for name in contents.names}
+        horizon = self.horizon(now)
+        names = {digest(name): name for name in contents.names}
         for key, chunks in contents.texts:
             if scope := self.join(key.outer):
-                self.shelves[scope].name = names.get(key.name, "")
-                self.add(scope, [chunk for chunk in chunks if chunk.time >= horizon])
+                shelf = self.shelves[scope]
+                shelf.name = names.get(key.name, "")
+                news = self.add(scope, [chunk for chunk in chunks if chunk.time >= horizon])
+                if any(chunk.age_at_load_s is not None for chunk in news):
+                    shelf.loaded_at = time
             self.leave(scope)
 
     def _recount(self, scope: int) -> None:
@@ -195,6 +229,7 @@ class Memory:
     def _make_room(self, grown: set[int]) -> None:
         capacity = room_for(self.capacity, self.num_tokens, int(self._num_answers.sum()))
         while (excess := self.num_tokens - capacity) > 0:
+            self.has_overflowed = True
             scope, share = self.scopes.yielding(self._sizes, self._oldest, capacity)
             # A little more, so that not every message must erase. Only a scope's own new text may
             # take it below its share.
@@ -204,36 +239,44 @@ class Memory:
             log.trim(min(count, above + (count - excess) * (scope in grown)), owner)
             self._recount(scope)
 
-    def _erase(self, tenant: str, name: bytes | None) -> int:
-        """The tenant's scopes of this name or of any, and those within. Return their tokens."""
+    def _erase(self, tenant: str, name: bytes | None, before: float) -> int:
+        """Erase the tenant's older text of this name, or of any. Return how many tokens it had."""
         self.on_erasure(tenant, name)
         return self._clear(
-            lambda key: key.tenant == tenant and name in (None, key.name, key.narrowed)
+            lambda key: key.tenant == tenant and (name is None or name in key.names), before
         )
 
-    def _drop_copies(self, tenants: Iterable[str]) -> None:
-        """Empty these tenants' journals and indices, which cannot erase by name."""
-        for scope, shelf in self.shelves.items():
-            if shelf.key.tenant in tenants:
-                shelf.journal.clear()
-                if shelf.indexer:
-                    shelf.indexer.rebuild()
-                    self._indexing[scope] = shelf.indexer
+    def _drop_copies(self, tenants: Collection[str], cutoff_of: Callable[[Key], float]) -> None:
+        """Empty these tenants' journals, and those of their indices that may have erased text."""
 
-    def _clear(self, is_named: Callable[[Key], bool]) -> int:
+        def cutoff_within(outer: Key, owner: Owner) -> float:
+            return cutoff_of(outer.within(owner))
+
+        for scope, shelf in self.shelves.items():
+            if shelf.key.tenant not in tenants:
+                continue
+            shelf.journal.clear()
+            is_outdated = shelf.log.outdates_copies(functools.partial(cutoff_within, shelf.key))
+            if is_outdated and shelf.indexer:
+                shelf.indexer.rebuild()
+                self._indexing[scope] = shelf.indexer
+
+    def _clear(self, is_named: Callable[[Key], bool], before: float = math.inf) -> int:
+        """Erase these scopes' text from before that time, and all that was learned from them."""
         named = [self.scopes.hold(s) for s, key in self.scopes.keys.items() if is_named(key)]
-        before, owners = self.num_tokens, dict[Log, set[Owner]]()
+        num_tokens = self.num_tokens
+        cutoffs: dict[Log, defaultdict[Owner, float]] = {}
         for log, owner in map(self._text_of, named):
-            owners.setdefault(log, set()).add(owner)
-        for log, each in owners.items():
-            log.erase(each.__contains__)
+            cutoffs.setdefault(log, defaultdict(lambda: -math.inf))[owner] = before
+        for log, by_owner in cutoffs.items():
+            log.erase(by_owner.__getitem__)
         if named:
             self.on_clearing(named)
         for scope in named:
             self._recount(scope)
         for scope in named:
             self.leave(scope)
-        return before - self.num_tokens
+        return num_tokens - self.num_tokens
 
     def _evict(self, scope: int) -> None:
         """Free its number, with those of any scopes within it."""

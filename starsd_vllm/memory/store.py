@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import gzip
+import hashlib
 import json
 import logging
 import math
@@ -25,19 +26,21 @@ from typing import Annotated, BinaryIO, Final, Literal, NamedTuple
 import msgpack
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.memory.erasures import Erasure
+from starsd_vllm.memory.folders import KnownFolder
 from starsd_vllm.memory.scopes import Key
-from starsd_vllm.protocol.chunks import AnswerId, Chunk, id_by_text
-from starsd_vllm.protocol.messages import Length, Pauses, Time
+from starsd_vllm.protocol.chunks import Age, AnswerId, Chunk, id_by_text
+from starsd_vllm.protocol.messages import FOLDER_ID_BYTES, Length, Pauses, Time
 from starsd_vllm.protocol.scopes import CONTEXT_LEN, digest
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
 
 logger = logging.getLogger(__name__)
 
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 FILE_NAME = "memory.gz"
 ADAPTER_FORMAT: Final = "starsd-adapter"
 # The folder may hold other people's files too.
@@ -55,17 +58,37 @@ class Contents(NamedTuple):
     keyed: dict[str, bytes]
     pauses: dict[str, Pauses]
     names: list[str]
+    folders: list[KnownFolder]
+
+    def newest_time(self) -> float:
+        times = [chunk.time for _, chunks in self.texts for chunk in chunks]
+        times += [erasure.heard_at for erasure in self.erasures]
+        return max(times, default=-math.inf)
+
+    def set_back(self, seconds: float) -> Contents:
+        """The same, with every time that much earlier. Times are never set forward."""
+        if seconds <= 0:
+            return self
+        return self._replace(
+            texts=[
+                (key, [replace(chunk, time=chunk.time - seconds) for chunk in chunks])
+                for key, chunks in self.texts
+            ],
+            erasures=[each._replace(heard_at=each.heard_at - seconds) for each in self.erasures],
+            folders=[each._replace(time=each.time - seconds) for each in self.folders],
+        )
 
 
 class _Header(Struct):
     format: Literal["starsd-memory"]
     version: int
     # Version 1 has none of these, and its scopes have no salts. Its `erasures` are not read: each
-    # replica had its own time for an erasure, so as generations they would erase each other.
-    generations: list[Erasure] = []
+    # replica had its own time for an erasure, so as orders they would erase each other.
+    orders: list[Erasure] = msgspec.field(default_factory=list, name="generations")
     keyed: dict[str, bytes] = {}
     pauses: dict[str, Pauses] = {}
     names: list[str] = []
+    folders: list[KnownFolder] = []  # from version 3 on
 
 
 class _Piece(Struct, array_like=True, gc=False):
@@ -79,6 +102,7 @@ class _Piece(Struct, array_like=True, gc=False):
     answer: AnswerId | None = None
     start: Length = 0
     num_leading: Annotated[int, Meta(ge=0, le=CONTEXT_LEN)] = CONTEXT_LEN
+    age_at_load_s: Age | None = None  # from version 3 on
 
 
 class _Batch(Struct):
@@ -131,7 +155,7 @@ class Store:
             )
         except OSError as error:
             raise StarSDError(f"cannot read {self._path}: {error.strerror}.") from None
-        return Contents([], [], {}, {}, [])
+        return Contents([], [], {}, {}, [], [])
 
     def write(self, contents: Contents) -> None:
         with (
@@ -143,19 +167,20 @@ class Store:
             for key, chunks in contents.texts:
                 for at in range(0, len(chunks), _BATCH_PIECES):
                     pieces = [
-                        _Piece(c.time, c.tokens, c.answer, c.start, c.num_leading)
+                        _Piece(c.time, c.tokens, c.answer, c.start, c.num_leading, c.age_at_load_s)
                         for c in chunks[at : at + _BATCH_PIECES]
                     ]
                     stream.write(msgspec.msgpack.encode(_Batch(key, pieces)))
 
-    def add(self, more: Contents) -> None:
-        """Write them after what the folder holds."""
-        saved = self.read()
-        texts, names = saved.texts + more.texts, saved.names + more.names
-        try:
-            self.write(saved._replace(texts=texts, names=names))
-        except OSError as error:
-            raise StarSDError(f"cannot write to {self.folder}: {error.strerror}.") from None
+    @property
+    def identity(self) -> bytes:
+        """It stays the same across restarts, but a copy of the folder has another.
+
+        The lock file is made once and never written, so its inode and its time tell it apart.
+        """
+        status = os.fstat(self._lock)
+        made = f"{status.st_ino} {status.st_mtime_ns}".encode()
+        return hashlib.blake2b(made, digest_size=FOLDER_ID_BYTES).digest()
 
     def adapter_path(self, key: Key, rest: str) -> Path:
         """Its name says whose it is, so that `erase` need not open it."""
@@ -206,11 +231,17 @@ class Store:
             for p in batch.pieces:
                 answer = id_by_text(owner, p.tokens, seen) if p.answer is None else p.answer
                 chunk = Chunk(answer, p.start, p.num_leading, p.tokens, p.time, owner)
+                chunk.age_at_load_s = p.age_at_load_s
                 if len(p.tokens) % TOKEN_BYTES or chunk.size <= 0:
                     raise ValueError
                 chunks += chunk.split()
         return Contents(
-            list(texts.items()), header.generations, header.keyed, header.pauses, header.names
+            list(texts.items()),
+            header.orders,
+            header.keyed,
+            header.pauses,
+            header.names,
+            header.folders,
         )
 
 

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from starsd_vllm.protocol.codec import ProtocolError
 from starsd_vllm.protocol.messages import MAX_BATCH_BYTES, MAX_HISTORY_LEN, Length, Position, Time
@@ -17,11 +18,12 @@ from starsd_vllm.protocol.tokens import TOKEN_BYTES
 
 MAX_CHUNK_TOKENS = 1024
 # The most that a chunk takes in a batch, beside its new tokens.
-OVERHEAD_BYTES = 72 + CONTEXT_LEN * TOKEN_BYTES
+OVERHEAD_BYTES = 81 + CONTEXT_LEN * TOKEN_BYTES
 # A batch is filled until it has this much, so that its last chunk still fits.
 FULL_BATCH_BYTES = MAX_BATCH_BYTES - 2 * MAX_CHUNK_TOKENS * TOKEN_BYTES
 
 AnswerId = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Age = Annotated[float, Meta(ge=0)]
 
 
 class Chunk(Struct, array_like=True, gc=False):
@@ -33,6 +35,14 @@ class Chunk(Struct, array_like=True, gc=False):
     tokens: bytes
     time: Time  # when its request began, on its holder's clock, or a little earlier
     owner: Owner
+    # An answer from a log has the time of its loading as its `time`. This is how much earlier its
+    # request began, which is infinite if the log does not say. Other answers have None.
+    age_at_load_s: Age | None = None
+
+    @property
+    def began_at(self) -> float:
+        """What `forget` goes by. `--memory-max-age` and the log's order go by `time`."""
+        return self.time - (self.age_at_load_s or 0.0)
 
     @property
     def size(self) -> int:
@@ -51,7 +61,7 @@ class Chunk(Struct, array_like=True, gc=False):
         first, last = (self.num_leading + each - self.start for each in (start, end))
         count = min(first, CONTEXT_LEN)
         tokens = self.tokens[(first - count) * TOKEN_BYTES : last * TOKEN_BYTES]
-        return Chunk(self.answer, start, count, tokens, self.time, self.owner)
+        return replace(self, start=start, num_leading=count, tokens=tokens)
 
     def split(self) -> list[Chunk]:
         """Cut it into chunks of at most MAX_CHUNK_TOKENS."""
@@ -73,9 +83,7 @@ def extend(pieces: list[Chunk], chunk: Chunk) -> None:
     if pieces and (last := pieces[-1]).end == chunk.start:
         tokens = last.tokens + chunk.tokens[chunk.num_leading * TOKEN_BYTES :]
         if len(tokens) <= MAX_CHUNK_TOKENS * TOKEN_BYTES:
-            pieces[-1] = Chunk(
-                last.answer, last.start, last.num_leading, tokens, last.time, last.owner
-            )
+            pieces[-1] = replace(last, tokens=tokens)
             return
     pieces.append(chunk)
 

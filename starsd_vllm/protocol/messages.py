@@ -6,13 +6,15 @@ from typing import Annotated, NamedTuple
 
 from msgspec import Meta, Struct
 
-from starsd_vllm.protocol.generations import ENTRY, MAX_GENERATION, MAX_NAMES
+from starsd_vllm.protocol.cutoffs import ENTRY, MAX_NAMES, MAX_ORDER_NUMBER
 from starsd_vllm.protocol.scopes import DIGEST_BYTES, Digest, Owner
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
 
-VERSION = 4
+VERSION = 5
 
 MAX_FRAME_BYTES = 8 << 20
+# The most that the frames of hidden states after one message may have together.
+MAX_STATES_BYTES = 64 << 20
 MAX_MODEL_LEN = 1 << 20
 MAX_HISTORY_LEN = 1 << 30
 MAX_UPDATE_TOKENS = 256
@@ -27,6 +29,10 @@ MAX_BATCH_BYTES = 160 << 10
 # A reply takes the other engines' batches until it has this much.
 MAX_LIVE_BYTES = 512 << 10
 
+# A state folder's identity has this many bytes, and a tenant's replicas know this many folders.
+FOLDER_ID_BYTES = 6
+MAX_FOLDERS = 1024
+
 # A step gets a reply, if only an empty one, unless the engine had one this recently.
 ACKNOWLEDGE_S = 1.0
 
@@ -35,8 +41,10 @@ Count = Annotated[int, Meta(ge=0, le=2**53)]
 Length = Annotated[int, Meta(ge=0, le=MAX_HISTORY_LEN)]
 Seconds = Annotated[float, Meta(ge=0, le=1e12)]
 Time = Annotated[float, Meta(ge=-1e12, le=1e12)]
-Generation = Annotated[int, Meta(ge=0, le=MAX_GENERATION)]
-# These two are as in `Generations`.
+OrderNumber = Annotated[int, Meta(ge=0, le=MAX_ORDER_NUMBER)]
+FolderId = Annotated[bytes, Meta(max_length=FOLDER_ID_BYTES)]  # or empty, for none
+FolderIds = Annotated[list[FolderId], Meta(max_length=MAX_FOLDERS)]
+# These two are as in `Cutoffs`.
 Checksum = Annotated[bytes, Meta(max_length=8)]
 Packed = Annotated[bytes, Meta(max_length=MAX_NAMES * ENTRY.size)]
 _PER_SESSION = Meta(max_length=MAX_SESSIONS_PER_ENGINE)
@@ -48,8 +56,8 @@ class Pauses(NamedTuple):
     An order is a number that grows with time, and is odd for a pause.
     """
 
-    tenants: Generation = 0  # the tenant's own
-    operators: Generation = 0  # for all tenants
+    tenants: OrderNumber = 0  # the tenant's own
+    operators: OrderNumber = 0  # for all tenants
     seal: Annotated[bytes, Meta(max_length=16)] = b""  # on the operator's, with the service's key
 
     @property
@@ -142,8 +150,7 @@ class Open(Struct, array_like=True, gc=False):
     temperature: Annotated[float, Meta(ge=0, le=1e6)]
     num_answered: Length = 0  # its last tokens that are not the prompt's
     owner: Owner = Owner()
-    # Those of the engine's scope and of the request's own, when it began. None trains nothing.
-    generations: tuple[Generation, Generation] | None = None
+    may_train: bool = False  # whether its answer may be kept
     age_s: Seconds = 0.0  # of its request
 
     @property
@@ -255,22 +262,36 @@ class StepReply(Struct, tag="step_reply", omit_defaults=True):
     pauses: Pauses = NEVER_PAUSED
 
 
-class Renew(Struct, tag="renew"):
-    """From an engine with a scope, for its lease. It has the generations if they may be news."""
+class Folder(Struct, array_like=True):
+    """A replica's `--state-dir`, which keeps text while that replica is stopped."""
+
+    identity: FolderId
+    label: Text  # the replica's, as an engine knows it
+    silent_s: Seconds  # since an engine last heard from that replica
+
+
+Folders = Annotated[list[Folder], Meta(max_length=MAX_FOLDERS)]
+
+
+class Renew(Struct, tag="renew", omit_defaults=True):
+    """From an engine with a scope, for its lease. It has the cutoffs if they may be news."""
 
     asked_at: Seconds  # on the engine's clock
     checksum: Checksum
-    generations: Packed
+    cutoffs: Packed = b""
+    folders: Folders = []  # of all the replicas that the engine has met
 
 
 class Renewal(Struct, tag="renewal"):
-    """The reply, which is also sent unasked when a scope is forgotten."""
+    """The reply, which is also sent unasked when a name is forgotten."""
 
     asked_at: Seconds  # that of the last `Renew`
     checksum: Checksum
-    generations: Packed
+    cutoffs: Packed
     time: Seconds  # on the replica's calendar
     max_age_s: Seconds | None
+    folder: FolderId = b""  # its own
+    gone: FolderIds = []  # those of the engine's folders that it need report no more
 
 
 # Chunks of answers, as chunks.py writes them. A replica passes a batch on as it came.
@@ -283,15 +304,13 @@ class Sync(Struct, tag="sync", omit_defaults=True):
     """From an engine with a scope. It brings text, and may ask for text."""
 
     serial: Count  # 0 wants no reply
-    checksum: Checksum  # of the generations under which all of its text may be kept
+    checksum: Checksum  # of the cutoffs under which all of its text may be kept
     live: ChunkBatch = b""  # what the engine's own requests have committed since its last
     backlog: ChunkBatch = b""  # older text, which the replica may lack
     cursor: Count | None = None  # from the last reply, if it wants the other engines' live text
     max_live_bytes: Annotated[int, Meta(ge=0, le=MAX_LIVE_BYTES)] = 0
     wants_backlog: bool = False
     position: Position | None = None  # from which that goes back in time. None is the newest.
-    # From `starsd control load`: how many more of its batches follow this backlog.
-    num_to_load: Count | None = None
 
 
 class Synced(Struct, tag="synced", omit_defaults=True):
@@ -305,27 +324,47 @@ class Synced(Struct, tag="synced", omit_defaults=True):
     # Of the engine's backlog: whether any was news, and the time of the replica's oldest text.
     had_news: bool = False
     oldest: Time = 0.0
-    loaded: Position | None = None  # text has been loaded, which goes back in time from here
+    loaded_at: Time | None = None  # when the scope last got text from a log, if it has
 
 
 class Forget(Struct, tag="forget"):
     """From `starsd control`, which needs no hello. Repeating it changes nothing."""
 
     version: int
-    scope: Annotated[bytes, Meta(min_length=DIGEST_BYTES, max_length=DIGEST_BYTES)]
-    generation: Generation
+    name: Annotated[bytes, Meta(min_length=DIGEST_BYTES, max_length=DIGEST_BYTES)]
+    number: OrderNumber
+    age_s: Seconds = 0.0  # since the command began
+    # The folders that no longer exist, by the operator's word.
+    gone: FolderIds = []
 
 
 class Forgotten(Struct, tag="forgotten"):
     """It is sent once the replica's disk has caught up."""
 
     version: int
-    generation: Generation  # the scope's, which may be newer than the order's
-    known_s: Seconds  # how long the replica has had that generation
+    number: OrderNumber  # of the name's newest order, which may not be this one
+    known_s: Seconds  # how long the replica has known that order
     num_tokens: Count  # that it erased then
     num_keyless_tokens: Count  # those of them that were saved before it had `--keys`
     knows_scope: bool  # whether it has ever had text or an engine of that name
+    folder: FolderId  # its own
+    folders: Folders  # the others that the tenant's engines have told it of
     problem: Text = ""  # why it may still hold some
+
+
+class Save(Struct, tag="save"):
+    """From `starsd control load`, after its last batch."""
+
+    version: int
+
+
+class Saved(Struct, tag="saved"):
+    """It is sent once the replica's disk has caught up."""
+
+    version: int
+    boot_id: bytes
+    folder: FolderId
+    problem: Text = ""  # why a restart may lose the text
 
 
 class Pause(Struct, tag="pause"):
@@ -333,7 +372,7 @@ class Pause(Struct, tag="pause"):
 
     version: int
     paused: bool
-    time: Generation = 0  # as a Unix time in nanoseconds
+    time: OrderNumber = 0  # as a Unix time in nanoseconds
     all_tenants: bool = False  # which takes the service's own key
 
 
@@ -369,6 +408,7 @@ class ScopeList(Struct, tag="scope_list"):
     max_tokens: Count  # `--memory-tokens`
 
 
-Order = Forget | Pause | ListScopes
+Order = Forget | Save | Pause | ListScopes
+OrderReply = Forgotten | Saved | Paused | ScopeList
 EngineMessage = Hello | Step | Renew | Sync | Order
-ServiceMessage = Welcome | Refusal | StepReply | Renewal | Synced | Forgotten | Paused | ScopeList
+ServiceMessage = Welcome | Refusal | StepReply | Renewal | Synced | OrderReply

@@ -29,6 +29,10 @@ class Owner(NamedTuple):
     narrowed: Digest = b""  # the request's own scope
     salt: Digest = b""
 
+    def names_in(self, scope: bytes) -> tuple[bytes, bytes, bytes]:
+        """The names by which `forget` reaches its text in that engine's scope."""
+        return scope, self.narrowed, self.salt
+
 
 def digest(name: str, kind: bytes = b"") -> bytes:
     """Digests of different kinds have nothing in common."""

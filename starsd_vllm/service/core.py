@@ -238,10 +238,15 @@ class Core:
             self._reply(peer, list_scopes(self.memory, engines, tenant, order, now))
         elif isinstance(order, messages.Forget):
             self._confirm(peer, self.forgetting.obey(tenant, order, now))
+        elif isinstance(order, messages.Save):
+            saved = messages.Saved(messages.VERSION, self.registry.boot_id, self.forgetting.folder)
+            self._confirm(peer, saved)
         else:
             self._confirm(peer, self.pausing.obey(tenant, order))
 
-    def _confirm(self, peer: bytes, reply: messages.Forgotten | messages.Paused | Refusal) -> None:
+    def _confirm(
+        self, peer: bytes, reply: messages.Forgotten | messages.Saved | messages.Paused | Refusal
+    ) -> None:
         """Reply to an order once a restart could no longer undo it."""
         if self.saver is None or isinstance(reply, Refusal):
             self._reply(peer, reply)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from starsd_vllm.memory.erasures import MIN_KEPT_S
 from starsd_vllm.memory.scopes import KEYLESS
 from starsd_vllm.memory.shelves import Memory
-from starsd_vllm.protocol.generations import LEASE_S, MAX_NAMES, Entries, unpack_entries
+from starsd_vllm.protocol.cutoffs import LEASE_S, MAX_NAMES, Cutoff, unpack_cutoffs
 from starsd_vllm.protocol.messages import (
     VERSION,
     Forget,
@@ -39,29 +39,42 @@ class Forgetting:
     def __init__(
         self, memory: Memory, registry: Registry, send: Callable[[bytes, ServiceMessage], None]
     ) -> None:
-        self._memory, self._registry, self._send = memory, registry, send
+        self.folder = b""  # the identity of this replica's --state-dir, if it has one
+        self._memory = memory
+        self._registry = registry
+        self._send = send
         self._revoked_at: dict[str, float] = {}
 
     def obey(self, tenant: str, order: Forget, now: float) -> Forgotten | Refusal:
         memory = self._memory
-        if memory.erasures.has_room(tenant, order.scope, memory.time(now)):
-            self._advance(tenant, [(order.scope, order.generation)], now)
-        if (erasure := memory.erasures.get(tenant, order.scope)) is None:
+        time = memory.time(now)
+        if memory.folders.note_gone(tenant, order.gone, time):
+            memory.num_changes += 1
+        if memory.erasures.has_room(tenant, order.name, time):
+            self._forget(tenant, [Cutoff(order.name, order.number, time - order.age_s)], now)
+        erasure = memory.erasures.get(tenant, order.name)
+        if erasure is None:
             return _TOO_MANY
-        is_elsewhere = tenant == KEYLESS and bool(memory.knows(order.scope) - {KEYLESS})
+        is_elsewhere = tenant == KEYLESS and bool(memory.knows(order.name) - {KEYLESS})
         return Forgotten(
             VERSION,
-            erasure.generation,
-            max(memory.time(now) - erasure.time, 0),
-            erasure.num_tokens,
-            erasure.num_keyless_tokens,
-            erasure.knows_scope,
+            erasure.number,
+            known_s=max(time - erasure.heard_at, 0),
+            num_tokens=erasure.num_tokens,
+            num_keyless_tokens=erasure.num_keyless_tokens,
+            knows_scope=erasure.knows_scope,
+            folder=self.folder,
+            folders=memory.folders.listed(tenant, time),
             problem=_HELD_FOR_A_TENANT if is_elsewhere else "",
         )
 
     def renew(self, engine: Engine, renew: Renew, now: float) -> None:
+        memory = self._memory
         engine.renew = renew
-        if not self._advance(engine.tenant, unpack_entries(renew.generations), now):
+        others = [folder for folder in renew.folders if folder.identity != self.folder]
+        if memory.folders.hear(engine.tenant, others, memory.time(now)):
+            memory.num_changes += 1
+        if not self._forget(engine.tenant, unpack_cutoffs(renew.cutoffs), now):
             self._tell(engine, now)
 
     def note_tenants(self, tenants: set[str], service_key: bytes, now: float) -> None:
@@ -79,9 +92,10 @@ class Forgetting:
                 count = self._memory.erase_tenant(tenant)
                 logger.info("Erased %d tokens of the tenant %s, which has no key.", count, tenant)
 
-    def _advance(self, tenant: str, entries: Entries, now: float) -> bool:
+    def _forget(self, tenant: str, cutoffs: Iterable[Cutoff], now: float) -> bool:
         """Return whether any was news. Then all of the tenant's engines have been told."""
-        if not (erasures := self._memory.advance(tenant, entries, now)):
+        erasures = self._memory.forget(tenant, cutoffs, now)
+        if not erasures:
             return False
         num_tokens = sum(erasure.num_tokens for erasure in erasures)
         logger.info("Erased %d tokens. Names forgotten: %d", num_tokens, len(erasures))
@@ -91,8 +105,16 @@ class Forgetting:
         return True
 
     def _tell(self, engine: Engine, now: float) -> None:
-        if renew := engine.renew:
-            ours = self._memory.erasures.tables[engine.tenant]
-            news = b"" if renew.checksum == ours.checksum else ours.packed
-            times = self._memory.time(now), self._memory.max_age_s
-            self._send(engine.peer, Renewal(renew.asked_at, ours.checksum, news, *times))
+        if engine.renew is None:
+            return
+        ours = self._memory.erasures.tables[engine.tenant]
+        renewal = Renewal(
+            engine.renew.asked_at,
+            ours.checksum,
+            cutoffs=b"" if engine.renew.checksum == ours.checksum else ours.pack(),
+            time=self._memory.time(now),
+            max_age_s=self._memory.max_age_s,
+            folder=self.folder,
+            gone=self._memory.folders.gone_among(engine.tenant, engine.renew.folders),
+        )
+        self._send(engine.peer, renewal)

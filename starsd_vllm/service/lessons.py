@@ -34,11 +34,13 @@ class Lessons:
         self._scopes[slot, 0] = memory.join(key._replace(narrowed=b""))
         own = self._scopes[slot, 1] = memory.join(key)
         shared = self._scopes.item(slot, 0)  # which may just have been evicted
+        began_at = sent_at - opening.age_s
+        cutoff = memory.erasures.tables[key.tenant].time_for(key.name, opening.owner)
         # An adapter for each salt would crowd out the others, so salted text trains none.
-        trains = bool(own) and not salt and memory.erasures.are_current(key, opening.generations)
+        trains = opening.may_train and bool(own) and not salt and began_at >= cutoff
         self._learning.assign(slot, shared, own or shared, trains)
         num_answered = min(opening.num_answered, opening.history_len)
-        self._times[slot] = sent_at - opening.age_s
+        self._times[slot] = began_at
         self._starts[slot] = opening.history_len - num_answered
         self._taught[slot] = opening.history_len - (num_answered == 1)
         self._ends[slot] = MAX_HISTORY_LEN * trains

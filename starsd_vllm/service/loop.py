@@ -9,12 +9,12 @@ from __future__ import annotations
 
 import logging
 import math
-import time
 from collections.abc import Callable
 from typing import TypeVar
 
 from starsd_vllm.protocol import codec
 from starsd_vllm.security.keys import Tenants
+from starsd_vllm.service import clock
 from starsd_vllm.service.core import Core
 from starsd_vllm.service.router import Router
 
@@ -35,7 +35,7 @@ Result = TypeVar("Result")
 class Loop:
     def __init__(self, core: Core, router: Router) -> None:
         self.core, self._router = core, router
-        self._progress_at = time.monotonic()  # when no pass was last running
+        self._progress_at = clock.now()  # when no pass was last running
         self._stop_at, self._scan_at = math.inf, 0.0
         self._stats = StatsLog(core, self._progress_at)
 
@@ -44,14 +44,14 @@ class Loop:
         while self._goes_on():
             # A poll may oversleep, so the last of a running pass is spent spinning.
             is_busy = has_work or core.memory.has_work
-            self._receive(core.remaining_s(time.monotonic()) / 2 if is_busy else IDLE_POLL_S)
-            core.collect(now := self._now())
+            self._receive(core.remaining_s(clock.now()) / 2 if is_busy else IDLE_POLL_S)
+            core.collect(now := clock.now())
             if core.launched_at is None:
                 self._progress_at = now
                 if not core.source.overlaps:
                     self._send()  # what needs no pass does not wait for one
-                has_work = self._learn() or core.launch(time.monotonic())
-                core.collect(time.monotonic())
+                has_work = self._learn() or core.launch(clock.now())
+                core.collect(clock.now())
             if core.saver:
                 core.saver.turn(now)
                 core.totals.failed_saves = core.saver.num_failures
@@ -61,10 +61,10 @@ class Loop:
 
     def stop(self, within_s: float) -> None:
         """Drain for at most this long. A signal handler, or any thread, may call this."""
-        self._stop_at = min(self._stop_at, time.monotonic() + within_s)
+        self._stop_at = min(self._stop_at, clock.now() + within_s)
 
     def state(self) -> str:
-        if time.monotonic() - self._progress_at > STALL_S:
+        if clock.now() - self._progress_at > STALL_S:
             return "stalled"
         if self.core.num_failures >= MAX_FAILED_PASSES:
             return "failing"
@@ -76,27 +76,19 @@ class Loop:
         if not self.core.registry.draining:
             logger.info("Draining %d sessions.", len(self.core.sessions))
             self.core.drain()
-        now = time.monotonic()
+        now = clock.now()
         return now < self._stop_at and self.core.has_live_sessions(now)
 
     def _receive(self, timeout_s: float) -> None:
         if tenants := self._router.tenants:
-            self._follow(tenants, time.monotonic())
+            self._follow(tenants, clock.now())
         deadline = None
         for peer, sender, frames in self._router.receive(timeout_s):
-            now = self._now()
+            now = clock.now()
             self._timed(self.core.receive, peer, sender, frames, now)
             deadline = deadline or now + MAX_RECEIVE_S
-            if time.monotonic() > deadline:
+            if clock.now() > deadline:
                 break
-
-    def _now(self) -> float:
-        """This clock stops while the machine is suspended, but text goes on ageing."""
-        now, memory = time.monotonic(), self.core.memory
-        if (offset_s := time.time() - now) > memory.offset_s + 1:
-            memory.offset_s = offset_s
-            memory.keep_up(now)
-        return now
 
     def _follow(self, tenants: Tenants, now: float) -> None:
         if now >= self._scan_at:
@@ -111,18 +103,18 @@ class Loop:
         if not ((learning := self.core.source.learning) and self.core.may_learn()):
             return False
         self._send()
-        started = time.monotonic()
+        started = clock.now()
         learning.run_slice()
-        self.core.note_slice(time.monotonic() - started)
+        self.core.note_slice(clock.now() - started)
         return True
 
     def _send(self) -> None:
-        for peer, message in self._timed(self.core.take_messages, time.monotonic()):
+        for peer, message in self._timed(self.core.take_messages, clock.now()):
             self._router.send(peer, codec.encode(message))
 
     def _timed(self, function: Callable[..., Result], *arguments: object) -> Result:
-        started, result = time.monotonic(), function(*arguments)
-        self.core.fairness.note_loop(time.monotonic() - started, started)
+        started, result = clock.now(), function(*arguments)
+        self.core.fairness.note_loop(clock.now() - started, started)
         return result
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,6 +18,7 @@ from prometheus_client.utils import floatToGoString
 from starsd_vllm.logs import plain
 from starsd_vllm.protocol.messages import VERSION, Counters
 from starsd_vllm.protocol.scopes import digest
+from starsd_vllm.service import clock
 from starsd_vllm.service.core import Core
 from starsd_vllm.service.registry import Engine
 
@@ -86,7 +86,7 @@ SPLIT_ENGINE_COUNTERS = {
 
 def snapshot(core: Core) -> dict[str, Any]:
     """Engines of one name are added up."""
-    now, report, known = time.monotonic(), core.source.report(), core.registry.real_engines()
+    now, report, known = clock.now(), core.source.report(), core.registry.real_engines()
     engines: dict[str, dict[str, float]] = {}
     for engine in filter(lambda engine: engine.label, known):  # which it gets just after greeting
         silence = max(0, now - engine.heard_at)

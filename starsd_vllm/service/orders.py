@@ -10,7 +10,7 @@ from collections.abc import Callable
 from starsd_vllm.logs import plain
 from starsd_vllm.memory.scopes import KEYLESS
 from starsd_vllm.memory.shelves import Memory
-from starsd_vllm.protocol.generations import MAX_GENERATION
+from starsd_vllm.protocol.cutoffs import MAX_ORDER_NUMBER
 from starsd_vllm.protocol.messages import (
     NEVER_PAUSED,
     VERSION,
@@ -104,7 +104,7 @@ class Pausing:
 def _number_of(order: Pause, known: int) -> int:
     """It must be the newest, even if an earlier order came from a clock that was ahead."""
     number = max(order.time, known)
-    return min(number + (number + order.paused) % 2, MAX_GENERATION)
+    return min(number + (number + order.paused) % 2, MAX_ORDER_NUMBER)
 
 
 def list_scopes(

@@ -14,7 +14,6 @@ from starsd_vllm.protocol.messages import (
     Counters,
     Hello,
     Limits,
-    Position,
     Refusal,
     Renew,
     Target,
@@ -67,7 +66,6 @@ class Engine:
     heard_at: float = 0.0
     peer: bytes = b""  # its connection's routing id
     renew: Renew | None = None  # its last, if it has a scope
-    loaded: Position | None = None  # as in `Synced`, until it has been told
     serial: int = 0
     label: str = ""  # in the metrics
     counters: Counters = field(default_factory=Counters)

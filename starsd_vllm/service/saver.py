@@ -10,14 +10,18 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple, Protocol
 
+from starsd_vllm.errors import StarSDError
 from starsd_vllm.memory.shelves import Memory
-from starsd_vllm.memory.store import Store
+from starsd_vllm.memory.store import Contents, Store
+from starsd_vllm.service import clock
 
 logger = logging.getLogger(__name__)
 
 # Saves are this far apart, or further, so that they take at most this part of the time.
 MIN_INTERVAL_S, MAX_BUSY = 5.0, 0.01
 RETRY_S = 60.0
+# Two readings of the same clocks differ by less than this.
+MIN_STEP_S = 0.1
 
 # It is told why the disk may still hold erased text, or else nothing.
 Waiter = Callable[[str], None]
@@ -38,13 +42,27 @@ class _Save(NamedTuple):
 
 
 class Saver:
-    def __init__(self, memory: Memory, store: Store, adapters: Adapters | None = None) -> None:
+    def __init__(
+        self,
+        memory: Memory,
+        store: Store,
+        adapters: Adapters | None = None,
+        *,
+        may_trim: bool = False,
+    ) -> None:
         """It begins by restoring what was saved."""
         self._memory, self._store = memory, store
         self._adapters = adapters
-        memory.restore(contents := store.read(), time.monotonic())
+        contents = store.read()
+        memory.restore(contents, clock.now())
         memory.on_erasure = self._note_erasure
         num_saved = sum(chunk.size for _, chunks in contents.texts for chunk in chunks)
+        if memory.has_overflowed and not may_trim:
+            raise StarSDError(
+                f"the {num_saved:,} tokens that are saved in {store.folder} do not fit in "
+                f"--memory-tokens {memory.capacity}. Raise that, or add --trim-state to erase the "
+                "oldest answers for good."
+            )
         logger.info("Restored %d of %d saved tokens.", memory.num_tokens, num_saved)
         if any(each.is_paused for each in memory.pauses.values()):
             logger.warning("Restored a pause. `starsd control ENDPOINT resume` ends it.")
@@ -53,8 +71,9 @@ class Saver:
         self._running: _Save | None = None
         self._erased: Names = set()  # and not yet from the disk
         self._waiters: list[Waiter] = []
-        # What was too old or too much must leave the disk too.
-        is_whole = memory.num_tokens == num_saved
+        # What was too old or too much must leave the disk too, and so must times in the future.
+        is_ahead = contents.newest_time() > memory.time(clock.now())
+        is_whole = memory.num_tokens == num_saved and not is_ahead
         self._num_saved_changes, self._due_at = memory.num_changes - (not is_whole), 0.0
         self._sweep_at = 0.0 if memory.max_age_s else math.inf
 
@@ -83,12 +102,15 @@ class Saver:
             self._thread.submit(self._store.expire, oldest)
 
     def close(self) -> None:
-        """Save what is new, and wait for that."""
-        self._end(now := time.monotonic())
+        """Save what is new, and wait for that. Raises StarSDError if the disk refuses."""
+        now = clock.now()
+        problem = self._end(now)
         if self._has_news():
             self._begin(now)
-            self._end(now)
+            problem = self._end(now)
         self._thread.shutdown()
+        if problem:
+            raise StarSDError(f"the newest answers and orders are not saved, since {problem}")
 
     def _note_erasure(self, tenant: str, name: bytes | None) -> None:
         """Save at once. A save that is running began too early to count."""
@@ -101,15 +123,21 @@ class Saver:
 
     def _begin(self, now: float) -> None:
         writes: list[Callable[[], None]] = [functools.partial(self._store.erase, self._erased)]
-        writes.append(functools.partial(self._store.write, self._memory.contents()))
+        # If the wall clock has been set back since the start, our calendar is ahead of it.
+        ahead_s = self._memory.offset_s - clock.unix_offset_s()
+        writes.append(functools.partial(self._write, self._memory.contents(), ahead_s))
         writes += [self._adapters.saving()] if self._adapters else []
         self._running = _Save(self._thread.submit(_save, writes), self._erased, self._waiters)
         self._erased, self._waiters = set(), []
         self._num_saved_changes = self._memory.num_changes
 
-    def _end(self, now: float) -> None:
+    def _write(self, contents: Contents, ahead_s: float) -> None:
+        self._store.write(contents.set_back(ahead_s) if ahead_s > MIN_STEP_S else contents)
+
+    def _end(self, now: float) -> str:
+        """Wait for the running save. Return why it failed, or else nothing."""
         if self._running is None:
-            return
+            return ""
         (seconds, erased, waiters), self._running = self._running, None
         try:
             problem, pause_s = "", max(MIN_INTERVAL_S, seconds.result() / MAX_BUSY)
@@ -124,6 +152,7 @@ class Saver:
             self._num_saved_changes, self._due_at = -1, now + RETRY_S
         for waiter in waiters:
             waiter(problem)
+        return problem
 
 
 def _save(writes: Sequence[Callable[[], None]]) -> float:

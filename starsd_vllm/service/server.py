@@ -7,10 +7,10 @@ import gc
 import logging
 import os
 import signal
-import time
 from collections.abc import Callable, Iterator
 
 from starsd_vllm.memory.store import Store
+from starsd_vllm.service import clock
 from starsd_vllm.service.core import Core
 from starsd_vllm.service.http import StatusServer
 from starsd_vllm.service.loop import Loop
@@ -32,14 +32,15 @@ def started(options: ServiceOptions, load: Callable[[ServiceOptions], Source]) -
         store = None
         if options.state_dir:
             store = stack.enter_context(contextlib.closing(Store(options.state_dir)))
-        core = Core(load(options), options, time.time() - time.monotonic())
+        core = Core(load(options), options, clock.unix_offset_s())
         if store:
             adapters = None
             if learning := core.source.learning:
                 from starsd_vllm.learning.files import AdapterFiles  # needs safetensors
 
                 adapters = AdapterFiles(store, learning, options.memory_max_age)
-            core.saver = Saver(core.memory, store, adapters)
+            core.saver = Saver(core.memory, store, adapters, may_trim=options.trim_state)
+            core.forgetting.folder = store.identity
             stack.callback(core.saver.close)
         if router.tenants:
             core.pausing.secret = router.tenants.secret_key.encode()

@@ -37,11 +37,9 @@ def sync(
         memory.add(engine.scope, live)
     # Old text must not push out newer text, or two ends would offer each other the same for ever.
     news = list(filter(shelf.log.has, memory.add(engine.scope, backlog, may_evict=False)))
-    if message.num_to_load == 0 and backlog:  # a load is too much for the journal
-        for other in registry.all_engines():
-            if other.scope == engine.scope:
-                other.loaded = backlog[-1].time, backlog[-1].answer, 0
-    elif news and message.num_to_load is None:
+    if any(chunk.age_at_load_s is not None for chunk in news):
+        shelf.loaded_at = time  # A load is too much for the journal, so engines ask for it.
+    elif news:
         chunks, _ = take(iter(news), FULL_BATCH_BYTES)
         journal.add(engine.index, write_batch(chunks), min(chunk.time for chunk in chunks), time)
     if message.backlog:
@@ -51,7 +49,6 @@ def sync(
     if message.wants_backlog:
         chunks, reply.position = take(shelf.log.newest_first(message.position), FULL_BATCH_BYTES)
         reply.backlog = write_batch(chunks)
-    if message.serial:
-        reply.loaded, engine.loaded = engine.loaded, None
+    reply.loaded_at = shelf.loaded_at
     reply.cursor = journal.cursor
     return reply

@@ -13,7 +13,7 @@ import pytest
 
 from harness.launch import Service
 from starsd_vllm.cli import main
-from starsd_vllm.protocol.generations import LEASE_S
+from starsd_vllm.protocol.cutoffs import LEASE_S
 from tests.engine.tiny import generate, greedy, prompt, start_engine
 from tests.support.waiting import eventually, settled_memory
 

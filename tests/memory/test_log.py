@@ -58,8 +58,8 @@ def test_it_has_each_token_once_whatever_comes_and_goes(seed):
             log.expire(count / 10)
             held = {token for token in held if token // 10_000 >= count / 10}
         elif action == 3:
-            log.erase(OWNERS[parity].__eq__)
-            held -= set(own)
+            log.erase({OWNERS[parity]: count / 10, OWNERS[1 - parity]: -math.inf}.get)
+            held -= {token for token in own if token // 10_000 < count / 10}
         assert tokens_of(log.oldest_first()) == sorted(held)
         assert log.num_tokens == sum(part.num_tokens for part in log.parts.values()) == len(held)
 

@@ -6,44 +6,60 @@ import pytest
 
 from starsd_vllm.client.control import WAIT_S, ForgetOrder
 from starsd_vllm.memory import erasures
-from starsd_vllm.protocol import generations
+from starsd_vllm.protocol import cutoffs
 from starsd_vllm.protocol.scopes import digest
 from tests.service.test_memory import TEXT, kept_text, recalls, scoped
 from tests.service.test_state_dir import LATER
 from tests.support.simulation import Network, World
-from tests.support.unlucky_fleet import SCOPE, Fleet
+from tests.support.unlucky_fleet import SALT, SCOPE, Fleet
 
-SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 8))]
+SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 12))]
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_after_exit_0_the_text_is_never_drafted_held_or_passed_on(seed):
-    fleet, outcomes = Fleet(seed), []
-    while sum(outcomes) < 3:
+def test_after_exit_0_older_text_is_never_drafted_held_or_passed_on_and_newer_text_stays(seed):
+    num_saving = 2 - seed % 3
+    fleet = Fleet(seed, num_saving=num_saving, right_clocks=seed % 2 == 0)
+
+    def any_name():
+        return fleet.rng.choice([SCOPE, SCOPE, "x", SALT])
+
+    fleet.run(30)
+    fleet.load()
+    assert bool(fleet.forget_with_no_wait(any_name())) == (num_saving < 2)
+    assert bool(fleet.forget_while_one_is_stopped(any_name())) == (num_saving > 0)
+    for _ in range(12):
         fleet.run(30)
-        name = fleet.rng.choice([SCOPE, SCOPE, "x"])
-        outcomes.append(fleet.forget(name, behind_a_replicas_back=len(outcomes) == 1))
+        fleet.forget(any_name())
+        fleet.run(5)
+        fleet.load()
+        if fleet.counts["forgotten"] >= 3 and fleet.counts["loaded"] > 5 * num_saving:
+            break
     fleet.run(40)
-    assert fleet.num_recalled > 10
-    assert fleet.num_asked_in_vain > 20
+    assert fleet.counts["recalled"] > 10
+    assert fleet.counts["asked in vain"] > 20
+    assert fleet.counts["forgotten"] >= 3
+    assert fleet.counts["loaded"]
+    assert fleet.counts["kept out"] or not num_saving
+    assert fleet.right_clocks or fleet.counts["clock steps"]
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", SEEDS[:8])
 def test_no_copy_outlives_the_age_limit(seed):
-    fleet = Fleet(seed, max_age_s=40)
+    fleet = Fleet(seed, max_age_s=40, num_saving=1)
     for _ in range(100):
         fleet.run(2)
         for replica in fleet.replicas:
             if not (replica.paused or replica.is_down):
                 fleet.check(replica.text(), "held")
-    assert fleet.num_recalled > 10
-    assert fleet.num_asked_in_vain > 20
+    assert fleet.counts["recalled"] > 10
+    assert fleet.counts["asked in vain"] > 20
 
 
 def command(*worlds, name="a", ahead_s=0):
     first = worlds[0]
-    generation = int((first.now + ahead_s) * 1e9)
-    return ForgetOrder(Network(worlds), digest(name), generation, lambda: first.now)
+    number = int((first.now + ahead_s) * 1e9)
+    return ForgetOrder(Network(worlds), digest(name), number, lambda: first.now)
 
 
 def progress_of(forgetting, meanwhile=lambda seconds: None):
@@ -94,7 +110,7 @@ class TestTheCommand:
     def test_more_names_than_the_table_holds_are_refused_until_the_oldest_has_settled(
         self, monkeypatch
     ):
-        for module in (generations, erasures):
+        for module in (cutoffs, erasures):
             monkeypatch.setattr(module, "MAX_NAMES", 2)
         world = World(memory_only=True)
         problems = [command(world, name=name).begin(2).problems for name in "abca"]
@@ -165,6 +181,7 @@ def test_answers_that_waited_in_a_frozen_replicas_socket_are_not_kept_after_the_
 def test_a_newcomer_hears_a_slow_replica_before_it_uses_one_that_has_missed_the_order():
     stale, informed = World(memory_only=True), World(memory_only=True)
     scoped(stale).answer(TEXT)
+    informed.run_until(stale.now)
     informed.forget("a")
     informed.paused = True
     engine = scoped(stale, informed, timeout_ms=5)

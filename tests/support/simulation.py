@@ -15,7 +15,7 @@ from starsd_vllm.client.link import hello_of
 from starsd_vllm.client.mirror import Mirror
 from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.client.pool import Pool
-from starsd_vllm.client.retention import Lease, Retention
+from starsd_vllm.client.retention import Lease, Retention, WallClock
 from starsd_vllm.client.session import Session
 from starsd_vllm.client.stepper import Stepper
 from starsd_vllm.drafting.host import AnswerIndex, Drafter
@@ -45,6 +45,8 @@ class World:
     that the service would survive fails the test, unless the world `survives` it too.
     """
 
+    wall_offset_s = 0.0  # The wall clock, which sets its calendar at each start, is this far ahead.
+
     def __init__(
         self, *, token_s=0.0004, break_even=12, model=(), overlaps=False, survives=False, **options
     ):
@@ -73,13 +75,14 @@ class World:
     def restart(self):
         self.source = self.load(self._options, times=(self.fixed_s, self.token_s), **self._model)
         self.source.world, self.pass_ends_at = self, 0
-        self.core = service_core.Core(self.source, self._options)
+        self.core = service_core.Core(self.source, self._options, self.wall_offset_s)
         for wire in self.wires:
             wire.reset()
 
     def forget(self, name, tenant=""):
         """As the first round of `starsd control forget` does."""
-        order = Forget(VERSION, digest(name), int(self.now * 1e9))
+        name = digest(name) if isinstance(name, str) else name
+        order = Forget(VERSION, name, int(self.now * 1e9))
         self.core.receive(b"control", tenant, [codec.encode(order)], self.now)
 
     def note_pass(self, slots, num_tokens):
@@ -205,6 +208,8 @@ class Network:
 class Engine:
     """Requests with the toy target, through the client's own stepper."""
 
+    wall_offset_s = 0.0
+
     def __init__(
         self,
         *worlds,
@@ -229,7 +234,8 @@ class Engine:
         if options.scope:
             capacity = min(MIN_CAPACITY, options.memory_tokens)
             answers = AnswerIndex(capacity, Labels(world.now, b"%d" % seed))
-            self.mirror = Mirror(Retention(options.scope, Lease()), answers, options.memory_tokens)
+            retention = Retention(options.scope, Lease(), WallClock(lambda: self.wall_offset_s))
+            self.mirror = Mirror(retention, answers, options.memory_tokens)
         self.pool = Pool(self.network, self.hello(), random.Random(seed), self.mirror)
         alone = Alone(options, vocab_size, world.now) if sample_size else None
         self.stepper = Stepper(

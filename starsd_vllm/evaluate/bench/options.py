@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from starsd_vllm.client.options import scope_name
+from starsd_vllm.client.options import scope_option
 from starsd_vllm.evaluate.options import chat_template_option
 from starsd_vllm.hub import HubOptions
 from starsd_vllm.options import number, option, several, text
@@ -61,9 +61,7 @@ class BenchOptions(HubOptions):
         "Delay added to a round trip." + _EACH,
         shown_default="0",
     )
-    scope: str | None = option(
-        None,
-        scope_name,
+    scope: str | None = scope_option(
         "Any name says that your engines have a scope. The bench uses a new one, and erases it.",
         shown_default="one only if the service has no draft model",
     )

@@ -5,11 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from starsd_vllm.client.access import depends_on_seed, opts_out
+from starsd_vllm.evaluate.conversation import Provenance
 
 Json = dict[str, Any]
 Text = str | list[int]  # or its token ids
-SEEDED, OPTED_OUT, HAS_MEDIA = "have a seed", "opt out", "have images or other media"
 
 
 class UnusableError(Exception):
@@ -20,7 +19,7 @@ class UnusableError(Exception):
 
 
 class NoTrafficError(UnusableError):
-    """No engine saw this record, so the replay lacks nothing without it."""
+    """The replay lacks nothing without this record, as when no engine saw it."""
 
 
 @dataclass(kw_only=True)
@@ -30,6 +29,7 @@ class Exchange:
     options: Json = field(default_factory=dict)  # for `DraftClient.open`
     # Why it stays in its engine, if it does. These words follow "requests that".
     kept_because: str = ""
+    provenance: Provenance = field(default_factory=Provenance)
 
 
 @dataclass
@@ -54,31 +54,3 @@ class LoggedByVllm(Completion):
     """vLLM's own log shows neither `cache_salt` nor `store`, and prompts only at DEBUG."""
 
     has_prompt: bool = True
-
-
-def sharing(request: Json, *, has_media: bool = False) -> tuple[Json, str]:
-    """The arguments of `DraftClient.open`, and why it stays in its engine, if it does."""
-    extra = request.get("vllm_xargs")
-    extra = extra if isinstance(extra, dict) else {}
-    seed, temperature = request.get("seed"), request.get("temperature")
-    # The API takes a seed of -1 for none. Without a temperature, nearly every model samples.
-    causes = {
-        SEEDED: depends_on_seed(None if seed == -1 else seed, temperature not in (0, "0")),
-        OPTED_OUT: opts_out(extra),
-        HAS_MEDIA: has_media,
-    }
-    if cause := next(filter(causes.get, causes), ""):
-        return {"remote": False}, cause
-    options: Json = {}
-    scope, salt = extra.get("starsd_scope"), request.get("cache_salt")
-    if scope not in (None, ""):
-        options["scope"] = str(scope)
-    if salt not in (None, ""):
-        options["cache_salt"] = str(salt)
-    if (
-        scope == ""
-        or request.get("store") in (False, "false")
-        or request.get("repetition_detection")
-    ):
-        options["store"] = False
-    return options, ""

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, NamedTuple
 
+from starsd_vllm.evaluate.conversation import Provenance
 from starsd_vllm.evaluate.logs import streams
 from starsd_vllm.evaluate.logs.exchange import (
     Chat,
@@ -17,13 +19,17 @@ from starsd_vllm.evaluate.logs.exchange import (
     NoTrafficError,
     Text,
     UnusableError,
-    sharing,
 )
 from starsd_vllm.evaluate.logs.messages import Messages, decoded, tool_of
+from starsd_vllm.evaluate.logs.privacy import marks_of, sharing
 
 # Where proxies and tracers put a request's options.
 _NESTS = ("model_parameters", "modelParameters", "optional_params", "extra_body")
 _TIMES = ("startTime", "start_time", "timestamp", "created_at", "created", "time")
+# A time with no zone may be local, and no zone is further ahead of UTC than this.
+_MAX_ZONE_S = 14 * 3600
+# A larger Unix time counts milliseconds, microseconds or nanoseconds.
+_MAX_UNIX_S = 1e11
 _TOKEN_FIELDS = ("prompt_token_ids", "output_token_ids")
 _ITEMS = ("reasoning", "function_call")
 _ERROR = "its response is an error"
@@ -36,14 +42,20 @@ def exchanges_of(record: Json) -> list[Exchange]:
         messages = Messages()
         exchanges = _exchanges(request, response, messages)
         sources = [request, record, response if isinstance(response, dict) else {}]
-        model = next((str(each["model"]) for each in sources if each.get("model")), "")
-        times = (_time(each.get(name)) for each in (record, sources[2]) for name in _TIMES)
-        time = next((each for each in times if each is not None), None)
-        options, cause = sharing(request, has_media=messages.has_media)
+        marks = marks_of(record)
+        models = [str(each["model"]) for each in sources if each.get("model")] or marks.models
+        found = (_time(each.get(name)) for each in (record, sources[2], request) for name in _TIMES)
+        times = list(filter(None, found))
+        options, cause = sharing(request, marks, has_media=messages.has_media)
     except (AttributeError, LookupError, TypeError, ValueError, RecursionError):
         raise UnusableError("a field is missing, or is not of the API's type") from None
+    began_at = min((time.earliest for time in times), default=-math.inf)
     for each in exchanges:
-        each.model, each.time, each.options, each.kept_because = model, time, options, cause
+        each.model = models[0] if models else ""
+        each.time = times[0].as_utc if times else None
+        each.options = options
+        each.kept_because = cause
+        each.provenance = Provenance("", began_at, frozenset(models), marks.doubt)
     return exchanges
 
 
@@ -71,7 +83,6 @@ def _halves(record: Json) -> tuple[Json, Any]:
         for name in _NESTS:
             if isinstance(nested := decoded(holder.get(name)), dict):
                 request |= {key: value for key, value in nested.items() if request.get(key) is None}
-    request["vllm_xargs"] = decoded(request.get("vllm_xargs"))
     return request, response
 
 
@@ -200,12 +211,21 @@ def _ids(ids: Any, name: str) -> list[int]:
     return ids
 
 
-def _time(value: Any) -> float | None:
+class _Time(NamedTuple):
+    as_utc: float
+    earliest: float  # whatever its zone
+
+
+def _time(value: Any) -> _Time | None:
     with contextlib.suppress(ValueError, OverflowError):
         if isinstance(value, str):
-            value = datetime.fromisoformat(value)
+            is_number = value.replace(".", "", 1).isdigit() and len(value) > len("YYYYMMDD")
+            value = float(value) if is_number else datetime.fromisoformat(value)
         if isinstance(value, datetime):
-            return value.replace(tzinfo=value.tzinfo or UTC).timestamp()
-        if isinstance(value, int | float):
-            return float(value)
+            seconds = value.replace(tzinfo=value.tzinfo or UTC).timestamp()
+            return _Time(seconds, seconds if value.tzinfo else seconds - _MAX_ZONE_S)
+        if isinstance(value, int | float) and math.isfinite(value):
+            while value > _MAX_UNIX_S:
+                value /= 1000
+            return _Time(float(value), float(value))
     return None

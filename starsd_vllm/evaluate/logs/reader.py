@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
+import math
 import sqlite3
 import tempfile
 from collections import Counter, defaultdict
@@ -181,10 +183,19 @@ class _Writer:
         try:
             if spool is None:
                 raise UnusableError(f"its model is not among the {MAX_MODELS} most used")
-            for prompt, outputs in self._renderer.turns(exchange, part.num_repeated):
-                if prompt and (outputs := list(filter(None, outputs))):
+            provenance = exchange.provenance._replace(where=where)
+            # A transcript's time says nothing of the answers before its last.
+            untimed = provenance._replace(began_at=-math.inf)
+            turns = self._renderer.turns(exchange, part.num_repeated)
+            for turn, following in itertools.pairwise(itertools.chain(turns, [None])):
+                assert turn
+                prompt, outputs = turn
+                outputs = list(filter(None, outputs))
+                if prompt and outputs:
                     num_tokens += sum(map(len, outputs)) // TOKEN_BYTES
-                    yield Turn(prompt, outputs, exchange.options)
+                    yield Turn(
+                        prompt, outputs, exchange.options, untimed if following else provenance
+                    )
             if not num_tokens:
                 raise UnusableError("its answer or its prompt is empty")
         except UnusableError as error:
@@ -218,7 +229,10 @@ class Batches:
         query = "select rowid, record from halves where id = ? and is_request = ?"
         if other := execute(query, (name, not is_request)).fetchone():
             execute("delete from halves where rowid = ?", other[:1])
-            return {**json.loads(other[1]), **record}
+            first = json.loads(other[1])
+            # Both halves may have a key, and either value may ask for privacy.
+            overwritten = {key: first[key] for key in first.keys() & record.keys()}
+            return {**first, **record, "overwritten": overwritten}
         row = name, is_request, json.dumps(where), json.dumps(record, default=str)
         execute("insert into halves values (?, ?, ?, ?)", row)
         return None

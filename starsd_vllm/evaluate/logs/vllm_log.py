@@ -13,7 +13,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, cast
 
-from starsd_vllm.evaluate.logs.exchange import Json, LoggedByVllm, UnusableError, sharing
+from starsd_vllm.evaluate.logs.exchange import Json, LoggedByVllm, UnusableError
+from starsd_vllm.evaluate.logs.privacy import marks_of, sharing
 from starsd_vllm.evaluate.logs.records import Record
 
 # A request is given up once this many others have come.
@@ -111,7 +112,7 @@ class _Log:
         prompt = request.prompt if isinstance(request.prompt, str) else request.prompt.tolist()
         # Requests without prompts must not look like samples of one.
         exchange = LoggedByVllm(prompt or [request.number % 256], [ids or text], bool(prompt))
-        exchange.options, exchange.kept_because = sharing(request.fields)
+        exchange.options, exchange.kept_because = sharing(request.fields, marks_of(request.fields))
         exchange.model = request.fields.get("model", "")
         yield Record(where, exchange)
 
