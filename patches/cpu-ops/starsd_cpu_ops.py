@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from importlib import metadata
 from typing import TYPE_CHECKING, Any
@@ -41,6 +42,14 @@ def register() -> None:
         "rotary_embedding(Tensor positions, Tensor(a!) x, Tensor? key, int head_size, "
         "Tensor cos_sin, bool is_neox) -> ()": _rotate,
     }
+    # GPT-2's activation and its like look their kernels up, even when they use their torch forms.
+    activations = {
+        "gelu_new": lambda x: torch.nn.functional.gelu(x, approximate="tanh"),
+        "gelu_fast": lambda x: torch.nn.functional.gelu(x, approximate="tanh"),
+        "gelu_quick": lambda x: x * torch.sigmoid(1.702 * x),
+    }
+    for name, activation in activations.items():
+        operators[f"{name}(Tensor(a!) out, Tensor x) -> ()"] = functools.partial(_into, activation)
     for schema, function in operators.items():
         library.impl(library.define(schema), function, "CompositeExplicitAutograd")
 
@@ -126,6 +135,10 @@ def _keep_likeliest(logits: Tensor, k: Tensor | None, p: Tensor | None) -> None:
     from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 
     logits.copy_(apply_top_k_top_p_pytorch(logits, k, p))
+
+
+def _into(activation: Any, out: Tensor, x: Tensor) -> None:
+    out.copy_(activation(x))
 
 
 def _normalize(out: Tensor, x: Tensor, weight: Tensor, epsilon: float) -> None:

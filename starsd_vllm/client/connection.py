@@ -18,6 +18,7 @@ from starsd_vllm.protocol.messages import MAX_FRAME_BYTES
 from starsd_vllm.security.keys import EngineKey, read_engine_key
 
 QUEUE_FRAMES = 256
+RETRY_SOCKET_S = 0.5
 # Plain ints: arithmetic on pyzmq's enums would show in a step's cost.
 _EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
 _WATCHED_EVENTS = (
@@ -65,6 +66,8 @@ class Network(Protocol):
 
 
 class Connection:
+    """While the process can open no socket, it is like one to a service that is down."""
+
     def __init__(self, addresses: tuple[Endpoint, ...], key: EngineKey | None) -> None:
         self._addresses = itertools.cycle(addresses)  # each new socket tries the next
         self._key = key
@@ -73,25 +76,33 @@ class Connection:
         self._connected = False
         self._socket: zmq.Socket[bytes] | None = None
         self._pid = os.getpid()
+        self._retry_at = 0.0
+        self._socket_problem = ""  # why the last one could not be opened
 
     @property
-    def socket(self) -> zmq.Socket[bytes]:
-        if self._socket is None or self._pid != os.getpid():  # a socket does not survive a fork
-            return self._connect()
+    def socket(self) -> zmq.Socket[bytes] | None:
+        if self._pid != os.getpid():  # a socket does not survive a fork
+            self._discard(linger_ms=0)
+        if self._socket is None and time.monotonic() >= self._retry_at:
+            self._connect()
         return self._socket
 
     def send(self, frame: bytes, parts: Sequence[bytes] = ()) -> bool:
+        dealer = self.socket
+        if dealer is None:
+            return False
         try:
             if parts:
-                self.socket.send_multipart([frame, *parts], zmq.DONTWAIT, copy=False)
+                dealer.send_multipart([frame, *parts], zmq.DONTWAIT, copy=False)
             else:
-                self.socket.send(frame, zmq.DONTWAIT)
+                dealer.send(frame, zmq.DONTWAIT)
         except zmq.Again:
             return False
         return True
 
     def receive(self) -> bytes | None:
-        if not int((dealer := self.socket).get(_EVENTS)) & _POLLIN:
+        dealer = self.socket
+        if dealer is None or not int(dealer.get(_EVENTS)) & _POLLIN:
             return None
         try:
             return dealer.recv(zmq.DONTWAIT)
@@ -110,6 +121,8 @@ class Connection:
         return self._connected
 
     def diagnosis(self) -> str:
+        if self._socket_problem:
+            return f"this process cannot open a socket ({self._socket_problem}). Raise `ulimit -n`"
         self._read_events()
         port = "this is its --port (7400), not its --http-port (7401)"
         if self._failure == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
@@ -133,16 +146,25 @@ class Connection:
 
     def _discard(self, linger_ms: int) -> None:
         if self._socket is not None and self._pid == os.getpid():
-            assert self._monitor is not None
             self._socket.disable_monitor()
-            self._monitor.close(0)
+            if self._monitor is not None:
+                self._monitor.close(0)
             self._socket.close(linger_ms)
         self._socket = self._monitor = None
+        self._pid = os.getpid()
         self._failure, self._connected = 0, False
 
-    def _connect(self) -> zmq.Socket[bytes]:
-        self._pid, address = os.getpid(), next(self._addresses)
-        dealer: zmq.Socket[bytes] = _context(self._pid).socket(zmq.DEALER)
+    def _connect(self) -> None:
+        try:
+            self._open(next(self._addresses))
+            self._socket_problem = ""
+        except (zmq.ZMQError, OSError) as error:
+            self._discard(linger_ms=0)
+            self._socket_problem = str(error.strerror)
+            self._retry_at = time.monotonic() + RETRY_SOCKET_S
+
+    def _open(self, address: Endpoint) -> None:
+        dealer = self._socket = _context(self._pid).socket(zmq.DEALER)
         dealer.linger = 0
         dealer.immediate = 1  # queue nothing for a service that is not there
         dealer.sndhwm = dealer.rcvhwm = QUEUE_FRAMES
@@ -159,8 +181,6 @@ class Connection:
         self._monitor.rcvhwm = 0  # at a limit, ZeroMQ's thread would block until we read
         self._monitor.connect(name)
         dealer.connect(str(address))
-        self._socket = dealer
-        return dealer
 
 
 class Sockets:
@@ -186,8 +206,10 @@ class Sockets:
 
     def wait(self, transports: list[Any], timeout_s: float) -> None:
         # ZeroMQ counts whole milliseconds, and a deadline must not be rounded up.
-        if transports and timeout_s >= 0.001:
-            zmq.zmq_poll([(each.socket, _POLLIN) for each in transports], int(timeout_s * 1000))
+        sockets = [each.socket for each in transports]
+        polled = [(each, _POLLIN) for each in sockets if each is not None]
+        if polled and timeout_s >= 0.001:
+            zmq.zmq_poll(polled, int(timeout_s * 1000))
         else:
             time.sleep(min(timeout_s, 0.0001))
 

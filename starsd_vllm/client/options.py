@@ -61,7 +61,7 @@ class ClientOptions:
         False,
         boolean,
         "Keep answers even where a request's `cache_salt` or `store` is hidden from us: before "
-        "vLLM 0.35, or under its Rust frontend.",
+        "vLLM 0.35, under its Rust frontend, or on a route that we do not know.",
     )
     overlap: bool | Literal["auto"] = option(
         "auto",

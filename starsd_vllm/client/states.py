@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from starsd_vllm.client.session import Session, UnsentStates
-from starsd_vllm.protocol.messages import MAX_DRAFT_LEN, States, Step
+from starsd_vllm.protocol.messages import MAX_DRAFT_LEN, MAX_STATES_BYTES, States, Step
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
 
 # What a step's own message may carry of prompts, so that a short one has its draft at once.
@@ -26,6 +26,7 @@ class StateSender:
         self._serial = self._chunk_serial = 0
         self._chunk_bytes = 8 * MIN_CHUNK_BYTES
         self._parts: list[bytes] = []
+        self._num_bytes = 0  # in those
         self._inline_bytes = INLINE_BYTES
 
     def add_step(self, session: Session, step: Step) -> bool:
@@ -33,6 +34,8 @@ class StateSender:
         if not (unsent := session.unsent_states):
             return True
         if self._serial - self.acknowledged >= MAX_IN_FLIGHT:
+            return False
+        if self._num_bytes + len(unsent.data) > MAX_STATES_BYTES:
             return False
         if len(unsent) > MAX_DRAFT_LEN + 1:
             if len(unsent.data) > self._inline_bytes:
@@ -59,6 +62,7 @@ class StateSender:
     def seal(self, step: Step) -> list[bytes]:
         """Number the message, and return the frames that follow it."""
         parts, self._parts, self._inline_bytes = self._parts, [], INLINE_BYTES
+        self._num_bytes = 0
         self._serial += bool(parts)
         step.serial = self._serial
         return parts
@@ -72,5 +76,6 @@ class StateSender:
         tokens = session.history[first * TOKEN_BYTES : (first + count) * TOKEN_BYTES]
         step.states.append(States(session.number, unsent.start, bytes(tokens)))
         self._parts.append(bytes(memoryview(unsent.data)[: count * unsent.state_bytes]))
+        self._num_bytes += len(self._parts[-1])
         unsent.drop(count)
         return count * unsent.state_bytes

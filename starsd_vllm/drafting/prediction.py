@@ -9,6 +9,7 @@ long match with a short way from the *anchor*, which is where they last parted a
 from __future__ import annotations
 
 import struct
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,19 @@ def packed(token_ids: Any, vocab_size: int) -> bytes:
         return pack(token_ids) if fits else b""
     except (TypeError, ValueError, struct.error):
         return b""
+
+
+def in_both_line_endings(text: str, encode: Callable[[str], list[int]]) -> list[int]:
+    """A text's tokens. One with CRLF comes first with LF, which is what most models write.
+
+    The text as it was given follows, if both fit. The cursor finds that if the answer has CRLF too.
+    """
+    tokens = encode(text.replace("\r\n", "\n"))
+    if "\r\n" in text:
+        as_given = encode(text)
+        if len(tokens) + len(as_given) <= MAX_TOKENS:
+            return tokens + as_given
+    return tokens
 
 
 class Prediction:

@@ -86,6 +86,6 @@ def _access(data: Any, most: Access) -> Access:
 @functools.cache
 def _warn_of_unseen_requests() -> None:
     logger.warning(
-        "This frontend hides `store` or `cache_salt` from us, so its requests add nothing to the "
-        "scope. Use vLLM's Python frontend, or accept that by setting scope_all_requests."
+        "A request has come by a route or a frontend that may hide `store` or `cache_salt` from "
+        "us, so its answer stays out of the scope. To keep such answers, set scope_all_requests."
     )

@@ -9,14 +9,17 @@ from __future__ import annotations
 import copy
 import functools
 import importlib
+import inspect
 import logging
 import secrets
+import sys
 import time
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from starsd_vllm.drafting import prediction
+from starsd_vllm.engine import routes
 from starsd_vllm.errors import first_line
 from starsd_vllm.protocol.scopes import salt_digest
 
@@ -33,6 +36,9 @@ _PREDICTING = weakref.WeakValueDictionary[str, Any]()
 # A longer text is refused without being tokenized.
 MAX_PREDICTION_CHARS = 8 * prediction.MAX_TOKENS
 _OPENAI = "vllm.entrypoints.openai"
+_INPUTS = "vllm.v1.engine.input_processor"
+# It serves vLLM's gRPC routes, which have none of the private fields.
+_GRPC_SERVICER = "smg_grpc_servicer"
 
 
 class Carried(NamedTuple):
@@ -84,6 +90,8 @@ def wrap_scheduler() -> None:
 def wrap_frontend() -> None:
     """`store` never leaves the API server. The mark that it was looked for comes last."""
     try:
+        _wrap("starlette.routing", "Router", "__call__", _reading_body)
+        # `vllm run-batch` and Ray Serve make these requests without vLLM's routes.
         for module, name in (
             ("chat_completion.protocol", "ChatCompletionRequest"),
             ("completion.protocol", "CompletionRequest"),
@@ -91,8 +99,10 @@ def wrap_frontend() -> None:
             _wrap(f"{_OPENAI}.{module}", name, "to_sampling_params", _noting_fields)
         # This one sets `store` to false for everyone, before it makes the sampling parameters.
         _wrap(f"{_OPENAI}.responses.serving", "OpenAIServingResponses", "create_responses", _early)
-        # Requests of the offline `LLM` pass here too.
-        _wrap("vllm.v1.engine.input_processor", "InputProcessor", "process_inputs", _marking)
+        _wrap(f"{_OPENAI}.responses.protocol", "ResponsesRequest", "to_sampling_params", _noting)
+        # Requests of the offline `LLM` pass through these two as well.
+        _wrap(_INPUTS, "InputProcessor", "process_inputs", _tokenizing_prediction)
+        _wrap(_INPUTS, "InputProcessor", "assign_request_id", _marking)
     except (ImportError, AttributeError) as error:
         logger.warning("starsd cannot see `store` in this vLLM: %s.", first_line(error))
 
@@ -105,22 +115,22 @@ def _wrap(module: str, cls: str, method: str, wrapper: Callable[..., Any]) -> No
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         return wrapper(original, *args, **kwargs)
 
-    setattr(owner, method, wrapped)
+    is_static = isinstance(inspect.getattr_static(owner, method), staticmethod)
+    setattr(owner, method, staticmethod(wrapped) if is_static else wrapped)
+
+
+async def _reading_body(original: Any, router: Any, scope: Any, receive: Any, send: Any) -> None:
+    if scope["type"] == "lifespan":
+        await original(router, scope, receive, send)
+        return
+    request = routes.HttpRequest(scope, receive)
+    with routes.serving(request):
+        await original(router, scope, request.receive, send)
 
 
 def _note_store(request: Any) -> None:
-    """A chat's `store` is not validated, and a value that we do not know means no."""
-    if getattr(request, "store", None) not in (None, True):
+    if not routes.allows_storing(getattr(request, "store", None)):
         request.vllm_xargs = {**(request.vllm_xargs or {}), _UNSTORED: 1}
-
-
-def _noting_fields(original: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
-    _note_store(request)
-    params = original(request, *args, **kwargs)
-    if getattr(request, "prediction", None) is not None:
-        _PREDICTING[key := secrets.token_hex(16)] = request
-        params.extra_args = {**(params.extra_args or {}), _PREDICTION_KEY: key}
-    return params
 
 
 def _early(original: Any, server: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
@@ -128,16 +138,52 @@ def _early(original: Any, server: Any, request: Any, *args: Any, **kwargs: Any) 
     return original(server, request, *args, **kwargs)
 
 
-def _marking(original: Any, processor: Any, *args: Any, **kwargs: Any) -> Any:
+def _noting_fields(original: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+    _note_store(request)
+    return _noting(original, request, *args, **kwargs)
+
+
+def _noting(original: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+    """A rendering route returns these parameters, so they must carry the body's `store` already."""
+    params = original(request, *args, **kwargs)
+    marks = dict(params.extra_args or {})
+    http = routes.current_request()
+    if http and http.forbids_storing(marks):
+        marks[_UNSTORED] = 1
+    if getattr(request, "prediction", None) is not None:
+        marks[_PREDICTION_KEY] = secrets.token_hex(16)
+        _PREDICTING[marks[_PREDICTION_KEY]] = request
+    params.extra_args = marks or None
+    return params
+
+
+def _tokenizing_prediction(original: Any, processor: Any, *args: Any, **kwargs: Any) -> Any:
     """The parameters are a copy, but their `extra_args` may still be the caller's."""
     request = original(processor, *args, **kwargs)
     if params := request.sampling_params:
-        params.extra_args = marks = {**(params.extra_args or {}), _SEEN: 1}
-        if (asking := _PREDICTING.pop(str(marks.pop(_PREDICTION_KEY, "")), None)) is not None:
+        marks = dict(params.extra_args or {})
+        asking = _PREDICTING.pop(str(marks.pop(_PREDICTION_KEY, "")), None)
+        if asking is not None:
             marks[_PREDICTION] = _text_of(asking.prediction)
         if _PREDICTION in marks:
             marks[_PREDICTION] = _tokens_of(marks[_PREDICTION], processor)
+        params.extra_args = marks
     return request
+
+
+def _marking(original: Any, request: Any) -> Any:
+    """This runs in the task that serves the request, which `process_inputs` may not."""
+    if params := request.sampling_params:
+        marks = {**(params.extra_args or {}), _SEEN: 1}
+        http = routes.current_request()
+        is_unknown = not http.is_known if http else _GRPC_SERVICER in sys.modules
+        if is_unknown:
+            del marks[_SEEN]
+        has_lost_salt = http and http.has_salt and not request.cache_salt
+        if has_lost_salt or (http and http.forbids_storing(marks)):
+            marks[_UNSTORED] = 1
+        params.extra_args = marks
+    return original(request)
 
 
 def _text_of(field: Any) -> str | None:
@@ -151,10 +197,16 @@ def _text_of(field: Any) -> str | None:
 
 def _tokens_of(given: Any, processor: Any) -> bytes:
     """Pack a prediction that is a text or token ids. Empty means that it is refused."""
-    if isinstance(given, str) and len(given) <= MAX_PREDICTION_CHARS:
+    if isinstance(given, str):
+        if len(given) > MAX_PREDICTION_CHARS:
+            return b""
+        encode = functools.partial(_encode, processor)
         try:
-            given = processor.tokenizer.encode(given, add_special_tokens=False)
+            given = prediction.in_both_line_endings(given, encode)
         except Exception:  # there may be no tokenizer, and half a surrogate pair fails in one
             return b""
-    is_ids = not isinstance(given, str)
-    return prediction.packed(given, processor.model_config.get_vocab_size()) if is_ids else b""
+    return prediction.packed(given, processor.model_config.get_vocab_size())
+
+
+def _encode(processor: Any, text: str) -> list[int]:
+    return list(processor.tokenizer.encode(text, add_special_tokens=False))

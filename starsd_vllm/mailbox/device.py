@@ -56,7 +56,7 @@ class Device:
         self._woke_at = -math.inf
         # How far the feed has been taken, in FED's form. Nothing is taken until a request reads it.
         self._taken, self._has_reader = 0, False
-        self._stream: torch.cuda.Stream | None = None
+        self._stream = self._current_stream()
         self.mailbox.post_lease(Lease())
         self._is_fed = has_courier and capacity > 0
         self._keeper = Keeper(self._tend if self._is_fed else None)
@@ -105,7 +105,7 @@ class Device:
         if prediction is not None:
             self.mailbox.note_prediction(is_refused=not prediction)
         if reads is not None and self._is_fed:
-            self._stream = torch.cuda.current_stream() if self.claims.is_cuda else None
+            self._stream = self._current_stream()
             self._has_reader = True
         if Access.SERVICE in access and self._has_courier:
             self.mailbox.describe(slot, generation, request, num_tokens)
@@ -201,9 +201,17 @@ class Device:
 
     def _tend(self) -> None:
         """Carry out erasures while the engine is idle. This runs on the keeper's thread."""
-        with torch.inference_mode(), torch.cuda.stream(self._stream):
+        with torch.inference_mode():
+            if self._stream is not None:
+                # A new thread is on GPU 0. A context manager would go back there as it ends, and
+                # so make a CUDA context on another rank's GPU.
+                torch.cuda.set_device(self._stream.device)
+                torch.cuda.set_stream(self._stream)
             self._follow_epoch()
             self._follow_lease()
+
+    def _current_stream(self) -> torch.cuda.Stream | None:
+        return torch.cuda.current_stream(self.claims.device) if self.claims.is_cuda else None
 
     def _grow(self) -> None:
         """The host knows no lengths, but the device has posted those of a recent step."""

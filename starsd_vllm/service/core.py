@@ -46,6 +46,11 @@ QUIET_S = 2.0
 # outcomes, which can fill any idle time, and while they have better work.
 LEARNING_SHARE, BUSY_LEARNING_SHARE = 0.1, 0.02
 
+_TOO_LARGE = (
+    f"a message may have {messages.MAX_SESSIONS_PER_ENGINE} frames of hidden states at most, with "
+    f"{messages.MAX_STATES_BYTES >> 20} MiB in all"
+)
+
 
 class Core:
     def __init__(self, source: Source, options: ServiceOptions, offset_s: float = 0.0) -> None:
@@ -79,7 +84,7 @@ class Core:
         return {**dataclasses.asdict(self.totals), **self.source.report().totals, **learned}
 
     def receive(self, peer: bytes, tenant: str | None, frames: list[bytes], now: float) -> None:
-        """A tenant of None is one whose key has been revoked."""
+        """A tenant of None is one whose key has been revoked. No frames stand for too many."""
         self.totals.received_bytes += sum(map(len, frames))
         if tenant is None:
             self._reply(peer, Refusal("revoked", "its key_file has been revoked."))
@@ -87,6 +92,8 @@ class Core:
         if now > self._upkeep_at + MAX_UPKEEP_DELAY_S:
             self.keep_up(now)
         try:
+            if not frames:
+                raise ProtocolError(_TOO_LARGE)
             message = decode_from_engine(frames[0])
             if tenant == OPERATOR and not isinstance(message, messages.Pause):
                 self._reply(peer, OPERATORS_KEY)

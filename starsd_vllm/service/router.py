@@ -13,7 +13,7 @@ import zmq
 
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.memory.scopes import KEYLESS
-from starsd_vllm.protocol.messages import MAX_FRAME_BYTES
+from starsd_vllm.protocol.messages import MAX_FRAME_BYTES, MAX_SESSIONS_PER_ENGINE, MAX_STATES_BYTES
 from starsd_vllm.security.keys import Tenants
 from starsd_vllm.service.gates import Gate, KeyGate, UserGate
 from starsd_vllm.service.options import ServiceOptions
@@ -69,7 +69,8 @@ class Router:
     def receive(self, timeout_s: float) -> Iterator[tuple[bytes, str | None, list[bytes]]]:
         """Yield (peer, tenant, frames) while there are any, waiting only for the first.
 
-        The tenant is None if the connection's key has been revoked since it was made.
+        The tenant is None if the connection's key has been revoked since it was made. A message
+        that is too large has no frames.
         """
         ready = dict(self._poller.poll(int(timeout_s * 1000)))
         if (gate := self._gate) and gate.socket in ready:
@@ -78,9 +79,27 @@ class Router:
                 if not gate.socket.poll(0):
                     break
         while int(self._router.get(zmq.EVENTS)) & zmq.POLLIN:
-            peer, *frames = self._router.recv_multipart(copy=False)
-            tenant = gate.tenant_of(frames[0]) if gate else KEYLESS
-            yield peer.bytes, tenant, [frame.bytes for frame in frames]
+            peer = self._router.recv()
+            first = self._router.recv(copy=False)
+            tenant = gate.tenant_of(first) if gate else KEYLESS
+            states = self._receive_states() if first.more else []
+            yield peer, tenant, [] if states is None else [first.bytes, *states]
+
+    def _receive_states(self) -> list[bytes] | None:
+        """The rest of a message, or None if that is too much.
+
+        ZeroMQ holds all of it already, so nothing is copied until it is known to fit.
+        """
+        frames = []
+        num_bytes = 0
+        while self._router.get(zmq.RCVMORE):
+            frames.append(self._router.recv(copy=False))
+            num_bytes += len(frames[-1])
+            if num_bytes > MAX_STATES_BYTES or len(frames) > MAX_SESSIONS_PER_ENGINE:
+                while self._router.get(zmq.RCVMORE):
+                    self._router.recv(copy=False)
+                return None
+        return [frame.bytes for frame in frames]
 
     def send(self, peer: bytes, frame: bytes) -> None:
         self._router.send(peer, zmq.SNDMORE | zmq.DONTWAIT)
