@@ -15,6 +15,7 @@ from typing import Any, Self
 from starsd_vllm.client.endpoint import Endpoint
 from starsd_vllm.errors import StarSDError, without_text
 from starsd_vllm.logs import log_to_stderr
+from starsd_vllm.models.options import OWN_GPU_SHARE
 from starsd_vllm.options import from_mapping
 from starsd_vllm.service.options import ServiceOptions
 from starsd_vllm.sources.loading import load_source
@@ -70,7 +71,10 @@ def start_replicas(
         raise StarSDError(f"each replica finds its own {min(fixed)}. Leave it out.")
     if not (isinstance(num_replicas, int) and num_replicas > 0):
         raise StarSDError(f"num_replicas must be a whole number, 1 or more, not {num_replicas!r}.")
-    common = ServiceOptions(**{"threads": max(1, int(num_cpus)), **given})
+    given.setdefault("threads", max(1, int(num_cpus)))
+    if num_gpus:  # Ray gives that part of a GPU to nobody else.
+        given.setdefault("gpu_memory_utilization", OWN_GPU_SHARE * min(num_gpus, 1))
+    common = ServiceOptions(**given)
     common.check()
     exposed = bool(common.keys or common.insecure)
     resources = {"num_cpus": num_cpus, "num_gpus": num_gpus}

@@ -88,6 +88,14 @@ def memory_service(toy_service):
     return functools.partial(toy_service, model="--memory-only", module="starsd_vllm.cli")
 
 
+@pytest.fixture
+def load(tmp_path):
+    """Runs `starsd control load` on these records, into the scope "a". Returns its exit status."""
+    from tests.support.loading import load
+
+    return functools.partial(load, tmp_path)
+
+
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
     from tests.support.tiny_target import save_models

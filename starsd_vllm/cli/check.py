@@ -8,15 +8,15 @@ import os
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from starsd_vllm.cli.control import scope_lists
 from starsd_vllm.cli.flags import add_flags, from_flags
 from starsd_vllm.client.endpoint import parse_endpoints
 from starsd_vllm.client.options import ClientOptions, unshared_name
 from starsd_vllm.engine import versions
-from starsd_vllm.engine.draft_length import safe_schedule
-from starsd_vllm.engine.own_heads import OwnHead, find_head
+from starsd_vllm.engine.draft_length import adaptive_k_alone, advice_beside
+from starsd_vllm.engine.target_traits import OwnHead, find_head, is_hybrid
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.hub import HubOptions
 from starsd_vllm.logs import plain
@@ -26,9 +26,13 @@ from starsd_vllm.protocol.scopes import MEMORY_ONLY, digest, unnamed
 if TYPE_CHECKING:
     from starsd_vllm.protocol.messages import ScopeList, Target, Welcome
 
-# Under adaptive verification, a long draft costs only as much as is verified.
-ADAPTIVE_K, PAST_HEAD_K = 8, 16
 ADAPTIVE_NEEDS = "On an H100 or later, with full CUDA graphs and no LoRA or pipeline parallelism"
+
+
+def _head_method(value: Any) -> str:
+    """vLLM's recipes call `mtp` by their family's name, such as `qwen3_next_mtp`."""
+    name = "mtp" if str(value).lower().endswith("_mtp") else value
+    return str(choice(*versions.HEAD_METHODS)(name))
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,7 @@ class CheckOptions(HubOptions):
     )
     head_method: str | None = option(
         None,
-        choice(*versions.HEAD_METHODS),
+        _head_method,
         "The method of a head that your engines run, such as `eagle3`.",
         shown_default="the target's own head",
     )
@@ -73,6 +77,7 @@ def run(args: argparse.Namespace) -> None:
     target = (head and head.verifier) or options.target
     # The flags describe the checkpoint that was named, and not the target that a head there names.
     hub = options if target == options.target else options.for_another_model()
+    has_states = is_hybrid(target, hub)
     welcomes, aux_layers = list["Welcome"](), None
     if endpoints:
         welcomes, aux_layers = _greet(args.endpoint, key_file, scope, target, hub, options)
@@ -93,7 +98,7 @@ def run(args: argparse.Namespace) -> None:
             continue
         if head and has_speculators and not wants_states:
             engine = [options.target, *options.vllm_flags()]
-            fixed, adapting = _beside(head, options, endpoint)
+            fixed, adapting = _beside(head, options, endpoint, has_states=has_states)
             print(
                 f"\n{title}, beside its {head.method} head:\n{_command(variables, engine, fixed)}"
             )
@@ -104,7 +109,8 @@ def run(args: argparse.Namespace) -> None:
         print(f"\n{title}:\n{_command(env | variables, [target, *hub.vllm_flags()], config)}")
         if has_speculators:
             adaptive = more | {"enable_adaptive_verification": True}
-            _, config = versions.selection(version, endpoint, max(k, ADAPTIVE_K), **adaptive)
+            longer = adaptive_k_alone(k, is_hybrid=has_states)
+            _, config = versions.selection(version, endpoint, longer, **adaptive)
             print(_instead(config))
     if scope and min(version for _, version in _versions()) < versions.FIRST_WITH_REQUEST_FIELDS:
         print(
@@ -174,19 +180,23 @@ def _holdings(found: ScopeList, scope: str, tokenizer: bytes) -> str:
     return f"{held} This tenant has {', '.join(others[:8]) or 'no other'}{' too' * bool(others)}."
 
 
-def _beside(head: OwnHead, options: CheckOptions, endpoint: str) -> tuple[str, str | None]:
-    """The speculative config for any engine, and that for adaptive verification, if it can run."""
+def _beside(
+    head: OwnHead, options: CheckOptions, endpoint: str, *, has_states: bool
+) -> tuple[str, str | None]:
+    """The speculative config for any engine, and that for adaptive verification, if it suits."""
     count = head.usable_k(options.num_speculative_tokens)
     given = {"head_tokens": count, "endpoint": endpoint}
     model: dict[str, object] = {"model": options.head_model} if options.head_model else {}
     installed = versions.installed_version() or versions.NEWEST_TESTED
-    may_go_on = head.num_modules == 1 or installed >= versions.FIRST_TO_CONTINUE_MODULES
-    schedule = safe_schedule(count, k := max(count, PAST_HEAD_K) if may_go_on else count)
-    by_size = model | {"num_speculative_tokens_per_batch_size": schedule}
-    fixed = versions.selection_beside(head.method, schedule[0][2], given, **by_size)
+    advice = advice_beside(head, count, installed, is_hybrid=has_states)
+    by_size = dict(model)
+    if advice.k > count:
+        by_size["num_speculative_tokens_per_batch_size"] = advice.schedule
+    fixed = versions.selection_beside(head.method, advice.k, given, **by_size)
+    if advice.adaptive_k is None:
+        return fixed, None
     adaptive = model | {"enable_adaptive_verification": True}
-    adapting = versions.selection_beside(head.method, k, given, **adaptive)
-    return fixed, None if head.method == "dfly" else adapting
+    return fixed, versions.selection_beside(head.method, advice.adaptive_k, given, **adaptive)
 
 
 def _instead(config: str) -> str:

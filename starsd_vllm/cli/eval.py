@@ -73,6 +73,7 @@ def _checked(options: EvalOptions, logs: list[str]) -> EvalOptions:
 
 
 def _evaluate(options: EvalOptions, paths: list[str]) -> tuple[dict[str, Any], list[str]]:
+    from starsd_vllm.engine.target_traits import OwnHead, find_head, is_hybrid
     from starsd_vllm.evaluate import head, metrics
     from starsd_vllm.evaluate.contenders import in_this_process
     from starsd_vllm.evaluate.evaluation import evaluate
@@ -89,6 +90,9 @@ def _evaluate(options: EvalOptions, paths: list[str]) -> tuple[dict[str, Any], l
     if options.engine_metrics:
         loads = [metrics.read_load(options.engine_metrics, options.token_ms, options.batch_size)]
     renderer = Renderer(str(options.target), options.chat_template, options)
+    own_head = find_head(str(options.target), options) or OwnHead("mtp")
+    has_states = is_hybrid(str(options.target), options)
+    loads = [load._replace(is_hybrid=has_states, head=own_head) for load in loads]
     with contextlib.ExitStack() as stack:
         store = None
         if options.state_dir:
@@ -157,7 +161,9 @@ def _lines_to_run(options: EvalOptions, results: dict[str, Any]) -> list[str]:
         given = {"head_tokens": head_tokens[0], "endpoint": ENDPOINT * is_served, **scope}
         config = versions.selection_beside("mtp", k, given)
         lines += ['# Keep your head\'s settings, and put "starsd+" before its own method.']
-        lines += ["# That k is for a fixed length. With adaptive verification, make it 16."]
+        lines += [
+            "# That k is for a fixed length. `starsd check` prints one for adaptive verification."
+        ]
     else:
         more |= {"speculator_options": scope} if scope else {}
         config = versions.selection(versions.NEWEST_TESTED, ENDPOINT, k, **more)[1]

@@ -1,19 +1,63 @@
-"""What a large k costs an engine that verifies all k places, and how to keep that small."""
+"""Which k suits a target and its head, and what a larger one costs.
+
+`starsd check` and `starsd eval` advise from the target's config.json. The engine warns from vLLM's
+own configuration. tests/engine/test_advice.py holds the two together.
+"""
 
 from __future__ import annotations
 
+import copy
 import itertools
+import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-from starsd_vllm.engine.versions import HEAD_METHODS
+from starsd_vllm.engine.target_traits import OwnHead
+from starsd_vllm.engine.versions import FIRST_TO_CONTINUE_MODULES, HEAD_METHODS
 
-# The places past the head's that one step verifies, in all. docs/performance.md has their cost.
+# The positions past the head's that one step verifies, in all. docs/performance.md has their cost.
 SAFE_EXTRA_PLACES = 8
 # With no head, a k up to this is what any speculation would have.
 USUAL_K = 4
+# Under adaptive verification, a long draft costs only as much as is verified.
+ADAPTIVE_K = 8
+PAST_HEAD_K = 16
+# These heads draft all of their tokens in one pass, and have CUDA graphs for as many requests as
+# the target has at the whole k.
+ONE_PASS_METHODS = ("dflash", "dspark", "dfly")
+# vLLM's fused kernel for Gated DeltaNet layers takes this many tokens of a request at most.
+MAX_FUSED_GDN_TOKENS = 16
 MIN_NOTABLE_BYTES = 1 << 30
-_HINT = "`starsd check` prints a num_speculative_tokens_per_batch_size that avoids this."
+_HINT = "`starsd check` prints a setting that avoids this."
+
+
+class Advice(NamedTuple):
+    """The longest k that costs neither CUDA graphs nor memory."""
+
+    schedule: list[list[int]]  # a `num_speculative_tokens_per_batch_size`, for any engine
+    adaptive_k: int | None  # under adaptive verification, unless that would lose
+
+    @property
+    def k(self) -> int:
+        return self.schedule[0][2]
+
+
+def advice_beside(
+    head: OwnHead, head_tokens: int, version: tuple[int, int], *, is_hybrid: bool
+) -> Advice:
+    has_modules = head.num_modules > 1 and head_tokens > 1
+    longest = max(head_tokens, PAST_HEAD_K)
+    if is_hybrid or (has_modules and version < FIRST_TO_CONTINUE_MODULES):
+        longest = head_tokens
+    adaptive_k: int | None = head_tokens if head.method in ONE_PASS_METHODS else longest
+    if has_modules or head.method == "dfly":
+        adaptive_k = None
+    return Advice(safe_schedule(head_tokens, longest), adaptive_k)
+
+
+def adaptive_k_alone(k: int, *, is_hybrid: bool) -> int:
+    """For an engine with no head, whose fixed length would be `k`."""
+    return k if is_hybrid else max(k, ADAPTIVE_K)
 
 
 def safe_schedule(head_tokens: int, k: int) -> list[list[int]]:
@@ -29,33 +73,93 @@ def safe_schedule(head_tokens: int, k: int) -> list[list[int]]:
 
 
 def costs_of(vllm_config: Any, head_tokens: int | None) -> Iterator[str]:
-    """Warnings, each of what k costs beyond `head_tokens`."""
-    spec, num_seqs = vllm_config.speculative_config, vllm_config.scheduler_config.max_num_seqs
-    k, model = spec.num_speculative_tokens, vllm_config.model_config
+    """Warnings, each of what this engine's setting costs beyond a fixed k of `head_tokens`."""
+    spec = vllm_config.speculative_config
+    k = spec.num_speculative_tokens
     usual = head_tokens or (k if spec.method in HEAD_METHODS else USUAL_K)
+    if spec.enable_adaptive_verification and spec.use_multi_module_mtp():
+        yield (
+            "An MTP head of several modules has full CUDA graphs only for steps that verify all "
+            f"{k} tokens of every draft, so under adaptive verification nearly every step loses "
+            f"them. {_HINT}"
+        )
     if k <= usual:
         return
-    most = vllm_config.compilation_config.max_cudagraph_capture_size or 0
-    schedule = sorted(spec.num_speculative_tokens_per_batch_size or [(1, 1, k)])
-    for size in range(1, min(num_seqs, most // (usual + 1)) + 1):
-        length = min([each for first, _, each in schedule if first <= size][-1], k)
-        # Adaptive verification knows what a step past the graphs costs.
-        if size * (length + 1) > most and not spec.enable_adaptive_verification:
-            yield (
-                f"With k={length}, a step of {size} requests is too large for the CUDA graphs, "
-                f"which k={usual} would fit up to {most // (usual + 1)}. Such steps are far "
-                f"slower. {_HINT}"
-            )
-            break
+    yield from _lost_graphs(vllm_config, usual)
+    model = vllm_config.model_config
     if spec.draft_sample_method == "probabilistic" and head_tokens:
-        num_bytes = num_seqs * (k - usual) * model.get_vocab_size() * model.head_dtype.itemsize
+        num_rows = vllm_config.scheduler_config.max_num_seqs * (k - usual)
+        num_bytes = num_rows * model.get_vocab_size() * model.head_dtype.itemsize
         if num_bytes >= MIN_NOTABLE_BYTES:
             yield (
                 f"With k={k}, the logits of sampled drafts take {num_bytes / 2**30:.1f} GiB more "
                 f"from the KV cache than with k={usual}. Lower k or --max-num-seqs."
             )
     if model.is_hybrid:
+        yield from _lost_to_states(vllm_config, usual)
+
+
+def _lost_graphs(vllm_config: Any, usual: int) -> Iterator[str]:
+    spec = vllm_config.speculative_config
+    k = spec.num_speculative_tokens
+    num_seqs = vllm_config.scheduler_config.max_num_seqs
+    graphs = vllm_config.compilation_config
+    schedule = sorted(spec.num_speculative_tokens_per_batch_size or [(1, 1, k)])
+
+    def length_at(size: int) -> int:
+        return int(min([length for first, _, length in schedule if first <= size][-1], k))
+
+    # From vLLM 0.36 on, this maximum also covers the head's own small graphs, so it is too high.
+    # The target's graphs end at a number of requests.
+    max_tokens = graphs.max_cudagraph_capture_size or 0
+    max_requests = getattr(graphs, "max_decode_cudagraph_capture_requests", None) or num_seqs
+    if max_requests < num_seqs:
+        max_tokens = min(max_tokens, max_requests * (length_at(max_requests) + 1))
+    usual_requests = min(num_seqs, max_tokens // (usual + 1))
+    sizes = range(1, usual_requests + 1)
+    size = next((n for n in sizes if n * (length_at(n) + 1) > max_tokens), None)
+    if size is None:
+        return
+    limit = f"The CUDA graphs hold {max_tokens} tokens."
+    usually = f"With k={usual}, they would fit about {usual_requests} requests. {_HINT}"
+    if not spec.enable_adaptive_verification:
         yield (
-            f"This target keeps a state for each place of a draft, so with k={k} each request "
-            f"holds {k + 1} of them, where k={usual} takes {usual + 1}. Fewer requests will fit."
+            f"{limit} With k={length_at(size)}, a step of {size} requests is too large for them, "
+            f"and far slower. {usually}"
         )
+    elif spec.method in ONE_PASS_METHODS:  # The target's own steps adapt to fit.
+        yield f"{limit} With k={k}, this head runs eagerly above {size - 1} requests. {usually}"
+
+
+def _lost_to_states(vllm_config: Any, usual: int) -> Iterator[str]:
+    k = vllm_config.speculative_config.num_speculative_tokens
+    is_gdn = hasattr(vllm_config.model_config.hf_text_config, "linear_conv_kernel_dim")
+    if is_gdn and usual < MAX_FUSED_GDN_TOKENS <= k:
+        yield (
+            f"With k={k}, a request has {k + 1} tokens in a step, and vLLM's fused GDN kernel "
+            f"takes {MAX_FUSED_GDN_TOKENS} at most. So every step runs slower kernels. {_HINT}"
+        )
+    if getattr(vllm_config.cache_config, "use_replayssm", False):  # which keeps one state
+        return
+    ours, usually = (_state_bytes(vllm_config, each) / 1e6 for each in (k, usual))
+    yield (
+        f"This target keeps a recurrent state for each position of a draft. With k={k}, each "
+        f"request holds {ours:,.0f} MB of them on a GPU, against {usually:,.0f} MB with k={usual}. "
+        f"Fewer requests will fit. {_HINT}"
+    )
+
+
+def _state_bytes(vllm_config: Any, k: int) -> int:
+    from vllm.model_executor.models import ModelRegistry
+
+    config = copy.copy(vllm_config)
+    config.speculative_config = copy.copy(config.speculative_config)
+    config.speculative_config.num_speculative_tokens = k
+    model, parallel = config.model_config, config.parallel_config
+    cls, _ = ModelRegistry.resolve_model_cls(model.architecture, model_config=model)
+    shapes = cls.get_mamba_state_shape_from_config(config)
+    dtypes = cls.get_mamba_state_dtype_from_config(config)
+    layer_bytes = sum(math.prod(s) * d.itemsize for s, d in zip(shapes, dtypes, strict=True))
+    kinds = ("linear_attention", "mamba", "conv")
+    num_layers = max(model.get_num_layers_by_block_type(parallel, kind) for kind in kinds)
+    return int((k + 1) * (num_layers or model.get_num_layers(parallel)) * layer_bytes)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import re
 import sys
+from typing import get_args
 
 from starsd_vllm.engine.versions import HEAD_METHODS, has_speculators, wrong_adapter
 from starsd_vllm.errors import StarSDError
@@ -17,6 +18,7 @@ def register() -> None:
         if "starsd_vllm.RemoteProposer" in selection:
             raise wrong_adapter()
         try:
+            from vllm.config.speculative import MTPModelTypes
             from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
         except ImportError as error:
             if selected:  # for everyone else, we must change nothing
@@ -25,9 +27,12 @@ def register() -> None:
                 ) from None
             return
         register_speculative_method("starsd", "starsd_vllm.engine.speculator_config.StarSDConfig")
-        for method in HEAD_METHODS:
+        # vLLM's recipes call `mtp` by their family's name, such as `qwen3_next_mtp`.
+        methods = dict.fromkeys(get_args(MTPModelTypes), "mtp")
+        methods |= {method: method for method in HEAD_METHODS}
+        for name, method in methods.items():
             config = f"starsd_vllm.engine.speculator_config.{method}"
-            register_speculative_method(f"starsd+{method}", config)
+            register_speculative_method(f"starsd+{name}", config)
     elif selected:
         raise wrong_adapter()
 

@@ -128,8 +128,7 @@ class Drafting:
             if self._ranks.is_first and verifies_drafts(spec):
                 self._start_steps()
         if self._steps:
-            for cost in costs_of(vllm_config, options.get("head_tokens")):
-                logger.warning(cost)
+            self._faults.guard(_warn_of_costs, vllm_config, options.get("head_tokens"))
 
     def tell(self, method: Any, *args: Any) -> None:
         if self._steps is not None:
@@ -226,6 +225,11 @@ class Drafting:
         except Exception as error:  # a driver or a compiler may raise anything
             return f"our start-up check failed ({first_line(error) or type(error).__name__})"
         return ""
+
+
+def _warn_of_costs(vllm_config: Any, head_tokens: int | None) -> None:
+    for cost in costs_of(vllm_config, head_tokens):
+        logger.warning(cost)
 
 
 class Ranks:

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from starsd_vllm.engine.draft_length import USUAL_K
+from starsd_vllm.engine.target_traits import OwnHead
+
 # The default target, and its requests in flight on each engine.
 STEP_MS, TOKEN_MS = 25.0, 0.06
 LIGHT, MEDIUM, HEAVY, GIVEN = "light", "medium", "heavy", "given"
@@ -29,6 +32,17 @@ class Load(NamedTuple):
     step_ms: float
     token_ms: float  # for each token that a step verifies, the requests' own among them
     batch_size: int
+    # These two follow from the target. A hybrid keeps a state for each position of a draft, so its
+    # k stays short. vLLM runs the modules of an MTP head in whole rounds.
+    is_hybrid: bool = False
+    head: OwnHead = OwnHead("mtp")
+
+    def allows(self, k: int, head_tokens: int | None = None) -> bool:
+        """Whether vLLM takes this k, with no cost that we leave out."""
+        if head_tokens is None:
+            return not self.is_hybrid or k <= USUAL_K
+        is_usable = self.head.usable_k(head_tokens) == head_tokens
+        return is_usable and (not self.is_hybrid or k == head_tokens)
 
     def verify_ms(self, num_drafted: Any) -> Any:
         """The time of a step with this many draft tokens in all."""

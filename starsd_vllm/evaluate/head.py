@@ -67,6 +67,8 @@ class Estimate:
             all_steps = [self.alone(count)] if is_alone else self.num_steps(count, ks)
             for k, steps in zip(ks, all_steps, strict=True):
                 for found, load in zip(speeds, loads, strict=True):
+                    if not load.allows(k, head_tokens=count):
+                        continue
                     given = self._recording.num_tokens, steps, load, k, count * head_ms
                     found.append(speed.at_fixed_k(*given)._replace(head_tokens=count))
         return [max(found, key=lambda each: each.over_plain) for found in speeds]

@@ -28,6 +28,7 @@ Json = dict[str, Any]
 
 FORMAT_VERSION = 1
 NOT_REPLAYED = PLAIN, HEAD, *WITH_HEAD
+_LOAD_FIELDS = "name", "step_ms", "token_ms", "batch_size"
 
 
 def results_of(logs: Logs, evaluations: Mapping[str, Evaluation]) -> Json:
@@ -91,7 +92,7 @@ def _of_case(case: Case, traffic: Spool) -> Json:
     return {
         "engines": case.num_engines,
         "routing": case.routing,
-        "load": case.load._asdict(),
+        "load": {name: getattr(case.load, name) for name in _LOAD_FIELDS},
         "tokens_per_second": {name: each.over_plain for name, each in speeds},
         "best": {
             name: {"k": each.k, "adaptive": each.is_adaptive}

@@ -9,6 +9,10 @@ from typing import Any
 from starsd_vllm.hub import HubOptions
 from starsd_vllm.options import boolean, choice, number, option, size, text
 
+OWN_GPU_SHARE = 0.9
+# vLLM 0.35 starts only if 92% of its GPU is free, and two CUDA contexts take about 2% of an H100.
+SHARED_GPU_SHARE = 0.06
+
 
 def _device(value: Any) -> str:
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", str(value).lower()):
@@ -56,6 +60,11 @@ class ModelOptions(HubOptions):
         "The KV cache's size, such as `2G` or `512MiB`.",
         shown_default="2GiB on a CPU",
     )
-    gpu_memory_utilization: float = option(
-        0.9, number(0.001, 1), "The service's share of a GPU's memory, which sizes the KV cache."
+    gpu_memory_utilization: float | None = option(
+        None,
+        number(0.001, 1),
+        "The service's share of a GPU's memory, which sizes the KV cache. "
+        f"Give {OWN_GPU_SHARE} if no engine uses that GPU.",
+        shown_default=f"{OWN_GPU_SHARE} if `--host` admits other machines, "
+        f"and else {SHARED_GPU_SHARE}",
     )

@@ -22,6 +22,7 @@ from starsd_vllm.models.kernels.int8 import Quantize, int8_linear
 from starsd_vllm.models.kernels.native_linear import NativeLinear
 from starsd_vllm.models.llama_weights import LlamaWeights, has_static_rope, is_llama_like
 from starsd_vllm.models.ops import TorchModel
+from starsd_vllm.models.options import OWN_GPU_SHARE, SHARED_GPU_SHARE
 from starsd_vllm.models.runner import PagedModel, Runner, time_passes
 from starsd_vllm.models.self_check import SelfCheck
 from starsd_vllm.models.torch_runner import TorchRunner
@@ -36,6 +37,8 @@ CPU_KV_BYTES = 2 << 30
 MIN_CARRIES = 16
 # Left free on a GPU, for activations and graphs.
 CUDA_HEADROOM_BYTES = 2 << 30
+# A KV cache has this much by default, even where the weights fill the service's share.
+MIN_CUDA_KV_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,7 @@ class Settings:
     threads: int = 1
     max_model_len: int | None = None
     kv_cache_memory_bytes: int | None = None
-    gpu_memory_utilization: float = 0.9
+    gpu_memory_utilization: float | None = None  # None leaves room for an engine
     enforce_eager: bool = False
 
 
@@ -164,12 +167,22 @@ def _default_kv_bytes(settings: Settings) -> int:
         return CPU_KV_BYTES
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(settings.device)
-    return cuda_kv_bytes(
-        free, total, torch.cuda.memory_reserved(settings.device), settings.gpu_memory_utilization
-    )
+    ours = torch.cuda.memory_reserved(settings.device)
+    num_bytes = cuda_kv_bytes(free, total, ours, settings.gpu_memory_utilization)
+    if settings.gpu_memory_utilization is None:
+        logger.info(
+            "The KV cache takes %.1f GiB, which leaves this GPU to an engine. If the service has "
+            "it to itself, add --gpu-memory-utilization %s.",
+            num_bytes / 2**30,
+            OWN_GPU_SHARE,
+        )
+    return num_bytes
 
 
-def cuda_kv_bytes(free: int, total: int, ours: int, utilization: float) -> int:
+def cuda_kv_bytes(free: int, total: int, ours: int, utilization: float | None) -> int:
     """As in vLLM, `utilization` is this process's share of the GPU, weights included."""
+    if utilization is None:
+        shared = cuda_kv_bytes(free, total, ours, SHARED_GPU_SHARE)
+        return max(shared, min(MIN_CUDA_KV_BYTES, free // 2))
     room = min(int(total * utilization) - ours, free)
     return room - min(CUDA_HEADROOM_BYTES, room // 2)

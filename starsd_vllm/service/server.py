@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import gc
+import ipaddress
 import logging
 import os
 import signal
 from collections.abc import Callable, Iterator
 
 from starsd_vllm.memory.store import Store
+from starsd_vllm.models.options import OWN_GPU_SHARE
 from starsd_vllm.service import clock
 from starsd_vllm.service.core import Core
 from starsd_vllm.service.http import StatusServer
@@ -26,6 +29,9 @@ logger = logging.getLogger(__name__)
 def started(options: ServiceOptions, load: Callable[[ServiceOptions], Source]) -> Iterator[Loop]:
     """The ports are bound first, so that a mistake there shows before the model has loaded."""
     host = resolve_host(options)
+    # A service on loopback has its engines on this machine, and so perhaps on its GPU.
+    if options.gpu_memory_utilization is None and not ipaddress.ip_address(host).is_loopback:
+        options = dataclasses.replace(options, gpu_memory_utilization=OWN_GPU_SHARE)
     with contextlib.ExitStack() as stack:
         router = stack.enter_context(contextlib.closing(Router(host, options)))
         http = stack.enter_context(contextlib.closing(StatusServer(host, options.http_port)))

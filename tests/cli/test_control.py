@@ -1,6 +1,5 @@
 """`starsd control`, against real services."""
 
-import json
 import random
 import re
 
@@ -12,8 +11,8 @@ from starsd_vllm.cli import main
 from starsd_vllm.protocol.tokens import pack
 from starsd_vllm.security.keys import create_tenant
 from tests.service.test_memory import TEXT
-from tests.support import toy
 from tests.support.driver import Request, answer, connect, forget, in_this_process, recalls
+from tests.support.loading import record
 from tests.support.slots import Worker
 from tests.support.waiting import eventually
 
@@ -53,7 +52,7 @@ def test_forget_erases_a_scope_from_each_replica_its_disk_and_the_engines(memory
 
 def test_with_keys_it_erases_only_the_scope_of_the_keys_tenant(memory_service, tmp_path, capsys):
     keys = [create_tenant(tmp_path / "keys", tenant) for tenant in "ab"]
-    service = memory_service("--keys", tmp_path / "keys")
+    service = memory_service("--keys", tmp_path / "keys", "--state-dir", tmp_path / "state")
     with connect(service.endpoint, scope="a", key_file=keys[0], required=True) as client:
         answer(client, TEXT)
         assert forget(service.endpoint, "a", "--timeout-s", 0.5) == 1
@@ -136,8 +135,8 @@ def test_a_revoked_tenants_text_leaves_the_disk_even_if_the_service_was_down(tmp
     assert pack(texts["b"]) in saved.read_bytes()
 
 
-def test_it_fails_and_names_each_replica_that_it_cannot_reach(memory_service, capsys):
-    service, absent = memory_service(), f"127.0.0.1:{free_port()}"
+def test_it_fails_and_names_each_replica_that_it_cannot_reach(memory_service, tmp_path, capsys):
+    service, absent = memory_service("--state-dir", tmp_path), f"127.0.0.1:{free_port()}"
     assert forget(f"{absent},{service.endpoint}", "a", "--timeout-s", 1) == 1
     out, err = capsys.readouterr()
     assert (service.endpoint in out, service.endpoint in err, absent in err) == (True, False, True)
@@ -217,20 +216,6 @@ def test_scopes_lists_a_tenants_own_by_name_after_a_restart_and_shows_no_salt(
     assert listed("--scope", "secret") == listed("--scope", "theirs") == []
 
 
-@pytest.fixture
-def load(tmp_path):
-    def run(endpoint, *records, tail=""):
-        (log := tmp_path / "log.jsonl").write_text("\n".join(map(json.dumps, records)) + tail)
-        flags = ["--scope", "a", "--target", str(toy.save_tokenizer(tmp_path))]
-        return main(["control", endpoint, "load", *flags, str(log)])
-
-    return run
-
-
-def record(tokens, **fields):
-    return {"prompt_token_ids": [1, 2, 3], "output_token_ids": list(tokens), **fields}
-
-
 def test_load_fills_each_replica_and_a_running_engine_once_and_as_an_engine_would(
     memory_service, load
 ):
@@ -258,6 +243,7 @@ def test_a_load_that_cannot_be_whole_changes_nothing(memory_service, load, capsy
         ("", [record(TEXT)] * 3, "", "--max-turns"),
         ("", [record(TEXT)], '\n{"prompt_token_ids": [1', "unusable"),
         ("", [record(TEXT, model=name) for name in "ab"], "", "--served-model-name"),
+        ("", [record(TEXT, model="a-lora-adapter")], "", "--served-model-name"),
         (f",{paused.endpoint}", [record(TEXT)], "", "is paused"),
     ]:
         assert load(small.endpoint + more, *records, tail=tail) == 1

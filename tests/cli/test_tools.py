@@ -91,7 +91,7 @@ def test_check_with_no_service_prints_a_k_for_each_batch_size_and_one_that_adapt
     assert headless == {"method": "starsd", "num_speculative_tokens": 3}
 
 
-@pytest.mark.parametrize(("version", "lengths"), [((0, 34), [3, 3]), ((0, 35), [11, 16])])
+@pytest.mark.parametrize(("version", "lengths"), [((0, 34), [3]), ((0, 35), [11])])
 def test_check_goes_on_past_a_head_of_several_modules_only_where_vllm_can(
     version, lengths, tmp_path, capsys, monkeypatch
 ):
@@ -101,6 +101,7 @@ def test_check_goes_on_past_a_head_of_several_modules_only_where_vllm_can(
     lines = [line for line in capsys.readouterr().out.splitlines() if '"starsd+mtp"' in line]
     configs = [json.loads(shlex.split(line)[-1]) for line in lines]
     assert [config["num_speculative_tokens"] for config in configs] == lengths
+    assert not any("enable_adaptive_verification" in config for config in configs)
 
 
 def test_check_fails_with_the_fix_for_each_bad_replica(toy_service, check, tmp_path):

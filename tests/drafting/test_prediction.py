@@ -1,5 +1,6 @@
 """A request's prediction, through `DraftClient` and through both of an engine's steps."""
 
+import inspect
 import logging
 import random
 
@@ -7,10 +8,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from harness.launch import DRAFT_MODEL
 from starsd_vllm import DraftClient
 from starsd_vllm.client import counters
-from starsd_vllm.drafting.prediction import MAX_TOKENS
-from starsd_vllm.protocol.tokens import pack
+from starsd_vllm.drafting.prediction import MAX_TOKENS, in_both_line_endings
+from starsd_vllm.evaluate.logs.rendering import Renderer
+from starsd_vllm.protocol.tokens import num_common, pack
 from tests.support import toy
 from tests.support.driver import connect
 from tests.support.slots import Worker
@@ -43,6 +46,27 @@ def test_it_finds_its_place_within_three_tokens_of_any_edit(
     for tokens in [said] if at_once else [[token] for token in said]:
         draft = client.propose({0: tokens}, 4)[0]
     assert draft == text[cut + deleted + 3 :][:4]
+
+
+@pytest.mark.parametrize(("ending", "num_extra"), [("\n", 0), ("\r\n", 3)], ids=["LF", "CRLF"])
+def test_one_with_crlf_takes_about_as_few_steps_as_an_exact_one(ending, num_extra):
+    encode = Renderer(DRAFT_MODEL, None).tokenizer.encode
+    text = inspect.getsource(random.Random.shuffle) + inspect.getsource(random.Random.choice)
+    answer = encode(text.replace("\n", ending))
+
+    def num_steps(prediction):
+        with DraftClient(None, DRAFT_MODEL) as client:
+            client.open(0, [1], prediction=prediction)
+            said, at, count = [], 0, 0
+            while at < len(answer):
+                draft = client.propose({0: said}, 16)[0]
+                said = answer[at : at + num_common(pack(draft), pack(answer[at:])) + 1]
+                at += len(said)
+                count += 1
+            return count
+
+    with_crlf = in_both_line_endings(text.replace("\n", "\r\n"), encode)
+    assert num_steps(with_crlf) <= num_steps(answer) + num_extra
 
 
 def test_of_equal_lines_it_follows_the_one_that_it_has_reached(client):

@@ -158,7 +158,7 @@ def test_head_tokens_needs_a_head_and_must_be_known_early():
     ("changes", "is_hybrid", "warning"),
     [
         ({"num_speculative_tokens": 3}, True, None),
-        ({"enable_adaptive_verification": False}, False, "step of 31 requests .* up to 128"),
+        ({"enable_adaptive_verification": False}, False, "step of 31 requests .* about 128"),
         ({"enable_adaptive_verification": False, "schedule": [(1, 8, 16), (9, 9, 3)]}, False, None),
         (
             {"enable_adaptive_verification": False, "schedule": [(1, 8, 16), (9, 9, 7)]},
@@ -166,7 +166,6 @@ def test_head_tokens_needs_a_head_and_must_be_known_early():
             "k=7, a step of 65",
         ),
         ({"draft_sample_method": "probabilistic"}, False, "take 3.7 GiB more"),
-        ({}, True, "holds 17 of them"),
         ({}, False, None),
     ],
 )
@@ -175,6 +174,7 @@ def test_an_engine_warns_where_its_k_costs_graphs_or_memory(changes, is_hybrid, 
         is_hybrid=is_hybrid, get_vocab_size=lambda: 150_000, head_dtype=np.dtype("f2")
     )
     fields = {"num_speculative_tokens": 16, "enable_adaptive_verification": True}
+    fields |= {"use_multi_module_mtp": lambda: False}
     fields |= {"num_speculative_tokens_per_batch_size": changes.get("schedule")}
     config = SimpleNamespace(
         speculative_config=spec(**{**fields, "draft_sample_method": "greedy", **changes}),

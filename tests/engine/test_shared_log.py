@@ -26,7 +26,8 @@ PART = 14
 def rig(models, tmp_path_factory):
     folder, target = tmp_path_factory.mktemp("log"), models / "target"
     with contextlib.ExitStack() as stack:
-        service = stack.enter_context(Service("--memory-only", log=folder / "service.log"))
+        flags = "--memory-only", "--state-dir", folder / "state"
+        service = stack.enter_context(Service(*flags, log=folder / "service.log"))
 
         def start(name, *flags, **options):
             more = {"log": folder / f"{name}.log", "options": OPTIONS | options}

@@ -21,7 +21,7 @@ from starsd_vllm.mailbox import self_check
 from starsd_vllm.mailbox.__main__ import IDLE_POLL_S
 from starsd_vllm.mailbox.box import Mailbox
 from tests.support import toy
-from tests.support.driver import connect, forget, recalls
+from tests.support.driver import connect, erase, recalls
 from tests.support.liar import Liar
 from tests.support.slots import Worker
 from tests.support.waiting import eventually, has_no_sessions
@@ -206,7 +206,7 @@ def test_answers_reach_the_memory_of_their_requests_scope_and_forget_reaches_the
         assert has_tokens(120)
         assert recalls(other, text)
 
-        assert forget(service.endpoint, "a") == 0
+        erase(service.endpoint, "a")
         time.sleep(2 * IDLE_POLL_S)
         assert answer(text[:20]) != text[20:24]
         assert has_tokens(20)
@@ -254,7 +254,7 @@ def test_an_answer_in_flight_does_not_return_with_a_new_courier(memory_service):
         worker.add("a", [1, 2, 3], starsd_scope="customer")
         say(text[:10])
         assert eventually(lambda: service.metric("starsd:memory_tokens") == 10)
-        assert forget(service.endpoint, "customer") == 0
+        erase(service.endpoint, "customer")
         service.kill()
         os.kill(worker.steps.current.courier.pid, signal.SIGKILL)
         service.start().wait_healthy()

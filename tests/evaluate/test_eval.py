@@ -222,24 +222,19 @@ def test_a_steps_cost_comes_from_an_engines_metrics(evaluate, tmp_path):
 
 
 def test_another_models_answers_are_judged_apart_and_not_saved(memory_service, tmp_path, capsys):
-    texts = {"small": list(range(100, 130)), "big": list(range(300, 340))}
+    target = str(toy.save_tokenizer(tmp_path))
+    texts = {"small": list(range(100, 130)), target: list(range(300, 340))}
     records = [
         {"model": m, "prompt_token_ids": [1], "output_token_ids": t} for m, t in texts.items()
     ]
     (log := tmp_path / "log").write_text(json.dumps(records))
     state = ["--state-dir", str(tmp_path / "state")]
-    command = [
-        "eval",
-        str(log),
-        "--target",
-        str(toy.save_tokenizer(tmp_path)),
-        "--scope",
-        "a",
-        *state,
-    ]
+    command = ["eval", str(log), "--target", target, "--scope", "a", *state]
     assert main([*command, "--json", "-"]) == 0
     found = json.loads(capsys.readouterr().out)
-    assert (found["model"], found["by_model"]["small"]["num_answer_tokens"]) == ("big", 30)
+    assert (found["model"], found["by_model"]["small"]["num_answer_tokens"]) == (target, 30)
+    log.write_text(json.dumps(records[0]))
+    assert (main(command), "--served-model-name" in capsys.readouterr().err) == (1, True)
     log.write_text("INFO [a.py:1] Generated response a: output: 't1 t2', output_token_ids: [1, 2]")
     assert (main(command), "cache_salt" in capsys.readouterr().err) == (1, True)
     with driver.connect(memory_service(*state).endpoint, scope="a", required=True) as client:

@@ -5,6 +5,7 @@ import json
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ from tests.service.test_memory import TEXT
 from tests.service.test_state_dir import LATER
 from tests.support import toy
 from tests.support.driver import Request, answer, connect, forget, recalls
+from tests.support.loading import record
 from tests.support.waiting import eventually
 
 HERE = Path(__file__).parent
@@ -57,6 +59,15 @@ def test_two_replicas_state_folders_open_whole_and_stay_so(release, memory_servi
             each.start().wait_healthy()
 
 
+def test_an_order_that_0_4_0_saved_still_keeps_an_older_log_out(memory_service, load, tmp_path):
+    release = HERE / "0.4.0"
+    state = shutil.copytree(release / "state-0", tmp_path / "state")
+    service = memory_service("--keys", release / "keys", "--state-dir", state)
+    records = [record(range(700, 740), created=1.7e9), record(range(800, 805), created=time.time())]
+    assert load(service.endpoint, *records, flags=["--key-file", release / "keys/test.key"]) == 0
+    assert service.metric("starsd:memory_tokens") == 90 + 5
+
+
 @releases_with("eval.json")
 def test_eval_still_writes_its_fields(release, tmp_path):
     def fields(node, path=""):
@@ -96,10 +107,10 @@ def test_the_last_release_and_this_one_refuse_each_other_clearly(toy_service, tm
 
     theirs = toy_service(cwd=tmp_path)
     with connect(theirs.endpoint, ngram=True) as client:
-        with pytest.raises(StarSDError, match="Upgrade the older of the two"):
+        with pytest.raises(StarSDError, match="different releases"):
             client.wait_ready()
         assert answer(client, [7], [7, 8]) == [8, 7, 8, 7]
-    assert eventually(lambda: "Upgrade the older" in theirs.log.read_text())
+    assert eventually(lambda: "different releases" in theirs.log.read_text())
     assert (forget(theirs.endpoint, "a"), main(["top", theirs.url, "--once"])) == (1, 1)
     assert capsys.readouterr().err.count("release") >= 2
 

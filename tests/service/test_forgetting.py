@@ -6,10 +6,12 @@ import pytest
 
 from starsd_vllm.client.control import WAIT_S, ForgetOrder
 from starsd_vllm.memory import erasures
+from starsd_vllm.memory.indexer import Indexer
 from starsd_vllm.protocol import cutoffs
 from starsd_vllm.protocol.scopes import digest
 from tests.service.test_memory import TEXT, kept_text, recalls, scoped
 from tests.service.test_state_dir import LATER
+from tests.service.test_syncing import idle
 from tests.support.simulation import Network, World
 from tests.support.unlucky_fleet import SALT, SCOPE, Fleet
 
@@ -33,7 +35,8 @@ def test_after_exit_0_older_text_is_never_drafted_held_or_passed_on_and_newer_te
         fleet.forget(any_name())
         fleet.run(5)
         fleet.load()
-        if fleet.counts["forgotten"] >= 3 and fleet.counts["loaded"] > 5 * num_saving:
+        has_loaded = fleet.counts["kept out" if num_saving else "loaded"]
+        if fleet.counts["forgotten"] >= 3 and has_loaded:
             break
     fleet.run(40)
     assert fleet.counts["recalled"] > 10
@@ -47,7 +50,7 @@ def test_after_exit_0_older_text_is_never_drafted_held_or_passed_on_and_newer_te
 @pytest.mark.parametrize("seed", SEEDS[:8])
 def test_no_copy_outlives_the_age_limit(seed):
     fleet = Fleet(seed, max_age_s=40, num_saving=1)
-    for _ in range(100):
+    for _ in range(150):
         fleet.run(2)
         for replica in fleet.replicas:
             if not (replica.paused or replica.is_down):
@@ -56,10 +59,10 @@ def test_no_copy_outlives_the_age_limit(seed):
     assert fleet.counts["asked in vain"] > 20
 
 
-def command(*worlds, name="a", ahead_s=0):
+def command(*worlds, name="a", ahead_s=0, gone=()):
     first = worlds[0]
     number = int((first.now + ahead_s) * 1e9)
-    return ForgetOrder(Network(worlds), digest(name), number, lambda: first.now)
+    return ForgetOrder(Network(worlds), digest(name), number, lambda: first.now, gone)
 
 
 def progress_of(forgetting, meanwhile=lambda seconds: None):
@@ -203,6 +206,60 @@ def test_a_replica_that_was_frozen_erases_its_old_text_before_it_is_read():
     world.paused = False
     assert not recalls(scoped(world))
     assert world.core.memory.num_tokens == 0
+
+
+@pytest.mark.parametrize("memory_only", [True, False])
+def test_forgetting_a_name_that_holds_nothing_rebuilds_no_index(memory_only, monkeypatch):
+    engine = scoped(world := World(memory_only=memory_only))
+    engine.answer(TEXT)
+    engine.answer(LATER, scope="customer")
+    rebuilt = []
+    monkeypatch.setattr(Indexer, "rebuild", lambda indexer: rebuilt.append(indexer))
+    for name, count in (("nobody", 0), ("customer", 1 if memory_only else 2)):
+        world.forget(name)
+        engine.sleep(0.1)
+        assert recalls(engine)
+        assert len(rebuilt) == count
+
+
+def test_text_that_has_left_an_engines_log_is_still_erased_from_its_index():
+    engine = scoped(world := World(memory_only=True))
+    engine.answer(TEXT, scope="customer")
+    engine.mirror.log.trim(len(TEXT))
+    assert engine.answer([], TEXT[:20], scope="customer") == TEXT[20:24]
+    world.forget("customer")
+    engine.sleep(0.1)
+    assert not recalls(engine, scope="customer")
+
+
+def test_an_engine_that_hears_of_an_order_late_keeps_what_it_wrote_since():
+    engine = scoped(world := World(memory_only=True), timeout_ms=1)
+    engine.answer(TEXT)
+    engine.wire.faults += ["lost"] * 10_000
+    world.forget("a")
+    engine.sleep(0.5)
+    engine.answer(LATER)
+    engine.wire.faults.clear()
+    idle([engine], 5)
+    assert (recalls(engine), recalls(engine, LATER)) == (False, True)
+    assert (TEXT[0] in kept_text(world), LATER[0] in kept_text(world)) == (False, True)
+
+
+def test_engines_stop_reporting_a_folder_that_is_gone():
+    worlds = [World(memory_only=True) for _ in range(2)]
+    worlds[1].core.forgetting.folder = b"folder"
+    engine = scoped(*worlds)
+    worlds[1].paused = True
+    idle([engine], 2)
+    assert [each.label for each in command(worlds[0]).begin(2).unreached] == ["sim-1"]
+    assert not command(worlds[0], gone=[b"folder"]).begin(2).unreached
+    idle([engine], 2)
+    worlds[0].restart()
+    idle([engine], 6)
+    assert not command(worlds[0]).begin(2).unreached
+    worlds[1].paused = False
+    idle([engine], 6)
+    assert command(worlds[0]).begin(2).unreached
 
 
 class TestTenants:

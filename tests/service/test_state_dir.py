@@ -26,7 +26,8 @@ from tests.support.simulation import World
 from tests.support.waiting import eventually
 
 # Written by each format's first release. It has TEXT in the scope "a", and LATER for a customer.
-# From format 2 on, it has SALTED under a salt, and a generation.
+# From format 2 on, it has SALTED under a salt, and an order. In format 3, LATER is from a log,
+# and a replica's folder is known.
 SAMPLES = sorted((Path(__file__).parent.parent / "releases").glob("memory-format-*.gz"))
 LATER, SALTED = list(range(300, 340)), list(range(500, 540))
 
@@ -54,6 +55,9 @@ def test_every_format_opens_whole(sample, tmp_path):
     assert recalls(engine)
     assert (recalls(engine, SALTED, salt="salt"), recalls(engine, SALTED)) == (has_salts, False)
     assert bool(world.core.memory.erasures.get("", digest("a"))) == has_salts
+    saved, is_newest = world.core.memory.contents(), sample == SAMPLES[2]
+    ages = {chunk.age_at_load_s for _, chunks in saved.texts for chunk in chunks}
+    assert (ages - {None}, len(saved.folders)) == (({0.25}, 1) if is_newest else (set(), 0))
     assert (recalls(engine, LATER, scope="customer-17"), recalls(engine, LATER)) == (True, False)
 
 
@@ -78,6 +82,56 @@ def test_a_real_service_keeps_its_memory_in_private_files(memory_service, tmp_pa
         assert stop == "kill" or driver.recalls(client, LATER)
     modes = {path.name: stat.S_IMODE(path.stat().st_mode) for path in folder.parent.rglob("*")}
     assert modes == {"state": 0o700, "lock": 0o600, FILE_NAME: 0o600}
+
+
+def test_a_start_with_less_room_stops_and_leaves_the_file_unless_told_to_trim(
+    memory_service, saved
+):
+    before, flags = saved.read_bytes(), ["--state-dir", saved.parent, "--memory-tokens", 50]
+    with pytest.raises(RuntimeError, match=r"80 tokens .* --memory-tokens 50.* --trim-state"):
+        memory_service(*flags)
+    assert saved.read_bytes() == before
+    memory_service(*flags, "--trim-state").stop()
+    assert 0 < restored(saved.parent).core.memory.num_tokens <= 50
+
+
+def test_sigterm_with_a_full_disk_exits_with_1(memory_service, tmp_path):
+    service = memory_service("--state-dir", tmp_path / "state")
+    resource.prlimit(service.process.pid, resource.RLIMIT_FSIZE, (4096, 4096))
+    with driver.connect(service.endpoint, scope="a", required=True) as client:
+        driver.answer(client, list(range(1000)) * 2)
+    service.stop()
+    assert service.process.returncode == 1
+    assert "are not saved, since it cannot write to" in service.log.read_text()
+
+
+@pytest.mark.parametrize("is_ahead_at_start", [False, True])
+def test_a_wall_clock_that_is_ahead_for_a_moment_gives_no_text_a_time_in_the_future(
+    tmp_path, monkeypatch, is_ahead_at_start
+):
+    real = time.time
+    monkeypatch.setattr("time.time", lambda: real() + 3600 * is_ahead_at_start)
+    options = {"memory_only": True, "state_dir": tmp_path, "memory_max_age": 10}
+    with driver.in_this_process(**options) as (port, _):
+        monkeypatch.setattr("time.time", lambda: real() + 3600)
+        time.sleep(0.3)
+        monkeypatch.undo()
+        with driver.connect(f"127.0.0.1:{port}", scope="a", required=True) as client:
+            driver.answer(client, TEXT)
+    saved = (store := Store(tmp_path)).read()
+    store.close()
+    assert time.time() - 10 < saved.newest_time() <= time.time()
+
+
+def test_text_that_was_saved_with_a_time_in_the_future_ages_from_the_start(saved):
+    world = World(memory_only=True, memory_max_age=10)
+    contents = (store := Store(saved.parent)).read()
+    store.close()
+    world.core.memory.offset_s = contents.newest_time() - 3600
+    world.core.memory.restore(contents, world.now)
+    assert kept_text(world)
+    world.sleep(11)
+    assert not kept_text(world)
 
 
 KILLED_WHILE_SAVING = """

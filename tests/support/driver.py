@@ -2,11 +2,15 @@
 
 import contextlib
 import random
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 from harness.launch import free_port
 from starsd_vllm import DraftClient
 from starsd_vllm.cli import main
+from starsd_vllm.client.connection import open_network
+from starsd_vllm.client.control import ForgetOrder
+from starsd_vllm.protocol.scopes import digest
 from starsd_vllm.service import server
 from starsd_vllm.service.options import ServiceOptions
 from starsd_vllm.sources.loading import load_source
@@ -55,6 +59,12 @@ def recalls(client, text, **request):
 
 def forget(endpoint, scope, *flags):
     return main(["control", endpoint, "forget", "--scope", scope, "--no-wait", *map(str, flags)])
+
+
+def erase(endpoint, scope):
+    """As `forget` begins. Without a --state-dir, the command itself would go on for a minute."""
+    order = ForgetOrder(open_network(endpoint, None), digest(scope), time.time_ns(), time.monotonic)
+    assert not order.begin(timeout_s=10).failures(waits=True)
 
 
 @contextlib.contextmanager

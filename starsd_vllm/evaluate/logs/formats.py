@@ -42,7 +42,7 @@ def exchanges_of(record: Json) -> list[Exchange]:
         messages = Messages()
         exchanges = _exchanges(request, response, messages)
         sources = [request, record, response if isinstance(response, dict) else {}]
-        marks = marks_of(record)
+        marks = marks_of(record, request)
         models = [str(each["model"]) for each in sources if each.get("model")] or marks.models
         found = (_time(each.get(name)) for each in (record, sources[2], request) for name in _TIMES)
         times = list(filter(None, found))

@@ -29,7 +29,7 @@ _MODEL_KEY = re.compile(r"model(name)?$")
 # In a string, the common words count only where they stand as a field's name would.
 _PRIVATE_TEXT = re.compile(
     r"cache[\W_]*salt|starsd[\W_]*scope|xargs|repetition[\W_]*detection|lora[\W_]*(name|request)"
-    r"|(store|salt|starsd)[\s'\"\\]*($|[:=,%&<>)\]]|false|no\b|off\b|0)",
+    r"|((store|salt)\w{0,32}|starsd)[\s'\"\\]*($|[:=,%&<>)\]]|false|no\b|off\b|0)",
     re.IGNORECASE,
 )
 # A logger that hides a salt leaves one that `forget --cache-salt` could not name.
@@ -38,8 +38,9 @@ _MASKED = re.compile(r"\*\*|\.\.\.|redacted|masked", re.IGNORECASE)
 # An object with one of these keys is a request, a response, a message or a part of one.
 _API_KEYS = frozenset({
     "role", "from", "type", "index", "object", "model", "messages", "conversations", "choices",
-    "prompt", "instruction", "input",
 })  # fmt: skip
+# These words are too common for that. They make an object a request if they hold the record's own.
+_PROMPTS = ("prompt", "input", "instruction")
 # In such an object, these may hold what was said, or else a whole request or response.
 _ENVELOPES = frozenset({"prompt", "input", "output", "response", "completion"})
 # These hold what was said, if they are strings or lists of strings.
@@ -61,6 +62,7 @@ _CALL_TYPE = re.compile(r"tool_use|tool_call|function_call|json_schema")
 class Marks:
     """What a record says about its privacy and its model."""
 
+    request: Json  # as the reader has found it in the record
     stores: bool = True
     opts_out: bool = False
     salts: set[str] = field(default_factory=set)
@@ -96,8 +98,8 @@ def sharing(request: Json, marks: Marks, *, has_media: bool = False) -> tuple[Js
     return {"remote": False} if cause else marks.options(), cause
 
 
-def marks_of(record: Json) -> Marks:
-    marks = Marks()
+def marks_of(record: Json, request: Json) -> Marks:
+    marks = Marks(request)
     _read_object(record, marks, is_api=False)
     if len(marks.salts) > 1:
         marks.raise_doubt("cache_salt")
@@ -107,7 +109,7 @@ def marks_of(record: Json) -> Marks:
 
 
 def _read_object(fields: Json, marks: Marks, *, is_api: bool) -> None:
-    is_api = is_api or not _API_KEYS.isdisjoint(fields)
+    is_api = is_api or not _API_KEYS.isdisjoint(fields) or _has_prompt(fields, marks.request)
     exempt = _USERS_OWN if is_api else frozenset()
     if "type" in fields and _CALL_TYPE.search(str(fields["type"])):
         exempt = _CALLS_OWN
@@ -122,6 +124,10 @@ def _read_object(fields: Json, marks: Marks, *, is_api: bool) -> None:
             marks.models += [value] if value else []
         else:
             _read_value(value, key, marks, is_said=is_api and key in _SAID)
+
+
+def _has_prompt(fields: Json, request: Json) -> bool:
+    return any(key in fields and fields[key] == request.get(key) for key in _PROMPTS)
 
 
 def _take_field(key: str, value: Any, marks: Marks) -> bool:

@@ -112,7 +112,8 @@ class _Log:
         prompt = request.prompt if isinstance(request.prompt, str) else request.prompt.tolist()
         # Requests without prompts must not look like samples of one.
         exchange = LoggedByVllm(prompt or [request.number % 256], [ids or text], bool(prompt))
-        exchange.options, exchange.kept_because = sharing(request.fields, marks_of(request.fields))
+        marks = marks_of(record=request.fields, request=request.fields)
+        exchange.options, exchange.kept_because = sharing(request.fields, marks)
         exchange.model = request.fields.get("model", "")
         yield Record(where, exchange)
 

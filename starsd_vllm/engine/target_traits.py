@@ -1,7 +1,8 @@
-"""Finds the head that comes with a target, without importing vLLM."""
+"""What a target's files say about the k that suits it. This does not import vLLM."""
 
 from __future__ import annotations
 
+import re
 from typing import Any, NamedTuple
 
 from starsd_vllm.engine.versions import HEAD_METHODS
@@ -15,6 +16,11 @@ _MTP_COUNTS = (
     "num_mtp_layers",
 )
 _SECTIONS = ("text_config", "mtp_config")
+# A configuration describes recurrent layers with keys, or with types of layers, like these.
+_RECURRENT = re.compile(
+    r"mamba|^ssm_|^linear_(attention|attn|conv)|^conv$|conv_L_cache|hybrid_override_pattern"
+    r"|attn_type_list|layer_group_size"
+)
 
 
 class OwnHead(NamedTuple):
@@ -32,6 +38,18 @@ def find_head(target: str, options: HubOptions) -> OwnHead | None:
         return _in_config(options.config(target)) or _in_subfolder(target, options)
     except (OSError, ValueError):  # such as a tokenizer's folder, which has no config.json
         return None
+
+
+def is_hybrid(target: str, options: HubOptions) -> bool:
+    """Whether it has recurrent layers, for which vLLM keeps a state at each position of a draft."""
+    try:
+        config = options.config(target)
+    except (OSError, ValueError):
+        return False
+    config = config.get("text_config") or config
+    names = [key for key, value in config.items() if value]
+    names += config.get("layer_types") or config.get("layers_block_type") or []
+    return any(_RECURRENT.search(str(name)) for name in names)
 
 
 def _in_config(config: dict[str, Any]) -> OwnHead | None:
