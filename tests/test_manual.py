@@ -84,7 +84,7 @@ def test_its_benchmarks_and_make_targets_exist():
     "page", ["README", "docs/does-it-pay", "docs/operating", "docs/security", "docs/setups"]
 )
 def test_a_pages_commands_run_in_their_order(page, models, heads, tmp_path):
-    """With tiny models and free ports. The lines with adaptive verification need a GPU."""
+    """With tiny models and free ports. test_advice.py has the other pages' lines for vLLM."""
     port, http_port, api_port = free_port(), free_port(), free_port()
     names = {"TARGET": models / "target", "DRAFT_MODEL": models / "draft", "7400": port}
     names |= {"7401": http_port, "HEAD": heads / "eagle3", "::": "127.0.0.1"}
@@ -109,13 +109,15 @@ def test_a_pages_commands_run_in_their_order(page, models, heads, tmp_path):
         for words in commands_of(ROOT / f"{page}.md"):
             if "HEAD" in words:
                 names["TARGET"] = heads / "target"
+            if "starsd+mtp" in "".join(words):
+                words = [str(heads / "mtp") if word == "TARGET" else word for word in words]
             words = list(map(filled, words))
             if words[:2] == ["starsd", "serve"]:
                 serve(*words[1:])
             elif words[0] == "starsd":
                 once = [f"127.0.0.1:{http_port}", "--once"] * (words[1] == "top")
                 subprocess.run([STARSD, *words[1:], *once], env=env, cwd=tmp_path, check=True)
-            elif words[0] == "vllm" and page == "README" and "adaptive" not in words[-1]:
+            elif words[0] == "vllm" and page == "README":
                 flags = ["--dtype", "float32", "--enforce-eager", "--num-gpu-blocks-override", 33]
                 flags += ["--host", "127.0.0.1", "--port", api_port]
                 command = [STARSD.with_name("vllm"), *words[1:], *flags]

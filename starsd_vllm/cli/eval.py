@@ -133,6 +133,7 @@ def _show(console: Console, results: dict[str, Any], notes: list[str]) -> None:
 
 def _lines_to_run(options: EvalOptions, results: dict[str, Any]) -> list[str]:
     from starsd_vllm.engine import versions
+    from starsd_vllm.engine.draft_length import within_graphs
     from starsd_vllm.evaluate.verdict import (
         HEAD,
         MIX,
@@ -154,12 +155,14 @@ def _lines_to_run(options: EvalOptions, results: dict[str, Any]) -> list[str]:
     serve += options.for_another_model().vllm_flags() if has_model else []
     serve += ["--state-dir", options.state_dir] if options.state_dir and scope else []
     lines = [shlex.join(serve)] * is_served
-    more: dict[str, Any] = {"enable_adaptive_verification": True} if is_adaptive else {}
+    more: dict[str, Any] = {"enable_adaptive_verification": True}
+    if not is_adaptive:
+        more = within_graphs(k, head_tokens[0] if setup in WITH_HEAD else None)
     if setup == SUFFIX:
         config = json.dumps({"method": "suffix", "num_speculative_tokens": k, **more})
     elif setup in WITH_HEAD:
         given = {"head_tokens": head_tokens[0], "endpoint": ENDPOINT * is_served, **scope}
-        config = versions.selection_beside("mtp", k, given)
+        config = versions.selection_beside("mtp", k, given, **more)
         lines += ['# Keep your head\'s settings, and put "starsd+" before its own method.']
         lines += [
             "# That k is for a fixed length. `starsd check` prints one for adaptive verification."

@@ -25,6 +25,8 @@ PAST_HEAD_K = 16
 # These heads draft all of their tokens in one pass, and have CUDA graphs for as many requests as
 # the target has at the whole k.
 ONE_PASS_METHODS = ("dflash", "dspark", "dfly")
+# By default, a step's CUDA graphs hold this many tokens. Only on a B200 do they hold more.
+GRAPH_TOKENS = 512
 # vLLM's fused kernel for Gated DeltaNet layers takes this many tokens of a request at most.
 MAX_FUSED_GDN_TOKENS = 16
 MIN_NOTABLE_BYTES = 1 << 30
@@ -58,6 +60,20 @@ def advice_beside(
 def adaptive_k_alone(k: int, *, is_hybrid: bool) -> int:
     """For an engine with no head, whose fixed length would be `k`."""
     return k if is_hybrid else max(k, ADAPTIVE_K)
+
+
+def max_batch_size(k: int) -> int:
+    """The most requests whose step fits in the CUDA graphs, if each has a draft of k tokens."""
+    return GRAPH_TOKENS // (k + 1)
+
+
+def within_graphs(k: int, head_tokens: int | None) -> dict[str, object]:
+    """What a speculative config needs, so that a batch too large for this k gets the usual one."""
+    usual = head_tokens or USUAL_K
+    if k <= usual:
+        return {}
+    size = max_batch_size(k)
+    return {"num_speculative_tokens_per_batch_size": [[1, size, k], [size + 1, size + 1, usual]]}
 
 
 def safe_schedule(head_tokens: int, k: int) -> list[list[int]]:

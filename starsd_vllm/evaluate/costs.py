@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from starsd_vllm.engine.draft_length import USUAL_K
+from starsd_vllm.engine.draft_length import USUAL_K, max_batch_size
 from starsd_vllm.engine.target_traits import OwnHead
 
 # The default target, and its requests in flight on each engine.
@@ -38,11 +38,12 @@ class Load(NamedTuple):
     head: OwnHead = OwnHead("mtp")
 
     def allows(self, k: int, head_tokens: int | None = None) -> bool:
-        """Whether vLLM takes this k, with no cost that we leave out."""
-        if head_tokens is None:
-            return not self.is_hybrid or k <= USUAL_K
-        is_usable = self.head.usable_k(head_tokens) == head_tokens
-        return is_usable and (not self.is_hybrid or k == head_tokens)
+        """Whether vLLM takes this fixed k, with no cost that we leave out."""
+        if head_tokens and self.head.usable_k(head_tokens) != head_tokens:
+            return False
+        if k <= (head_tokens or USUAL_K):
+            return True
+        return not self.is_hybrid and self.batch_size <= max_batch_size(k)
 
     def verify_ms(self, num_drafted: Any) -> Any:
         """The time of a step with this many draft tokens in all."""

@@ -55,7 +55,8 @@ def adapting(recording: Recording, load: Load, k: int) -> Speed:
 def at_each_k(recording: Recording, load: Load, adaptive_ks: Iterable[int]) -> list[Speed]:
     ks = list(filter(load.allows, FIXED_KS))
     fixed = [at_fixed_k(recording.num_tokens, recording.num_steps(k), load, k) for k in ks]
-    adaptive_ks = sorted({min(k, max(ks)) for k in adaptive_ks})
+    if load.is_hybrid:
+        adaptive_ks = sorted({min(k, max(ks)) for k in adaptive_ks})
     return fixed + [adapting(recording, load, k) for k in adaptive_ks if len(recording.ends)]
 
 

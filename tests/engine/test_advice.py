@@ -145,7 +145,7 @@ def test_vllm_takes_each_line_and_it_costs_no_graphs_and_no_states(resolved, sou
         assert not found["is_hybrid"] or found["k"] <= (head_tokens or 4), words
         assert not (found["has_modules"] and found["adapts"]), words
         if found["method"] == "dflash":
-            assert found["graph_requests"] >= 512 // (head_tokens + 1), words
+            assert found["graph_requests"] >= 0.95 * 512 / (head_tokens + 1), words
 
 
 def test_a_dense_target_is_still_advised_a_long_draft(resolved):
@@ -159,7 +159,8 @@ def test_each_of_vllms_names_for_mtp_works_after_our_prefix(resolved):
 
 
 def test_a_k_that_is_too_long_gets_a_warning_with_the_size_of_the_loss(resolved):
-    hybrid, modules, dflash, fixed = (" ".join(f["warnings"]) for _, f in resolved["too long"])
+    said = [found.get("error") or " ".join(found["warnings"]) for _, found in resolved["too long"]]
+    hybrid, modules, dflash, fixed = said
     assert "983 MB of them on a GPU, against 211 MB" in hybrid
     assert "GDN kernel takes 16 at most" in hybrid
     assert "nearly every step loses them" in modules

@@ -12,9 +12,11 @@ from types import SimpleNamespace
 import pytest
 
 from harness.launch import Service
+from starsd_vllm.engine.routes import KNOWN_ROUTES
 from starsd_vllm.models.self_check import SAMPLE_TEXT
 from starsd_vllm.protocol.scopes import salt_digest
 from tests.engine.tiny import generate, prompt, start_engine
+from tests.support.new_route import NEW_ROUTE
 from tests.support.tiny_target import tiny_tokenizer
 from tests.support.waiting import eventually, settled_memory
 
@@ -30,6 +32,8 @@ MORE_SETUPS = ("0.36 mailbox", "0.35")
 def rig(request, models, tmp_path_factory):
     (version, *mailbox), folder = request.param.split(), tmp_path_factory.mktemp("leaks")
     flags = ["--enable-lora", "--max-lora-rank", 8, "--enable-log-requests"]
+    flags += ["--middleware", "tests.support.new_route.AddsRoute"]
+    flags += ["--enable-scale-out"]  # for the routes that take and give token ids
     # As `vllm serve` starts its processes by default, so each must install its own wrappers.
     env = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1", "STARSD_CPU_OPS_FORK": "0"}
     options = {"scope": "tests", "overlap": bool(mailbox), "ngram": False}
@@ -43,7 +47,9 @@ def rig(request, models, tmp_path_factory):
         )
         stack.enter_context(engine).wait_healthy()
         assert eventually(lambda: service.metric("starsd:num_engines") == 1)
-        yield SimpleNamespace(engine=engine, service=service, client=engine.client())
+        yield SimpleNamespace(
+            engine=engine, service=service, client=engine.client(), version=version
+        )
 
 
 def is_recalled(rig, seed, **fields):
@@ -71,21 +77,59 @@ def test_a_salted_request_reads_its_scope_and_writes_only_under_its_salt(rig):
     assert not any(secret in logs for secret in secrets)
 
 
-@pytest.mark.parametrize("route", ["chat", "completions", "responses"])
-def test_store_false_keeps_nothing(rig, route):
-    def ask(**fields):
-        options = {"model": "tiny", "temperature": 0, "extra_body": {"ignore_eos": True, **fields}}
-        if route == "responses":
-            return rig.client.responses.create(input=route, max_output_tokens=16, **options)
-        if route == "completions":
-            return rig.client.completions.create(prompt=route, max_tokens=16, **options)
-        messages = [{"role": "user", "content": route}]
-        return rig.client.chat.completions.create(messages=messages, max_tokens=16, **options)
+def post(engine, route, **fields):
+    headers = {"Content-Type": "application/json"}
+    request = urllib.request.Request(engine.url + route, json.dumps(fields).encode(), headers)
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
+        return response.read()
 
-    assert num_kept(rig, lambda: ask(store=False))[0] == 0
-    before = rig.engine.speculation()
-    assert num_kept(rig, ask)[0] == 16
-    assert rig.engine.tokens_per_step(since=before) < 2.5  # nor did the engine keep it
+
+def ask_by(engine, route, **fields):
+    """Ask for 16 tokens. Each route has a prompt of its own."""
+    messages = [{"role": "user", "content": route}]
+    usual = {"model": "tiny", "temperature": 0, "ignore_eos": True, "max_tokens": 16}
+    if route == "/inference/v1/generate":
+        params = {"temperature": 0, "ignore_eos": True, "max_tokens": 16}
+        params["extra_args"] = fields.pop("vllm_xargs", None)
+        return post(engine, route, token_ids=prompt(20, route), sampling_params=params, **fields)
+    if "/completions" in route and "/chat" not in route:
+        body = {"prompt": route}
+    elif "/responses" in route:
+        body = {"input": route, "max_output_tokens": 16}
+    else:
+        body = {"messages": [messages] if route.endswith("/batch") else messages}
+    reply = post(engine, route, **usual, **body, **fields)
+    if route.endswith("/render"):
+        rendered = json.loads(reply)
+        rendered = rendered[0] if isinstance(rendered, list) else rendered
+        return post(engine, "/inference/v1/generate", **rendered)
+    return reply
+
+
+@pytest.mark.parametrize("route", sorted(KNOWN_ROUTES))
+def test_a_route_keeps_nothing_of_store_false_and_shares_nothing_of_a_salt_or_a_scope(rig, route):
+    if route not in rig.engine.get("/openapi.json") and rig.version != "0.36":
+        pytest.skip(f"vLLM {rig.version} has no {route}")
+
+    def ask(**fields):
+        before = rig.engine.speculation()
+        count, _ = num_kept(rig, lambda: ask_by(rig.engine, route, **fields))
+        return count, rig.engine.tokens_per_step(since=before) > 2.5
+
+    assert ask(store=False) == (0, False)
+    assert not ask(cache_salt=SALT)[1]
+    assert not ask(vllm_xargs={"starsd_scope": "customer"})[1]
+    assert ask() == (16, False)  # So none of those has reached the shared scope.
+    assert ask(store=False) == (0, True)
+
+
+def test_a_route_that_we_do_not_know_keeps_nothing(rig):
+    def ask():
+        return post(rig.engine, NEW_ROUTE, token_ids=prompt(20, NEW_ROUTE))
+
+    count, reply = num_kept(rig, ask)
+    assert (count, len(json.loads(reply))) == (0, 16)
+    assert "may hide `store` or `cache_salt` from us" in rig.engine.log.read_text()
 
 
 def test_a_prediction_takes_a_third_of_the_steps_and_reaches_no_log_and_no_other_request(rig):
@@ -120,6 +164,18 @@ def test_a_prediction_takes_a_third_of_the_steps_and_reaches_no_log_and_no_other
     assert eventually(lambda: rig.service.metric("starsd:engine_refused_predictions_total") == 2)
 
 
+def test_a_prediction_drafts_on_the_responses_route_too(rig):
+    def num_predicted():
+        names = "predictions", "refused_predictions"
+        given, refused = (rig.service.metric(f"starsd:engine_{name}_total") for name in names)
+        return given - refused
+
+    before = num_predicted()
+    prediction = {"type": "content", "content": SALT + "\r\n"}
+    ask_by(rig.engine, "/v1/responses", store=False, prediction=prediction)
+    assert eventually(lambda: num_predicted() == before + 1)
+
+
 def test_a_value_of_starsd_that_we_do_not_know_means_off(rig):
     def kept(value):
         return num_kept(rig, lambda: is_recalled(rig, value, vllm_xargs={"starsd": value}))[0]
@@ -145,16 +201,10 @@ def test_only_what_the_user_received_is_kept(rig, how):
 
 
 def test_a_lora_name_that_is_loaded_again_from_another_path_inherits_nothing(rig, models, tmp_path):
-    def post(route, **fields):
-        body = json.dumps({"lora_name": "tuned", **fields}).encode()
-        url, headers = f"{rig.engine.url}/v1/{route}", {"Content-Type": "application/json"}
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        opener.open(urllib.request.Request(url, body, headers)).close()
-
     for path in (models / "lora", shutil.copytree(models / "lora", tmp_path / "lora")):
-        post("load_lora_adapter", lora_path=str(path))
+        post(rig.engine, "/v1/load_lora_adapter", lora_name="tuned", lora_path=str(path))
         assert [is_recalled(rig, "lora", model="tuned") for _ in range(2)] == [False, True]
-        post("unload_lora_adapter")
+        post(rig.engine, "/v1/unload_lora_adapter", lora_name="tuned")
     assert "starsd failed" not in rig.engine.log.read_text()
 
 

@@ -4,10 +4,15 @@ import re
 import subprocess
 
 import pytest
+import torch
+from transformers import GPT2Config, GPT2LMHeadModel
 
 from harness.launch import FRUGAL, ROOT, TARGET_MODEL, cpu_environment
+from starsd_vllm.models.self_check import SAMPLE_TEXT
 from tests.engine.conftest import run_offline, venv_of
+from tests.engine.tiny import greedy, prompt
 from tests.support.prompts import PROMPTS
+from tests.support.tiny_target import VOCAB_SIZE, tiny_tokenizer
 
 pytestmark = pytest.mark.vllm
 PROPOSER = {
@@ -24,7 +29,7 @@ def test_output_equals_plain_decoding_at_two_tokens_a_step(version, service, tmp
     # Fewer seats than requests of unequal lengths, so that rows move and are reused.
     llm = {"model": TARGET_MODEL, "max_model_len": 512, "max_num_seqs": 3}
     llm["num_gpu_blocks_override"] = 16
-    batches = [[[prompt, {"max_tokens": 20 + 4 * i}] for i, prompt in enumerate(PROMPTS * 2)]]
+    batches = [[[text, {"max_tokens": 20 + 4 * i}] for i, text in enumerate(PROMPTS * 2)]]
     plain = run_offline(version, tmp_path, plain={"llm": llm, "batches": batches})
     job = {"llm": {**llm, "speculative_config": PROPOSER}, "batches": batches}
     ours = run_offline(
@@ -39,6 +44,18 @@ def test_output_equals_plain_decoding_at_two_tokens_a_step(version, service, tmp
     assert tokens / (tokens - accepted) >= 2
     assert 1 + accepted / counters["vllm:spec_decode_num_drafts"] >= 2
     assert "refuses requests that use min_p, logit_bias" in ours["log"]
+
+
+def test_a_gpt2_target_is_served_on_a_cpu(tmp_path):
+    torch.manual_seed(0)
+    sizes = {"n_layer": 1, "n_head": 2, "n_embd": 64, "n_positions": 128, "vocab_size": VOCAB_SIZE}
+    GPT2LMHeadModel(GPT2Config(initializer_range=0.2, **sizes)).save_pretrained(tmp_path / "gpt2")
+    tiny_tokenizer(SAMPLE_TEXT).save_pretrained(tmp_path / "gpt2")
+    llm = {"model": str(tmp_path / "gpt2"), "max_num_seqs": 1, "num_gpu_blocks_override": 8}
+    llm["speculative_config"] = {"method": "starsd", "num_speculative_tokens": 2}
+    batches = [[[{"prompt_token_ids": prompt(9)}, {"max_tokens": 8, "ignore_eos": True}]]]
+    found = run_offline("0.36", tmp_path, job={"llm": llm, "batches": batches})("job")
+    assert found["batches"] == [[greedy(tmp_path / "gpt2", [prompt(9)], 8)]]
 
 
 @pytest.mark.matrix

@@ -6,9 +6,11 @@ import random
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 
 from harness.launch import ROOT
 from starsd_vllm.client.access import Access
@@ -22,6 +24,7 @@ from starsd_vllm.drafting import index, rooms
 from starsd_vllm.drafting.host import AnswerIndex, Drafter
 from starsd_vllm.drafting.mixer import for_budget
 from starsd_vllm.mailbox import device
+from starsd_vllm.mailbox.device import Device
 from starsd_vllm.protocol import guesses
 from starsd_vllm.protocol.chunks import Chunk
 from starsd_vllm.protocol.scopes import Owner
@@ -233,3 +236,16 @@ def test_the_kernels_compile_once_for_any_step(arch):
     mixing, swapping = "enter exchange learn sum mix finish apply", "finish apply rows"
     expected = f"{step} {alone} {step} {mixing} {swapping} edit"
     assert loaded == [f"{name}_kernel" for name in expected.split()]
+
+
+def test_the_keepers_thread_touches_no_gpu_but_its_ranks_own(monkeypatch):
+    """A thread starts on GPU 0, and any call that leaves it there may make a context on that."""
+    calls = []
+    for name in ("set_device", "set_stream", "current_stream", "current_device", "stream"):
+        monkeypatch.setattr(torch.cuda, name, lambda *args, name=name: calls.append((name, *args)))
+    stream = SimpleNamespace(device=torch.device("cuda:3"))
+    monkeypatch.setattr(Device, "_current_stream", lambda device: stream)
+    with Rig(scope="a") as rig:
+        rig.device._tend()  # before any request, as in an idle engine
+    assert calls[:2] == [("set_device", stream.device), ("set_stream", stream)]
+    assert {name for name, *_ in calls} == {"set_device", "set_stream"}

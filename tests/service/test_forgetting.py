@@ -35,15 +35,17 @@ def test_after_exit_0_older_text_is_never_drafted_held_or_passed_on_and_newer_te
         fleet.forget(any_name())
         fleet.run(5)
         fleet.load()
-        has_loaded = fleet.counts["kept out" if num_saving else "loaded"]
-        if fleet.counts["forgotten"] >= 3 and has_loaded:
+        # An order from a clock that was ahead keeps every log out until that time has come.
+        has_loaded = fleet.counts["loaded"] or not fleet.right_clocks
+        has_excluded = fleet.counts["kept out"] or not num_saving
+        if fleet.counts["forgotten"] >= 3 and has_loaded and has_excluded:
             break
     fleet.run(40)
     assert fleet.counts["recalled"] > 10
     assert fleet.counts["asked in vain"] > 20
     assert fleet.counts["forgotten"] >= 3
-    assert fleet.counts["loaded"]
-    assert fleet.counts["kept out"] or not num_saving
+    assert has_loaded
+    assert has_excluded
     assert fleet.right_clocks or fleet.counts["clock steps"]
 
 

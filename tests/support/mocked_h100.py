@@ -11,6 +11,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import torch
+import triton
 
 MEMORY_BYTES = 81559 << 20
 NAME = "NVIDIA H100 80GB HBM3"
@@ -25,6 +26,8 @@ def pretend():
         sys.modules[f"vllm.vllm_flash_attn.{kernels}"] = mock.MagicMock()
     for question in ("scaled_mm_supports_fp8", "scaled_mm_supports_block_fp8"):
         setattr(torch.ops._C, f"cutlass_{question}", lambda capability: True)
+    triton.backends.backends["nvidia"].driver.is_active = staticmethod(lambda: True)
+    triton.runtime.driver.set_active(mock.MagicMock())
     nvml = mock.MagicMock(NVMLError=OSError)
     nvml.nvmlDeviceGetCount.return_value = 1
     nvml.nvmlDeviceGetCudaComputeCapability.return_value = (9, 0)
