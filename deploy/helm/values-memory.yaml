@@ -3,8 +3,7 @@ memoryOnly: true
 options:
   memory-tokens: 16M
   memory-max-age: 7d
-  # This outlasts a restart of the container. To outlast the pod, set it to null and enable stateVolume.
-  state-dir: /cache/state
+# Engines refill a replica that restarts. To keep its text and its orders on a disk, enable stateVolume.
 resources:
   requests: {cpu: 1, memory: 2Gi}
   limits: {memory: 2Gi}

@@ -36,10 +36,6 @@ ORDERS = {
     "forget": "erase the answers of a scope or of a cache salt",
 }
 _FOR_LOAD = "For `load`: as for `starsd eval`."
-_NO_ROOM = (
-    "it has dropped some, since its other scopes have their shares of --memory-tokens too. Raise "
-    "that, or load fewer with --max-turns."
-)
 
 
 def _folder(value: Any) -> bytes:
@@ -77,6 +73,7 @@ class ControlOptions(HubOptions):
     target: str | None = option(None, text, _FOR_LOAD)
     chat_template: str | None = option(None, text, _FOR_LOAD)
     served_model_name: str | None = option(None, text, _FOR_LOAD)
+    scope_all_requests: bool = option(False, boolean, _FOR_LOAD)
     max_turns: int | None = option(None, number(1, 10**12, whole=True), _FOR_LOAD)
     timeout_s: float = option(10, number(0.1, 600), "How long the replicas have to answer.")
 
@@ -180,7 +177,7 @@ def _show_scopes(lists: dict[str, ScopeList]) -> None:
 def _load(network: Network, paths: list[str], options: ControlOptions) -> None:
     """Nothing is sent until the logs have been read to their ends, and found to fit."""
     from starsd_vllm.client.link import hello_of
-    from starsd_vllm.client.loader import Loader
+    from starsd_vllm.client.loader import NO_ROOM, Loader
     from starsd_vllm.evaluate.logs.reader import read_logs
     from starsd_vllm.evaluate.logs.rendering import Renderer
     from starsd_vllm.evaluate.seeding import Seeding
@@ -204,7 +201,7 @@ def _load(network: Network, paths: list[str], options: ControlOptions) -> None:
             progress=new_bar("Reading"),
         )
         logs = stack.enter_context(reading)
-        seeding = Seeding(logs, str(options.scope), str(options.target), options.served_model_name)
+        seeding = Seeding(logs, options)
         loader = Loader(network, hello, options.timeout_s, time.monotonic)
         stack.callback(loader.close)
         chunks = seeding.chunks_to_load(loader.connect(), time.monotonic(), capacity)
@@ -222,7 +219,7 @@ def _load(network: Network, paths: list[str], options: ControlOptions) -> None:
     for label, found in lists.items():
         held = [each for each in found.scopes if each.tokenizer == hello.fingerprint.digest]
         if sum(each.num_tokens for each in held) < num_tokens:
-            problems.append((label, _NO_ROOM))
+            problems.append((label, f"it {NO_ROOM}"))
     _check(problems, "the answers are not whole")
 
 

@@ -102,9 +102,7 @@ def _evaluate(options: EvalOptions, paths: list[str]) -> tuple[dict[str, Any], l
         logs = stack.enter_context(read_logs(paths, renderer, progress=new_bar("Reading"), **which))  # type: ignore[arg-type]
         seeding = None
         if store:
-            seeding = Seeding(
-                logs, str(options.scope), str(options.target), options.served_model_name
-            )
+            seeding = Seeding(logs, options)
         contenders = in_this_process(options, renderer.vocabulary())
         found = {
             name: evaluate(options, traffic, contenders, loads, rates, new_bar)

@@ -110,7 +110,7 @@ class ForgetResult:
             problem = (
                 f"it kept answers in a --state-dir, was last heard {folder.silent_s:,.0f} s ago, "
                 "and has not had this order. Start it, and name it in ENDPOINT. If that folder has "
-                f"been deleted, add --gone {folder.identity.hex()}."
+                f"been deleted, add --gone {folder.identity.hex()} (several take commas)."
             )
             failures.append((plain(folder.label), problem))
         if not waits:

@@ -30,6 +30,11 @@ from starsd_vllm.protocol.messages import (
 )
 
 _POLL_S = 0.01
+NO_ROOM = (
+    "has no room for all of the answers. Its other scopes have their shares of --memory-tokens, "
+    "and it holds a limited number of requests' scopes and salts. Raise that flag, or load fewer "
+    "with --max-turns."
+)
 _INTERRUPTED = (
     "has stopped taking text, after a restart, a pause or a `forget`. Run this again: what has "
     "arrived is not entered twice."
@@ -84,6 +89,8 @@ class Loader:
             for replica in self._replicas:
                 if replica.reply is None or replica.reply.checksum is None:
                     raise StarSDError(f"{replica.link.label} {_INTERRUPTED}")
+                if not replica.reply.is_whole:
+                    raise StarSDError(f"{replica.link.label} {NO_ROOM}")
             num_sent += len(batch)
             on_progress(num_sent / len(chunks))
 

@@ -52,7 +52,7 @@ def allows_storing(store: object) -> bool:
 class HttpRequest:
     def __init__(self, scope: Mapping[str, Any], receive: Receive) -> None:
         """The arguments are ASGI's."""
-        path = scope.get("path", "").removeprefix(scope.get("root_path", ""))
+        path = scope.get("path", "").removeprefix(scope.get("root_path", "").rstrip("/"))
         self.is_known = scope["type"] == "http" and path in KNOWN_ROUTES
         self._receive = receive
         self._parts: list[bytes] = []

@@ -27,6 +27,7 @@ logger = logging.getLogger(__name__)
 
 # In `extra_args`, which vLLM may log. They hold no secret.
 _SEEN, _UNSTORED = "starsd_seen", "starsd_unstored"
+_UNKNOWN_ROUTE = "starsd_unknown_route"
 # Attributes of `NewRequestData`. They are pickled with the rest, and no `repr` shows them.
 _SALT, _AGE = "starsd_salt", "starsd_age_s"
 # In `extra_args` too: a prediction, which is there only where vLLM logs nothing, and before that a
@@ -150,6 +151,8 @@ def _noting(original: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
     http = routes.current_request()
     if http and http.forbids_storing(marks):
         marks[_UNSTORED] = 1
+    if http and not http.is_known:
+        marks[_UNKNOWN_ROUTE] = 1
     if getattr(request, "prediction", None) is not None:
         marks[_PREDICTION_KEY] = secrets.token_hex(16)
         _PREDICTING[marks[_PREDICTION_KEY]] = request
@@ -177,7 +180,7 @@ def _marking(original: Any, request: Any) -> Any:
         marks = {**(params.extra_args or {}), _SEEN: 1}
         http = routes.current_request()
         is_unknown = not http.is_known if http else _GRPC_SERVICER in sys.modules
-        if is_unknown:
+        if is_unknown or _UNKNOWN_ROUTE in marks:
             del marks[_SEEN]
         has_lost_salt = http and http.has_salt and not request.cache_salt
         if has_lost_salt or (http and http.forbids_storing(marks)):

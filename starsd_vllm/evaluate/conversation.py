@@ -25,6 +25,7 @@ class Provenance(NamedTuple):
     began_at: float = -math.inf  # the earliest Unix time at which its request may have begun
     models: frozenset[str] = frozenset()  # all that its record names
     doubt: str = ""  # a key of its record that may ask for privacy, in a way that we cannot read
+    may_hide_fields: bool = False  # Its logger leaves private fields out.
 
 
 class Turn(NamedTuple):

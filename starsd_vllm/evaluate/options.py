@@ -29,7 +29,10 @@ class EvalOptions(HubOptions):
     chat_template: str | None = chat_template_option()
     draft: str | None = option(None, text, "A draft model to compare too. It needs torch.")
     served_model_name: str | None = option(
-        None, text, "Read only the records whose `model` is this.", shown_default="each apart"
+        None,
+        text,
+        "Read only the records whose `model` is this, or one of several names with commas between.",
+        shown_default="each apart",
     )
     engines: int | None = option(
         None,
@@ -103,5 +106,11 @@ class EvalOptions(HubOptions):
     scope: str | None = scope_option(
         "The scope of those answers, and of the lines to run. `--state-dir` needs it.",
         shown_default="a new name",
+    )
+    scope_all_requests: bool = option(
+        False,
+        boolean,
+        "Add the answers even of a logger that leaves out `cache_salt` and `vllm_xargs`, since no "
+        "request had those.",
     )
     tenant: str | None = option(None, text, "Their tenant, if the service has `--keys`.")

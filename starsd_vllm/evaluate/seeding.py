@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import math
+import re
 import time
 from collections import Counter
 from collections.abc import Iterator
+from typing import Protocol
 
 from starsd_vllm.client.access import Access, admitted
 from starsd_vllm.client.session import Session
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.evaluate.conversation import Provenance
 from starsd_vllm.evaluate.logs.exchange import NoTrafficError
-from starsd_vllm.evaluate.logs.reader import NOTABLE, Logs
+from starsd_vllm.evaluate.logs.reader import NOTABLE, Logs, served_names
 from starsd_vllm.evaluate.options import EvalOptions
 from starsd_vllm.memory.log import room_for
 from starsd_vllm.memory.options import MemoryOptions
@@ -31,7 +33,14 @@ APART_S = 1e-6
 MAX_SKEW_S = 60.0
 
 _IN_DOUBT = "it may be private, so it stays out of the scope. It has a field that we cannot read"
-_OTHER_MODEL = "it names another model too, so it stays out of the scope"
+_MAY_HIDE = (
+    "its logger leaves out cache_salt and vllm_xargs, so it stays out of the scope. If no request "
+    "had those, add --scope-all-requests"
+)
+_OTHER_MODEL = (
+    "it names another model too, so it stays out of the scope. If that is the target as well, add "
+    "it to --served-model-name, after a comma"
+)
 _FORGOTTEN = "its request began before a `forget`, so it stays out of the scope"
 _UNTIMED = (
     "it does not say when its request began, and there has been a `forget`, so it stays out of "
@@ -39,27 +48,41 @@ _UNTIMED = (
 )
 
 
+class SeedingOptions(Protocol):
+    """What `starsd eval` and `starsd control load` both take."""
+
+    @property
+    def scope(self) -> str | None: ...
+    @property
+    def target(self) -> str | None: ...
+    @property
+    def served_model_name(self) -> str | None: ...
+    @property
+    def scope_all_requests(self) -> bool: ...
+
+
 class Seeding:
     """Chooses the answers of a log that may enter a scope. The log counts the others as skipped."""
 
-    def __init__(self, logs: Logs, scope: str, target: str, served_model_name: str | None) -> None:
+    def __init__(self, logs: Logs, options: SeedingOptions) -> None:
         """Raises StarSDError if none of them may."""
         if logs.is_from_vllm:
             raise StarSDError(
                 "a scope cannot be filled from vLLM's own log, which does not show which requests "
                 "had a cache_salt or store: false."
             )
-        # The operator's word settles it. The reader has then left out all other models.
-        self._target = target if served_model_name is None else None
+        names = {str(options.target), *served_names(options.served_model_name or "")}
+        self._names = set(map(_without_provider, names))
         model = next(iter(logs.models))
-        if model and self._target not in (None, model):
+        if _without_provider(model) not in self._names:
             raise StarSDError(
                 f"these answers are by {model!r}, which is not --target. If that is the name under "
                 "which the target itself is served, say so with --served-model-name. A LoRA "
                 "adapter's answers must not be loaded, since the target's users would get them."
             )
         self._logs = logs
-        self._scope = digest(scope)
+        self._scope = digest(str(options.scope))
+        self._trusts_logger = options.scope_all_requests
 
     def chunks_to_load(self, cutoffs: Cutoffs, now: float, capacity: int) -> list[Chunk]:
         """The answers for `starsd control load`, if they fit. `now` is on the cutoffs' clock."""
@@ -77,6 +100,8 @@ class Seeding:
             size += chunk.size
             if size > capacity:
                 break
+        if not chunks and logs.skipped.keys() & {_IN_DOUBT, _MAY_HIDE, _OTHER_MODEL}:
+            raise StarSDError("\n".join(["none of the records can be loaded.", *logs.notes()]))
         if size > room_for(capacity, size, len({chunk.answer for chunk in chunks})):
             raise StarSDError(
                 f"these answers do not fit in the service's --memory-tokens of {capacity:,}. Raise "
@@ -144,10 +169,17 @@ class Seeding:
     def _objection(self, provenance: Provenance) -> NoTrafficError | None:
         if provenance.doubt:
             return NoTrafficError(_IN_DOUBT, f"see {provenance.doubt}")
-        others = provenance.models - {self._target}
-        if self._target is not None and others:
+        others = set(map(_without_provider, provenance.models)) - self._names
+        if others:
             return NoTrafficError(_OTHER_MODEL, min(others))
+        if provenance.may_hide_fields and not self._trusts_logger:
+            return NoTrafficError(_MAY_HIDE)
         return None
+
+
+def _without_provider(model: str) -> str:
+    """LiteLLM writes one of these before the name that vLLM serves."""
+    return re.sub("^(hosted_vllm|vllm|openai)/", "", model)
 
 
 def _age_of(provenance: Provenance, unix_now: float) -> float:

@@ -189,6 +189,7 @@ class Memory:
             pauses=dict(self.pauses),
             names=[shelf.name for shelf in self.shelves.values() if shelf.name and shelf.log.parts],
             folders=self.folders.all(),
+            capacity=self.capacity,
         )
 
     def restore(self, contents: Contents, now: float) -> None:

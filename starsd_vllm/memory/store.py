@@ -59,6 +59,7 @@ class Contents(NamedTuple):
     pauses: dict[str, Pauses]
     names: list[str]
     folders: list[KnownFolder]
+    capacity: int  # the `--memory-tokens` under which it was saved, or 0 if that is not known
 
     def newest_time(self) -> float:
         times = [chunk.time for _, chunks in self.texts for chunk in chunks]
@@ -88,7 +89,9 @@ class _Header(Struct):
     keyed: dict[str, bytes] = {}
     pauses: dict[str, Pauses] = {}
     names: list[str] = []
-    folders: list[KnownFolder] = []  # from version 3 on
+    # These two are there from version 3 on.
+    folders: list[KnownFolder] = []
+    capacity: int = 0
 
 
 class _Piece(Struct, array_like=True, gc=False):
@@ -155,7 +158,7 @@ class Store:
             )
         except OSError as error:
             raise StarSDError(f"cannot read {self._path}: {error.strerror}.") from None
-        return Contents([], [], {}, {}, [], [])
+        return Contents([], [], {}, {}, [], [], 0)
 
     def write(self, contents: Contents) -> None:
         with (
@@ -242,6 +245,7 @@ class Store:
             header.pauses,
             header.names,
             header.folders,
+            header.capacity,
         )
 
 

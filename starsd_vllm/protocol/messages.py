@@ -323,6 +323,7 @@ class Synced(Struct, tag="synced", omit_defaults=True):
     position: Position | None = None  # where that goes on, if it does
     # Of the engine's backlog: whether any was news, and the time of the replica's oldest text.
     had_news: bool = False
+    is_whole: bool = True  # whether the replica holds all of it now
     oldest: Time = 0.0
     loaded_at: Time | None = None  # when the scope last got text from a log, if it has
 

@@ -57,7 +57,10 @@ class Saver:
         memory.restore(contents, clock.now())
         memory.on_erasure = self._note_erasure
         num_saved = sum(chunk.size for _, chunks in contents.texts for chunk in chunks)
-        if memory.has_overflowed and not may_trim:
+        # Very short answers are bounded by their number too, which a running service may exceed a
+        # little. Trimming those is no sign of a wrong flag.
+        has_less_room = memory.capacity < max(num_saved, contents.capacity)
+        if memory.has_overflowed and has_less_room and not may_trim:
             raise StarSDError(
                 f"the {num_saved:,} tokens that are saved in {store.folder} do not fit in "
                 f"--memory-tokens {memory.capacity}. Raise that, or add --trim-state to erase the "

@@ -43,6 +43,7 @@ def sync(
         chunks, _ = take(iter(news), FULL_BATCH_BYTES)
         journal.add(engine.index, write_batch(chunks), min(chunk.time for chunk in chunks), time)
     if message.backlog:
+        reply.is_whole = all(map(shelf.log.has, backlog))
         reply.had_news, reply.oldest = bool(news), min(shelf.log.oldest(), time)
     if message.cursor is not None:
         reply.live = journal.read(engine.index, message.cursor, message.max_live_bytes)

@@ -11,6 +11,7 @@ import pytest
 
 from starsd_vllm.cli import main
 from starsd_vllm.client.loader import Loader
+from starsd_vllm.memory.scopes import MAX_INNER_SCOPES
 from starsd_vllm.protocol.tokens import pack
 from tests.service.test_memory import TEXT
 from tests.service.test_state_dir import LATER
@@ -164,6 +165,13 @@ def test_load_fails_if_other_scopes_leave_it_no_room(memory_service, load, capsy
         answer(client, list(range(500)))
     assert load(service.endpoint, record(range(900))) == 1
     assert "shares of --memory-tokens" in capsys.readouterr().err
+
+
+def test_load_fails_if_there_is_no_room_for_another_salt(memory_service, load, capsys):
+    endpoint = memory_service().endpoint
+    assert load(endpoint, *(record(TEXT, cache_salt=str(n)) for n in range(MAX_INNER_SCOPES))) == 0
+    assert load(endpoint, record(LATER, cache_salt="one more")) == 1
+    assert "requests' scopes and salts" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("first_load", ["of the old log", "killed"])

@@ -46,6 +46,7 @@ def test_output_equals_plain_decoding_at_two_tokens_a_step(version, service, tmp
     assert "refuses requests that use min_p, logit_bias" in ours["log"]
 
 
+@pytest.mark.matrix
 def test_a_gpt2_target_is_served_on_a_cpu(tmp_path):
     torch.manual_seed(0)
     sizes = {"n_layer": 1, "n_head": 2, "n_embd": 64, "n_positions": 128, "vocab_size": VOCAB_SIZE}

@@ -78,4 +78,5 @@ def test_a_body_forbids_storing_unless_it_plainly_allows_it(body, forbids):
 
 def test_a_route_is_known_under_a_root_path_but_not_under_another_prefix():
     assert received(b"{}", "/api/v1/messages", root_path="/api").is_known
+    assert received(b"{}", "/v1/messages", root_path="/").is_known
     assert not received(b"{}", "/api/v1/messages").is_known

@@ -9,6 +9,7 @@ from datetime import UTC, datetime, timedelta, timezone
 import pytest
 
 from starsd_vllm import StarSDError
+from starsd_vllm.evaluate.options import EvalOptions
 from starsd_vllm.evaluate.seeding import Seeding
 from starsd_vllm.protocol import cutoffs
 from starsd_vllm.protocol.cutoffs import Cutoff, Cutoffs
@@ -57,12 +58,11 @@ def private_field(rng):
     """A key and a value that hold one such field, at any depth and in any notation."""
     name = rng.choice(list(SPELLINGS))
     key, value = rng.choice(SPELLINGS[name]), rng.choice(VALUES[name])
-    if value == "" and key != name:
-        value = "customer-17"
     for _ in range(rng.randrange(5)):
         forms = [
             {key: value},
             {key: value, "other": 1},
+            {key: value, "type": rng.choice(["http.request", "function_call"])},
             [{key: value}],
             [[key, value]],
             [{"key": key, "value": value}],
@@ -84,9 +84,13 @@ def holders(record):
     return found
 
 
-def loaded(logs, table=None, target="target", served=None):
+def loaded(logs, table=None, target="target", **options):
     now = time.time()
-    return list(Seeding(logs, "a", target, served).chunks(table or Cutoffs(), now, now))
+    return list(
+        Seeding(logs, EvalOptions(scope="a", target=target, **options)).chunks(
+            table or Cutoffs(), now, now
+        )
+    )
 
 
 def shared_numbers(logs, renderer):
@@ -126,9 +130,15 @@ SALTED = [Owner(salt=salt_digest("s"))]
     ("record", "owners", "num_skipped"),
     [
         (ids(store=True, metadata={"vector_store": None, "shop": "store hours"}), [Owner()], 0),
+        (ids(headers={"Cache-Control": "no-store"}, documents=[{"text": TALK}]), [Owner()], 0),
+        (ids(supported_params=["seed", "store", "stream"]), [Owner()], 0),
+        ({"request": ids(model="target"), "model": "hosted_vllm/target"}, [Owner()], 0),
         (ids(store="False"), [], 0),
+        (ids(model="target", proxy_server_request={"messages": [], "model": "sql"}), [], 1),
+        (ids(metadata={"modelName": "sql"}), [], 1),
         (ids(store="no"), [], 1),
         (ids(store="0"), [], 1),
+        (ids(message="Received Request(store=False)"), [], 1),
         ({"request": ids(), "store": False}, [], 0),
         ({"request": ids(), "cache_salt": "s"}, SALTED, 0),
         (ids(litellm_params={"proxy_server_request": {"body": {"cache_salt": "s"}}}), SALTED, 0),
@@ -157,12 +167,32 @@ def test_a_later_transcript_does_not_bring_in_a_private_turns_answer(read, rende
     assert shared_numbers(logs, renderer) == {2}
 
 
-@pytest.mark.parametrize("fields", [{"model": "sql"}, {"metadata": {"provided_model_name": "sql"}}])
+@pytest.mark.parametrize("fields", [{"model": "sql"}, {"provided_model_name": "sql"}])
 def test_another_models_log_loads_only_by_the_operators_word(read, fields):
     with pytest.raises(StarSDError, match=r"'sql'.*--served-model-name"):
         loaded(read([ids(**fields)]))
     assert loaded(read([ids(**fields)]), target="sql")
-    assert loaded(read([ids(**fields)], model="sql"), served="sql")
+    assert loaded(read([ids(**fields)], model="sql"), served_model_name="sql")
+
+
+def test_an_alias_that_leads_to_another_model_stays_out_until_that_is_named_too(read):
+    record = {"request": ids(model="chat"), "model": "sql"}
+    found = [loaded(read([record], model=n), served_model_name=n) for n in ("chat", "chat,sql")]
+    assert list(map(len, found)) == [0, 1]
+
+
+def test_a_logger_that_leaves_salts_out_loads_only_by_the_operators_word(read):
+    summarized = ids(model_parameters={"temperature": 0})
+    assert not loaded(logs := read([summarized]))
+    assert "--scope-all-requests" in logs.notes()[0]
+    assert loaded(read([summarized]), scope_all_requests=True)
+    assert loaded(read([summarized | {"proxy_server_request": {"temperature": 0}}]))
+
+
+def test_json_in_a_prompt_or_an_answer_is_only_text(read):
+    answers = [json.dumps({"store": "a shop", "model": f"M{number}"}) for number in range(12)]
+    logs = read([{"prompt": f"[INST] {TALK}", "completion": answer} for answer in answers])
+    assert (list(logs.models), len(loaded(logs))) == ([""], 12)
 
 
 def forgotten(*names, ago_s):

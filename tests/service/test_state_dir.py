@@ -15,8 +15,13 @@ import pytest
 
 from harness.launch import ROOT
 from starsd_vllm import StarSDError
+from starsd_vllm.memory.log import MIN_ANSWERS
+from starsd_vllm.memory.options import MemoryOptions
+from starsd_vllm.memory.scopes import Key
+from starsd_vllm.memory.shelves import Memory
 from starsd_vllm.memory.store import FILE_NAME, Store
-from starsd_vllm.protocol.scopes import digest
+from starsd_vllm.protocol.chunks import Chunk
+from starsd_vllm.protocol.scopes import Owner, digest
 from starsd_vllm.protocol.tokens import pack
 from starsd_vllm.service.saver import Saver
 from tests.service.test_adapter_files import rewrite
@@ -93,6 +98,19 @@ def test_a_start_with_less_room_stops_and_leaves_the_file_unless_told_to_trim(
     assert saved.read_bytes() == before
     memory_service(*flags, "--trim-state").stop()
     assert 0 < restored(saved.parent).core.memory.num_tokens <= 50
+
+
+def test_a_service_that_is_full_of_short_answers_starts_again_with_the_same_flags(tmp_path):
+    options = MemoryOptions(memory_tokens=65536)
+    memory = Memory(options)
+    scope = memory.join(Key("", b"tokenizer", digest("a")))
+    for number, length in enumerate([1000] * 30 + [5] * 4120):
+        memory.add(scope, [Chunk(number, 0, 0, pack(range(length)), number, Owner())])
+    assert memory.shelves[scope].log.num_answers > MIN_ANSWERS
+    (store := Store(tmp_path)).write(memory.contents())
+    Saver(restarted := Memory(options, offset_s=5000), store).close()
+    store.close()
+    assert restarted.num_tokens > 20_000
 
 
 def test_sigterm_with_a_full_disk_exits_with_1(memory_service, tmp_path):

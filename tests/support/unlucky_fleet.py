@@ -16,6 +16,7 @@ from starsd_vllm.client.loader import Loader
 from starsd_vllm.client.retention import WallClock
 from starsd_vllm.evaluate.conversation import Conversation, Provenance, Turn
 from starsd_vllm.evaluate.logs.reader import Logs
+from starsd_vllm.evaluate.options import EvalOptions
 from starsd_vllm.evaluate.seeding import Seeding
 from starsd_vllm.protocol import codec
 from starsd_vllm.protocol.chunks import read_batch
@@ -298,7 +299,7 @@ class Fleet:
                 self._untimed.update(answer.tokens)
             turn = Turn(pack([1]), [pack(answer.tokens)], answer.customer, provenance)
             traffic.append(Conversation.of([turn]))
-        seeding = Seeding(logs := Logs({"": traffic}), SCOPE, "target", None)
+        seeding = Seeding(logs := Logs({"": traffic}), EvalOptions(scope=SCOPE))
         offset_s = self._operators_offset_s()
         hello = self.engines[0].hello()
         loader = Loader(Operator(self), hello, 5, lambda: self.now, WallClock(lambda: offset_s))

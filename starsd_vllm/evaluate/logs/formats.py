@@ -21,10 +21,11 @@ from starsd_vllm.evaluate.logs.exchange import (
     UnusableError,
 )
 from starsd_vllm.evaluate.logs.messages import Messages, decoded, tool_of
-from starsd_vllm.evaluate.logs.privacy import marks_of, sharing
+from starsd_vllm.evaluate.logs.privacy import marks_of, may_hide_fields, sharing
 
 # Where proxies and tracers put a request's options.
 _NESTS = ("model_parameters", "modelParameters", "optional_params", "extra_body")
+_MODELS = ("model", "provided_model_name")
 _TIMES = ("startTime", "start_time", "timestamp", "created_at", "created", "time")
 # A time with no zone may be local, and no zone is further ahead of UTC than this.
 _MAX_ZONE_S = 14 * 3600
@@ -42,20 +43,27 @@ def exchanges_of(record: Json) -> list[Exchange]:
         messages = Messages()
         exchanges = _exchanges(request, response, messages)
         sources = [request, record, response if isinstance(response, dict) else {}]
-        marks = marks_of(record, request)
-        models = [str(each["model"]) for each in sources if each.get("model")] or marks.models
+        marks = marks_of(record, request, _said_in(request, response))
+        models = [str(each[name]) for name in _MODELS for each in sources if each.get(name)]
+        named = {*models, *marks.request_models} or marks.other_models
         found = (_time(each.get(name)) for each in (record, sources[2], request) for name in _TIMES)
         times = list(filter(None, found))
         options, cause = sharing(request, marks, has_media=messages.has_media)
     except (AttributeError, LookupError, TypeError, ValueError, RecursionError):
         raise UnusableError("a field is missing, or is not of the API's type") from None
     began_at = min((time.earliest for time in times), default=-math.inf)
+    provenance = Provenance(
+        began_at=began_at,
+        models=frozenset(named),
+        doubt=marks.doubt,
+        may_hide_fields=may_hide_fields(record, marks),
+    )
     for each in exchanges:
         each.model = models[0] if models else ""
         each.time = times[0].as_utc if times else None
         each.options = options
         each.kept_because = cause
-        each.provenance = Provenance("", began_at, frozenset(models), marks.doubt)
+        each.provenance = provenance
     return exchanges
 
 
@@ -84,6 +92,15 @@ def _halves(record: Json) -> tuple[Json, Any]:
             if isinstance(nested := decoded(holder.get(name)), dict):
                 request |= {key: value for key, value in nested.items() if request.get(key) is None}
     return request, response
+
+
+def _said_in(request: Json, response: Any) -> list[str]:
+    """The prompts and answers that are plain strings, and so might pass for something else."""
+    texts = [request.get(name) for name in ("prompt", "input", "instruction")]
+    if isinstance(response, dict):
+        texts.append(response.get("content"))
+        texts += [choice.get("text") for choice in response.get("choices") or ()]
+    return [text for text in (*texts, response) if isinstance(text, str)]
 
 
 def _key_for(given: Any) -> str:

@@ -125,6 +125,7 @@ def _exchanges(
                 for exchange in exchanges:
                     exchange.model = plain(exchange.model, 200)
                     _check(exchange, model)
+                    exchange.model = model or exchange.model
             except UnusableError as error:
                 logs.skip(where, error)
             else:
@@ -143,8 +144,13 @@ def _records(paths: Sequence[str], progress: Progress) -> Iterator[Record]:
         done += size
 
 
+def served_names(given: str) -> set[str]:
+    """`--served-model-name` may have several, with commas between."""
+    return {given, *(name.strip() for name in given.split(","))}
+
+
 def _check(exchange: Exchange, model: str | None) -> None:
-    if model is not None and exchange.model != model:
+    if model is not None and exchange.model not in served_names(model):
         raise NoTrafficError("it is for another model", exchange.model)
     if isinstance(exchange, Completion):
         size = sum(map(len, [exchange.prompt, *exchange.choices]))
