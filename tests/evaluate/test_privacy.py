@@ -138,7 +138,7 @@ SALTED = [Owner(salt=salt_digest("s"))]
         (ids(metadata={"modelName": "sql"}), [], 1),
         (ids(store="no"), [], 1),
         (ids(store="0"), [], 1),
-        (ids(message="Received Request(store=False)"), [], 1),
+        ({"request": ids(), "message": "Received Request(store=False)"}, [], 1),
         ({"request": ids(), "store": False}, [], 0),
         ({"request": ids(), "cache_salt": "s"}, SALTED, 0),
         (ids(litellm_params={"proxy_server_request": {"body": {"cache_salt": "s"}}}), SALTED, 0),
