@@ -50,9 +50,10 @@ def as_other_user(endpoint):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("way", ["127.0.0.1", pytest.param("[::1]", marks=needs_ipv6), "ipc"])
-def test_another_user_gets_drafts_but_no_scope_and_gives_no_order(way, toy_service):
+def test_another_user_gets_drafts_but_no_scope_and_gives_no_order(way, toy_service, tmp_path):
     path = f"@starsd-test-{os.getpid()}"  # an abstract socket, which has no permissions
-    service = toy_service("--ipc-path", path, host="127.0.0.1" if way == "ipc" else way)
+    host = "127.0.0.1" if way == "ipc" else way
+    service = toy_service("--ipc-path", path, "--state-dir", tmp_path, host=host)
     endpoint = f"ipc://{path}" if way == "ipc" else service.endpoint
     with driver.connect(endpoint, scope="a", required=True) as ours:
         driver.answer(ours, TEXT)
@@ -64,8 +65,9 @@ def test_another_user_gets_drafts_but_no_scope_and_gives_no_order(way, toy_servi
 
 
 @pytest.mark.slow
-def test_insecure_trusts_every_user(toy_service):
-    with driver.connect((service := toy_service("--insecure")).endpoint, scope="a") as ours:
+def test_insecure_trusts_every_user(toy_service, tmp_path):
+    service = toy_service("--insecure", "--state-dir", tmp_path)
+    with driver.connect(service.endpoint, scope="a") as ours:
         ours.wait_ready()
         driver.answer(ours, TEXT)
     assert as_other_user(service.endpoint) == {"drafts": True, "reads": True, "orders": [0, 0]}
