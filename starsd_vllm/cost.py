@@ -1,52 +1,39 @@
-"""What drafting costs. Admission, `starsd:load` and `starsd plan` all count with this."""
+"""What a forward pass costs, for a target and for a draft model alike.
+
+`evaluate.hardware` derives a cost from a model's config.json and a GPU's name. A running service
+measures its own. An operator can also state one, as a fixed time and a time for each token.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import Any
 
-# A pass with nothing urgent in it may take this many times its fixed cost for its tokens.
-SPARE_PASSES = 4
-# Each pass moves the estimate this far toward its own time.
-LEARNING_RATE = 0.1
-# A pass counts as at most this many times its estimate, so that one stall declines no drafts.
-MAX_SURPRISE = 4
+import numpy as np
+
+# Prompts are read in chunks of this many tokens, as by vLLM's scheduler.
+PROMPT_CHUNK = 2048
 
 
-@dataclass
+@dataclass(frozen=True)
 class Cost:
-    """A pass takes a fixed time, and a further time for each token. A row drafts one token."""
+    """All times are in seconds. A *row* is one sequence in a pass, which reads its own KV cache."""
 
-    fixed_s: float
-    token_s: float
-    max_rows: int
-    max_tokens: int
+    fixed_s: float  # kernel launches, and the latency of the all-reduces
+    token_s: float  # for each token: what nothing overlaps, such as the all-reduces' bytes
+    context_s: float = 0.0  # to read one token's KV cache
+    # The matrix products take the longer of these two.
+    weights_s: float = 0.0  # to read the weights
+    matmul_s: float = 0.0  # for each token's operations
+    pair_s: float = 0.0  # for the operations of one token that attends to one other
 
-    @property
-    def break_even(self) -> int:
-        """The number of tokens that cost as much as the fixed part of a pass."""
-        return max(round(self.fixed_s / self.token_s), 2)
+    def pass_s(self, num_tokens: Any, num_rows: Any = 0, context: Any = 0) -> Any:
+        """The time of a pass whose rows have `context` tokens each, on average. Arrays work too."""
+        products_s = np.maximum(self.weights_s, num_tokens * self.matmul_s)
+        attention_s = context * np.maximum(num_rows * self.context_s, num_tokens * self.pair_s)
+        return self.fixed_s + num_tokens * self.token_s + products_s + attention_s
 
-    @property
-    def full_rows(self) -> int:
-        return min(self.max_rows, self.max_tokens)
-
-    def pass_s(self, num_tokens: float) -> float:
-        return self.fixed_s + num_tokens * self.token_s
-
-    def seconds(self, num_drafted: Any, num_read: Any, num_passes: Any = None) -> Any:
-        """The time to draft so many tokens and to read so many more. Arrays work too.
-
-        The drafts fill their passes, unless `num_passes` says how many they take.
-        """
-        if num_passes is None:
-            num_passes = num_drafted / self.full_rows
-        num_chunks = num_read / min(self.max_tokens, SPARE_PASSES * self.break_even)
-        return (num_passes + num_chunks) * self.fixed_s + (num_drafted + num_read) * self.token_s
-
-    def observe(self, num_tokens: int, seconds: float) -> None:
-        """Follow the machine's speed. The two times keep the ratio that start-up measured."""
-        ratio = min(max(seconds, 1e-6) / self.pass_s(num_tokens), MAX_SURPRISE)
-        factor = 1 + LEARNING_RATE * (ratio - 1)
-        self.fixed_s *= factor
-        self.token_s *= factor
+    def prompt_s(self, num_tokens: Any, context: Any = 0) -> Any:
+        """What prompts add to passes that run anyway. Each token follows `context` others."""
+        chunk_s = self.pass_s(PROMPT_CHUNK, 1, context) - self.pass_s(0)
+        return num_tokens * chunk_s / PROMPT_CHUNK

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from starsd_vllm.cost import LEARNING_RATE, Cost
 from starsd_vllm.service.registry import Engine
+from starsd_vllm.sources.estimate import LEARNING_RATE, Estimate
 from starsd_vllm.sources.interface import MAX_CATCH_UP, PassResult, Quote
 
 # The part of a wait that drafts may take. The rest is for the link, and for slow passes.
@@ -22,7 +22,7 @@ class Decision(NamedTuple):
 
 
 class Deadlines:
-    def __init__(self, cost: Cost) -> None:
+    def __init__(self, cost: Estimate) -> None:
         self._cost = cost
         self._num_spare = 0.0  # tokens that nobody waits for, in a pass with awaited drafts
 

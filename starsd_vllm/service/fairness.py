@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
-from starsd_vllm.cost import Cost
 from starsd_vllm.recent import RecentSum, kept_after
 from starsd_vllm.service.registry import Engine
+from starsd_vllm.sources.estimate import Estimate
 from starsd_vllm.sources.ledger import Ledger
 
 # An engine whose drafts would take this many times its share is told not to wait.
@@ -15,7 +15,7 @@ OVERLOAD = 1.5
 
 
 class Fairness:
-    def __init__(self, ledger: Ledger, cost: Cost) -> None:
+    def __init__(self, ledger: Ledger, cost: Estimate) -> None:
         self._shares, self._cost = ledger.shares, cost
         self._weights, self._usage = ledger.shares["weight"], ledger.shares["usage"]
         # The tokens that full drafts for every step would have drafted, and read.

@@ -7,11 +7,11 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from starsd_vllm.cost import Cost
 from starsd_vllm.learning.interface import Learning
 from starsd_vllm.memory.indexer import Index
 from starsd_vllm.protocol.messages import Hello, Open, Refusal, States, Target
 from starsd_vllm.protocol.scopes import Owner
+from starsd_vllm.sources.estimate import Estimate
 from starsd_vllm.sources.ledger import Ledger, Slots
 
 Counts = NDArray[np.int64]
@@ -88,7 +88,7 @@ class Source(Protocol):
     may be called while a pass is running.
     """
 
-    cost: Cost
+    cost: Estimate
     max_len: int
     wants_states: bool
     # Whether `launch` returns while a device works.

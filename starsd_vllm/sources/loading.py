@@ -7,9 +7,9 @@ from typing import cast
 import numpy as np
 from numpy.typing import NDArray
 
-from starsd_vllm.cost import Cost
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.protocol.messages import Hello, Refusal
+from starsd_vllm.sources.estimate import Estimate
 from starsd_vllm.sources.interface import TOTALS, Report, Source
 from starsd_vllm.sources.ledger import Ledger
 from starsd_vllm.sources.options import SourceOptions
@@ -54,7 +54,7 @@ class NoModel:
     learning = None
 
     def __init__(self, options: SourceOptions) -> None:
-        self.cost = Cost(1e-9, 1e-9, max_rows=1, max_tokens=1)
+        self.cost = Estimate(1e-9, 1e-9, max_rows=1, max_tokens=1)
         self.max_len = options.max_model_len or DEFAULT_MAX_LEN
         self.details = {"device": "cpu", "path": "memory"}
 

@@ -6,7 +6,7 @@ import bisect
 from dataclasses import dataclass
 from functools import cached_property
 
-from starsd_vllm.cost import Cost
+from starsd_vllm.sources.estimate import Estimate
 
 MAX_PASS_TOKENS = 2048
 
@@ -40,8 +40,10 @@ class Deployment:
     max_rows: int = 256  # of a draft pass
 
     @cached_property
-    def cost(self) -> Cost:
-        return Cost(max(self.pass_s - self.row_s, 0), self.row_s, self.max_rows, MAX_PASS_TOKENS)
+    def cost(self) -> Estimate:
+        return Estimate(
+            max(self.pass_s - self.row_s, 0), self.row_s, self.max_rows, MAX_PASS_TOKENS
+        )
 
     @property
     def step_s(self) -> float:

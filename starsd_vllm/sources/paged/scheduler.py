@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from starsd_vllm.cost import SPARE_PASSES
 from starsd_vllm.models.batch import PAGE_SIZE
+from starsd_vllm.sources.estimate import SPARE_PASSES
 from starsd_vllm.sources.interface import MAX_CATCH_UP
 from starsd_vllm.sources.ledger import Records
 from starsd_vllm.sources.paged import carries, eviction, guesses, pages, prefixes, queues

@@ -5,7 +5,6 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
-from starsd_vllm.cost import Cost
 from starsd_vllm.learning.interface import Learning
 from starsd_vllm.logs import plain
 from starsd_vllm.models.batch import PAGE_SIZE, Batch, Ints
@@ -14,6 +13,7 @@ from starsd_vllm.protocol.messages import Hello, Refusal
 from starsd_vllm.protocol.scopes import CONTEXT_LEN
 from starsd_vllm.protocol.vocabulary import Vocabulary
 from starsd_vllm.sources.blending import Blender
+from starsd_vllm.sources.estimate import Estimate
 from starsd_vllm.sources.interface import (
     MAX_TABLES,
     TOTALS,
@@ -44,7 +44,7 @@ class PagedSource:
 
     def __init__(self, profile: Profile, vocabulary: Vocabulary, options: SourceOptions) -> None:
         on_cpu = profile.device == "cpu"
-        self.cost = Cost(
+        self.cost = Estimate(
             profile.fixed_s,
             profile.token_s,
             max_rows=options.max_num_seqs or (64 if on_cpu else 256),
