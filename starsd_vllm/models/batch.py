@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 PAGE_SIZE = 16
 # A convolution reads at most this many tokens before its own.
 REACH = 3
+# Start-up's longest pass takes these, and one session's longest guess takes fewer.
+MIN_CARRIES = 16
 
 Ints = NDArray[np.int32]
 

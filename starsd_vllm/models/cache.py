@@ -73,6 +73,11 @@ class Cache:
         """[depth, pages or carries, *shape]"""
         return self._views[slab]
 
+    def zero_first_pages(self, count: int) -> None:
+        for kind, tensor in self.tensors.items():
+            if not kind.carried:
+                tensor[:, :count].zero_()
+
     def copy_for(self, batch: Batch, copy: Copy = copy_in_torch) -> None:
         if batch.copies.size:
             for kind, tensor in self.tensors.items():

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from starsd_vllm.cost import Cost
 from starsd_vllm.models.batch import Batch
 
 NUM_CANDIDATES = 8
@@ -36,8 +37,7 @@ class Profile:
     vocab_size: int
     # Whether only distances between tokens matter, so that pages outlive a window's slide.
     relative_positions: bool
-    fixed_s: float  # of each pass
-    token_s: float
+    cost: Cost
     device: str  # "cpu" or "cuda"
     path: str  # the name of the forward pass in use
     num_carries: int = 0  # for a model with recurrent layers

@@ -13,7 +13,7 @@ import torch
 
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.models import native_runner
-from starsd_vllm.models.batch import PAGE_SIZE, pages_for
+from starsd_vllm.models.batch import MIN_CARRIES, PAGE_SIZE, pages_for
 from starsd_vllm.models.cache import CacheSize, Slab, bytes_of
 from starsd_vllm.models.fused_model import FusedModel, can_fuse
 from starsd_vllm.models.interface import Profile
@@ -33,8 +33,6 @@ logger = logging.getLogger(__name__)
 MIN_MODEL_LEN = 64
 DEFAULT_MODEL_LEN = 8192
 CPU_KV_BYTES = 2 << 30
-# Start-up's longest pass takes these, and one session's longest guess takes fewer.
-MIN_CARRIES = 16
 # Left free on a GPU, for activations and graphs.
 CUDA_HEADROOM_BYTES = 2 << 30
 # A KV cache has this much by default, even where the weights fill the service's share.
@@ -155,9 +153,9 @@ def _warmed_up(runner: Runner, path: str, model: Any, size: CacheSize) -> PagedM
     vocab_size, device = model.get_input_embeddings().num_embeddings, runner.cache.device
     relative = has_static_rope(model.config.get_text_config())
     num_pages, max_len, num_carries = size
-    times = time_passes(lambda batch: runner.launch(batch).result(), max_len, device)
+    cost = time_passes(lambda batch: runner.launch(batch).result(), runner.cache, size)
     profile = Profile(
-        num_pages, max_len, vocab_size, relative, *times, device.type, path, num_carries
+        num_pages, max_len, vocab_size, relative, cost, device.type, path, num_carries
     )
     return PagedModel(runner, profile)
 

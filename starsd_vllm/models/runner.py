@@ -6,12 +6,13 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
-import torch
 from torch import Tensor
 
-from starsd_vllm.models.batch import Batch, Span, make_batch, pages_for
+from starsd_vllm.cost import Cost
+from starsd_vllm.models.batch import Batch
 from starsd_vllm.models.cache import Cache, CacheSize, Slab
 from starsd_vllm.models.interface import Pass, Profile
+from starsd_vllm.models.timing import measure_cost, num_timed_pages
 
 
 class DeviceCandidates(NamedTuple):
@@ -40,22 +41,18 @@ class Runner(Protocol):
     def launch(self, batch: Batch) -> Pass: ...
 
 
-def time_passes(
-    run: Callable[[Batch], object], max_len: int, device: torch.device
-) -> tuple[float, float]:
-    """Warm up with passes of two sizes. Return a pass's fixed time, and that of each token."""
-    many = min(max_len, 256 if device.type == "cuda" else 64)
+def time_passes(run: Callable[[Batch], object], cache: Cache, size: CacheSize) -> Cost:
+    """Warm up a model whose cache holds no session yet, and return what its passes cost."""
 
-    def seconds(num_tokens: int) -> float:
-        batch = make_batch([Span([0] * many, range(pages_for(many)), 0, num_tokens)])
+    def seconds_of(batch: Batch) -> float:
         start = time.perf_counter()
         run(batch)
         return time.perf_counter() - start
 
-    short, long = (min(seconds(size) for _ in range(3)) for size in (1, many))
-    # The bounds keep a noisy timing from giving absurd sizes to the passes.
-    token_s = min(max((long - short) / (many - 1), short / 512), short / 5)
-    return short - token_s, token_s
+    device = cache.device.type
+    # Host memory that was never written is all one page of zeros, which is too quick to read.
+    cache.zero_first_pages(num_timed_pages(size.max_len, size.num_pages, device))
+    return measure_cost(seconds_of, size.max_len, size.num_pages, device)
 
 
 class PagedModel:

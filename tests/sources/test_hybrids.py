@@ -7,6 +7,7 @@ import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from starsd_vllm.models import paths
+from starsd_vllm.models.batch import MIN_CARRIES
 from starsd_vllm.models.cache import bytes_of
 from starsd_vllm.models.fused_model import FusedModel
 from starsd_vllm.models.loading import load_model
@@ -26,7 +27,7 @@ class HybridWorld(World):
     def __init__(self, model, num_pages, **options):
         slabs = FusedModel(model, CPU, torch.float32).slabs
         budget = num_pages * bytes_of(slabs, carried=False)
-        budget += paths.MIN_CARRIES * bytes_of(slabs, carried=True)
+        budget += MIN_CARRIES * bytes_of(slabs, carried=True)
         settings = paths.Settings(CPU, torch.float32, int8=False, kv_cache_memory_bytes=budget)
         self.paged = paths.build_model(model, list(range(60)), settings)
         super().__init__(model={"check": False}, token_s=1e-5, **options)

@@ -8,6 +8,7 @@ import time
 
 import numpy as np
 
+from starsd_vllm.cost import Cost
 from starsd_vllm.models.batch import PAGE_SIZE
 from starsd_vllm.models.interface import Candidates, Profile
 from starsd_vllm.protocol.vocabulary import Vocabulary
@@ -71,7 +72,7 @@ class ToyModel:
         num_carries=0,
     ):
         self.profile = Profile(
-            num_pages, max_len, POISON + 1, relative, *times, "cpu", "toy", num_carries
+            num_pages, max_len, POISON + 1, relative, Cost(*times), "cpu", "toy", num_carries
         )
         self.kv = np.full((num_pages, PAGE_SIZE, 2), -1)
         self.carries = np.full((num_carries, PAGE_SIZE, 3), -1)

@@ -35,14 +35,14 @@ class PagedHead:
         self._cache = Cache(slabs, size, self._device)
 
         def run(batch: Batch) -> None:
-            self.run(
-                batch, [HiddenStates(bytearray(len(batch.token_ids) * state_bytes), "float32")]
-            )
+            lengths = np.diff(batch.span_starts).tolist()
+            states = [HiddenStates(bytearray(each * state_bytes), "float32") for each in lengths]
+            self.run(batch, states)
 
-        times = time_passes(run, max_len, self._device)
+        cost = time_passes(run, self._cache, size)
         path = f"eagle{' int8' * settings.int8}"
         self.profile = Profile(
-            num_pages, max_len, self._head.vocab_size, True, *times, self._device.type, path
+            num_pages, max_len, self._head.vocab_size, True, cost, self._device.type, path
         )
 
     @torch.no_grad()

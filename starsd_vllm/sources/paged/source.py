@@ -45,8 +45,8 @@ class PagedSource:
     def __init__(self, profile: Profile, vocabulary: Vocabulary, options: SourceOptions) -> None:
         on_cpu = profile.device == "cpu"
         self.cost = Estimate(
-            profile.fixed_s,
-            profile.token_s,
+            profile.cost.fixed_s,
+            profile.cost.token_s,
             max_rows=options.max_num_seqs or (64 if on_cpu else 256),
             max_tokens=options.max_num_batched_tokens or (128 if on_cpu else 2048),
         )

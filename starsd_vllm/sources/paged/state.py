@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from starsd_vllm.cost import Cost
 from starsd_vllm.models.batch import PAGE_SIZE, pages_for
 from starsd_vllm.models.interface import NUM_CANDIDATES, Profile
 from starsd_vllm.protocol.messages import MAX_DRAFT_LEN
@@ -206,4 +207,4 @@ class State(NamedTuple):
     @classmethod
     def example(cls) -> State:
         """It has the types of any other."""
-        return cls.of(Ledger.empty(0), Profile(1, 1, 1, True, 1, 1, "", ""), 1)
+        return cls.of(Ledger.empty(0), Profile(1, 1, 1, True, Cost(1, 1), "", ""), 1)
