@@ -12,6 +12,7 @@ from harness.launch import DRAFT_MODEL, ROOT, cpu_environment
 BRIEF = {
     "blocking_step": "",
     "confidences": "traces.jsonl",
+    "cost_model": "",
     "courier_cost": "",
     "draft_model_pace": "traces.jsonl --fleets small --steps 20 --ks 2",
     "draft_pass": "--only-32-rows --rounds 1 --no-llama-cpp",

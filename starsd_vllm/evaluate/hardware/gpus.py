@@ -1,4 +1,9 @@
-"""The GPUs that we have costs for."""
+"""The GPUs that we have costs for, which are the SXM models, eight to a machine.
+
+All but the memory is fitted by `benchmarks.cost_model`, to the times of vLLM's kernels that NVIDIA
+published in ai-dynamo/aiconfigurator (Apache-2.0) at commit 095f58a. They are vLLM 0.24's, and
+0.14's on the A100. So a rate is what the kernels reach, and not what a data sheet says.
+"""
 
 from dataclasses import dataclass
 
@@ -7,15 +12,108 @@ GIB = 1 << 30
 
 @dataclass(frozen=True)
 class Gpu:
+    """A field that ends in `_s` alone is the fixed time of one call, inside a CUDA graph."""
+
     name: str
     memory_bytes: float
+
+    product_s: float
     bytes_per_s: float
     flops: float
+    fp8_product_s: float  # which includes quantizing the input
+    fp8_flops: float
+
+    attention_s: float
+    kv_head_s: float  # for each KV head of each row
+    kv_bytes_per_s: float
+    attention_flops: float
+
+    experts_s: float
+    expert_bytes_per_s: float
+    mxfp4_bytes_per_s: float
+    expert_flops: float  # in bf16
+
+    all_reduce_s: float
+    all_reduce_bytes_per_s: float
 
 
 GPUS = {
-    "h100": Gpu("h100", 79.2 * GIB, 3.0e12, 700e12),
-    "a100": Gpu("a100", 79.2 * GIB, 1.7e12, 250e12),
-    "h200": Gpu("h200", 139.8 * GIB, 4.2e12, 700e12),
-    "b200": Gpu("b200", 178.3 * GIB, 6.5e12, 1400e12),
+    "h100": Gpu(
+        name="h100",
+        memory_bytes=79.6 * GIB,
+        product_s=3.81e-6,
+        bytes_per_s=2.93e12,
+        flops=806e12,
+        fp8_product_s=7.63e-6,
+        fp8_flops=921e12,
+        attention_s=12.4e-6,
+        kv_head_s=9.45e-9,
+        kv_bytes_per_s=3.02e12,
+        attention_flops=454e12,
+        experts_s=58.4e-6,
+        expert_bytes_per_s=2.73e12,
+        mxfp4_bytes_per_s=2.27e12,
+        expert_flops=362e12,
+        all_reduce_s=4.93e-6,
+        all_reduce_bytes_per_s=202e9,
+    ),
+    "a100": Gpu(
+        name="a100",
+        memory_bytes=80 * GIB,
+        product_s=6.26e-6,
+        bytes_per_s=1.49e12,
+        flops=244e12,
+        # An A100 reads FP8 weights, and computes with them in bf16. This was not measured.
+        fp8_product_s=6.26e-6,
+        fp8_flops=244e12,
+        attention_s=20.6e-6,
+        kv_head_s=0.0111e-9,
+        kv_bytes_per_s=1.44e12,
+        attention_flops=151e12,
+        experts_s=19.3e-6,
+        expert_bytes_per_s=1.46e12,
+        # This was not measured, so it is the same share of the line above as on an H100.
+        mxfp4_bytes_per_s=1.21e12,
+        expert_flops=114e12,
+        all_reduce_s=5.93e-6,
+        all_reduce_bytes_per_s=110e9,
+    ),
+    "h200": Gpu(
+        name="h200",
+        memory_bytes=140.4 * GIB,
+        product_s=4.12e-6,
+        bytes_per_s=4.03e12,
+        flops=807e12,
+        fp8_product_s=8.09e-6,
+        fp8_flops=948e12,
+        attention_s=12.6e-6,
+        kv_head_s=13.6e-9,
+        kv_bytes_per_s=4.2e12,
+        attention_flops=457e12,
+        experts_s=58.3e-6,
+        expert_bytes_per_s=3.81e12,
+        mxfp4_bytes_per_s=2.32e12,
+        expert_flops=331e12,
+        all_reduce_s=4.95e-6,
+        all_reduce_bytes_per_s=214e9,
+    ),
+    "b200": Gpu(
+        name="b200",
+        memory_bytes=179 * GIB,
+        product_s=3.85e-6,
+        bytes_per_s=6.27e12,
+        flops=1590e12,
+        fp8_product_s=7.72e-6,
+        fp8_flops=1740e12,
+        attention_s=9.82e-6,
+        kv_head_s=0.0111e-9,
+        kv_bytes_per_s=6.91e12,
+        attention_flops=655e12,
+        experts_s=21.7e-6,
+        expert_bytes_per_s=6.12e12,
+        mxfp4_bytes_per_s=2.44e12,
+        expert_flops=774e12,
+        all_reduce_s=7.8e-6,
+        all_reduce_bytes_per_s=304e9,
+    ),
 }

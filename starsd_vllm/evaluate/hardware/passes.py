@@ -1,25 +1,215 @@
-"""What a whole step of vLLM costs, for a shape on some GPUs."""
+"""What a whole step of vLLM costs, for a shape on some GPUs, with CUDA graphs.
+
+Each part of a shape has a cost, from the GPU's rates. A step is their sum, with the all-reduces,
+the small kernels between the parts, and sampling. Every time is that of one GPU, as all work alike.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, fields, replace
+from typing import Any
 
 from starsd_vllm.cost import Cost
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.evaluate.hardware.gpus import GIB, Gpu
-from starsd_vllm.evaluate.hardware.shapes import Shape
+from starsd_vllm.evaluate.hardware.parts import (
+    BF16,
+    FP8,
+    MXFP4,
+    Attention,
+    Experts,
+    Matrix,
+    Part,
+    Recurrence,
+)
+from starsd_vllm.evaluate.hardware.shapes import Shape, UnknownShape
+
+GPUS_IN_A_MACHINE = 8
+
+# The next four are estimates, which no measurement that we have can separate from the rest.
+# Preparing a step's inputs, embedding them and launching the sampler's kernels take this long.
+STEP_S = 0.3e-3
+# The sampler reads or writes each logit about four times, in float32.
+SAMPLING_BYTES_PER_LOGIT = 16
+# A layer has two norms. Each reads the hidden state and the residual, and writes both.
+NORM_BYTES_PER_VALUE = 8 * BF16
+# Activations, CUDA graphs and NCCL take this much of each GPU.
+RESERVED_BYTES = 4 * GIB
+
+# The delta rule reads a prompt as slowly as a matrix product with this many operations for each
+# value of its state. `benchmarks.cost_model` checks it against the kernels.
+SCAN_FLOPS_PER_VALUE = 50
 
 
-def cost_on(shape: Shape, gpu: Gpu, tensor_parallel_size: int) -> Cost:
-    size = tensor_parallel_size
-    if shape.num_heads % size:
-        raise StarSDError(f"{shape.num_heads} attention heads can't be split over {size} GPUs")
-    reduced_bytes = 4 * shape.num_layers * shape.hidden_size if size > 1 else 0
-    return Cost(
-        fixed_s=3e-4 + shape.num_layers * (35e-6 if size == 1 else 50e-6),
-        token_s=reduced_bytes / 200e9,
-        context_s=shape.request_bytes(1, size) / size / gpu.bytes_per_s,
-        weights_s=shape.weight_bytes / size / gpu.bytes_per_s,
-        matmul_s=shape.weight_bytes / size / gpu.flops,
-        pair_s=4 * shape.num_layers * shape.num_heads * shape.head_dim / size / gpu.flops,
-    )
+@dataclass(frozen=True)
+class Overheads:
+    """What a running engine adds to its kernels' own times, on any GPU.
+
+    `benchmarks.cost_model` fits these to whole runs of vLLM on H100s, from the source in gpus.py.
+    """
+
+    layer_s: float = 20e-6  # a layer's small kernels, and the gaps between all of them
+    sustained_share: float = 0.8  # of the operations a second that a lone kernel reaches
+
+
+OVERHEADS = Overheads()
+
+
+def cost_on(
+    shape: Shape, gpu: Gpu, tensor_parallel_size: int, overheads: Overheads = OVERHEADS
+) -> Cost:
+    """Raises StarSDError if vLLM would refuse to split this shape over that many GPUs."""
+    num_gpus = tensor_parallel_size
+    _check_split(shape, num_gpus)
+    gpu = _sustained(gpu, overheads.sustained_share)
+
+    norms_s = shape.hidden_size * NORM_BYTES_PER_VALUE / gpu.bytes_per_s
+    common = [Cost(STEP_S, 0.0)]
+    common += [Cost(overheads.layer_s, norms_s)] * shape.num_layers
+    logits = [
+        part_cost(shape.head, gpu, num_gpus),
+        Cost(0.0, shape.head.outputs * SAMPLING_BYTES_PER_LOGIT / gpu.bytes_per_s),
+    ]
+    if num_gpus > 1:
+        # One all-reduce follows the embedding, and one follows each half of a layer.
+        common += [all_reduce_cost(shape.hidden_size, gpu)] * (1 + 2 * shape.num_layers)
+        # Gathering the logits moves half of the bytes that reducing them would.
+        logits.append(all_reduce_cost(shape.head.outputs / 2, gpu))
+    for part in shape.parts:
+        if isinstance(part, Matrix):
+            # A small kernel reads what each product wrote, such as the activation or the rotation.
+            values = (part.inputs + part.outputs - shape.hidden_size) / num_gpus
+            common.append(Cost(0.0, max(values, 0) * BF16 / gpu.bytes_per_s))
+
+    decoding = [part_cost(part, gpu, num_gpus) for part in shape.parts]
+    prefill = [part_cost(part, gpu, num_gpus, is_prompt=True) for part in shape.parts]
+    return replace(total(common + decoding + logits), prefill=total(common + prefill))
 
 
 def kv_room_bytes(gpu: Gpu, tensor_parallel_size: int, weight_bytes: float) -> float:
-    return tensor_parallel_size * (0.92 * gpu.memory_bytes - 4 * GIB) - weight_bytes
+    """What is left for KV cache on all the GPUs. It is negative if the weights don't fit.
+
+    By default, vLLM 0.36 gives the cache all the memory that it measures to be free.
+    """
+    return tensor_parallel_size * (gpu.memory_bytes - RESERVED_BYTES) - weight_bytes
+
+
+def part_cost(part: Part, gpu: Gpu, num_gpus: int, is_prompt: bool = False) -> Cost:
+    match part:
+        case Matrix():
+            return _matrix_cost(part, gpu, num_gpus if part.is_split else 1)
+        case Attention():
+            return _attention_cost(part, gpu, num_gpus, is_prompt)
+        case Recurrence():
+            return _recurrence_cost(part, gpu, num_gpus, is_prompt)
+        case Experts():
+            return _experts_cost(part, gpu, num_gpus)
+
+
+def all_reduce_cost(values_per_token: float, gpu: Gpu) -> Cost:
+    return Cost(gpu.all_reduce_s, values_per_token * BF16 / gpu.all_reduce_bytes_per_s)
+
+
+def total(costs: list[Cost]) -> Cost:
+    """The cost of all of these in turn. A model has at most one window and one expert share."""
+    counts = Counter(costs)
+    times: dict[str, Any] = {
+        field.name: sum(getattr(cost, field.name) * count for cost, count in counts.items())
+        for field in fields(Cost)
+        if field.name.endswith("_s")
+    }
+    return Cost(
+        **times,
+        window=max(cost.window for cost in counts),
+        expert_share=max(cost.expert_share for cost in counts),
+    )
+
+
+def _matrix_cost(matrix: Matrix, gpu: Gpu, num_gpus: int) -> Cost:
+    is_fp8 = matrix.value_bytes == FP8
+    flops = gpu.fp8_flops if is_fp8 else gpu.flops
+    return Cost(
+        fixed_s=gpu.fp8_product_s if is_fp8 else gpu.product_s,
+        token_s=0.0,
+        weights_s=matrix.weight_bytes / num_gpus / gpu.bytes_per_s,
+        matmul_s=2 * matrix.inputs * matrix.outputs / num_gpus / flops,
+    )
+
+
+def _attention_cost(attention: Attention, gpu: Gpu, num_gpus: int, is_prompt: bool) -> Cost:
+    num_kv_heads = attention.kv_heads_on_each(num_gpus)
+    context_s = num_kv_heads * attention.head_bytes / gpu.kv_bytes_per_s
+    pair_flops = attention.prompt_pair_flops if is_prompt else attention.pair_flops
+    pair_s = attention.num_heads / num_gpus * pair_flops / gpu.attention_flops
+    cost = Cost(gpu.attention_s, 0.0, row_s=num_kv_heads * gpu.kv_head_s)
+    if attention.window:
+        return replace(
+            cost, window=attention.window, window_context_s=context_s, window_pair_s=pair_s
+        )
+    return replace(cost, context_s=context_s, pair_s=pair_s)
+
+
+def _recurrence_cost(recurrence: Recurrence, gpu: Gpu, num_gpus: int, is_prompt: bool) -> Cost:
+    # The convolution and the delta rule are a kernel each.
+    fixed_s = gpu.product_s * (2 if recurrence.state_values else 1)
+    state_s = recurrence.state_bytes / num_gpus / gpu.bytes_per_s
+    if is_prompt:
+        scan_s = recurrence.state_values / num_gpus * SCAN_FLOPS_PER_VALUE / gpu.flops
+        return Cost(fixed_s, scan_s, row_s=2 * state_s)
+    # A row reads its state once, and writes a new one after each of its tokens.
+    return Cost(fixed_s, state_s, row_s=state_s)
+
+
+def _experts_cost(experts: Experts, gpu: Gpu, num_gpus: int) -> Cost:
+    bytes_per_s = gpu.mxfp4_bytes_per_s if experts.value_bytes == MXFP4 else gpu.expert_bytes_per_s
+    flops = gpu.expert_flops
+    if experts.value_bytes == FP8:
+        flops *= gpu.fp8_flops / gpu.flops
+    # On every GPU, each expert that a token uses reads its hidden state and writes a result,
+    # which is read again to be summed.
+    routed_bytes = 3 * experts.num_active * experts.hidden_size * BF16
+    return Cost(
+        fixed_s=gpu.experts_s,
+        token_s=routed_bytes / gpu.bytes_per_s,
+        experts_s=experts.weight_bytes / num_gpus / bytes_per_s,
+        expert_matmul_s=2 * experts.num_active * experts.weights_of_one / num_gpus / flops,
+        expert_share=experts.num_active / experts.num_experts,
+    )
+
+
+def _sustained(gpu: Gpu, share: float) -> Gpu:
+    return replace(
+        gpu,
+        flops=gpu.flops * share,
+        fp8_flops=gpu.fp8_flops * share,
+        attention_flops=gpu.attention_flops * share,
+        expert_flops=gpu.expert_flops * share,
+    )
+
+
+def _check_split(shape: Shape, num_gpus: int) -> None:
+    if num_gpus < 1:
+        raise StarSDError(f"the tensor-parallel size must be at least 1, and is {num_gpus}")
+    # A count of heads is the cause that a user knows, so the matrices come last.
+    for part in sorted(shape.parts, key=lambda part: isinstance(part, Matrix)):
+        if uneven := _uneven_size(part, shape.hidden_size, num_gpus):
+            raise StarSDError(f"vLLM can't split {uneven} over {num_gpus} GPUs")
+    if num_gpus > GPUS_IN_A_MACHINE:
+        raise UnknownShape(f"we have no costs for more than {GPUS_IN_A_MACHINE} GPUs in an engine")
+
+
+def _uneven_size(part: Part, hidden_size: int, num_gpus: int) -> str | None:
+    """What in this part that many GPUs can't share evenly, in words."""
+    match part:
+        case Attention() if part.num_heads % num_gpus:
+            return f"{part.num_heads} attention heads"
+        case Attention() if part.num_kv_heads % num_gpus and num_gpus % part.num_kv_heads:
+            return f"{part.num_kv_heads} KV heads"
+        case Recurrence() if part.num_heads % num_gpus:
+            return f"a recurrent layer's {part.num_heads} heads"
+        case Experts() if part.width % num_gpus:
+            return f"experts of width {part.width}"
+        case Matrix() if part.outputs == hidden_size and part.inputs % num_gpus:
+            return f"an MLP of width {part.inputs}"
+    return None
