@@ -119,9 +119,11 @@ class Core:
         """Start the next pass. Return whether there was any work."""
         self._deaf_s = 0.0
         try:
-            if not (num_tokens := self.source.launch(now)):
+            work = self.source.launch(now)
+            if not work:
                 return False
-            self.launched_at, self._due_at = now, now + self.source.cost.pass_s(num_tokens)
+            self.launched_at = now
+            self._due_at = now + self.source.cost.pass_s(work)
         except Exception as error:
             self._fail(error)
         return True
@@ -157,7 +159,7 @@ class Core:
         self.launched_at, self.num_failures = None, 0
         self._deaf_s = 0.0 if self.source.overlaps else seconds
         self._passes_s += seconds
-        self.source.cost.observe(outcome.num_tokens, seconds)
+        self.source.cost.observe(outcome.num_tokens, outcome.work, seconds)
         self._intake.deadlines.observe(outcome)
         totals.passes += 1
         totals.shared_passes += outcome.num_engines > 1
@@ -173,11 +175,12 @@ class Core:
         replies, self._replies = self._replies, []
         if not self._outbox:
             return replies
-        busy, pass_s = self.source.busy(), self.source.cost.pass_s(1)
-        if due := self._outbox.take(busy, self.remaining_s(now) or pass_s, now):
+        busy = self.source.busy()
+        if due := self._outbox.take(busy, self.remaining_s(now) or self.source.cost.pass_s(1), now):
             load, draining = self.fairness.load(now), self.registry.draining
             for engine, news in due.items():
                 overloaded = self.fairness.is_overloaded(engine, busy, now)
+                pass_s = self.fairness.pass_s(engine)
                 for reply in self._step_replies(engine, news):
                     reply.pass_s, reply.load, reply.overloaded = pass_s, load, overloaded
                     reply.draining, reply.serial = draining, engine.serial

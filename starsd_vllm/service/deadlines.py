@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from starsd_vllm.service.registry import Engine
 from starsd_vllm.sources.estimate import LEARNING_RATE, Estimate
-from starsd_vllm.sources.interface import MAX_CATCH_UP, PassResult, Quote
+from starsd_vllm.sources.interface import MAX_CATCH_UP, Counts, PassResult, Quote
+from starsd_vllm.sources.ledger import MAX_ENGINES
 
 # The part of a wait that drafts may take. The rest is for the link, and for slow passes.
 USABLE = 0.85
@@ -24,12 +25,14 @@ class Decision(NamedTuple):
 class Deadlines:
     def __init__(self, cost: Estimate) -> None:
         self._cost = cost
-        self._num_spare = 0.0  # tokens that nobody waits for, in a pass with awaited drafts
+        self._spare_work = 0.0  # that nobody waits for, in a pass with awaited drafts
+        # By an engine's index, the mean context of the drafts that it waits for.
+        self._contexts = [0.0] * MAX_ENGINES
 
     def observe(self, outcome: PassResult) -> None:
-        if outcome.num_awaited_tokens:
-            num_spare = outcome.num_tokens - outcome.num_awaited_tokens
-            self._num_spare += LEARNING_RATE * (num_spare - self._num_spare)
+        if outcome.awaited_work:
+            spare_work = outcome.work - outcome.awaited_work
+            self._spare_work += LEARNING_RATE * (spare_work - self._spare_work)
 
     def decide(
         self,
@@ -45,40 +48,70 @@ class Deadlines:
         admitted = np.zeros(len(num_unread), np.bool_)
         if not len(candidates):
             return Decision(admitted, 0.0)
-        order = candidates[(quote.num_drafted + num_unread)[candidates].argsort(kind="stable")]
+        row_work = self._cost.draft_work(quote.context)
+        work = quote.num_drafted * row_work + self._read_work(num_unread, quote.context)
+        order = candidates[work[candidates].argsort(kind="stable")]
         ready_s = self._ready_s(engine, Quote(*(each[order] for each in quote)), waiting)
         count = int(ready_s.searchsorted(USABLE * due_s, "right"))
         are_reading = num_unread[order[0]] > MAX_CATCH_UP
         # A draft that may end early is worth a try, if the engine has nothing else to wait for.
         if may_end_early and not (count or are_reading or engine.awaited):
-            count = int(self._cost.pass_s(1) < USABLE * due_s)
+            count = int(self._cost.pass_s(row_work[order[0]]) < USABLE * due_s)
         admitted[order[:count]] = True
+        if count:
+            self._note_contexts(engine, quote.context[order[:count]].tolist())
         retry_s = float(ready_s[len(order) // 2]) if are_reading and not count else 0.0
         return Decision(admitted, retry_s)
+
+    def _note_contexts(self, engine: Engine, admitted: list[int]) -> None:
+        total = self._contexts[engine.index] * len(engine.awaited) + sum(admitted)
+        self._contexts[engine.index] = total / (len(engine.awaited) + len(admitted))
+
+    def _read_work(self, num_tokens: Counts, context: Counts) -> NDArray[np.float64]:
+        """The tokens are a window's last. A quote may count more than it has, for an eviction."""
+        mean_context = context - np.minimum(num_tokens, context) / 2
+        work: NDArray[np.float64] = self._cost.read_work(num_tokens, mean_context)
+        return work
 
     def _ready_s(
         self, engine: Engine, quote: Quote, waiting: Collection[Engine]
     ) -> NDArray[np.float64]:
         """For each n, the time that the first n drafts would take."""
-        cost, depth = self._cost, np.maximum.accumulate(quote.num_drafted)
+        cost = self._cost
+        most = np.maximum.accumulate
+        depth = most(quote.num_drafted)
         num_rows = np.arange(1, len(depth) + 1) + len(engine.awaited)
-        num_drafted = quote.num_drafted.cumsum() + len(engine.awaited) * depth
+        num_drafted = quote.num_drafted.cumsum()
+        draft_work = (quote.num_drafted * cost.draft_work(quote.context)).cumsum()
+        if engine.awaited:
+            num_earlier = len(engine.awaited) * depth
+            num_drafted += num_earlier
+            draft_work += num_earlier * cost.draft_work(self._contexts[engine.index])
+        own_reading = self._read_work(quote.num_read, quote.context)
+        read_work = own_reading.cumsum()
         # Sessions that share a prompt wait for it together, and its reader may be among them.
-        num_read = quote.num_read.cumsum()
         if np.count_nonzero(quote.num_shared):
-            most = np.maximum.accumulate
-            num_read += np.maximum(0, most(quote.num_shared) - most(quote.num_read))
+            shared_reading = self._read_work(quote.num_shared, quote.context)
+            read_work += np.maximum(0, most(shared_reading) - most(own_reading))
         # Meanwhile the other waiting engines get their shares, as far as they have drafts to make.
-        if rivals := [other for other in waiting if other is not engine]:
+        rivals = [other for other in waiting if other is not engine]
+        num_awaited = sum([len(rival.awaited) for rival in rivals])
+        if num_awaited:
             share = sum([rival.weight for rival in rivals]) / engine.weight
-            num_awaited = sum([len(rival.awaited) for rival in rivals])
+            total = sum([self._contexts[rival.index] * len(rival.awaited) for rival in rivals])
+            row_work = cost.draft_work(total / num_awaited)
             num_rows = num_rows + np.minimum(num_awaited, share * num_rows)
-            num_drafted = num_drafted + np.minimum(
-                num_awaited * depth, share * (num_drafted + num_read)
+            num_theirs = np.minimum(
+                num_awaited * depth, share * (draft_work + read_work) / row_work
             )
+            # Whatever their share, their rows join a pass that has room, and read their contexts.
+            num_free = np.ceil(num_rows / cost.full_rows) * depth * cost.full_rows - num_drafted
+            num_joining = np.minimum(num_awaited * depth, np.maximum(num_theirs, num_free))
+            num_drafted = num_drafted + num_theirs
+            draft_work += num_theirs + num_joining * (row_work - 1)
         # A draft's tokens follow one another, so a few drafts need passes that they cannot fill.
         num_passes = np.ceil(num_rows / cost.full_rows) * depth
-        spare_s = num_passes * self._num_spare * cost.token_s
+        draft_work += num_passes * self._spare_work
         num_passes = np.maximum(num_passes, num_drafted / cost.full_rows)
-        ready_s: NDArray[np.float64] = cost.seconds(num_drafted, num_read, num_passes) + spare_s
+        ready_s: NDArray[np.float64] = cost.seconds(num_passes, draft_work, read_work)
         return ready_s

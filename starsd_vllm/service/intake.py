@@ -75,7 +75,7 @@ class Intake:
         self.sessions.hear(engine, slots, now)
         if num_drafts := int(np.count_nonzero(counts)):
             added = histories.append(slots, counts, updates.tokens, ends)
-            self.fairness.note_step(engine, num_drafts, wanted.k, now)
+            self.fairness.note_step(engine, slots, num_drafts, wanted.k, now)
             source.commit(slots, counts)
             if engine.mixes:
                 source.blender.commit(slots, counts, added)
@@ -123,7 +123,7 @@ class Intake:
             source.blender.open(slot, opening.tokens, engine.ngram, index, opening.owner)
         if self._lessons and scope:
             self._lessons.open(slot, opening, scope, sent_at)
-        self.fairness.note_prompt(source.open(slot, opening, engine.target), now)
+        self.fairness.note_prompt(slot, source.open(slot, opening, engine.target), now)
 
     def _admit(self, engine: Engine, slots: Slots, wanted: Wanted, due_s: float) -> None:
         quote = self._source.quote(slots, wanted)

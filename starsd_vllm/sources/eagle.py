@@ -107,7 +107,7 @@ class EagleSource(PagedSource):
         quote.num_drafted[~is_current] = -1
         return quote
 
-    def launch(self, now: float) -> int:
+    def launch(self, now: float) -> float:
         try:
             return super().launch(now)
         finally:

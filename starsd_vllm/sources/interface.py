@@ -45,6 +45,7 @@ class Quote(NamedTuple):
     num_drafted: Counts  # 0 if it is complete, and -1 if there can be none
     num_read: Counts  # before the first can be drafted
     num_shared: Counts  # further tokens that another session is reading for it
+    context: Counts  # that each drafted token attends to
 
 
 class PassResult(NamedTuple):
@@ -53,7 +54,8 @@ class PassResult(NamedTuple):
     guessed: Slots  # the sessions with new guesses
     completed: Slots  # those of them whose awaited draft is now complete
     num_tokens: int
-    num_awaited_tokens: int
+    work: float  # as in `estimate.py`
+    awaited_work: float
     num_engines: int
 
 
@@ -128,8 +130,8 @@ class Source(Protocol):
     def has_likely_work(self) -> bool:
         """Whether more is queued than look-ahead for unlikely outcomes."""
 
-    def launch(self, now: float) -> int:
-        """Start a pass with the most valuable work, if there is any. Return its tokens."""
+    def launch(self, now: float) -> float:
+        """Start a pass with the most valuable rows, if there are any. Return its work."""
 
     def is_done(self) -> bool: ...
 

@@ -38,8 +38,8 @@ STATUS = np.dtype(
     ],
     align=True,
 )
-# The service sets the weights and lets usage fade. A source adds the tokens that it spends, and
-# serves next the work with the highest value * weight / usage.
+# The service sets the weights and lets usage fade. A source adds the work that it does, and
+# serves next the row with the highest value * weight / usage.
 SHARE = np.dtype([("weight", "f8"), ("usage", "f8")])
 
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # `mmap` names it from Python 3.13 on

@@ -7,6 +7,7 @@ from typing import cast
 import numpy as np
 from numpy.typing import NDArray
 
+from starsd_vllm.cost import Cost
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.protocol.messages import Hello, Refusal
 from starsd_vllm.sources.estimate import Estimate
@@ -54,7 +55,7 @@ class NoModel:
     learning = None
 
     def __init__(self, options: SourceOptions) -> None:
-        self.cost = Estimate(1e-9, 1e-9, max_rows=1, max_tokens=1)
+        self.cost = Estimate(Cost(1e-9, 1e-9), max_rows=1, max_tokens=1)
         self.max_len = options.max_model_len or DEFAULT_MAX_LEN
         self.details = {"device": "cpu", "path": "memory"}
 
@@ -69,7 +70,7 @@ class NoModel:
     def busy(self) -> NDArray[np.bool_]:
         return np.zeros(0, np.bool_)
 
-    def launch(self, now: float) -> int:
+    def launch(self, now: float) -> float:
         return 0
 
     def report(self) -> Report:

@@ -102,7 +102,7 @@ def test_a_draft_is_at_most_32_tokens_long():
 def test_a_pass_stays_within_its_rows_and_tokens():
     world = World(model=BIG, max_num_seqs=5, max_num_batched_tokens=9)
     sizes, note_pass = [], world.note_pass
-    world.note_pass = lambda slots, count: (sizes.append(count), note_pass(slots, count))
+    world.note_pass = lambda *rows: (sizes.append(rows[1].sum()), note_pass(*rows))
     engine = Engine(world, **EXACT)
     for tag in range(12):
         engine.open(tag, 30)

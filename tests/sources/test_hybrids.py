@@ -1,5 +1,6 @@
 """Qwen3.5, LFM2 and Gemma 4 in the real service, against `transformers`. The weights are random."""
 
+import dataclasses
 import random
 
 import pytest
@@ -32,10 +33,9 @@ class HybridWorld(World):
         self.paged = paths.build_model(model, list(range(60)), settings)
         super().__init__(model={"check": False}, token_s=1e-5, **options)
 
-    def load(self, options, times):
-        source = WatchedModelSource(self.paged, toy.VOCABULARY, options)
-        source.cost.fixed_s, source.cost.token_s = times
-        return source
+    def load(self, options, cost):
+        self.paged.profile = dataclasses.replace(self.paged.profile, cost=cost)
+        return WatchedModelSource(self.paged, toy.VOCABULARY, options)
 
 
 @pytest.mark.parametrize("family", HYBRIDS)

@@ -252,7 +252,7 @@ def test_a_request_that_copies_leaves_the_passes_to_one_that_needs_them():
     engine.open("needy", text[:20])
     world.sleep(5)
     rows, note_pass = Counter(), world.note_pass
-    world.note_pass = lambda slots, count: (rows.update(map(int, slots)), note_pass(slots, count))
+    world.note_pass = lambda slots, *sizes: (rows.update(slots), note_pass(slots, *sizes))
     for at in range(20, 120, 5):
         engine.say_each(dict.fromkeys(engine.sessions, text[at : at + 5]))
         world.sleep(0.06)

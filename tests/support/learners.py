@@ -1,5 +1,6 @@
 """A simulated world whose service runs a tiny real draft model under `--learn`."""
 
+import dataclasses
 import random
 
 import torch
@@ -27,7 +28,7 @@ class LearningWorld(World):
         options = {"learn": True, "max_adapters": 3, "lookahead": False, "token_s": 1e-5, **options}
         super().__init__(model={"check": False}, **options)
 
-    def load(self, options, times):
+    def load(self, options, cost):
         torch.set_num_threads(1)
         model, cpu = (
             tiny_model("qwen3", vocab_size=toy.VOCAB_SIZE, **self._base),
@@ -38,9 +39,8 @@ class LearningWorld(World):
         self.workspace = Workspace(model, cpu, options.max_adapters)
         settings = paths.Settings(cpu, torch.float32, int8=False, kv_cache_memory_bytes=1 << 24)
         paged = paths.build_model(model, list(range(60)), settings)
-        source = WatchedLearningSource(paged, toy.VOCABULARY, self.workspace, options)
-        source.cost.fixed_s, source.cost.token_s = times
-        return source
+        paged.profile = dataclasses.replace(paged.profile, cost=cost)
+        return WatchedLearningSource(paged, toy.VOCABULARY, self.workspace, options)
 
     def _turn(self):
         """A slice takes the service's time, as a pass does."""

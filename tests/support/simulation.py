@@ -18,6 +18,7 @@ from starsd_vllm.client.pool import Pool
 from starsd_vllm.client.retention import Lease, Retention, WallClock
 from starsd_vllm.client.session import Session
 from starsd_vllm.client.stepper import Stepper
+from starsd_vllm.cost import Cost
 from starsd_vllm.drafting.host import AnswerIndex, Drafter
 from starsd_vllm.drafting.index import Labels
 from starsd_vllm.memory.indexer import MIN_CAPACITY
@@ -48,7 +49,16 @@ class World:
     wall_offset_s = 0.0  # The wall clock, which sets its calendar at each start, is this far ahead.
 
     def __init__(
-        self, *, token_s=0.0004, break_even=12, model=(), overlaps=False, survives=False, **options
+        self,
+        *,
+        token_s=0.0004,
+        break_even=12,
+        context_s=0.0,
+        pair_s=0.0,
+        model=(),
+        overlaps=False,
+        survives=False,
+        **options,
     ):
         self.now = 1.0
         self.paused = False
@@ -59,6 +69,8 @@ class World:
         self._options, self._model = ServiceOptions(model=name, **options), dict(model)
         self.checks_pages = self._model.pop("check", True)
         self.token_s, self.fixed_s = token_s, break_even * token_s
+        self.context_s = context_s  # for each token of a row's context
+        self.pair_s = pair_s  # the same for each of the row's tokens, if that takes longer
         self._overlaps, self._survives = overlaps, survives
         self.restart()
 
@@ -73,7 +85,8 @@ class World:
         return WatchedModelSource(self.model, toy.VOCABULARY, options)
 
     def restart(self):
-        self.source = self.load(self._options, times=(self.fixed_s, self.token_s), **self._model)
+        cost = Cost(self.fixed_s, self.token_s, self.context_s, pair_s=self.pair_s)
+        self.source = self.load(self._options, cost=cost, **self._model)
         self.source.world, self.pass_ends_at = self, 0
         self.core = service_core.Core(self.source, self._options, self.wall_offset_s)
         for wire in self.wires:
@@ -85,9 +98,13 @@ class World:
         order = Forget(VERSION, name, int(self.now * 1e9))
         self.core.receive(b"control", tenant, [codec.encode(order)], self.now)
 
-    def note_pass(self, slots, num_tokens):
+    def note_pass(self, slots, lengths, contexts):
+        """Each row has a session, a number of tokens and a context."""
         self.passes.append([self.core.sessions.owners[slot] for slot in slots])
-        self.pass_ends_at = self.now + self.fixed_s + num_tokens * self.token_s
+        attention_s = float(contexts @ np.maximum(self.context_s, lengths * self.pair_s))
+        self.pass_ends_at = (
+            self.now + self.fixed_s + int(lengths.sum()) * self.token_s + attention_s
+        )
 
     def run_until(self, end, stop=lambda: False):
         describe = service_core.without_text if self._survives else _raise_again

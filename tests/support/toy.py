@@ -18,6 +18,7 @@ VOCABULARY = Vocabulary("toy", {f"t{i}": i for i in range(VOCAB_SIZE)})
 OTHER_VOCABULARY = Vocabulary("other-toy", {f"u{i}": i for i in range(VOCAB_SIZE)})
 # A pass that reads this id raises.
 POISON = 666_666
+COST = Cost(fixed_s=12e-5, token_s=1e-5)
 CHANCES = np.array([0.75, 0.125, 0.06, 0.001, 0, 0, 0, 0], np.float32)
 
 
@@ -67,12 +68,12 @@ class ToyModel:
         num_pages=256,
         max_len=256,
         relative=True,
-        times=(12e-5, 1e-5),
+        cost=COST,
         pass_s=0,
         num_carries=0,
     ):
         self.profile = Profile(
-            num_pages, max_len, POISON + 1, relative, Cost(*times), "cpu", "toy", num_carries
+            num_pages, max_len, POISON + 1, relative, cost, "cpu", "toy", num_carries
         )
         self.kv = np.full((num_pages, PAGE_SIZE, 2), -1)
         self.carries = np.full((num_carries, PAGE_SIZE, 3), -1)

@@ -20,7 +20,8 @@ class Watched:
             assert carries.min() >= 0, "a token has no carry"
             written = np.append(written, state.pages[state.common["num_pages"] + carries])
         result = super()._run(batch, slots, tails)
-        world.note_pass(slots.tolist(), len(batch.token_ids))
+        contexts = batch.indices[batch.span_starts[1:] - 1] + 1
+        world.note_pass(slots.tolist(), np.diff(batch.span_starts), contexts)
         assert (written["refs"] == 1).all(), "a shared page is being written"
         assert not written["is_published"].any(), "a published page is being written"
         assert len(set(batch.slots.tolist())) == len(batch.slots), "two rows write to one place"

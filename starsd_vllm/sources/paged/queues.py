@@ -18,7 +18,9 @@ from starsd_vllm.sources.paged.state import FIRST_QUEUE, NONE, NUM_LEVELS, QUEUE
 # An engine's queues. The rest are for look-ahead, each worth 0.71 of the one before.
 BEGUN_DRAFT, AWAITED_DRAFT, BEGUN_PROMPT, AWAITED_PROMPT, PROMPT, FIRST_AHEAD = range(6)
 _MAX_AHEAD = 3.0
-# A token's value in each queue. A draft that has begun comes first, so some finish under load.
+# A row's value for its work, in each queue. A draft that has begun comes first, so some finish
+# under load. Look-ahead's values are for the work of a usual row, so that its queues still tell
+# likely guesses from unlikely ones when all histories are long.
 VALUES = np.array(
     [1e6, 1, 2, 2, 1, *(_MAX_AHEAD * 2 ** (-n / 2 - 0.25) for n in range(NUM_LEVELS - FIRST_AHEAD))]
 )
@@ -34,8 +36,16 @@ STEP_VALUE = 4.0
 
 
 @inner
+def row_work(state: State, num_tokens: int, context: float) -> float:
+    """The work of one row, as in `estimate.py`. A row of few tokens still reads all its context."""
+    common = state.common
+    context_work = max(common.draft_context_work, num_tokens * common.read_context_work)
+    return float(num_tokens + context * context_work)
+
+
+@inner
 def _prompt_value(state: State, slot: int, num_unread: int) -> float:
-    """A prompt token's value: the steps that the model would help with, over the tokens to read.
+    """A prompt's value: the steps that the model would help with, over the work of reading it.
 
     An answer that has outlasted its engine's usual ones is taken to go on as long again. What the
     engine had in its prefix cache is free, since others are likely to bring it too.
@@ -45,7 +55,9 @@ def _prompt_value(state: State, slot: int, num_unread: int) -> float:
     if not usual or state.common.needs_states:
         return math.inf
     num_own = min(num_unread, window.length + window.num_skipped - session.num_cached)
-    return float(STEP_VALUE * max(usual, session.needy_steps) / max(num_own, 1))
+    mean_context = window.length - num_own / 2
+    work = num_own * (1 + mean_context * state.common.read_context_work)
+    return float(STEP_VALUE * max(usual, session.needy_steps) / max(work, 1))
 
 
 @inner
@@ -59,6 +71,7 @@ def next_row(state: State, slot: int) -> tuple[int, int]:
     else:
         complete = guesses.is_complete(trunk, session.k, session.min_confidence)
         trunk.wanted_len = 0 if complete else session.k
+    context = state.windows[slot].length
     if not (session.num_reading or trunk.running):
         num_unread, wants = guesses.num_unread(state, slot), trunk.length < trunk.wanted_len
         if wants and state.statuses[slot].awaited:
@@ -66,20 +79,25 @@ def next_row(state: State, slot: int) -> tuple[int, int]:
             return level - session.begun, trunk_index
         if wants and num_unread <= MAX_CATCH_UP:
             # A guess's first token is used up by the target's own, so depth comes first.
-            value, index = trunk.chance * (1 + min(trunk.length, 2)) / num_unread, session.trunk
+            value = trunk.chance * (1 + min(trunk.length, 2)) / row_work(state, num_unread, context)
+            index = session.trunk
         elif num_unread > 1 and (wants or not trunk.length):
             value, index = _prompt_value(state, slot, num_unread), session.trunk
             if value * session.need >= VALUES[PROMPT]:
                 return PROMPT, trunk_index
+    branch_work = row_work(state, 1, context)
     for branch in range(session.num_branches):
         guess = state.guesses[session.branches[branch]]
-        if guess.length < guess.wanted_len and not guess.running and 2 * guess.chance > value:
-            value, index = 2 * guess.chance, session.branches[branch]
-    fork_value = 2 * guesses.best_fork(state, slot)[0]
+        branch_value = 2 * guess.chance / branch_work
+        if guess.length < guess.wanted_len and not guess.running and branch_value > value:
+            value = branch_value
+            index = session.branches[branch]
+    fork_value = 2 * guesses.best_fork(state, slot)[0] / branch_work
     if fork_value > value:
         value, index = fork_value, NONE
     if value == 0 and index == NONE:
         return NONE, NONE
+    value *= state.common.usual_work
     steps_down = int(2 * math.log2(_MAX_AHEAD / max(value * session.need, 1e-6)))
     return min(FIRST_AHEAD + max(steps_down, 0), NUM_LEVELS - 1), index
 

@@ -84,7 +84,7 @@ def slide(state: State, slot: int) -> None:
 def quote(
     state: State, slots: Slots, k: int, min_confidence: float, out: NDArray[np.int64]
 ) -> None:
-    """Fill the three zeroed rows of `out`, as those of `Quote`."""
+    """Fill the four zeroed rows of `out`, as those of `Quote`."""
     for i, slot in enumerate(slots):
         trunk = state.guesses[state.sessions[slot].trunk]
         if guesses.is_complete(trunk, k, min_confidence):
@@ -96,6 +96,7 @@ def quote(
         if pages.shortfall(state, slot, num_own) or carries.shortfall(state, slot):
             num_read = EVICTION_PENALTY * (num_read + k)
         out[0, i], out[1, i], out[2, i] = k - trunk.length, num_read, num_shared
+        out[3, i] = state.windows[slot].length
 
 
 @entry

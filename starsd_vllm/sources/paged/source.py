@@ -45,8 +45,7 @@ class PagedSource:
     def __init__(self, profile: Profile, vocabulary: Vocabulary, options: SourceOptions) -> None:
         on_cpu = profile.device == "cpu"
         self.cost = Estimate(
-            profile.cost.fixed_s,
-            profile.cost.token_s,
+            profile.cost,
             max_rows=options.max_num_seqs or (64 if on_cpu else 256),
             max_tokens=options.max_num_batched_tokens or (128 if on_cpu else 2048),
         )
@@ -62,6 +61,7 @@ class PagedSource:
         self.blender = Blender(self._profile.vocab_size, self.max_len)
         self.state = State.of(ledger, self._profile, self.cost.max_rows)
         self.state.common["max_tokens"] = self.cost.max_tokens
+        self._share_estimate()
         self._levels, self._running = self.state.engines["levels"], self.state.engines["is_running"]
 
     def refusal(self, hello: Hello) -> Refusal | None:
@@ -78,9 +78,9 @@ class PagedSource:
         sessions.end(self.state, slot)
 
     def quote(self, slots: Slots, wanted: Wanted) -> Quote:
-        counts = np.zeros((3, len(slots)), np.int64)
+        counts = np.zeros((4, len(slots)), np.int64)
         sessions.quote(self.state, slots, *wanted, counts)
-        return Quote(counts[0], counts[1], counts[2])
+        return Quote(counts[0], counts[1], counts[2], counts[3])
 
     def ask(self, slots: Slots, wanted: Wanted, verifying: Verifying) -> None:
         drafts, starts, lengths = verifying
@@ -93,8 +93,9 @@ class PagedSource:
     def has_likely_work(self) -> bool:
         return bool((self._levels[: self.state.common["num_engines"]] & queues.LIKELY).any())
 
-    def launch(self, now: float) -> int:
+    def launch(self, now: float) -> float:
         state = self.state
+        self._share_estimate()
         num_spans, num_tokens, width = scheduler.schedule(state, self.cost.break_even, now)
         if not num_spans:
             return 0
@@ -122,7 +123,8 @@ class PagedSource:
         passes.write_tails(state, tails)
         self._pass = self._run(batch, per_span[1, :-1], tails)
         self._predicted = per_span[1, :num_logits], tails
-        return num_tokens
+        num_sink_tokens = num_tokens - int(state.common["num_tokens"])
+        return float(state.common["work"]) + num_sink_tokens
 
     def is_done(self) -> bool:
         return self._pass is None or self._pass.is_done()
@@ -140,7 +142,8 @@ class PagedSource:
             guessed[:num_guessed],
             completed[:num_completed],
             int(common["num_tokens"]),
-            int(common["num_awaited_tokens"]),
+            float(common["work"]),
+            float(common["awaited_work"]),
             num_engines,
         )
 
@@ -163,6 +166,11 @@ class PagedSource:
         pools = zip(self.state.pools, (num_pages, self._profile.num_carries), strict=True)
         usage = max(1 - int(pool["num_available"]) / size for pool, size in pools if size)
         return Report(num_pages * PAGE_SIZE, usage, {name: common[name].item() for name in TOTALS})
+
+    def _share_estimate(self) -> None:
+        """The compiled loops cannot read the estimate itself."""
+        self.state.common["draft_context_work"] = self.cost.draft_context_work
+        self.state.common["read_context_work"] = self.cost.read_context_work
 
     def _begin(self, slot: int, prompt_len: int, num_cached: int, temperature: float) -> int:
         self.state.sessions[slot] = _NEW_SESSION

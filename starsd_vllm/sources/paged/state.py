@@ -140,12 +140,17 @@ COMMON = _record(
     ("num_branches", "i8"),
     ("free_guess", "i8"),
     ("passes_without_prompt", "i8"),
+    # Work is as in `estimate.py`, and the first two are the `Estimate`'s.
+    ("draft_context_work", "f8"),
+    ("read_context_work", "f8"),
+    ("usual_work", "f8"),  # of a drafted token, on average over recent rows
     # Of the newest pass:
     ("pass_number", "i8"),
     ("num_rows", "i8"),  # sinks included
     ("num_sinks", "i8"),
     ("num_tokens", "i8"),  # sinks left out
-    ("num_awaited_tokens", "i8"),
+    ("work", "f8"),  # the same
+    ("awaited_work", "f8"),
     ("worth", "f8"),
     # Totals:
     ("prefill_tokens", "i8"),
@@ -184,6 +189,7 @@ class State(NamedTuple):
             common[name] = getattr(profile, name)
         common["max_rows"], common["seed"] = max_rows, int.from_bytes(os.urandom(8))
         common["free_guess"] = NONE
+        common["usual_work"] = 1
         pages["next"] = np.arange(1, len(pages) + 1)
         pages["next"][[num_pages - 1, -1]] = NONE
         return cls(
