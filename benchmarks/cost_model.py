@@ -2,7 +2,7 @@
 
 The data is a checkout of ai-dynamo/aiconfigurator (NVIDIA; Apache-2.0), which has the times of
 vLLM's kernels on each GPU, and of whole runs. A GPU's rates are fitted to half of its kernels'
-shapes, and the engine's overheads to the runs of one model on H100s. The errors are those of the
+shapes, and the overhead of a layer to the runs of one model on H100s. The errors are those of the
 committed constants. With no checkout, this only prints what they give for some published models.
 """
 
@@ -39,6 +39,13 @@ VERSIONS = {"h100": "0.24.0", "a100": "0.14.0", "h200": "0.24.0", "b200": "0.24.
 # Block-scaled FP8 products are left out: none takes under 58 us, so those times are of launches.
 PRODUCT_BYTES = {"bfloat16": BF16, "fp8": FP8}
 EXPERT_BYTES = PRODUCT_BYTES | {"fp8_block": FP8, "w4a16_mxfp4": MXFP4}
+# FP8 experts with one scale for a tensor use a slower kernel than the usual, block-scaled ones.
+EXPERT_KINDS = {
+    "bfloat16": "experts",
+    "fp8_block": "experts",
+    "fp8": "per-tensor FP8 experts",
+    "w4a16_mxfp4": "MXFP4 experts",
+}
 MAX_TOKENS = 8192
 MAX_ROWS = 256
 
@@ -48,6 +55,7 @@ FITTED = {
     "FP8 products": ["fp8_product_s", "fp8_flops"],
     "prompt attention": ["attention_flops"],
     "attention": ["attention_s", "kv_head_s", "kv_bytes_per_s"],
+    "attention with FP8 KV": ["fp8_kv_bytes_per_s"],
     "experts": ["experts_s", "expert_bytes_per_s", "expert_flops"],
     "MXFP4 experts": ["mxfp4_bytes_per_s"],
     "all-reduces": ["all_reduce_s", "all_reduce_bytes_per_s"],
@@ -129,7 +137,7 @@ class Kernels:
                 attention = attention_of(row)
                 kind = "sliding attention" if attention.window else "attention"
                 if row["kv_cache_dtype"] == "fp8":
-                    kind = "attention with FP8 KV"
+                    kind += " with FP8 KV"
                 size = row["batch_size"]
                 self._add(
                     kind, [attention], row, num_tokens=size, num_rows=size, context=row["step"]
@@ -161,7 +169,7 @@ class Kernels:
                     width=row["inter_size"] // row["moe_tp_size"],
                     value_bytes=value_bytes,
                 )
-                kind = "MXFP4 experts" if value_bytes == MXFP4 else "experts"
+                kind = EXPERT_KINDS[row["moe_dtype"]]
                 self._add(kind, [experts], row, num_tokens=row["num_tokens"])
 
     def _read_latent_attention(self):
@@ -197,7 +205,7 @@ class Kernels:
             past_inputs = 3 * 128 * (2 * key_heads + value_heads)
             self._add(
                 "prompt delta rule" if is_prompt else "delta rule",
-                [Recurrence(key_heads, state_values, 4 * state_values + BF16 * past_inputs)],
+                [Recurrence(key_heads, 4 * state_values + BF16 * past_inputs)],
                 {"latency": sum(both.values())},
                 num_tokens=num_tokens,
                 num_rows=num_rows,
@@ -218,11 +226,17 @@ def attention_of(row):
     return Attention(
         num_heads=row["num_heads"],
         num_kv_heads=row["num_key_value_heads"],
-        head_bytes=2 * row["head_dim"] * value_bytes,
+        head_values=2 * row["head_dim"],
+        value_bytes=value_bytes,
         pair_flops=4 * row["head_dim"],
         prompt_pair_flops=4 * row["head_dim"],
         window=row.get("window_size") or 0,
     )
+
+
+@dataclass
+class Overhead:
+    layer_s: float = passes.LAYER_S
 
 
 @dataclass
@@ -234,8 +248,10 @@ class Runs:
     num_gpus: int
     loads: list  # of requests, prompt tokens, answer tokens, and seconds for each answer token
 
-    def ratios(self, overheads):
-        cost = passes.cost_on(self.shape, self.gpu, self.num_gpus, overheads)
+    def ratios(self, overhead):
+        cost = passes.cost_on(self.shape, self.gpu, self.num_gpus)
+        change_s = self.shape.num_layers * (overhead.layer_s - passes.LAYER_S)
+        cost = replace(cost, fixed_s=cost.fixed_s + change_s)
         num_requests, prompt, answer, seconds = np.array(self.loads).T
         step_s = cost.pass_s(num_requests, num_requests, prompt + answer / 2)
         # While a request is answered, each of the others is replaced once.
@@ -290,6 +306,8 @@ def read_runs(checkout):
             if num_requests * shape.request_bytes(prompt + answer, num_gpus) <= room_bytes:
                 loads.append((num_requests, prompt, answer, float(row["silicon_tpot_ms"]) / 1e3))
         if loads:
+            # Some runs are listed twice.
+            loads = sorted({(*load[:3], round(load[3], 6)) for load in loads})
             label = f"{model}, {precision or 'bf16'}, {gpu.name}"
             label += "" if backend == "vllm" else f", under {backend}"
             by_label[label].append(Runs(shape, gpu, num_gpus, loads))
@@ -344,17 +362,16 @@ def kernel_figures(checkout, gpu):
 
 def run_figures(checkout):
     by_label = read_runs(checkout)
-    names = list(asdict(passes.OVERHEADS))
-    figures = {"overheads, fitted": asdict(fitted(passes.OVERHEADS, names, by_label[FITTED_RUNS]))}
+    figures = {"overhead, fitted": asdict(fitted(Overhead(), ["layer_s"], by_label[FITTED_RUNS]))}
     held_out = defaultdict(list)
     for label, runs in by_label.items():
-        figures[label] = errors(ratios_of(runs, passes.OVERHEADS))
+        figures[label] = errors(ratios_of(runs, Overhead()))
         if label != FITTED_RUNS and "under" not in label:
             has_experts = any(isinstance(part, Experts) for part in runs[0].shape.parts)
             held_out["MoE" if has_experts else "dense"] += runs
             held_out["all"] += runs
     for group, runs in held_out.items():
-        figures[f"held-out runs of vLLM, {group}"] = errors(ratios_of(runs, passes.OVERHEADS))
+        figures[f"held-out runs of vLLM, {group}"] = errors(ratios_of(runs, Overhead()))
     return figures
 
 

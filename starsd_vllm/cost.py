@@ -3,8 +3,8 @@
 `evaluate.hardware` derives a cost from a model's config.json and a GPU's name. A running service
 measures its own. An operator can also state one, as a fixed time and a time for each token.
 
-A pass has three kinds of work whose reads overlap their arithmetic: the matrix products, the
-experts and attention. Each takes about as long as the slower of the two. All else is added.
+The matrix products and attention overlap their reads with their arithmetic, so each takes about as
+long as the slower of the two. All else is added. Measured kernels for experts overlap nothing.
 """
 
 from __future__ import annotations
@@ -32,7 +32,6 @@ class Cost:
     matmul_s: float = 0.0  # for each token's operations on them
 
     experts_s: float = 0.0  # to read all the routed experts
-    expert_matmul_s: float = 0.0  # for each token's operations on those that it is routed to
     expert_share: float = 0.0  # the share of the experts that one token is routed to
 
     # Layers with a sliding window see this many tokens. `context_s` and `pair_s` leave them out.
@@ -55,8 +54,7 @@ class Cost:
             )
             total_s = total_s + np.minimum(context, self.window) * window_s
         if self.expert_share:
-            read_s = self.experts_s * self._share_of_experts_read(num_tokens)
-            total_s = total_s + _overlapped(read_s, num_tokens * self.expert_matmul_s)
+            total_s = total_s + self.experts_s * self._share_of_experts_read(num_tokens)
         return total_s
 
     def prompt_s(self, num_tokens: Any, context: Any = 0) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -25,6 +26,7 @@ _GEMMA_3_AND_4 = _GEMMA | {
     "num_key_value_heads": 4,
     "full_attention_interval": 6,
 }
+_MOE = {"has_experts": True}
 _DELTA_RULE = {
     "head_dim": 256,
     "attn_output_gate": True,
@@ -39,40 +41,40 @@ _QWEN = {"use_sliding_window": False}
 # The model types that we know, each with the values that hold where its config.json is silent.
 # An unknown type is refused, since its config can look dense when its layers are not.
 FAMILIES: dict[str, dict[str, Any]] = {
-    "deepseek_v2": {},
-    "deepseek_v3": {},
+    "deepseek_v2": _MOE,
+    "deepseek_v3": _MOE,
     "gemma": _GEMMA,
     "gemma2": _GEMMA | {"full_attention_interval": 2, "sliding_window": 4096},
     "gemma3_text": _GEMMA_3_AND_4 | {"vocab_size": 262208, "sliding_window": 4096},
     "gemma4_text": _GEMMA_3_AND_4
     | {"global_head_dim": 512, "hidden_size_per_layer_input": 256, "sliding_window": 512},
     "glm4": {"head_dim": 128},
-    "glm4_moe": {},
+    "glm4_moe": _MOE,
     "gpt2": _TIED | {"has_gated_mlp": False},
     "gpt_neox": {"has_gated_mlp": False},
-    "gpt_oss": {"head_dim": 64, "full_attention_interval": 2, "sliding_window": 128},
+    "gpt_oss": _MOE | {"head_dim": 64, "full_attention_interval": 2, "sliding_window": 128},
     "granite": {},
-    "kimi_k2": {},
+    "kimi_k2": _MOE,
     "lfm2": _TIED | {"conv_L_cache": 3, "block_auto_adjust_ff_dim": True},
     "llama": {},
-    "llama4_text": {"full_attention_interval": 4, "attention_chunk_size": 8192},
-    "minimax_m2": {"head_dim": 128},
+    "llama4_text": _MOE | {"full_attention_interval": 4, "attention_chunk_size": 8192},
+    "minimax_m2": _MOE | {"head_dim": 128},
     "ministral": {},
     "ministral3": {"head_dim": 128},
     "mistral": {"num_key_value_heads": 8},
-    "mixtral": {"num_key_value_heads": 8},
+    "mixtral": _MOE | {"num_key_value_heads": 8},
     "olmo2": {},
     "olmo3": {"full_attention_interval": 4, "sliding_window": 4096},
-    "olmoe": {},
+    "olmoe": _MOE,
     "phi3": {},
     "qwen2": _QWEN,
-    "qwen2_moe": _QWEN,
+    "qwen2_moe": _MOE | _QWEN,
     "qwen3": _QWEN | {"head_dim": 128},
-    "qwen3_5_moe_text": _DELTA_RULE,
+    "qwen3_5_moe_text": _MOE | _DELTA_RULE,
     "qwen3_5_text": _DELTA_RULE,
-    "qwen3_moe": _QWEN,
-    "qwen3_next": _DELTA_RULE,
-    "qwen3_vl_moe_text": {},
+    "qwen3_moe": _MOE | _QWEN,
+    "qwen3_next": _MOE | _DELTA_RULE,
+    "qwen3_vl_moe_text": _MOE,
     "qwen3_vl_text": {"head_dim": 128},
     "smollm3": _TIED | _QWEN,
 }
@@ -112,6 +114,19 @@ class Config:
         given = {name: value for name, value in text.items() if value is not None}
         renamed = {ours: given[theirs] for theirs, ours in _ALIASES.items() if theirs in given}
         self._fields = FAMILIES[self.family] | inherited | given | renamed
+
+    def for_layer(self, layer: int) -> Config:
+        """transformers saves the heads of Gemma 4's global layers under those layers' numbers."""
+        by_layer = _mapping(self.get("per_layer_config", {}), "per_layer_config")
+        changes = {}
+        for number, fields in by_layer.items():
+            if str(number).lstrip("0") == str(layer).lstrip("0"):
+                changes = _mapping(fields, "an entry of per_layer_config")
+        if unknown := changes.keys() - {"head_dim", "num_key_value_heads"}:
+            raise UnknownShape(f"its {min(unknown):.60} differs from layer to layer")
+        config = copy.copy(self)
+        config._fields = self._fields | changes
+        return config
 
     def get(self, name: str, default: Any = None) -> Any:
         return self._fields.get(name, default)

@@ -33,11 +33,16 @@ class Attention:
 
     num_heads: int
     num_kv_heads: int
-    head_bytes: float  # one token's key and value, in one KV head
+    head_values: int  # in one token's key and value, for one KV head
+    value_bytes: float
     pair_flops: int  # for one token to attend to one other, in one head
     prompt_pair_flops: int  # which is less under MLA, since a prompt's latents are expanded first
     window: int = 0  # It sees all tokens if this is 0.
     has_own_cache: bool = True  # If not, it reads an earlier layer's.
+
+    @property
+    def head_bytes(self) -> float:
+        return self.head_values * self.value_bytes
 
     def kv_heads_on_each(self, num_gpus: int) -> float:
         """A KV head is never split, so it is replicated if there are more GPUs than heads."""
@@ -49,8 +54,8 @@ class Recurrence:
     """One layer's gated delta rule or short convolution, without its projections."""
 
     num_heads: int
-    state_values: int  # in the delta rule's matrices
-    state_bytes: float  # of those and of the convolution's last inputs
+    state_bytes: float  # of the convolution's last inputs, and of the delta rule's matrices
+    has_delta_rule: bool = True
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ the small kernels between the parts, and sampling. Every time is that of one GPU
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass, fields, replace
+from dataclasses import fields, replace
 from typing import Any
 
 from starsd_vllm.cost import Cost
@@ -37,36 +37,23 @@ NORM_BYTES_PER_VALUE = 8 * BF16
 # Activations, CUDA graphs and NCCL take this much of each GPU.
 RESERVED_BYTES = 4 * GIB
 
-# The delta rule reads a prompt as slowly as a matrix product with this many operations for each
-# value of its state. `benchmarks.cost_model` checks it against the kernels.
-SCAN_FLOPS_PER_VALUE = 50
+# The delta rule takes a prompt's tokens in turn and its heads at once, so a token takes this long
+# however many heads there are. It is rounded from an H100's kernels, from the source in gpus.py.
+SCAN_S = 60e-9
+
+# A layer's small kernels, and the gaps between all of its kernels, take this long on any GPU.
+# `benchmarks.cost_model` fits it to whole runs of vLLM on H100s, from the same source.
+LAYER_S = 19.7e-6
 
 
-@dataclass(frozen=True)
-class Overheads:
-    """What a running engine adds to its kernels' own times, on any GPU.
-
-    `benchmarks.cost_model` fits these to whole runs of vLLM on H100s, from the source in gpus.py.
-    """
-
-    layer_s: float = 20e-6  # a layer's small kernels, and the gaps between all of them
-    sustained_share: float = 0.8  # of the operations a second that a lone kernel reaches
-
-
-OVERHEADS = Overheads()
-
-
-def cost_on(
-    shape: Shape, gpu: Gpu, tensor_parallel_size: int, overheads: Overheads = OVERHEADS
-) -> Cost:
+def cost_on(shape: Shape, gpu: Gpu, tensor_parallel_size: int) -> Cost:
     """Raises StarSDError if vLLM would refuse to split this shape over that many GPUs."""
     num_gpus = tensor_parallel_size
     _check_split(shape, num_gpus)
-    gpu = _sustained(gpu, overheads.sustained_share)
 
     norms_s = shape.hidden_size * NORM_BYTES_PER_VALUE / gpu.bytes_per_s
     common = [Cost(STEP_S, 0.0)]
-    common += [Cost(overheads.layer_s, norms_s)] * shape.num_layers
+    common += [Cost(LAYER_S, norms_s)] * shape.num_layers
     logits = [
         part_cost(shape.head, gpu, num_gpus),
         Cost(0.0, shape.head.outputs * SAMPLING_BYTES_PER_LOGIT / gpu.bytes_per_s),
@@ -129,9 +116,11 @@ def total(costs: list[Cost]) -> Cost:
 def _matrix_cost(matrix: Matrix, gpu: Gpu, num_gpus: int) -> Cost:
     is_fp8 = matrix.value_bytes == FP8
     flops = gpu.fp8_flops if is_fp8 else gpu.flops
+    # An FP8 product's input is read in bf16 and written in FP8 first.
+    quantized_bytes = matrix.inputs * (BF16 + FP8) if is_fp8 else 0.0
     return Cost(
         fixed_s=gpu.fp8_product_s if is_fp8 else gpu.product_s,
-        token_s=0.0,
+        token_s=quantized_bytes / num_gpus / gpu.bytes_per_s,
         weights_s=matrix.weight_bytes / num_gpus / gpu.bytes_per_s,
         matmul_s=2 * matrix.inputs * matrix.outputs / num_gpus / flops,
     )
@@ -139,7 +128,8 @@ def _matrix_cost(matrix: Matrix, gpu: Gpu, num_gpus: int) -> Cost:
 
 def _attention_cost(attention: Attention, gpu: Gpu, num_gpus: int, is_prompt: bool) -> Cost:
     num_kv_heads = attention.kv_heads_on_each(num_gpus)
-    context_s = num_kv_heads * attention.head_bytes / gpu.kv_bytes_per_s
+    bytes_per_s = gpu.fp8_kv_bytes_per_s if attention.value_bytes == FP8 else gpu.kv_bytes_per_s
+    context_s = num_kv_heads * attention.head_bytes / bytes_per_s
     pair_flops = attention.prompt_pair_flops if is_prompt else attention.pair_flops
     pair_s = attention.num_heads / num_gpus * pair_flops / gpu.attention_flops
     cost = Cost(gpu.attention_s, 0.0, row_s=num_kv_heads * gpu.kv_head_s)
@@ -152,10 +142,10 @@ def _attention_cost(attention: Attention, gpu: Gpu, num_gpus: int, is_prompt: bo
 
 def _recurrence_cost(recurrence: Recurrence, gpu: Gpu, num_gpus: int, is_prompt: bool) -> Cost:
     # The convolution and the delta rule are a kernel each.
-    fixed_s = gpu.product_s * (2 if recurrence.state_values else 1)
+    fixed_s = gpu.product_s * (2 if recurrence.has_delta_rule else 1)
     state_s = recurrence.state_bytes / num_gpus / gpu.bytes_per_s
     if is_prompt:
-        scan_s = recurrence.state_values / num_gpus * SCAN_FLOPS_PER_VALUE / gpu.flops
+        scan_s = SCAN_S if recurrence.has_delta_rule else 0.0
         return Cost(fixed_s, scan_s, row_s=2 * state_s)
     # A row reads its state once, and writes a new one after each of its tokens.
     return Cost(fixed_s, state_s, row_s=state_s)
@@ -169,22 +159,12 @@ def _experts_cost(experts: Experts, gpu: Gpu, num_gpus: int) -> Cost:
     # On every GPU, each expert that a token uses reads its hidden state and writes a result,
     # which is read again to be summed.
     routed_bytes = 3 * experts.num_active * experts.hidden_size * BF16
+    matmul_s = 2 * experts.num_active * experts.weights_of_one / num_gpus / flops
     return Cost(
         fixed_s=gpu.experts_s,
-        token_s=routed_bytes / gpu.bytes_per_s,
+        token_s=matmul_s + routed_bytes / gpu.bytes_per_s,
         experts_s=experts.weight_bytes / num_gpus / bytes_per_s,
-        expert_matmul_s=2 * experts.num_active * experts.weights_of_one / num_gpus / flops,
         expert_share=experts.num_active / experts.num_experts,
-    )
-
-
-def _sustained(gpu: Gpu, share: float) -> Gpu:
-    return replace(
-        gpu,
-        flops=gpu.flops * share,
-        fp8_flops=gpu.fp8_flops * share,
-        attention_flops=gpu.attention_flops * share,
-        expert_flops=gpu.expert_flops * share,
     )
 
 

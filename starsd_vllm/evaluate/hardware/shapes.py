@@ -122,13 +122,14 @@ class _Reader:
         return self._attention(layer, window=0)
 
     def _attention(self, layer: int, window: int) -> list[Part]:
-        config = self._config
+        config = self._config.for_layer(layer)
         num_heads = config.size("num_attention_heads")
         num_kv_heads = config.size("num_key_value_heads", num_heads)
         head_dim = config.size("head_dim", max(self._hidden // num_heads, 1))
         num_kv_projections = 2
         if config.family == "gemma4_text" and not window:
-            head_dim = config.size("global_head_dim")
+            if not config.get("per_layer_config"):
+                head_dim = config.size("global_head_dim")
             if config.get("attention_k_eq_v"):
                 num_kv_heads = config.size("num_global_key_value_heads", num_kv_heads)
                 num_kv_projections = 1
@@ -141,7 +142,8 @@ class _Reader:
         attention = Attention(
             num_heads=num_heads,
             num_kv_heads=num_kv_heads,
-            head_bytes=2 * head_dim * self._precision.kv_cache,
+            head_values=2 * head_dim,
+            value_bytes=self._precision.kv_cache,
             pair_flops=4 * head_dim,
             prompt_pair_flops=4 * head_dim,
             window=window,
@@ -166,7 +168,8 @@ class _Reader:
             Attention(
                 num_heads=num_heads,
                 num_kv_heads=1,
-                head_bytes=latent * self._precision.kv_cache,
+                head_values=latent,
+                value_bytes=self._precision.kv_cache,
                 pair_flops=2 * (latent + kv_rank),
                 prompt_pair_flops=2 * (key_dim + rope_dim + value_dim),
             ),
@@ -186,7 +189,6 @@ class _Reader:
         state_value_bytes = 4 if config.get("mamba_ssm_dtype") == "float32" else BF16
         recurrence = Recurrence(
             num_heads=math.gcd(num_key_heads, num_value_heads),
-            state_values=state_values,
             state_bytes=state_values * state_value_bytes + past_inputs * BF16,
         )
         gates = Matrix(self._hidden, 2 * num_value_heads)
@@ -194,7 +196,7 @@ class _Reader:
 
     def _convolution(self) -> list[Part]:
         past_inputs = self._hidden * (self._config.size("conv_L_cache") - 1)
-        recurrence = Recurrence(self._hidden, state_values=0, state_bytes=past_inputs * BF16)
+        recurrence = Recurrence(self._hidden, state_bytes=past_inputs * BF16, has_delta_rule=False)
         return self._projected(recurrence, 3 * self._hidden, self._hidden)
 
     def _projected(self, mixer: Part, inputs: int, outputs: int) -> list[Part]:
@@ -229,11 +231,10 @@ class _Reader:
 
     def _has_experts(self, layer: int) -> bool:
         config = self._config
-        # Either field is enough, so that a config which lacks the other is refused.
-        if not config.get("num_experts") and not config.get("num_experts_per_tok"):
-            return False
         if config.family == "gemma4_text":
             return bool(config.get("enable_moe_block"))
+        if not config.get("has_experts") and not config.get("num_experts"):
+            return False
         return (
             layer >= config.size("first_k_dense_replace", 0)
             and layer % config.size("moe_layer_freq", 1) == 0
