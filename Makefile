@@ -42,7 +42,7 @@ $(TOOLS)/.ready:
 	@touch $@
 
 # The figures of docs/performance.md. Without LOG, the workload is the built-in one.
-ON_LOG := scoreboard confidences stand_in_head draft_model_pace memory_pace rollouts file_edits \
+ON_LOG := scoreboard scope_gain confidences stand_in_head draft_model_pace memory_pace rollouts file_edits \
 	learning_gain live_gain
 ON_NOTHING := draft_pass mailbox_step blocking_step courier_cost log_cost learning_cost \
 	resident_memory real_vllm

@@ -1,6 +1,6 @@
 """How true the drafter's confidences are, and what adaptive verification makes of them.
 
-Targets are replayed and costs are stated, as on the scoreboard.
+Targets are replayed and costs are stated, as in `scope_gain`.
 """
 
 from pathlib import Path
@@ -8,14 +8,16 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.support.common import DRAFT_MODEL, arguments, save, show
-from starsd_vllm.evaluate import costs, speed
+from starsd_vllm.evaluate import speed
 from starsd_vllm.evaluate.bench.replay import BUILT_IN_CHATS
+from starsd_vllm.evaluate.costs import Costs
 from starsd_vllm.evaluate.engines import Engines
 from starsd_vllm.evaluate.logs.reader import read_logs
 from starsd_vllm.evaluate.logs.rendering import Renderer
 from starsd_vllm.evaluate.recording import RECORDED_K, record
 from starsd_vllm.evaluate.replay import AT_ONCE
 from starsd_vllm.evaluate.routing import ROUND_ROBIN
+from starsd_vllm.evaluate.workload import Workload
 
 MIN_TOKENS = 400  # in a tenth of the scale. With fewer, chance alone may make it 5 points off.
 
@@ -41,10 +43,9 @@ def errors_by_tenth(chances, passes):
 
 
 def adaptive_over_fixed(recording, batch_size):
-    [load] = costs.loads(None, None, batch_size)
-    fixed = speed.best(recording, load, may_adapt=False)
-    adapting = max(speed.adapting(recording, load, k).over_plain for k in (8, 16))
-    return adapting / fixed.over_plain
+    engine = Costs().engine(batch_size, Workload())
+    fixed = speed.best(recording, engine, may_adapt=False)
+    return max(speed.ratio(speed.adapting(recording, engine, k).ms, fixed.ms) for k in (8, 16))
 
 
 def main():

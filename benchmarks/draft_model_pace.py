@@ -1,146 +1,87 @@
-"""The shared draft model at a GPU's pace, against `suffix` in each engine. Devices are simulated.
+"""What bounds a shared draft model in the scoreboard's fleets, and checks of the simulator.
 
-Beside each figure stand those that `starsd eval --draft` and `starsd plan` predict.
+Each fleet runs at a fixed k, with no scope, on as few replicas as hold its sessions. Beside it run
+the same engines with no draft model. Targets are replayed, and every GPU is simulated.
 """
 
-import contextlib
-import itertools
-import json
 import logging
-import tempfile
-from pathlib import Path
 
-from benchmarks.support import recorded_device
-from benchmarks.support.common import DRAFT_MODEL, arguments, save, show
-from benchmarks.support.conversations import read_conversations
-from benchmarks.support.recorded_device import FIXED_S, TOKEN_S, RecordedDevice
-from benchmarks.support.simulated_fleet import Fleet, with_suffix, with_us
-from benchmarks.support.timeline import LINK_S
-from starsd_vllm.evaluate.bench.replay import BUILT_IN_CHATS
-from starsd_vllm.evaluate.capacity import batched
-from starsd_vllm.evaluate.capacity.deployment import Deployment
-from starsd_vllm.evaluate.contenders import in_this_process, with_model
-from starsd_vllm.evaluate.costs import ENGINES_PER_REPLICA, Load
-from starsd_vllm.evaluate.engines import Engines
-from starsd_vllm.evaluate.evaluation import DRAFT_LENGTHS, evaluate
-from starsd_vllm.evaluate.logs.reader import read_logs
-from starsd_vllm.evaluate.logs.rendering import Renderer
-from starsd_vllm.evaluate.options import EvalOptions
+import numpy as np
+
+from benchmarks.support.common import save, show
+from benchmarks.support.pairs import PAIRS, pair_arguments, sample
+from starsd_vllm.evaluate.contenders import with_model
+from starsd_vllm.evaluate.evaluation import ALONE, pacer_of, replay_each
+from starsd_vllm.evaluate.replay import AT_ONCE
+from starsd_vllm.evaluate.rival import Fleet
 from starsd_vllm.evaluate.routing import ROUND_ROBIN
-from starsd_vllm.evaluate.verdict import MEMORY, MIX, MODEL, SUFFIX
-from starsd_vllm.service.options import ServiceOptions
-from starsd_vllm.sources.model import ModelSource
-
-RIVAL_KS, NO_SCOPE = (2, 4, 6), "no scope"
-FLEETS = {
-    "25ms": Fleet(8, 16, 0.025, 0.000060),
-    "10ms": Fleet(8, 16, 0.010, 0.000025),
-    "overloaded": Fleet(32, 64, 0.025, 0.000060),
-    "light": Fleet(8, 1, 0.025, 0.000060),
-    "small": Fleet(3, 8, 0.015, 0.000040),
-    "wide": Fleet(16, 24, 0.040, 0.000080),
-}
+from starsd_vllm.evaluate.served import Bounds, Service
+from starsd_vllm.evaluate.speed import at_fixed_k, ratio
+from starsd_vllm.evaluate.verdict import MODEL
+from starsd_vllm.evaluate.workload import workload_of
 
 
-def measure(fleet, traces, recording, args):
-    options = {"scope": "bench"} if args.scope else {}
-    duration_s = args.steps * fleet.step_s
-    suffix, arrivals = max(
-        (with_suffix(fleet, traces, each, duration_s) for each in RIVAL_KS),
-        key=lambda run: run[0]["tokens_per_s"],
-    )
-    runs = {k: with_us(fleet, traces, recording, k, duration_s, **options) for k in args.ks}
-    k, ours = max(runs.items(), key=lambda run: run[1]["tokens_per_s"])
-    found = {"k": k, "over_suffix": ours["tokens_per_s"] / suffix["tokens_per_s"]}
-    if not args.brief:
-        alone = with_us(fleet, traces, None, k, duration_s, **options)
-        paced = with_us(fleet, traces, recording, k, duration_s, arrivals, **options)
-        found["over_no_model"] = ours["tokens_per_s"] / alone["tokens_per_s"]
-        found["p99_over_suffix_at_its_rate"] = paced["p99_gap_ms"] / suffix["p99_gap_ms"]
-    return found | {"ours": ours, "suffix": suffix}
-
-
-def as_in_eval(traces, recording, fleets, has_scope):
-    """By number of engines. Its draft model is the recorded one."""
-    vocabulary, served = recorded_device.vocabulary(), ServiceOptions(model="r", lookahead=False)
-    source = ModelSource(RecordedDevice(recording, itertools.count().__next__), vocabulary, served)
-    name = MIX if has_scope else MODEL
-    contenders = in_this_process(EvalOptions(), vocabulary) | {
-        NO_SCOPE: lambda: contextlib.nullcontext(Engines(vocabulary.size, has_scope=False)),
-        name: with_model(source, served, vocabulary)[name],
+def measure(service, bounds, num_engines):
+    pacer = service.pacer
+    count = service.fewest_replicas(bounds.full.engine, num_engines)
+    fleet = service.fleet_of(bounds, num_engines, count)
+    ours = pacer.run(fleet, service.replica)
+    alone = pacer.run(fleet, None)
+    totals = ours.totals
+    simulated = tokens_per_s(ours) / tokens_per_s(alone)
+    in_verdict = ratio(service.speed(bounds, num_engines, count).engine_ms, bounds.own.engine_ms)
+    return {
+        "replicas": count,
+        "share_of_saved_steps": pacer.pace_of(ours, fleet.k).share,
+        "over_no_model": simulated,
+        "verdict_over_simulated": in_verdict / simulated,
+        "p99_gap_over_no_model": np.percentile(ours.gaps_s, 99) / np.percentile(alone.gaps_s, 99),
+        "guessed": totals["guessed"] / totals["drafts"],
+        "steps_that_wait": totals["waits"] / totals["steps"],
+        "rows_per_draft": totals["draft_tokens"] / totals["drafts"],
+        "prompt_tokens_per_draft": totals["prefill_tokens"] / totals["drafts"],
+        "pass_ms": 1000 * totals["pass_seconds"] / max(totals["passes"], 1),
+        "service_device_busy": totals["pass_seconds"] / totals["seconds"],
+        # The simulation charges the stated times. The measured ones are this machine's.
+        "service_host_busy": host_times(totals, "service", 1 / totals["seconds"]),
+        "courier_ms": host_times(totals, "couriers", 1000 / totals["steps"]),
     }
-    with tempfile.NamedTemporaryFile("w") as log:
-        lap = (recorded_device.in_lap(traces, number, 0) for number in range(len(traces)))
-        json.dump([{"prompt_token_ids": p, "output_token_ids": o} for p, o in lap], log)
-        log.flush()
-        with read_logs([log.name], Renderer(DRAFT_MODEL, None)) as logs:
-            return {
-                count: evaluate(
-                    EvalOptions(engines=count, routing=ROUND_ROBIN, adaptive_verification=False),
-                    logs.main,
-                    contenders,
-                    [load_of(each) for each in fleets],
-                )
-                for count in {each.engines for each in fleets}
-            }
 
 
-def load_of(fleet):
-    return Load("", 1000 * fleet.step_s, 1000 * fleet.token_s, fleet.requests)
+def tokens_per_s(run):
+    return run.num_tokens.sum() / run.gaps_s.sum()
 
 
-def predicted(fleet, traces, evaluation, measured, args):
-    name, own = (MIX, MEMORY) if args.scope else (MODEL, NO_SCOPE)
-    case = evaluation.case(evaluation.fleets[0], load_of(fleet))
-    num_prompted, num_answered = (sum(map(len, each)) for each in zip(*traces, strict=True))
-    d = Deployment(
-        k := measured["k"],
-        *(evaluation.ours[each].by_k[k] for each in (name, own)),
-        *(FIXED_S + TOKEN_S, TOKEN_S, fleet.step_s, fleet.token_s, 2 * LINK_S),
-        concurrency=fleet.requests,
-        prompt_ratio=num_prompted / num_answered,
-        prompt_s_per_token=fleet.token_s,
-    )
-    by_eval = case.gain_with_prompts(name, SUFFIX, evaluation.traffic.prompt_ratio)
-    by_plan = batched.throughput(d, fleet.engines)
-    found = {"plan_over_measured": by_plan / measured["ours"]["tokens_per_s"]}
-    if fleet.engines <= ENGINES_PER_REPLICA:
-        found["eval_over_measured"] = by_eval / measured["over_suffix"]
-    return found
+def host_times(totals, host, scale):
+    return {kind: scale * totals[f"{host}_{kind}_s"] for kind in ("stated", "measured")}
 
 
 def main():
-    parser = arguments(__doc__)
-    parser.add_argument("files", nargs="*", type=Path, default=[BUILT_IN_CHATS], help="logs")
-    parser.add_argument("--chat-template")
-    parser.add_argument("--conversations", type=int, help="only the first so many of each file")
-    parser.add_argument("--recordings", type=Path, default=Path("build/recordings"))
-    parser.add_argument("--fleets", nargs="+", choices=FLEETS, default=list(FLEETS))
-    parser.add_argument("--steps", type=int, default=400, help="the time, in a fleet's fixed steps")
-    parser.add_argument("--scope", action="store_true", help="all engines share one")
-    parser.add_argument(
-        "--ks",
-        nargs="+",
-        type=int,
-        choices=DRAFT_LENGTHS,
-        default=[2, 4],
-        help="we run at the best",
-    )
-    parser.add_argument("--brief", action="store_true", help="compare only with suffix")
-    args, results = parser.parse_args(), {}
-    logging.getLogger("starsd_vllm.client").setLevel(logging.ERROR)  # of the fleets with no model
-    for path in args.files:
-        conversations = read_conversations(path, args.chat_template)[: args.conversations]
-        traces = list(itertools.chain(*conversations))
-        recording = recorded_device.recording_of(path, traces, args.recordings)
-        evaluations = as_in_eval(traces, recording, [FLEETS[n] for n in args.fleets], args.scope)
-        for name in args.fleets:
-            found = measure(fleet := FLEETS[name], traces, recording, args)
-            found |= predicted(fleet, traces, evaluations[fleet.engines], found, args)
-            results[
-                label := f"{path.name.partition('.')[0]}{' with a scope' * args.scope}, {name}"
-            ] = found
-            show(label, found)
+    parser = pair_arguments(__doc__)
+    parser.add_argument("-k", type=int, default=4)
+    args = parser.parse_args()
+    logging.getLogger("starsd_vllm").setLevel(logging.ERROR)
+    fleet = Fleet(args.engines, ROUND_ROBIN)
+    results = {}
+    for given in args.files:
+        with sample(given, args) as (name, traffic, model):
+            contenders = with_model(model)
+            recordings = replay_each(
+                traffic, contenders, AT_ONCE, lambda label: lambda part: None, beside_head=False
+            )
+            workload = workload_of(traffic, fleet)
+            pacer = pacer_of(traffic, fleet, workload, contenders, recordings)
+        full_steps = recordings[MODEL].num_steps(args.k)
+        own_steps = recordings[ALONE].num_steps(args.k)
+        for pair in args.pairs:
+            costs = PAIRS[pair].costs()
+            service = Service(pacer, costs.replica(model.window), 1 / costs.num_gpus)
+            for engine in costs.loads(tuple(args.batch_sizes), workload):
+                full = at_fixed_k(full_steps, engine, args.k)
+                own = at_fixed_k(own_steps, engine, args.k)
+                label = f"{name}, {pair}, {engine.batch_size} requests"
+                results[label] = measure(service, Bounds(full, own), args.engines)
+                show(label, results[label])
     save(args, "draft_model_pace", results)
 
 

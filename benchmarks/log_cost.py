@@ -16,7 +16,7 @@ import psutil
 import zmq
 from msgspec.structs import replace
 
-from benchmarks.support import recorded_device
+from benchmarks.support import recorded_logits
 from benchmarks.support.common import arguments, running_service, save, show
 from starsd_vllm import DraftClient
 from starsd_vllm.client.access import new_answer_id
@@ -31,7 +31,7 @@ from starsd_vllm.protocol.messages import MAX_LIVE_BYTES, Sync, Synced
 from starsd_vllm.protocol.scopes import CONTEXT_LEN, Owner
 from starsd_vllm.protocol.tokens import TOKEN_BYTES, unpack
 
-SCOPE, VOCABULARY = "bench", recorded_device.vocabulary()
+SCOPE, VOCABULARY = "bench", recorded_logits.vocabulary()
 NUM_REQUESTS, ANSWER_LEN, STEP_S, WARM_UP_S = 24, 400, 0.025, 2
 TEXT = (np.random.default_rng(0).zipf(1.2, 1 << 22) % VOCABULARY.size).astype("<u4").tobytes()
 

@@ -2,7 +2,7 @@
 
 The service, the sockets, the mailboxes and the 8 couriers are real, and run in real time. A step
 takes its stated time on the clock, within which the simulated device does its work. Ours takes a
-further DEVICE_S. Beside that stands the same traffic in the scoreboard's replay.
+further DEVICE_S. Beside that stands the same traffic in `starsd eval`'s replay.
 """
 
 import contextlib
@@ -13,18 +13,23 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.support.common import CPUS, DRAFT_MODEL, arguments, running_service, save, show
-from benchmarks.support.simulated_device import DEVICE_S, SimulatedEngine
 from starsd_vllm.client.options import ClientOptions
-from starsd_vllm.evaluate import costs
+from starsd_vllm.cost import Cost
 from starsd_vllm.evaluate.bench.replay import BUILT_IN_CHATS
 from starsd_vllm.evaluate.engines import Engines
 from starsd_vllm.evaluate.logs.reader import read_logs
 from starsd_vllm.evaluate.logs.rendering import Renderer
+from starsd_vllm.evaluate.options import STEP_MS, TOKEN_MS
 from starsd_vllm.evaluate.replay import replay
+from starsd_vllm.evaluate.simulator.engine import DEVICE_S, SimulatedEngine
 from starsd_vllm.evaluate.suffix import Suffix
 from starsd_vllm.mailbox.supervisor import Supervisor
 
 NUM_ENGINES, K = 8, 4
+
+
+def stated_s(batch_size, k):
+    return Cost(STEP_MS / 1000, TOKEN_MS / 1000).pass_s(batch_size * (k + 1))
 
 
 class Paced:
@@ -38,9 +43,8 @@ class Paced:
     def propose(self, new_tokens, k):
         time.sleep(max(0, self._due_at - time.monotonic()))
         late_s = time.monotonic() - self._due_at
-        [load] = costs.loads(None, None, len(new_tokens))
         is_running = late_s < self.step_s  # else it was idle
-        self.step_s = load.verify_ms(len(new_tokens) * k) / 1000 + self._extra_s
+        self.step_s = stated_s(len(new_tokens), k) + self._extra_s
         self._due_at = (self._due_at if is_running else time.monotonic()) + self.step_s
         self.gaps.append(self.step_s)
         return self._drafter.propose(new_tokens, k)
@@ -68,8 +72,7 @@ class Stated:
         self.open, self.release = self._suffix.open, self._suffix.release
 
     def propose(self, new_tokens, k):
-        [load] = costs.loads(None, None, len(new_tokens))
-        self.step_s = load.verify_ms(len(new_tokens) * k) / 1000
+        self.step_s = stated_s(len(new_tokens), k)
         return self._suffix.propose(new_tokens, k)
 
 
@@ -82,7 +85,7 @@ def compare(traffic, vocabulary, at_once):
         options = ClientOptions(scope="bench")
         engines = [SimulatedEngine(vocabulary, K, options) for _ in range(NUM_ENGINES)]
         for engine in engines:
-            courier = Supervisor(engine.orders(service.endpoint), lambda: None)
+            courier = Supervisor(engine.courier_config(service.endpoint), lambda: None)
             stack.callback(courier.stop)
             assert not courier.start()
             engine.wake = courier.wake

@@ -15,14 +15,16 @@ import numpy as np
 from benchmarks.confidences import errors_by_tenth
 from benchmarks.support import head_rule
 from benchmarks.support.common import arguments, save, show
+from starsd_vllm.cost import Cost
 from starsd_vllm.drafting.host import Drafter
 from starsd_vllm.drafting.mixer import for_budget
 from starsd_vllm.engine.draft_length import safe_schedule
 from starsd_vllm.evaluate import adaptive
 from starsd_vllm.evaluate.conversation import Trace, conversation_of
-from starsd_vllm.evaluate.costs import HEAD_MS, Load
+from starsd_vllm.evaluate.engine_model import EngineModel
 from starsd_vllm.evaluate.engines import Engines
 from starsd_vllm.evaluate.head import Estimate
+from starsd_vllm.evaluate.options import HEAD_MS
 from starsd_vllm.evaluate.recording import record
 from starsd_vllm.evaluate.replay import AT_ONCE
 from starsd_vllm.evaluate.routing import ROUND_ROBIN
@@ -98,16 +100,13 @@ class Answers:
         return len(drafts.passed) / len(self.step_places(drafts, k))
 
     def load(self, batch_size, draft_ms=0.0):
-        return Load(
-            "",
-            STEP_MS + draft_ms + KV_MS * batch_size * self._contexts.mean(),
-            TOKEN_MS,
-            batch_size,
-        )
+        fixed_ms = STEP_MS + draft_ms + KV_MS * batch_size * self._contexts.mean()
+        cost = Cost(fixed_ms / 1000, TOKEN_MS / 1000)
+        return EngineModel(cost, batch_size, drafter=Cost(HEAD_MS / 1000, 0))
 
     def at_fixed_k(self, drafts, batch_size, k, draft_ms=DRAFT_MS):
         """Tokens a millisecond, of each request."""
-        ms = self.load(batch_size, draft_ms).verify_ms(batch_size * k)
+        ms = self.load(batch_size, draft_ms).step_ms(batch_size * k)
         return self.tokens_per_step(drafts, k) / ms
 
     def adapting(self, drafts, batch_size):
@@ -120,7 +119,7 @@ class Answers:
             stale[is_start[places]] = 1  # as vLLM has it for a new request
             lengths = adaptive.lengths(stale.reshape(shape), told[places].reshape(shape), load)
             advances = np.minimum(lengths.ravel(), drafts.passed[places]) + 1
-            tokens, ms = tokens + advances.sum(), ms + load.verify_ms(lengths.sum(1)).sum()
+            tokens, ms = tokens + advances.sum(), ms + load.step_ms(lengths.sum(1)).sum()
             stale, places = told[places], (places + advances) % count
         return tokens / batch_size / ms
 
@@ -159,7 +158,7 @@ def measure(requests):
 
     estimate, loads = estimate_of(requests, rates), [answers.load(size) for size in (1, 16, 64)]
     [steps], advice = estimate.num_steps(HEAD_TOKENS, [K]), {}
-    for load, advised in zip(loads, estimate.best(loads, HEAD_MS, is_alone=False), strict=True):
+    for load, advised in zip(loads, estimate.best(loads), strict=True):
         real = {
             (count, k): answers.at_fixed_k(by_count[count], load.batch_size, k, count * HEAD_MS)
             for count in counts

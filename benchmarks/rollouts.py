@@ -10,10 +10,10 @@ from collections import deque
 
 from benchmarks.support.common import DRAFT_MODEL, arguments, save, show
 from starsd_vllm.evaluate.bench.replay import BUILT_IN_CHATS
-from starsd_vllm.evaluate.costs import STEP_MS, TOKEN_MS
 from starsd_vllm.evaluate.engines import LAG_STEPS, Engines
 from starsd_vllm.evaluate.logs.reader import read_logs
 from starsd_vllm.evaluate.logs.rendering import Renderer
+from starsd_vllm.evaluate.options import STEP_MS, TOKEN_MS
 from starsd_vllm.evaluate.replay import ReplayBatch, sample_groups
 from starsd_vllm.evaluate.suffix import Suffix
 from starsd_vllm.protocol.tokens import NO_TOKEN

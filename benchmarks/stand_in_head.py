@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.confidences import errors_by_tenth
-from benchmarks.support import head_rule, recorded_device
+from benchmarks.support import head_rule, recorded_logits
 from benchmarks.support.common import arguments, save, show
 from benchmarks.support.conversations import read_conversations, replay
 from starsd_vllm.evaluate.bench.replay import BUILT_IN_CHATS
@@ -24,7 +24,7 @@ class Fleet(Engines):
     """Conversations take turns on the engines, each of which has weights of its own."""
 
     def __init__(self, conversations, recording, rule, has_scope=True):
-        super().__init__(recorded_device.VOCAB_SIZE, has_scope=has_scope)
+        super().__init__(recorded_logits.VOCAB_SIZE, has_scope=has_scope)
         self._recording, self._rule = recording, rule
         engines = itertools.cycle([head_rule.Weights() for _ in range(NUM_ENGINES)])
         self._weights = [w for turns, w in zip(conversations, engines, strict=False) for _ in turns]
@@ -94,8 +94,8 @@ def main():
     for path in map(Path, args.files):
         conversations = read_conversations(path, args.chat_template)[: args.conversations]
         traces = list(itertools.chain(*conversations))
-        recording = recorded_device.recording_of(path, traces, args.recordings)
-        results[path.name] = compare(conversations, recorded_device.read_recording(recording))
+        recording = recorded_logits.recording_of(path, traces, args.recordings)
+        results[path.name] = compare(conversations, recorded_logits.read_recording(recording))
         show(path.name, results[path.name])
     save(args, "stand_in_head", results)
 

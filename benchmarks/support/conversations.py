@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from benchmarks.support.common import DRAFT_MODEL
 from starsd_vllm.evaluate import replay as replaying
-from starsd_vllm.evaluate.conversation import Trace, conversation_of
+from starsd_vllm.evaluate.conversation import conversation_of
 from starsd_vllm.evaluate.logs.reader import read_logs
 from starsd_vllm.evaluate.logs.rendering import Renderer
 
@@ -44,15 +44,6 @@ def read_conversations(path, template):
 
     with read_logs([str(path)], Renderer(DRAFT_MODEL, template)) as logs:
         return list(filter(None, (list(itertools.takewhile(fits, each)) for each in logs.main)))
-
-
-def numbered(conversations):
-    """As the recorded device needs them."""
-    numbers = itertools.count()
-    return [
-        [Trace([next(numbers), 0, *prompt[2:]], output) for prompt, output in turns]
-        for turns in conversations
-    ]
 
 
 def replay(conversations, drafters, k):

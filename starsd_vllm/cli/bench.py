@@ -19,13 +19,14 @@ from starsd_vllm.cli.output import (
 )
 from starsd_vllm.client.endpoint import parse_endpoints
 from starsd_vllm.client.options import ClientOptions
+from starsd_vllm.cost import Cost
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.evaluate.bench.options import BenchOptions
 from starsd_vllm.logs import plain
 from starsd_vllm.options import from_environment
 
 if TYPE_CHECKING:
-    from starsd_vllm.evaluate.bench.replay import EngineSpec
+    from starsd_vllm.evaluate.bench.fleet import Member
 
 FORMAT_VERSION = 1
 CLIENT_FLAGS = ("timeout_ms", "ngram", "min_confidence")
@@ -125,21 +126,18 @@ def run(args: argparse.Namespace) -> None:
         report.plot(options.plot, options.engines, curves, "Replayed targets on one service")
 
 
-def _specs(options: BenchOptions, size: int) -> list[EngineSpec]:
-    from starsd_vllm.evaluate.bench.replay import EngineSpec
+def _specs(options: BenchOptions, size: int) -> list[Member]:
+    from starsd_vllm.evaluate.bench.fleet import Member
+    from starsd_vllm.evaluate.engine_model import EngineModel
 
-    def nth(values: tuple[Any, ...], index: int) -> Any:
-        return values[index % len(values)]
+    def member(index: int) -> Member:
+        def its(values: tuple[Any, ...]) -> Any:
+            return values[index % len(values)]
 
-    return [
-        EngineSpec(
-            verify_s=nth(options.verify_ms, i) / 1000,
-            verify_s_per_token=nth(options.verify_ms_per_token, i) / 1000,
-            concurrency=nth(options.concurrency, i),
-            link_s=nth(options.link_ms, i) / 1000,
-        )
-        for i in range(size)
-    ]
+        cost = Cost(its(options.verify_ms) / 1000, its(options.verify_ms_per_token) / 1000)
+        return Member(EngineModel(cost, its(options.concurrency)), its(options.link_ms) / 1000)
+
+    return [member(index) for index in range(size)]
 
 
 def _log_of(options: BenchOptions) -> str:

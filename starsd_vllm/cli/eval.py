@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import json
 import logging
-import shlex
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from starsd_vllm.cli.flags import add_flags, flag_of, from_flags, require, require_temporary_folder
+from starsd_vllm.cli.flags import add_flags, from_flags, require, require_temporary_folder
 from starsd_vllm.cli.output import (
     check_writable,
     console_beside,
@@ -18,16 +17,13 @@ from starsd_vllm.cli.output import (
     write,
     write_json,
 )
-from starsd_vllm.client.options import unshared_name
 from starsd_vllm.errors import StarSDError
-from starsd_vllm.evaluate import costs
 from starsd_vllm.evaluate.options import EvalOptions
-from starsd_vllm.options import from_mapping
 
 if TYPE_CHECKING:
     from rich.console import Console
 
-ENDPOINT = "tcp://127.0.0.1:7400"
+    from starsd_vllm.evaluate.costs import Costs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,11 +38,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from starsd_vllm.evaluate import page
+    from starsd_vllm.evaluate.commands import lines_to_run
 
     options = _checked(EvalOptions(**from_flags(EvalOptions, args)), args.logs)
     logging.getLogger("starsd_vllm").setLevel(logging.ERROR)
     results, notes = _evaluate(options, args.logs)
-    lines, console = _lines_to_run(options, results), console_beside(options.json)
+    lines = lines_to_run(options, results)
+    console = console_beside(options.json)
     _show(console, results, notes)
     if lines:
         console.print("", *lines, sep="\n", soft_wrap=True)
@@ -72,10 +70,33 @@ def _checked(options: EvalOptions, logs: list[str]) -> EvalOptions:
     return options
 
 
-def _evaluate(options: EvalOptions, paths: list[str]) -> tuple[dict[str, Any], list[str]]:
+def _costs(options: EvalOptions) -> Costs:
     from starsd_vllm.engine.target_traits import OwnHead, find_head, is_hybrid
+    from starsd_vllm.evaluate.costs import Costs, read_shape
+
+    target = str(options.target)
+    costs = Costs(
+        gpu=options.gpu,
+        num_gpus=options.tensor_parallel_size,
+        step_ms=options.step_ms,
+        token_ms=options.token_ms,
+        pass_ms=options.pass_ms,
+        row_ms=options.row_ms,
+        is_hybrid=is_hybrid(target, options),
+        head=find_head(target, options) or OwnHead("mtp"),
+    )
+    if options.gpu:
+        instead = "--step-ms and --token-ms, or --engine-metrics, in place of --gpu"
+        costs = replace(costs, target=read_shape(target, options, instead))
+    if options.draft and options.pass_ms is None and options.row_ms is None:
+        theirs = options.for_another_model()
+        costs = replace(costs, draft=read_shape(options.draft, theirs, "--pass-ms and --row-ms"))
+    return costs
+
+
+def _evaluate(options: EvalOptions, paths: list[str]) -> tuple[dict[str, Any], list[str]]:
     from starsd_vllm.evaluate import head, metrics
-    from starsd_vllm.evaluate.contenders import in_this_process
+    from starsd_vllm.evaluate.contenders import DraftModel, with_model, without_model
     from starsd_vllm.evaluate.evaluation import evaluate
     from starsd_vllm.evaluate.logs.reader import read_logs
     from starsd_vllm.evaluate.logs.rendering import Renderer
@@ -86,13 +107,18 @@ def _evaluate(options: EvalOptions, paths: list[str]) -> tuple[dict[str, Any], l
     rates = head.checked_rates(options.head_acceptance or ())
     if options.head_metrics:
         rates = metrics.read_head_rates(options.head_metrics)
-    loads = costs.loads(options.step_ms, options.token_ms, options.batch_size)
     if options.engine_metrics:
-        loads = [metrics.read_load(options.engine_metrics, options.token_ms, options.batch_size)]
+        given_size = options.batch_size[0] if options.batch_size else None
+        load = metrics.read_load(options.engine_metrics, options.token_ms, given_size)
+        batch_size = options.batch_size or (load.batch_size,)
+        options = replace(
+            options, step_ms=load.step_ms, token_ms=load.token_ms, batch_size=batch_size
+        )
     renderer = Renderer(str(options.target), options.chat_template, options)
-    own_head = find_head(str(options.target), options) or OwnHead("mtp")
-    has_states = is_hybrid(str(options.target), options)
-    loads = [load._replace(is_hybrid=has_states, head=own_head) for load in loads]
+    draft_model = None
+    if options.draft:
+        draft_model = DraftModel(options.draft, options.for_another_model(), renderer.vocabulary())
+    costs = _costs(options)
     with contextlib.ExitStack() as stack:
         store = None
         if options.state_dir:
@@ -103,11 +129,13 @@ def _evaluate(options: EvalOptions, paths: list[str]) -> tuple[dict[str, Any], l
         seeding = None
         if store:
             seeding = Seeding(logs, options)
-        contenders = in_this_process(options, renderer.vocabulary())
-        found = {
-            name: evaluate(options, traffic, contenders, loads, rates, new_bar)
-            for name, traffic in logs.models.items()
-        }
+        found = {}
+        for name, traffic in logs.models.items():
+            if draft_model:
+                contenders = with_model(draft_model.record(traffic, new_bar("The draft model")))
+            else:
+                contenders = without_model(renderer.vocabulary())
+            found[name] = evaluate(options, traffic, contenders, costs, rates, new_bar)
         if store and seeding:
             seeding.add_to(store, options, renderer.vocabulary())
     return results_of(logs, found), logs.notes()
@@ -127,95 +155,3 @@ def _show(console: Console, results: dict[str, Any], notes: list[str]) -> None:
         if len(found["cases"]) > 1:
             console.print(table_of(tables.by_case(found)))
         console.print(found["verdict"])
-
-
-def _lines_to_run(options: EvalOptions, results: dict[str, Any]) -> list[str]:
-    from starsd_vllm.engine import versions
-    from starsd_vllm.engine.draft_length import within_graphs
-    from starsd_vllm.evaluate.verdict import (
-        HEAD,
-        MIX,
-        MODEL,
-        NO_SCOPE_BESIDE_HEAD,
-        PLAIN,
-        SUFFIX,
-        WITH_HEAD,
-    )
-
-    setup = results["advised"]
-    k, is_adaptive, *head_tokens = results["best"][setup].values()
-    if setup in (PLAIN, HEAD):
-        return [f'# Give your head "num_speculative_tokens": {k}.'] * (setup == HEAD)
-    has_model = setup in (MODEL, MIX)
-    is_served = setup not in (SUFFIX, NO_SCOPE_BESIDE_HEAD)
-    scope = {"scope": options.scope or unshared_name()} if is_served and setup != MODEL else {}
-    serve = ["starsd", "serve", str(options.draft) if has_model else "--memory-only"]
-    serve += options.for_another_model().vllm_flags() if has_model else []
-    serve += ["--state-dir", options.state_dir] if options.state_dir and scope else []
-    lines = [shlex.join(serve)] * is_served
-    more: dict[str, Any] = {"enable_adaptive_verification": True}
-    if not is_adaptive:
-        more = within_graphs(k, head_tokens[0] if setup in WITH_HEAD else None)
-    if setup == SUFFIX:
-        config = json.dumps({"method": "suffix", "num_speculative_tokens": k, **more})
-    elif setup in WITH_HEAD:
-        given = {"head_tokens": head_tokens[0], "endpoint": ENDPOINT * is_served, **scope}
-        config = versions.selection_beside("mtp", k, given, **more)
-        lines += ['# Keep your head\'s settings, and put "starsd+" before its own method.']
-        lines += [
-            "# That k is for a fixed length. `starsd check` prints one for adaptive verification."
-        ]
-    else:
-        more |= {"speculator_options": scope} if scope else {}
-        config = versions.selection(versions.NEWEST_TESTED, ENDPOINT, k, **more)[1]
-    engine = ["vllm", "serve", str(options.target), *options.vllm_flags()]
-    engine += ["--chat-template", options.chat_template] if options.chat_template else []
-    lines += [shlex.join([*engine, "--speculative-config", config])]
-    if is_adaptive:
-        lines += [
-            "# If vLLM refuses adaptive verification, ask again with --no-adaptive-verification."
-        ]
-    if setup != SUFFIX:
-        lines += [f"# The engines' live gain should then be about {_live_gain(results):+.0%}."]
-    lines += ["# Users of one scope can learn of each other's answers by timing."] * bool(scope)
-    return lines + (_plan_lines(options, results) if has_model else [])
-
-
-def _live_gain(results: dict[str, Any]) -> float:
-    """It compares whole drafts of one length, with an engine alone that is about like `suffix`."""
-    if (setup := results["setup"]) != "memory":
-        return float(results["gain"]["ratio"] - 1)
-    rates = results["by_k"][str(_replayed_k(results))]
-    return float(rates[setup] / rates["suffix"] - 1)
-
-
-def _replayed_k(results: dict[str, Any]) -> int:
-    best = results["best"][results["setup"]]["k"]
-    return max(int(each) for each in results["by_k"] if int(each) <= best)
-
-
-def _plan_lines(options: EvalOptions, results: dict[str, Any]) -> list[str]:
-    """`plan` knows only a fixed k, so it has nothing to say where that would not pay."""
-    from starsd_vllm.cli.plan import deployment_of
-    from starsd_vllm.evaluate.capacity.deployment import acceptance_of
-    from starsd_vllm.evaluate.capacity.options import PlanOptions
-    from starsd_vllm.evaluate.capacity.plan import reason_against
-
-    load, setup = results["load"], results["setup"]
-    rates = results["by_k"][str(k := _replayed_k(results))]
-    values = {
-        "engines": results["engines"],
-        "concurrency": load["batch_size"],
-        "verify_ms": round(load["step_ms"], 3),
-        "verify_ms_per_token": round(load["token_ms"], 5),
-        "pass_ms": max(options.pass_ms, 0.001),
-        "row_ms": max(options.row_ms, 0.001),
-        "num_speculative_tokens": k,
-        "acceptance": acceptance_of(rates[setup], k),
-        "ngram_tokens_per_step": round(rates["suffix"], 2),
-        "prompt_ratio": round(min(results["prompt_ratio"], 10_000), 1),
-    }
-    if reason_against(deployment_of(PlanOptions(**from_mapping(PlanOptions, values))), None):
-        return []
-    flags = " ".join(f"{flag_of(name)} {value}" for name, value in values.items())
-    return ["# How many replicas?", f"starsd plan {flags}"]

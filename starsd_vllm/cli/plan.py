@@ -1,32 +1,38 @@
-"""Predict how many engines a service carries."""
+"""Say which fleets a shared draft model pays for, and how many replicas each needs."""
 
 from __future__ import annotations
 
 import argparse
 import json
+import logging
 import statistics
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from starsd_vllm.cli.bench import FORMAT_VERSION
 from starsd_vllm.cli.flags import add_flags, flag_of, from_flags
-from starsd_vllm.cli.output import console_beside, table_of
+from starsd_vllm.cli.output import console_beside, progress_bars, table_of
 from starsd_vllm.errors import StarSDError
-from starsd_vllm.evaluate.capacity import batched, paper, plan
-from starsd_vllm.evaluate.capacity.deployment import Deployment, acceptance_of, tokens_per_step
 from starsd_vllm.evaluate.capacity.options import PlanOptions
-from starsd_vllm.evaluate.capacity.plan import context_tokens, load_footprint
+from starsd_vllm.hub import HubOptions
 from starsd_vllm.options import from_mapping
 
-_JUDGED = "verdict", "setup", "load"
+if TYPE_CHECKING:
+    from starsd_vllm.evaluate.capacity.paper import Round
+    from starsd_vllm.evaluate.costs import Costs
+
+Json = Mapping[str, Any]
+
+# These flags leave a bench's own verdict as it is.
+_SAME_LOAD = {"engines", "draft_model", "target", "kv_cache_memory_bytes"}
 
 
 class Benched(NamedTuple):
     options: dict[str, Any]  # in which engines that differed count as their mean
-    gain: float | None = None  # the best of any run, over n-gram drafts
-    judged: Mapping[str, Any] = {}  # as by `starsd eval`, if the bench could
+    judged: Json  # as by `starsd eval`, if the bench could
     has_model: bool = True
+    gain: float | None = None  # the best of any run, over n-gram drafts
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,55 +41,80 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from starsd_vllm.evaluate.verdict import MIX, MODEL
+    from starsd_vllm.evaluate.capacity.plan import Plan
+    from starsd_vllm.evaluate.results import of_case
+    from starsd_vllm.evaluate.verdict import MIN_GAIN, text_of
 
-    measured, gain, found, has_model = read_bench(args.bench) if args.bench else Benched({})
-    options = PlanOptions(**measured | (flags := from_flags(PlanOptions, args)))
-    d = deployment_of(options)
+    benched = read_bench(args.bench) if args.bench else Benched({}, {})
+    flags = from_flags(PlanOptions, args)
+    options = PlanOptions(**benched.options | flags)
+    is_as_measured = flags.keys() <= _SAME_LOAD
     console = console_beside(None)
-    is_as_measured = not flags.keys() - {"engines", "service_cost", "draft_model", "target"}
-    if not has_model:
-        console.print(*_for_memory(found, is_as_measured), sep="\n")
-        return
-    if found and is_as_measured:
-        console.print(found["verdict"])
-        if found["setup"] not in (MODEL, MIX):
-            return
-    elif reason := plan.reason_against(d, gain if is_as_measured else None):
-        console.print(f"Do not deploy: {reason}. That is for a draft model, at a fixed k of {d.k}.")
+    if not benched.has_model:
+        console.print(*_for_memory(benched.judged, is_as_measured), sep="\n")
         return
 
-    titles = ["engines", "plain", "paper's model", "batched", "replicas", "with them", "local"]
-    forecasts = [plan.forecast(d, n, options.service_cost) for n in options.engines]
-    rows = [[f"{value:,.0f}" for value in forecast] for forecast in forecasts]
-    console.print("Tokens a second, for the whole fleet:", table_of([titles, *rows]))
-    for name, model in (("The paper's model", paper), ("The batched model", batched)):
-        most = plan.most_engines_above(d.plain_rate(), model.throughput, d)
-        reach = (
-            "at any N" if most == plan.MAX_ENGINES else f"up to N = {most}" if most else "at no N"
-        )
-        console.print(
-            f"{name}: N_full = {model.n_full(d)}. Each engine beats plain decoding {reach}."
-        )
+    logging.getLogger("starsd_vllm").setLevel(logging.ERROR)
+    costs = _costs(options)
+    plan = Plan(options, float(options.acceptance or 0), costs)
+    found: dict[int, Json] = {}  # by the number of engines
+    # The bench has judged its own fleet from the whole log, so that verdict stands. Before 0.5.0, a
+    # bench's verdict left out the service's GPU.
+    if is_as_measured and "tokens_per_second_per_gpu" in benched.judged:
+        found[benched.judged["engines"]] = benched.judged
+    with progress_bars() as new_bar:
+        bar = new_bar("Simulating")
+        for number, size in enumerate(options.engines):
+            bar(number / len(options.engines))
+            if size not in found:
+                case = plan.case(size)
+                found[size] = {**of_case(case), "verdict": text_of(case)}
+
+    papers = plan.papers_round()
+    console.print("Speeds are tokens a second for each GPU, over plain decoding.")
+    console.print(table_of(_rows([found[size] for size in options.engines], papers)))
     console.print(
-        f"With the replicas shown, each engine keeps {plan.KEPT_GAIN:.0%} of the gain over n-gram "
-        "alone that it would have from a service of its own."
+        f"The paper's model serves one engine at a time. With S = {1000 * papers.service_s:.3g} ms "
+        f"and Z = {1000 * papers.away_s:.3g} ms, a round takes max(N*S, S + Z), and N_full = "
+        f"{papers.n_full}."
     )
-    if losing := [str(each.engines) for each in forecasts if each.local > each.with_replicas]:
+    if options.state_bytes:
         console.print(
-            f"At N = {', '.join(losing)}, it would serve better to spend the service's hardware "
-            f"({options.service_cost:g} engine a replica) on engines, and let each draft locally: "
-            'see "local".'
-        )
-    if d.state_bytes:
-        console.print(
-            f"Hidden states take {1000 * (d.round_trip_s - d.link_s):.2f} ms of each step, on a "
-            f"link of {options.link_gbps:g} Gbit/s."
+            f"Hidden states take {1000 * plan.states_s:.2f} ms of each step, on a link of "
+            f"{options.link_gbps:g} Gbit/s."
         )
     console.print(_memory(options))
+    if is_as_measured and benched.gain is not None and benched.gain < MIN_GAIN:
+        console.print(
+            f"Do not deploy: the bench ran at best {benched.gain:.2f} times as fast as with n-gram "
+            "drafts."
+        )
+    else:
+        console.print(found[max(options.engines)]["verdict"])
 
 
-def _for_memory(found: Mapping[str, Any], is_as_measured: bool) -> list[str]:
+def _rows(cases: list[Json], papers: Round) -> list[list[str]]:
+    from starsd_vllm.evaluate.verdict import DRAFT_MODEL, MIX, MODEL, SUFFIX
+
+    titles = ["engines", "replicas", "shared", "local", "n-gram", "run", "paper's model\ntokens/s"]
+    rows = [titles]
+    for case in cases:
+        speeds = case["tokens_per_second_per_gpu"]
+        shared = MIX if MIX in speeds else MODEL
+        names = shared, DRAFT_MODEL, SUFFIX
+        rows.append(
+            [
+                f"{case['engines']:,}",
+                f"{case['best'][shared]['replicas']:,}",
+                *(f"{speeds[name]:.2f}x" if name in speeds else "" for name in names),
+                case["advised"],
+                f"{papers.throughput(case['engines']):,.0f}",
+            ]
+        )
+    return rows
+
+
+def _for_memory(found: Json, is_as_measured: bool) -> list[str]:
     from starsd_vllm.evaluate.verdict import NOTHING
 
     if not is_as_measured:
@@ -93,31 +124,47 @@ def _for_memory(found: Mapping[str, Any], is_as_measured: bool) -> list[str]:
     return [found["verdict"], "One replica, on one core, passes on the answers of 256 engines."]
 
 
-def deployment_of(options: PlanOptions) -> Deployment:
-    if options.verify_ms is None or options.pass_ms is None or options.acceptance is None:
-        names = [n for n in ("verify_ms", "pass_ms", "acceptance") if getattr(options, n) is None]
-        flags = ", ".join(map(flag_of, names))
-        raise StarSDError(f"give the file from `starsd bench --json`, or {flags}.")
-    return Deployment(
-        k=options.num_speculative_tokens,
-        tokens_per_step=tokens_per_step(options.acceptance, options.num_speculative_tokens),
-        ngram_tokens_per_step=options.ngram_tokens_per_step,
-        pass_s=options.pass_ms / 1000,
-        row_s=(options.row_ms or options.pass_ms / 16) / 1000,
-        verify_s=options.verify_ms / 1000,
-        verify_s_per_token=options.verify_ms_per_token / 1000,
-        prompt_s_per_token=options.prompt_ms_per_token / 1000,
-        max_rows=options.max_num_seqs,
-        link_s=options.link_ms / 1000,
-        sync_s=options.sync_ms / 1000,
-        concurrency=options.concurrency,
-        prompt_ratio=options.prompt_ratio,
-        state_bytes=options.state_bytes,
-        link_bytes_per_s=options.link_gbps * 1e9 / 8,
+def _costs(options: PlanOptions) -> Costs:
+    from starsd_vllm.evaluate.costs import Costs, read_shape
+
+    needed = ["acceptance"]
+    if options.gpu:
+        needed += ["target", "draft_model"] if options.pass_ms is None else ["target"]
+    else:
+        needed = ["verify_ms", "pass_ms", *needed]
+    missing = [flag_of(name) for name in needed if getattr(options, name) is None]
+    if missing:
+        raise StarSDError(f"give the file from `starsd bench --json`, or {', '.join(missing)}.")
+
+    target = draft = None
+    token_ms = options.verify_ms_per_token
+    if options.gpu:
+        target = read_shape(str(options.target), HubOptions(), "--verify-ms in place of --gpu")
+    else:
+        token_ms = token_ms or 0.0
+    pass_ms = None
+    row_ms = options.row_ms
+    if options.pass_ms is None:
+        draft = read_shape(str(options.draft_model), HubOptions(), "--pass-ms and --row-ms")
+    else:
+        row_ms = row_ms or options.pass_ms / 16
+        pass_ms = max(options.pass_ms - row_ms, 0)
+    return Costs(
+        gpu=options.gpu,
+        num_gpus=options.tensor_parallel_size,
+        target=target,
+        draft=draft,
+        step_ms=options.verify_ms,
+        token_ms=token_ms,
+        prompt_token_ms=options.prompt_ms_per_token,
+        pass_ms=pass_ms,
+        row_ms=row_ms,
     )
 
 
 def read_bench(path: str) -> Benched:
+    from starsd_vllm.evaluate.invented import acceptance_of
+
     try:
         results = json.loads(Path(path).read_bytes())
         if results["version"] != FORMAT_VERSION:
@@ -131,6 +178,7 @@ def read_bench(path: str) -> Benched:
             "acceptance": acceptance_of(found, k),
             "num_speculative_tokens": k,
             "target": ran["target"],
+            "tensor_parallel_size": ran.get("tensor_parallel_size"),
             "concurrency": round(statistics.mean(ran["concurrency"])),
             "link_ms": statistics.mean(ran["link_ms"]) + measured["round_trip_ms"],
         }
@@ -139,26 +187,35 @@ def read_bench(path: str) -> Benched:
         }
         kept = ("pass_ms", "row_ms", "ngram_tokens_per_step", "prompt_ratio", "draft_model")
         values |= {name: measured[name] for name in kept}
-        judged = results.get("eval") and {name: results["eval"][name] for name in _JUDGED}
+        judged = results.get("eval") or {}
+        if judged and not judged.keys() >= {"verdict", "setup", "engines"}:
+            raise KeyError
     except OSError as error:
         raise StarSDError(f"cannot read {path}: {error.strerror}.") from None
     except (ValueError, KeyError, TypeError, ZeroDivisionError):
         raise StarSDError(f"{path} is not a file from `starsd bench --json`.") from None
     options = from_mapping(PlanOptions, values, f"{path}: ")
-    return Benched(options, gain, judged or {}, results.get("has_model", True))
+    return Benched(options, judged, results.get("has_model", True), gain)
 
 
 def _memory(options: PlanOptions) -> str:
+    """What an engine gains by having no draft model of its own."""
+    from starsd_vllm.evaluate.costs import read_shape
+
     if not (options.draft_model and options.target):
         return "Add --draft-model and --target to see the memory that each engine gains."
     try:
-        draft, target = load_footprint(options.draft_model), load_footprint(options.target)
+        draft = read_shape(options.draft_model, HubOptions(), "another --draft-model")
+        target = read_shape(options.target, HubOptions(), "another --target")
     except StarSDError as error:
         return f"The memory gained is unknown: {error}"
+    context = options.context_tokens
+    draft_bytes = draft.request_bytes(context, options.tensor_parallel_size) / context
+    target_bytes = target.request_bytes(context, options.tensor_parallel_size) / context
     free = options.kv_cache_memory_bytes
+    with_draft = max(free - draft.weight_bytes, 0) / (target_bytes + draft_bytes)
     return (
         f"With no draft model, each engine gains {draft.weight_bytes / 2**20:,.0f} MiB of "
-        f"weights and {draft.kv_bytes_per_token / 1024:.1f} KiB a token. "
-        f"Its {free / 2**30:.3g} GiB hold {context_tokens(free, target, None):,} tokens, not "
-        f"{context_tokens(free, target, draft):,}."
+        f"weights and {draft_bytes / 1024:.1f} KiB a token. Its {free / 2**30:.3g} GiB hold "
+        f"{free / target_bytes:,.0f} tokens, not {with_draft:,.0f}."
     )

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from starsd_vllm.cli.flags import add_flags, from_flags
 from starsd_vllm.cli.output import console_beside
 from starsd_vllm.errors import StarSDError
-from starsd_vllm.evaluate.costs import ENOUGH_TOKENS
+from starsd_vllm.evaluate.options import ENOUGH_TOKENS
 from starsd_vllm.logs import plain
 from starsd_vllm.options import boolean, number, option
 from starsd_vllm.protocol.gain import Gain, live_gain

@@ -1,119 +1,98 @@
-"""Our ways of drafting, each as one drafter that stands for a whole fleet."""
+"""The ways of drafting that are replayed, each as one drafter that stands for a whole fleet."""
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
-import math
-import time
-from collections import deque
+import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
-from starsd_vllm.client.connection import Network
 from starsd_vllm.client.draft_client import DraftClient
-from starsd_vllm.client.endpoint import Addresses
 from starsd_vllm.errors import StarSDError
+from starsd_vllm.evaluate.conversation import Trace
 from starsd_vllm.evaluate.engines import Engines
-from starsd_vllm.evaluate.options import EvalOptions
 from starsd_vllm.evaluate.replay import Proposer
-from starsd_vllm.evaluate.verdict import MEMORY, MIX, MODEL
-from starsd_vllm.protocol import codec
+from starsd_vllm.evaluate.simulator.device import RecordedModel
+from starsd_vllm.evaluate.spool import Progress, Spool
+from starsd_vllm.evaluate.verdict import DRAFT_MODEL, MEMORY, MIX, MODEL
+from starsd_vllm.hub import HubOptions
 from starsd_vllm.protocol.vocabulary import Vocabulary
-from starsd_vllm.service.core import Core
-from starsd_vllm.service.options import ServiceOptions
-from starsd_vllm.sources.interface import Source
-from starsd_vllm.sources.loading import load_source
 
-# By name: what starts a contender from an empty state, and stops it afterwards.
-Contenders = dict[str, Callable[[], contextlib.AbstractContextManager[Proposer]]]
-# Each step waits for whole drafts, and a prompt that has been read is not read again.
-_PATIENT = {"timeout_ms": 3_600_000, "min_confidence": 0, "share_prefixes": True}
+# It starts a contender from an empty state, and stops it afterwards.
+Start = Callable[[], contextlib.AbstractContextManager[Proposer]]
+# It takes an engine's options, and gives a client that waits for each of the model's drafts.
+Connect = Callable[..., DraftClient]
 
 
-def in_this_process(options: EvalOptions, vocabulary: Vocabulary) -> Contenders:
-    contenders: Contenders = {MEMORY: lambda: contextlib.nullcontext(Engines(vocabulary.size))}
-    if not options.draft:
-        return contenders
-    # A draft model on a CPU may take minutes for one step's prompts.
-    served = ServiceOptions(model=options.draft, lookahead=False, session_timeout_s=86400)
-    served = dataclasses.replace(served, **vars(options.for_another_model()))
-    if (source := load_source(served)).wants_states:
-        raise StarSDError(f"--draft {options.draft} is a head. Use --head-acceptance.")
-    return contenders | with_model(source, served, vocabulary)
+class Contenders(NamedTuple):
+    starts: dict[str, Start]
+    # If a draft model's candidates are not known, its pace is simulated on invented text.
+    model: RecordedModel | None = None
 
 
-def with_model(source: Source, served: ServiceOptions, vocabulary: Vocabulary) -> Contenders:
+def without_model(vocabulary: Vocabulary) -> Contenders:
+    return Contenders({MEMORY: lambda: contextlib.nullcontext(Engines(vocabulary.size))})
+
+
+def with_model(model: RecordedModel) -> Contenders:
+    from starsd_vllm.evaluate.simulator.patient import PatientClient
+
+    starts = model_starts(functools.partial(PatientClient, model), {MODEL: None, MIX: "replay"})
+    return Contenders(without_model(model.vocabulary).starts | starts, model)
+
+
+def model_starts(connect: Connect, scopes: dict[str, str | None]) -> dict[str, Start]:
+    """vLLM's `draft_model`, and our contenders that have a draft model, each with its scope."""
+
     @contextlib.contextmanager
-    def start(**mixing: object) -> Iterator[Proposer]:
-        with LocalClient(LocalService(source, served), vocabulary, **mixing) as client:
+    def ours(scope: str | None) -> Iterator[Proposer]:
+        with connect(ngram=True, scope=scope) as client:
             yield cast(Proposer, client)
 
-    with start():  # a mistake there shows before any replay
-        return {MODEL: start, MIX: functools.partial(start, scope="replay")}
+    @contextlib.contextmanager
+    def local() -> Iterator[Proposer]:
+        with connect(ngram=False, scope=None) as client:
+            yield cast(Proposer, _ForEveryRequest(client))
+
+    starts: dict[str, Start] = {DRAFT_MODEL: local}
+    return starts | {name: functools.partial(ours, scope) for name, scope in scopes.items()}
 
 
-class LocalService:
-    """It is the client's `Network` and its one `Transport`. It works when asked to receive."""
+class _ForEveryRequest:
+    """A draft model inside an engine also drafts for the requests that may not leave it."""
 
-    problem = ""
+    def __init__(self, client: DraftClient) -> None:
+        self._client = client
+        self.propose = client.propose
+        self.confidences = client.confidences
+        self.release = client.release
 
-    def __init__(self, source: Source, options: ServiceOptions) -> None:
-        self.core = Core(source, options, time.time() - time.monotonic())
-        self.unresolved: list[str] = []
-        self._has_news, self._frames = False, deque[bytes]()
-        self._addresses: Addresses = {"this process": ()}
-
-    def send(self, frame: bytes, parts: Sequence[bytes] = ()) -> bool:
-        self.core.receive(b"", "", [frame], time.monotonic())
-        self._has_news = True
-        return True
-
-    def receive(self) -> bytes | None:
-        if self._has_news:
-            core, now, self._has_news = self.core, time.monotonic, False
-            while core.launch(now()):
-                while core.launched_at is not None:
-                    core.collect(now())
-                if core.num_failures:
-                    raise StarSDError("a pass of the draft model has failed, as logged above.")
-            self._frames += (codec.encode(message) for _, message in core.take_messages(now()))
-            core.keep_up(now())
-        return self._frames.popleft() if self._frames else None
-
-    def addresses(self, now: float) -> Addresses:
-        return self._addresses
-
-    def connect(self, addresses: object) -> LocalService:
-        return self
-
-    def is_connected(self) -> bool:
-        return True
-
-    def diagnosis(self) -> str:
-        return "it is in this process"
-
-    def wait(self, transports: list[Any], timeout_s: float) -> None:
-        """There is nobody to wait for."""
-
-    def reset(self) -> None:
-        self._frames.clear()
-
-    def close(self) -> None:
-        self._frames.clear()
+    def open(self, tag: int, prompt: Sequence[int], /, **options: Any) -> None:
+        self._client.open(tag, prompt)
 
 
-class LocalClient(DraftClient):
-    """It stands for a whole fleet, whose engines would all get the same from a shared service."""
+class DraftModel:
+    """A real draft model, which reads the counted half of a log."""
 
-    _sample_size = 0
-    _lease_s = math.inf  # nothing can forget behind its back
+    def __init__(self, name: str, options: HubOptions, vocabulary: Vocabulary) -> None:
+        from starsd_vllm.evaluate.simulator.recorder import Recorder
 
-    def __init__(self, service: LocalService, vocabulary: Vocabulary, **options: Any) -> None:
-        self._service = service
-        super().__init__("", vocabulary, **_PATIENT, **options)
-        self.wait_ready()
+        self._recorder = Recorder(name, options)
+        self._vocabulary = vocabulary
+        if not self._recorder.vocabulary.accepts(vocabulary.fingerprint()):
+            raise StarSDError(
+                f"the tokenizers of the target and of {name} give tokens different ids. Give a "
+                "draft model of the target's family."
+            )
 
-    def _open_network(self, endpoint: str | Sequence[str] | None) -> Network:
-        return self._service
+    def record(self, traffic: Spool, progress: Progress) -> RecordedModel:
+        def counted() -> Iterator[Trace]:
+            first = traffic.first_counted
+            traces = itertools.islice(itertools.chain.from_iterable(traffic), first, None)
+            for number, trace in enumerate(traces):
+                progress(number / (traffic.num_turns - first))
+                yield trace
+
+        candidates = self._recorder.record(counted())
+        return RecordedModel(candidates, self._vocabulary, self._recorder.max_len)

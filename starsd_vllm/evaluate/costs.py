@@ -1,60 +1,180 @@
-"""What a step costs. Nothing here is timed, so a verdict is the same on every machine."""
+"""What a fleet's engines and replicas cost, from a GPU's name or from times that are stated.
+
+Nothing here is timed, so a verdict does not depend on the machine that computes it.
+"""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+import contextlib
+import json
+from dataclasses import dataclass, field, replace
 
-from starsd_vllm.engine.draft_length import USUAL_K, max_batch_size
+from starsd_vllm.cost import Cost
 from starsd_vllm.engine.target_traits import OwnHead
+from starsd_vllm.errors import StarSDError, first_line
+from starsd_vllm.evaluate.engine_model import EngineModel
+from starsd_vllm.evaluate.hardware.gpus import GPUS
+from starsd_vllm.evaluate.hardware.passes import cost_on, kv_room_bytes
+from starsd_vllm.evaluate.hardware.shapes import Shape
+from starsd_vllm.evaluate.options import (
+    BATCH_SIZES,
+    DEFAULT_GPU,
+    GIVEN,
+    PASS_MS,
+    ROW_MS,
+    STEP_MS,
+    TOKEN_MS,
+)
+from starsd_vllm.evaluate.simulator.device import MAX_CACHE_TOKENS, Replica
+from starsd_vllm.evaluate.workload import Workload
+from starsd_vllm.hub import HubOptions, model_file
 
-# The default target, and its requests in flight on each engine.
-STEP_MS, TOKEN_MS = 25.0, 0.06
-LIGHT, MEDIUM, HEAVY, GIVEN = "light", "medium", "heavy", "given"
-BATCH_SIZES = {LIGHT: 16, MEDIUM: 64, HEAVY: 256}
-# A round trip to a draft model's service, without its passes.
-ROUND_TRIP_MS = 1.0
-# A larger fleet is taken to have a replica of that service for every so many engines.
-ENGINES_PER_REPLICA = 8
-# A draft model's pass, and each token in it.
-PASS_MS, ROW_MS = 2.0, 0.004
-# For each token that an engine's own head drafts. EAGLE-3 takes 2.14 ms for three on an H100.
-HEAD_MS = 0.7
-# A smaller gain in tokens a second is within the error of these costs.
-MIN_GAIN = 1.05
-# With fewer tokens of answers, a log or a scope says little of what a memory would gain.
-ENOUGH_TOKENS = 10_000
 
+@dataclass(frozen=True)
+class Costs:
+    """A time that is stated overrides what the GPU's name would give."""
 
-class Load(NamedTuple):
-    """One engine's batch, and what its steps cost."""
-
-    name: str
-    step_ms: float
-    token_ms: float  # for each token that a step verifies, the requests' own among them
-    batch_size: int
-    # These two follow from the target. A hybrid keeps a state for each position of a draft, so its
-    # k stays short. vLLM runs the modules of an MTP head in whole rounds.
+    gpu: str | None = None
+    num_gpus: int = 1  # of each engine
+    target: Shape | None = None
+    draft: Shape | None = None
+    step_ms: float | None = None
+    token_ms: float | None = None
+    prompt_token_ms: float | None = None
+    pass_ms: float | None = None  # the fixed time of the draft model's
+    row_ms: float | None = None
     is_hybrid: bool = False
-    head: OwnHead = OwnHead("mtp")
+    head: OwnHead = field(default_factory=lambda: OwnHead("mtp"))
 
-    def allows(self, k: int, head_tokens: int | None = None) -> bool:
-        """Whether vLLM takes this fixed k, with no cost that we leave out."""
-        if head_tokens and self.head.usable_k(head_tokens) != head_tokens:
-            return False
-        if k <= (head_tokens or USUAL_K):
-            return True
-        return not self.is_hybrid and self.batch_size <= max_batch_size(k)
+    def loads(self, batch_sizes: tuple[int, ...] | None, workload: Workload) -> list[EngineModel]:
+        if batch_sizes:
+            return [self.engine(size, workload) for size in dict.fromkeys(batch_sizes)]
+        return [self.engine(size, workload, name) for name, size in BATCH_SIZES.items()]
 
-    def verify_ms(self, num_drafted: Any) -> Any:
-        """The time of a step with this many draft tokens in all."""
-        return self.step_ms + self.token_ms * (self.batch_size + num_drafted)
+    def engine(self, batch_size: int, workload: Workload, name: str = GIVEN) -> EngineModel:
+        engine = EngineModel(
+            cost=Cost(STEP_MS / 1000, TOKEN_MS / 1000),
+            batch_size=batch_size,
+            name=name,
+            workload=workload,
+            num_gpus=self.num_gpus,
+            is_hybrid=self.is_hybrid,
+            head=self.head,
+        )
+        if not (self.gpu and self.target):
+            # Unless it is stated, a token takes the same part of a step as by default.
+            step_ms = self.step_ms or STEP_MS
+            token_ms = _stated_or(self.token_ms, TOKEN_MS * step_ms / STEP_MS)
+            return self._with_stated(engine, step_ms, token_ms, prompt_token_ms=token_ms)
+
+        cost = cost_on(self.target, GPUS[self.gpu], self.num_gpus)
+        engine = replace(
+            engine, cost=cost, max_requests=lambda k: max(self._num_that_fit(workload, k), 1)
+        )
+        if not self._num_that_fit(workload, k=0):
+            raise StarSDError(
+                f"the target's {self.target.weight_bytes / 1e9:,.0f} GB of weights and a request "
+                f"of {workload.context:,.0f} tokens do not fit in {self.num_gpus} {self.gpu}. "
+                "Give your engines' --tensor-parallel-size."
+            )
+        prompt_token_ms = 1000 * float(cost.prompt_s(1, workload.prompt_context))
+        if self.step_ms is None and self.token_ms is None:
+            return replace(
+                engine, prompt_token_ms=_stated_or(self.prompt_token_ms, prompt_token_ms)
+            )
+        step_ms, token_ms = engine.at(0).as_stated()
+        return self._with_stated(
+            engine,
+            step_ms=_stated_or(self.step_ms, step_ms),
+            token_ms=_stated_or(self.token_ms, token_ms),
+            prompt_token_ms=_stated_or(self.token_ms, prompt_token_ms),
+        )
+
+    def with_draft_model(self, engine: EngineModel) -> EngineModel | None:
+        """The same engine under vLLM's `draft_model`, unless that leaves no room for a request.
+
+        The draft model runs on the target's GPUs, reads every prompt and each whole history, and
+        takes its weights and its KV cache from the target's KV cache.
+        """
+        workload = engine.workload
+        cost = self._draft_cost(self.num_gpus)
+        prompt_token_ms = 1000 * float(cost.prompt_s(1, workload.prompt_context))
+        engine = replace(
+            engine,
+            drafter=cost,
+            prompt_token_ms=engine.prompt_token_ms + prompt_token_ms,
+            head=OwnHead("draft_model"),
+        )
+        if not (self.gpu and self.target and self.draft):
+            return engine
+        if not self._num_that_fit(workload, 1, self.draft):
+            return None
+        return replace(
+            engine, max_requests=lambda k: max(self._num_that_fit(workload, k, self.draft), 1)
+        )
+
+    def replica(self, window: int) -> Replica:
+        """A service with a GPU of its own, which keeps this many tokens of each session."""
+        cache_tokens = MAX_CACHE_TOKENS
+        if self.draft:
+            gpu = self.gpu or DEFAULT_GPU
+            room = kv_room_bytes(GPUS[gpu], 1, self.draft.weight_bytes)
+            cache_tokens = int(room / self.draft.request_bytes(window, 1) * window)
+            if cache_tokens < window:
+                raise StarSDError(f"the draft model does not fit in one {gpu}. Take a smaller one.")
+        return Replica(self._draft_cost(1), window, cache_tokens)
+
+    def _with_stated(
+        self, engine: EngineModel, step_ms: float, token_ms: float, prompt_token_ms: float
+    ) -> EngineModel:
+        return replace(
+            engine,
+            cost=Cost(step_ms / 1000, token_ms / 1000),
+            prompt_token_ms=_stated_or(self.prompt_token_ms, prompt_token_ms),
+        )
+
+    def _draft_cost(self, num_gpus: int) -> Cost:
+        if self.draft and self.pass_ms is None and self.row_ms is None:
+            gpu = GPUS[self.gpu or DEFAULT_GPU]
+            try:
+                return cost_on(self.draft, gpu, num_gpus)
+            except StarSDError:  # Its heads do not divide among these GPUs, so it runs on one.
+                return cost_on(self.draft, gpu, 1)
+        # The service divides by these times, so neither may be zero.
+        return Cost(
+            fixed_s=max(_stated_or(self.pass_ms, PASS_MS), 1e-3) / 1000,
+            token_s=max(_stated_or(self.row_ms, ROW_MS), 1e-6) / 1000,
+        )
+
+    def _num_that_fit(self, workload: Workload, k: int, draft: Shape | None = None) -> int:
+        """The requests that an engine has room for. A prefix that they share is stored once."""
+        assert self.gpu
+        assert self.target
+        models = [self.target, draft] if draft else [self.target]
+
+        def request_bytes(context: float) -> float:
+            return sum(model.request_bytes(context, self.num_gpus, k) for model in models)
+
+        weight_bytes = sum(model.weight_bytes for model in models)
+        room = kv_room_bytes(GPUS[self.gpu], self.num_gpus, weight_bytes)
+        own_bytes = request_bytes(max(workload.context - workload.shared_context, 1))
+        shared_bytes = max(request_bytes(workload.context) - own_bytes, 0)
+        return max(int((room - shared_bytes) / own_bytes), 0)
 
 
-def loads(step_ms: float | None, token_ms: float | None, batch_size: int | None) -> list[Load]:
-    """Without `token_ms`, a token takes the same part of a step as by default."""
-    if step_ms is None:
-        step_ms = STEP_MS
-    if token_ms is None:
-        token_ms = TOKEN_MS * step_ms / STEP_MS
-    sizes = {GIVEN: batch_size} if batch_size else BATCH_SIZES
-    return [Load(name, step_ms, token_ms, size) for name, size in sizes.items()]
+def read_shape(model: str, options: HubOptions, instead: str) -> Shape:
+    """`instead` names the flags that give the model's costs by hand."""
+    try:
+        config = options.config(model)
+        # NVIDIA's checkpoints name their quantization in a file of their own, which vLLM reads too.
+        with contextlib.suppress(FileNotFoundError):
+            path = model_file(options.locate(model), "hf_quant_config.json", **options.hub())
+            config.setdefault("quantization_config", json.loads(path.read_bytes())["quantization"])
+        return Shape.of(config)
+    except Exception as error:  # The hub has many kinds.
+        cause = first_line(error).rstrip(".")
+        raise StarSDError(f"cannot model the costs of {model}: {cause}. Give {instead}.") from None
+
+
+def _stated_or(stated: float | None, default: float) -> float:
+    return default if stated is None else stated

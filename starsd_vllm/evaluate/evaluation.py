@@ -2,48 +2,67 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from starsd_vllm.cost import Cost
+from starsd_vllm.engine.draft_length import USUAL_K
 from starsd_vllm.evaluate import speed
 from starsd_vllm.evaluate.contenders import Contenders
-from starsd_vllm.evaluate.costs import MEDIUM, Load
+from starsd_vllm.evaluate.costs import Costs
+from starsd_vllm.evaluate.engine_model import EngineModel
 from starsd_vllm.evaluate.engines import Engines
-from starsd_vllm.evaluate.head import Estimate
-from starsd_vllm.evaluate.options import DEFAULT_ENGINES, EvalOptions
+from starsd_vllm.evaluate.head import BesideDraftModel, Estimate
+from starsd_vllm.evaluate.invented import acceptance_of, invented_pacer
+from starsd_vllm.evaluate.options import DEFAULT_ENGINES, MEDIUM, EvalOptions
+from starsd_vllm.evaluate.pace import Pacer
 from starsd_vllm.evaluate.recording import Recording, record
 from starsd_vllm.evaluate.replay import AT_ONCE
 from starsd_vllm.evaluate.rival import Fleet, replaying_suffix
 from starsd_vllm.evaluate.routing import PREFIX, ROUND_ROBIN
-from starsd_vllm.evaluate.speed import Served, Speed
+from starsd_vllm.evaluate.served import Service, bounds_of
+from starsd_vllm.evaluate.simulator.traffic import Traffic
+from starsd_vllm.evaluate.speed import Speed
 from starsd_vllm.evaluate.spool import Progress, Spool
 from starsd_vllm.evaluate.verdict import (
+    DRAFT_MODEL,
     HEAD,
     MEMORY,
     MIX,
     MODEL,
     PLAIN,
+    SERVED,
     SUFFIX,
+    WITH_DRAFT_MODEL,
     WITH_HEAD,
     Case,
 )
+from starsd_vllm.evaluate.workload import Workload, counted_answers, workload_of
 from starsd_vllm.protocol.tokens import NO_TOKEN
+from starsd_vllm.sources.loading import DEFAULT_MAX_LEN
 
 # For the report's plots, beside the values that were asked for.
 FLEET_SIZES, DRAFT_LENGTHS = (1, 4, 16, 64), (1, 2, 4, 8, 16)
 # A long log is replayed in larger batches, which is several times as fast.
 LONG_LOG_TOKENS, LONG_LOG_AT_ONCE = 200_000, 128
 ONE_ENGINE = Fleet(1, ROUND_ROBIN)
+# Our drafter with no scope and no model. It is the lower bound of others, and never advised.
+ALONE = "no scope"
+# By contender with a shared draft model: what its engines are like without that model's drafts.
+WITHOUT_MODEL = {MODEL: ALONE, MIX: MEMORY}
+
+NewBar = Callable[[str], Progress]
+# By load, and then by contender.
+Speeds = dict[EngineModel, dict[str, Speed]]
 
 
 @dataclass
 class Figures:
-    """One contender's results on one fleet."""
+    """One contender's tokens per step."""
 
-    by_k: dict[int, float]  # tokens per step
+    by_k: dict[int, float]
     by_tokens_seen: list[tuple[int, float]]
-    speeds: dict[Load, Speed]
 
 
 @dataclass
@@ -51,71 +70,115 @@ class Evaluation:
     traffic: Spool
     k: int
     fleets: list[Fleet]  # that are judged. The first is the main one.
-    loads: list[Load]
-    ours: dict[str, Figures]  # which do not depend on the fleet
+    loads: list[EngineModel]
+    costs: Costs
+    cases: dict[tuple[Fleet, EngineModel], Case]
+    others: dict[str, Figures]  # of the contenders whose drafts do not depend on the fleet
     suffix: dict[Fleet, Figures]
-    # Beside a head: its tokens per step, and the gain in those, both at the head's own k.
+    # Beside a head: its k, its tokens per step, and the gain in those at that k.
     head: tuple[int, float, float] | None
 
     @property
     def main(self) -> Case:
         load = next((each for each in self.loads if each.name == MEDIUM), self.loads[0])
-        return self.case(self.fleets[0], load)
-
-    def case(self, fleet: Fleet, load: Load) -> Case:
-        return Case(
-            *fleet, load, {name: each.speeds[load] for name, each in self.of(fleet).items()}
-        )
+        return self.cases[self.fleets[0], load]
 
     def of(self, fleet: Fleet) -> dict[str, Figures]:
-        return {PLAIN: self.ours[PLAIN], SUFFIX: self.suffix[fleet]} | self.ours
+        return {SUFFIX: self.suffix[fleet]} | self.others
 
 
 def evaluate(
     options: EvalOptions,
     traffic: Spool,
     contenders: Contenders,
-    loads: list[Load],
+    costs: Costs,
     head_rates: tuple[float, ...] = (),
-    new_bar: Callable[[str], Progress] = lambda label: lambda part: None,
+    new_bar: NewBar = lambda label: lambda part: None,
 ) -> Evaluation:
-    k, fleets = options.num_speculative_tokens, _fleets(options)
-    plotted = [_fleet(size, fleets[0].routing) for size in FLEET_SIZES] * bool(options.report)
+    k = options.num_speculative_tokens
+    fleets = _fleets(options)
+    plotted = [_fleet(size, fleets[0].routing) for size in FLEET_SIZES] if options.report else []
     replayed = list(dict.fromkeys(fleets + plotted))
     is_long = traffic.num_answer_tokens > LONG_LOG_TOKENS
     at_once = options.concurrency or (LONG_LOG_AT_ONCE if is_long else AT_ONCE)
+    workload = workload_of(traffic, fleets[0])
+    loads = costs.loads(options.batch_size, workload)
+    free = [name for name in contenders.starts if name not in (DRAFT_MODEL, *SERVED)]
     # A head's confidences are not known, so beside one nobody adapts.
     may_adapt = options.adaptive_verification and not head_rates
-    figures_of = functools.partial(_figures, k=k, loads=loads, may_adapt=may_adapt)
-    ours, suffix, head = dict[str, Figures](), dict[Fleet, Figures](), None
-    *bars, rivals_bar = map(new_bar, [*contenders, SUFFIX])
+
     with replaying_suffix(traffic, replayed, at_once) as recording_of:
-        recordings = {}
-        for (name, start), bar in zip(contenders.items(), bars, strict=True):
-            with start() as drafter:
-                recordings[name] = record(traffic, [drafter], at_once, ROUND_ROBIN, bar)
-        owns = {MIX: recordings[MEMORY]}
-        if head_rates or MODEL in recordings:
-            alone, bar = [Engines(NO_TOKEN, has_scope=False)], new_bar("no scope")
-            owns[MODEL] = record(traffic, alone, at_once, ROUND_ROBIN, bar)
-        for name, recording in recordings.items():
-            fleet_of_model = options, fleets[0].num_engines, traffic.prompt_ratio
-            served = Served(recording, owns[name], *fleet_of_model) if name in owns else None
-            ours[name] = figures_of(recording, served)
+        recordings = replay_each(
+            traffic, contenders, at_once, new_bar, beside_head=bool(head_rates)
+        )
+        speeds = {load: _without_gpu(recordings, free, load, may_adapt) for load in loads}
+        head = None
         if head_rates:
-            for setup, each in zip(WITH_HEAD, (owns[MODEL], owns[MIX]), strict=True):
-                estimate = Estimate(each, head_rates)
-                ours[setup] = _by_head(estimate, loads, options.head_ms, is_alone=False)
-            ours[HEAD] = _by_head(estimate, loads, options.head_ms, is_alone=True)
-            head = len(head_rates), 1 + sum(head_rates), estimate.gain()
-        tokens = recording.num_tokens
-        plain = {each: speed.at_fixed_k(tokens, tokens, each, 0) for each in loads}
-        ours[PLAIN] = Figures({}, [], plain)
+            head = _add_head(speeds, recordings, head_rates, options.head_ms)
+        served: dict[int, Speeds] = {}
+        if DRAFT_MODEL in recordings:
+            _add_draft_model(speeds, recordings, costs, may_adapt)
+            pacer = pacer_of(traffic, fleets[0], workload, contenders, recordings)
+            replica = costs.replica(pacer.model.window)
+            service = Service(pacer, replica, 1 / costs.num_gpus, options.link_ms / 1000)
+            sizes = list(dict.fromkeys(fleet.num_engines for fleet in fleets))
+            served = _served(service, recordings, loads, sizes, may_adapt, new_bar("Simulating"))
+
+        suffix = {}
+        cases = {}
+        bar = new_bar(SUFFIX)
         for number, fleet in enumerate(reversed(replayed)):
-            rivals_bar(number / len(replayed))
-            needed = loads if fleet in fleets else []
-            suffix[fleet] = figures_of(recording_of(fleet), None, loads=needed)
-    return Evaluation(traffic, k, fleets, loads, ours, suffix, head)
+            bar(number / len(replayed))
+            recording = recording_of(fleet)
+            suffix[fleet] = _figures(recording, k)
+            for load in loads if fleet in fleets else ():
+                found = {SUFFIX: speed.best(recording, load, may_adapt=may_adapt)} | speeds[load]
+                found |= served[fleet.num_engines][load] if served else {}
+                cases[fleet, load] = Case(*fleet, load, found, options.gpu_price)
+    # A draft model has read only the counted half.
+    others = {
+        name: _figures(recordings[name], k, only_counted=name not in free)
+        for name in contenders.starts
+    }
+    return Evaluation(traffic, k, fleets, loads, costs, cases, others, suffix, head)
+
+
+def replay_each(
+    traffic: Spool, contenders: Contenders, at_once: int, new_bar: NewBar, *, beside_head: bool
+) -> dict[str, Recording]:
+    recordings = {}
+    for name, start in contenders.starts.items():
+        with start() as drafter:
+            recordings[name] = record(traffic, [drafter], at_once, ROUND_ROBIN, new_bar(name))
+    if DRAFT_MODEL in recordings:
+        recordings[DRAFT_MODEL].is_ours = False
+    if beside_head or DRAFT_MODEL in recordings:
+        alone = Engines(NO_TOKEN, has_scope=False)
+        recordings[ALONE] = record(traffic, [alone], at_once, ROUND_ROBIN, new_bar(ALONE))
+    return recordings
+
+
+def pacer_of(
+    traffic: Spool,
+    fleet: Fleet,
+    workload: Workload,
+    contenders: Contenders,
+    recordings: Mapping[str, Recording],
+) -> Pacer:
+    if contenders.model:
+        return Pacer(
+            traffic=Traffic(counted_answers(traffic, fleet)),
+            model=contenders.model,
+            full_run_ends=recordings[MODEL].run_ends,
+            own_run_ends=recordings[ALONE].run_ends,
+        )
+    recording = recordings[DRAFT_MODEL]
+    return invented_pacer(
+        acceptance=acceptance_of(recording.tokens_per_step(USUAL_K), USUAL_K),
+        prompt_ratio=workload.prompt_tokens.sum() / max(recording.num_tokens.sum(), 1),
+        context=workload.context,
+        window=DEFAULT_MAX_LEN,
+    )
 
 
 def _fleets(options: EvalOptions) -> list[Fleet]:
@@ -128,19 +191,64 @@ def _fleet(num_engines: int, routing: str) -> Fleet:
     return Fleet(num_engines, routing) if num_engines > 1 else ONE_ENGINE
 
 
-def _figures(
-    recording: Recording, served: Served | None, *, k: int, loads: Sequence[Load], may_adapt: bool
-) -> Figures:
-    best = served.best if served else functools.partial(speed.best, recording)
-    return Figures(
-        {each: recording.tokens_per_step(each) for each in sorted({k, *DRAFT_LENGTHS})},
-        recording.by_tokens_seen(k),
-        {load: best(load, may_adapt=may_adapt) for load in loads},
-    )
+def _figures(recording: Recording, k: int, *, only_counted: bool = False) -> Figures:
+    by_k = {each: recording.tokens_per_step(each) for each in sorted({k, *DRAFT_LENGTHS})}
+    return Figures(by_k, recording.by_tokens_seen(k, only_counted=only_counted))
 
 
-def _by_head(
-    estimate: Estimate, loads: Sequence[Load], head_ms: float, *, is_alone: bool
-) -> Figures:
-    speeds = estimate.best(loads, head_ms, is_alone=is_alone)
-    return Figures({}, [], dict(zip(loads, speeds, strict=True)))
+def _without_gpu(
+    recordings: Mapping[str, Recording], names: list[str], load: EngineModel, may_adapt: bool
+) -> dict[str, Speed]:
+    """The contenders whose drafts cost nothing."""
+    speeds = {PLAIN: speed.at_fixed_k(recordings[MEMORY].num_tokens, load, 0)}
+    for name in names:
+        speeds[name] = speed.best(recordings[name], load, may_adapt=may_adapt)
+    return speeds
+
+
+def _add_head(
+    speeds: Speeds, recordings: Mapping[str, Recording], rates: tuple[float, ...], head_ms: float
+) -> tuple[int, float, float]:
+    head = Cost(fixed_s=head_ms / 1000, token_s=0)
+    engines = [dataclasses.replace(load, drafter=head) for load in speeds]
+    for name, own in zip(WITH_HEAD, (ALONE, MEMORY), strict=True):
+        estimate = Estimate(recordings[own], rates)
+        for found, each in zip(speeds.values(), estimate.best(engines), strict=True):
+            found[name] = each
+    for found, each in zip(speeds.values(), estimate.best(engines, is_alone=True), strict=True):
+        found[HEAD] = each
+    return len(rates), 1 + sum(rates), estimate.gain()
+
+
+def _add_draft_model(
+    speeds: Speeds, recordings: Mapping[str, Recording], costs: Costs, may_adapt: bool
+) -> None:
+    """The draft model inside each engine, alone and with our drafter beside it."""
+    local = recordings[DRAFT_MODEL]
+    engines = {load: engine for load in speeds if (engine := costs.with_draft_model(load))}
+    for load, engine in engines.items():
+        speeds[load][DRAFT_MODEL] = speed.best(local, engine, may_adapt=may_adapt)
+    for name, own in zip(WITH_DRAFT_MODEL, (ALONE, MEMORY), strict=True):
+        found = BesideDraftModel(recordings[own], local).best(list(engines.values()))
+        for load, each in zip(engines, found, strict=True):
+            speeds[load][name] = each
+
+
+def _served(
+    service: Service,
+    recordings: Mapping[str, Recording],
+    loads: list[EngineModel],
+    fleet_sizes: list[int],
+    may_adapt: bool,
+    progress: Progress,
+) -> dict[int, Speeds]:
+    """By the number of engines."""
+    found: dict[int, Speeds] = {size: {load: {} for load in loads} for size in fleet_sizes}
+    for number, load in enumerate(loads):
+        progress(number / len(loads))
+        for name in (each for each in SERVED if each in recordings):
+            own = recordings[WITHOUT_MODEL[name]]
+            choices = bounds_of(recordings[name], own, load, may_adapt=may_adapt)
+            for size in fleet_sizes:
+                found[size][load][name] = service.best(choices, size)
+    return found

@@ -1,7 +1,7 @@
-"""Estimates what our drafter adds to an engine's own head, from that head's acceptance rates alone.
+"""Estimates what our drafter adds to a head or a draft model that runs in the engine.
 
-The head is not run. Its hits are drawn at random, to fit those rates. Its logits are not known, so
-we overrule it by our own confidence alone, as beside a head that hides them.
+A head is not run. Its hits are drawn at random, to fit its acceptance rates. Its logits are not
+known, so we overrule it by our own confidence alone, as beside a head that hides them.
 """
 
 from __future__ import annotations
@@ -12,9 +12,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from starsd_vllm.drafting.mixer import MIN_SWAP
+from starsd_vllm.engine.draft_length import USUAL_K
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.evaluate import speed
-from starsd_vllm.evaluate.costs import Load
+from starsd_vllm.evaluate.engine_model import EngineModel
 from starsd_vllm.evaluate.recording import Floats, Ints, Recording
 from starsd_vllm.protocol.messages import MAX_DRAFT_LEN
 
@@ -23,9 +24,14 @@ from starsd_vllm.protocol.messages import MAX_DRAFT_LEN
 LIFT = 1.0
 
 
-class Estimate:
-    def __init__(self, recording: Recording, rates: Sequence[float]) -> None:
-        self._recording, self.rates = recording, rates
+class _Beside:
+    """Our drafter beside a head, which a subclass describes."""
+
+    max_head_tokens: int
+    _runs: Ints  # how many tokens the head has right, from each place on
+
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
         count = int(recording.ends[-1]) if len(recording.ends) else 0
         self._starts = recording.answer_starts()
         self._ends = np.append(self._starts[1:], count)[: len(self._starts)]
@@ -35,7 +41,7 @@ class Estimate:
         confidences = np.zeros(count + MAX_DRAFT_LEN, np.float32)
         confidences[:count] = recording.confidences_at(np.arange(count), 1)[:, 0]
         self._swaps = confidences >= np.float32(MIN_SWAP / 255)
-        self._runs = _draw_runs(LIFT * confidences * self._is_right, rates, count)
+        self._confidences = confidences
 
     def num_steps(self, head_tokens: int, ks: Sequence[int]) -> Iterator[Floats]:
         """Each group's steps at each k, scaled so that the head alone has its given rates."""
@@ -52,26 +58,19 @@ class Estimate:
 
     def alone(self, k: int) -> Floats:
         """The head's steps, by group."""
-        return self._recording.num_tokens / (1 + sum(self.rates[:k]))
+        raise NotImplementedError
 
-    def gain(self) -> float:
-        """Our tokens per step over the head's, at the head's own k."""
-        [steps] = self.num_steps(k := len(self.rates), [k])
-        return float(self.alone(k).sum() / steps.sum()) if steps.any() else 1.0
-
-    def best(self, loads: Sequence[Load], head_ms: float, *, is_alone: bool) -> list[speed.Speed]:
-        """The speed at each load, with the best `head_tokens` and k."""
-        speeds: list[list[speed.Speed]] = [[] for _ in loads]
-        for count in range(1, len(self.rates) + 1):
+    def best(self, engines: Sequence[EngineModel], *, is_alone: bool = False) -> list[speed.Speed]:
+        """Each engine's speed, with the best `head_tokens` and k."""
+        speeds: list[list[speed.Speed]] = [[] for _ in engines]
+        for count in range(1, self.max_head_tokens + 1):
             ks = [count, *(k for k in speed.FIXED_KS if k > count and not is_alone)]
             all_steps = [self.alone(count)] if is_alone else self.num_steps(count, ks)
             for k, steps in zip(ks, all_steps, strict=True):
-                for found, load in zip(speeds, loads, strict=True):
-                    if not load.allows(k, head_tokens=count):
-                        continue
-                    given = self._recording.num_tokens, steps, load, k, count * head_ms
-                    found.append(speed.at_fixed_k(*given)._replace(head_tokens=count))
-        return [max(found, key=lambda each: each.over_plain) for found in speeds]
+                for found, engine in zip(speeds, engines, strict=True):
+                    if engine.allows(k, head_tokens=count):
+                        found.append(speed.at_fixed_k(steps, engine, k, head_tokens=count))
+        return [speed.fastest(found) for found in speeds]
 
     def _walk(self, passed: Ints) -> Floats:
         """Count each group's steps, given how many tokens would pass from each place."""
@@ -81,6 +80,41 @@ class Estimate:
             goes_on = (places := places + passed[places] + 1) < ends
             places, ends = places[goes_on], ends[goes_on]
         return self._recording.by_group(np.flatnonzero(is_start), None)
+
+
+class Estimate(_Beside):
+    """Beside a head of which only the acceptance rates are known."""
+
+    def __init__(self, recording: Recording, rates: Sequence[float]) -> None:
+        super().__init__(recording)
+        self.rates = rates
+        self.max_head_tokens = len(rates)
+        lifts = LIFT * self._confidences * self._is_right
+        self._runs = _draw_runs(lifts, rates, len(lifts) - MAX_DRAFT_LEN)
+
+    def alone(self, k: int) -> Floats:
+        return self._recording.num_tokens / (1 + sum(self.rates[:k]))
+
+    def gain(self) -> float:
+        """Our tokens per step over the head's, at the head's own k."""
+        k = len(self.rates)
+        [steps] = self.num_steps(k, [k])
+        return float(self.alone(k).sum() / steps.sum()) if steps.any() else 1.0
+
+
+class BesideDraftModel(_Beside):
+    """`starsd+draft_model`. That model has been replayed, so its hits need not be drawn."""
+
+    max_head_tokens = USUAL_K
+
+    def __init__(self, recording: Recording, draft_model: Recording) -> None:
+        super().__init__(recording)
+        self._draft_model = draft_model
+        places = np.arange(len(self._swaps) - MAX_DRAFT_LEN)
+        self._runs = np.minimum(draft_model.num_right(places), USUAL_K)
+
+    def alone(self, k: int) -> Floats:
+        return self._draft_model.num_steps(k)
 
 
 def _draw_runs(lifts: Floats, rates: Sequence[float], count: int) -> Ints:

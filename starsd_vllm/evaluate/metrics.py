@@ -6,9 +6,10 @@ import http.client
 import math
 from collections import defaultdict
 from pathlib import Path
+from typing import NamedTuple
 
 from starsd_vllm.errors import StarSDError
-from starsd_vllm.evaluate.costs import GIVEN, STEP_MS, TOKEN_MS, Load
+from starsd_vllm.evaluate.options import STEP_MS, TOKEN_MS
 from starsd_vllm.logs import plain
 from starsd_vllm.protocol.messages import MAX_DRAFT_LEN
 from starsd_vllm.web import open_url
@@ -16,6 +17,12 @@ from starsd_vllm.web import open_url
 MAX_METRICS_BYTES = 32 << 20
 _SPECULATION, _GAPS = "vllm:spec_decode_num", "vllm:inter_token_latency_seconds"
 _STEPS = "vllm:iteration_tokens_total"
+
+
+class MeanStep(NamedTuple):
+    step_ms: float
+    token_ms: float
+    batch_size: int
 
 
 def read_head_rates(source: str) -> tuple[float, ...]:
@@ -29,7 +36,7 @@ def read_head_rates(source: str) -> tuple[float, ...]:
     return tuple(totals[accepted, at] / num_drafts for at in positions[:MAX_DRAFT_LEN])
 
 
-def read_load(source: str, token_ms: float | None, batch_size: int | None) -> Load:
+def read_load(source: str, token_ms: float | None, batch_size: int | None) -> MeanStep:
     """Its mean step since it started. That does not show what one more token costs."""
     totals = _totals(source, "--engine-metrics")
     num_steps, num_gaps = totals[f"{_STEPS}_count", 0], totals[f"{_GAPS}_count", 0]
@@ -49,9 +56,7 @@ def read_load(source: str, token_ms: float | None, batch_size: int | None) -> Lo
             f"--token-ms is too high for {source}, whose steps take {mean_ms:.3g} ms for "
             f"{num_tokens:.0f} tokens."
         )
-    return Load(
-        GIVEN, step_ms, token_ms, batch_size or min(max(1, round(num_gaps / num_steps)), 4096)
-    )
+    return MeanStep(step_ms, token_ms, batch_size or min(max(1, round(num_gaps / num_steps)), 4096))
 
 
 def _totals(source: str, flag: str) -> dict[tuple[str, int], float]:

@@ -79,7 +79,7 @@ def render(results: dict[str, Any], lines: list[str]) -> str:
         r"((?:Deploy |Do not deploy)[^.]*)\. ", results["verdict"], maxsplit=1
     )
     if results["setup"] != "nothing":
-        headline += f": {results['gain']['ratio'] - 1:.0%} more tokens a second"
+        headline += f": {results['gain']['ratio'] - 1:.0%} more tokens a second for each GPU"
     page = Template(_TEMPLATE, autoescape=True).render(
         results=results,
         tables=tables,

@@ -68,7 +68,7 @@ class Recording:
 
     def num_steps(self, k: int) -> Floats:
         """The steps that each group of conversations takes at this k."""
-        return self.by_group(self.run_ends - 1, _steps(np.diff(self.run_ends, prepend=0), k))
+        return self.by_group(self.run_ends - 1, steps_of_runs(np.diff(self.run_ends, prepend=0), k))
 
     def tokens_per_step(self, k: int) -> float:
         return float(self.ends[-1] / self.num_steps(k).sum()) if len(self.ends) else 1.0
@@ -88,21 +88,23 @@ class Recording:
         is_first = np.diff(self.tags[self.first_counted :], prepend=-1) > 0
         return np.asarray((self.ends - self.advances[self.first_counted :])[is_first])
 
-    def by_tokens_seen(self, k: int) -> list[tuple[int, float]]:
-        """Cut all answers into stretches. Return each one's end, and its tokens per step."""
-        ends = np.cumsum(self.advances, dtype=np.int64)[self.ends_run]
+    def by_tokens_seen(self, k: int, *, only_counted: bool = False) -> list[tuple[int, float]]:
+        """Cut the answers into stretches. Return each one's end, and its tokens per step."""
+        first = self.first_counted if only_counted else 0
+        num_before = int(self.advances[:first].sum(dtype=np.int64))
+        ends = np.cumsum(self.advances[first:], dtype=np.int64)[self.ends_run[first:]]
         if not len(ends):
             return []
-        steps = _steps(np.diff(ends, prepend=0), k).cumsum()
+        steps = steps_of_runs(np.diff(ends, prepend=0), k).cumsum()
         lasts = np.unique(ends.searchsorted(np.linspace(0, ends[-1], NUM_STRETCHES + 1)[1:]))
         rates = np.diff(ends[lasts], prepend=0) / np.diff(steps[lasts], prepend=0)
-        return list(zip(ends[lasts].tolist(), rates.tolist(), strict=True))
+        return list(zip((num_before + ends[lasts]).tolist(), rates.tolist(), strict=True))
 
 
 def record(
     traffic: Spool, drafters: Sequence[Proposer], at_once: int, routing: str, progress: Progress
 ) -> Recording:
-    k, first_tag = RECORDED_K, traffic.num_turns // 2
+    k, first_tag = RECORDED_K, traffic.first_counted
     advances, wrong, tags, num_seen = bytearray(), bytearray(), array("i"), 0
     chunks, chunk, zeros = bytearray(), list[float](), [0.0] * k
     for drafter, tag, draft, tokens in replay(traffic, drafters, k, at_once, routing, num_extra=1):
@@ -125,11 +127,11 @@ def record(
         tags=ids[order],
         first_counted=len(ids) - len(counted),
         confidences=np.frombuffer(chunks, np.uint8).reshape(-1, k)[counted.argsort(kind="stable")],
-        groups=_groups(traffic, first_tag),
+        groups=groups_of(traffic),
     )
 
 
-def _steps(lengths: Ints, k: int) -> Ints:
+def steps_of_runs(lengths: Ints, k: int) -> Ints:
     return np.asarray((lengths + k) // (k + 1))
 
 
@@ -137,10 +139,10 @@ def _bytes(confidences: list[float]) -> bytes:
     return bytes(np.rint(255 * np.array(confidences)).astype(np.uint8))
 
 
-def _groups(traffic: Spool, first_tag: int) -> Ints:
-    """Samples of one prompt are alike, so they are one group."""
+def groups_of(traffic: Spool) -> Ints:
+    """Each counted answer's group, by tag. Samples of one prompt are alike, so they share one."""
     sizes = [sum(map(len, group)) for group in sample_groups(traffic)]
     groups = np.repeat(np.arange(len(sizes)), sizes)
-    groups = np.maximum(groups - groups[first_tag], 0)
+    groups = np.maximum(groups - groups[traffic.first_counted], 0)
     count = groups[-1] + 1
     return np.asarray(groups * min(count, MAX_GROUPS) // count)

@@ -5,19 +5,18 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from starsd_vllm.evaluate.costs import ENOUGH_TOKENS
+from starsd_vllm.evaluate import speed
 from starsd_vllm.evaluate.evaluation import ONE_ENGINE, Evaluation
 from starsd_vllm.evaluate.logs.privacy import SEEDED
 from starsd_vllm.evaluate.logs.reader import NOTABLE, Logs
-from starsd_vllm.evaluate.options import DEFAULT_ENGINES
+from starsd_vllm.evaluate.options import DEFAULT_ENGINES, ENOUGH_TOKENS
 from starsd_vllm.evaluate.rival import Fleet
 from starsd_vllm.evaluate.spool import Spool
 from starsd_vllm.evaluate.verdict import (
+    DRAFT_MODEL,
     HEAD,
-    MIX,
     NOTHING,
     PLAIN,
-    WITH_HEAD,
     Case,
     briefly,
     gpus_saved,
@@ -27,8 +26,6 @@ from starsd_vllm.evaluate.verdict import (
 Json = dict[str, Any]
 
 FORMAT_VERSION = 1
-NOT_REPLAYED = PLAIN, HEAD, *WITH_HEAD
-_LOAD_FIELDS = "name", "step_ms", "token_ms", "batch_size"
 
 
 def results_of(logs: Logs, evaluations: Mapping[str, Evaluation]) -> Json:
@@ -56,7 +53,7 @@ def skipped_first(logs: Logs) -> list[str]:
 
 def of_model(found: Evaluation, warnings: list[str]) -> Json:
     traffic, main, fleet = found.traffic, found.main, found.fleets[0]
-    replayed = {name: each for name, each in found.of(fleet).items() if name not in NOT_REPLAYED}
+    replayed = found.of(fleet)
 
     def rates(k: int = found.k, fleet: Fleet = fleet) -> dict[str, float]:
         return {name: found.of(fleet)[name].by_k[k] for name in replayed}
@@ -73,11 +70,13 @@ def of_model(found: Evaluation, warnings: list[str]) -> Json:
         "prompt_ratio": traffic.prompt_ratio,
         "k": found.k,
         "tokens_per_step": rates(),
-        **_of_case(main, traffic),
+        **of_case(main),
+        "gpu": found.costs.gpu,
+        "tensor_parallel_size": found.costs.num_gpus,
         "head": head,
         "verdict": " ".join([*warnings, *_unprompted(traffic), text_of(main), *_remarks(found)]),
         "cases": [
-            {"tokens_per_step": rates(fleet=each), **_of_case(found.case(each, load), traffic)}
+            {"tokens_per_step": rates(fleet=each), **of_case(found.cases[each, load])}
             for each in found.fleets
             for load in found.loads
         ],
@@ -87,29 +86,53 @@ def of_model(found: Evaluation, warnings: list[str]) -> Json:
     }
 
 
-def _of_case(case: Case, traffic: Spool) -> Json:
-    gain, speeds = case.gain(case.ours), case.speeds.items()
+def of_case(case: Case) -> Json:
+    speeds = case.speeds
+    ours = speeds[case.ours]
+    rival = speeds[case.rival]
+    plain = speeds[PLAIN]
+    step_ms, token_ms = plain.engine.as_stated()
+    prices = {name: case.price_of_a_million(name) for name in speeds}
     return {
         "engines": case.num_engines,
         "routing": case.routing,
-        "load": {name: getattr(case.load, name) for name in _LOAD_FIELDS},
-        "tokens_per_second": {name: each.over_plain for name, each in speeds},
-        "best": {
-            name: {"k": each.k, "adaptive": each.is_adaptive}
-            | ({"head_tokens": each.head_tokens} if name in WITH_HEAD else {})
-            for name, each in speeds
+        "load": {
+            "name": case.load.name,
+            "step_ms": round(step_ms, 6),
+            "token_ms": round(token_ms, 6),
+            "batch_size": case.load.batch_size,
+            "plain_step_ms": round(float(plain.engine.step_ms(0)), 6),
+            "context": round(case.load.workload.context),
         },
+        "tokens_per_second": {
+            name: speed.ratio(each.decoding_ms, plain.decoding_ms) for name, each in speeds.items()
+        },
+        "tokens_per_second_per_gpu": {name: case.over_plain(name) for name in speeds},
+        "tokens_per_second_per_request": {name: case.request_rate(name) for name in speeds},
+        "price_per_million_tokens": None if case.gpu_price is None else prices,
+        "running_requests": {name: each.engine.batch_size for name, each in speeds.items()},
+        "best": {name: _settings(name, each) for name, each in speeds.items()},
         "gain": {
             "of": case.ours,
             "over": case.rival,
-            "ratio": gain,
-            "with_prompts": case.gain_with_prompts(case.ours, case.rival, traffic.prompt_ratio),
-            "interval": case.interval,
-            "gpus_saved": gpus_saved(gain),
+            "ratio": case.gain(case.ours),
+            "with_prompts": speed.ratio(ours.engine_ms, rival.engine_ms),
+            "decoding": speed.ratio(ours.decoding_ms, rival.decoding_ms),
+            "interval": case.interval(case.ours),
+            "gpus_saved": gpus_saved(case.gain(case.ours)),
         },
         "setup": case.setup,
         "advised": case.advised,
     }
+
+
+def _settings(name: str, found: speed.Speed) -> Json:
+    settings: Json = {"k": found.k, "adaptive": found.is_adaptive}
+    if found.head_tokens and name != HEAD:
+        settings["head_tokens"] = found.head_tokens
+    if found.num_replicas:
+        settings["replicas"] = found.num_replicas
+    return settings
 
 
 def _unprompted(traffic: Spool) -> list[str]:
@@ -123,9 +146,12 @@ def _unprompted(traffic: Spool) -> list[str]:
 
 def _remarks(found: Evaluation) -> list[str]:
     traffic, main, remarks = found.traffic, found.main, []
-    whole = main.gain_with_prompts(main.ours, main.rival, traffic.prompt_ratio)
-    if main.setup != NOTHING and round(whole, 2) < round(main.gain(main.ours), 2):
-        remarks.append(f"With the time that engines spend on prompts, it is {whole:.2f} times.")
+    num_running = main.speeds[main.advised].engine.batch_size
+    if num_running < main.load.batch_size:
+        remarks.append(
+            f"An engine's KV cache holds only {num_running} requests of this log, so the rest wait."
+        )
+    num_remarks = len(remarks)
     for cause, count in traffic.kept_tokens.most_common():
         if (share := count / traffic.num_answer_tokens) > NOTABLE:
             remarks.append(
@@ -134,12 +160,12 @@ def _remarks(found: Evaluation) -> list[str]:
                 + " Drop the seeds where you can."
                 * (cause == SEEDED)
             )
-    if main.setup == NOTHING and MIX not in main.speeds and not remarks:
+    if main.setup == NOTHING and DRAFT_MODEL not in found.others and len(remarks) == num_remarks:
         remarks.append("A draft model may do better: add --draft to starsd eval.")
     for fleet in found.fleets[1:]:
         if fleet == ONE_ENGINE:
             remarks.append(f"Without --engines, this assumes {DEFAULT_ENGINES}.")
-        remarks.append(briefly(found.case(fleet, main.load)))
+        remarks.append(briefly(found.cases[fleet, main.load]))
     if traffic.num_answer_tokens < ENOUGH_TOKENS:
         remarks.append(
             f"These logs have only {traffic.num_answer_tokens:,} tokens of answers, and a memory "

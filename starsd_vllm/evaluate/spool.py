@@ -68,6 +68,11 @@ class Spool:
     num_unprompted_tokens: int = 0
 
     @property
+    def first_counted(self) -> int:
+        """The first half of the answers only teaches the contenders. The rest are counted."""
+        return self.num_turns // 2
+
+    @property
     def prompt_ratio(self) -> float:
         return self.num_new_prompt_tokens / self.num_answer_tokens
 

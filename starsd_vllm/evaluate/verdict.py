@@ -1,33 +1,45 @@
-"""Says what to run, from each contender's speed. `bench` and `plan` go by this too."""
+"""Says what to run, from each contender's speed. `eval`, `bench` and `plan` all go by this.
+
+The measure is tokens a second for each GPU, the service's included, over an engine's whole time.
+"""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from starsd_vllm.evaluate.costs import ENGINES_PER_REPLICA, MIN_GAIN, Load
+from starsd_vllm.evaluate import speed
+from starsd_vllm.evaluate.engine_model import EngineModel
 from starsd_vllm.evaluate.routing import PREFIX
-from starsd_vllm.evaluate.speed import Speed, interval
+from starsd_vllm.evaluate.speed import Speed
 
-PLAIN, SUFFIX, HEAD = RIVALS = "plain", "suffix", "head"
-MEMORY, BESIDE_HEAD, MODEL, MIX = "memory", "memory beside the head", "model", "model+memory"
-NO_SCOPE_BESIDE_HEAD, NOTHING = "history beside the head", "nothing"
-WITH_HEAD = NO_SCOPE_BESIDE_HEAD, BESIDE_HEAD
+PLAIN, SUFFIX, HEAD, DRAFT_MODEL = RIVALS = "plain", "suffix", "head", "draft_model"
+MEMORY, NOTHING = "memory", "nothing"
+MODEL, MIX = SERVED = "model", "model+memory"
+# Each of these pairs is without a scope, and with one.
+WITH_HEAD = "history beside the head", "memory beside the head"
+WITH_DRAFT_MODEL = "history beside draft_model", "memory beside draft_model"
+WITHOUT_SERVICE = WITH_HEAD[0], WITH_DRAFT_MODEL[0]
 
-# A scope lets users learn of each other's answers, and a draft model takes an accelerator. So of
+# A smaller gain is within the error of the costs.
+MIN_GAIN = 1.05
+# A scope lets users learn of each other's answers, and a service is one more thing to run. So of
 # the set-ups that pass, the first here is advised, unless a later one is this much faster.
-SIMPLEST_FIRST, MIN_LEAD = (*WITH_HEAD, MEMORY, MODEL, MIX), 1.02
+SIMPLEST_FIRST = *WITH_HEAD, WITH_DRAFT_MODEL[0], MEMORY, WITH_DRAFT_MODEL[1], MODEL, MIX
+MIN_LEAD = 1.02
 
 NAMES = {
     PLAIN: "plain decoding",
     SUFFIX: "vLLM's suffix",
     HEAD: "your head",
+    DRAFT_MODEL: "the draft model in each engine",
     MEMORY: "memory alone",
-    NO_SCOPE_BESIDE_HEAD: "the drafter beside your head",
-    BESIDE_HEAD: "memory beside your head",
-    MODEL: "the draft model with no scope",
-    MIX: "the draft model with memory",
+    WITH_HEAD[0]: "the drafter beside your head",
+    WITH_HEAD[1]: "memory beside your head",
+    WITH_DRAFT_MODEL[0]: "the drafter beside a draft model in each engine",
+    WITH_DRAFT_MODEL[1]: "memory beside a draft model in each engine",
+    MODEL: "the shared draft model with no scope",
+    MIX: "the shared draft model with memory",
 }
 
 
@@ -35,87 +47,105 @@ class Case(NamedTuple):
     """A fleet at a load, with each contender at its best."""
 
     num_engines: int
-    routing: str
-    load: Load
+    routing: str | None
+    load: EngineModel
     speeds: Mapping[str, Speed]
+    gpu_price: float | None = None  # for an hour
 
     @property
     def rival(self) -> str:
-        """The strongest that needs no service."""
-        return max((name for name in RIVALS if name in self.speeds), key=self._over_plain)
+        """The strongest that needs nothing of ours."""
+        return max((name for name in RIVALS if name in self.speeds), key=self.over_plain)
 
     @property
     def ours(self) -> str:
         """The set-up of ours to advise, or else the one that comes closest."""
         names = [name for name in SIMPLEST_FIRST if name in self.speeds]
-        fastest = max(names, key=self._over_plain)
-        least = max(MIN_GAIN, self.gain(fastest) / MIN_LEAD)
-        return next((name for name in names if self.gain(name) >= least), fastest)
+        passing = list(filter(self._passes, names))
+        fastest = max(passing or names, key=self.over_plain)
+        least = self.over_plain(fastest) / MIN_LEAD
+        return next((name for name in passing if self.over_plain(name) >= least), fastest)
 
     @property
     def advised(self) -> str:
-        if self.gain(self.ours) >= MIN_GAIN:
+        if self._passes(self.ours):
             return self.ours
-        return self.rival if self._over_plain(self.rival) >= MIN_GAIN else PLAIN
+        return self.rival if self.over_plain(self.rival) >= MIN_GAIN else PLAIN
 
     @property
     def setup(self) -> str:
         return NOTHING if self.advised in RIVALS else self.advised
 
-    @property
-    def interval(self) -> tuple[float, float] | None:
-        return interval(self.speeds[self.ours], self.speeds[self.rival])
+    def interval(self, name: str) -> tuple[float, float] | None:
+        return speed.interval(self.speeds[name], self.speeds[self.rival])
 
     def gain(self, name: str) -> float:
-        return self._over_plain(name) / self._over_plain(self.rival)
+        return speed.ratio(self.speeds[name].gpu_ms, self.speeds[self.rival].gpu_ms)
 
-    def gain_with_prompts(self, name: str, over: str, prompt_ratio: float) -> float:
-        """The gain once the time for prompts is counted, which no draft shortens."""
-        load = self.load
-        plain_ms, prompt_ms = load.verify_ms(0) / load.batch_size, prompt_ratio * load.token_ms
-        ours, theirs = (plain_ms / self._over_plain(each) + prompt_ms for each in (name, over))
-        return float(theirs / ours)
+    def over_plain(self, name: str) -> float:
+        return speed.ratio(self.speeds[name].gpu_ms, self.speeds[PLAIN].gpu_ms)
 
-    def _over_plain(self, name: str) -> float:
-        return self.speeds[name].over_plain
+    def request_rate(self, name: str) -> float:
+        """The tokens a second of one running request, which other requests' prompts hold up too."""
+        found = self.speeds[name]
+        request_ms = found.engine_ms.sum() * found.engine.batch_size
+        return float(1000 * self._num_tokens / request_ms) if request_ms else 0.0
+
+    def price_of_a_million(self, name: str) -> float | None:
+        """For tokens of answers, with the time for their prompts."""
+        if self.gpu_price is None or not self._num_tokens:
+            return None
+        hours = self.speeds[name].gpu_ms.sum() / 3_600_000
+        return float(self.gpu_price * hours / self._num_tokens * 1e6)
+
+    @property
+    def _num_tokens(self) -> float:
+        return float(self.speeds[PLAIN].num_steps.sum())
+
+    def _passes(self, name: str) -> bool:
+        if self.gain(name) < MIN_GAIN:
+            return False
+        bounds = self.interval(name)
+        return bounds is None or bounds[0] >= 1
 
 
 def gpus_saved(gain: float) -> float:
-    """How many of a hundred decoding GPUs this gain would free."""
+    """How many of a hundred GPUs this gain would free."""
     return 100 * (1 - 1 / gain)
 
 
 def text_of(case: Case) -> str:
-    gain, ours, rival = case.gain(case.ours), NAMES[case.ours], NAMES[case.rival]
-    ratios = savings = ""
-    if bounds := case.interval:
-        ratios = " ({:.2f} to {:.2f})".format(*bounds)
-        savings = " ({:.0f} to {:.0f})".format(*map(gpus_saved, bounds))
-    compared = f"{gain:.2f} times{ratios} the tokens a second of {rival}"
-    compared += ", by an estimate" * (case.ours in WITH_HEAD)
+    """Its first sentence is the advice."""
     size = case.load.batch_size
     where = f"At {size} request{'s' * (size > 1)} an engine, {fleet_of(case)}"
     if case.setup != NOTHING:
-        count = math.ceil(case.num_engines / ENGINES_PER_REPLICA)
-        gpu = f"takes {f'{count} GPUs' if count > 1 else 'a GPU'} of its own"
-        gpu = gpu if case.ours in (MODEL, MIX) else "needs no GPU"
-        needs = "it needs no service" if case.ours == WITH_HEAD[0] else f"the service {gpu}"
-        return (
-            f"Deploy {ours}. {where}, expect {compared}. That saves {gpus_saved(gain):.0f} GPUs in "
-            f"a hundred{savings}, and {needs}."
-        )
-    advice = "Do not deploy, and do not speculate at this load."
-    if case.advised != PLAIN:
-        advice = (
-            f"Do not deploy. {'Keep' if case.rival == HEAD else 'Use'} {rival}, which makes "
-            f"{case.speeds[case.rival].over_plain:.2f} times the tokens a second of plain decoding."
-        )
-    return f"{advice} {where}, {ours} makes {compared}. We advise it from {MIN_GAIN:.2f}."
+        sentences = [
+            f"Deploy {NAMES[case.ours]}.",
+            f"{where}, expect {_compared(case)}.",
+            _savings(case),
+        ]
+    elif case.gain(case.ours) >= MIN_GAIN:
+        sentences = [
+            "Do not deploy yet, because this log cannot tell.",
+            f"{where}, {NAMES[case.ours]} makes {_compared(case)}.",
+            "That range includes a loss, so try a longer log.",
+            _use_the_rival(case),
+        ]
+    else:
+        sentences = [
+            "Do not deploy." if case.advised != PLAIN else "",
+            _use_the_rival(case),
+            f"{where}, {NAMES[case.ours]} makes {_compared(case)}.",
+            f"We advise it from {MIN_GAIN:.2f}.",
+        ]
+    return " ".join(filter(None, [*sentences, _for_each_request(case), _prices(case)]))
 
 
 def fleet_of(case: Case) -> str:
     if case.num_engines == 1:
         return "on one engine"
+    if case.routing is None:
+        return f"on {case.num_engines} engines"
     router = "prefix-aware" if case.routing == PREFIX else case.routing
     return f"on {case.num_engines} engines behind a {router} router"
 
@@ -123,8 +153,71 @@ def fleet_of(case: Case) -> str:
 def briefly(case: Case) -> str:
     """One sentence on a case beside the main one."""
     outcome = "which does not pay" if case.setup == NOTHING else "which pays"
+    if case.setup == NOTHING and case.gain(case.ours) >= MIN_GAIN:
+        outcome = "which this log cannot tell from a loss"
     fleet = fleet_of(case).removeprefix(f"on {case.num_engines} engines ")
     return (
-        f"{fleet.capitalize()}, {NAMES[case.ours]} makes {case.gain(case.ours):.2f} times the "
-        f"tokens a second of {NAMES[case.rival]}, {outcome}."
+        f"{fleet.capitalize()}, {NAMES[case.ours]} makes {case.gain(case.ours):.2f} times as much "
+        f"as {NAMES[case.rival]}, {outcome}."
     )
+
+
+def _compared(case: Case) -> str:
+    bounds = case.interval(case.ours)
+    ratios = " ({:.2f} to {:.2f})".format(*bounds) if bounds else ""
+    estimated = ", by an estimate" if case.ours in WITH_HEAD else ""
+    return (
+        f"{case.gain(case.ours):.2f} times{ratios} as many tokens a second for each GPU as "
+        f"{NAMES[case.rival]}{estimated}"
+    )
+
+
+def _savings(case: Case) -> str:
+    bounds = case.interval(case.ours)
+    savings = " ({:.0f} to {:.0f})".format(*map(gpus_saved, bounds)) if bounds else ""
+    count = case.speeds[case.ours].num_replicas
+    if count:
+        replicas = "one replica" if count == 1 else f"{count} replicas"
+        needs = f"after the GPU{'s' * (count > 1)} of the service's {replicas}"
+    elif case.ours in WITHOUT_SERVICE:
+        needs = "and it needs no service"
+    else:
+        needs = "and the service needs no GPU"
+    return f"That saves {gpus_saved(case.gain(case.ours)):.0f} GPUs in a hundred{savings}, {needs}."
+
+
+def _use_the_rival(case: Case) -> str:
+    if case.advised == PLAIN:
+        is_alone = case.gain(case.ours) < MIN_GAIN
+        return f"Do not {'deploy, and do not ' * is_alone}speculate at this load."
+    advice = {HEAD: "Keep", DRAFT_MODEL: "Draft locally, with"}.get(case.rival, "Use")
+    return (
+        f"{advice} {NAMES[case.rival]}, which makes {case.over_plain(case.rival):.2f} times as "
+        "much as plain decoding."
+    )
+
+
+def _baseline(case: Case) -> str | None:
+    """What the advice is compared with."""
+    if case.advised == PLAIN:
+        return None
+    return PLAIN if case.setup == NOTHING else case.rival
+
+
+def _for_each_request(case: Case) -> str:
+    baseline = _baseline(case)
+    if not baseline:
+        return ""
+    return (
+        f"Each request then gets {case.request_rate(case.advised):,.0f} tokens a second, against "
+        f"{case.request_rate(baseline):,.0f} with {NAMES[baseline]}."
+    )
+
+
+def _prices(case: Case) -> str:
+    price = case.price_of_a_million(case.advised)
+    if price is None:
+        return ""
+    baseline = _baseline(case)
+    against = f", against {case.price_of_a_million(baseline):.3g}" if baseline else ""
+    return f"At {case.gpu_price:g} for a GPU's hour, a million tokens cost {price:.3g}{against}."

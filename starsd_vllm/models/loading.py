@@ -66,7 +66,7 @@ def load_model(options: ModelOptions, on_load: OnLoad | None = None) -> LoadedMo
     if target := options.target_model or _named_target(name, config):
         loaded = _load_head(name, config, target, options, settings)
     else:
-        loaded = _load_causal_lm(name, config, options, settings, on_load)
+        loaded = _load_causal_lm(name, options, settings, on_load)
     _return_memory()
     profile = loaded.model.profile
     num_tokens = profile.num_pages * PAGE_SIZE
@@ -87,13 +87,20 @@ def _read_config(name: str, options: HubOptions) -> dict[str, Any]:
         raise
 
 
-def _load_causal_lm(
-    name: str,
-    given: dict[str, Any],
-    options: HubOptions,
-    settings: Settings,
-    on_load: OnLoad | None,
-) -> LoadedModel:
+def is_head(name: str, options: HubOptions) -> bool:
+    """Whether its config.json shows it to be a head, and not a whole model."""
+    return (
+        not _read_config(name, options)
+        .keys()
+        .isdisjoint(("speculators_config", "draft_vocab_size"))
+    )
+
+
+def load_pretrained(name: str, options: HubOptions, dtype: torch.dtype) -> Any:
+    """The draft model as `transformers` runs it."""
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    given = _read_config(name, options)
     source, advice = options.pretrained(), quantized_format(given)
     overrides = options.hf_overrides or {}
     with _explained(name, advice):
@@ -108,7 +115,7 @@ def _load_causal_lm(
             options.locate(name, weights=True),
             config=config,
             generation_config=transformers.GenerationConfig(),  # or it would read config.json
-            dtype=settings.dtype,
+            dtype=dtype,
             output_loading_info=True,
             **source,
         )
@@ -120,6 +127,13 @@ def _load_causal_lm(
         )
     if advice and getattr(model, "is_quantized", False):
         logger.warning("%s may draft slowly, since %s.", name, advice)
+    return model
+
+
+def _load_causal_lm(
+    name: str, options: HubOptions, settings: Settings, on_load: OnLoad | None
+) -> LoadedModel:
+    model = load_pretrained(name, options, settings.dtype)
     tokenizer = load_tokenizer(name, options)
     sample = tokenizer.encode(SAMPLE_TEXT, add_special_tokens=False)
     if on_load:

@@ -55,7 +55,9 @@ def build_model(model: Any, sample: list[int], settings: Settings) -> PagedModel
     """`model` is a `transformers` causal LM, and `sample` is the tokens of some natural text."""
     config = model.config.get_text_config()
     # A CPU splits no history, and a long text would only slow its start.
-    checked_len = _max_len(config, settings) if settings.device.type == "cuda" else MIN_MODEL_LEN
+    checked_len = MIN_MODEL_LEN
+    if settings.device.type == "cuda":
+        checked_len = max_len_of(config, settings.max_model_len)
     check = SelfCheck(model.to(settings.device), sample, checked_len)
     model.to("cpu")
     reason = ""
@@ -118,9 +120,10 @@ def _paths(model: Any, settings: Settings) -> Iterator[tuple[str, float, Callabl
         yield kind, tolerance, functools.partial(in_torch, kind)
 
 
-def _max_len(config: Any, settings: Settings) -> int:
+def max_len_of(config: Any, max_model_len: int | None = None) -> int:
+    """The length of a session's window."""
     trained_len = getattr(config, "max_position_embeddings", None) or DEFAULT_MODEL_LEN
-    max_len = settings.max_model_len or min(trained_len, DEFAULT_MODEL_LEN)
+    max_len = max_model_len or min(trained_len, DEFAULT_MODEL_LEN)
     if max_len > trained_len:
         raise StarSDError(
             f"--max-model-len {max_len} exceeds the draft model's {trained_len} positions. "
@@ -130,7 +133,7 @@ def _max_len(config: Any, settings: Settings) -> int:
 
 
 def cache_size(slabs: Sequence[Slab], config: Any, settings: Settings) -> CacheSize:
-    max_len = _max_len(config, settings)
+    max_len = max_len_of(config, settings.max_model_len)
     page_bytes, carry_bytes = bytes_of(slabs, carried=False), bytes_of(slabs, carried=True)
     budget = settings.kv_cache_memory_bytes or _default_kv_bytes(settings)
     least = pages_for(MIN_MODEL_LEN) * page_bytes + MIN_CARRIES * carry_bytes

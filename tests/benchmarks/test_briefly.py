@@ -14,7 +14,7 @@ BRIEF = {
     "confidences": "traces.jsonl",
     "cost_model": "",
     "courier_cost": "",
-    "draft_model_pace": "traces.jsonl --fleets small --steps 20 --ks 2",
+    "draft_model_pace": "traces.jsonl --pairs llama --batch-sizes 4",
     "draft_pass": "--only-32-rows --rounds 1 --no-llama-cpp",
     "file_edits": "traces.jsonl",
     "fit_mixer": "traces.jsonl --weights fit_mixer.json",
@@ -28,7 +28,8 @@ BRIEF = {
     "real_vllm": f"--rivals plain --target {DRAFT_MODEL} --num-prompts 1 --max-tokens 8",
     "resident_memory": "--thousands 1",
     "rollouts": "traces.jsonl --prompts 4",
-    "scoreboard": "traces.jsonl",
+    "scope_gain": "traces.jsonl",
+    "scoreboard": "traces.jsonl --pairs llama --batch-sizes 4",
     "stand_in_head": "traces.jsonl",
 }
 

@@ -90,7 +90,8 @@ def test_a_malformed_or_overlong_one_is_counted_and_ignored(client, prediction):
 def test_a_wrong_one_is_counted_and_yields_to_the_history_and_the_service(toy_service):
     with connect(toy_service().endpoint, ngram=True) as client:
         client.wait_ready()
-        client.open(0, [*range(10, 40), *range(10, 30)], prediction=TEXT)
+        # It stays in the engine, or a guess of the service's might arrive in time to stand.
+        client.open(0, [*range(10, 40), *range(10, 30)], prediction=TEXT, remote=False)
         client.open(1, [7, 8], prediction=TEXT)
         client.propose({0: [30], 1: [9]}, 4)
         drafts = client.propose({0: [31], 1: [5]}, 4)

@@ -108,7 +108,7 @@ def test_lookahead_starts_no_branch_while_it_has_no_room():
 @pytest.mark.slow
 def test_an_answer_too_large_for_a_frame_is_split(monkeypatch):
     sizes, carry = [], Wire.carry
-    monkeypatch.setattr(Wire, "carry", lambda *args: (sizes.append(len(args[2])), carry(*args)))
+    monkeypatch.setattr(Wire, "carry", lambda *args: (sizes.append(len(args[2][0])), carry(*args)))
     model = {**BIG, "num_pages": 1 << 18}
     world = World(
         model=model, token_s=1e-7, break_even=4800, max_num_seqs=4096, max_num_batched_tokens=65536

@@ -1,6 +1,5 @@
-"""Real clients and a real service core in memory, with a simulated clock and network."""
+"""The simulator's service and network, with faults, and with a clock that a test moves itself."""
 
-import itertools
 import random
 from collections import deque
 from types import SimpleNamespace
@@ -21,6 +20,7 @@ from starsd_vllm.client.stepper import Stepper
 from starsd_vllm.cost import Cost
 from starsd_vllm.drafting.host import AnswerIndex, Drafter
 from starsd_vllm.drafting.index import Labels
+from starsd_vllm.evaluate.simulator import network as simulated
 from starsd_vllm.memory.indexer import MIN_CAPACITY
 from starsd_vllm.protocol import codec
 from starsd_vllm.protocol.messages import VERSION, Forget
@@ -39,7 +39,7 @@ def _raise_again(error):
     raise error
 
 
-class World:
+class World(simulated.SimulatedService):
     """A pass takes `token_s` for each token, and for `break_even` more.
 
     With `overlaps`, the service takes messages during a pass, as it does on a GPU. An exception
@@ -60,11 +60,10 @@ class World:
         survives=False,
         **options,
     ):
+        super().__init__()
         self.now = 1.0
         self.paused = False
-        self.wires = []
         self.passes = []  # the engine of each row of each pass
-        self.peers = itertools.count()
         name = None if options.get("memory_only") else "toy"
         self._options, self._model = ServiceOptions(model=name, **options), dict(model)
         self.checks_pages = self._model.pop("check", True)
@@ -73,6 +72,9 @@ class World:
         self.pair_s = pair_s  # the same for each of the row's tokens, if that takes longer
         self._overlaps, self._survives = overlaps, survives
         self.restart()
+
+    def monotonic(self):
+        return self.now
 
     @property
     def totals(self):
@@ -120,28 +122,14 @@ class World:
         self.run_until(self.now + seconds)
 
     def _turn(self, may_launch=True):
-        core = self.core
         if self.paused or (self.pass_ends_at > self.now and not self._overlaps):
             return
-        core.collect(self.now)
-        self._send()
-        for wire in self.wires:
-            while wire.up and wire.up[0][0] <= self.now:
-                _, frame = wire.up.popleft()
-                core.receive(wire.peer, wire.tenant, [frame, *wire.parts.get(frame, ())], self.now)
-        self._send()
-        core.keep_up(self.now)
-        while core.memory.has_work:
-            core.memory.work()
-        if may_launch and core.launched_at is None and not core.launch(self.now):
-            assert not self.source.busy().any(), "the service would sleep with work to do"
-            self._send()
+        self.turn(may_launch=may_launch)
 
-    def _send(self):
-        for peer, message in self.core.take_messages(self.now):
-            for wire in self.wires:
-                if wire.peer == peer:
-                    wire.carry(wire.down, codec.encode(message))
+    def launch(self):
+        has_work = super().launch()
+        assert has_work or not self.source.busy().any(), "the service would sleep with work to do"
+        return has_work
 
     def check_accounts(self):
         sessions, engines = self.core.sessions, self.core.registry.all_engines()
@@ -151,43 +139,23 @@ class World:
         assert {slot for e in sessions.waiting for slot in e.awaited} == set(awaited)
 
 
-class Wire:
-    """A client's transport. `faults` holds what happens to the next frames, in either direction."""
+class Wire(simulated.Wire):
+    """`faults` holds what happens to the next messages, in either direction."""
 
     def __init__(self, world, delay_s=0.0001, tenant=""):
-        self.world, self.delay_s, self.tenant = world, delay_s, tenant
+        super().__init__(world, delay_s, tenant)
+        self.world = world
         self.faults = deque()
         self.bytes_sent = 0
-        self.parts = {}  # the raw frames that follow each message
-        self.reset()
-        world.wires.append(self)
 
-    def carry(self, queue, frame):
+    def carry(self, queue, frames):
         fault = self.faults.popleft() if self.faults else None
         arrival = self.world.now + self.delay_s + (0.7 if fault == "late" else 0)
-        queue.extend([(arrival, frame)] * {"lost": 0, "repeated": 2}.get(fault, 1))
+        queue.extend([(arrival, frames)] * {"lost": 0, "repeated": 2}.get(fault, 1))
 
     def send(self, frame, parts=()):
         self.bytes_sent += len(frame) + sum(map(len, parts))
-        self.parts[frame] = parts
-        self.carry(self.up, frame)
-        return True
-
-    def has_frame(self):
-        return bool(self.down) and self.down[0][0] <= self.world.now
-
-    def receive(self):
-        return self.down.popleft()[1] if self.has_frame() else None
-
-    def reset(self):
-        self.peer = b"%d" % next(self.world.peers)
-        self.up, self.down = deque(), deque()
-
-    def diagnosis(self):
-        return "simulated"
-
-    def close(self):
-        self.world.wires.remove(self)
+        return super().send(frame, parts)
 
 
 class Network:

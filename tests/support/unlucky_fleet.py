@@ -120,10 +120,10 @@ class Wire(simulation.Wire):
                 self._network.fleet.check(unpack(chunk.tokens), "passed on")
         return self.is_connected() and super().send(frame, parts)
 
-    def carry(self, queue, frame):
+    def carry(self, queue, frames):
         self.delay_s = self._network.delay_s
         if self.is_connected():
-            super().carry(queue, frame)
+            super().carry(queue, frames)
 
     def reset(self):
         """What a frozen replica's socket has taken in is still read, once it wakes."""

@@ -6,20 +6,22 @@ import numpy as np
 import torch
 from vllm.v1.worker.gpu.spec_decode import adaptive_verification as real
 
+from starsd_vllm.cost import Cost
 from starsd_vllm.evaluate.adaptive import lengths
-from starsd_vllm.evaluate.costs import Load
+from starsd_vllm.evaluate.engine_model import EngineModel
 
 K, rng, budgets = 4, np.random.default_rng(0), set()
 real.get_tp_group = lambda: SimpleNamespace(broadcast_object=lambda value, src: value)
 for step in range(30):
     size = int(rng.integers(1, 9))
-    load = Load("", 10, float(rng.choice([0.01, 0.3, 3, 30])), size)
+    token_ms = float(rng.choice([0.01, 0.3, 3, 30]))
+    load = EngineModel(Cost(0.010, token_ms / 1000), size)
     # Few values, so that there are ties.
     stale, fresh = rng.choice(np.float32([0, 0.25, 0.5, 0.875, 1]), (2, size, K))
     manager = object.__new__(real.AdaptiveVerificationManager)
     manager.num_speculative_steps, manager.num_bonus_tokens, manager._max_total_logits = K, 1, 999
     manager._stale_confidences, manager._stale_idx = [SimpleNamespace(np=stale)], 0
-    manager.cost_tables = np.zeros(99), load.step_ms + load.token_ms * np.arange(99)
+    manager.cost_tables = np.zeros(99), 10 + token_ms * np.arange(99)
     lens = SimpleNamespace(np=np.ones(size))
     manager.req_states = SimpleNamespace(num_computed_tokens_np=np.full(size, 9), prefill_len=lens)
     budget = manager.get_num_tokens(np.full(size, K + 1), np.full(size, K), np.arange(size)) - size

@@ -8,9 +8,11 @@ import time
 from typing import Any
 
 from starsd_vllm.client.draft_client import DraftClient
+from starsd_vllm.cost import Cost
 from starsd_vllm.evaluate.bench.fleet import Bench
-from starsd_vllm.evaluate.bench.replay import EngineSpec, ReplayEngine, RunTotals, in_the_engine
+from starsd_vllm.evaluate.bench.replay import ReplayEngine, RunTotals, in_the_engine
 from starsd_vllm.evaluate.conversation import Trace
+from starsd_vllm.evaluate.engine_model import EngineModel
 from starsd_vllm.evaluate.spool import Progress
 
 # With these the client gives the draft model's own drafts, whole, however long they take.
@@ -36,7 +38,8 @@ def replay_all(
     progress: Progress = lambda part: None,
 ) -> RunTotals:
     options = None if remote else in_the_engine()
-    engine = ReplayEngine(EngineSpec(0, concurrency=12), iter(traces), client, k, options)
+    free = EngineModel(Cost(fixed_s=0, token_s=0), batch_size=12)
+    engine = ReplayEngine(free, iter(traces), client, k, options)
     total = sum(len(trace.output) for trace in traces)
     while engine.step():
         progress(engine.totals.tokens / total)

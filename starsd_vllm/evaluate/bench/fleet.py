@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,9 +24,10 @@ from starsd_vllm.client.link import hello_of
 from starsd_vllm.client.options import ClientOptions, unshared_name
 from starsd_vllm.client.probe import greet_all
 from starsd_vllm.errors import StarSDError
-from starsd_vllm.evaluate.bench.replay import EngineSpec, ReplayEngine, RunTotals, in_the_engine
+from starsd_vllm.evaluate.bench.replay import ReplayEngine, RunTotals, in_the_engine
 from starsd_vllm.evaluate.bench.slow_link import SlowLink
 from starsd_vllm.evaluate.conversation import Trace
+from starsd_vllm.evaluate.engine_model import EngineModel
 from starsd_vllm.evaluate.spool import Progress
 from starsd_vllm.protocol.messages import CHECK, Welcome
 from starsd_vllm.protocol.scopes import CONTEXT_LEN, digest
@@ -39,6 +40,13 @@ logger = logging.getLogger(__name__)
 WARM_UP = 0.25
 WARM_UP_TOKENS_PER_S = 50_000
 CONNECT_TIMEOUT_S, FORGET_TIMEOUT_S = 5.0, 10.0
+
+
+class Member(NamedTuple):
+    """One engine of a fleet."""
+
+    model: EngineModel
+    link_s: float = 0.0  # the delay that is added to its round trips
 
 
 @dataclass
@@ -97,7 +105,7 @@ class Bench:
         self.traces = self.traces[half:]
 
     def compare(
-        self, specs: list[EngineSpec], duration_s: float, progress: Progress = lambda part: None
+        self, specs: list[Member], duration_s: float, progress: Progress = lambda part: None
     ) -> dict[str, Any]:
         """The baselines ask nothing of the service, so they run together, and first."""
         plain, ngram = self.run(specs, duration_s, ("plain", "ngram"), lambda x: progress(x / 2))
@@ -106,7 +114,7 @@ class Bench:
 
     def run(
         self,
-        specs: list[EngineSpec],
+        specs: list[Member],
         duration_s: float,
         modes: tuple[str, ...],
         progress: Progress = lambda part: None,
@@ -151,7 +159,7 @@ class Bench:
         return open_network(self.endpoint, self.client_options.get("key_file"))
 
     def _engines(
-        self, stack: contextlib.ExitStack, specs: list[EngineSpec], mode: str
+        self, stack: contextlib.ExitStack, specs: list[Member], mode: str
     ) -> Iterator[ReplayEngine]:
         links: dict[float, str] = {0: self.endpoint}
         for index, spec in enumerate(specs):
@@ -178,7 +186,7 @@ class Bench:
             else:  # each engine has an order of its own, the same in every mode
                 traces = random.Random(index).sample(traces, len(traces))
             options = options if mode == "starsd" else in_the_engine()
-            yield ReplayEngine(spec, itertools.cycle(traces), client, self.k, options)
+            yield ReplayEngine(spec.model, itertools.cycle(traces), client, self.k, options)
 
 
 def _lap_scopes(name: str, lap_len: int) -> Iterator[Mapping[str, Any]]:
@@ -194,7 +202,7 @@ def drive(
 ) -> RunTotals:
     """Run until `start` unmeasured, and then for the duration."""
     now = engine.clock.monotonic
-    engine.clock.sleep(phase * engine.spec.verify_s)
+    engine.clock.sleep(phase * engine.model.cost.fixed_s)
     while now() < start and not must_stop():
         engine.step()
     engine.totals = RunTotals()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from starsd_vllm.client.options import scope_option
-from starsd_vllm.evaluate.options import chat_template_option
+from starsd_vllm.evaluate.options import chat_template_option, tensor_parallel_option
 from starsd_vllm.hub import HubOptions
 from starsd_vllm.options import number, option, several, text
 
@@ -55,6 +55,7 @@ class BenchOptions(HubOptions):
         "The time for each verified token." + _EACH,
         shown_default="0",
     )
+    tensor_parallel_size: int = tensor_parallel_option()
     link_ms: tuple[float, ...] = option(
         (0.0,),
         several(number(0, 10_000)),

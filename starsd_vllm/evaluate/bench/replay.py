@@ -12,19 +12,12 @@ from typing import Any, Protocol, cast
 
 from starsd_vllm.client.draft_client import DraftClient
 from starsd_vllm.evaluate.conversation import Trace
+from starsd_vllm.evaluate.engine_model import EngineModel
 from starsd_vllm.evaluate.replay import Proposer, ReplayBatch
 
 # Model-written questions, with the greedy answers of SmolLM2-360M-Instruct.
 BUILT_IN_CHATS = Path(__file__).with_name("chats.jsonl")
 MAX_TRACES = 1000
-
-
-@dataclass(frozen=True)
-class EngineSpec:
-    verify_s: float
-    verify_s_per_token: float = 0.0
-    concurrency: int = 1
-    link_s: float = 0.0
 
 
 def in_the_engine() -> Iterator[Mapping[str, Any]]:
@@ -74,28 +67,30 @@ class ReplayEngine:
 
     def __init__(
         self,
-        spec: EngineSpec,
+        model: EngineModel,
         traces: Iterator[Trace],
         client: DraftClient | None,
         k: int,
         options: Iterator[Mapping[str, Any]] | None = None,
         clock: Clock = time,
     ) -> None:
-        self.spec, self.clock, self.totals = spec, clock, RunTotals()
+        self.model = model
+        self.clock = clock
+        self.totals = RunTotals()
         self._traces = enumerate(zip(traces, options or itertools.repeat({}), strict=False))
         self._client = client
         self._batch = ReplayBatch(cast(Proposer, client or _NoDrafts()), k)
 
     def step(self) -> bool:
         """Return False once the traces are used up."""
-        spec, batch, totals = self.spec, self._batch, self.totals
-        started, step_s = self.clock.monotonic(), spec.verify_s
-        for request in batch.requests.values():
-            step_s += (1 + len(request.draft)) * spec.verify_s_per_token
-        room = spec.concurrency - len(batch.requests)
+        batch = self._batch
+        totals = self.totals
+        started = self.clock.monotonic()
+        room = self.model.batch_size - len(batch.requests)
         for tag, (trace, options) in itertools.islice(self._traces, room):
             batch.add(tag, *trace, **options)
-            step_s += spec.verify_s_per_token
+        num_tokens = sum(1 + len(request.draft) for request in batch.requests.values())
+        step_s = self.model.cost.pass_s(num_tokens)
         if not batch.requests:
             return False
 

@@ -1,1 +1,1 @@
-"""How many engines a service carries: the paper's model, and our batched one."""
+"""`starsd plan`: the verdict for fleets of several sizes, from a few figures in place of a log."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from starsd_vllm.evaluate.options import gpu_option, gpu_price_option, tensor_parallel_option
 from starsd_vllm.options import number, option, several, size, text
 
 _MS = number(0, 600_000)
@@ -18,10 +19,27 @@ class PlanOptions:
         "The fleet sizes to predict.",
         shown_default="1,2,4,8,16,32,64",
     )
-    verify_ms: float | None = option(None, _POSITIVE_MS, "The fixed time of a target's step.")
-    verify_ms_per_token: float = option(0, _MS, "The time for each verified token.")
-    prompt_ms_per_token: float = option(0, _MS, "The target's time for each token of a prompt.")
-    pass_ms: float | None = option(None, _POSITIVE_MS, "The draft model's pass at one row.")
+    gpu: str | None = gpu_option()
+    tensor_parallel_size: int = tensor_parallel_option()
+    gpu_price: float | None = gpu_price_option()
+    context_tokens: int = option(
+        1024, number(1, 10**7, whole=True), "For `--gpu`: the mean length of a request's history."
+    )
+    verify_ms: float | None = option(
+        None, _POSITIVE_MS, "The fixed time of a target's step.", shown_default="from `--gpu`"
+    )
+    verify_ms_per_token: float | None = option(
+        None, _MS, "The time for each verified token.", shown_default="from `--gpu`, or 0"
+    )
+    prompt_ms_per_token: float | None = option(
+        None,
+        _MS,
+        "The target's time for each token of a prompt.",
+        shown_default="as for a verified token, or from `--gpu`",
+    )
+    pass_ms: float | None = option(
+        None, _POSITIVE_MS, "The draft model's pass at one row.", shown_default="from `--gpu`"
+    )
     row_ms: float | None = option(
         None, _POSITIVE_MS, "What each further row adds.", shown_default="a sixteenth of a pass"
     )
@@ -43,9 +61,14 @@ class PlanOptions:
     sync_ms: float = option(
         0, _MS, "What an engine loses in each step if it blocks. On a GPU, our guess is 1."
     )
-    service_cost: float = option(1, number(0, 1000), "A replica's hardware, counted in engines.")
-    draft_model: str | None = option(None, text, "The draft model, to size its memory.")
-    target: str | None = option(None, text, "The target model, to size its memory.")
+    service_cost: float | None = option(
+        None,
+        number(0, 1000),
+        "A replica's hardware, counted in engines.",
+        shown_default="one of an engine's GPUs",
+    )
+    draft_model: str | None = option(None, text, "The draft model, for its config.json.")
+    target: str | None = option(None, text, "The target model, for its config.json.")
     kv_cache_memory_bytes: int = option(
         16 << 30, size, "What the target's weights leave free in an engine.", shown_default="16G"
     )

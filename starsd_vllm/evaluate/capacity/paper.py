@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import math
-
-from starsd_vllm.evaluate.capacity.deployment import Deployment
-
-
-def _service_and_away(d: Deployment) -> tuple[float, float]:
-    """The paper's S and Z. S also counts the reading of prompts, which the paper leaves out."""
-    service = d.k * d.pass_s + d.read_tokens * d.row_s
-    return d.concurrency * service, d.round_trip_s + d.step_s + d.sync_s
+from typing import NamedTuple
 
 
-def n_full(d: Deployment) -> int:
-    """The fewest engines that leave the service no idle time."""
-    service, away = _service_and_away(d)
-    return math.ceil(away / service) + 1
+class Round(NamedTuple):
+    """One step of one engine."""
 
+    service_s: float  # the paper's S: the service drafts for this engine
+    away_s: float  # the paper's Z: the engine verifies, and its messages travel
+    num_tokens: float
 
-def throughput(d: Deployment, n: int) -> float:
-    service, away = _service_and_away(d)
-    idle = max(0, away - (n - 1) * service)
-    return n * d.concurrency * d.tokens_per_step / (n * service + idle)
+    @property
+    def n_full(self) -> int:
+        """The fewest engines that leave the service no idle time."""
+        return math.ceil(self.away_s / self.service_s) + 1
+
+    def throughput(self, num_engines: int) -> float:
+        """The tokens a second of the whole fleet."""
+        seconds = max(num_engines * self.service_s, self.service_s + self.away_s)
+        return num_engines * self.num_tokens / seconds

@@ -1,116 +1,76 @@
-"""Turns the models into advice, and says what memory an engine gains with no draft model."""
+"""The cases that `starsd plan` judges. They go through the same code as those of `starsd eval`."""
 
 from __future__ import annotations
 
-import bisect
-import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import numpy as np
 
-from starsd_vllm.errors import StarSDError, first_line
-from starsd_vllm.evaluate.capacity import batched, paper
-from starsd_vllm.evaluate.capacity.deployment import Deployment
-from starsd_vllm.evaluate.costs import MIN_GAIN
-from starsd_vllm.hub import model_config
-
-MAX_ENGINES = 100_000
-# A replica carries as many engines as keep this part of the gain that one has alone.
-KEPT_GAIN = 0.8
-BYTES_PER_VALUE = 2  # engines run in 16 bits
+from starsd_vllm.evaluate.capacity.options import PlanOptions
+from starsd_vllm.evaluate.capacity.paper import Round
+from starsd_vllm.evaluate.costs import Costs
+from starsd_vllm.evaluate.invented import invented_pacer, tokens_per_step
+from starsd_vllm.evaluate.served import MAX_SESSIONS, Bounds, Service
+from starsd_vllm.evaluate.speed import at_fixed_k
+from starsd_vllm.evaluate.verdict import DRAFT_MODEL, MODEL, PLAIN, SUFFIX, Case
+from starsd_vllm.evaluate.workload import Workload
+from starsd_vllm.sources.loading import DEFAULT_MAX_LEN
 
 
-class Forecast(NamedTuple):
-    """Tokens a second, for the whole fleet."""
+class Plan:
+    """All figures are for one token of an answer, at the given k."""
 
-    engines: int
-    plain: float
-    paper: float
-    batched: float
-    replicas: int
-    with_replicas: float
-    local: float  # if the replicas' hardware were engines too, and all drafted for themselves
-
-
-def _largest(holds: Callable[[int], bool]) -> int:
-    """The largest fleet for which it holds, given that it holds for all smaller ones."""
-    return bisect.bisect_left(range(1, MAX_ENGINES + 1), True, key=lambda n: not holds(n))
-
-
-def most_engines_above(
-    rate: float, throughput: Callable[[Deployment, int], float], d: Deployment
-) -> int:
-    """The largest fleet in which each engine still makes more than `rate` tokens a second."""
-    return _largest(lambda n: throughput(d, n) > n * rate * (1 + 1e-9))
-
-
-def reason_against(d: Deployment, measured_gain: float | None) -> str:
-    """Why no service would pay, if none would. `measured_gain` is a bench's, over n-gram drafts."""
-    if d.tokens_per_step < MIN_GAIN * d.ngram_tokens_per_step:
-        return (
-            f"the service's drafts make {d.tokens_per_step:.2f} tokens per step, and n-gram drafts "
-            f"{d.ngram_tokens_per_step:.2f} without it"
+    def __init__(self, options: PlanOptions, acceptance: float, costs: Costs) -> None:
+        k = options.num_speculative_tokens
+        context = options.context_tokens
+        workload = Workload(
+            context=context,
+            prompt_context=context / 2,
+            prompt_tokens=np.array([options.prompt_ratio]),
         )
-    alone = batched.throughput(d, 1)
-    if alone < MIN_GAIN * d.plain_rate():
-        return "verifying drafts costs this target more time than they save"
-    if alone < MIN_GAIN * d.ngram_rate():
-        return "even an idle service's drafts would come too late to add to n-gram drafts"
-    if measured_gain is not None and measured_gain < MIN_GAIN:
-        return f"the bench ran at best {measured_gain:.2f} times as fast as with n-gram drafts"
-    return ""
+        self._options = options
+        self._engine = engine = costs.engine(options.concurrency, workload)
+        self._tokens_per_step = tokens_per_step(acceptance, k)
+        model_steps = np.array([1 / self._tokens_per_step])
+        ngram = at_fixed_k(np.array([1 / options.ngram_tokens_per_step]), engine, k)
+        full = at_fixed_k(np.minimum(model_steps, ngram.num_steps), engine, k)
+        self._bounds = Bounds(full, own=ngram)
+        self._rivals = {PLAIN: at_fixed_k(np.ones(1), engine, 0), SUFFIX: ngram}
+        local = costs.with_draft_model(engine)
+        if local:
+            self._rivals[DRAFT_MODEL] = at_fixed_k(model_steps, local, k)
 
+        self._step_s = float(full.engine_ms[0] / full.num_steps[0]) * full.engine.batch_size / 1000
+        # A head needs the hidden states of a step's tokens before it can draft.
+        token_link_s = options.state_bytes / (options.link_gbps * 1e9 / 8)
+        self.states_s = full.engine.batch_size * self._tokens_per_step * token_link_s
+        # Those of prompts travel between steps, but they take room on the replica's link too.
+        session_link_s = self._tokens_per_step * (1 + options.prompt_ratio) * token_link_s
+        max_sessions = self._step_s / session_link_s if session_link_s else MAX_SESSIONS
+        replica = costs.replica(DEFAULT_MAX_LEN)
+        self._service = Service(
+            pacer=invented_pacer(acceptance, options.prompt_ratio, context, replica.window),
+            replica=replica._replace(
+                max_num_seqs=options.max_num_seqs, looks_ahead=not options.state_bytes
+            ),
+            cost=1 / costs.num_gpus if options.service_cost is None else options.service_cost,
+            link_s=options.link_ms / 1000 + self.states_s,
+            sync_s=options.sync_ms / 1000,
+            max_sessions=min(max_sessions, MAX_SESSIONS),
+        )
 
-def engines_per_replica(d: Deployment) -> int:
-    floor = max(d.plain_rate(), d.ngram_rate())
-    gain = batched.throughput(d, 1) - floor
-    if gain <= 0:  # more replicas would not help
-        return MAX_ENGINES
-    return max(1, most_engines_above(floor + KEPT_GAIN * gain, batched.throughput, d))
+    def case(self, num_engines: int) -> Case:
+        speeds = self._rivals | {MODEL: self._service.best([self._bounds], num_engines)}
+        return Case(num_engines, None, self._engine, speeds, self._options.gpu_price)
 
-
-def forecast(d: Deployment, n: int, service_cost: float) -> Forecast:
-    replicas = math.ceil(n / engines_per_replica(d))
-    each = math.ceil(n / replicas)
-    return Forecast(
-        engines=n,
-        plain=n * d.plain_rate(),
-        paper=paper.throughput(d, n),
-        batched=batched.throughput(d, n),
-        replicas=replicas,
-        with_replicas=n * batched.throughput(d, each) / each,
-        local=(n + replicas * service_cost) * d.local_rate(),
-    )
-
-
-class Footprint(NamedTuple):
-    weight_bytes: int
-    kv_bytes_per_token: int
-
-    @classmethod
-    def of(cls, config: dict[str, Any]) -> Footprint:
-        """An estimate from a dense, Llama-like model's config.json."""
-        tied = config.get("tie_word_embeddings", False)
-        config = config.get("text_config", config)
-        hidden, heads = config["hidden_size"], config["num_attention_heads"]
-        head_dim = config.get("head_dim") or hidden // heads
-        kv = 2 * (config.get("num_key_value_heads") or heads) * head_dim
-        layer = hidden * (2 * heads * head_dim + kv + 3 * config["intermediate_size"])
-        embeddings = config["vocab_size"] * hidden * (1 if tied else 2)
-        layers = config["num_hidden_layers"]
-        return cls(BYTES_PER_VALUE * (layers * layer + embeddings), BYTES_PER_VALUE * layers * kv)
-
-
-def load_footprint(model: str) -> Footprint:
-    try:
-        return Footprint.of(model_config(model))
-    except KeyError as error:
-        raise StarSDError(f"cannot size {model}: its config.json has no {error}.") from None
-    except Exception as error:  # the hub has many kinds
-        raise StarSDError(f"cannot read the config.json of {model}: {first_line(error)}") from None
-
-
-def context_tokens(free_bytes: int, target: Footprint, draft: Footprint | None) -> int:
-    """The tokens that fit in what the target's weights leave free."""
-    draft = draft or Footprint(0, 0)
-    per_token = target.kv_bytes_per_token + draft.kv_bytes_per_token
-    return max(0, free_bytes - draft.weight_bytes) // per_token
+    def papers_round(self) -> Round:
+        """S also counts the reading of prompts, which the paper leaves out."""
+        service = self._service
+        full = self._bounds.full
+        cost = service.replica.cost
+        context = min(self._options.context_tokens, service.replica.window)
+        num_read = self._options.prompt_ratio * self._tokens_per_step
+        draft_s = full.k * cost.pass_s(1, 1, context) + cost.prompt_s(num_read, context / 2)
+        return Round(
+            service_s=full.engine.batch_size * float(draft_s),
+            away_s=self._step_s + service.link_s + service.sync_s,
+            num_tokens=full.engine.batch_size * self._tokens_per_step,
+        )

@@ -2,10 +2,10 @@ import random
 
 import numpy as np
 import pytest
-
-from benchmarks.support import recorded_device
 from benchmarks.support.simulated_device import SimulatedEngine
 from benchmarks.support.simulated_fleet import Fleet, with_suffix, with_us
+
+from benchmarks.support import recorded_device
 from starsd_vllm.client.choice import Rules
 from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.evaluate.conversation import Trace

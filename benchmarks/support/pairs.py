@@ -1,0 +1,78 @@
+"""The scoreboard's pairs of models, and the samples of logs that they are judged on.
+
+The costs are those of the named models. The drafts are SmolLM2-135M-Instruct's, in its own tokens.
+"""
+
+import contextlib
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from benchmarks.support.common import DRAFT_MODEL, arguments
+from benchmarks.support.published_configs import CONFIGS
+from starsd_vllm.evaluate.bench.replay import BUILT_IN_CHATS
+from starsd_vllm.evaluate.contenders import DraftModel
+from starsd_vllm.evaluate.costs import Costs
+from starsd_vllm.evaluate.hardware.shapes import Shape
+from starsd_vllm.evaluate.logs.reader import read_logs
+from starsd_vllm.evaluate.logs.rendering import Renderer
+from starsd_vllm.evaluate.simulator.candidates import RecordedCandidates
+from starsd_vllm.evaluate.simulator.device import RecordedModel
+from starsd_vllm.hub import HubOptions
+
+
+class Pair(NamedTuple):
+    target: str
+    num_gpus: int
+    draft: str
+
+    def costs(self):
+        return Costs(
+            gpu="h100",
+            num_gpus=self.num_gpus,
+            target=Shape.of(CONFIGS[self.target]),
+            draft=Shape.of(CONFIGS[self.draft]),
+        )
+
+
+PAIRS = {
+    "llama": Pair("llama-3.3-70b", 4, "llama-3.2-1b"),
+    "qwen": Pair("qwen3-32b", 2, "qwen3-0.6b"),
+}
+
+
+def pair_arguments(doc):
+    parser = arguments(doc)
+    parser.add_argument(
+        "files",
+        nargs="*",
+        default=[str(BUILT_IN_CHATS)],
+        help="logs. LOG:N reads only as far as the conversation with the Nth answer.",
+    )
+    parser.add_argument("--chat-template")
+    parser.add_argument("--pairs", nargs="+", choices=PAIRS, default=list(PAIRS))
+    parser.add_argument("--batch-sizes", nargs="+", type=int, default=[16, 64])
+    parser.add_argument("--engines", type=int, default=8)
+    parser.add_argument("--recordings", type=Path, default=Path("build/recordings"))
+    return parser
+
+
+@contextlib.contextmanager
+def sample(given, args):
+    """Yield its name, its traffic and the draft model's candidates, which are recorded once."""
+    path, _, max_turns = given.partition(":")
+    name = Path(path).name.partition(".")[0]
+    renderer = Renderer(DRAFT_MODEL, args.chat_template)
+    with read_logs([path], renderer, max_turns=int(max_turns) if max_turns else None) as logs:
+        traffic = logs.main
+        recording = args.recordings / f"{name}-{traffic.num_turns}-candidates.npz"
+        if not recording.exists():
+            draft_model = DraftModel(DRAFT_MODEL, HubOptions(), renderer.vocabulary())
+            model = draft_model.record(traffic, lambda part: None)
+            args.recordings.mkdir(parents=True, exist_ok=True)
+            np.savez(recording, **model.candidates._asdict(), window=model.window)
+        with np.load(recording) as saved:
+            candidates = RecordedCandidates(saved["keys"], saved["ids"], saved["probs"])
+            model = RecordedModel(candidates, renderer.vocabulary(), int(saved["window"]))
+        yield name, traffic, model
