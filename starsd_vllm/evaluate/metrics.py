@@ -1,10 +1,17 @@
-"""What a running engine's /metrics say of its steps and of its head."""
+"""What a running engine's /metrics say of its steps and of its head.
+
+vLLM exports them in three ways. One API server has a plain registry. Several servers, which are the
+default under data parallelism, add their counts up through prometheus_client's multiprocess mode.
+Ray renames every metric, leaves out the counters that are 0, and lists a whole node's models.
+"""
 
 from __future__ import annotations
 
 import http.client
+import logging
 import math
-from collections import defaultdict
+import re
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,9 +21,47 @@ from starsd_vllm.logs import plain
 from starsd_vllm.protocol.messages import MAX_DRAFT_LEN
 from starsd_vllm.web import open_url
 
+logger = logging.getLogger(__name__)
+
 MAX_METRICS_BYTES = 32 << 20
-_SPECULATION, _GAPS = "vllm:spec_decode_num", "vllm:inter_token_latency_seconds"
-_STEPS = "vllm:iteration_tokens_total"
+MAX_BATCH_SIZE = 4096
+# If a smaller part of the drafts was verified, the operator is told that the rates are uncertain.
+_MOSTLY_VERIFIED = 0.9
+_SPECULATION = "spec_decode_num"
+# A gap is the time between two outputs of one request, which is one of its steps.
+_GAPS = "inter_token_latency_seconds"
+# An iteration is the part of a step that reached one API server.
+_ITERATIONS = "iteration_tokens_total"
+_RUNNING = "num_requests_running"
+# Ray puts its own name first. It and OpenTelemetry's collector turn the colon into an underscore.
+_OUR_LINE = re.compile(rf"(ray_)?vllm[:_]((?:{_SPECULATION}|{_GAPS}|{_ITERATIONS}|{_RUNNING}).*)")
+
+
+@dataclass
+class _Metrics:
+    """One model's metrics without their prefix, added up over its ranks and replicas."""
+
+    # These are by name and draft position. A metric without positions is at 0.
+    totals: dict[tuple[str, int], float] = field(default_factory=dict)
+    running: list[float] = field(default_factory=list)  # each rank's requests at the scrape
+    is_from_ray: bool = False
+
+    def total(self, name: str, position: int = 0) -> float:
+        return self.totals.get((name, position), 0.0)
+
+    def by_position(self, name: str) -> list[float]:
+        positions = [position for each, position in self.totals if each == name]
+        length = min(max(positions, default=-1) + 1, MAX_DRAFT_LEN)
+        return [self.total(name, position) for position in range(length)]
+
+    @property
+    def is_multiprocess(self) -> bool:
+        """No metric says so, but only this mode puts a histogram's sum before its buckets.
+
+        vLLM's Rust front end has the sum first too, but its buckets come last.
+        """
+        order = [name.removeprefix(_GAPS) for name, _ in self.totals if name.startswith(_GAPS)]
+        return order == ["_sum", "_bucket", "_count"]
 
 
 class MeanStep(NamedTuple):
@@ -26,53 +71,148 @@ class MeanStep(NamedTuple):
 
 
 def read_head_rates(source: str) -> tuple[float, ...]:
-    totals = _totals(source, "--head-metrics")
-    accepted = f"{_SPECULATION}_accepted_tokens_per_pos_total"
-    positions = sorted(at for name, at in totals if name == accepted)
-    if not (positions and (num_drafts := totals[f"{_SPECULATION}_drafts_total", 0]) > 0):
+    """For each position, the part of all drafts that would pass it if they were verified whole."""
+    metrics = _read(source, "--head-metrics")
+    num_drafts = metrics.total(f"{_SPECULATION}_drafts_total")
+    accepted = metrics.by_position(f"{_SPECULATION}_accepted_tokens_per_pos_total")
+    verified = metrics.by_position(f"{_SPECULATION}_verified_tokens_per_pos_total")
+    if not (accepted and num_drafts > 0):
         raise StarSDError(
             f"{source} counts no drafts. Give the /metrics of an engine that has used its head."
         )
-    return tuple(totals[accepted, at] / num_drafts for at in positions[:MAX_DRAFT_LEN])
+    if not any(verified):  # An older vLLM does not count them.
+        verified = [num_drafts] * len(accepted)
+
+    # Adaptive verification cuts drafts short, and a token that it cut was not rejected. A token is
+    # tried if it is verified and those before it passed, which vLLM does not count. But the drafts
+    # that it verifies furthest are the likeliest to pass, so we take the most that may have been.
+    rates = []
+    rate = 1.0
+    num_passed = num_drafts
+    for position, num_verified in enumerate(verified):
+        if num_verified <= 0:
+            break
+        num_tried = min(num_passed, num_verified)
+        num_passed = accepted[position] if position < len(accepted) else 0.0
+        rate *= min(num_passed / num_tried, 1.0) if num_tried > 0 else 0.0
+        rates.append(round(rate, 12))
+    num_drafted = metrics.total(f"{_SPECULATION}_draft_tokens_total")
+    if sum(verified) < _MOSTLY_VERIFIED * num_drafted:
+        logger.warning(
+            "This engine verified only %.0f%% of its draft tokens, so its head's rates are a rough "
+            "estimate. An engine without adaptive verification gives the true ones.",
+            100 * sum(verified) / num_drafted,
+        )
+    return tuple(rates)
 
 
 def read_load(source: str, token_ms: float | None, batch_size: int | None) -> MeanStep:
     """Its mean step since it started. That does not show what one more token costs."""
-    totals = _totals(source, "--engine-metrics")
-    num_steps, num_gaps = totals[f"{_STEPS}_count", 0], totals[f"{_GAPS}_count", 0]
-    if not (num_steps > 0 and num_gaps > 0 and totals[f"{_GAPS}_sum", 0] > 0):
+    metrics = _read(source, "--engine-metrics")
+    num_gaps = metrics.total(f"{_GAPS}_count")
+    gaps_s = metrics.total(f"{_GAPS}_sum")
+    if not (metrics.total(f"{_ITERATIONS}_count") > 0 and num_gaps > 0 and gaps_s > 0):
         raise StarSDError(
             f"{source} counts no steps. Give the /metrics of an engine that has served requests."
         )
-    # A gap is one request's step. The steps' count has the prompts' tokens, and not rejected ones.
-    mean_ms, rejected = 1000 * totals[f"{_GAPS}_sum", 0] / num_gaps, 0.0
-    for name, sign in (("draft", 1), ("accepted", -1)):
-        rejected += sign * totals[f"{_SPECULATION}_{name}_tokens_total", 0]
-    num_tokens = (totals[f"{_STEPS}_sum", 0] + rejected) / num_steps
+    if metrics.is_from_ray:
+        logger.warning(
+            "Ray may round each step's time to the middle of its histogram's bucket, so that time "
+            "is rough. If you know it, give --step-ms and --batch-size instead."
+        )
+    mean_ms = 1000 * gaps_s / num_gaps
+    mean_batch_size = _mean_batch_size(metrics)
+    num_steps = num_gaps / mean_batch_size
+    # The iterations' sum has the prompts' tokens and the accepted ones, but no rejected ones.
+    num_tokens = (metrics.total(f"{_ITERATIONS}_sum") + _num_rejected(metrics)) / num_steps
     if token_ms is None:
         token_ms = mean_ms / (STEP_MS / TOKEN_MS + num_tokens)
-    if (step_ms := mean_ms - token_ms * num_tokens) <= 0:
+    step_ms = mean_ms - token_ms * num_tokens
+    if step_ms <= 0:
         raise StarSDError(
             f"--token-ms is too high for {source}, whose steps take {mean_ms:.3g} ms for "
             f"{num_tokens:.0f} tokens."
         )
-    return MeanStep(step_ms, token_ms, batch_size or min(max(1, round(num_gaps / num_steps)), 4096))
+    if batch_size is None:
+        batch_size = min(max(1, round(mean_batch_size)), MAX_BATCH_SIZE)
+        if metrics.is_multiprocess:
+            logger.warning(
+                "This engine has several API servers, and vLLM does not count its steps. So its "
+                "batch of %d is an estimate. If you know better, add --batch-size.",
+                batch_size,
+            )
+    return MeanStep(step_ms, token_ms, batch_size)
 
 
-def _totals(source: str, flag: str) -> dict[tuple[str, int], float]:
-    """From a URL or a file, by name and position. All of an engine's ranks are added up."""
-    from prometheus_client.parser import text_string_to_metric_families
+def _num_rejected(metrics: _Metrics) -> float:
+    """Under adaptive verification, many drafted tokens never reach the target, and cost nothing."""
+    name = f"{_SPECULATION}_verified_tokens_total"
+    if (name, 0) not in metrics.totals:  # An older vLLM does not count them.
+        name = f"{_SPECULATION}_draft_tokens_total"
+    return max(metrics.total(name) - metrics.total(f"{_SPECULATION}_accepted_tokens_total"), 0.0)
 
-    totals: dict[tuple[str, int], float] = defaultdict(float)
+
+def _mean_batch_size(metrics: _Metrics) -> float:
+    """The requests in a step of one rank.
+
+    Each API server counts an iteration for every step in which it has a request, and their number
+    is not exported (vllm-project/vllm, pull request 51329). The gauge of running requests is the
+    engine's own, so it is used unless it was scraped in a lull. Then we assume vLLM's default of a
+    server for each rank, and at least two.
+    """
+    per_iteration = metrics.total(f"{_GAPS}_count") / metrics.total(f"{_ITERATIONS}_count")
+    if not metrics.is_multiprocess:
+        return per_iteration
+    num_ranks = max(len(metrics.running), 1)
+    num_running = sum(metrics.running) / num_ranks
+    if num_running > per_iteration:
+        return num_running
+    num_servers = max(num_ranks, 2)
+    batch_size = per_iteration
+    for _ in range(100):  # This rises to the batch that would give such iterations.
+        # Requests fall on the servers at random, so a small batch reaches only some of them.
+        num_reached = num_servers * (1 - (1 - 1 / num_servers) ** batch_size)
+        batch_size = per_iteration * max(num_reached, 1.0)
+    return batch_size
+
+
+def _read(source: str, flag: str) -> _Metrics:
+    """From a URL or a file."""
     try:
         is_url = source.startswith(("http://", "https://"))
         with open_url(source, 10) if is_url else Path(source).expanduser().open("rb") as file:
-            lines = file.read(MAX_METRICS_BYTES).decode("utf-8-sig").splitlines()
-        ours = "\n".join(line for line in lines if line.startswith((_SPECULATION, _GAPS, _STEPS)))
-        for family in text_string_to_metric_families(ours):
-            for sample in family.samples:
-                if math.isfinite(sample.value):
-                    totals[sample.name, int(sample.labels.get("position", 0))] += sample.value
+            data = file.read(MAX_METRICS_BYTES + 1)
+        if len(data) > MAX_METRICS_BYTES:
+            raise ValueError(f"it is over {MAX_METRICS_BYTES >> 20} MiB. Keep only vLLM's lines.")
+        by_model = _parsed(data.decode("utf-8-sig"))
     except (OSError, ValueError, http.client.HTTPException) as error:
         raise StarSDError(f"cannot read {flag} {source}: {plain(str(error), 120)}") from None
-    return totals
+    used = {name: each for name, each in by_model.items() if any(each.totals.values())}
+    if len(used) > 1:
+        names = plain(", ".join(map(repr, sorted(used))), 200)
+        raise StarSDError(
+            f"{source} has the metrics of {names}. Save the lines with your target's "
+            f"model_name to a file, and give that to {flag}."
+        )
+    return next(iter(used.values()), _Metrics())
+
+
+def _parsed(text: str) -> dict[str, _Metrics]:
+    from prometheus_client.parser import text_string_to_metric_families
+
+    matches = list(filter(None, map(_OUR_LINE.match, text.splitlines())))
+    is_from_ray = any(match[1] for match in matches)
+    by_model: dict[str, _Metrics] = {}
+    for family in text_string_to_metric_families("\n".join(match[2] for match in matches)):
+        for sample in family.samples:
+            if not math.isfinite(sample.value) or sample.name.endswith("_created"):
+                continue
+            model = sample.labels.get("model_name", "")
+            metrics = by_model.setdefault(model, _Metrics(is_from_ray=is_from_ray))
+            if sample.name == _RUNNING:
+                metrics.running.append(sample.value)
+            else:
+                position = int(sample.labels.get("position", 0))
+                total = metrics.total(sample.name, position)
+                metrics.totals[sample.name, position] = total + sample.value
+    return by_model
