@@ -210,6 +210,11 @@ def test_each_form_gives_the_targets_text(read, renderer, form):
     assert texts(read([FORMS[form]]), renderer) == [(ASKED, "Hello.<|im_end|>")]
 
 
+def test_langfuses_tables_name_their_model(read):
+    logs = read([FORMS["Langfuse, with whole bodies"] | {"provided_model_name": "qwen"}])
+    assert list(logs.models) == ["qwen"]
+
+
 def test_a_batchs_files_are_joined_in_any_order(read, renderer):
     asked = [
         {"custom_id": name, "method": "POST", "body": {"messages": [user(name)]}} for name in "abc"

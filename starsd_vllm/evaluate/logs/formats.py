@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from starsd_vllm.evaluate.conversation import Provenance
 from starsd_vllm.evaluate.logs import streams
+from starsd_vllm.evaluate.logs.cuts import check_unmarked
 from starsd_vllm.evaluate.logs.exchange import (
     Chat,
     Completion,
@@ -168,6 +169,7 @@ def _exchanges(request: Json, response: Any, messages: Messages) -> list[Exchang
     elif "prompt" in request:
         return _completions(request["prompt"], response, request.get("n") or 1)
     else:
+        check_unmarked([request.get("messages")])  # Cut as one string, they are no longer JSON.
         raise UnusableError('it has no "messages", "conversations", "input", "prompt" or token ids')
     choices = [] if response is None else _choices(response, messages)
     _check_not_redacted(each["content"] for each in said + choices)

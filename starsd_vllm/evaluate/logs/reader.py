@@ -15,6 +15,7 @@ from typing import Any
 
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.evaluate.conversation import Conversation, Turn
+from starsd_vllm.evaluate.logs.cuts import check_unmarked, check_within
 from starsd_vllm.evaluate.logs.exchange import (
     Chat,
     Completion,
@@ -27,7 +28,7 @@ from starsd_vllm.evaluate.logs.formats import exchanges_of
 from starsd_vllm.evaluate.logs.records import Record, files_of, read_records
 from starsd_vllm.evaluate.logs.rendering import Renderer
 from starsd_vllm.evaluate.logs.threads import Part, Threads
-from starsd_vllm.evaluate.logs.vllm_log import with_vllms_lines
+from starsd_vllm.evaluate.logs.vllm_log import Servers, with_vllms_lines
 from starsd_vllm.evaluate.spool import ObjectFile, Progress, Spool
 from starsd_vllm.logs import plain
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
@@ -80,11 +81,13 @@ def read_logs(
 ) -> Iterator[Logs]:
     """With a `model`, only its records are read. The files end with the block."""
     logs = Logs()
+    servers = Servers()
     with contextlib.ExitStack() as stack:
         try:
             with ObjectFile.temporary() as objects:
                 threads, num_answers = defaultdict[str, Threads](Threads), 0
-                for where, exchange in _exchanges(paths, logs, model, lambda x: progress(x / 4)):
+                records = _records(paths, servers, lambda x: progress(x / 4))
+                for where, exchange in _exchanges(records, logs, model):
                     own = threads[exchange.model]
                     num_answers -= own.num_answers
                     own.add(exchange, objects.append((where, exchange)))
@@ -94,7 +97,9 @@ def read_logs(
                 ranked = sorted(threads, key=lambda name: -threads[name].num_answers)
                 for name in ranked[:MAX_MODELS]:
                     logs.models[name] = Spool(stack.enter_context(ObjectFile.temporary()))
-                writer = _Writer(logs, objects, renderer, lambda x: progress((1 + 3 * x) / 4))
+                writer = _Writer(
+                    logs, objects, renderer, servers.limits(), lambda x: progress((1 + 3 * x) / 4)
+                )
                 for name in ranked:
                     writer.write(threads.pop(name), logs.models.get(name))
         except OSError as error:
@@ -110,10 +115,10 @@ def read_logs(
 
 
 def _exchanges(
-    paths: Sequence[str], logs: Logs, model: str | None, progress: Progress
+    records: Iterator[Record], logs: Logs, model: str | None
 ) -> Iterator[tuple[str, Exchange]]:
     with contextlib.closing(Batches()) as batches:
-        for where, value in _records(paths, progress):
+        for where, value in records:
             if isinstance(value, dict) and (value := batches.join(value, where)) is None:  # type: ignore[assignment]
                 continue
             logs.num_records += 1
@@ -136,11 +141,12 @@ def _exchanges(
             logs.skip(where, unmatched)
 
 
-def _records(paths: Sequence[str], progress: Progress) -> Iterator[Record]:
+def _records(paths: Sequence[str], servers: Servers, progress: Progress) -> Iterator[Record]:
     sizes, done = files_of(paths), 0
     total = max(sum(sizes.values()), 1)
     for path, size in sizes.items():
-        yield from with_vllms_lines(read_records(path, lambda at: progress((done + at) / total)))  # noqa: B023
+        records = read_records(path, lambda at: progress((done + at) / total))  # noqa: B023
+        yield from with_vllms_lines(records, servers)
         done += size
 
 
@@ -153,16 +159,18 @@ def _check(exchange: Exchange, model: str | None) -> None:
     if model is not None and exchange.model not in served_names(model):
         raise NoTrafficError("it is for another model", exchange.model)
     if isinstance(exchange, Completion):
-        size = sum(map(len, [exchange.prompt, *exchange.choices]))
+        texts = [exchange.prompt, *exchange.choices]
     else:
         assert isinstance(exchange, Chat)
         said = exchange.messages + exchange.choices
         if not any(each["role"] == "assistant" for each in said[1:]):
             raise UnusableError("it has no answer")
-        size = sum(len(each["content"]) + len(each.get("reasoning", "")) for each in said)
-        size += sum(len(str(each["tool_calls"])) for each in said if "tool_calls" in each)
-        size += len(str(exchange.template_options))
-    if size > MAX_TEXT_CHARS:
+        texts = [each["content"] for each in said]
+        texts += [each["reasoning"] for each in said if "reasoning" in each]
+        texts += [str(each["tool_calls"]) for each in said if "tool_calls" in each]
+        texts.append(str(exchange.template_options))
+    check_unmarked(texts)
+    if sum(map(len, texts)) > MAX_TEXT_CHARS:
         raise UnusableError(f"its text is longer than {MAX_TEXT_CHARS >> 20} Mi characters")
 
 
@@ -170,10 +178,16 @@ class _Writer:
     """Renders the exchanges that wait in an `ObjectFile`."""
 
     def __init__(
-        self, logs: Logs, objects: ObjectFile, renderer: Renderer, progress: Progress
+        self,
+        logs: Logs,
+        objects: ObjectFile,
+        renderer: Renderer,
+        limits: set[int | None],
+        progress: Progress,
     ) -> None:
         self._logs, self._objects = logs, objects
         self._renderer, self._progress = renderer, progress
+        self._limits = limits
         self._num_done = 0
 
     def write(self, threads: Threads, spool: Spool | None) -> None:
@@ -189,6 +203,8 @@ class _Writer:
         try:
             if spool is None:
                 raise UnusableError(f"its model is not among the {MAX_MODELS} most used")
+            if isinstance(exchange, LoggedByVllm):
+                check_within(self._limits, exchange)
             provenance = exchange.provenance._replace(where=where)
             # A transcript's time says nothing of the answers before its last.
             untimed = provenance._replace(began_at=-math.inf)

@@ -11,6 +11,7 @@ import json
 import re
 import sys
 import zlib
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO, cast
@@ -26,6 +27,10 @@ _OPENING = re.compile(r'\{\s*"(?:[^"\\]|\\.){0,200}"')
 _BETWEEN = re.compile(r"[\s,\[\]\ufeff]*")
 _DECODER = json.JSONDecoder()
 _UNDECODED = re.compile("[\udc80-\udcff]")
+_COMPRESSION = re.compile(r"\.(?:gz|zstd?)$")
+# Rotation puts a count or a date after a log's name, as in vllm.log.2 and vllm.log-20260131.
+_ROTATED = re.compile(r"(.*\.[A-Za-z]+)[.-]([0-9][0-9_.:T-]*)")
+_NUMBER = re.compile("[0-9]+")
 
 
 class Record(NamedTuple):
@@ -37,21 +42,57 @@ _Numbered = Iterator[tuple[str, int, Json | str | UnusableError]]
 
 
 def files_of(paths: Sequence[str]) -> dict[str, int]:
-    """Each file's size. A folder stands for all that is in it and not hidden, by name."""
+    """Each file's size. A folder stands for all that is in it and not hidden, oldest first."""
     sizes = {}
     try:
         for given in paths:
             if given == STDIN:
                 sizes[given] = 0
             elif (path := Path(given).expanduser()).is_dir():
-                for each in sorted(path.rglob("*")):
-                    if each.is_file() and "/." not in f"/{each.relative_to(path).as_posix()}":
-                        sizes[str(each)] = each.stat().st_size
+                for each in _oldest_first(path):
+                    sizes[str(each)] = each.stat().st_size
             else:
                 sizes[str(path)] = path.stat().st_size
     except OSError as error:
         raise StarSDError(f"cannot read {error.filename}: {error.strerror}.") from None
     return sizes
+
+
+def _oldest_first(folder: Path) -> list[Path]:
+    """Files whose names differ only in their numbers are a series, which those numbers order.
+
+    Copying changes the times of files, so those only decide between one series and another.
+    """
+    series = defaultdict[str, list[tuple[list[int], str, Path]]](list)
+    for path in sorted(folder.rglob("*")):
+        name = path.relative_to(folder).as_posix()
+        if path.is_file() and "/." not in f"/{name}":
+            name = _COMPRESSION.sub("", name)
+            rotated = _ROTATED.fullmatch(name)
+            live_name, suffix = rotated.groups() if rotated else (name, "")
+            series[_NUMBER.sub("0", live_name)].append((_numbers_in(live_name), suffix, path))
+    ordered = map(_in_series_order, series.values())
+    by_age = sorted(ordered, key=lambda paths: min(path.stat().st_mtime for path in paths))
+    return list(itertools.chain.from_iterable(by_age))
+
+
+def _in_series_order(files: list[tuple[list[int], str, Path]]) -> list[Path]:
+    """Each file comes with the numbers in its name, and the suffix that rotation gave it."""
+    # Rotation counts back from the newest. `split -d` counts forward, and pads its numbers.
+    is_padded = any(re.fullmatch("0[0-9]+", suffix) for _, suffix, _ in files)
+
+    def position(file: tuple[list[int], str, Path]) -> tuple[list[int], bool, list[int]]:
+        numbers, suffix, _ = file
+        is_live = not suffix
+        if suffix.isdigit() and len(suffix) < len("YYYYMM") and not is_padded:
+            return numbers, is_live, [-int(suffix)]
+        return numbers, is_live, _numbers_in(suffix)
+
+    return [path for _, _, path in sorted(files, key=position)]
+
+
+def _numbers_in(name: str) -> list[int]:
+    return [int(digits) for digits in _NUMBER.findall(name)]
 
 
 def read_records(path: str, on_read: Callable[[int], None]) -> Iterator[Record]:

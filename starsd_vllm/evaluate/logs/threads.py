@@ -93,9 +93,8 @@ class Threads:
         """Oldest first. A log without times is reversed if most turns precede their last."""
         entries = self._entries
         times = [each.time for each in entries if each.time is not None]
-        if len(times) == len(entries) and times[0] != times[-1]:
-            entries = entries[::-1] if times[0] > times[-1] else entries
-            return sorted(entries, key=lambda each: each.time or 0)
+        if 2 * len(times) > len(entries) and min(times) < max(times):
+            return _by_time(entries, times)
         votes = [
             before[0].place > each.place
             for each in entries
@@ -128,6 +127,21 @@ class Threads:
                     entry.follow(others)
             for key in entry.ends_nearby:
                 nearby[key].append(entry)
+
+
+def _by_time(entries: list[_Entry], times: list[float]) -> list[_Entry]:
+    """A record without a time stays beside the one that was logged before it."""
+    last = times[0]
+    for entry in entries:
+        if entry.time is None:
+            entry.time = last
+        last = entry.time
+    # Records of the same second keep their order, unless the log has its newest first.
+    num_rises = sum(earlier < later for earlier, later in itertools.pairwise(times))
+    num_falls = sum(earlier > later for earlier, later in itertools.pairwise(times))
+    if num_falls > num_rises:
+        entries = entries[::-1]
+    return sorted(entries, key=lambda each: each.time or 0)
 
 
 def _describe(entry: _Entry, chat: Chat) -> None:
