@@ -8,14 +8,28 @@ import difflib
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from starsd_vllm.errors import StarSDError
 
 # Takes a value as typed, or as JSON or YAML gave it. Its ValueError says what is expected.
 Parser = Callable[[Any], Any]
+AnyParser = TypeVar("AnyParser", bound=Parser)
 
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+# A number's unit is a word of its option's name, as in `verify_ms_per_token`.
+_UNITS = {"ms": "MS", "s": "SECONDS", "bytes": "BYTES", "gbps": "GBPS", "port": "PORT"}
+# A text is called by the last word of its option's name, unless that does not say what to give.
+_NOUNS = {
+    **dict.fromkeys(("target", "draft", "tokenizer"), "MODEL"),
+    **dict.fromkeys(("json", "report", "plot", "template", "traces"), "FILE"),
+    **dict.fromkeys(("scope", "tenant"), "NAME"),
+    "requests": "LOG",
+    "metrics": "URL|FILE",
+    "keys": "DIR",
+    "overrides": "JSON",
+    "gone": "ID",
+}
 
 
 def option(
@@ -39,6 +53,24 @@ def name_of(key: object) -> str:
 
 def variable_of(name: str) -> str:
     return f"STARSD_{name.upper()}"
+
+
+def placeholder_of(name: str, parse: Parser) -> str:
+    """What `--help` shows for an option's value. A parser without a placeholder reads text."""
+    words = name.split("_")
+    if hasattr(parse, "placeholder"):
+        return str(parse.placeholder(words))
+    return _NOUNS.get(words[-1], words[-1].upper())
+
+
+def _shown_as(placeholder: Callable[[list[str]], str]) -> Callable[[AnyParser], AnyParser]:
+    """Give a parser its placeholder, which may depend on the words of an option's name."""
+
+    def decorate(parse: AnyParser) -> AnyParser:
+        vars(parse)["placeholder"] = placeholder
+        return parse
+
+    return decorate
 
 
 def from_environment(cls: Any, environ: Mapping[str, str]) -> dict[str, Any]:
@@ -93,6 +125,7 @@ def boolean(value: Any) -> bool:
     return word in ("true", "yes", "on", "1")
 
 
+@_shown_as(lambda words: "{true,false,auto}")
 def boolean_or_auto(value: Any) -> bool | str:
     try:
         return "auto" if str(value).lower() == "auto" else boolean(value)
@@ -103,6 +136,17 @@ def boolean_or_auto(value: Any) -> bool | str:
 def number(low: float, high: float, *, whole: bool = False, auto: bool = False) -> Parser:
     expected = f"a {'whole ' * whole}number from {low:.10g} to {high:.10g}{', or auto' * auto}"
 
+    def placeholder(words: list[str]) -> str:
+        units = [_UNITS[word] for word in words if word in _UNITS]
+        if units:
+            shown = units[0]
+        elif whole:
+            shown = "N"
+        else:
+            shown = "FRACTION" if 0 <= low <= high <= 1 else "NUMBER"
+        return f"{shown}|auto" if auto else shown
+
+    @_shown_as(placeholder)
     def parse(value: Any) -> float | str:
         if auto and str(value).lower() == "auto":
             return "auto"
@@ -118,6 +162,7 @@ def number(low: float, high: float, *, whole: bool = False, auto: bool = False) 
 
 
 def several(parse: Parser) -> Parser:
+    @_shown_as(lambda words: placeholder_of("_".join(words), parse) + ",...")
     def parse_each(value: Any) -> tuple[Any, ...]:
         parts = value if isinstance(value, list | tuple) else str(value).strip("[]").split(",")
         try:
@@ -129,6 +174,7 @@ def several(parse: Parser) -> Parser:
 
 
 def choice(*words: str) -> Parser:
+    @_shown_as(lambda _: "{" + ",".join(words) + "}")
     def parse(value: Any) -> str:
         if str(value).lower() not in words:
             raise ValueError(f"one of {', '.join(words)}")
@@ -137,6 +183,7 @@ def choice(*words: str) -> Parser:
     return parse
 
 
+@_shown_as(lambda words: "SIZE")
 def size(value: Any) -> int:
     """As in vLLM, 2G is 2 * 1024**3 and 2g is 2 * 1000**3. 2GiB and 2GB mean what they say."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?(?:e\+?\d\d?)?) ?(?:([kmgt])(i)?)?(b)?", str(value), re.I)
@@ -152,6 +199,7 @@ def size(value: Any) -> int:
 def amount(low: int, high: int) -> Parser:
     """A count, with the suffixes of `size`."""
 
+    @_shown_as(lambda words: "COUNT")
     def parse(value: Any) -> int:
         with contextlib.suppress(ValueError):
             if not str(value).lower().endswith("b") and low <= (count := size(value)) <= high:
@@ -161,6 +209,7 @@ def amount(low: int, high: int) -> Parser:
     return parse
 
 
+@_shown_as(lambda words: "DURATION")
 def duration(value: Any) -> float:
     """A time with a unit, in seconds."""
     match = re.fullmatch(r"(\d{1,12}(?:\.\d+)?) ?([smhdw]?)", str(value), re.I)

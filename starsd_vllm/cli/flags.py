@@ -10,7 +10,7 @@ from typing import Any
 
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.hub import HubOptions
-from starsd_vllm.options import boolean, from_mapping
+from starsd_vllm.options import boolean, from_mapping, placeholder_of
 
 
 def flag_of(name: str) -> str:
@@ -31,7 +31,8 @@ def add_flags(parser: argparse.ArgumentParser, cls: Any, only: tuple[str, ...] =
             )
         else:
             nargs = "?" if field.name == "hf_token" else None  # vLLM takes it bare too
-            group.add_argument(flag_of(field.name), metavar="VALUE", nargs=nargs, help=help)
+            metavar = placeholder_of(field.name, field.metadata["parse"])
+            group.add_argument(flag_of(field.name), metavar=metavar, nargs=nargs, help=help)
 
 
 def from_flags(cls: Any, args: argparse.Namespace) -> dict[str, Any]:
