@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import itertools
 import json
+import math
 import time
 from collections import Counter
 from dataclasses import dataclass
@@ -36,6 +37,10 @@ CAUSES = {
 LEGEND = '"with us" and "alone" are tokens per step. The gain also counts the waits.'
 MIN_GAIN = 1.03  # as for the alert
 MIN_STEPS = 200  # of requests. Fewer say little.
+# A working engine reports every second, so one that is silent for this long is idle or gone.
+SILENT_S = 10
+# While other engines work, a refusal is shown for this long. A refused engine tries every second.
+REFUSAL_S = 60
 
 
 @dataclass(frozen=True)
@@ -125,7 +130,7 @@ def _view(replicas: dict[str, Status], before: dict[str, Status]) -> RenderableT
         shares.add_row(name, *origins, *outcomes, str(new["kept_requests"]))
     adapters = [each for status in replicas.values() for each in status.get("adapters", ())]
     total = sum((new for new, _, _ in engines.values()), Counter[str]())
-    parts: list[RenderableType] = [_headline(total) if engines else "No engine has come."]
+    parts: list[RenderableType] = [*_opening(replicas, total)]
     if num_followed := total["predicted_tokens"] + total["mispredicted_tokens"]:
         share = total["predicted_tokens"] / num_followed
         parts += [f"Predictions foresaw {share:.0%} of their answers. They need no service."]
@@ -156,6 +161,38 @@ def _gain(counts: Counter[str]) -> Gain | None:
     return live_gain(Counters(*(counts[name] for name in Counters.__struct_fields__)))
 
 
+def _opening(replicas: dict[str, Status], total: Counter[str]) -> list[str]:
+    """A refused engine has no figures, and a stopped one's are old. So both are said first."""
+    silences = [
+        engine["silent_seconds"]
+        for status in replicas.values()
+        for engine in status.get("engines", {}).values()
+    ]
+    silent_s = min(silences, default=math.inf)
+    refused = [each for status in replicas.values() for each in status.get("refused", ())]
+    refused.sort(key=lambda each: each["seconds_ago"])
+    by_cause: dict[str, list[Status]] = {}
+    for each in refused:
+        if each["seconds_ago"] < max(REFUSAL_S, silent_s):
+            by_cause.setdefault(each["cause"], []).append(each)
+    lines = [_refusal_line(cause, peers) for cause, peers in by_cause.items()]
+    if not silences:
+        return lines or ["No engine has come."]
+    if silent_s >= SILENT_S:
+        return [*lines, f"No engine has reported for {silent_s:.0f} s, so any figures are old."]
+    if lines:
+        lines += ["", "For the engines that it has admitted:"]
+    return [*lines, _headline(total)]
+
+
+def _refusal_line(cause: str, peers: list[Status]) -> str:
+    """The peers come newest first. Several replicas may have refused the same one."""
+    newest = peers[0]
+    num_others = len({each["whom"] for each in peers}) - 1
+    others = f" and {num_others} more" if num_others else ""
+    return plain(f"It refused {newest['whom']}{others}, {newest['seconds_ago']:.0f} s ago: {cause}")
+
+
 def _headline(total: Counter[str]) -> str:
     if not (gain := _gain(total)):
         return "No gain is known: no request was compared."
@@ -173,6 +210,8 @@ def _why_not(new: Counter[str], has_scope: bool) -> str:
         return CAUSES[outcome]
     if (gain := _gain(new)) and gain.with_us >= MIN_GAIN * gain.without:
         return "waits use the gain up"
+    if new["unaided_drafts"] > new["aided_drafts"]:
+        return "most requests go without"
     if not new["accepted_model"] and new["scope_tokens"] < ENOUGH_TOKENS:
         return "its scope holds little" if has_scope else "it names no scope"
     return "it drafts as well alone"

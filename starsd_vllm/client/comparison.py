@@ -6,7 +6,7 @@ A target says the same text whatever it is given to verify, so that text judges 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.client.session import Session
@@ -57,8 +57,21 @@ class Comparison:
 
     def begin(self, session: Session) -> None:
         has_room = len(self._copies) < self._sample_size
-        if self.alone and has_room and session.remote and not session.has_prediction:
+        if self.alone and has_room and _is_aided(session):
             self._copies[session] = _Copy(session, self.alone)
+
+    def weigh(self, new_tokens: Mapping[Session, bytes]) -> NamedCounts:
+        """Count the part of a step that the sample stands for, and the rest.
+
+        A courier does not see the requests that stay in the engine, so its device counts these.
+        """
+        stepped = [session for session, tokens in new_tokens.items() if tokens]
+        unaided = [len(new_tokens[session]) for session in stepped if not _is_aided(session)]
+        return NamedCounts(
+            aided_drafts=len(stepped) - len(unaided),
+            unaided_drafts=len(unaided),
+            unaided_accepted_tokens=sum(unaided) // TOKEN_BYTES - len(unaided),
+        )
 
     def follow(self, k: int) -> NamedCounts:
         """Count a step's outcome for the sample. Call it once the step has its new drafts."""
@@ -74,6 +87,10 @@ class Comparison:
             copy.end(counts)
             copy.drafter.close(copy.slot)
         return counts
+
+
+def _is_aided(session: Session) -> bool:
+    return session.remote and not session.has_prediction
 
 
 class _Copy:

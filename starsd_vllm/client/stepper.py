@@ -123,6 +123,8 @@ class Stepper:
     def step(self, new_tokens: dict[Session, bytes], k: int) -> None:
         """Commit each session's new tokens, and set its `draft` to at most k more."""
         self.commit(new_tokens, k)
+        if k and self._comparison.alone:
+            self.count(self._comparison.weigh(new_tokens))
         self.take_guesses()
         self.pool.take_in(self._began_at)
         waited_s = 0.0

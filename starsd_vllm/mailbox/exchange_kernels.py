@@ -21,6 +21,7 @@ from starsd_vllm.drafting.kernels import (
     ID_BITS,
     ID_MASK,
     NO_TOKEN,
+    PREDICTION_LEN,
     READER_WORDS,
     draft,
     for_budget,
@@ -156,7 +157,7 @@ def exchange_kernel(
             _tally(
                 posted_tallies + slot * TALLY_WORDS, tallies + slot * TALLY_WORDS,
                 tl.load(head_choices + slot * LANES + lanes), words, reader, length,
-                tl.load(num_sampled + row), num_right, num_wrong, LANES,
+                tl.load(num_sampled + row), num_right, num_wrong, remote, count, LANES,
             )  # fmt: skip
             tl.store(reader + ENTERED, length)
             tl.store(note + IS_MISSING, (asks & ~complete & (posted == length)).to(tl.int32))
@@ -186,6 +187,8 @@ def _tally(
     num_new: tl.tensor,
     num_right: tl.tensor,
     num_wrong: tl.tensor,
+    remote: tl.tensor,
+    k: tl.tensor,  # or 0, if this row gets no draft
     LANES: tl.constexpr,
 ) -> None:
     """In the order of `layout.TALLIES`. The new tokens judge the head's own draft too."""
@@ -196,6 +199,9 @@ def _tally(
     is_compared = (start > 0) & (tl.load(reader + HEAD_DRAFTED_AT) == start)
     counts = tl.where((num_new > 0) & ((kinds < 2) | ((kinds < 5) & is_compared)), counts, 0)
     counts = tl.where(kinds == 5, num_right, tl.where(kinds == 6, num_wrong, counts))
+    is_aided = is_compared | (remote & (tl.load(reader + PREDICTION_LEN) == 0))
+    counts = tl.where((k > 0) & (kinds == tl.where(is_aided, 9, 10)), 1, counts)
+    counts = tl.where((k > 0) & ~is_aided & (kinds == 11), num_new - 1, counts)
     totals = tl.load(tallies + kinds) + counts
     tl.debug_barrier()  # all of the block's threads have read them
     tl.store(tallies + kinds, totals)

@@ -65,6 +65,7 @@ TALLIES = (
     *("drafts", "accepted_tokens"),
     *("compared_drafts", "compared_accepted_tokens", "alone_accepted_tokens"),
     *("predicted_tokens", "mispredicted_tokens", "predictions", "refused_predictions"),
+    *("aided_drafts", "unaided_drafts", "unaided_accepted_tokens"),
 )
 TALLY_WORDS = power_of_two(len(TALLIES))
 

@@ -8,7 +8,7 @@ from starsd_vllm.protocol.messages import Counters
 
 
 class Gain(NamedTuple):
-    """Tokens per step of the same requests, and the part of the engine's time that it waited."""
+    """Tokens per step of all requests, and the part of the engine's time that it waited."""
 
     with_us: float
     without: float
@@ -19,11 +19,19 @@ class Gain(NamedTuple):
         return self.with_us / self.without * (1 - self.waiting)
 
 
-def live_gain(c: Counters) -> Gain | None:
-    if not (c.compared_drafts and c.alone_drafts):
+def live_gain(counters: Counters) -> Gain | None:
+    """The sample gives the rates of the aided drafts. The others are the same on both sides."""
+    if not (counters.compared_drafts and counters.alone_drafts):
         return None
+    aided_rate = 1 + counters.compared_accepted_tokens / counters.compared_drafts
+    alone_rate = 1 + counters.alone_accepted_tokens / counters.alone_drafts
+    # A draft is counted in the sample a step earlier, so a short interval may have only those.
+    num_aided = counters.aided_drafts or counters.compared_drafts
+    aided_tokens = aided_rate * num_aided
+    num_tokens = aided_tokens + counters.unaided_drafts + counters.unaided_accepted_tokens
+    total_s = counters.wait_seconds + counters.step_seconds
     return Gain(
-        1 + c.compared_accepted_tokens / c.compared_drafts,
-        1 + c.alone_accepted_tokens / c.alone_drafts,
-        c.wait_seconds / (c.wait_seconds + c.step_seconds) if c.step_seconds else 0,
+        with_us=num_tokens / (num_aided + counters.unaided_drafts),
+        without=num_tokens / (aided_tokens / alone_rate + counters.unaided_drafts),
+        waiting=counters.wait_seconds / total_s if counters.step_seconds else 0,
     )

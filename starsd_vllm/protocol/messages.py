@@ -214,6 +214,11 @@ class Counters(Struct, array_like=True):
     refused_predictions: Count = 0
     predicted_tokens: Count = 0
     mispredicted_tokens: Count = 0
+    # The drafts that the sample stands for, and the others: those of requests that stay in the
+    # engine or have a prediction. The service is taken to add nothing to the others.
+    aided_drafts: Count = 0
+    unaided_drafts: Count = 0
+    unaided_accepted_tokens: Count = 0
 
 
 class Step(Struct, tag="step", omit_defaults=True):

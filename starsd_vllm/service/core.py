@@ -26,7 +26,7 @@ from starsd_vllm.service.intake import Intake
 from starsd_vllm.service.options import ServiceOptions
 from starsd_vllm.service.orders import OPERATORS_KEY, Pausing, list_scopes
 from starsd_vllm.service.outbox import News
-from starsd_vllm.service.registry import OTHER_USER, Engine, Registry
+from starsd_vllm.service.registry import OTHER_USER, UNNAMED, Engine, Registry
 from starsd_vllm.service.saver import Saver
 from starsd_vllm.service.syncing import sync
 from starsd_vllm.service.totals import EngineTotals, Histogram, Totals
@@ -111,7 +111,8 @@ class Core:
                 self._on_sync(engine, message, now)
         except VersionError as error:
             self._reply(peer, refusal := Refusal("version", f"{error}."))
-            self.registry.log_refusal("an engine or an order", refusal, now)
+            self.registry.log_refusal(UNNAMED, refusal, now)
+            self.registry.note_refused(UNNAMED, refusal, now)
         except ProtocolError as error:
             self._reply(peer, Refusal("protocol", f"{error}."))
 

@@ -25,11 +25,13 @@ class Gate(abc.ABC):
     def __init__(self, context: zmq.Context[zmq.Socket[bytes]]) -> None:
         self.socket = context.socket(zmq.REP)
         self.socket.bind("inproc://zeromq.zap.01")
+        self.num_refused = 0
 
     def answer(self) -> None:
         """When `socket` has a question."""
         version, request, _, _, _, mechanism, *credentials = self.socket.recv_multipart()
         user_id = self._user_id(mechanism, credentials)
+        self.num_refused += not user_id
         status = b"200" if user_id else b"400"
         self.socket.send_multipart([version, request, status, b"", user_id.encode(), b""])
 

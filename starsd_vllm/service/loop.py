@@ -13,9 +13,11 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from starsd_vllm.protocol import codec
+from starsd_vllm.protocol.messages import Refusal
 from starsd_vllm.security.keys import Tenants
 from starsd_vllm.service import clock
 from starsd_vllm.service.core import Core
+from starsd_vllm.service.registry import UNNAMED
 from starsd_vllm.service.router import Router
 
 logger = logging.getLogger(__name__)
@@ -28,6 +30,8 @@ MAX_RECEIVE_S = 0.02
 STALL_S = 30.0
 MAX_FAILED_PASSES = 8
 STATS_INTERVAL_S = 10.0  # as vLLM's own
+
+_UNKNOWN_KEY = Refusal("revoked", "its key_file is not in --keys, or has been revoked.")
 
 Result = TypeVar("Result")
 
@@ -83,12 +87,15 @@ class Loop:
         if tenants := self._router.tenants:
             self._follow(tenants, clock.now())
         deadline = None
+        num_refused_keys = self._router.num_refused_keys
         for peer, sender, frames in self._router.receive(timeout_s):
             now = clock.now()
             self._timed(self.core.receive, peer, sender, frames, now)
             deadline = deadline or now + MAX_RECEIVE_S
             if clock.now() > deadline:
                 break
+        if self._router.num_refused_keys > num_refused_keys:
+            self.core.registry.note_refused(UNNAMED, _UNKNOWN_KEY, clock.now())
 
     def _follow(self, tenants: Tenants, now: float) -> None:
         if now >= self._scan_at:

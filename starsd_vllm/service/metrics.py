@@ -71,6 +71,9 @@ ENGINE_COUNTERS = {
     "compared_accepted_tokens": "Tokens that the target accepted of those.",
     "alone_drafts": "Drafts that the same requests would have taken without the service.",
     "alone_accepted_tokens": "Tokens that the target would have accepted of those.",
+    "aided_drafts": "Drafts of all the requests that the sample stands for.",
+    "unaided_drafts": "Drafts of the others, which stay in the engine or have a prediction.",
+    "unaided_accepted_tokens": "Tokens that the target accepted of those.",
     "step_seconds": "Time that steps took, less their waits.",
     "predictions": "Requests that came with a prediction.",
     "refused_predictions": "Those whose prediction was malformed or too long.",
@@ -114,6 +117,10 @@ def snapshot(core: Core) -> dict[str, Any]:
         "totals": core.all_totals(),
         "engines": engines,
         "engine_steps": {e.label: e.step for e in known if e.label in engines},  # the newest's
+        "refused": [
+            {"whom": whom, "cause": cause, "seconds_ago": max(0, now - refused_at)}
+            for whom, (cause, refused_at) in core.registry.refused.copy().items()
+        ],
         "scoped_engines": sorted({engine.label for engine in known if engine.scope}),
     }
 

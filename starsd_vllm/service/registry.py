@@ -32,6 +32,9 @@ logger = logging.getLogger(__name__)
 MAX_NAME_LEN = 96
 # Refused engines try again every second.
 REFUSAL_LOG_INTERVAL_S = 10.0
+MAX_REFUSED = 16
+# A peer that is refused before its hello is read has no name.
+UNNAMED = "an engine or an order"
 
 _NO_ROOM_FOR_SCOPE = Refusal(
     "scope",
@@ -106,6 +109,8 @@ class Registry:
         self._free_indices = list(reversed(range(MAX_ENGINES)))
         self._tenant_indices: dict[str, int] = {}
         self._next_refusal_log = 0.0
+        # For `starsd top`: the cause and the time of each peer's last refusal, the oldest first.
+        self.refused: dict[str, tuple[str, float]] = {}
 
     def greet(self, peer: bytes, tenant: str, hello: Hello, now: float) -> Welcome | Refusal:
         name = plain(hello.name, MAX_NAME_LEN)
@@ -124,7 +129,10 @@ class Registry:
                 self._memory.shelves[scope].name = hello.scope
         if refusal:
             self.log_refusal(f"engine {name}", refusal, now)
+            if hello.step != messages.CHECK:
+                self.note_refused(f"engine {name}", refusal, now)
             return refusal
+        self.refused.pop(f"engine {name}", None)
         resumed = engine is not None
         if engine is None:
             engine = self._engines[tenant, hello.tag] = Engine(
@@ -166,6 +174,12 @@ class Registry:
         if now >= self._next_refusal_log:
             logger.warning("Refused %s: %s", whom, refusal.message)
             self._next_refusal_log = now + REFUSAL_LOG_INTERVAL_S
+
+    def note_refused(self, whom: str, refusal: Refusal, now: float) -> None:
+        self.refused.pop(whom, None)
+        self.refused[whom] = plain(refusal.message), now
+        if len(self.refused) > MAX_REFUSED:
+            del self.refused[next(iter(self.refused))]
 
     def find(self, peer: bytes, tenant: str, now: float) -> Engine | None:
         """The engine that has just been heard on this connection."""

@@ -66,6 +66,11 @@ class Router:
         if options.ipc_path:
             self._bind("--ipc-path", f"ipc://{options.ipc_path}")
 
+    @property
+    def num_refused_keys(self) -> int:
+        """The connections that were turned away, and so never brought a message."""
+        return self._gate.num_refused if self._gate else 0
+
     def receive(self, timeout_s: float) -> Iterator[tuple[bytes, str | None, list[bytes]]]:
         """Yield (peer, tenant, frames) while there are any, waiting only for the first.
 
