@@ -6,6 +6,7 @@ import functools
 import os
 from importlib import metadata
 from typing import TYPE_CHECKING, Any
+from unittest import mock
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -76,6 +77,8 @@ def register() -> None:
         # It would swap the Triton kernels for compiled ones, which this wheel lacks.
         CPUModelRunner._postprocess_triton = lambda self: None
     _keep_requested_settings()
+    if os.environ.get("STARSD_CPU_OPS_STEP_MS"):
+        _verify_adaptively_without_graphs(_read_step_costs(os.environ["STARSD_CPU_OPS_STEP_MS"]))
 
     import triton.language as tl
     from triton.language.extra import libdevice
@@ -121,6 +124,53 @@ def _keep_requested_settings() -> None:
             os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
 
     CpuPlatform.check_and_update_config = classmethod(update_the_rest)
+
+
+def _read_step_costs(text: str) -> list[tuple[int, float]]:
+    """A step's milliseconds for each number of tokens, from a text such as `1=10,64=16`."""
+    try:
+        pairs = [pair.split("=") for pair in text.split(",")]
+        return sorted((int(tokens), float(ms)) for tokens, ms in pairs)
+    except ValueError:
+        raise ValueError(
+            f"STARSD_CPU_OPS_STEP_MS is {text!r}. Give TOKENS=MS pairs, such as 1=10,64=16."
+        ) from None
+
+
+def _verify_adaptively_without_graphs(step_costs: list[tuple[int, float]]) -> None:
+    """Let adaptive verification run eagerly, with these costs in place of measured ones.
+
+    vLLM demands full CUDA graphs, since it times them to fill its table of costs. Its budget, the
+    trimming of the batch and the verification need no graph, and run here unchanged.
+    """
+    import vllm.v1.worker.cpu.shm  # noqa: F401  It must patch torch before the runner is imported.
+
+    # isort: split
+    import numpy as np
+    from vllm.config import CUDAGraphMode, VllmConfig
+    from vllm.v1.worker.gpu import model_runner
+    from vllm.v1.worker.gpu.spec_decode import adaptive_verification
+
+    validate = VllmConfig._validate_adaptive_verification
+    create = model_runner.maybe_create_adaptive_verification_manager
+
+    def validate_the_rest(config: Any) -> None:
+        with mock.patch.object(config.compilation_config, "cudagraph_mode", CUDAGraphMode.FULL):
+            validate(config)
+
+    def create_with_costs(**arguments: Any) -> Any:
+        manager = create(**arguments)
+        if manager is not None:
+            # vLLM would round a step up to the next listed size, as a graph pads it.
+            sizes = range(1, manager.req_states.max_num_batched_tokens + 1)
+            ms = np.interp(sizes, *zip(*step_costs, strict=True))
+            manager.set_cost_curves([(1, 0.0)], list(zip(sizes, ms, strict=True)))
+        return manager
+
+    VllmConfig._validate_adaptive_verification = validate_the_rest
+    model_runner.maybe_create_adaptive_verification_manager = create_with_costs
+    model_runner.resolve_adaptive_cudagraph_mode = lambda mode, **_: mode
+    adaptive_verification.get_varlen_cudagraph_unsupported_backend = lambda *_, **__: None
 
 
 def _sample(logits: Tensor, seeds: Tensor) -> Tensor:
