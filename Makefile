@@ -45,24 +45,18 @@ $(TOOLS)/.ready:
 ON_LOG := scoreboard scope_gain confidences stand_in_head draft_model_pace memory_pace rollouts file_edits \
 	learning_gain live_gain
 ON_NOTHING := draft_pass mailbox_step blocking_step courier_cost log_cost learning_cost \
-	resident_memory real_vllm
+	resident_memory two_cores
 
 bench: setup .venvs/vllm-0.33/.ready
 	for name in $(ON_LOG); do $(BIN)/python -m benchmarks.$$name $(LOG) || exit; done
 	for name in $(ON_NOTHING); do $(BIN)/python -m benchmarks.$$name || exit; done
 
-# All that needs a GPU. A part that fails does not stop the next, and the archive has every log.
-REPORT := build/gpu-report
+# All that needs a GPU. The engines replay LOG, and REPLAY has more of their arguments, such as
+# "--target Qwen/Qwen3-8B --draft Qwen/Qwen3-0.6B". TINY=1 rehearses all of it on a CPU.
+REPORT_DIR := build
 
 gpu-report: setup
-	rm -rf $(REPORT) && mkdir -p $(REPORT) && nvidia-smi > $(REPORT)/device.log
-	-$(BIN)/pytest -m cuda > $(REPORT)/cuda.log 2>&1
-	-$(BIN)/pytest -m "not cuda and not matrix" tests/drafting tests/mailbox > $(REPORT)/kernels.log 2>&1
-	-$(BIN)/python -m benchmarks.gpu --out $(REPORT) > $(REPORT)/gpu.log 2>&1
-	-$(BIN)/python -m benchmarks.draft_pass --random-1b --out $(REPORT) > $(REPORT)/pass.log 2>&1
-	-$(BIN)/python -m benchmarks.real_vllm --out $(REPORT) > $(REPORT)/vllm.log 2>&1
-	tail -n 2 $(REPORT)/*.log
-	tar -czf $(REPORT).tgz -C build gpu-report
+	$(BIN)/python -m benchmarks.gpu_report --out $(REPORT_DIR) --replay="$(LOG) $(REPLAY)" $(if $(TINY),--tiny)
 
 lint: setup
 	$(BIN)/ruff check .

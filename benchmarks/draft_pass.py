@@ -1,5 +1,6 @@
 """The time of one draft pass: ours with its scheduler, the floor, and the peers, in turns."""
 
+import itertools
 import os
 import statistics
 import tempfile
@@ -24,7 +25,9 @@ from starsd_vllm.service.core import Core
 from starsd_vllm.service.options import ServiceOptions
 from starsd_vllm.sources.model import ModelSource
 
-CONTEXT, LONG_CONTEXT, PROMPT, STEPS = 128, 4096, 512, 16
+CONTEXT = 128
+PROMPT = 512
+STEPS = 16
 
 
 class Ours:
@@ -32,7 +35,7 @@ class Ours:
 
     def __init__(self, model, sample, options):
         self.model = build_model(model, sample, settings_for(options))
-        self._text = sample * (LONG_CONTEXT // len(sample) + 1)
+        self._sample = sample
         vocabulary = Vocabulary("any", {"token": 0})
         self._core = Core(ModelSource(self.model, vocabulary, options), options)
         self._serve(Hello(VERSION, b"engine 1", "", 1, "", vocabulary.fingerprint()))
@@ -50,9 +53,14 @@ class Ours:
     def read(self, contexts):
         """Open a session for each context. A long one is read once, and reused after that."""
         opens = [
-            Open(i, pack(self._text[:n]), 0, 0, n * (n > PROMPT), 0) for i, n in enumerate(contexts)
+            Open(row, pack(self._text(row, length)), 0, 0, length * (length > PROMPT), 0)
+            for row, length in enumerate(contexts)
         ]
         return self._serve(Step(releases=list(range(64)), opens=opens))
+
+    def _text(self, row, length):
+        """Each row begins with a token of its own, so that no two share a page of the cache."""
+        return [100 + row, *itertools.islice(itertools.cycle(self._sample), length - 1)]
 
     def step(self, contexts):
         self.read(contexts)
@@ -71,7 +79,9 @@ class Ours:
 @torch.no_grad()
 def transformers_seconds(model, rows, context, steps):
     """The time to read the prompt, and of each step after it."""
-    tokens, cache, times = torch.randint(1000, (rows, context), device=model.device), None, []
+    tokens = torch.randint(100, (rows, context), device=model.device)
+    cache = None
+    times = []
     for _ in range(1 + steps):
         started = time.perf_counter()
         output = model(tokens, past_key_values=cache, logits_to_keep=1)
@@ -81,23 +91,26 @@ def transformers_seconds(model, rows, context, steps):
     return times[0], statistics.mean(times[1:] or [0])
 
 
-def measure_round(ours, model, gguf, threads, only_32):
+def measure_round(ours, model, gguf, args):
     seconds = {}
-    for rows in (32,) if only_32 else (1, 8, 32):
+    for rows in (32,) if args.only_32_rows else (1, 8, 32):
         seconds[f"ours, {rows} rows"] = ours.step([CONTEXT] * rows)
         if hasattr(ours.model.runner, "repeat_linear_layers"):
             seconds[f"floor, {rows} rows"] = ours.floor()
         seconds[f"transformers, {rows} rows"] = transformers_seconds(model, rows, CONTEXT, STEPS)[1]
         if gguf:
             seconds[f"llama.cpp, {rows} rows"] = llama_cpp.step_seconds(
-                gguf, rows, CONTEXT, threads, STEPS
+                gguf, rows, CONTEXT, args.threads, STEPS
             )
-    if only_32:
+    if args.only_32_rows:
         return seconds
     seconds["ours, prompt"] = ours.read([PROMPT])
     seconds["transformers, prompt"] = transformers_seconds(model, 1, PROMPT, 0)[0]
-    seconds["ours, 1 long row"] = ours.step([LONG_CONTEXT])
-    seconds["ours, 1 long and 7 short rows"] = ours.step([LONG_CONTEXT] + [CONTEXT] * 7)
+    seconds["ours, 1 long row"] = ours.step([args.long_context])
+    seconds["ours, 1 long and 7 short rows"] = ours.step([args.long_context] + [CONTEXT] * 7)
+    if args.long_rows > 1:
+        contexts = [args.long_context] * args.long_rows
+        seconds[f"ours, {args.long_rows} long rows"] = ours.step(contexts)
     return seconds
 
 
@@ -105,7 +118,8 @@ def main():
     parser = arguments(__doc__)
     parser.add_argument("--model", default=DRAFT_MODEL)
     parser.add_argument("--random", choices=SHAPES, help="random weights of this model's shape")
-    parser.add_argument("--random-1b", dest="random", action="store_const", const="llama-3.2-1b")
+    parser.add_argument("--long-context", type=int, default=4096, help="a long row's tokens")
+    parser.add_argument("--long-rows", type=int, default=1, help="also time this many together")
     parser.add_argument("--only-32-rows", action="store_true")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--threads", type=int, default=1)
@@ -136,10 +150,7 @@ def main():
             print(f"Skipping llama.cpp: {llama_cpp.PROGRAM} is not on PATH (conda-forge has it).")
         elif args.device == "cpu" and model.config.model_type == "llama" and not args.no_llama_cpp:
             llama_cpp.write_gguf(model, gguf := Path(folder, "model.gguf"))
-        rounds = [
-            measure_round(ours, model, gguf, args.threads, args.only_32_rows)
-            for _ in range(args.rounds)
-        ]
+        rounds = [measure_round(ours, model, gguf, args) for _ in range(args.rounds)]
 
     ms = {name: 1000 * statistics.median(each[name] for each in rounds) for name in rounds[0]}
     ratios = {
@@ -152,7 +163,8 @@ def main():
         print(f"  {name:32} {ms[name]:8.2f} ms", f"{ratios[name]:6.2f}x" if name in ratios else "")
     if not args.only_32_rows:
         ratios["long context"] = ms["ours, 1 long row"] / ms["ours, 1 rows"]
-        show("a step at 4,096 tokens of context, over one at 128", ratios["long context"])
+        label = f"a step at {args.long_context:,} tokens of context, over one at {CONTEXT}"
+        show(label, ratios["long context"])
     save(
         args,
         "-".join(filter(None, ("draft_pass", args.random))),

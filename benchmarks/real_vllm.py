@@ -1,132 +1,309 @@
-"""Real vLLM with our drafts, against plain decoding and vLLM's own methods.
+"""Replays a log on real vLLM engines: plain decoding, `suffix`, `draft_model`, and our drafts.
 
-On a GPU it compares plain decoding, `suffix`, the mailbox and the blocking step. On CPUs, vLLM has
-one core and the service another. So a rival runs on one core, and again on both. Their speed
-drifts, so each rival takes turns with us.
+Under vLLM's trace replay, an engine gives the logged answer, and accepts the drafts that equal it.
+So the target needs only its config and tokenizer, and gets dummy weights. The draft model has its
+real ones. Conversations run whole, with the prefix cache on, and prompts count in the time.
+
+The engines take the first GPUs. The service takes the next, and counts as one more. If there is no
+next, it shares the last engine's. Without a GPU, all runs on patches/cpu-ops: that shows that the
+benchmark works, and its times mean nothing.
 """
 
+import collections
 import contextlib
 import json
+import os
 import random
-import tempfile
+import sys
 from pathlib import Path
+from typing import NamedTuple
 
-import numpy as np
+from benchmarks.support.common import DRAFT_MODEL, arguments, save, show
+from benchmarks.support.contender import ON_CPU, Contender, EngineError
+from harness.launch import FRUGAL, Service, cpu_environment
+from starsd_vllm.client.options import unshared_name
+from starsd_vllm.evaluate.bench.replay import BUILT_IN_CHATS
+from starsd_vllm.evaluate.conversation import Trace, conversation_of
+from starsd_vllm.evaluate.logs.reader import read_logs
+from starsd_vllm.evaluate.logs.rendering import Renderer
 
-from benchmarks.support import real_steps
-from benchmarks.support.common import (
-    CPUS,
-    DRAFT_MODEL,
-    arguments,
-    load_traces,
-    running_service,
-    save,
-    show,
-)
-from benchmarks.support.contender import K, contender
-from harness.launch import free_port, has_gpu
-from starsd_vllm import DraftClient
-from starsd_vllm.evaluate.bench.calibration import PATIENT
-
-NGRAM = {"method": "ngram", "prompt_lookup_min": 2, "prompt_lookup_max": 4}
-DRAFT = {"method": "draft_model", "model": DRAFT_MODEL}
+OURS = "starsd"
+METHODS = ("plain", "suffix", "draft_model", OURS)
+# The share of a GPU's memory that its engine and its service have together.
+GPU_SHARE = 0.9
+WARM_UP_TOKENS = 16
 
 
-def duel(ours, rival, batches, **options):
-    runs = [(ours(batch, **options), rival(batch, **options)) for batch in batches]
-    rates = [
-        sum(len(output) for run in side for output in run["outputs"])
-        / sum(run["seconds"] for run in side)
-        for side in zip(*runs, strict=True)
-    ]
-    figures = {"ours": rates[0], "rival": rates[1], "ratio": rates[0] / rates[1]}
-    figures["our_seconds"] = sum(a["seconds"] for a, _ in runs)
-    each = [b["seconds"] / a["seconds"] for a, b in runs]
-    if not options.get("temperature"):
-        figures["range"] = [min(each), max(each)]
-        figures["same_output"] = all(a["outputs"] == b["outputs"] for a, b in runs)
-    return figures
+class Placement(NamedTuple):
+    """Each process's CUDA_VISIBLE_DEVICES. Without GPUs, they are all empty."""
+
+    engines: list[str]
+    service: str
+    shares_gpu: bool
 
 
-def our_totals(service):
-    return np.array([service.metric(f"starsd:engine_{n}_total") for n in ("steps", "wait_seconds")])
+def place(gpus, num_engines, tensor_parallel_size):
+    if not gpus:
+        return Placement([""] * num_engines, service="", shares_gpu=False)
+    needed = num_engines * tensor_parallel_size
+    if needed > len(gpus):
+        sys.exit(
+            f"The engines need {needed} GPUs, and there are {len(gpus)}. "
+            "Lower --engines or --tensor-parallel-size."
+        )
+    starts = range(0, needed, tensor_parallel_size)
+    engines = [",".join(gpus[start : start + tensor_parallel_size]) for start in starts]
+    shares_gpu = needed == len(gpus)
+    return Placement(engines, service=gpus[-1 if shares_gpu else needed], shares_gpu=shares_gpu)
 
 
-def record_drafts(service, ours, prompts, path):
-    """The service's draft at every point of each answer."""
-    drafts = {}
-    with DraftClient(service.endpoint, DRAFT_MODEL, **{**PATIENT, "ngram": True}) as client:
-        client.wait_ready()
-        for prompt, output in zip(prompts, ours(prompts)["outputs"], strict=True):
-            client.open(0, prompt)
-            for end, token in enumerate(output, 1):
-                drafts[str(prompt + output[:end])] = client.propose({0: [token]}, K)[0]
-    path.write_text(json.dumps(drafts))
+def visible_gpus():
+    import torch
+
+    count = torch.cuda.device_count()
+    names = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return names.split(",")[:count] if names else [str(index) for index in range(count)]
+
+
+def longest_request(conversation):
+    return max(len(trace.prompt) + len(trace.output) for trace in conversation)
+
+
+def choose(conversations, max_len, num_answer_tokens):
+    """The first conversations that fit whole, until they have that many answer tokens."""
+    chosen = []
+    num_too_long = 0
+    for conversation in conversations:
+        if num_answer_tokens <= 0:
+            break
+        if longest_request(conversation) > max_len:
+            num_too_long += 1
+        else:
+            chosen.append(conversation)
+            num_answer_tokens -= sum(len(trace.output) for trace in conversation)
+    return chosen, num_too_long
+
+
+def warm_up_traffic(concurrency):
+    """Invented requests that end one after another, so that many sizes of batch occur."""
+    rng = random.Random(0)
+    conversations = []
+    for index in range(concurrency):
+        text = rng.choices(range(100, 200), k=WARM_UP_TOKENS)
+        conversations.append(conversation_of([Trace(text, text[: 4 + index])]))
+    return conversations
+
+
+class Fleet:
+    """Runs one method at a time. Each gets new engines, so that none knows the answers."""
+
+    def __init__(self, args, placement, conversations):
+        self._args = args
+        self._placement = placement
+        self._conversations = conversations
+        self._on_gpu = bool(placement.service)
+        self._shares_gpu = placement.shares_gpu and not args.endpoint
+        self._longest = max(WARM_UP_TOKENS * 2, *map(longest_request, conversations))
+
+    def measure(self, method, k):
+        args = self._args
+        logs = args.out.resolve() / "real_vllm" / f"{method}-{k}"
+        logs.mkdir(parents=True, exist_ok=True)
+        with contextlib.ExitStack() as stack:
+            endpoint = args.endpoint
+            if method == OURS and not endpoint:
+                service = stack.enter_context(self._start_service(logs / "service.log"))
+                endpoint = service.wait_healthy(timeout_s=3600).endpoint
+            speculative = self._speculative_config(method, k, endpoint)
+            engines = []
+            for index, gpus in enumerate(self._placement.engines):
+                is_last = index == args.engines - 1
+                llm = self._llm_arguments(speculative, method == OURS and is_last)
+                engine = Contender(llm, self._environment(gpus), logs / f"engine-{index}.log")
+                engines.append(stack.enter_context(engine))
+            self._replay(engines, [warm_up_traffic(args.concurrency)] * args.engines)
+            shares = [self._conversations[index :: args.engines] for index in range(args.engines)]
+            runs = self._replay(engines, shares)
+        num_gpus = args.engines * args.tensor_parallel_size
+        if method == OURS and not self._shares_gpu:
+            num_gpus += 1
+        return figures_of(runs, num_gpus)
+
+    def _replay(self, engines, shares):
+        for engine, share in zip(engines, shares, strict=True):
+            engine.begin("replay", conversations=share, concurrency=self._args.concurrency)
+        return [engine.result() for engine in engines]
+
+    def _start_service(self, log):
+        if self._on_gpu:
+            share = self._args.service_memory if self._shares_gpu else GPU_SHARE
+            flags = ["--device", "cuda", "--gpu-memory-utilization", share]
+        else:
+            flags = ["--device", "cpu", "--threads", 1, "--kv-cache-memory-bytes", "256M"]
+        env = {**os.environ, "CUDA_VISIBLE_DEVICES": self._placement.service}
+        return Service(self._args.draft, *flags, log=log, env=env)
+
+    def _speculative_config(self, method, k, endpoint):
+        if method == "plain":
+            return None
+        config = {"method": method, "num_speculative_tokens": k}
+        config["enable_adaptive_verification"] = self._args.adaptive_verification
+        if method == "draft_model":
+            config["model"] = self._args.draft
+            # Otherwise it would get dummy weights, as the target does.
+            config["draft_load_config"] = {"load_format": "auto"}
+        if method == OURS:
+            config["model"] = endpoint
+            # `suffix` remembers earlier answers too. A new name keeps out those of other runs.
+            options = {"overlap": True, "required": True, "scope": unshared_name()}
+            config["speculator_options"] = options | self._args.speculator_options
+        return config
+
+    def _llm_arguments(self, speculative, is_next_to_service):
+        args = self._args
+        llm = {
+            "model": args.target,
+            "load_format": "dummy",
+            "enable_trace_replay": True,
+            "enable_prefix_caching": True,
+            "disable_log_stats": False,
+            "tensor_parallel_size": args.tensor_parallel_size,
+            "max_num_seqs": args.concurrency,
+            "max_model_len": self._longest + room_for_drafts(args),
+            "speculative_config": speculative,
+        }
+        if not self._on_gpu:
+            llm |= ON_CPU
+        elif is_next_to_service and self._shares_gpu:
+            llm["gpu_memory_utilization"] = GPU_SHARE - args.service_memory
+        else:
+            llm["gpu_memory_utilization"] = GPU_SHARE
+        return llm | args.engine_arguments
+
+    def _environment(self, gpus):
+        if self._on_gpu:
+            return {**os.environ, "CUDA_VISIBLE_DEVICES": gpus}
+        return {**cpu_environment(), **FRUGAL}
+
+
+def room_for_drafts(args):
+    """vLLM shortens or drops the drafts of a request that is this near to `max_model_len`."""
+    return max(args.k) + 1
+
+
+def figures_of(runs, num_gpus):
+    """The engines begin together, and the fleet is done when its last engine is."""
+    totals = collections.Counter()
+    for run in runs:
+        totals.update(run)
+    seconds = max(run["seconds"] for run in runs)
+    # An answer's first token comes from its prompt, and is no step.
+    stepped_tokens = totals["answer_tokens"] - totals["answers"]
+    num_steps = stepped_tokens - totals["accepted_tokens"]
+    return {
+        "tokens_per_s": totals["answer_tokens"] / seconds,
+        "tokens_per_s_per_gpu": totals["answer_tokens"] / seconds / num_gpus,
+        "gpus": num_gpus,
+        "seconds": seconds,
+        "answer_tokens": totals["answer_tokens"],
+        "tokens_per_step": stepped_tokens / num_steps if num_steps else 1.0,
+        "cached_share_of_prompts": totals["cached_prompt_tokens"] / totals["prompt_tokens"],
+        "preemptions": totals["preemptions"],
+    }
+
+
+def verdict_of(runs):
+    """Our best run over the best run of any rival."""
+    ours = [run for run in runs if run["method"] == OURS]
+    rivals = [run for run in runs if run["method"] != OURS]
+    if not (ours and rivals):
+        return None
+    strongest = max(rivals, key=lambda run: run["tokens_per_s"])
+    verdict = {"strongest_rival": strongest["method"]}
+    for name in ("tokens_per_s", "tokens_per_s_per_gpu"):
+        verdict[name] = max(run[name] for run in ours) / strongest[name]
+    return verdict
+
+
+def positive(text):
+    if int(text) < 1:
+        raise ValueError
+    return int(text)
+
+
+def parse_arguments():
+    parser = arguments(__doc__)
+    add = parser.add_argument
+    add("logs", nargs="*", help="any that `starsd eval` reads (default: the built-in chats)")
+    add("--target", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    add("--draft", default=DRAFT_MODEL)
+    add("--methods", nargs="+", choices=METHODS, default=METHODS)
+    add("-k", nargs="+", type=positive, default=[4], help="each method runs at each of these")
+    add("--adaptive-verification", action="store_true", help="for all methods that draft")
+    add("--engines", type=positive, default=1, help="how many share the log and the service")
+    add("--tensor-parallel-size", type=positive, default=1)
+    add("--concurrency", type=positive, default=16, help="conversations in each engine")
+    add("--answer-tokens", type=positive, default=100_000, help="how much of the log to replay")
+    add("--max-model-len", type=positive, help="longer conversations are left out")
+    add("--service-memory", type=float, default=0.15, help="its share of a GPU that it shares")
+    add("--endpoint", help="a running service to use, which counts as one GPU")
+    add("--engine-arguments", type=json.loads, default={}, help="JSON, for vLLM's `LLM`")
+    add("--speculator-options", type=json.loads, default={}, help="JSON, for our engines")
+    args = parser.parse_args()
+    # The engines run in another folder.
+    for name in ("target", "draft"):
+        if Path(getattr(args, name)).is_dir():
+            setattr(args, name, str(Path(getattr(args, name)).resolve()))
+    return args
+
+
+def read_traffic(args):
+    from transformers import AutoConfig
+
+    max_len = args.max_model_len
+    if max_len is None:
+        max_len = AutoConfig.from_pretrained(args.target).get_text_config().max_position_embeddings
+    with read_logs(args.logs or [str(BUILT_IN_CHATS)], Renderer(args.target, None)) as logs:
+        chosen, num_too_long = choose(
+            logs.main, max_len - room_for_drafts(args), args.answer_tokens
+        )
+        for note in logs.notes():
+            print(note)
+    if not chosen:
+        sys.exit(f"No conversation fits in {max_len:,} tokens. See --max-model-len.")
+    if len(chosen) < 2 * args.engines * args.concurrency:
+        print(f"With only {len(chosen)} conversations, the batches will often not be full.")
+    return chosen, {"conversations": len(chosen), "left_out_as_too_long": num_too_long}
 
 
 def main():
-    rivals = ("plain", "draft_model", "plain_2_cores", "draft_model_2_cores", "ngram_2_cores")
-    rivals += ("free_drafts", "sampled", "batches", "dead_service")
-    parser = arguments(__doc__, traces=True)
-    parser.add_argument("--rivals", nargs="+", choices=rivals, default=rivals)
-    parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
-    parser.add_argument("--num-prompts", type=int, default=10)
-    parser.add_argument("--max-tokens", type=int, default=64)
-    parser.add_argument("--steps", action="store_true", help="run the GPU's comparison on CPUs")
-    parser.add_argument("--draft", default=DRAFT_MODEL, help="for the GPU's comparison")
-    parser.add_argument("--endpoint", help="the same: a running service, in place of --draft")
-    args, results = parser.parse_args(), {}
-    prompts = [trace.prompt for trace in load_traces(args.traces, args.target)]
-    if (gpu := has_gpu()) or args.steps:
-        save(args, "real_vllm", real_steps.compare(args, prompts, gpu))
-        return
-    drawn = random.Random(0).sample(prompts, min(args.num_prompts, len(prompts)))
-    singly, short = [[prompt] for prompt in drawn], sorted(prompts, key=len) * 4
-
-    def report(label, figures):
-        results[label] = figures
-        show(label, figures)
-
-    proposer = {"method": "custom_class", "model": "starsd_vllm.RemoteProposer"}
-    with contextlib.ExitStack() as stack:
-        service = stack.enter_context(running_service("--kv-cache-memory-bytes", "256M"))
-        ours = stack.enter_context(
-            contender(args, proposer, env={"STARSD_ENDPOINT": service.endpoint})
-        )
-        drafts = Path(stack.enter_context(tempfile.TemporaryDirectory()), "drafts.json")
-        replay = {
-            "method": "custom_class",
-            "model": "benchmarks.support.vllm_worker.ReplayProposer",
-        }
-        setups = {
-            **dict.fromkeys(("plain", "sampled", "batches"), (None, {})),
-            "plain_2_cores": (None, {"cpus": CPUS[:2]}),
-            "draft_model": (DRAFT, {}),
-            "free_drafts": (replay, {"additional_config": {"drafts": str(drafts)}}),
-            "draft_model_2_cores": (DRAFT, {"cpus": CPUS[:2]}),
-            "ngram_2_cores": (NGRAM, {"cpus": CPUS[:2]}),
-        }
-        for name in [name for name in args.rivals if name in setups]:
-            if name == "free_drafts":
-                record_drafts(service, ours, drawn, drafts)
-            with contender(args, setups[name][0], **setups[name][1]) as rival:
-                if name == "batches":
-                    for size in (8, 32):
-                        figures = duel(ours, rival, [short[:size]], max_tokens=48)
-                        report(f"plain, {size} at once", figures)
-                else:
-                    before = our_totals(service)
-                    figures = duel(ours, rival, singly, temperature=0.7 * (name == "sampled"))
-                    steps, waited_s = our_totals(service) - before
-                    report(name, figures | {"our_steps": steps, "our_waits_s": waited_s})
-    if "dead_service" in args.rivals:
-        dead = {"method": "starsd", "model": f"tcp://127.0.0.1:{free_port()}"}
-        with (
-            contender(args, dead, version="0.36") as ours,
-            contender(args, None, version="0.36") as plain,
-        ):
-            report("plain on 0.36, our service dead", duel(ours, plain, singly[:2], max_tokens=32))
-    save(args, "real_vllm", results)
+    args = parse_arguments()
+    gpus = visible_gpus()
+    placement = place(gpus, args.engines, args.tensor_parallel_size)
+    conversations, traffic = read_traffic(args)
+    show("traffic", traffic)
+    fleet = Fleet(args, placement, conversations)
+    runs = []
+    failed = []
+    for method in args.methods:
+        for k in [0] if method == "plain" else args.k:
+            label = f"{method}, k={k}"
+            try:
+                figures = fleet.measure(method, k)
+            except (EngineError, RuntimeError, TimeoutError) as error:
+                print(f"{label}: {error}", flush=True)
+                failed.append(label)
+            else:
+                show(label, figures)
+                runs.append({"method": method, "k": k, **figures})
+    # Without a rival's run, a verdict could flatter us.
+    verdict = None if failed else verdict_of(runs)
+    show("starsd over the strongest rival", verdict)
+    settings = {name: value for name, value in vars(args).items() if name != "out"}
+    results = {"on_gpu": bool(gpus), "settings": settings, "traffic": traffic, "runs": runs}
+    save(args, "real_vllm", {**results, "failed": failed, "verdict": verdict})
+    if failed:
+        sys.exit(f"These runs failed: {'; '.join(failed)}.")
 
 
 if __name__ == "__main__":

@@ -25,12 +25,12 @@ BRIEF = {
     "mailbox_step": "",
     "memory_pace": "traces.jsonl --concurrency 8",
     "real_head": "real.jsonl",
-    "real_vllm": f"--rivals plain --target {DRAFT_MODEL} --num-prompts 1 --max-tokens 8",
     "resident_memory": "--thousands 1",
     "rollouts": "traces.jsonl --prompts 4",
     "scope_gain": "traces.jsonl",
     "scoreboard": "traces.jsonl --pairs llama --batch-sizes 4",
     "stand_in_head": "traces.jsonl",
+    "two_cores": f"--rivals plain --target {DRAFT_MODEL} --num-prompts 1 --max-tokens 8",
 }
 
 
@@ -66,7 +66,8 @@ def test_it_writes_its_figures(name, tmp_path):
 
 def test_none_is_left_out():
     names = {path.stem for path in (ROOT / "benchmarks").glob("[a-z]*.py")}
-    assert names == {*BRIEF, "gpu", "peak_memory"}  # which have tests of their own
+    with_their_own_tests = {"gpu", "gpu_report", "peak_memory", "real_vllm"}
+    assert names == {*BRIEF, *with_their_own_tests}
 
 
 @pytest.mark.slow
