@@ -41,7 +41,8 @@ def run(args: argparse.Namespace) -> None:
     from starsd_vllm.evaluate.commands import lines_to_run
 
     options = _checked(EvalOptions(**from_flags(EvalOptions, args)), args.logs)
-    logging.getLogger("starsd_vllm").setLevel(logging.ERROR)
+    logging.getLogger("starsd_vllm").setLevel(logging.ERROR)  # for the simulated fleets
+    logging.getLogger("starsd_vllm.evaluate").setLevel(logging.WARNING)
     results, notes = _evaluate(options, args.logs)
     lines = lines_to_run(options, results)
     console = console_beside(options.json)

@@ -43,12 +43,22 @@ def results_of(logs: Logs, evaluations: Mapping[str, Evaluation]) -> Json:
 
 
 def skipped_first(logs: Logs) -> list[str]:
-    if (count := logs.missed.total()) <= NOTABLE * (total := logs.num_records):
-        return []
-    return [
-        f"Skipped {count / total:.0%} of the records ({count:,} of {total:,}), most often because "
-        f"{logs.missed.most_common(1)[0][0]}. This is the verdict on the rest."
-    ]
+    count = logs.missed.total()
+    total = logs.num_records
+    if count > NOTABLE * total:
+        [(reason, _)] = logs.missed.most_common(1)
+        return [
+            f"Skipped {count / total:.0%} of the records ({count:,} of {total:,}), most often "
+            f"because {reason}. This is the verdict on the rest."
+        ]
+    # Even a few of these can hold much of the text.
+    num_cut = sum(number for reason, number in logs.missed.items() if "has cut its text" in reason)
+    if num_cut:
+        return [
+            f"Skipped {num_cut:,} of {total:,} records, whose text the logger has cut. Those are "
+            "the longest, so this is the verdict on the shorter ones."
+        ]
+    return []
 
 
 def of_model(found: Evaluation, warnings: list[str]) -> Json:
@@ -98,8 +108,8 @@ def of_case(case: Case) -> Json:
         "routing": case.routing,
         "load": {
             "name": case.load.name,
-            "step_ms": round(step_ms, 6),
-            "token_ms": round(token_ms, 6),
+            "step_ms": round(step_ms, 9),
+            "token_ms": round(token_ms, 9),
             "batch_size": case.load.batch_size,
             "plain_step_ms": round(float(plain.engine.step_ms(0)), 6),
             "context": round(case.load.workload.context),

@@ -1,22 +1,18 @@
 """`starsd bench` and `starsd plan`."""
 
-import dataclasses
 import json
-import math
 import random
 import statistics
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
+from benchmarks.support.published_configs import CONFIGS
 from harness.launch import DRAFT_MODEL
 from starsd_vllm.cli import main
 from starsd_vllm.evaluate.bench.replay import MAX_TRACES, sample
-from starsd_vllm.evaluate.capacity import batched, paper, plan
-from starsd_vllm.evaluate.capacity.deployment import Deployment, tokens_per_step
-from starsd_vllm.evaluate.capacity.plan import load_footprint
+from starsd_vllm.evaluate.capacity.paper import Round
 from starsd_vllm.evaluate.conversation import Trace
+from starsd_vllm.evaluate.invented import tokens_per_step
 from tests.evaluate.test_eval import phrases
 from tests.support import toy
 
@@ -59,15 +55,20 @@ def test_bench_finds_the_acceptance_and_plan_reads_its_file(toy_service, tmp_pat
     assert plot.read_bytes().startswith(b"\x89PNG")
     assert "n-gram alone" in capsys.readouterr().out
 
-    assert main(["plan", str(results), "--draft-model", str(tmp_path)]) == 0
-    assert "N_full" in capsys.readouterr().out
+    plan = ["plan", str(results), "--engines", "3"]
+    assert main([*plan, "--draft-model", str(tmp_path)]) == 0
+    shown = " ".join(capsys.readouterr().out.split())
+    assert "N_full" in shown
+    judged = found.pop("eval")
+    assert shown.endswith(judged["verdict"])
+    speeds = judged["tokens_per_second"]
+    assert speeds["suffix"] < 1.1 < 1.5 < min(speeds["model"], speeds["draft_model"])
 
-    assert found.pop("eval")["setup"] == "model"
     for run in found["runs"]:
         run["starsd"] = run["ngram"]
     results.write_text(json.dumps(found))
-    assert main(["plan", str(results)]) == 0
-    assert capsys.readouterr().out.startswith("Do not deploy: the bench")
+    assert main(plan) == 0
+    assert "Do not deploy: the bench" in capsys.readouterr().out
 
 
 @pytest.mark.slow
@@ -96,79 +97,61 @@ def test_against_a_memory_bench_and_plan_say_what_eval_says(
     assert service.metric("starsd:memory_tokens") == 0
 
 
+@pytest.fixture
+def plan(capsys):
+    """Its output on one line, and its table's rows."""
+
+    def run(flags):
+        assert main(["plan", *flags.split()]) == 0
+        lines = [line.split() for line in capsys.readouterr().out.splitlines()]
+        rows = [words for words in lines if len(words) == 7 and words[0].isdigit()]
+        return " ".join(word for words in lines for word in words), rows
+
+    return run
+
+
 def test_the_papers_model_follows_its_formulas():
-    d = Deployment(4, 3.0, 1.2, pass_s=0.005, row_s=0.001, verify_s=0.045, link_s=0.005)
-    assert paper.n_full(d) == 4  # ceil(50 / 20) + 1
-    assert paper.throughput(d, 2) == pytest.approx(2 * 3 / 0.070)
-    assert paper.throughput(d, 4) == paper.throughput(d, 8) == pytest.approx(3 / 0.020)
-    assert plan.most_engines_above(d.plain_rate(), paper.throughput, d) == 6  # 150 / N > 22.2
+    paper = Round(service_s=0.020, away_s=0.050, num_tokens=3)
+    assert paper.n_full == 4  # ceil(50 / 20) + 1
+    assert paper.throughput(2) == pytest.approx(2 * 3 / 0.070)
+    assert paper.throughput(4) == paper.throughput(8) == pytest.approx(3 / 0.020)
     assert tokens_per_step(0.7, 4) == pytest.approx(0.7 * (1 - 0.7**4) / (1 - 0.7) + 1)
 
 
-@given(
-    st.builds(
-        Deployment,
-        k=st.just(4),
-        tokens_per_step=st.floats(1.5, 4.5),
-        ngram_tokens_per_step=st.floats(1, 1.5),
-        pass_s=st.floats(0.001, 0.03),
-        row_s=st.floats(0.00001, 0.001),
-        verify_s=st.floats(0.005, 1),
-        link_s=st.floats(0, 0.1),
-        concurrency=st.integers(1, 64),
-        prompt_ratio=st.floats(0, 10),
-    ),
-    st.integers(1, 500),
-)
-def test_an_engines_predicted_rate_falls_with_load_between_its_bounds(d, n):
-    rate, later = (batched.throughput(d, size) / size for size in (n, 2 * n))
-    ceiling = d.concurrency * d.tokens_per_step / d.step_s
-    assert d.ngram_rate() * 0.999 <= later <= rate * 1.001 <= ceiling * 1.002
+@pytest.mark.slow
+def test_plan_says_when_one_more_engine_would_serve_better(plan):
+    flags = "--verify-ms 20 --pass-ms 2 --row-ms 0.01 --acceptance 0.75 --prompt-ratio 0"
+    shown, rows = plan(f"{flags} --engines 1,12")
+    assert [row[5] for row in rows] == ["draft_model", "model"]
+    assert "S = 8 ms and Z = 20 ms" in shown
+    assert "Deploy the shared draft model" in shown
+    assert "Draft locally" in plan(f"{flags} --engines 1")[0]
 
 
-@pytest.mark.parametrize("engines", [40, 200, 1000])
-def test_plan_advises_the_fewest_replicas_that_keep_most_of_the_gain(engines):
-    d = Deployment(4, 3.0, 1.2, pass_s=0.002, row_s=0.00001, verify_s=0.025, concurrency=16)
-
-    def kept_gain(replicas):
-        each = math.ceil(engines / replicas)
-        alone, shared = batched.throughput(d, 1), batched.throughput(d, each) / each
-        return (shared - d.ngram_rate()) / (alone - d.ngram_rate())
-
-    replicas = plan.forecast(d, engines, 1).replicas
-    assert kept_gain(replicas - 1) < 0.8 <= kept_gain(replicas)
+@pytest.mark.slow
+def test_a_heads_states_take_link_time_and_can_fill_the_link(plan):
+    flags = "--verify-ms 20 --pass-ms 0.1 --acceptance 0.75 --concurrency 8 --engines 4"
+    _, [model] = plan(flags)
+    shown, [head] = plan(f"{flags} --state-bytes 25000 --link-gbps 0.8")
+    assert f"take {8 * tokens_per_step(0.75, 4) * 25_000 / 1e5:.2f} ms of each step" in shown
+    # Each engine would send 6e7 bytes a second, and a replica's link takes 1e8.
+    assert (model[1], head[1]) == ("1", "3")
 
 
-@pytest.mark.parametrize(("engines", "local_wins"), [(1, True), (16, False)])
-def test_plan_says_when_one_more_engine_would_serve_better(capsys, engines, local_wins):
-    flags = f"--verify-ms 20 --pass-ms 1.5 --row-ms 0.01 --acceptance 0.75 --engines {engines}"
-    assert main(["plan", *flags.split()]) == 0
-    assert ("locally" in capsys.readouterr().out) == local_wins
-
-
-def test_a_heads_states_take_link_time_and_can_fill_the_link():
-    d = Deployment(4, 3.0, 1.2, pass_s=1e-4, row_s=1e-6, verify_s=0.02, concurrency=8)
-    head = dataclasses.replace(d, state_bytes=25_000, link_bytes_per_s=1e8, prompt_ratio=1)
-    assert head.round_trip_s == pytest.approx(8 * 3 * 25_000 / 1e8)
-    assert (
-        batched.throughput(head, 1) < 8 * 3 / (0.02 + head.round_trip_s) < batched.throughput(d, 1)
-    )
-    assert batched.n_full(head) == 2  # each engine would send 6e7 bytes a second
-    assert batched.n_full(d) > 10
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("flags", "reason"),
+    ("flags", "advised"),
     [
-        ("--acceptance 0.2 --pass-ms 1", "n-gram drafts 1.25"),
-        ("--acceptance 0.7 --pass-ms 200", "too late"),
-        ("--acceptance 0.7 --pass-ms 1 --verify-ms-per-token 50", "costs this target more"),
+        ("--acceptance 0.2 --pass-ms 1", "suffix"),
+        ("--acceptance 0.7 --pass-ms 200", "suffix"),
+        ("--acceptance 0.7 --pass-ms 1 --verify-ms-per-token 50", "plain"),
     ],
+    ids=["poor drafts", "late drafts", "a busy target"],
 )
-def test_plan_advises_no_replica_that_would_add_nothing(capsys, flags, reason):
-    assert main(f"plan --verify-ms 20 --ngram-tokens-per-step 1.25 {flags}".split()) == 0
-    shown = " ".join(capsys.readouterr().out.split())
-    assert (shown[:13], reason in shown, "replicas" in shown) == ("Do not deploy", True, False)
+def test_plan_advises_no_replica_that_would_add_nothing(plan, flags, advised):
+    shown, [row] = plan(f"--verify-ms 20 --ngram-tokens-per-step 1.25 --engines 4 {flags}")
+    assert row[5] == advised
+    assert "Do not deploy" in shown
 
 
 def test_plan_names_what_it_lacks(capsys):
@@ -176,7 +159,12 @@ def test_plan_names_what_it_lacks(capsys):
     assert "--pass-ms, --acceptance" in capsys.readouterr().err
 
 
-def test_a_models_footprint_comes_from_its_config():
-    footprint = load_footprint(DRAFT_MODEL)
-    assert footprint.weight_bytes == pytest.approx(2 * 134_515_008, rel=0.001)
-    assert footprint.kv_bytes_per_token == 30 * 2 * 3 * 64 * 2
+@pytest.mark.slow
+def test_plan_takes_costs_and_memory_from_the_models_configs(plan, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(CONFIGS["qwen3-32b"]))
+    flags = f"--gpu h100 --target {tmp_path} --draft-model {DRAFT_MODEL} --acceptance 0.7"
+    shown, _ = plan(f"{flags} --engines 2 --gpu-price 2")
+    gained_mib = int(shown.partition("each engine gains ")[2].split()[0])
+    assert gained_mib == pytest.approx(2 * 134_515_008 / 2**20, abs=1)
+    assert f"{30 * 2 * 3 * 64 * 2 / 1024} KiB a token" in shown
+    assert "a million tokens cost" in shown

@@ -14,6 +14,9 @@ from transformers import LlamaConfig, Qwen2Config, Qwen3_5TextConfig, Qwen3Confi
 
 from harness.launch import ROOT
 from starsd_vllm.cli import main
+from starsd_vllm.evaluate.commands import lines_to_run
+from starsd_vllm.evaluate.options import EvalOptions
+from starsd_vllm.evaluate.verdict import DRAFT_MODEL, MIX, SUFFIX, WITH_DRAFT_MODEL
 from starsd_vllm.models.paths import cuda_kv_bytes
 from tests.support import toy
 from tests.support.mocked_h100 import MEMORY_BYTES, RESULT
@@ -42,6 +45,7 @@ def save_configs(folder):
         "dense": mimo | {"num_nextn_predict_layers": 1},
         "modules": mimo | {"num_nextn_predict_layers": 3},
         "hybrid": hybrid | {"mtp_num_hidden_layers": 1, "mamba_ssm_dtype": "float32"},
+        "draft": mimo | {"architectures": ["Qwen2ForCausalLM"]},
         "eagle3": eagle3 | {"architectures": ["LlamaForCausalLMEagle3"]},
         "dflash": dflash | {"architectures": ["DFlashDraftModel"]},
     }
@@ -91,6 +95,20 @@ def advised_by_eval(folder):
         yield from printed_by(*words, "--head-acceptance", "0.6,0.5,0.45,0.4,0.35", "--head-ms", 0)
 
 
+def with_a_draft_model(folder):
+    """`eval`'s lines for each set-up that has one, at a fixed k and under adaptive verification."""
+    options = EvalOptions(target=str(folder / "dense"), draft=str(folder / "draft"))
+    fixed = {"k": 8, "adaptive": False}
+    for shared in (fixed, {"k": 8, "adaptive": True}):
+        best = {DRAFT_MODEL: shared, MIX: shared | {"replicas": 2}}
+        best |= dict.fromkeys(WITH_DRAFT_MODEL, fixed | {"head_tokens": 2})
+        speeds = dict.fromkeys([*best, SUFFIX], 1.0)
+        results = {"best": best, "tokens_per_second": speeds, "tokens_per_second_per_gpu": speeds}
+        for name in (DRAFT_MODEL, WITH_DRAFT_MODEL[1], MIX):
+            lines = lines_to_run(options, results | {"advised": name, "setup": name})
+            yield from (shlex.split(text) for text in lines if text.startswith("vllm serve"))
+
+
 @pytest.fixture(scope="module")
 def resolved(tmp_path_factory):
     """By group: each line, with what vLLM made of it. One process does them all."""
@@ -106,7 +124,7 @@ def resolved(tmp_path_factory):
     groups = {
         "the manual": list(documented(folder)),
         "check": [each for words in checks for each in printed_by("check", *words)],
-        "eval": list(advised_by_eval(folder)),
+        "eval": [*advised_by_eval(folder), *with_a_draft_model(folder)],
         "names": [
             line(folder / "dense", {"method": f"starsd+{name}", "num_speculative_tokens": 3})
             for name in get_args(MTPModelTypes)

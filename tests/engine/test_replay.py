@@ -7,15 +7,19 @@ import random
 import statistics
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
+import torch
 
-from starsd_vllm.evaluate import contenders
-from starsd_vllm.evaluate.conversation import Trace, conversation_of
-from starsd_vllm.evaluate.replay import replay
-from starsd_vllm.evaluate.verdict import MODEL
-from starsd_vllm.protocol.tokenizer import load_vocabulary
-from starsd_vllm.service.options import ServiceOptions
-from starsd_vllm.sources.loading import load_source
+from starsd_vllm.client.options import ClientOptions
+from starsd_vllm.cost import Cost
+from starsd_vllm.evaluate.conversation import Trace
+from starsd_vllm.evaluate.simulator.device import RecordedModel, Replica
+from starsd_vllm.evaluate.simulator.fleet import Fleet, simulate
+from starsd_vllm.evaluate.simulator.recorder import Recorder
+from starsd_vllm.evaluate.simulator.traffic import Answer, Traffic
+from starsd_vllm.hub import HubOptions
+from starsd_vllm.protocol.tokens import pack
 from tests.engine.conftest import run_offline
 from tests.engine.tiny import MAX_LEN, K, greedy, prompt, start_service
 
@@ -27,23 +31,21 @@ DECODED_LENS = (5, 18, 33, 70)
 REPEATING_LEN = 41
 RANDOM_LEN = 42
 ANSWER_LEN = 30
+# Which look-ahead is ready depends on the machine, so every draft is waited for.
+PATIENT = {"timeout_ms": 60_000, "min_confidence": 0}
 
 
 def predicted_steps(traces, draft_model, k):
     """The steps of all requests together. An answer's first token is no step."""
-    served = ServiceOptions(
-        model=str(draft_model),
-        device="cpu",
-        threads=1,
-        quantization="none",
-        kv_cache_memory_bytes=32 << 20,
-        lookahead=False,
-    )
-    vocabulary = load_vocabulary(str(draft_model), served)
-    start = contenders.with_model(load_source(served), served, vocabulary)[MODEL]
-    with start() as drafter:
-        conversations = [conversation_of([trace]) for trace in traces]
-        return sum(1 for _ in replay(conversations, [drafter], k))
+    recorder = Recorder(str(draft_model), HubOptions(), torch.float32)
+    model = RecordedModel(recorder.record(traces), recorder.vocabulary, recorder.max_len)
+    traffic = Traffic(Answer(pack(prompt), pack(output)) for prompt, output in traces)
+    fleet = Fleet(1, 1, k, step_s=0.02, options=ClientOptions(**PATIENT))
+    replica = Replica(Cost(0.002, 0.00001), model.window, cache_tokens=1 << 14)
+    run = simulate(fleet, traffic, model, replica, num_steps=2 * traffic.num_places)
+    # The engine goes round the answers, so this is the length of one lap.
+    first, second, *_ = np.flatnonzero(run.places == 0)
+    return second - first
 
 
 def recorded_traces(target):
@@ -65,7 +67,7 @@ def decoded(text):
 
 
 def job(target, endpoint, overlap, batches, **speculative):
-    options = {"overlap": overlap, "required": True, "timeout_ms": 60_000, "min_confidence": 0}
+    options = {"overlap": overlap, "required": True, **PATIENT}
     llm = {
         "model": str(target),
         "max_model_len": MAX_LEN,

@@ -18,9 +18,6 @@ from starsd_vllm import DraftClient
 from starsd_vllm.cli import main
 from starsd_vllm.evaluate import suffix
 from starsd_vllm.evaluate.conversation import Trace
-from starsd_vllm.evaluate.costs import Load
-from starsd_vllm.evaluate.speed import Speed
-from starsd_vllm.evaluate.verdict import Case
 from tests.support import driver, toy
 from tests.support.simulation import EXACT
 
@@ -135,25 +132,6 @@ def test_a_head_whose_requests_copy_their_prompts_is_continued_with_no_service(e
     )
 
 
-@pytest.mark.parametrize(
-    ("speeds", "advised"),
-    [
-        ((2, 2.5, 2.4, 2.52), "memory"),
-        ((2, 2.16, 2.2, 2.46), "model+memory"),
-        ((2, 2, 3.1, 3.11), "model"),
-        ((2, 2.08, 2, 2.11), "model+memory"),
-        ((2, 1.5, 1.9, 2.08), "suffix"),
-        ((0.8, 1.04, 0.9, 0.9), "plain"),
-    ],
-)
-def test_the_best_set_up_that_passes_is_advised_and_of_equals_the_simplest(speeds, advised):
-    named = zip(["plain", "suffix", "memory", "model", "model+memory"], [1, *speeds], strict=True)
-    case = Case(
-        8, "prefix", Load("", 1, 1, 1), {n: Speed(4, False, None, None, x) for n, x in named}
-    )
-    assert case.advised == advised
-
-
 def test_a_gain_in_tokens_per_step_is_no_verdict_without_seconds(evaluate):
     light, shown = evaluate(phrases(), "--step-ms", 10, "--token-ms", 0.001, "--batch-size", 2)
     assert (light["setup"], light["gain"]["ratio"] > 1.2, len(light["cases"])) == (
@@ -162,7 +140,7 @@ def test_a_gain_in_tokens_per_step_is_no_verdict_without_seconds(evaluate):
         3,
     )
     assert light["gain"]["gpus_saved"] == pytest.approx(100 - 100 / light["gain"]["ratio"])
-    assert 1 < light["gain"]["with_prompts"] < light["gain"]["ratio"]
+    assert light["gain"]["with_prompts"] == light["gain"]["ratio"] < light["gain"]["decoding"]
     assert f'"num_speculative_tokens": {light["best"]["memory"]["k"]}' in shown
     busy, shown = evaluate(phrases(), "--step-ms", 1, "--token-ms", 1, "--batch-size", 256)
     assert (busy["tokens_per_step"], busy["setup"]) == (light["tokens_per_step"], "nothing")
@@ -216,7 +194,8 @@ def test_a_steps_cost_comes_from_an_engines_metrics(evaluate, tmp_path):
         )
     )
     load = evaluate(phrases(9), "--engine-metrics", path, "--token-ms", 0.05)[0]["load"]
-    assert load == {"name": "given", "step_ms": 15, "token_ms": 0.05, "batch_size": 32}
+    expected = {"name": "given", "step_ms": 15, "token_ms": 0.05, "batch_size": 32}
+    assert load.items() >= expected.items()
     load = evaluate(phrases(9), "--engine-metrics", path)[0]["load"]
     assert load["step_ms"] + 100 * load["token_ms"] == pytest.approx(20)
 
@@ -271,11 +250,17 @@ def test_with_a_draft_model_it_replays_that_models_own_drafts(evaluate, models):
 
     prompts = [prompt(5, seed) for seed in range(4)]
     traces = list(zip(prompts, greedy(models / "target", prompts, 31), strict=True))
-    found, shown = evaluate(traces, "--draft", models / "target", target=models / "target")
+    flags = ["--draft", models / "target", "--engines", 8, "--batch-size", 2]
+    flags += ["--gpu", "h100", "--step-ms", 25]
+    found, shown = evaluate(traces, *flags, target=models / "target")
     rates = found["tokens_per_step"]
-    assert rates["memory"] < 1.5 < 3.5 < min(rates["model"], rates["model+memory"])
-    [plan] = [shlex.split(line) for line in shown.splitlines() if line.startswith("starsd plan")]
-    assert main(plan[1:]) == 0
+    with_model = [rates[name] for name in ("draft_model", "model", "model+memory")]
+    assert rates["memory"] < 1.5 < 3.5 < min(with_model)
+    # So small a model costs an engine less than a ninth GPU would.
+    assert found["verdict"].startswith("Do not deploy. Draft locally")
+    lines = [shlex.split(line) for line in shown.splitlines() if line.startswith("vllm serve")]
+    methods = [json.loads(words[-1])["method"] for words in lines]
+    assert methods == ["draft_model", "starsd+draft_model"]
     assert "different ids" in evaluate(traces, "--draft", models / "target", status=1)[1]
 
 
@@ -309,6 +294,7 @@ def test_without_torch_it_writes_a_page_and_figures_that_hold_no_text_of_the_log
         (["--head-acceptance", "0.5,0.7"], "never rise"),
         (["--head-metrics", "{}/log"], "counts no drafts"),
         (["--engine-metrics", "{}/log"], "counts no steps"),
+        (["--gpu", "h100"], "Give --step-ms and --token-ms"),
         (["--report", "{}/log"], "is one of the logs"),
         (["--report", "{}/no/page"], "cannot write"),
         (["--chat-template", "{}/none"], "cannot read --chat-template"),

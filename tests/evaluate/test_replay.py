@@ -8,17 +8,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from starsd_vllm.cost import Cost
 from starsd_vllm.drafting.mixer import for_budget
 from starsd_vllm.evaluate import adaptive, speed
 from starsd_vllm.evaluate.conversation import Conversation, Trace, Turn, conversation_of
-from starsd_vllm.evaluate.costs import Load, loads
+from starsd_vllm.evaluate.costs import Costs
+from starsd_vllm.evaluate.engine_model import EngineModel
 from starsd_vllm.evaluate.head import Estimate
-from starsd_vllm.evaluate.options import EvalOptions
 from starsd_vllm.evaluate.recording import record
 from starsd_vllm.evaluate.replay import replay
 from starsd_vllm.evaluate.routing import PREFIX, ROUND_ROBIN, router
-from starsd_vllm.evaluate.speed import Served
 from starsd_vllm.evaluate.spool import ObjectFile, Spool
+from starsd_vllm.evaluate.workload import Workload
 from starsd_vllm.protocol.tokens import pack
 
 
@@ -41,6 +42,15 @@ class Counter:
 
     def release(self, tag):
         del self.last[tag]
+
+
+def stated(step_ms, token_ms, batch_size, **more):
+    return EngineModel(Cost(step_ms / 1000, token_ms / 1000), batch_size, **more)
+
+
+def over_plain(found, recording):
+    plain = speed.at_fixed_k(recording.num_tokens, found.engine, 0)
+    return speed.ratio(found.gpu_ms, plain.gpu_ms)
 
 
 def recording_of(conversations, at_once=4, **options):
@@ -100,62 +110,46 @@ def test_a_prefix_aware_router_keeps_a_prefix_on_one_engine_unless_that_overload
 
 def test_a_speed_counts_the_verified_tokens_and_every_wait():
     found = recording_of([[Trace([n], list(range(61)))] for n in range(10)])
-    load = Load("", 10, 0.5, 4)
-    assert speed.best(found, Load("", 10, 0, 4), may_adapt=False).k == 16
-    at_4 = speed.at_fixed_k(found.num_tokens, found.num_steps(4), load, 4)
-    assert at_4.over_plain == pytest.approx(5 * 12 / 20)
-    slower = speed.at_fixed_k(found.num_tokens, found.num_steps(4), load, 4, drafting_ms=7)
-    assert slower.over_plain == pytest.approx(5 * 12 / 27)
+    assert speed.best(found, stated(10, 0, 4), may_adapt=False).k == 16
+    at_4 = speed.at_fixed_k(found.num_steps(4), stated(10, 0.5, 4), 4)
+    assert over_plain(at_4, found) == pytest.approx(5 * 12 / 20)
+    with_head = stated(10, 0.5, 4, drafter=Cost(0.00175, 0))
+    slower = speed.at_fixed_k(found.num_steps(4), with_head, 4)
+    assert over_plain(slower, found) == pytest.approx(5 * 12 / 27)
     assert speed.interval(at_4, slower) == pytest.approx([27 / 20] * 2)
-
-
-def test_a_draft_model_adds_less_the_slower_it_is_and_never_costs_time():
-    rng, load = random.Random(0), Load("", 25, 0.06, 16)
-    full, own = (
-        recording_of([[counting(rng, 90, chance)] for _ in range(20)]) for chance in (0.7, 0.2)
-    )
-    gains = [
-        Served(full, own, EvalOptions(pass_ms=ms, row_ms=ms / 500), 8, 1)
-        .best(load, may_adapt=False)
-        .over_plain
-        for ms in (0.01, 2, 8, 5000)
-    ]
-    most, least = (speed.best(each, load, may_adapt=False).over_plain for each in (full, own))
-    assert gains == sorted(set(gains), reverse=True)
-    assert (gains[0], gains[-1]) == pytest.approx((most, least), rel=0.05)
-    assert least - 1e-9 <= gains[-1] < gains[0] <= most
 
 
 def test_adaptive_verification_spends_its_budget_on_the_drafts_that_pass():
     rng = random.Random(0)
     found = recording_of([[counting(rng, 180, n % 2, 1000 * (n % 2))] for n in range(80)])
-    load = Load("", 10, 0.1, 64)
+    load = stated(10, 0.1, 64)
     fixed, adapting = (speed.best(found, load, may_adapt=each) for each in (False, True))
     num_steps, _ = adaptive.simulate(found, load, 8)
     assert num_steps.tolist() == pytest.approx([180, 20] * 20, rel=0.1)
-    assert (fixed.over_plain < 1.05, adapting.is_adaptive, adapting.over_plain > 1.3) == (True,) * 3
+    assert adapting.is_adaptive
+    assert over_plain(fixed, found) < 1.05 < 1.3 < over_plain(adapting, found)
 
 
 def test_the_previous_steps_confidences_set_the_budget():
-    sure, unsure, load = np.ones((1, 1, 4)), np.zeros((1, 1, 4)), Load("", 10, 0.1, 1)
+    sure, unsure, load = np.ones((1, 1, 4)), np.zeros((1, 1, 4)), stated(10, 0.1, 1)
     assert (adaptive.lengths(unsure, sure, load), adaptive.lengths(sure, unsure, load)) == (0, 4)
 
 
 @pytest.mark.parametrize(("batch_size", "verified"), [(1, 8), (64, 0)])
 def test_a_miss_leaves_the_next_draft_its_room_only_where_tokens_are_cheap(batch_size, verified):
-    [load] = loads(None, None, batch_size)
+    load = Costs().engine(batch_size, Workload())
     missed = for_budget(np.zeros((batch_size, 8)))[None]
     assert (adaptive.lengths(missed, np.ones_like(missed), load) == verified).all()
 
 
 def test_the_interval_narrows_with_more_conversations():
     def width(count):
-        rng, load = random.Random(0), Load("", 10, 0, 1)
+        rng, load = random.Random(0), stated(10, 0, 1)
         found = recording_of([[counting(rng, 30, rng.uniform(0.3, 0.7))] for _ in range(count)])
         ours = speed.best(found, load, may_adapt=False)
-        plain = speed.at_fixed_k(found.num_tokens, found.num_tokens, load, 0)
+        plain = speed.at_fixed_k(found.num_tokens, load, 0)
         low, high = speed.interval(ours, plain)
-        assert low < ours.over_plain < high
+        assert low < over_plain(ours, found) < high
         return high - low
 
     assert width(40) == pytest.approx(4 * width(640), rel=0.4)

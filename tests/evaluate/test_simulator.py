@@ -1,14 +1,24 @@
+"""The simulated fleet, and the pace that the verdict takes from it."""
+
+import itertools
 import random
+import threading
 
 import numpy as np
 import pytest
-from benchmarks.support.simulated_device import SimulatedEngine
-from benchmarks.support.simulated_fleet import Fleet, with_suffix, with_us
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from benchmarks.support import recorded_device
 from starsd_vllm.client.choice import Rules
 from starsd_vllm.client.options import ClientOptions
+from starsd_vllm.cost import Cost
 from starsd_vllm.evaluate.conversation import Trace
+from starsd_vllm.evaluate.invented import invented_pacer, tokens_per_step
+from starsd_vllm.evaluate.simulator.candidates import keys_in
+from starsd_vllm.evaluate.simulator.device import Replica
+from starsd_vllm.evaluate.simulator.engine import SimulatedEngine
+from starsd_vllm.evaluate.simulator.fleet import Fleet, simulate
+from starsd_vllm.evaluate.simulator.traffic import Answer, Traffic
 from starsd_vllm.protocol.guesses import MARK
 from starsd_vllm.protocol.tokens import pack
 from tests.mailbox.rig import Rig
@@ -37,18 +47,97 @@ def test_the_simulated_device_posts_the_kernels_drafts():
     assert len(seen) > 2
 
 
+@settings(max_examples=40)
+@given(st.lists(st.integers(1, 9), min_size=1, max_size=8), st.integers(1, 12))
+def test_lanes_start_evenly_over_the_answers_and_know_the_place_of_each_token(lengths, count):
+    places = itertools.count()
+    # Each token but an answer's first is the number of its place.
+    outputs = [[999, *itertools.islice(places, length)] for length in lengths]
+    traffic = Traffic(Answer(pack([7]), pack(output)) for output in outputs)
+    for number in range(count):
+        requests = list(itertools.islice(traffic.lane(number, count), 10))
+        assert requests[0].first_place == number * sum(lengths) // count
+        for request in requests:
+            assert request.output[1] == request.first_place
+            assert (request.prompt + request.output)[1:] in outputs
+
+
+FAST = Cost(0.002, 0.000004)
+
+
+def run_on(pacer, cost, fleet=Fleet(2, 8, 4, step_s=0.04), num_steps=30, **more):  # noqa: B008
+    replica = Replica(cost, pacer.model.window, **{"cache_tokens": 1 << 17, **more})
+    return simulate(fleet, pacer.traffic, pacer.model, replica, num_steps)
+
+
+def share_of(pacer, *args, **more):
+    return pacer.pace_of(run_on(pacer, *args, **more), 4).share
+
+
 @pytest.mark.slow
-def test_look_ahead_serves_a_simulated_fleet_with_hardly_a_wait(tmp_path):
-    rng = np.random.default_rng(0)
-    traces = [Trace(*(rng.integers(1000, size=n).tolist() for n in (8, 60))) for _ in range(8)]
-    ids = rng.integers(1000, size=(8 * 60, 8))
-    is_right = rng.random(len(ids)) < 0.7
-    following = np.concatenate([np.roll(trace.output, -1) for trace in traces])
-    ids[np.arange(len(ids)), 1 - is_right] = following
-    log_probs = np.log([[0.7, 0.24, *[0.01] * 6]] * len(ids))
-    np.savez(path := tmp_path / "drafts.npz", ids=ids, log_probs=log_probs, lengths=[(8, 60)] * 8)
-    fleet = Fleet(2, 8, 20 * recorded_device.FIXED_S, 0.00006)
-    suffix, _ = with_suffix(fleet, traces, 4, 3)
-    ours = with_us(fleet, traces, path, 4, 3)
-    assert suffix["tokens_per_step"] < 1.1 < 2.2 < ours["tokens_per_step"]
-    assert ours["steps_that_wait"] < 0.1
+def test_look_ahead_serves_a_fleet_with_hardly_a_wait():
+    run = run_on(invented_pacer(0.7, 0.1, 0, 512), FAST, num_steps=100)
+    assert run.num_tokens.mean() > 2.2
+    assert run.totals["waits"] < 0.1 * run.totals["steps"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("context", [0, 3000], ids=["short", "of several windows"])
+def test_engines_that_wait_for_every_draft_get_the_models_own_acceptance(context):
+    pacer = invented_pacer(0.7, 0.1, context, 256)
+    patient = ClientOptions(timeout_ms=60_000, min_confidence=0)
+    run = run_on(pacer, FAST, Fleet(2, 16, 4, step_s=0.04, options=patient), looks_ahead=False)
+    assert run.num_tokens.mean() == pytest.approx(tokens_per_step(0.7, 4), rel=0.05)
+    assert pacer.pace_of(run, 4).share == pytest.approx(1, abs=0.02)
+    assert run.waits_s.mean() > 4 * FAST.fixed_s
+
+
+@pytest.mark.slow
+def test_a_draft_model_adds_less_the_slower_it_is_and_never_costs_steps():
+    pacer = invented_pacer(0.7, 0.1, 0, 512)
+    shares = [share_of(pacer, Cost(seconds, seconds / 500)) for seconds in (1e-4, 0.012, 0.2)]
+    assert shares == sorted(shares, reverse=True)
+    assert shares[0] > 0.9
+    assert 0 <= shares[-1] < 0.1
+
+
+@pytest.mark.slow
+def test_long_contexts_and_a_small_cache_each_cost_drafts():
+    reading = Cost(0.002, 0.000004, context_s=2e-7)
+    short = invented_pacer(0.7, 0.1, 0, 4096)
+    long = invented_pacer(0.7, 0.1, 4000, 4096)
+    assert share_of(long, reading) < share_of(short, reading) - 0.15
+    unshared = invented_pacer(0.7, 4, 0, 4096)
+    assert share_of(unshared, FAST, cache_tokens=4096) < share_of(unshared, FAST) - 0.15
+
+
+@pytest.mark.slow
+def test_a_simulation_repeats_itself_and_leaves_no_thread():
+    pacer = invented_pacer(0.7, 1, 0, 512)
+    num_threads = threading.active_count()
+    first, second = (run_on(pacer, Cost(0.008, 0.00004)) for _ in range(2))
+    assert first.places.tolist() == second.places.tolist()
+    assert first.gaps_s.tolist() == second.gaps_s.tolist()
+    assert threading.active_count() == num_threads
+
+
+@pytest.mark.slow
+def test_the_recorder_gives_each_position_the_start_and_at_least_half_a_window(models):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    from starsd_vllm.evaluate.simulator.recorder import Recorder
+    from starsd_vllm.hub import HubOptions
+
+    recorder = Recorder(str(models / "draft"), HubOptions(), torch.float32)
+    recorder.max_len = 128
+    text = random.Random(0).choices(range(3, 300), k=400)
+    turns = [Trace(text[:10], text[10:30]), Trace(text[:50], text[50:120])]
+    candidates = recorder.record([*turns, Trace(text[:300], text[300:])])
+    model = AutoModelForCausalLM.from_pretrained(models / "draft", dtype=torch.float32)
+    seen = {10: text[:11], 90: text[:91], 300: text[:16] + text[253:301]}
+    for position, window in seen.items():
+        expected = model(torch.tensor([window])).logits[0, -1].topk(3).indices
+        found = candidates.look_up(keys_in(text, np.array([position])))
+        assert found.ids[0, :3].tolist() == expected.tolist()
+    assert len(candidates.keys) == 20 + 70 + 100

@@ -37,7 +37,9 @@ def test_its_keys_config_and_bench_files_open(release, toy_service, capsys):
     options = serve.read_options(parser.parse_args(["--config", str(release / "config.yaml")]), {})
     assert (options.max_model_len, options.kv_cache_memory_bytes) == (4096, 4 << 30)
     folder = str(service.log.parent)
-    assert main(["plan", str(release / "bench.json"), "--draft-model", folder]) == 0
+    assert (
+        main(["plan", str(release / "bench.json"), "--draft-model", folder, "--engines", "2"]) == 0
+    )
     assert "N_full" in capsys.readouterr().out
 
 

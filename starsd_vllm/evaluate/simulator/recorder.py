@@ -28,12 +28,13 @@ _SOFTMAX_ROWS = 256
 class Recorder:
     """Of a long history, the model sees the first tokens and from half a window to a whole one."""
 
-    def __init__(self, name: str, options: HubOptions) -> None:
+    def __init__(self, name: str, options: HubOptions, dtype: torch.dtype | None = None) -> None:
+        """By default it runs in bfloat16, where the device has that."""
         if is_head(name, options):
             raise StarSDError(f"--draft {name} is a head. Use --head-acceptance.")
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         has_bfloat16 = device.type == "cuda" or torch.cpu.get_capabilities().get("avx512_bf16")
-        dtype = torch.bfloat16 if has_bfloat16 else torch.float32
+        dtype = dtype or (torch.bfloat16 if has_bfloat16 else torch.float32)
         self._model: Any = load_pretrained(name, options, dtype).to(device)
         self.max_len = max_len_of(self._model.config.get_text_config())
         self.vocabulary = Vocabulary.of(load_tokenizer(name, options), name)

@@ -1,0 +1,178 @@
+"""The verdict: tokens a second for each GPU, over total time, against the strongest rival."""
+
+import json
+import random
+
+import numpy as np
+import pytest
+
+from benchmarks.support.pairs import PAIRS
+from benchmarks.support.published_configs import CONFIGS
+from starsd_vllm.cost import Cost
+from starsd_vllm.evaluate.conversation import Trace
+from starsd_vllm.evaluate.engine_model import EngineModel
+from starsd_vllm.evaluate.pace import Pace
+from starsd_vllm.evaluate.served import Bounds, Service
+from starsd_vllm.evaluate.speed import Speed, at_fixed_k
+from starsd_vllm.evaluate.verdict import Case, text_of
+from starsd_vllm.evaluate.workload import Workload
+from tests.evaluate.test_eval import evaluate, phrases
+from tests.support import toy
+
+__all__ = ["evaluate"]
+
+ENGINE = EngineModel(Cost(0.01, 0), batch_size=1)
+
+
+def case_of(engine=ENGINE, gpu_price=None, **speeds):
+    """Each speed is over plain decoding, for all of a log or for each of its conversations."""
+    found = {}
+    for name, each in {"plain": 1, **speeds}.items():
+        if not isinstance(each, Speed):
+            each = at_fixed_k(np.full(10, 100) / each, engine, 4)
+        found[name] = each
+    return Case(8, "prefix", engine, found, gpu_price)
+
+
+@pytest.mark.parametrize(
+    ("speeds", "advised"),
+    [
+        ((2, 1, 2.5, 2.4, 2.52), "memory"),
+        ((2, 1, 2.16, 2.2, 2.46), "model+memory"),
+        ((2, 1, 2, 3.1, 3.11), "model"),
+        ((2, 1, 2.08, 2, 2.11), "model+memory"),
+        ((2, 1, 1.5, 1.9, 2.08), "suffix"),
+        ((2, 3, 2.2, 3, 3.1), "draft_model"),
+        ((0.8, 0.8, 1.04, 0.9, 0.9), "plain"),
+    ],
+)
+def test_the_best_set_up_that_passes_is_advised_and_of_equals_the_simplest(speeds, advised):
+    names = "suffix", "draft_model", "memory", "model", "model+memory"
+    assert case_of(**dict(zip(names, speeds, strict=True))).advised == advised
+
+
+def test_the_gpus_saved_are_net_of_the_prompts_and_of_the_services_own():
+    workload = Workload(prompt_tokens=np.full(10, 250))
+    engine = EngineModel(Cost(0.01, 0), 1, workload=workload, prompt_token_ms=1, num_gpus=2)
+    model = at_fixed_k(np.full(10, 50), engine, 4)._replace(num_replicas=2, service_share=2 / 16)
+    case = case_of(engine, gpu_price=3.6, model=model)
+    # A conversation takes 1,000 + 250 ms of 16 GPUs, or 500 + 250 ms of 18.
+    assert case.gain("model") == pytest.approx(1250 * 16 / (750 * 18))
+    said = text_of(case)
+    assert "saves 32 GPUs in a hundred" in said or "saves 33 GPUs in a hundred" in said
+    assert "2 replicas" in said
+    assert "gets 133 tokens a second, against 80" in said
+    # A GPU's millisecond costs a millionth, and a plain token takes 12.5 ms of two GPUs.
+    assert "a million tokens cost 16.9, against 25" in said
+
+
+def test_a_gain_whose_interval_includes_a_loss_is_not_advised():
+    case = case_of(suffix=1.2, memory=np.array([1.1] * 8 + [30] * 2))
+    assert case.gain("memory") > 1.1
+    assert case.advised == "suffix"
+    assert text_of(case).startswith("Do not deploy yet, because this log cannot tell.")
+
+
+def test_a_system_prompt_that_chats_share_is_read_once_by_each_engine(evaluate):
+    rng = random.Random(1)
+
+    def with_prompts(make):
+        return [Trace(make() + prompt, output) for prompt, output in phrases()]
+
+    system = rng.choices(range(1000), k=2688)
+    flags = "--engines", 8, "--batch-size", 16
+    shared, _ = evaluate(with_prompts(lambda: system), *flags)
+    assert shared["setup"] == "memory"
+    assert shared["gain"]["ratio"] == pytest.approx(shared["gain"]["decoding"], rel=0.05)
+    unshared, _ = evaluate(with_prompts(lambda: rng.choices(range(1000), k=2688)), *flags)
+    assert unshared["gain"]["decoding"] > 1.2
+    assert unshared["setup"] == "nothing"
+
+
+@pytest.fixture
+def target(tmp_path):
+    def save(config):
+        (folder := tmp_path / "target").mkdir(exist_ok=True)
+        (folder / "config.json").write_text(json.dumps(config))
+        return toy.save_tokenizer(folder)
+
+    return save
+
+
+def test_a_gpus_name_gives_steps_that_grow_with_the_logs_contexts(evaluate, target):
+    flags = "--gpu", "h100", "--tensor-parallel-size", 4, "--engines", 1, "--batch-size", "16,64"
+    folder = target(CONFIGS["llama-3.3-70b"])
+    rng = random.Random(0)
+
+    def cases(context, *more):
+        traces = [Trace(rng.choices(range(1000), k=context), [1, 2, 3]) for _ in range(2)]
+        return evaluate(traces, *flags, *more, target=folder)[0]["cases"]
+
+    # Its kernels alone take 15.3 and 21.6 ms on four H100s.
+    assert 15.3 < cases(1024)[0]["load"]["plain_step_ms"] < 1.2 * 15.3
+    light, heavy = cases(15_000)
+    assert 21.6 < light["load"]["plain_step_ms"] < 1.2 * 21.6
+    # A request's KV cache has 4.9 GB, and the weights leave about 180.
+    assert (heavy["load"]["batch_size"], 30 < heavy["running_requests"]["plain"] < 40) == (64, True)
+    load = cases(15_000, "--step-ms", 40)[0]["load"]
+    assert (load["step_ms"], load["token_ms"]) == (40, light["load"]["token_ms"])
+
+
+def test_a_target_that_does_not_fit_or_is_unknown_gets_the_flags_to_give(evaluate, target):
+    folder = target(CONFIGS["llama-3.3-70b"])
+    _, shown = evaluate(phrases(4), "--gpu", "h100", target=folder, status=1)
+    assert "141 GB of weights" in shown
+    assert "--tensor-parallel-size" in shown
+    (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
+    evaluate(phrases(4), "--gpu", "h100", target=folder)
+
+    target({"model_type": "mamba2"})
+    _, shown = evaluate(phrases(4), "--gpu", "h100", target=folder, status=1)
+    assert "mamba2" in shown
+    assert "--step-ms and --token-ms" in shown
+
+
+def test_a_local_draft_model_pays_for_its_passes_its_prompts_and_its_kv_cache():
+    costs = PAIRS["qwen"].costs()
+    engine = costs.engine(64, Workload(context=15_000, prompt_context=15_000))
+    local = costs.with_draft_model(engine)
+    # A token takes 256 KiB of the target's KV cache, and 112 of the draft model's.
+    assert local.at(4).batch_size == pytest.approx(engine.at(4).batch_size * 256 / 368, abs=1)
+    assert local.prompt_token_ms > 1.05 * engine.prompt_token_ms
+    # For 16 such requests, its kernels alone take 5.9 ms a pass.
+    assert local.at(4).drafting_ms == pytest.approx(4 * 5.9 * local.at(4).batch_size / 16, rel=0.25)
+
+
+class StatedService(Service):
+    """A replica serves `capacity` sessions in full, and more of them in proportion."""
+
+    capacity = 1000
+
+    def pace(self, choice, num_engines, count):
+        num_sessions = num_engines * choice.full.engine.batch_size / count
+        return Pace(min(self.capacity / num_sessions, 1), 0)
+
+
+def replicas_for(context, capacity, cost):
+    costs = PAIRS["qwen"].costs()
+    engine = costs.engine(16, Workload(context=context))
+    service = StatedService(None, costs.replica(8192), cost)
+    service.capacity = capacity
+    bounds = Bounds(*(at_fixed_k(np.array([steps]), engine, 4) for steps in (1.0, 3.0)))
+    return service.best([bounds], num_engines=32).num_replicas
+
+
+@pytest.mark.parametrize(
+    ("context", "capacity", "cost", "expected"),
+    [
+        (100, 1000, 0.5, 1),
+        (100, 256, 0.5, 2),
+        (100, 32, 0.5, 16),
+        (100, 32, 50, 1),
+        (15_000, 1000, 0.5, 7),  # One H100 holds about 80 full windows of Qwen3-0.6B.
+    ],
+)
+def test_it_takes_the_replicas_that_pay_and_enough_to_hold_the_sessions(
+    context, capacity, cost, expected
+):
+    assert replicas_for(context, capacity, cost) == expected
