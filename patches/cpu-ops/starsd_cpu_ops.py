@@ -163,7 +163,8 @@ def _verify_adaptively_without_graphs(step_costs: list[tuple[int, float]]) -> No
         if manager is not None:
             # vLLM would round a step up to the next listed size, as a graph pads it.
             sizes = range(1, manager.req_states.max_num_batched_tokens + 1)
-            ms = np.interp(sizes, *zip(*step_costs, strict=True))
+            stated = np.array(step_costs)
+            ms = np.interp(sizes, stated[:, 0], stated[:, 1])
             manager.set_cost_curves([(1, 0.0)], list(zip(sizes, ms, strict=True)))
         return manager
 
