@@ -19,7 +19,6 @@ from starsd_vllm.cli.output import (
 )
 from starsd_vllm.client.endpoint import parse_endpoints
 from starsd_vllm.client.options import ClientOptions
-from starsd_vllm.cost import Cost
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.evaluate.bench.options import BenchOptions
 from starsd_vllm.logs import plain
@@ -127,6 +126,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _specs(options: BenchOptions, size: int) -> list[Member]:
+    from starsd_vllm.cost import Cost
     from starsd_vllm.evaluate.bench.fleet import Member
     from starsd_vllm.evaluate.engine_model import EngineModel
 

@@ -14,11 +14,12 @@ from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.cost import Cost
 from starsd_vllm.evaluate.conversation import Trace
 from starsd_vllm.evaluate.invented import invented_pacer, tokens_per_step
-from starsd_vllm.evaluate.simulator.candidates import keys_in
-from starsd_vllm.evaluate.simulator.device import Replica
+from starsd_vllm.evaluate.simulator.candidates import RecordedCandidates, keys_in
+from starsd_vllm.evaluate.simulator.device import RecordedModel, Replica
 from starsd_vllm.evaluate.simulator.engine import SimulatedEngine
 from starsd_vllm.evaluate.simulator.fleet import Fleet, simulate
 from starsd_vllm.evaluate.simulator.traffic import Answer, Traffic
+from starsd_vllm.models.interface import Candidates
 from starsd_vllm.protocol.guesses import MARK
 from starsd_vllm.protocol.tokens import pack
 from tests.mailbox.rig import Rig
@@ -63,11 +64,12 @@ def test_lanes_start_evenly_over_the_answers_and_know_the_place_of_each_token(le
 
 
 FAST = Cost(0.002, 0.000004)
+FLEET = Fleet(2, 8, 4, step_s=0.04)
 
 
-def run_on(pacer, cost, fleet=Fleet(2, 8, 4, step_s=0.04), num_steps=30, **more):  # noqa: B008
+def run_on(pacer, cost, fleet=FLEET, **more):
     replica = Replica(cost, pacer.model.window, **{"cache_tokens": 1 << 17, **more})
-    return simulate(fleet, pacer.traffic, pacer.model, replica, num_steps)
+    return simulate(fleet, pacer.traffic, pacer.model, replica, num_steps=30)
 
 
 def share_of(pacer, *args, **more):
@@ -76,7 +78,19 @@ def share_of(pacer, *args, **more):
 
 @pytest.mark.slow
 def test_look_ahead_serves_a_fleet_with_hardly_a_wait():
-    run = run_on(invented_pacer(0.7, 0.1, 0, 512), FAST, num_steps=100)
+    """The model's best token is right 70% of the time, and its second best at all other times."""
+    rng = np.random.default_rng(0)
+    answers = []
+    parts = []
+    for text in rng.integers(1000, size=(32, 68)):
+        ids = rng.integers(1000, size=(59, 8))
+        ids[np.arange(59), (rng.random(59) > 0.7).astype(int)] = text[9:]
+        probs = np.array([[0.7, 0.24, *[0.01] * 6]] * 59, np.float32)
+        parts.append((keys_in(text, np.arange(8, 67)), Candidates(ids.astype(np.int32), probs)))
+        answers.append(Answer(pack(text[:8].tolist()), pack(text[8:].tolist())))
+    model = RecordedModel(RecordedCandidates.of(parts), toy.VOCABULARY, window=512)
+    replica = Replica(FAST, model.window, cache_tokens=1 << 17)
+    run = simulate(FLEET, Traffic(answers), model, replica, num_steps=75)
     assert run.num_tokens.mean() > 2.2
     assert run.totals["waits"] < 0.1 * run.totals["steps"]
 

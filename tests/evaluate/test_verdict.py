@@ -85,8 +85,7 @@ def test_a_system_prompt_that_chats_share_is_read_once_by_each_engine(evaluate):
     assert shared["setup"] == "memory"
     assert shared["gain"]["ratio"] == pytest.approx(shared["gain"]["decoding"], rel=0.05)
     unshared, _ = evaluate(with_prompts(lambda: rng.choices(range(1000), k=2688)), *flags)
-    assert unshared["gain"]["decoding"] > 1.2
-    assert unshared["setup"] == "nothing"
+    assert unshared["gain"]["ratio"] < 1.3 < 3 < unshared["gain"]["decoding"]
 
 
 @pytest.fixture

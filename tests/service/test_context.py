@@ -55,7 +55,9 @@ def test_a_running_pass_is_due_when_it_really_ends():
     ask_without_waiting(engine)
     world.sleep(0.001)
     while world.core.launched_at is not None:
-        assert world.core.remaining_s(world.now) == pytest.approx(world.pass_ends_at - world.now)
+        # A `Cost` rounds the corner between reading and computing, and this world does not.
+        left_s = pytest.approx(world.pass_ends_at - world.now, rel=0.002)
+        assert world.core.remaining_s(world.now) == left_s
         world.run_until(world.pass_ends_at)
     assert len(world.timed) > 8
 

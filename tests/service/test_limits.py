@@ -41,7 +41,8 @@ def test_a_message_of_too_many_frames_is_refused_without_being_copied(memory_ser
 
 
 OUT_OF_FILES = """
-import contextlib, os, resource, sys, time
+import contextlib, os, resource, sys
+from starsd_vllm import StarSDError
 from starsd_vllm.client import link
 from tests.support.driver import answer, connect
 
@@ -58,7 +59,10 @@ for _ in range(40):
     for _ in range(num_spare):
         os.close(files.pop())
     assert answer(client, [7], [7, 8]) == [8, 7, 8, 7]
-    time.sleep(0.04)
+    try:
+        client.wait_ready(0.04)
+    except StarSDError as error:
+        print(error)
 for each in files:
     os.close(each)
 link.SILENCE_S = 3

@@ -147,6 +147,7 @@ class Wire(simulated.Wire):
         self.world = world
         self.faults = deque()
         self.bytes_sent = 0
+        self.parts = {}  # the raw frames that have followed each message
 
     def carry(self, queue, frames):
         fault = self.faults.popleft() if self.faults else None
@@ -155,6 +156,7 @@ class Wire(simulated.Wire):
 
     def send(self, frame, parts=()):
         self.bytes_sent += len(frame) + sum(map(len, parts))
+        self.parts[frame] = parts
         return super().send(frame, parts)
 
 
