@@ -4,6 +4,7 @@ The costs are those of the named models. The drafts are SmolLM2-135M-Instruct's,
 """
 
 import contextlib
+import zlib
 from pathlib import Path
 from typing import NamedTuple
 
@@ -58,6 +59,15 @@ def pair_arguments(doc):
     return parser
 
 
+def checksum_of(traffic):
+    """Another part of a log, or another chat template, needs another recording."""
+    checksum = 0
+    for conversation in traffic:
+        for _, turn in conversation.stored:
+            checksum = zlib.crc32(b"".join([turn.prompt, *turn.outputs]), checksum)
+    return checksum
+
+
 @contextlib.contextmanager
 def sample(given, args):
     """Yield its name, its traffic and the draft model's candidates, which are recorded once."""
@@ -66,7 +76,7 @@ def sample(given, args):
     renderer = Renderer(DRAFT_MODEL, args.chat_template)
     with read_logs([path], renderer, max_turns=int(max_turns) if max_turns else None) as logs:
         traffic = logs.main
-        recording = args.recordings / f"{name}-{traffic.num_turns}-candidates.npz"
+        recording = args.recordings / f"{name}-{checksum_of(traffic):08x}.npz"
         if not recording.exists():
             draft_model = DraftModel(DRAFT_MODEL, HubOptions(), renderer.vocabulary())
             model = draft_model.record(traffic, lambda part: None)
