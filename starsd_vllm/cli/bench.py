@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> None:
     from starsd_vllm.evaluate.bench.calibration import MAX_PROMPT_TOKENS, MAX_TOKENS, calibrate
     from starsd_vllm.evaluate.bench.fleet import Bench
     from starsd_vllm.evaluate.bench.replay import sample
-    from starsd_vllm.evaluate.bench.verdict import verdict_of
+    from starsd_vllm.evaluate.bench.verdict import held_to, verdict_of
     from starsd_vllm.evaluate.logs.reader import read_logs
     from starsd_vllm.evaluate.logs.rendering import Renderer
 
@@ -84,6 +84,7 @@ def run(args: argparse.Namespace) -> None:
             runs.append(fleets.compare(_specs(options, size), options.duration_s, bar))
         of_model = calibration if has_model else None
         found = verdict_of(scoped(has_model and has_scope), options, logs, of_model, new_bar)
+        found = found and held_to(runs, found)
 
     drawn = f"The engines draw on {len(fleets.traces):,} of {logs.main.num_turns:,} answers"
     drawn += f", those of {next(iter(logs.models)) or 'no model'}" * (len(logs.models) > 1)

@@ -89,9 +89,8 @@ def _costs(options: EvalOptions) -> Costs:
     if options.gpu:
         instead = "--step-ms and --token-ms, or --engine-metrics, in place of --gpu"
         costs = replace(costs, target=read_shape(target, options, instead))
-    if options.draft and options.pass_ms is None and options.row_ms is None:
-        theirs = options.for_another_model()
-        costs = replace(costs, draft=read_shape(options.draft, theirs, "--pass-ms and --row-ms"))
+    if options.draft:
+        costs = costs.and_draft_model(options.draft, target, options)
     return costs
 
 
@@ -108,18 +107,19 @@ def _evaluate(options: EvalOptions, paths: list[str]) -> tuple[dict[str, Any], l
     rates = head.checked_rates(options.head_acceptance or ())
     if options.head_metrics:
         rates = metrics.read_head_rates(options.head_metrics)
-    if options.engine_metrics:
-        given_size = options.batch_size[0] if options.batch_size else None
-        load = metrics.read_load(options.engine_metrics, options.token_ms, given_size)
-        batch_size = options.batch_size or (load.batch_size,)
-        options = replace(
-            options, step_ms=load.step_ms, token_ms=load.token_ms, batch_size=batch_size
-        )
     renderer = Renderer(str(options.target), options.chat_template, options)
     draft_model = None
     if options.draft:
         draft_model = DraftModel(options.draft, options.for_another_model(), renderer.vocabulary())
     costs = _costs(options)
+    if options.engine_metrics:
+        # The metrics do not show what a token costs. A GPU's name tells that better than a guess.
+        token_ms = costs.busy_token_ms() if options.token_ms is None else options.token_ms
+        given_size = options.batch_size[0] if options.batch_size else None
+        step = metrics.read_load(options.engine_metrics, token_ms, given_size)
+        token_ms = options.token_ms if options.gpu else step.token_ms
+        costs = replace(costs, step_ms=step.step_ms, token_ms=token_ms)
+        options = replace(options, batch_size=options.batch_size or (step.batch_size,))
     with contextlib.ExitStack() as stack:
         store = None
         if options.state_dir:

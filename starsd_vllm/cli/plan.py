@@ -6,7 +6,6 @@ import argparse
 import json
 import logging
 import statistics
-from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -22,17 +21,17 @@ if TYPE_CHECKING:
     from starsd_vllm.evaluate.capacity.paper import Round
     from starsd_vllm.evaluate.costs import Costs
 
-Json = Mapping[str, Any]
+Json = dict[str, Any]
 
 # These flags leave a bench's own verdict as it is.
-_SAME_LOAD = {"engines", "draft_model", "target", "kv_cache_memory_bytes"}
+_SAME_LOAD = {"engines", "draft_model", "target", "kv_cache_memory_bytes", "gpu_price"}
 
 
 class Benched(NamedTuple):
     options: dict[str, Any]  # in which engines that differed count as their mean
     judged: Json  # as by `starsd eval`, if the bench could
     has_model: bool = True
-    gain: float | None = None  # the best of any run, over n-gram drafts
+    objection: str = ""  # what its runs say against a draft model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,16 +41,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from starsd_vllm.evaluate.capacity.plan import Plan
-    from starsd_vllm.evaluate.results import of_case
-    from starsd_vllm.evaluate.verdict import MIN_GAIN, text_of
+    from starsd_vllm.evaluate.results import of_case, price_remarks
+    from starsd_vllm.evaluate.verdict import SERVED, text_of
 
     benched = read_bench(args.bench) if args.bench else Benched({}, {})
     flags = from_flags(PlanOptions, args)
     options = PlanOptions(**benched.options | flags)
-    is_as_measured = flags.keys() <= _SAME_LOAD
+    measured = PlanOptions(**benched.options)
+    changed = {name for name in flags if flags[name] != getattr(measured, name)} - _SAME_LOAD
     console = console_beside(None)
     if not benched.has_model:
-        console.print(*_for_memory(benched.judged, is_as_measured), sep="\n")
+        console.print(*_for_memory(benched.judged, changed <= {"service_cost"}), sep="\n")
         return
 
     logging.getLogger("starsd_vllm").setLevel(logging.ERROR)
@@ -60,7 +60,7 @@ def run(args: argparse.Namespace) -> None:
     found: dict[int, Json] = {}  # by the number of engines
     # The bench has judged its own fleet from the whole log, so that verdict stands. Before 0.5.0, a
     # bench's verdict left out the service's GPU.
-    if is_as_measured and "tokens_per_second_per_gpu" in benched.judged:
+    if not changed and "tokens_per_second_per_gpu" in benched.judged:
         found[benched.judged["engines"]] = benched.judged
     with progress_bars() as new_bar:
         bar = new_bar("Simulating")
@@ -83,14 +83,12 @@ def run(args: argparse.Namespace) -> None:
             f"Hidden states take {1000 * plan.states_s:.2f} ms of each step, on a link of "
             f"{options.link_gbps:g} Gbit/s."
         )
-    console.print(_memory(options))
-    if is_as_measured and benched.gain is not None and benched.gain < MIN_GAIN:
-        console.print(
-            f"Do not deploy: the bench ran at best {benched.gain:.2f} times as fast as with n-gram "
-            "drafts."
-        )
+    console.print(_memory(options, costs))
+    largest = found[max(options.engines)]
+    if benched.objection and not changed and largest["setup"] in SERVED:
+        console.print(benched.objection)
     else:
-        console.print(found[max(options.engines)]["verdict"])
+        console.print(largest["verdict"], *price_remarks(largest, options.gpu_price))
 
 
 def _rows(cases: list[Json], papers: Round) -> list[list[str]]:
@@ -136,7 +134,7 @@ def _costs(options: PlanOptions) -> Costs:
     if missing:
         raise StarSDError(f"give the file from `starsd bench --json`, or {', '.join(missing)}.")
 
-    target = draft = None
+    target = None
     token_ms = options.verify_ms_per_token
     if options.gpu:
         target = read_shape(str(options.target), HubOptions(), "--verify-ms in place of --gpu")
@@ -144,25 +142,26 @@ def _costs(options: PlanOptions) -> Costs:
         token_ms = token_ms or 0.0
     pass_ms = None
     row_ms = options.row_ms
-    if options.pass_ms is None:
-        draft = read_shape(str(options.draft_model), HubOptions(), "--pass-ms and --row-ms")
-    else:
+    if options.pass_ms is not None:
         row_ms = row_ms or options.pass_ms / 16
         pass_ms = max(options.pass_ms - row_ms, 0)
-    return Costs(
+    costs = Costs(
         gpu=options.gpu,
         num_gpus=options.tensor_parallel_size,
         target=target,
-        draft=draft,
         step_ms=options.verify_ms,
         token_ms=token_ms,
         prompt_token_ms=options.prompt_ms_per_token,
         pass_ms=pass_ms,
         row_ms=row_ms,
     )
+    if options.gpu and options.draft_model:
+        return costs.and_draft_model(options.draft_model, options.target, HubOptions())
+    return costs
 
 
 def read_bench(path: str) -> Benched:
+    from starsd_vllm.evaluate.bench.verdict import measured_objection
     from starsd_vllm.evaluate.invented import acceptance_of
 
     try:
@@ -171,9 +170,7 @@ def read_bench(path: str) -> Benched:
             raise StarSDError(f"{path} is from a newer release. This one reads version 1.")
         ran, measured = results["options"], results["calibration"]
         k, found = ran["num_speculative_tokens"], measured["tokens_per_step"]
-        gain = max(
-            r["starsd"]["tokens_per_s"] / r["ngram"]["tokens_per_s"] for r in results["runs"]
-        )
+        objection = measured_objection(results["runs"])
         values = {
             "acceptance": acceptance_of(found, k),
             "num_speculative_tokens": k,
@@ -190,17 +187,26 @@ def read_bench(path: str) -> Benched:
         judged = results.get("eval") or {}
         if judged and not judged.keys() >= {"verdict", "setup", "engines"}:
             raise KeyError
+        # Its verdict has these from the whole log, and the calibration from a few short pieces.
+        rates = judged.get("tokens_per_step", {})
+        if "draft_model" in rates:
+            values["acceptance"] = acceptance_of(rates["draft_model"], k)
+            values["ngram_tokens_per_step"] = rates["suffix"]
+        if "prompt_ratio" in judged:
+            values["prompt_ratio"] = min(judged["prompt_ratio"], 10_000)
     except OSError as error:
         raise StarSDError(f"cannot read {path}: {error.strerror}.") from None
     except (ValueError, KeyError, TypeError, ZeroDivisionError):
         raise StarSDError(f"{path} is not a file from `starsd bench --json`.") from None
     options = from_mapping(PlanOptions, values, f"{path}: ")
-    return Benched(options, judged, results.get("has_model", True), gain)
+    return Benched(options, judged, results.get("has_model", True), objection)
 
 
-def _memory(options: PlanOptions) -> str:
+def _memory(options: PlanOptions, costs: Costs) -> str:
     """What an engine gains by having no draft model of its own."""
     from starsd_vllm.evaluate.costs import read_shape
+    from starsd_vllm.evaluate.hardware.gpus import GPUS
+    from starsd_vllm.evaluate.hardware.passes import kv_room_bytes
 
     if not (options.draft_model and options.target):
         return "Add --draft-model and --target to see the memory that each engine gains."
@@ -212,7 +218,9 @@ def _memory(options: PlanOptions) -> str:
     context = options.context_tokens
     draft_bytes = draft.request_bytes(context, options.tensor_parallel_size) / context
     target_bytes = target.request_bytes(context, options.tensor_parallel_size) / context
-    free = options.kv_cache_memory_bytes
+    free: float = options.kv_cache_memory_bytes
+    if costs.gpu:
+        free = kv_room_bytes(GPUS[costs.gpu], costs.num_gpus, target.weight_bytes)
     with_draft = max(free - draft.weight_bytes, 0) / (target_bytes + draft_bytes)
     return (
         f"With no draft model, each engine gains {draft.weight_bytes / 2**20:,.0f} MiB of "

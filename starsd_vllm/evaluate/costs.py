@@ -43,6 +43,7 @@ class Costs:
     prompt_token_ms: float | None = None
     pass_ms: float | None = None  # the fixed time of the draft model's
     row_ms: float | None = None
+    local_refusal: str = ""  # why vLLM would refuse this draft model in the engine
     is_hybrid: bool = False
     head: OwnHead = field(default_factory=lambda: OwnHead("mtp"))
 
@@ -90,8 +91,15 @@ class Costs:
             prompt_token_ms=_stated_or(self.token_ms, prompt_token_ms),
         )
 
-    def with_draft_model(self, engine: EngineModel) -> EngineModel | None:
-        """The same engine under vLLM's `draft_model`, unless that leaves no room for a request.
+    def why_not_local(self, workload: Workload) -> str:
+        """Why vLLM's `draft_model` cannot run here, if it cannot."""
+        has_shapes = self.gpu and self.target and self.draft
+        if has_shapes and not self._num_that_fit(workload, 1, self.draft):
+            return "it leaves no room for a request"
+        return self.local_refusal
+
+    def with_draft_model(self, engine: EngineModel) -> EngineModel:
+        """The same engine under vLLM's `draft_model`.
 
         The draft model runs on the target's GPUs, reads every prompt and each whole history, and
         takes its weights and its KV cache from the target's KV cache.
@@ -107,11 +115,15 @@ class Costs:
         )
         if not (self.gpu and self.target and self.draft):
             return engine
-        if not self._num_that_fit(workload, 1, self.draft):
-            return None
         return replace(
             engine, max_requests=lambda k: max(self._num_that_fit(workload, k, self.draft), 1)
         )
+
+    def busy_token_ms(self) -> float | None:
+        """What a token adds to a step that is limited by compute, if the GPU's name tells."""
+        if not (self.gpu and self.target):
+            return None
+        return 1000 * float(cost_on(self.target, GPUS[self.gpu], self.num_gpus).prompt_s(1))
 
     def replica(self, window: int) -> Replica:
         """A service with a GPU of its own, which keeps this many tokens of each session."""
@@ -124,6 +136,26 @@ class Costs:
                 raise StarSDError(f"the draft model does not fit in one {gpu}. Take a smaller one.")
         return Replica(self._draft_cost(1), window, cache_tokens)
 
+    def and_draft_model(self, name: str, target: str | None, options: HubOptions) -> Costs:
+        """With that model's shape. If its times are stated, the shape only sizes its memory."""
+        theirs = options.for_another_model()
+        draft = None
+        try:
+            draft = read_shape(name, theirs, "--pass-ms and --row-ms")
+        except StarSDError:
+            if self.pass_ms is None and self.row_ms is None:
+                raise
+        vocab_sizes = {_vocab_size(name, theirs), _vocab_size(target, options) if target else None}
+        refusal = ""
+        if len(vocab_sizes - {None}) > 1:
+            refusal = "vLLM wants it to have the target's vocab_size"
+        elif draft:
+            try:
+                cost_on(draft, GPUS[self.gpu or DEFAULT_GPU], self.num_gpus)
+            except StarSDError as error:
+                refusal = str(error).rstrip(".")
+        return replace(self, draft=draft, local_refusal=refusal)
+
     def _with_stated(
         self, engine: EngineModel, step_ms: float, token_ms: float, prompt_token_ms: float
     ) -> EngineModel:
@@ -135,11 +167,7 @@ class Costs:
 
     def _draft_cost(self, num_gpus: int) -> Cost:
         if self.draft and self.pass_ms is None and self.row_ms is None:
-            gpu = GPUS[self.gpu or DEFAULT_GPU]
-            try:
-                return cost_on(self.draft, gpu, num_gpus)
-            except StarSDError:  # Its heads do not divide among these GPUs, so it runs on one.
-                return cost_on(self.draft, gpu, 1)
+            return cost_on(self.draft, GPUS[self.gpu or DEFAULT_GPU], num_gpus)
         # The service divides by these times, so neither may be zero.
         return Cost(
             fixed_s=max(_stated_or(self.pass_ms, PASS_MS), 1e-3) / 1000,
@@ -174,6 +202,15 @@ def read_shape(model: str, options: HubOptions, instead: str) -> Shape:
     except Exception as error:  # The hub has many kinds.
         cause = first_line(error).rstrip(".")
         raise StarSDError(f"cannot model the costs of {model}: {cause}. Give {instead}.") from None
+
+
+def _vocab_size(model: str, options: HubOptions) -> int | None:
+    try:
+        config = options.config(model)
+    except (OSError, ValueError):  # such as a tokenizer's folder, which has no config.json
+        return None
+    size: int | None = (config.get("text_config") or config).get("vocab_size")
+    return size
 
 
 def _stated_or(stated: float | None, default: float) -> float:

@@ -72,6 +72,7 @@ class Evaluation:
     fleets: list[Fleet]  # that are judged. The first is the main one.
     loads: list[EngineModel]
     costs: Costs
+    gpu_price: float | None
     cases: dict[tuple[Fleet, EngineModel], Case]
     others: dict[str, Figures]  # of the contenders whose drafts do not depend on the fleet
     suffix: dict[Fleet, Figures]
@@ -116,8 +117,11 @@ def evaluate(
         if head_rates:
             head = _add_head(speeds, recordings, head_rates, options.head_ms)
         served: dict[int, Speeds] = {}
+        no_local = ""
         if DRAFT_MODEL in recordings:
-            _add_draft_model(speeds, recordings, costs, may_adapt)
+            no_local = costs.why_not_local(workload)
+            if not no_local:
+                _add_draft_model(speeds, recordings, costs, may_adapt)
             pacer = pacer_of(traffic, fleets[0], workload, contenders, recordings)
             replica = costs.replica(pacer.model.window)
             service = Service(pacer, replica, 1 / costs.num_gpus, options.link_ms / 1000)
@@ -131,16 +135,22 @@ def evaluate(
             bar(number / len(replayed))
             recording = recording_of(fleet)
             suffix[fleet] = _figures(recording, k)
-            for load in loads if fleet in fleets else ():
+            if fleet not in fleets:
+                continue
+            prompts = workload if fleet == fleets[0] else workload_of(traffic, fleet)
+            for load in loads:
                 found = {SUFFIX: speed.best(recording, load, may_adapt=may_adapt)} | speeds[load]
                 found |= served[fleet.num_engines][load] if served else {}
-                cases[fleet, load] = Case(*fleet, load, found, options.gpu_price)
+                found = {name: each.with_prompts_of(prompts) for name, each in found.items()}
+                cases[fleet, load] = Case(*fleet, load, found, no_local)
     # A draft model has read only the counted half.
     others = {
         name: _figures(recordings[name], k, only_counted=name not in free)
         for name in contenders.starts
     }
-    return Evaluation(traffic, k, fleets, loads, costs, cases, others, suffix, head)
+    return Evaluation(
+        traffic, k, fleets, loads, costs, options.gpu_price, cases, others, suffix, head
+    )
 
 
 def replay_each(
@@ -225,7 +235,7 @@ def _add_draft_model(
 ) -> None:
     """The draft model inside each engine, alone and with our drafter beside it."""
     local = recordings[DRAFT_MODEL]
-    engines = {load: engine for load in speeds if (engine := costs.with_draft_model(load))}
+    engines = {load: costs.with_draft_model(load) for load in speeds}
     for load, engine in engines.items():
         speeds[load][DRAFT_MODEL] = speed.best(local, engine, may_adapt=may_adapt)
     for name, own in zip(WITH_DRAFT_MODEL, (ALONE, MEMORY), strict=True):

@@ -42,6 +42,8 @@ class Pacer(NamedTuple):
         return simulate(fleet, self.traffic, self.model, replica, num_steps)
 
     def pace_of(self, run: Run, k: int) -> Pace:
+        if not len(run.places):  # Nearly all of its answers have one token.
+            return Pace(0.0, 0.0)
         full = _steps_over(run, self.full_run_ends, k)
         own = _steps_over(run, self.own_run_ends, k)
         share = (own - len(run.places)) / (own - full) if own > full else 0.0

@@ -74,17 +74,20 @@ def of_model(found: Evaluation, warnings: list[str]) -> Json:
     head = found.head and dict(
         zip(("k", "tokens_per_step", "estimated_gain"), found.head, strict=True)
     )
+    of_main = of_case(main)
+    verdict = [text_of(main), *price_remarks(of_main, found.gpu_price), *_remarks(found)]
     return {
         "num_turns": traffic.num_turns,
         "num_answer_tokens": traffic.num_answer_tokens,
         "prompt_ratio": traffic.prompt_ratio,
         "k": found.k,
         "tokens_per_step": rates(),
-        **of_case(main),
+        **of_main,
+        "price_per_million_tokens": prices_of(of_main, found.gpu_price),
         "gpu": found.costs.gpu,
         "tensor_parallel_size": found.costs.num_gpus,
         "head": head,
-        "verdict": " ".join([*warnings, *_unprompted(traffic), text_of(main), *_remarks(found)]),
+        "verdict": " ".join([*warnings, *_unprompted(traffic), *verdict]),
         "cases": [
             {"tokens_per_step": rates(fleet=each), **of_case(found.cases[each, load])}
             for each in found.fleets
@@ -102,7 +105,7 @@ def of_case(case: Case) -> Json:
     rival = speeds[case.rival]
     plain = speeds[PLAIN]
     step_ms, token_ms = plain.engine.as_stated()
-    prices = {name: case.price_of_a_million(name) for name in speeds}
+    plain_rate = case.request_rate(PLAIN) * plain.engine.batch_size / case.load.num_gpus
     return {
         "engines": case.num_engines,
         "routing": case.routing,
@@ -119,7 +122,7 @@ def of_case(case: Case) -> Json:
         },
         "tokens_per_second_per_gpu": {name: case.over_plain(name) for name in speeds},
         "tokens_per_second_per_request": {name: case.request_rate(name) for name in speeds},
-        "price_per_million_tokens": None if case.gpu_price is None else prices,
+        "plain_tokens_per_second_per_gpu": plain_rate,
         "running_requests": {name: each.engine.batch_size for name, each in speeds.items()},
         "best": {name: _settings(name, each) for name, each in speeds.items()},
         "gain": {
@@ -134,6 +137,27 @@ def of_case(case: Case) -> Json:
         "setup": case.setup,
         "advised": case.advised,
     }
+
+
+def prices_of(case: Json, gpu_price: float | None) -> dict[str, float] | None:
+    """By contender, for a million tokens of answers, with the time for their prompts."""
+    plain_rate = case["plain_tokens_per_second_per_gpu"]
+    if gpu_price is None or not plain_rate:
+        return None
+    plain_price = gpu_price / 3600 / plain_rate * 1e6
+    return {name: plain_price / each for name, each in case["tokens_per_second_per_gpu"].items()}
+
+
+def price_remarks(case: Json, gpu_price: float | None) -> list[str]:
+    prices = prices_of(case, gpu_price)
+    if not prices:
+        return []
+    advised = case["advised"]
+    baseline = PLAIN if case["setup"] == NOTHING else case["gain"]["over"]
+    against = "" if advised == PLAIN else f", against {prices[baseline]:.3g}"
+    return [
+        f"At {gpu_price:g} for a GPU's hour, a million tokens cost {prices[advised]:.3g}{against}."
+    ]
 
 
 def _settings(name: str, found: speed.Speed) -> Json:
@@ -156,12 +180,6 @@ def _unprompted(traffic: Spool) -> list[str]:
 
 def _remarks(found: Evaluation) -> list[str]:
     traffic, main, remarks = found.traffic, found.main, []
-    num_running = main.speeds[main.advised].engine.batch_size
-    if num_running < main.load.batch_size:
-        remarks.append(
-            f"An engine's KV cache holds only {num_running} requests of this log, so the rest wait."
-        )
-    num_remarks = len(remarks)
     for cause, count in traffic.kept_tokens.most_common():
         if (share := count / traffic.num_answer_tokens) > NOTABLE:
             remarks.append(
@@ -170,7 +188,7 @@ def _remarks(found: Evaluation) -> list[str]:
                 + " Drop the seeds where you can."
                 * (cause == SEEDED)
             )
-    if main.setup == NOTHING and DRAFT_MODEL not in found.others and len(remarks) == num_remarks:
+    if main.setup == NOTHING and DRAFT_MODEL not in found.others and not remarks:
         remarks.append("A draft model may do better: add --draft to starsd eval.")
     for fleet in found.fleets[1:]:
         if fleet == ONE_ENGINE:

@@ -17,6 +17,8 @@ from starsd_vllm.evaluate.speed import ADAPTIVE_KS, Speed, at_each_k, fastest, s
 # The search for the number of replicas starts with this many sessions on each, and never gives one
 # more than the second figure, which would take all of its host thread's time.
 FIRST_SESSIONS, MAX_SESSIONS = 128, 1024
+# Nor does it give one more engines than this, each of which takes two threads to simulate.
+MAX_ENGINES = 128
 # Beside its history, a session holds about this many tokens of the KV cache for its guesses.
 GUESS_TOKENS = 128
 # The search for k starts where it would be best at this pace, and goes on to shorter ones.
@@ -81,7 +83,7 @@ class Service:
         own_context = workload.context - workload.shared_context
         session_tokens = min(own_context, self.replica.window) + GUESS_TOKENS
         most = max(min(self.replica.cache_tokens // session_tokens, self.max_sessions), 1)
-        return math.ceil(num_engines * engine.batch_size / most)
+        return math.ceil(num_engines / min(most / engine.batch_size, MAX_ENGINES) - 1e-9)
 
     def speed(self, choice: Bounds, num_engines: int, count: int) -> Speed:
         """With `count` replicas."""

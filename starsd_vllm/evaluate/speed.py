@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from starsd_vllm.evaluate import adaptive
 from starsd_vllm.evaluate.engine_model import EngineModel
 from starsd_vllm.evaluate.recording import RECORDED_K, Floats, Recording
+from starsd_vllm.evaluate.workload import Workload
 
 FIXED_KS = (1, 2, 3, 4, 5, 6, 8, 12, 16)
 NUM_RESAMPLES, MIN_GROUPS = 1000, 5
@@ -30,6 +32,10 @@ class Speed(NamedTuple):
     head_tokens: int | None = None
     num_replicas: int = 0  # of a service with a draft model
     service_share: float = 0.0  # their GPUs, for each of the engines'
+
+    def with_prompts_of(self, workload: Workload) -> Speed:
+        """The same steps behind another router, whose engines' prefix caches hit elsewhere."""
+        return self._replace(engine=replace(self.engine, workload=workload))
 
     @property
     def decoding_ms(self) -> Floats:
@@ -92,7 +98,7 @@ def ratio(ours_ms: Floats, rivals_ms: Floats) -> float:
 
 def interval(ours: Speed, rival: Speed) -> tuple[float, float] | None:
     """Where 95% of the resampled logs put our tokens a second for each GPU, over the rival's."""
-    pairs = np.array([rival.gpu_ms, ours.gpu_ms])[:, ours.ms > 0]
+    pairs = np.array([rival.gpu_ms, ours.gpu_ms])[:, ours.gpu_ms > 0]
     count = pairs.shape[1]
     if count < MIN_GROUPS:
         return None

@@ -5,7 +5,7 @@ The measure is tokens a second for each GPU, the service's included, over an eng
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from starsd_vllm.evaluate import speed
@@ -50,7 +50,8 @@ class Case(NamedTuple):
     routing: str | None
     load: EngineModel
     speeds: Mapping[str, Speed]
-    gpu_price: float | None = None  # for an hour
+    no_local: str = ""  # why the draft model cannot run in each engine
+    is_from_log: bool = True
 
     @property
     def rival(self) -> str:
@@ -91,13 +92,6 @@ class Case(NamedTuple):
         request_ms = found.engine_ms.sum() * found.engine.batch_size
         return float(1000 * self._num_tokens / request_ms) if request_ms else 0.0
 
-    def price_of_a_million(self, name: str) -> float | None:
-        """For tokens of answers, with the time for their prompts."""
-        if self.gpu_price is None or not self._num_tokens:
-            return None
-        hours = self.speeds[name].gpu_ms.sum() / 3_600_000
-        return float(self.gpu_price * hours / self._num_tokens * 1e6)
-
     @property
     def _num_tokens(self) -> float:
         return float(self.speeds[PLAIN].num_steps.sum())
@@ -106,7 +100,7 @@ class Case(NamedTuple):
         if self.gain(name) < MIN_GAIN:
             return False
         bounds = self.interval(name)
-        return bounds is None or bounds[0] >= 1
+        return bounds[0] >= 1 if bounds else not self.is_from_log
 
 
 def gpus_saved(gain: float) -> float:
@@ -128,7 +122,9 @@ def text_of(case: Case) -> str:
         sentences = [
             "Do not deploy yet, because this log cannot tell.",
             f"{where}, {NAMES[case.ours]} makes {_compared(case)}.",
-            "That range includes a loss, so try a longer log.",
+            "That range includes a loss, so try a longer log."
+            if case.interval(case.ours)
+            else "It has too few conversations to give a range, so try a longer one.",
             _use_the_rival(case),
         ]
     else:
@@ -138,7 +134,7 @@ def text_of(case: Case) -> str:
             f"{where}, {NAMES[case.ours]} makes {_compared(case)}.",
             f"We advise it from {MIN_GAIN:.2f}.",
         ]
-    return " ".join(filter(None, [*sentences, _for_each_request(case), _prices(case)]))
+    return " ".join(filter(None, [*sentences, _for_each_request(case), *_limits(case)]))
 
 
 def fleet_of(case: Case) -> str:
@@ -197,27 +193,19 @@ def _use_the_rival(case: Case) -> str:
     )
 
 
-def _baseline(case: Case) -> str | None:
-    """What the advice is compared with."""
-    if case.advised == PLAIN:
-        return None
-    return PLAIN if case.setup == NOTHING else case.rival
-
-
 def _for_each_request(case: Case) -> str:
-    baseline = _baseline(case)
-    if not baseline:
+    if case.advised == PLAIN:
         return ""
+    baseline = PLAIN if case.setup == NOTHING else case.rival
     return (
         f"Each request then gets {case.request_rate(case.advised):,.0f} tokens a second, against "
         f"{case.request_rate(baseline):,.0f} with {NAMES[baseline]}."
     )
 
 
-def _prices(case: Case) -> str:
-    price = case.price_of_a_million(case.advised)
-    if price is None:
-        return ""
-    baseline = _baseline(case)
-    against = f", against {case.price_of_a_million(baseline):.3g}" if baseline else ""
-    return f"At {case.gpu_price:g} for a GPU's hour, a million tokens cost {price:.3g}{against}."
+def _limits(case: Case) -> Iterator[str]:
+    num_running = case.speeds[case.advised].engine.batch_size
+    if num_running < case.load.batch_size:
+        yield f"An engine's KV cache holds only {num_running} such requests, so the rest wait."
+    if case.no_local:
+        yield f"The draft model cannot run in each engine, because {case.no_local}."

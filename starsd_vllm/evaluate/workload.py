@@ -24,7 +24,7 @@ class Workload(NamedTuple):
     """Of the counted half of a log. Each context is a mean over tokens."""
 
     context: float = 0.0  # before a token of an answer
-    shared_context: float = 0.0  # the part of that which other conversations have too
+    shared_context: float = 0.0  # the part of that which an engine's last conversation had too
     prompt_context: float = 0.0  # before a token of a prompt that an engine must read
     prompt_tokens: Floats = np.zeros(1)  # those that the prefix cache lacks, by group
 
@@ -66,10 +66,10 @@ def _lengths(traffic: Spool, fleet: Fleet) -> Iterator[_Lengths]:
     for conversation in traffic:
         cache = caches[route(conversation.first_prompt, len(conversation))]
         salt = conversation.stored[0][1].options.get("cache_salt", "")
-        shared = cache.add(conversation.first_prompt, salt)
+        num_hits, shared = cache.add(conversation.first_prompt, salt)
         for number, (common_bytes, turn) in enumerate(conversation.stored):
             prompt_len = (common_bytes + len(turn.prompt)) // TOKEN_BYTES
-            cached = common_bytes // TOKEN_BYTES if number else shared
+            cached = common_bytes // TOKEN_BYTES if number else num_hits
             for output in turn.outputs:
                 yield _Lengths(prompt_len, cached, min(shared, cached), len(output) // TOKEN_BYTES)
                 cached = prompt_len  # A request's choices share its prompt.
@@ -79,9 +79,13 @@ class _PrefixCache:
     def __init__(self) -> None:
         # Each block is known by a checksum of its whole prefix. The least recently used is first.
         self._blocks: dict[int, None] = {}
+        self._last: set[int] = set()
 
-    def add(self, prompt: bytes, salt: str) -> int:
-        """Return how many of the prompt's first tokens it had already."""
+    def add(self, prompt: bytes, salt: str) -> tuple[int, int]:
+        """Return how many of the prompt's first tokens it had, and how many the last prompt had.
+
+        Only the second kind are likely to be held by another running request too.
+        """
         size = BLOCK_TOKENS * TOKEN_BYTES
         checksum = zlib.crc32(salt.encode(errors="surrogatepass"))
         checksums = []
@@ -89,6 +93,8 @@ class _PrefixCache:
             checksum = zlib.crc32(prompt[end - size : end], checksum)
             checksums.append(checksum)
         num_hits = len(list(itertools.takewhile(self._blocks.__contains__, checksums)))
+        num_shared = len(self._last.intersection(checksums))
+        self._last = set(checksums)
         # As in vLLM, a prompt's last blocks are evicted before its first.
         for checksum in reversed(checksums):
             self._blocks[checksum] = self._blocks.pop(checksum, None)
@@ -96,4 +102,4 @@ class _PrefixCache:
             itertools.islice(self._blocks, max(len(self._blocks) - CACHE_BLOCKS, 0))
         ):
             del self._blocks[checksum]
-        return num_hits * BLOCK_TOKENS
+        return num_hits * BLOCK_TOKENS, num_shared * BLOCK_TOKENS

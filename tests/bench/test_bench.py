@@ -10,6 +10,7 @@ from benchmarks.support.published_configs import CONFIGS
 from harness.launch import DRAFT_MODEL
 from starsd_vllm.cli import main
 from starsd_vllm.evaluate.bench.replay import MAX_TRACES, sample
+from starsd_vllm.evaluate.bench.verdict import held_to
 from starsd_vllm.evaluate.capacity.paper import Round
 from starsd_vllm.evaluate.conversation import Trace
 from starsd_vllm.evaluate.invented import tokens_per_step
@@ -56,7 +57,7 @@ def test_bench_finds_the_acceptance_and_plan_reads_its_file(toy_service, tmp_pat
     assert "n-gram alone" in capsys.readouterr().out
 
     plan = ["plan", str(results), "--engines", "3"]
-    assert main([*plan, "--draft-model", str(tmp_path)]) == 0
+    assert main([*plan, "--draft-model", str(tmp_path), "--concurrency", "2"]) == 0
     shown = " ".join(capsys.readouterr().out.split())
     assert "N_full" in shown
     judged = found.pop("eval")
@@ -66,7 +67,9 @@ def test_bench_finds_the_acceptance_and_plan_reads_its_file(toy_service, tmp_pat
 
     for run in found["runs"]:
         run["starsd"] = run["ngram"]
-    results.write_text(json.dumps(found))
+    advising = judged | {"setup": "model"}
+    assert held_to(found["runs"], advising)["verdict"].startswith("Do not deploy: the bench")
+    results.write_text(json.dumps(found | {"eval": advising}))
     assert main(plan) == 0
     assert "Do not deploy: the bench" in capsys.readouterr().out
 
@@ -126,6 +129,13 @@ def test_plan_says_when_one_more_engine_would_serve_better(plan):
     assert "S = 8 ms and Z = 20 ms" in shown
     assert "Deploy the shared draft model" in shown
     assert "Draft locally" in plan(f"{flags} --engines 1")[0]
+
+
+@pytest.mark.slow
+def test_plan_runs_a_slow_local_draft_model_at_its_best_k(plan):
+    flags = "--verify-ms 25 --pass-ms 6 --row-ms 0.0011 --acceptance 0.6 --engines 1"
+    _, [row] = plan(f"{flags} --prompt-ratio 0 --num-speculative-tokens 8")
+    assert row[3] == f"{1.96 * 25 / (25 + 2 * 6):.2f}x"
 
 
 @pytest.mark.slow

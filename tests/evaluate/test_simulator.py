@@ -126,6 +126,13 @@ def test_long_contexts_and_a_small_cache_each_cost_drafts():
 
 
 @pytest.mark.slow
+def test_answers_of_one_token_may_leave_a_run_with_no_step():
+    answers = [Answer(pack([7]), pack([1, 2])), *[Answer(pack([7]), pack([1]))] * 200]
+    pacer = invented_pacer(0.7, 0.1, 0, 512)._replace(traffic=Traffic(answers))
+    assert share_of(pacer, FAST) == 0
+
+
+@pytest.mark.slow
 def test_a_simulation_repeats_itself_and_leaves_no_thread():
     pacer = invented_pacer(0.7, 1, 0, 512)
     num_threads = threading.active_count()

@@ -10,12 +10,15 @@ from benchmarks.support.pairs import PAIRS
 from benchmarks.support.published_configs import CONFIGS
 from starsd_vllm.cost import Cost
 from starsd_vllm.evaluate.conversation import Trace
+from starsd_vllm.evaluate.costs import Costs
 from starsd_vllm.evaluate.engine_model import EngineModel
 from starsd_vllm.evaluate.pace import Pace
+from starsd_vllm.evaluate.results import of_case, price_remarks
 from starsd_vllm.evaluate.served import Bounds, Service
 from starsd_vllm.evaluate.speed import Speed, at_fixed_k
 from starsd_vllm.evaluate.verdict import Case, text_of
 from starsd_vllm.evaluate.workload import Workload
+from starsd_vllm.hub import HubOptions
 from tests.evaluate.test_eval import evaluate, phrases
 from tests.support import toy
 
@@ -24,14 +27,14 @@ __all__ = ["evaluate"]
 ENGINE = EngineModel(Cost(0.01, 0), batch_size=1)
 
 
-def case_of(engine=ENGINE, gpu_price=None, **speeds):
+def case_of(engine=ENGINE, **speeds):
     """Each speed is over plain decoding, for all of a log or for each of its conversations."""
     found = {}
     for name, each in {"plain": 1, **speeds}.items():
         if not isinstance(each, Speed):
             each = at_fixed_k(np.full(10, 100) / each, engine, 4)
         found[name] = each
-    return Case(8, "prefix", engine, found, gpu_price)
+    return Case(8, "prefix", engine, found)
 
 
 @pytest.mark.parametrize(
@@ -55,15 +58,15 @@ def test_the_gpus_saved_are_net_of_the_prompts_and_of_the_services_own():
     workload = Workload(prompt_tokens=np.full(10, 250))
     engine = EngineModel(Cost(0.01, 0), 1, workload=workload, prompt_token_ms=1, num_gpus=2)
     model = at_fixed_k(np.full(10, 50), engine, 4)._replace(num_replicas=2, service_share=2 / 16)
-    case = case_of(engine, gpu_price=3.6, model=model)
+    case = case_of(engine, model=model)
     # A conversation takes 1,000 + 250 ms of 16 GPUs, or 500 + 250 ms of 18.
     assert case.gain("model") == pytest.approx(1250 * 16 / (750 * 18))
     said = text_of(case)
-    assert "saves 32 GPUs in a hundred" in said or "saves 33 GPUs in a hundred" in said
+    assert of_case(case)["gain"]["gpus_saved"] == pytest.approx(32.5)
     assert "2 replicas" in said
     assert "gets 133 tokens a second, against 80" in said
     # A GPU's millisecond costs a millionth, and a plain token takes 12.5 ms of two GPUs.
-    assert "a million tokens cost 16.9, against 25" in said
+    assert "a million tokens cost 16.9, against 25" in price_remarks(of_case(case), 3.6)[0]
 
 
 def test_a_gain_whose_interval_includes_a_loss_is_not_advised():
@@ -71,6 +74,59 @@ def test_a_gain_whose_interval_includes_a_loss_is_not_advised():
     assert case.gain("memory") > 1.1
     assert case.advised == "suffix"
     assert text_of(case).startswith("Do not deploy yet, because this log cannot tell.")
+
+
+def test_a_log_of_a_few_conversations_cannot_tell(evaluate):
+    found, _ = evaluate(phrases(8, 3), "--engines", 8, "--concurrency", 1)
+    assert found["gain"]["ratio"] > 1.2
+    assert "too few conversations" in found["verdict"]
+    assert found["setup"] == "nothing"
+
+
+def test_the_interval_counts_the_prompts_of_answers_of_one_token(evaluate):
+    rng = random.Random(1)
+    labels = [Trace(rng.choices(range(1000), k=2000), [1]) for _ in range(120)]
+    traces = [trace for pair in zip(phrases(), labels, strict=True) for trace in pair]
+    gain = evaluate(traces, "--engines", 8, "--batch-size", 16)[0]["gain"]
+    assert gain["interval"][0] < gain["ratio"] < gain["interval"][1]
+
+
+def about_documents(num_documents, length):
+    rng = random.Random(1)
+    documents = [rng.choices(range(1000), k=length) for _ in range(num_documents)]
+    return [Trace(rng.choice(documents) + prompt, output) for prompt, output in phrases()]
+
+
+def test_each_router_is_judged_with_its_own_hits_in_the_prefix_cache(evaluate):
+    traces = about_documents(16, 2000)
+    [_, beside] = evaluate(traces, "--engines", 8, "--batch-size", 16)[0]["cases"]
+    alone, _ = evaluate(traces, "--engines", 8, "--batch-size", 16, "--routing", "prefix")
+    assert beside["gain"]["ratio"] == pytest.approx(alone["gain"]["ratio"], rel=0.01)
+
+
+@pytest.mark.parametrize(("num_documents", "low", "high"), [(1, 64, 64), (12, 5, 8)])
+def test_requests_take_less_memory_only_if_they_share_one_prefix(
+    evaluate, target, num_documents, low, high
+):
+    """The KV cache holds about 60,000 tokens."""
+    flags = "--gpu", "h100", "--engines", 1, "--batch-size", 64
+    traces = about_documents(num_documents, 10_000)[:40]
+    found, _ = evaluate(traces, *flags, target=target(CONFIGS["qwen3-32b"]))
+    assert low <= found["running_requests"]["plain"] <= high
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [({}, ""), ({"vocab_size": 152064}, "vocab_size"), ({"num_attention_heads": 6}, "6")],
+)
+def test_a_draft_model_that_vllm_would_refuse_is_no_rival(target, tmp_path, changes, reason):
+    config = CONFIGS["qwen3-0.6b"] | {"num_key_value_heads": 2} | changes
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    folder = str(target(CONFIGS["qwen3-32b"]))
+    costs = Costs(num_gpus=4).and_draft_model(str(tmp_path), folder, HubOptions())
+    said = costs.why_not_local(Workload())
+    assert reason in said
+    assert bool(said) == bool(reason)
 
 
 def test_a_system_prompt_that_chats_share_is_read_once_by_each_engine(evaluate):

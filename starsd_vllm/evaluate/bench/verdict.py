@@ -16,10 +16,25 @@ from starsd_vllm.evaluate.evaluation import NewBar, evaluate
 from starsd_vllm.evaluate.logs.reader import Logs
 from starsd_vllm.evaluate.options import EvalOptions
 from starsd_vllm.evaluate.results import Json, of_model, skipped_first
-from starsd_vllm.evaluate.verdict import MIX, MODEL
+from starsd_vllm.evaluate.verdict import MIN_GAIN, MIX, MODEL, NOTHING, SERVED
 
 # The most that a draft model replays, prompts included. On a CPU, these take it minutes.
 MAX_MODEL_TOKENS = 100_000
+
+
+def measured_objection(runs: list[Json]) -> str:
+    """A draft model that gained nothing in a real run is not advised, whatever was simulated."""
+    gain = max(run["starsd"]["tokens_per_s"] / run["ngram"]["tokens_per_s"] for run in runs)
+    if gain >= MIN_GAIN:
+        return ""
+    return f"Do not deploy: the bench ran at best {gain:.2f} times as fast as with n-gram drafts."
+
+
+def held_to(runs: list[Json], found: Json) -> Json:
+    objection = measured_objection(runs) if found["setup"] in SERVED else ""
+    if not objection:
+        return found
+    return found | {"verdict": objection, "setup": NOTHING, "advised": found["gain"]["over"]}
 
 
 def verdict_of(

@@ -48,7 +48,11 @@ class PlanOptions:
         None, number(0, 1), "The chance that a draft token is accepted, if those before it were."
     )
     ngram_tokens_per_step: float = option(1.2, number(1, 33), "What n-gram matching gives alone.")
-    num_speculative_tokens: int = option(4, number(1, 32, whole=True), "The draft length, k.")
+    num_speculative_tokens: int = option(
+        4,
+        number(1, 32, whole=True),
+        "The k of the shared draft model. Each rival runs at its best.",
+    )
     concurrency: int = option(1, number(1, 4096, whole=True), "Requests in each engine.")
     prompt_ratio: float = option(1, number(0, 10_000), "Uncached prompt tokens per output token.")
     link_ms: float = option(0, _MS, "The round trip to the service.")
@@ -70,5 +74,8 @@ class PlanOptions:
     draft_model: str | None = option(None, text, "The draft model, for its config.json.")
     target: str | None = option(None, text, "The target model, for its config.json.")
     kv_cache_memory_bytes: int = option(
-        16 << 30, size, "What the target's weights leave free in an engine.", shown_default="16G"
+        16 << 30,
+        size,
+        "Without `--gpu`: what the target's weights leave free in an engine.",
+        shown_default="16G",
     )

@@ -7,16 +7,24 @@ import numpy as np
 from starsd_vllm.evaluate.capacity.options import PlanOptions
 from starsd_vllm.evaluate.capacity.paper import Round
 from starsd_vllm.evaluate.costs import Costs
-from starsd_vllm.evaluate.invented import invented_pacer, tokens_per_step
+from starsd_vllm.evaluate.engine_model import EngineModel
+from starsd_vllm.evaluate.invented import acceptance_of, invented_pacer, tokens_per_step
 from starsd_vllm.evaluate.served import MAX_SESSIONS, Bounds, Service
-from starsd_vllm.evaluate.speed import at_fixed_k
+from starsd_vllm.evaluate.speed import FIXED_KS, Speed, at_fixed_k, fastest
 from starsd_vllm.evaluate.verdict import DRAFT_MODEL, MODEL, PLAIN, SUFFIX, Case
 from starsd_vllm.evaluate.workload import Workload
 from starsd_vllm.sources.loading import DEFAULT_MAX_LEN
 
 
+def _at_its_best_k(engine: EngineModel, acceptance: float) -> Speed:
+    ks = filter(engine.allows, FIXED_KS)
+    return fastest(
+        at_fixed_k(np.array([1 / tokens_per_step(acceptance, k)]), engine, k) for k in ks
+    )
+
+
 class Plan:
-    """All figures are for one token of an answer, at the given k."""
+    """All figures are for one token of an answer. The service runs at the given k."""
 
     def __init__(self, options: PlanOptions, acceptance: float, costs: Costs) -> None:
         k = options.num_speculative_tokens
@@ -33,10 +41,12 @@ class Plan:
         ngram = at_fixed_k(np.array([1 / options.ngram_tokens_per_step]), engine, k)
         full = at_fixed_k(np.minimum(model_steps, ngram.num_steps), engine, k)
         self._bounds = Bounds(full, own=ngram)
-        self._rivals = {PLAIN: at_fixed_k(np.ones(1), engine, 0), SUFFIX: ngram}
-        local = costs.with_draft_model(engine)
-        if local:
-            self._rivals[DRAFT_MODEL] = at_fixed_k(model_steps, local, k)
+        self._rivals = {PLAIN: at_fixed_k(np.ones(1), engine, 0)}
+        ngram_acceptance = acceptance_of(options.ngram_tokens_per_step, k)
+        self._rivals[SUFFIX] = fastest([ngram, _at_its_best_k(engine, ngram_acceptance)])
+        self._no_local = costs.why_not_local(workload)
+        if not self._no_local:
+            self._rivals[DRAFT_MODEL] = _at_its_best_k(costs.with_draft_model(engine), acceptance)
 
         self._step_s = float(full.engine_ms[0] / full.num_steps[0]) * full.engine.batch_size / 1000
         # A head needs the hidden states of a step's tokens before it can draft.
@@ -59,7 +69,7 @@ class Plan:
 
     def case(self, num_engines: int) -> Case:
         speeds = self._rivals | {MODEL: self._service.best([self._bounds], num_engines)}
-        return Case(num_engines, None, self._engine, speeds, self._options.gpu_price)
+        return Case(num_engines, None, self._engine, speeds, self._no_local, is_from_log=False)
 
     def papers_round(self) -> Round:
         """S also counts the reading of prompts, which the paper leaves out."""

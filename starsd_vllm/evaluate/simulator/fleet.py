@@ -89,7 +89,8 @@ def simulate(
             target.steps.clear()
         _run_steps(timeline, fleet, targets, num_steps)
         change = {name: total - before[name] for name, total in totals().items()}
-    places, num_tokens, gaps_s, waits_s = np.array([s for each in targets for s in each.steps]).T
+    steps = [step for target in targets for step in target.steps]
+    places, num_tokens, gaps_s, waits_s = np.reshape(steps, (-1, 4)).T
     return Run(places.astype(np.int64), num_tokens.astype(np.int64), gaps_s, waits_s, change)
 
 
