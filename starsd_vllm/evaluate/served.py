@@ -12,7 +12,7 @@ from starsd_vllm.evaluate.pace import Pace, Pacer
 from starsd_vllm.evaluate.recording import RECORDED_K, Recording
 from starsd_vllm.evaluate.simulator.device import Replica
 from starsd_vllm.evaluate.simulator.fleet import Fleet
-from starsd_vllm.evaluate.speed import ADAPTIVE_KS, Speed, at_each_k, fastest, score
+from starsd_vllm.evaluate.speed import Speed, at_each_k, fastest, score
 
 # The search for the number of replicas starts with this many sessions on each, and never gives one
 # more than the second figure, which would take all of its host thread's time.
@@ -21,6 +21,8 @@ FIRST_SESSIONS, MAX_SESSIONS = 128, 1024
 MAX_ENGINES = 128
 # Beside its history, a session holds about this many tokens of the KV cache for its guesses.
 GUESS_TOKENS = 128
+# Each token of a draft costs a pass, so a short k can pay under adaptive verification too.
+ADAPTIVE_KS = (2, 4, RECORDED_K)
 # The search for k starts where it would be best at this pace, and goes on to shorter ones.
 FIRST_PACE, PERFECT_PACE = Pace(0.6, 0.0), Pace(1.0, 0.0)
 

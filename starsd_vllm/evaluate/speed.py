@@ -17,8 +17,6 @@ FIXED_KS = (1, 2, 3, 4, 5, 6, 8, 12, 16)
 NUM_RESAMPLES, MIN_GROUPS = 1000, 5
 # Adaptive verification needs more of an engine, so it is chosen only for more than this.
 MIN_ADAPTIVE_GAIN = 1.005
-# Where each token of a draft costs a pass, a shorter k can pay under adaptive verification too.
-ADAPTIVE_KS = (2, 4, RECORDED_K)
 
 
 class Speed(NamedTuple):
@@ -87,7 +85,7 @@ def fastest(speeds: Iterable[Speed]) -> Speed:
 
 def best(recording: Recording, engine: EngineModel, *, may_adapt: bool) -> Speed:
     """Where drafting longer is free, an adaptive budget alone decides how far it pays."""
-    adaptive_ks = ADAPTIVE_KS if engine.drafter else (RECORDED_K,)
+    adaptive_ks = [k for k in FIXED_KS if k <= RECORDED_K] if engine.drafter else [RECORDED_K]
     return fastest(at_each_k(recording, engine, adaptive_ks if may_adapt else ()))
 
 
