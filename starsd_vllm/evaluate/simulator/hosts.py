@@ -2,7 +2,7 @@
 
 Their computing takes stated times, so that a simulation gives the same result on a fast machine and
 on a busy one. Each also measures what it really takes here, and `benchmarks.draft_model_pace` sets
-the two side by side. The constants come from that benchmark, on one core of an AMD EPYC.
+the two side by side. The constants are round figures near its times on one core of an AMD EPYC.
 """
 
 from __future__ import annotations
