@@ -10,6 +10,8 @@ from starsd_vllm.models.batch import MIN_CARRIES
 from starsd_vllm.models.timing import measure_cost, num_timed_pages
 
 TRUE = Cost(fixed_s=1.3e-3, token_s=2e-5, context_s=4e-8, pair_s=3e-9)
+# A `Cost` takes a little more than the slower of reading and computing, and a timing sees the sum.
+ROUND_CORNER = 0.005
 DEVICES = ["cpu", "cuda"]
 
 
@@ -26,7 +28,7 @@ def terms(cost):
 @pytest.mark.parametrize(("max_len", "num_pages"), [(8192, 100_000), (8192, 512), (512, 40)])
 def test_it_finds_every_term_of_a_devices_cost(device, max_len, num_pages):
     found = measure_cost(seconds_of, max_len, num_pages, device)
-    assert terms(found) == pytest.approx(terms(TRUE))
+    assert terms(found) == pytest.approx(terms(TRUE), rel=ROUND_CORNER)
 
 
 def test_a_device_that_reads_histories_for_free_has_no_cost_for_them():
@@ -37,7 +39,7 @@ def test_a_device_that_reads_histories_for_free_has_no_cost_for_them():
 def test_a_slow_start_and_a_later_stall_change_nothing():
     delays = itertools.chain([1] * 5, [0, 0, 0, 0, 1, 1, 1], itertools.repeat(0))
     found = measure_cost(lambda batch: seconds_of(batch) + next(delays), 8192, 4096, "cpu")
-    assert terms(found) == pytest.approx(terms(TRUE))
+    assert terms(found) == pytest.approx(terms(TRUE), rel=ROUND_CORNER)
 
 
 def test_long_rows_that_happen_to_be_quicker_give_no_negative_time():

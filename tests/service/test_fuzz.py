@@ -49,8 +49,8 @@ def places(node):
 def spoil(engine, direction, data):
     carry = engine.wire.carry
 
-    def spoiling(queue, frame):
-        parts = engine.wire.parts.get(frame, ())
+    def spoiling(queue, frames):
+        frame, *parts = frames
         if queue is getattr(engine.wire, direction):
             how = data.draw(st.sampled_from(["intact", "value", "value", "bytes"]))
             if how == "value":
@@ -61,8 +61,7 @@ def spoil(engine, direction, data):
             elif how == "bytes":
                 at = data.draw(st.integers(0, len(frame)))
                 frame = frame[:at] + data.draw(st.binary(max_size=4)) + frame[at + 1 :]
-        engine.wire.parts[frame] = parts
-        carry(queue, frame)
+        carry(queue, [frame, *parts])
 
     engine.wire.carry = spoiling
 
