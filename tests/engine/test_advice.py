@@ -87,7 +87,7 @@ def advised_by_eval(folder):
     """The answers are copies, and the head is nearly always right, so long drafts would pay."""
     rng = random.Random(0)
     stock = [rng.sample(range(1000), 80) for _ in range(30)]
-    records = [{"prompt_token_ids": [1], "output_token_ids": rng.choice(stock)} for _ in range(99)]
+    records = [{"prompt_token_ids": [n], "output_token_ids": rng.choice(stock)} for n in range(99)]
     (folder / "log").write_text("\n".join(map(json.dumps, records)))
     for target in TARGETS:
         words = ["eval", folder / "log", "--target", folder / target, "--batch-size", 8]
