@@ -54,7 +54,7 @@ def run(traffic, drafters, at_once):
     """Of the second half of the answers."""
     counts, seconds = [], []
     for drafter, tag, _, tokens in replay(traffic, drafters, K, at_once):
-        if tag >= traffic.num_turns // 2:
+        if tag >= traffic.first_counted:
             counts.append(len(tokens))
             seconds.append(getattr(drafter, "step_s", 1))
     return {

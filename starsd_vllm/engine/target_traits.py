@@ -40,13 +40,18 @@ def find_head(target: str, options: HubOptions) -> OwnHead | None:
         return None
 
 
+def text_config(model: str, options: HubOptions) -> dict[str, Any]:
+    """It is empty for a tokenizer's folder, which has no config.json."""
+    try:
+        config = options.config(model)
+    except (OSError, ValueError):
+        return {}
+    return config.get("text_config") or config
+
+
 def is_hybrid(target: str, options: HubOptions) -> bool:
     """Whether it has recurrent layers, for which vLLM keeps a state at each position of a draft."""
-    try:
-        config = options.config(target)
-    except (OSError, ValueError):
-        return False
-    config = config.get("text_config") or config
+    config = text_config(target, options)
     names = [key for key, value in config.items() if value]
     names += config.get("layer_types") or config.get("layers_block_type") or []
     return any(_RECURRENT.search(str(name)) for name in names)

@@ -10,7 +10,7 @@ import json
 from dataclasses import dataclass, field, replace
 
 from starsd_vllm.cost import Cost
-from starsd_vllm.engine.target_traits import OwnHead
+from starsd_vllm.engine.target_traits import OwnHead, text_config
 from starsd_vllm.errors import StarSDError, first_line
 from starsd_vllm.evaluate.engine_model import EngineModel
 from starsd_vllm.evaluate.hardware.gpus import GPUS
@@ -145,7 +145,8 @@ class Costs:
         except StarSDError:
             if self.pass_ms is None and self.row_ms is None:
                 raise
-        vocab_sizes = {_vocab_size(name, theirs), _vocab_size(target, options) if target else None}
+        configs = [text_config(name, theirs), text_config(target, options) if target else {}]
+        vocab_sizes = {config.get("vocab_size") for config in configs}
         refusal = ""
         if len(vocab_sizes - {None}) > 1:
             refusal = "vLLM wants it to have the target's vocab_size"
@@ -202,15 +203,6 @@ def read_shape(model: str, options: HubOptions, instead: str) -> Shape:
     except Exception as error:  # The hub has many kinds.
         cause = first_line(error).rstrip(".")
         raise StarSDError(f"cannot model the costs of {model}: {cause}. Give {instead}.") from None
-
-
-def _vocab_size(model: str, options: HubOptions) -> int | None:
-    try:
-        config = options.config(model)
-    except (OSError, ValueError):  # such as a tokenizer's folder, which has no config.json
-        return None
-    size: int | None = (config.get("text_config") or config).get("vocab_size")
-    return size
 
 
 def _stated_or(stated: float | None, default: float) -> float:

@@ -7,6 +7,7 @@ from typing import Any
 
 from starsd_vllm.evaluate import speed
 from starsd_vllm.evaluate.evaluation import ONE_ENGINE, Evaluation
+from starsd_vllm.evaluate.logs.cuts import HAS_CUT
 from starsd_vllm.evaluate.logs.privacy import SEEDED
 from starsd_vllm.evaluate.logs.reader import NOTABLE, Logs
 from starsd_vllm.evaluate.options import DEFAULT_ENGINES, ENOUGH_TOKENS
@@ -52,7 +53,7 @@ def skipped_first(logs: Logs) -> list[str]:
             f"because {reason}. This is the verdict on the rest."
         ]
     # Even a few of these can hold much of the text.
-    num_cut = sum(number for reason, number in logs.missed.items() if "has cut its text" in reason)
+    num_cut = sum(number for reason, number in logs.missed.items() if HAS_CUT in reason)
     if num_cut:
         return [
             f"Skipped {num_cut:,} of {total:,} records, whose text the logger has cut. Those are "

@@ -13,14 +13,16 @@ from dataclasses import dataclass, field
 
 from starsd_vllm.evaluate.logs.exchange import LoggedByVllm, UnusableError
 
+# Each reason for skipping cut text has these words, by which the verdict counts them.
+HAS_CUT = "has cut its text"
 _MARKERS = {
     re.compile(r"\(litellm_truncated (?:skipped )?\d+ chars"): (
-        "LiteLLM has cut its text. Raise MAX_STRING_LENGTH_PROMPT_IN_DB there"
+        f"LiteLLM {HAS_CUT}. Raise MAX_STRING_LENGTH_PROMPT_IN_DB there"
     ),
     re.compile(r"\.\.\.truncated by litellm|\[truncated by litellm\]"): (
-        "LiteLLM has cut its text. Use one of its loggers that keeps long text"
+        f"LiteLLM {HAS_CUT}. Use one of its loggers that keeps long text"
     ),
-    re.compile("<truncated due to size exceeding limit>"): "Langfuse has cut its text",
+    re.compile("<truncated due to size exceeding limit>"): f"Langfuse {HAS_CUT}",
 }
 # Whole texts are often of one length if they are shorter than this, as labels are.
 _MIN_INFERRED_LIMIT = 16
@@ -75,5 +77,5 @@ def check_within(limits: set[int | None], exchange: LoggedByVllm) -> None:
     for text in texts:
         if len(text) in limits:
             raise UnusableError(
-                f"vLLM has cut its text at a length of {len(text)}. Log without --max-log-len"
+                f"vLLM {HAS_CUT} at a length of {len(text)}. Log without --max-log-len"
             )

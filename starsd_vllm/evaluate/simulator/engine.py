@@ -21,7 +21,7 @@ from starsd_vllm.client.mirror import STEP_TOKENS
 from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.drafting import loops
 from starsd_vllm.drafting.host import AnswerIndex, Drafter
-from starsd_vllm.drafting.index import Labels
+from starsd_vllm.drafting.index import FROM_GUESS, Labels
 from starsd_vllm.drafting.mixer import SURE
 from starsd_vllm.mailbox import layout as lay
 from starsd_vllm.mailbox.box import Mailbox
@@ -36,13 +36,12 @@ from starsd_vllm.mailbox.layout import (
 )
 from starsd_vllm.mailbox.supervisor import CourierConfig
 from starsd_vllm.protocol.guesses import is_complete
-from starsd_vllm.protocol.tokens import pack, unpack
+from starsd_vllm.protocol.tokens import pack, pack_each, unpack
 from starsd_vllm.protocol.vocabulary import Vocabulary
 
 MAX_MODEL_LEN = 1 << 17
 # The aim for our kernels in each step, which no GPU has confirmed.
 DEVICE_S = 0.000_050
-_FROM_THE_SERVICE = 2  # as a draft's origin
 
 
 @dataclass(slots=True)
@@ -129,7 +128,7 @@ class SimulatedEngine:
             self._take_feed(self._answers)
         requests = [self._requests[tag] for tag in new_tokens]
         drafter_slots = [request.drafter_slot for request in requests]
-        self._drafter.append(drafter_slots, [pack(tokens) for tokens in new_tokens.values()])
+        self._drafter.append(drafter_slots, pack_each(new_tokens.values()))
 
         self.num_steps += 1
         step_stamp = stamp(self.num_steps)
@@ -159,7 +158,7 @@ class SimulatedEngine:
                 drafts[row] = draft
             self.num_waits += 1
         origins = words[:, 0] >> lay.ORIGIN_SHIFT
-        self.num_guessed += int(np.count_nonzero(origins == _FROM_THE_SERVICE))
+        self.num_guessed += int(np.count_nonzero(origins == FROM_GUESS))
         self.num_drafts += len(drafts)
         return dict(zip(new_tokens, drafts, strict=True))
 
