@@ -17,7 +17,8 @@ from starsd_vllm.protocol.vocabulary import Vocabulary
 NUM_ANSWERS, ANSWER_LEN, MAX_PROMPT_LEN = 32, 256, 32_768
 VOCAB_SIZE = 1 << 14
 # The model's confidences follow a beta distribution with this concentration. Where its best token
-# is wrong, these are the chances of its others. Both are near SmolLM2-135M's on MT-Bench.
+# is wrong, these are the chances of its others. Both were chosen, not fitted. SmolLM2-135M on
+# MT-Bench has a concentration of 1.6, and chances that begin 0.45, 0.17, 0.10 and 0.06.
 CONCENTRATION = 2.0
 OTHER_CHANCES = 0.36 * 0.55 ** np.arange(NUM_CANDIDATES - 1)
 
