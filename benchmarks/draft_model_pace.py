@@ -29,10 +29,12 @@ def measure(service, bounds, num_engines):
     alone = pacer.run(fleet, None)
     totals = ours.totals
     simulated = tokens_per_s(ours) / tokens_per_s(alone)
-    in_verdict = ratio(service.speed(bounds, num_engines, count).engine_ms, bounds.own.engine_ms)
+    pace = pacer.pace_of(ours, fleet.k)
+    judged = service.speed_at(bounds, pace, num_engines, count)
+    in_verdict = ratio(judged.engine_ms, bounds.own.engine_ms)
     return {
         "replicas": count,
-        "share_of_saved_steps": pacer.pace_of(ours, fleet.k).share,
+        "share_of_saved_steps": pace.share,
         "over_no_model": simulated,
         "verdict_over_simulated": in_verdict / simulated,
         "p99_gap_over_no_model": np.percentile(ours.gaps_s, 99) / np.percentile(alone.gaps_s, 99),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
 import logging
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -108,9 +109,11 @@ def _evaluate(options: EvalOptions, paths: list[str]) -> tuple[dict[str, Any], l
     if options.head_metrics:
         rates = metrics.read_head_rates(options.head_metrics)
     renderer = Renderer(str(options.target), options.chat_template, options)
+    # It hashes every token, and is quicker once the log's reader has loaded the tokenizer.
+    vocabulary = functools.cache(renderer.vocabulary)
     draft_model = None
     if options.draft:
-        draft_model = DraftModel(options.draft, options.for_another_model(), renderer.vocabulary())
+        draft_model = DraftModel(options.draft, options.for_another_model(), vocabulary())
     costs = _costs(options)
     if options.engine_metrics:
         # The metrics do not show what a token costs. A GPU's name tells that better than a guess.
@@ -135,10 +138,10 @@ def _evaluate(options: EvalOptions, paths: list[str]) -> tuple[dict[str, Any], l
             if draft_model:
                 contenders = with_model(draft_model.record(traffic, new_bar("The draft model")))
             else:
-                contenders = without_model(renderer.vocabulary())
+                contenders = without_model(vocabulary())
             found[name] = evaluate(options, traffic, contenders, costs, rates, new_bar)
         if store and seeding:
-            seeding.add_to(store, options, renderer.vocabulary())
+            seeding.add_to(store, options, vocabulary())
     return results_of(logs, found), logs.notes()
 
 

@@ -211,8 +211,10 @@ def _memory(options: PlanOptions, costs: Costs) -> str:
     if not (options.draft_model and options.target):
         return "Add --draft-model and --target to see the memory that each engine gains."
     try:
-        draft = read_shape(options.draft_model, HubOptions(), "another --draft-model")
-        target = read_shape(options.target, HubOptions(), "another --target")
+        draft = costs.draft or read_shape(
+            options.draft_model, HubOptions(), "another --draft-model"
+        )
+        target = costs.target or read_shape(options.target, HubOptions(), "another --target")
     except StarSDError as error:
         return f"The memory gained is unknown: {error}"
     context = options.context_tokens

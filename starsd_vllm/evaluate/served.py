@@ -54,14 +54,18 @@ class Service:
 
     def best(self, choices: Sequence[Bounds], num_engines: int) -> Speed:
         """Each speed takes a simulation, so this climbs: first over k, and then over replicas."""
-        choice = min(choices, key=lambda each: score(self._at(each, FIRST_PACE, num_engines, 1)))
+        choice = min(
+            choices, key=lambda each: score(self.speed_at(each, FIRST_PACE, num_engines, 1))
+        )
         engine = choice.full.engine
         fewest = self.fewest_replicas(engine, num_engines)
         count = max(fewest, math.ceil(num_engines * engine.batch_size / FIRST_SESSIONS))
         found = self.speed(choice, num_engines, count)
         while shorter := [each for each in choices if each.full.k < choice.full.k]:
             pace = self.pace(choice, num_engines, count)
-            other = min(shorter, key=lambda each: score(self._at(each, pace, num_engines, count)))
+            other = min(
+                shorter, key=lambda each: score(self.speed_at(each, pace, num_engines, count))
+            )
             better = self._if_better(found, other, num_engines, count)
             if better is found:
                 break
@@ -89,7 +93,7 @@ class Service:
 
     def speed(self, choice: Bounds, num_engines: int, count: int) -> Speed:
         """With `count` replicas."""
-        return self._at(choice, self.pace(choice, num_engines, count), num_engines, count)
+        return self.speed_at(choice, self.pace(choice, num_engines, count), num_engines, count)
 
     def pace(self, choice: Bounds, num_engines: int, count: int) -> Pace:
         """It is simulated with no scope, and taken to be the same with one."""
@@ -119,11 +123,11 @@ class Service:
         )
 
     def _if_better(self, found: Speed, choice: Bounds, num_engines: int, count: int) -> Speed:
-        if score(self._at(choice, PERFECT_PACE, num_engines, count)) >= score(found):
+        if score(self.speed_at(choice, PERFECT_PACE, num_engines, count)) >= score(found):
             return found
         return fastest([found, self.speed(choice, num_engines, count)])
 
-    def _at(self, choice: Bounds, pace: Pace, num_engines: int, count: int) -> Speed:
+    def speed_at(self, choice: Bounds, pace: Pace, num_engines: int, count: int) -> Speed:
         full, own = choice
         num_steps = own.num_steps + pace.share * (full.num_steps - own.num_steps)
         ms = own.ms + pace.share * (full.ms - own.ms)

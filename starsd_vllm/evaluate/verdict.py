@@ -6,7 +6,8 @@ The measure is tokens a second for each GPU, the service's included, over an eng
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
 
 from starsd_vllm.evaluate import speed
 from starsd_vllm.evaluate.engine_model import EngineModel
@@ -43,7 +44,8 @@ NAMES = {
 }
 
 
-class Case(NamedTuple):
+@dataclass(frozen=True)
+class Case:
     """A fleet at a load, with each contender at its best."""
 
     num_engines: int
@@ -58,7 +60,7 @@ class Case(NamedTuple):
         """The strongest that needs nothing of ours."""
         return max((name for name in RIVALS if name in self.speeds), key=self.over_plain)
 
-    @property
+    @cached_property
     def ours(self) -> str:
         """The set-up of ours to advise, or else the one that comes closest."""
         names = [name for name in SIMPLEST_FIRST if name in self.speeds]
@@ -67,7 +69,7 @@ class Case(NamedTuple):
         least = self.over_plain(fastest) / MIN_LEAD
         return next((name for name in passing if self.over_plain(name) >= least), fastest)
 
-    @property
+    @cached_property
     def advised(self) -> str:
         if self._passes(self.ours):
             return self.ours

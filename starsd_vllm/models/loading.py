@@ -57,16 +57,15 @@ def load_model(options: ModelOptions, on_load: OnLoad | None = None) -> LoadedMo
     torch.set_num_threads(settings.threads)
     if settings.threads > num_cpus():
         logger.warning("--threads exceeds the %d CPUs allowed here, which is slower.", num_cpus())
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
+    quieten_transformers()
     name = str(options.model)
     logger.info("Loading %s on %s, with %d CPU threads.", name, settings.device, settings.threads)
     loaded: LoadedModel | LoadedHead
-    config = _read_config(name, options)
+    config = read_config(name, options)
     if target := options.target_model or _named_target(name, config):
         loaded = _load_head(name, config, target, options, settings)
     else:
-        loaded = _load_causal_lm(name, options, settings, on_load)
+        loaded = _load_causal_lm(name, config, options, settings, on_load)
     _return_memory()
     profile = loaded.model.profile
     num_tokens = profile.num_pages * PAGE_SIZE
@@ -76,7 +75,7 @@ def load_model(options: ModelOptions, on_load: OnLoad | None = None) -> LoadedMo
     return loaded
 
 
-def _read_config(name: str, options: HubOptions) -> dict[str, Any]:
+def read_config(name: str, options: HubOptions) -> dict[str, Any]:
     try:
         with _explained(name):
             return options.config(name)
@@ -87,20 +86,19 @@ def _read_config(name: str, options: HubOptions) -> dict[str, Any]:
         raise
 
 
-def is_head(name: str, options: HubOptions) -> bool:
-    """Whether its config.json shows it to be a head, and not a whole model."""
-    return (
-        not _read_config(name, options)
-        .keys()
-        .isdisjoint(("speculators_config", "draft_vocab_size"))
-    )
-
-
-def load_pretrained(name: str, options: HubOptions, dtype: torch.dtype) -> Any:
-    """The draft model as `transformers` runs it."""
+def quieten_transformers() -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    given = _read_config(name, options)
+
+
+def is_head(config: dict[str, Any]) -> bool:
+    return "speculators_config" in config or "draft_vocab_size" in config
+
+
+def load_pretrained(
+    name: str, given: dict[str, Any], options: HubOptions, dtype: torch.dtype
+) -> Any:
+    """The draft model as `transformers` runs it. `given` is from `read_config`."""
     source, advice = options.pretrained(), quantized_format(given)
     overrides = options.hf_overrides or {}
     with _explained(name, advice):
@@ -131,9 +129,13 @@ def load_pretrained(name: str, options: HubOptions, dtype: torch.dtype) -> Any:
 
 
 def _load_causal_lm(
-    name: str, options: HubOptions, settings: Settings, on_load: OnLoad | None
+    name: str,
+    given: dict[str, Any],
+    options: HubOptions,
+    settings: Settings,
+    on_load: OnLoad | None,
 ) -> LoadedModel:
-    model = load_pretrained(name, options, settings.dtype)
+    model = load_pretrained(name, given, options, settings.dtype)
     tokenizer = load_tokenizer(name, options)
     sample = tokenizer.encode(SAMPLE_TEXT, add_special_tokens=False)
     if on_load:

@@ -14,7 +14,7 @@ from starsd_vllm.evaluate.conversation import Trace
 from starsd_vllm.evaluate.simulator.candidates import Keys, RecordedCandidates, keys_in
 from starsd_vllm.hub import HubOptions
 from starsd_vllm.models.interface import NUM_CANDIDATES, Candidates
-from starsd_vllm.models.loading import is_head, load_pretrained
+from starsd_vllm.models.loading import is_head, load_pretrained, quieten_transformers, read_config
 from starsd_vllm.models.paths import max_len_of
 from starsd_vllm.protocol.tokenizer import load_tokenizer
 from starsd_vllm.protocol.vocabulary import Vocabulary
@@ -30,12 +30,14 @@ class Recorder:
 
     def __init__(self, name: str, options: HubOptions, dtype: torch.dtype | None = None) -> None:
         """By default it runs in bfloat16, where the device has that."""
-        if is_head(name, options):
+        quieten_transformers()
+        config = read_config(name, options)
+        if is_head(config):
             raise StarSDError(f"--draft {name} is a head. Use --head-acceptance.")
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         has_bfloat16 = device.type == "cuda" or torch.cpu.get_capabilities().get("avx512_bf16")
         dtype = dtype or (torch.bfloat16 if has_bfloat16 else torch.float32)
-        self._model: Any = load_pretrained(name, options, dtype).to(device)
+        self._model: Any = load_pretrained(name, config, options, dtype).to(device)
         self.max_len = max_len_of(self._model.config.get_text_config())
         self.vocabulary = Vocabulary.of(load_tokenizer(name, options), name)
 
