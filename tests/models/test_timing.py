@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from starsd_vllm.cost import Cost
-from starsd_vllm.models.batch import MIN_CARRIES
-from starsd_vllm.models.timing import measure_cost, num_timed_pages
+from starsd_vllm.models.batch import REACH, RECENT_CELLS, STATE_INTERVAL, TILE_TOKENS
+from starsd_vllm.models.graph_sizes import padded
+from starsd_vllm.models.timing import measure_cost, num_timed_cells
 
 TRUE = Cost(fixed_s=1.3e-3, token_s=2e-5, context_s=4e-8, pair_s=3e-9)
 # A `Cost` takes a little more than the slower of reading and computing, and a timing sees the sum.
@@ -16,8 +17,12 @@ DEVICES = ["cpu", "cuda"]
 
 
 def seconds_of(batch, cost=TRUE):
-    contexts = batch.indices[batch.span_starts[1:] - 1] + 1
-    return cost.pass_s(len(batch.token_ids), len(contexts), contexts.mean())
+    contexts = [
+        batch.indices[min(first + TILE_TOKENS, end) - 1] + 1
+        for start, end in itertools.pairwise(batch.session_starts)
+        for first in range(start, end, TILE_TOKENS)
+    ]
+    return cost.pass_s(len(batch.token_ids), len(contexts), np.mean(contexts))
 
 
 def terms(cost):
@@ -25,9 +30,9 @@ def terms(cost):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(("max_len", "num_pages"), [(8192, 100_000), (8192, 512), (512, 40)])
-def test_it_finds_every_term_of_a_devices_cost(device, max_len, num_pages):
-    found = measure_cost(seconds_of, max_len, num_pages, device)
+@pytest.mark.parametrize(("max_len", "num_slots"), [(8192, 1000), (1000, 3), (256, 1)])
+def test_it_finds_every_term_of_a_devices_cost(device, max_len, num_slots):
+    found = measure_cost(seconds_of, max_len, num_slots, device)
     assert terms(found) == pytest.approx(terms(TRUE), rel=ROUND_CORNER)
 
 
@@ -49,14 +54,22 @@ def test_long_rows_that_happen_to_be_quicker_give_no_negative_time():
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(("max_len", "num_pages"), [(64, 4), (64, 999), (528, 70), (8192, 9999)])
-def test_the_timed_rows_fit_the_cache_and_share_no_pages(device, max_len, num_pages):
+@pytest.mark.parametrize(("max_len", "num_slots"), [(64, 1), (64, 999), (530, 3), (8192, 999)])
+def test_the_timed_passes_fit_the_cache_and_a_recurrent_models_rings(device, max_len, num_slots):
     def checked(batch):
-        pages = batch.page_table.ravel()
-        assert len(np.unique(pages)) == len(pages)
-        assert pages.max() < num_timed_pages(max_len, num_pages, device) <= num_pages
-        assert batch.carry_table.max() < MIN_CARRIES
+        assert len(np.unique(batch.slots)) == len(batch.slots)
+        assert batch.slots.max() < num_slots
         assert batch.indices.max() < max_len
+        last_cell = batch.first_cells.max() + batch.indices.max()
+        assert last_cell < num_timed_cells(max_len, num_slots, device)
+        assert (batch.loaded_at % STATE_INTERVAL == 0).all()
+        replayed = batch.indices - batch.loaded_at[batch.spans]
+        assert 0 <= replayed.min() <= replayed.max() < RECENT_CELLS - REACH
         return seconds_of(batch)
 
-    measure_cost(checked, max_len, num_pages, device)
+    measure_cost(checked, max_len, num_slots, device)
+
+
+def test_a_pass_is_padded_to_the_next_graph_if_there_is_one():
+    sizes = [1, 3, 256, 257, 1000, 1025, 2048, 2049]
+    assert [padded(size) for size in sizes] == [1, 4, 256, 320, 1024, 1152, 2048, 2049]
