@@ -7,7 +7,6 @@ import logging
 
 from benchmarks.support.common import save, show
 from benchmarks.support.pairs import PAIRS, pair_arguments, sample
-from starsd_vllm.evaluate.contenders import with_model
 from starsd_vllm.evaluate.evaluation import evaluate
 from starsd_vllm.evaluate.options import EvalOptions
 from starsd_vllm.evaluate.results import of_model
@@ -54,11 +53,13 @@ def main():
     )
     results = {pair: {} for pair in args.pairs}
     for given in args.files:
-        with sample(given, args) as (name, traffic, model):
+        with sample(given, args) as log:
             for pair in args.pairs:
-                evaluation = evaluate(options, traffic, with_model(model), PAIRS[pair].costs())
-                found = results[pair][name] = of_model(evaluation, [])
-                show(f"{name}, {pair}", [row_of(case) for case in found["cases"]])
+                costs = PAIRS[pair].costs()
+                contenders = log.contenders(args.window or costs.window())
+                evaluation = evaluate(options, log.traffic, contenders, costs)
+                found = results[pair][log.name] = of_model(evaluation, [])
+                show(f"{log.name}, {pair}", [row_of(case) for case in found["cases"]])
     print(table(results))
     save(args, "scoreboard", results)
 

@@ -13,14 +13,16 @@ import numpy as np
 from benchmarks.support.common import DRAFT_MODEL, arguments
 from benchmarks.support.published_configs import CONFIGS
 from starsd_vllm.evaluate.bench.replay import BUILT_IN_CHATS
-from starsd_vllm.evaluate.contenders import DraftModel
+from starsd_vllm.evaluate.contenders import DraftModel, with_model
 from starsd_vllm.evaluate.costs import Costs
 from starsd_vllm.evaluate.hardware.shapes import Shape
 from starsd_vllm.evaluate.logs.reader import read_logs
 from starsd_vllm.evaluate.logs.rendering import Renderer
 from starsd_vllm.evaluate.simulator.candidates import RecordedCandidates
 from starsd_vllm.evaluate.simulator.device import RecordedModel
+from starsd_vllm.evaluate.spool import Spool
 from starsd_vllm.hub import HubOptions
+from starsd_vllm.protocol.vocabulary import Vocabulary
 
 
 class Pair(NamedTuple):
@@ -55,6 +57,7 @@ def pair_arguments(doc):
     parser.add_argument("--pairs", nargs="+", choices=PAIRS, default=list(PAIRS))
     parser.add_argument("--batch-sizes", nargs="+", type=int, default=[16, 64])
     parser.add_argument("--engines", type=int, default=8)
+    parser.add_argument("--window", type=int, help="the service's (default: each pair's own)")
     parser.add_argument("--recordings", type=Path, default=Path("build/recordings"))
     return parser
 
@@ -68,21 +71,33 @@ def checksum_of(traffic):
     return checksum
 
 
+class Sample(NamedTuple):
+    name: str
+    traffic: Spool
+    vocabulary: Vocabulary
+    recordings: Path
+
+    def model(self, window):
+        """The draft model's candidates, which are recorded once. None is its longest window."""
+        stem = f"{self.name}-{checksum_of(self.traffic):08x}-{window or 'whole'}"
+        path = self.recordings / f"{stem}.npz"
+        if not path.exists():
+            draft_model = DraftModel(DRAFT_MODEL, HubOptions(), self.vocabulary)
+            model = draft_model.record(self.traffic, window, lambda part: None)
+            self.recordings.mkdir(parents=True, exist_ok=True)
+            np.savez(path, **model.candidates._asdict(), window=model.window)
+        with np.load(path) as saved:
+            candidates = RecordedCandidates(saved["keys"], saved["ids"], saved["probs"])
+            return RecordedModel(candidates, self.vocabulary, window or int(saved["window"]))
+
+    def contenders(self, window):
+        return with_model(served=self.model(window), local=self.model(None))
+
+
 @contextlib.contextmanager
 def sample(given, args):
-    """Yield its name, its traffic and the draft model's candidates, which are recorded once."""
     path, _, max_turns = given.partition(":")
     name = Path(path).name.partition(".")[0]
     renderer = Renderer(DRAFT_MODEL, args.chat_template)
     with read_logs([path], renderer, max_turns=int(max_turns) if max_turns else None) as logs:
-        traffic = logs.main
-        recording = args.recordings / f"{name}-{checksum_of(traffic):08x}.npz"
-        if not recording.exists():
-            draft_model = DraftModel(DRAFT_MODEL, HubOptions(), renderer.vocabulary())
-            model = draft_model.record(traffic, lambda part: None)
-            args.recordings.mkdir(parents=True, exist_ok=True)
-            np.savez(recording, **model.candidates._asdict(), window=model.window)
-        with np.load(recording) as saved:
-            candidates = RecordedCandidates(saved["keys"], saved["ids"], saved["probs"])
-            model = RecordedModel(candidates, renderer.vocabulary(), int(saved["window"]))
-        yield name, traffic, model
+        yield Sample(name, logs.main, renderer.vocabulary(), args.recordings)

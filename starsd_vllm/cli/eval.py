@@ -136,7 +136,9 @@ def _evaluate(options: EvalOptions, paths: list[str]) -> tuple[dict[str, Any], l
         found = {}
         for name, traffic in logs.models.items():
             if draft_model:
-                contenders = with_model(draft_model.record(traffic, new_bar("The draft model")))
+                local = draft_model.record(traffic, None, new_bar("The draft model in an engine"))
+                served = draft_model.record(traffic, costs.window(), new_bar("In the service"))
+                contenders = with_model(served, local)
             else:
                 contenders = without_model(vocabulary())
             found[name] = evaluate(options, traffic, contenders, costs, rates, new_bar)

@@ -27,10 +27,12 @@ if TYPE_CHECKING:
 Status = dict[str, Any]
 
 ORIGINS = "model", "memory", "engine", "head"
-OUTCOMES = "used", "weaker", "late", "busy", "unreachable", "paused"
+OUTCOMES = "used", "weaker", "late", "busy", "no_room", "unreachable", "paused"
+OUTCOME_TITLES = {"no_room": "no\nroom", "unreachable": "cut\noff"}
 CAUSES = {
     "late": "guesses come too late",
-    "busy": "the service is full",
+    "busy": "the service is too busy",
+    "no_room": "its KV cache is full",
     "unreachable": "it was cut off",
     "paused": "the service is paused",
 }
@@ -115,7 +117,7 @@ def _view(replicas: dict[str, Status], before: dict[str, Status]) -> RenderableT
         *("engine", "gain", "with\nus", "alone", "wait\nms", "reqs", "scope's\ntokens", "step")
     )
     gains.add_column("why not", no_wrap=True)
-    titles = (each.replace("unreachable", "cut\noff") for each in OUTCOMES)
+    titles = (OUTCOME_TITLES.get(each, each) for each in OUTCOMES)
     shares = _table("engine", *(f"from\n{each}" for each in ORIGINS), *titles, "kept")
     for name, (new, step, has_scope) in engines.items():
         rates, gain = ["-"] * 3, _gain(new)
@@ -131,6 +133,8 @@ def _view(replicas: dict[str, Status], before: dict[str, Status]) -> RenderableT
     adapters = [each for status in replicas.values() for each in status.get("adapters", ())]
     total = sum((new for new, _, _ in engines.values()), Counter[str]())
     parts: list[RenderableType] = [*_opening(replicas, total)]
+    if total["outcome_no_room"]:
+        parts += [_no_room_line(total)]
     if num_followed := total["predicted_tokens"] + total["mispredicted_tokens"]:
         share = total["predicted_tokens"] / num_followed
         parts += [f"Predictions foresaw {share:.0%} of their answers. They need no service."]
@@ -200,6 +204,15 @@ def _headline(total: Counter[str]) -> str:
     count = total["compared_drafts"]
     doubt = f" Only {count} steps show that." * (count < MIN_STEPS)
     return f"{verdict}: {gain.ratio - 1:+.0%} tokens a second, over the same engines alone.{doubt}"
+
+
+def _no_room_line(total: Counter[str]) -> str:
+    share = total["outcome_no_room"] / sum(total[f"outcome_{each}"] for each in OUTCOMES)
+    return (
+        f"There are more requests than the KV cache holds, so {share:.1%} of the drafts were made "
+        "without the model. Give the service more memory or a shorter --max-model-len, or add a "
+        "replica."
+    )
 
 
 def _why_not(new: Counter[str], has_scope: bool) -> str:

@@ -65,8 +65,11 @@ class EngineCounters:
         outcomes = {"outcome_used": num_used}
         if replica and is_up:
             lacking = [session for session in lacking if session.origin not in _SERVED]
-            num_busy = sum([replica.overloaded or session.declined for session in lacking])
-            outcomes["outcome_busy"], outcomes["outcome_late"] = num_busy, len(lacking) - num_busy
+            held = [session for session in lacking if not session.has_no_room]
+            num_busy = sum([replica.overloaded or session.declined for session in held])
+            outcomes["outcome_no_room"] = len(lacking) - len(held)
+            outcomes["outcome_busy"] = num_busy
+            outcomes["outcome_late"] = len(held) - num_busy
             outcomes["outcome_weaker"] = len(sessions) - num_used - len(lacking)
         else:
             num_others = sum([session.remote for session in sessions]) - num_used

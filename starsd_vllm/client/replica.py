@@ -35,6 +35,8 @@ logger = logging.getLogger(__name__)
 # Bounds the histories that one step sends, so that a restart causes no storm.
 REBUILD_BYTES = 256 << 10
 MAX_REOPEN_DELAY_STEPS = 64
+# A session that finds the service full backs off as if it had been lost this often already.
+NO_ROOM_LOSSES = 3
 # After this many releases between two steps, they travel this many at a time, or queues would fill.
 RELEASE_BURST = 64
 
@@ -283,14 +285,20 @@ class Replica:
         first, find = len(guessed), self._sessions.get
         for table in columns.read_tables(reply.tables) if reply.tables else ():
             if (session := find(table[0])) is not None:
-                session.table, session.num_losses = table, 0
+                session.table = table
+                session.num_losses = 0
+                session.has_no_room = False
                 guessed.append(session)
         self.guessed.update(guessed[first:])
         self._is_flushed |= 0 in reply.lost
         for session in filter(None, map(find, reply.declined)):
             session.declined = True
             declined.append(session)
-        for number in reply.lost:
+        for session in filter(None, map(find, reply.no_room)):
+            session.has_no_room = True
+            session.num_losses = max(session.num_losses, NO_ROOM_LOSSES)
+            declined.append(session)
+        for number in reply.no_room + reply.lost:
             if (session := self._sessions.get(number)) is not None:
                 self._forget(session)
                 delay = 2 ** min(session.num_losses, 16) - 1

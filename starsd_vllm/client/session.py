@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import zlib
 from dataclasses import dataclass, field
 
 from starsd_vllm.client.access import MAX_TEMPERATURE, Access, Admission, new_answer_id
@@ -72,6 +71,7 @@ class Session:
     table: ReadTable = NO_TABLE
     num_losses: int = 0
     reopen_step: int = 0
+    has_no_room: bool = False  # The service turned it away, and has not drafted for it since.
     unsent_states: UnsentStates | None = None
 
     # The draft that the engine is verifying, and whether no wait could improve on it.
@@ -116,16 +116,17 @@ class Session:
 
     def opening(self, number: int, limits: Limits, retention: Retention | None, now: float) -> Open:
         """The history's sink, and as much of its tail as the service can use."""
-        data, request, sink = self.history, self.admission, limits.sink_len
-        window = min(limits.max_model_len, limits.max_frame_bytes // 2 // TOKEN_BYTES)
-        num_skipped = max(0, -((window - self.num_tokens) // sink) * sink)
+        data = self.history
+        request = self.admission
+        sink = limits.sink_len
+        longest = min(limits.max_opening_len, limits.max_frame_bytes // 2 // TOKEN_BYTES)
+        num_skipped = max(0, self.num_tokens - longest)
         tail = (sink + num_skipped) * TOKEN_BYTES
         may_write = retention is not None and self.may_write(retention)
         return Open(
             session=number,
             tokens=bytes(data[: sink * TOKEN_BYTES] + data[tail:]),
             num_skipped=num_skipped,
-            checksum=zlib.crc32(data[:tail]),
             num_cached=int(min(request.num_cached, self.num_tokens)),
             temperature=min(float(request.temperature), MAX_TEMPERATURE),
             num_answered=max(0, self.num_tokens - request.prompt_len),

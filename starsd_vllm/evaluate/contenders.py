@@ -35,14 +35,22 @@ def without_model(vocabulary: Vocabulary) -> Contenders:
     return Contenders({MEMORY: lambda: contextlib.nullcontext(Engines(vocabulary.size))})
 
 
-def with_model(model: RecordedModel) -> Contenders:
+def with_model(served: RecordedModel, local: RecordedModel) -> Contenders:
+    """One draft model: as the service runs it on a short window, and as an engine does."""
     from starsd_vllm.evaluate.simulator.patient import PatientClient
 
-    starts = model_starts(functools.partial(PatientClient, model), {MODEL: None, MIX: "replay"})
-    return Contenders(without_model(model.vocabulary).starts | starts, model)
+    starts = without_model(served.vocabulary).starts
+    starts |= model_starts(
+        connect=functools.partial(PatientClient, served),
+        scopes={MODEL: None, MIX: "replay"},
+        connect_local=functools.partial(PatientClient, local),
+    )
+    return Contenders(starts, served)
 
 
-def model_starts(connect: Connect, scopes: dict[str, str | None]) -> dict[str, Start]:
+def model_starts(
+    connect: Connect, scopes: dict[str, str | None], connect_local: Connect
+) -> dict[str, Start]:
     """vLLM's `draft_model`, and our contenders that have a draft model, each with its scope."""
 
     @contextlib.contextmanager
@@ -52,7 +60,7 @@ def model_starts(connect: Connect, scopes: dict[str, str | None]) -> dict[str, S
 
     @contextlib.contextmanager
     def local() -> Iterator[Proposer]:
-        with connect(ngram=False, scope=None) as client:
+        with connect_local(ngram=False, scope=None) as client:
             yield cast(Proposer, _ForEveryRequest(client))
 
     starts: dict[str, Start] = {DRAFT_MODEL: local}
@@ -86,7 +94,9 @@ class DraftModel:
                 "draft model of the target's family."
             )
 
-    def record(self, traffic: Spool, progress: Progress) -> RecordedModel:
+    def record(self, traffic: Spool, window: int | None, progress: Progress) -> RecordedModel:
+        """With no `window`, it sees as much of each history as it can, as in vLLM's engines."""
+
         def counted() -> Iterator[Trace]:
             first = traffic.first_counted
             traces = itertools.islice(itertools.chain.from_iterable(traffic), first, None)
@@ -94,5 +104,8 @@ class DraftModel:
                 progress(number / (traffic.num_turns - first))
                 yield trace
 
-        candidates = self._recorder.record(counted())
-        return RecordedModel(candidates, self._vocabulary, self._recorder.max_len)
+        recorder = self._recorder
+        if window is None:
+            return RecordedModel(recorder.record_whole(counted()), self._vocabulary, recorder.max_len)
+        window = min(window, recorder.max_len)
+        return RecordedModel(recorder.record(counted(), window), self._vocabulary, window)

@@ -25,9 +25,11 @@ from starsd_vllm.evaluate.options import (
     STEP_MS,
     TOKEN_MS,
 )
-from starsd_vllm.evaluate.simulator.device import MAX_CACHE_TOKENS, Replica
+from starsd_vllm.evaluate.simulator.device import Replica
 from starsd_vllm.evaluate.workload import Workload
 from starsd_vllm.hub import HubOptions, model_file
+from starsd_vllm.models.batch import slot_len
+from starsd_vllm.models.window import default_len
 
 
 @dataclass(frozen=True)
@@ -125,16 +127,20 @@ class Costs:
             return None
         return 1000 * float(cost_on(self.target, GPUS[self.gpu], self.num_gpus).prompt_s(1))
 
+    def window(self) -> int:
+        """The service's default, for this draft model on this GPU."""
+        return default_len(self._draft_cost(1), "cuda")
+
     def replica(self, window: int) -> Replica:
         """A service with a GPU of its own, which keeps this many tokens of each session."""
-        cache_tokens = MAX_CACHE_TOKENS
-        if self.draft:
-            gpu = self.gpu or DEFAULT_GPU
-            room = kv_room_bytes(GPUS[gpu], 1, self.draft.weight_bytes)
-            cache_tokens = int(room / self.draft.request_bytes(window, 1) * window)
-            if cache_tokens < window:
-                raise StarSDError(f"the draft model does not fit in one {gpu}. Take a smaller one.")
-        return Replica(self._draft_cost(1), window, cache_tokens)
+        if not self.draft:
+            return Replica(self._draft_cost(1), window)
+        gpu = self.gpu or DEFAULT_GPU
+        room = kv_room_bytes(GPUS[gpu], 1, self.draft.weight_bytes)
+        num_slots = int(room / self.draft.request_bytes(slot_len(window), 1))
+        if num_slots < 1:
+            raise StarSDError(f"the draft model does not fit in one {gpu}. Take a smaller one.")
+        return Replica(self._draft_cost(1), window, num_slots)
 
     def and_draft_model(self, name: str, target: str | None, options: HubOptions) -> Costs:
         """With that model's shape. If its times are stated, the shape only sizes its memory."""

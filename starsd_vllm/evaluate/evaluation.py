@@ -40,7 +40,6 @@ from starsd_vllm.evaluate.verdict import (
 )
 from starsd_vllm.evaluate.workload import Workload, counted_answers, workload_of
 from starsd_vllm.protocol.tokens import NO_TOKEN
-from starsd_vllm.sources.loading import DEFAULT_MAX_LEN
 
 # For the report's plots, beside the values that were asked for.
 FLEET_SIZES, DRAFT_LENGTHS = (1, 4, 16, 64), (1, 2, 4, 8, 16)
@@ -122,7 +121,7 @@ def evaluate(
             no_local = costs.why_not_local(workload)
             if not no_local:
                 _add_draft_model(speeds, recordings, costs, may_adapt)
-            pacer = pacer_of(traffic, fleets[0], workload, contenders, recordings)
+            pacer = pacer_of(traffic, fleets[0], workload, contenders, recordings, costs.window())
             replica = costs.replica(pacer.model.window)
             service = Service(pacer, replica, 1 / costs.num_gpus, options.link_ms / 1000)
             sizes = list(dict.fromkeys(fleet.num_engines for fleet in fleets))
@@ -174,7 +173,9 @@ def pacer_of(
     workload: Workload,
     contenders: Contenders,
     recordings: Mapping[str, Recording],
+    window: int,
 ) -> Pacer:
+    """`window` is for invented text. A recorded model has its own."""
     if contenders.model:
         return Pacer(
             traffic=Traffic(counted_answers(traffic, fleet)),
@@ -187,7 +188,7 @@ def pacer_of(
         acceptance=acceptance_of(recording.tokens_per_step(USUAL_K), USUAL_K),
         prompt_ratio=workload.prompt_tokens.sum() / max(recording.num_tokens.sum(), 1),
         context=workload.context,
-        window=DEFAULT_MAX_LEN,
+        window=window,
     )
 
 

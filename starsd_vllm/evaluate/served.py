@@ -19,8 +19,6 @@ from starsd_vllm.evaluate.speed import Speed, at_each_k, fastest, score
 FIRST_SESSIONS, MAX_SESSIONS = 128, 1024
 # Nor does it give one more engines than this, each of which takes two threads to simulate.
 MAX_ENGINES = 128
-# Beside its history, a session holds about this many tokens of the KV cache for its guesses.
-GUESS_TOKENS = 128
 # Each token of a draft costs a pass, so a short k can pay under adaptive verification too.
 ADAPTIVE_KS = (2, 4, RECORDED_K)
 # The search for k starts where it would be best at this pace, and goes on to shorter ones.
@@ -85,10 +83,7 @@ class Service:
 
     def fewest_replicas(self, engine: EngineModel, num_engines: int) -> int:
         """The fewest whose memory holds a session for every running request."""
-        workload = engine.workload
-        own_context = workload.context - workload.shared_context
-        session_tokens = min(own_context, self.replica.window) + GUESS_TOKENS
-        most = max(min(self.replica.cache_tokens // session_tokens, self.max_sessions), 1)
+        most = max(min(self.replica.num_slots, self.max_sessions), 1)
         return math.ceil(num_engines / min(most / engine.batch_size, MAX_ENGINES) - 1e-9)
 
     def speed(self, choice: Bounds, num_engines: int, count: int) -> Speed:

@@ -1,9 +1,9 @@
-"""What a source asks of a draft model or a head. This imports no torch."""
+"""What a source asks of a draft model. This imports no torch."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,15 +32,14 @@ class Candidates(NamedTuple):
 class Profile:
     """What start-up has learned of a model on this machine."""
 
-    num_pages: int
-    max_len: int
+    num_slots: int  # the sessions that its cache holds
+    max_len: int  # of a window, with its trunk's guess
     vocab_size: int
-    # Whether only distances between tokens matter, so that pages outlive a window's slide.
-    relative_positions: bool
     cost: Cost
     device: str  # "cpu" or "cuda"
     path: str  # the name of the forward pass in use
-    num_carries: int = 0  # for a model with recurrent layers
+    # Whether it has convolutions or recurrent layers, which keep only their latest inputs.
+    is_recurrent: bool = False
 
 
 class Pass(Protocol):
@@ -55,17 +54,3 @@ class DraftModel(Protocol):
 
     def launch(self, batch: Batch) -> Pass:
         """On a GPU this returns at once. One pass runs at a time."""
-
-
-class HiddenStates(NamedTuple):
-    """The target's hidden states, as an engine sent them."""
-
-    data: bytearray
-    dtype: str
-
-
-class DraftHead(Protocol):
-    profile: Profile
-
-    def run(self, batch: Batch, inputs: list[HiddenStates | Any]) -> tuple[Candidates, list[Any]]:
-        """Each span reads states, or else one earlier output. Return the new outputs too."""

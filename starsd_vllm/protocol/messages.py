@@ -10,7 +10,7 @@ from starsd_vllm.protocol.cutoffs import ENTRY, MAX_NAMES, MAX_ORDER_NUMBER
 from starsd_vllm.protocol.scopes import DIGEST_BYTES, Digest, Owner
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
 
-VERSION = 5
+VERSION = 6
 
 MAX_FRAME_BYTES = 8 << 20
 # The most that the frames of hidden states after one message may have together.
@@ -111,6 +111,7 @@ class Hello(Struct, tag="hello"):
 class Limits(Struct, frozen=True):
     max_frame_bytes: Annotated[int, Meta(ge=1 << 16)]
     max_model_len: Annotated[int, Meta(ge=32, le=MAX_MODEL_LEN)]
+    max_opening_len: Annotated[int, Meta(ge=32, le=MAX_MODEL_LEN)]  # it has no use for more tokens
     sink_len: Annotated[int, Meta(ge=1, le=1024)]
     max_draft_len: Annotated[int, Meta(ge=1)]
     max_sessions: Annotated[int, Meta(ge=1)]
@@ -145,7 +146,6 @@ class Open(Struct, array_like=True, gc=False):
     session: Count
     tokens: bytes
     num_skipped: Length
-    checksum: Annotated[int, Meta(ge=0, lt=2**32)]  # CRC-32 of the history before the tail
     num_cached: Length
     temperature: Annotated[float, Meta(ge=0, le=1e6)]
     num_answered: Length = 0  # its last tokens that are not the prompt's
@@ -200,6 +200,7 @@ class Counters(Struct, array_like=True):
     outcome_weaker: Count = 0
     outcome_late: Count = 0
     outcome_busy: Count = 0
+    outcome_no_room: Count = 0
     outcome_unreachable: Count = 0
     outcome_paused: Count = 0
     kept_requests: Count = 0
@@ -257,6 +258,7 @@ class StepReply(Struct, tag="step_reply", omit_defaults=True):
     tables: Tables | None = None
     declined: Annotated[list[int], _PER_SESSION] = []  # don't wait for these in this step
     lost: Annotated[list[int], _PER_SESSION] = []  # open these again
+    no_room: Annotated[list[int], _PER_SESSION] = []  # the cache is full: try these again later
     pass_s: Seconds = 0.0
     overloaded: bool = False  # waiting would not pay for this engine
     load: Annotated[float, Meta(ge=0, le=1e12)] = 0.0

@@ -55,7 +55,7 @@ _TOO_LARGE = (
 class Core:
     def __init__(self, source: Source, options: ServiceOptions, offset_s: float = 0.0) -> None:
         """The calendar's time is `offset_s` later than the times that this is told."""
-        ledger = Ledger.empty(source.max_len)
+        ledger = Ledger.empty(source.num_slots, source.max_len)
         self.source = source
         self.memory = memory = Memory(options, offset_s)
         source.start(ledger)
@@ -68,7 +68,7 @@ class Core:
         self.waits, self.log_lags = Histogram(), Histogram()
         memory.on_eviction = lambda scope: self._dismiss(lambda engine: engine.scope == scope)
         self.totals, self.engine_totals = Totals(), EngineTotals(registry.all_engines)
-        self._intake = intake = Intake(source, memory, ledger, self.totals)
+        self._intake = intake = Intake(source, memory, ledger, registry, self.totals)
         self.sessions, self.fairness, self._outbox = intake.sessions, intake.fairness, intake.outbox
         self.launched_at: float | None = None  # of the running pass
         self.num_failures = 0  # of passes, in a row
@@ -323,9 +323,9 @@ class Core:
 
     def _step_replies(self, engine: Engine, news: News) -> list[StepReply]:
         """Tables are spread over several replies, so that each fits in a frame."""
-        declined, lost = (
+        declined, lost, no_room = (
             list(itertools.islice(numbers, messages.MAX_SESSIONS_PER_ENGINE))
-            for numbers in (news.declined, news.lost)
+            for numbers in (news.declined, news.lost, news.no_room)
         )
         slots, found = np.fromiter(news.guessed, np.int64, len(news.guessed)), []
         try:
@@ -335,7 +335,10 @@ class Core:
             logger.error("A reply to engine %s failed with %s", engine.name, without_text(error))
             self._intake.lose(engine, self.sessions.numbers[slots].tolist())
         *_, last = replies = list(map(StepReply, found)) or [StepReply()]
-        last.declined, last.lost, last.retry_s = declined, lost, news.retry_s
+        last.declined = declined
+        last.lost = lost
+        last.no_room = no_room
+        last.retry_s = news.retry_s
         return replies
 
     def _tables(self, slots: Slots) -> Tables:

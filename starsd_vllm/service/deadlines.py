@@ -43,7 +43,7 @@ class Deadlines:
         may_end_early: bool,
     ) -> Decision:
         """The cheapest go first. `due_s` counts from the start of the next pass."""
-        num_unread = quote.num_read + quote.num_shared
+        num_unread = quote.num_read
         candidates = np.flatnonzero(quote.num_drafted > 0)
         admitted = np.zeros(len(num_unread), np.bool_)
         if not len(candidates):
@@ -68,8 +68,8 @@ class Deadlines:
         self._contexts[engine.index] = total / (len(engine.awaited) + len(admitted))
 
     def _read_work(self, num_tokens: Counts, context: Counts) -> NDArray[np.float64]:
-        """The tokens are a window's last. A quote may count more than it has, for an eviction."""
-        mean_context = context - np.minimum(num_tokens, context) / 2
+        """The tokens are a window's last."""
+        mean_context = context - num_tokens / 2
         work: NDArray[np.float64] = self._cost.read_work(num_tokens, mean_context)
         return work
 
@@ -87,12 +87,7 @@ class Deadlines:
             num_earlier = len(engine.awaited) * depth
             num_drafted += num_earlier
             draft_work += num_earlier * cost.draft_work(self._contexts[engine.index])
-        own_reading = self._read_work(quote.num_read, quote.context)
-        read_work = own_reading.cumsum()
-        # Sessions that share a prompt wait for it together, and its reader may be among them.
-        if np.count_nonzero(quote.num_shared):
-            shared_reading = self._read_work(quote.num_shared, quote.context)
-            read_work += np.maximum(0, most(shared_reading) - most(own_reading))
+        read_work = self._read_work(quote.num_read, quote.context).cumsum()
         # Meanwhile the other waiting engines get their shares, as far as they have drafts to make.
         rivals = [other for other in waiting if other is not engine]
         num_awaited = sum([len(rival.awaited) for rival in rivals])

@@ -1,42 +1,49 @@
-"""Each session's committed tokens. Of a long history, only the sink and the tail are kept."""
+"""Each session's window of committed tokens. `models/window.py` says what that is."""
 
 from __future__ import annotations
 
-import zlib
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from starsd_vllm.models.window import SINK_LEN, num_skipped
 from starsd_vllm.protocol.codec import ProtocolError
 from starsd_vllm.protocol.messages import MAX_HISTORY_LEN, Open
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
 from starsd_vllm.sources.interface import Counts
-from starsd_vllm.sources.ledger import SINK_LEN, Ledger, Slots
+from starsd_vllm.sources.ledger import Ledger, Slots
 
-# A window slides by about this part of its length, since each slide costs some reading.
-STRIDE = 1 / 8
+
+class Window(NamedTuple):
+    tokens: NDArray[np.uint32]
+    num_skipped: int  # after the sink
 
 
 class Histories:
     def __init__(self, ledger: Ledger, max_len: int) -> None:
-        self._tokens, self._windows, self._max_len = ledger.tokens, ledger.windows, max_len
-        self._lengths, self._num_skipped = ledger.windows["length"], ledger.windows["num_skipped"]
+        self._tokens = ledger.tokens
+        self._lengths = ledger.windows["length"]
+        self._num_skipped = ledger.windows["num_skipped"]
+        self._max_len = max_len
 
-    def check(self, opening: Open) -> None:
+    def window_of(self, opening: Open) -> Window:
         num_tokens, odd = divmod(len(opening.tokens), TOKEN_BYTES)
-        if odd or not 0 < num_tokens <= self._max_len:
-            raise ProtocolError("an opening must have from 1 to max_model_len whole tokens")
-        if opening.num_skipped % SINK_LEN or (opening.num_skipped and num_tokens <= SINK_LEN):
-            raise ProtocolError("an opening may skip only a multiple of sink_len, before a tail")
+        if odd or not num_tokens:
+            raise ProtocolError("an opening must have one or more whole tokens")
+        if opening.num_skipped and num_tokens < self._max_len:
+            raise ProtocolError("an opening that skips tokens must fill a window")
         if opening.history_len > MAX_HISTORY_LEN:
             raise ProtocolError(f"a history may have {MAX_HISTORY_LEN} tokens at most")
-
-    def open(self, slot: int, opening: Open) -> None:
         tokens = np.frombuffer(opening.tokens, "<u4")
-        self._tokens[slot, : len(tokens)] = tokens
-        self._windows[slot] = (len(tokens), opening.num_skipped, opening.checksum)
-        if len(tokens) == self._max_len:
-            self.slide(slot, room=1)
+        count = num_skipped(opening.history_len, self._max_len, room=1)
+        tail = tokens[SINK_LEN + count - opening.num_skipped :]
+        return Window(np.concatenate([tokens[:SINK_LEN], tail]), count)
+
+    def open(self, slot: int, window: Window) -> None:
+        self._tokens[slot, : len(window.tokens)] = window.tokens
+        self._lengths[slot] = len(window.tokens)
+        self._num_skipped[slot] = window.num_skipped
 
     def lengths(self, slots: Slots) -> Counts:
         """The lengths of the whole histories, with the tokens that their windows skip."""
@@ -61,11 +68,10 @@ class Histories:
         return full
 
     def slide(self, slot: int, room: int) -> None:
-        tokens, (length, num_skipped, checksum) = self._tokens[slot], self._windows[slot].item()
-        stride = max(1, int(STRIDE * self._max_len / SINK_LEN)) * SINK_LEN
-        count = length + room - self._max_len
-        count += -(count + num_skipped) % stride
-        unsummed = tokens[SINK_LEN if num_skipped else 0 : SINK_LEN + count]
-        checksum = zlib.crc32(unsummed.astype("<u4").tobytes(), checksum if num_skipped else 0)
+        tokens = self._tokens[slot]
+        length = self._lengths.item(slot)
+        before = self._num_skipped.item(slot)
+        count = num_skipped(length + before, self._max_len, room) - before
         tokens[SINK_LEN : length - count] = tokens[SINK_LEN + count : length]
-        self._windows[slot] = (length - count, num_skipped + count, checksum)
+        self._lengths[slot] -= count
+        self._num_skipped[slot] += count

@@ -10,21 +10,29 @@ import numpy as np
 from starsd_vllm.memory.shelves import Memory
 from starsd_vllm.protocol.codec import ProtocolError
 from starsd_vllm.protocol.columns import UpdateArrays
-from starsd_vllm.protocol.messages import Open, Step
+from starsd_vllm.protocol.messages import MAX_SESSIONS_PER_ENGINE, Open, Step
 from starsd_vllm.service.deadlines import Deadlines
 from starsd_vllm.service.fairness import Fairness
 from starsd_vllm.service.histories import Histories
 from starsd_vllm.service.lessons import Lessons
 from starsd_vllm.service.outbox import Outbox
-from starsd_vllm.service.registry import Engine
+from starsd_vllm.service.registry import Engine, Registry
 from starsd_vllm.service.sessions import Sessions
+from starsd_vllm.service.slots import FreeSlots
 from starsd_vllm.service.totals import Totals
 from starsd_vllm.sources.interface import Source, Verifying, Wanted
 from starsd_vllm.sources.ledger import Ledger, Slots
 
+# When the cache is full, a session that has been silent for this long gives up its slot.
+STALE_S = 2.0
+
 
 class Intake:
-    def __init__(self, source: Source, memory: Memory, ledger: Ledger, totals: Totals) -> None:
+    def __init__(
+        self, source: Source, memory: Memory, ledger: Ledger, registry: Registry, totals: Totals
+    ) -> None:
+        self._registry = registry
+        self._free_slots = FreeSlots(ledger)
         self.sessions = Sessions(ledger)
         self.fairness = Fairness(ledger, source.cost)
         self.deadlines = Deadlines(source.cost)
@@ -45,12 +53,8 @@ class Intake:
         for number, history_len in step.ends:
             if self._lessons and number in engine.slots:
                 self._lessons.end(engine.slots[number], history_len)
-        if step.states and len(step.states) != len(parts):
-            raise ProtocolError("each record of states must have a frame")
-        for record, states in zip(step.states, parts, strict=False):
-            if (slot := engine.slots.get(record.session)) is not None:
-                self.sessions.hear(engine, np.array([slot]), now)
-                self._source.add_states(slot, record, states)
+        if step.states:
+            self._add_states(engine, step, parts, now)
 
     def update(
         self, engine: Engine, updates: UpdateArrays, wanted: Wanted, due_s: float, now: float
@@ -96,6 +100,7 @@ class Intake:
             self._lessons.close(slot)
         self.outbox.withdraw(self.sessions.owners[slot], slot)
         self.sessions.close(slot)
+        self._free_slots.put(slot)
 
     def close_all(self, engine: Engine) -> None:
         for slot in list(engine.slots.values()):
@@ -109,13 +114,18 @@ class Intake:
             self.outbox.news(engine).lost.add(number)
 
     def _open(self, engine: Engine, opening: Open, sent_at: float, now: float) -> None:
-        """If there is no room, its first update reports it lost, and the engine backs off."""
-        self.histories.check(opening)
+        window = self.histories.window_of(opening)
         if opening.session in engine.slots:
             self.close(engine.slots[opening.session])
-        if (slot := self.sessions.open(engine, opening.session, now)) is None:
+        if not self._make_room(engine, now):
+            self._totals.sessions_without_room += 1
+            self.outbox.news(engine).no_room.add(opening.session)
             return
-        self.histories.open(slot, opening)
+        slot, num_reusable = self._free_slots.take(
+            engine.tenant, opening.owner, window, opening.num_cached
+        )
+        self.sessions.open(slot, engine, opening.session, now)
+        self.histories.open(slot, window)
         source, memory, scope = self._source, self._memory, engine.scope
         if engine.mixes:
             make = functools.partial(source.blender.new_index, memory.time(now))
@@ -123,7 +133,41 @@ class Intake:
             source.blender.open(slot, opening.tokens, engine.ngram, index, opening.owner)
         if self._lessons and scope:
             self._lessons.open(slot, opening, scope, sent_at)
-        self.fairness.note_prompt(slot, source.open(slot, opening, engine.target), now)
+        self.fairness.note_prompt(slot, source.open(slot, opening, num_reusable), now)
+
+    def _make_room(self, engine: Engine, now: float) -> bool:
+        """Free a slot if none is, and if this engine may have one. Return whether there is one.
+
+        Sessions that took turns would spend the service's time on reading their windows again. So
+        a live one keeps its slot, unless its engine has more than its share of them.
+        """
+        if len(engine.slots) >= MAX_SESSIONS_PER_ENGINE:
+            return False
+        if self._free_slots:
+            return True
+        if stale := self.sessions.silent_since(now - STALE_S):
+            slot = stale[0]
+            self.lose(self.sessions.owners[slot], [self.sessions.numbers.item(slot)])
+        else:
+            engines = self._registry.all_engines()
+            richest = max(engines, key=lambda each: (len(each.slots) - 1) / each.weight)
+            if (len(richest.slots) - 1) / richest.weight < (len(engine.slots) + 1) / engine.weight:
+                return False
+            newest = next(reversed(richest.slots))
+            self.close(richest.slots[newest])
+            self.outbox.news(richest).no_room.add(newest)
+        self._totals.evictions += 1
+        return True
+
+    def _add_states(self, engine: Engine, step: Step, parts: list[bytes], now: float) -> None:
+        if len(step.states) != len(parts):
+            raise ProtocolError("each record of states must have a frame")
+        reader = self._source.state_reader
+        for record, states in zip(step.states, parts, strict=True):
+            slot = engine.slots.get(record.session)
+            if reader and engine.target and slot is not None:
+                self.sessions.hear(engine, np.array([slot]), now)
+                reader.add_states(slot, record, states, engine.target)
 
     def _admit(self, engine: Engine, slots: Slots, wanted: Wanted, due_s: float) -> None:
         quote = self._source.quote(slots, wanted)

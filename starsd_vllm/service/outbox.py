@@ -25,6 +25,7 @@ class News:
     # Sessions' numbers:
     declined: set[int] = field(default_factory=set)
     lost: set[int] = field(default_factory=set)
+    no_room: set[int] = field(default_factory=set)
     retry_s: float = 0.0
 
 

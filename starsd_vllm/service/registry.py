@@ -6,9 +6,12 @@ import logging
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from starsd_vllm.logs import plain
 from starsd_vllm.memory.scopes import MAX_ENGINE_SCOPES, NO_SCOPE, Key
 from starsd_vllm.memory.shelves import Memory
+from starsd_vllm.models.window import SINK_LEN
 from starsd_vllm.protocol import messages
 from starsd_vllm.protocol.messages import (
     Counters,
@@ -24,7 +27,7 @@ from starsd_vllm.protocol.scopes import digest
 from starsd_vllm.recent import RecentSum
 from starsd_vllm.security.users import is_guest
 from starsd_vllm.sources.interface import Source
-from starsd_vllm.sources.ledger import MAX_ENGINES, SINK_LEN
+from starsd_vllm.sources.ledger import MAX_ENGINES
 
 logger = logging.getLogger(__name__)
 
@@ -58,9 +61,7 @@ class Engine:
     weight: float
     target: Target | None
     step: str  # the kind that it uses
-    # Its own place, and its tenant's, in the ledger.
-    index: int
-    tenant_index: int
+    index: int  # in the ledger
     met_at: float
     has_model: bool  # whether the source drafts for it
     scope: int  # its number in the memory, or 0
@@ -98,6 +99,7 @@ class Registry:
         self.limits = Limits(
             max_frame_bytes=messages.MAX_FRAME_BYTES,
             max_model_len=source.max_len,
+            max_opening_len=source.max_len,
             sink_len=SINK_LEN,
             max_draft_len=min(messages.MAX_DRAFT_LEN, source.max_len // 8),
             max_sessions=messages.MAX_SESSIONS_PER_ENGINE,
@@ -107,7 +109,6 @@ class Registry:
         self._engines: OrderedDict[tuple[str, bytes], Engine] = OrderedDict()
         self._by_peer: dict[tuple[str, bytes], Engine] = {}
         self._free_indices = list(reversed(range(MAX_ENGINES)))
-        self._tenant_indices: dict[str, int] = {}
         self._next_refusal_log = 0.0
         # For `starsd top`: the cause and the time of each peer's last refusal, the oldest first.
         self.refused: dict[str, tuple[str, float]] = {}
@@ -143,7 +144,6 @@ class Registry:
                 hello.target,
                 plain(hello.step, 16),
                 index=self._free_indices.pop(),
-                tenant_index=self._tenant_indices.setdefault(tenant, len(self._tenant_indices)),
                 met_at=now,
                 has_model=no_model is None,
                 scope=scope,
@@ -159,10 +159,10 @@ class Registry:
             messages.VERSION,
             self.boot_id,
             self.model,
-            self.limits,
+            self._limits_of(engine),
             resumed,
             self.draining,
-            wants_states=engine.has_model and self._source.wants_states,
+            wants_states=engine.has_model and self._source.state_reader is not None,
             has_model=engine.has_model,
             warning=_warning(hello, no_model)[: messages.MAX_TEXT_LEN],
         )
@@ -208,6 +208,13 @@ class Registry:
         del self._by_peer[engine.tenant, engine.peer]
         self._free_indices.append(engine.index)
         self._memory.leave(engine.scope)
+
+    def _limits_of(self, engine: Engine) -> Limits:
+        """The index wants a whole history, and the model only its window."""
+        if not (engine.has_model and engine.ngram):
+            return self.limits
+        longest = max(self._source.blender.max_history_len, self._source.max_len)
+        return replace(self.limits, max_opening_len=longest)
 
     def _make_room(self) -> bool:
         """An engine without sessions loses nothing by being forgotten."""

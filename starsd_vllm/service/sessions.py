@@ -14,39 +14,33 @@ import math
 
 import numpy as np
 
-from starsd_vllm.protocol.messages import MAX_SESSIONS_PER_ENGINE
 from starsd_vllm.service.registry import Engine
-from starsd_vllm.sources.ledger import MAX_SESSIONS, Ledger, Slots, preallocate
+from starsd_vllm.sources.ledger import Ledger, Slots
 
 
 class Sessions:
     def __init__(self, ledger: Ledger) -> None:
         self.owners: dict[int, Engine] = {}  # by slot
-        self.numbers = preallocate((MAX_SESSIONS,), "<u8")  # that their engines gave them
+        self.numbers = np.zeros(len(ledger.statuses), "<u8")  # that their engines gave them
         self.waiting: set[Engine] = set()  # with awaited sessions
         self._statuses = ledger.statuses
         self._heard_at, self._awaited = ledger.statuses["heard_at"], ledger.statuses["awaited"]
-        # The slot that was freed last is used first, so memory follows the most ever open at once.
-        self._free: list[int] = []
+        self._heard_at[:] = math.nan  # as for any slot that is closed
 
     def __len__(self) -> int:
         return len(self.owners)
 
-    def open(self, engine: Engine, number: int, now: float) -> int | None:
-        """Return its slot, unless the engine or the service has too many."""
-        if len(engine.slots) >= MAX_SESSIONS_PER_ENGINE or len(self.owners) >= MAX_SESSIONS:
-            return None
-        slot = engine.slots[number] = self._free.pop() if self._free else len(self.owners)
-        self.owners[slot], self.numbers[slot] = engine, number
-        self._statuses[slot] = (now, engine.index, engine.tenant_index, False)
-        return slot
+    def open(self, slot: int, engine: Engine, number: int, now: float) -> None:
+        engine.slots[number] = slot
+        self.owners[slot] = engine
+        self.numbers[slot] = number
+        self._statuses[slot] = (now, engine.index, False)
 
     def close(self, slot: int) -> None:
         engine = self.owners.pop(slot)
         del engine.slots[self.numbers.item(slot)]
         self._heard_at[slot], self._awaited[slot] = math.nan, False
         self._stop_waiting(engine, [slot])
-        self._free.append(slot)
 
     def hear(self, engine: Engine, slots: Slots, now: float) -> None:
         """News of a session supersedes any wait for it."""
@@ -71,8 +65,7 @@ class Sessions:
         return groups
 
     def silent_since(self, time: float) -> list[int]:
-        num_used = len(self.owners) + len(self._free)
-        slots: list[int] = np.flatnonzero(self._heard_at[:num_used] <= time).tolist()
+        slots: list[int] = np.flatnonzero(self._heard_at <= time).tolist()
         return slots
 
     def _stop_waiting(self, engine: Engine, slots: list[int]) -> None:

@@ -26,6 +26,8 @@ class Totals:
     failed_passes: int = 0
     awaited_drafts: int = 0
     declined_drafts: int = 0
+    sessions_without_room: int = 0
+    evictions: int = 0
     expired_sessions: int = 0
     refusals: int = 0
     received_bytes: int = 0

@@ -11,17 +11,21 @@ from starsd_vllm.memory.indexer import Index
 from starsd_vllm.models.interface import Candidates
 from starsd_vllm.protocol.scopes import Owner
 from starsd_vllm.sources.interface import Counts
-from starsd_vllm.sources.ledger import MAX_SESSIONS, Slots
+from starsd_vllm.sources.ledger import Slots
 
 # A request that copies this many more tokens has its next draft without the model.
 COPIED_TOKENS = 6
+# Indexing a history of this many tokens holds the service up for about 20 ms.
+MAX_HISTORY_TOKENS = 1 << 18
+# The indices of all slots together never have room for more tokens. Each takes 16 bytes.
+MAX_TOTAL_TOKENS = 1 << 29
 
 
 class Blender:
-    def __init__(self, vocab_size: int, max_len: int) -> None:
-        window = max(power_of_two(max_len), MIN_HISTORY_TOKENS)
-        self._drafter = Drafter(vocab_size, (MIN_HISTORY_TOKENS, window))
-        self._readers = np.full(MAX_SESSIONS, -1)  # each session's slot in the drafter
+    def __init__(self, vocab_size: int, num_slots: int) -> None:
+        self.max_history_len = min(MAX_HISTORY_TOKENS, MAX_TOTAL_TOKENS // power_of_two(num_slots))
+        self._drafter = Drafter(vocab_size, (MIN_HISTORY_TOKENS, self.max_history_len))
+        self._readers = np.full(num_slots, -1)  # each session's slot in the drafter
 
     def new_index(self, now: float, capacity: int) -> Index:
         return AnswerIndex(capacity, Labels(now))

@@ -7,68 +7,74 @@ from typing import Any
 
 import numpy as np
 
-from starsd_vllm.models import interface
-from starsd_vllm.models.batch import PAGE_SIZE, Batch, Ints, pages_for
+from starsd_vllm.models.batch import Batch
+from starsd_vllm.models.eagle.interface import DraftHead, HiddenStates
+from starsd_vllm.models.interface import Pass
 from starsd_vllm.protocol import target as targets
 from starsd_vllm.protocol.codec import ProtocolError
 from starsd_vllm.protocol.messages import Hello, Open, Refusal, States, Target
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
 from starsd_vllm.protocol.vocabulary import Vocabulary
-from starsd_vllm.sources.interface import Counts, Quote, Wanted
+from starsd_vllm.sources.interface import Counts, Quote, Verifying, Wanted
 from starsd_vllm.sources.ledger import Ledger, Slots
 from starsd_vllm.sources.options import SourceOptions
-from starsd_vllm.sources.paged import sessions
-from starsd_vllm.sources.paged.source import PagedSource
-from starsd_vllm.sources.paged.state import NONE
+from starsd_vllm.sources.trees import sessions
+from starsd_vllm.sources.trees.source import TreeSource
 
 # If all sessions' unread states would exceed this, the one that adds more keeps only its newest.
 MAX_UNREAD_BYTES = 1 << 30
+# A window slides by this part of its length at a time, since each slide moves all its cells.
+STRIDES_PER_WINDOW = 8
 
 
 @dataclass(slots=True)
 class _States:
-    dtype: str
-    size: int  # of one, in bytes
+    dtype: str = ""
+    size: int = 1  # of one, in bytes
     end: int = 0  # the position after that of the newest
+    offset: int = 0  # the position of the window's first token
     newest: bytes = b""
     unread: bytearray = field(default_factory=bytearray)  # for the window's last tokens
     # The head's own last output, which stands in for the state before a drafted token.
     feedback: Any = None
 
 
-class EagleSource(PagedSource):
-    """It has windows of its own: a token for each state that has arrived, with gaps closed up."""
+class EagleSource(TreeSource):
+    """It has windows of its own: a token for each state that has arrived, with gaps closed up.
 
-    wants_states = True
+    A state is read once and then discarded. So a window that slides cannot be read again, and the
+    head moves its cells instead. They keep their positions.
+    """
+
     overlaps = False
 
     def __init__(
-        self,
-        head: interface.DraftHead,
-        vocabulary: Vocabulary,
-        target: Target,
-        options: SourceOptions,
+        self, head: DraftHead, vocabulary: Vocabulary, target: Target, options: SourceOptions
     ) -> None:
         super().__init__(head.profile, vocabulary, options)
+        self.state_reader = self
         self.num_unread_bytes = 0
-        self._head, self._target = head, target
+        self._head = head
+        self._target = target
         self._states: dict[int, _States] = {}
 
     def start(self, ledger: Ledger) -> None:
-        own = Ledger.empty(self.max_len)
+        own = Ledger.empty(self.num_slots, self.max_len)
         super().start(ledger._replace(tokens=own.tokens, windows=own.windows))
-        self.state.common["needs_states"] = True
-        self._histories, self._lengths = ledger.windows, own.windows["length"]
+        self.state.common["reads_all_prompts"] = True  # Unread states take the host's memory.
+        self._histories = ledger.windows
+        self._lengths = own.windows["length"]
 
     def refusal(self, hello: Hello) -> Refusal | None:
         return super().refusal(hello) or targets.check(hello.target, self._target)
 
-    def open(self, slot: int, opening: Open, target: Target | None) -> int:
-        assert target is not None
-        self._states[slot] = _States(target.dtype, targets.state_bytes(target))
-        self.state.windows[slot] = (0, 0, 0)
-        self._begin(slot, opening.history_len, 0, opening.temperature)
-        return max(0, min(opening.history_len - opening.num_cached, self.max_len))
+    def open(self, slot: int, opening: Open, num_reusable: int) -> int:
+        self._states[slot] = _States()
+        self._lengths[slot] = 0
+        self._begin(slot, 0, opening.temperature)
+        num_coming = max(0, min(opening.history_len - opening.num_cached, self.max_len))
+        self.state.sessions["prompt_len"][slot] = num_coming
+        return num_coming
 
     def close(self, slot: int) -> None:
         super().close(slot)
@@ -81,74 +87,83 @@ class EagleSource(PagedSource):
     def slide(self, slot: int) -> None:
         """There is nothing to do, since a head's own windows slide as they fill."""
 
-    def add_states(self, slot: int, record: States, states: bytes) -> None:
+    def add_states(self, slot: int, record: States, states: bytes, target: Target) -> None:
         own = self._states[slot]
+        own.dtype = target.dtype
+        own.size = targets.state_bytes(target)
         count, odd = divmod(len(record.tokens), TOKEN_BYTES)
         if odd or len(states) != count * own.size:
             raise ProtocolError("a frame of states must have one for each of its tokens")
-        if (known := max(0, own.end - record.start)) >= count:
+        num_known = max(0, own.end - record.start)
+        if num_known >= count:
             return
-        own.end, own.newest = record.start + count, states[-own.size :]
-        old_length, num_unread = int(self._lengths[slot]), len(own.unread) // own.size
+        own.end = record.start + count
+        own.newest = states[-own.size :]
+        old_length = int(self._lengths[slot])
         if self.num_unread_bytes + len(states) > MAX_UNREAD_BYTES:
+            num_unread = len(own.unread) // own.size
             self._discard(own, num_unread)
-            old_length, known = old_length - num_unread, count - 1
-        self._keep(own, states[known * own.size :])
-        self.state.sessions["k"][slot] = 0
-        self._restart(slot, old_length, np.frombuffer(record.tokens, "<u4")[known:], room=1)
+            old_length -= num_unread
+            num_known = count - 1
+        self._keep(own, states[num_known * own.size :])
+        self._restart(slot, old_length, np.frombuffer(record.tokens, "<u4")[num_known:], room=1)
 
     def quote(self, slots: Slots, wanted: Wanted) -> Quote:
         """A draft can start only from the state of the history's last token but one."""
         for slot in slots[self._lengths[slots] + wanted.k > self.max_len].tolist():
             self._restart(slot, int(self._lengths[slot]), (), room=wanted.k)
-        quote, histories = super().quote(slots, wanted), self._histories[slots]
+        quote = super().quote(slots, wanted)
+        histories = self._histories[slots]
         ends = np.array([self._states[slot].end for slot in slots.tolist()])
         is_current = (ends > 0) & (ends + 1 == histories["length"] + histories["num_skipped"])
         quote.num_drafted[~is_current] = -1
         return quote
 
-    def launch(self, now: float) -> float:
-        try:
-            return super().launch(now)
-        finally:
-            while (slot := sessions.next_evicted(self.state)) != NONE:
-                self._start_anew(slot)
+    def ask(self, slots: Slots, wanted: Wanted, verifying: Verifying) -> None:
+        """A draft starts from the target's newest state, so only an awaited one is of any use."""
+        is_awaited = self.state.statuses["awaited"][slots]
+        for rows, k in ((is_awaited, wanted.k), (~is_awaited, 0)):
+            part = Verifying(verifying.tokens, verifying.starts[rows], verifying.lengths[rows])
+            super().ask(slots[rows], wanted._replace(k=k), part)
 
-    def _run(self, batch: Batch, slots: Ints, tails: Counts) -> interface.Pass:
-        owners, inputs = [self._states[slot] for slot in slots.tolist()], []
-        for own, count in zip(owners, np.diff(batch.span_starts).tolist(), strict=True):
-            states = interface.HiddenStates(own.unread[: count * own.size], own.dtype)
+    def _run(self, batch: Batch, tails: Counts) -> Pass:
+        owners = [self._states[slot] for slot in batch.slots.tolist()]
+        lengths = np.diff(batch.span_starts)
+        inputs = []
+        for own, count in zip(owners, lengths.tolist(), strict=True):
+            states = HiddenStates(own.unread[: count * own.size], own.dtype)
             inputs.append(states if states.data else own.feedback)
             self._discard(own, count)
+        offsets = np.array([own.offset for own in owners], np.int32)
+        batch.positions = batch.indices + offsets.repeat(lengths)
         candidates, outputs = self._head.run(batch, inputs)
-        for own, output in zip(owners, outputs, strict=False):
-            own.feedback = output
+        for span, output in zip(batch.logit_spans.tolist(), outputs, strict=True):
+            owners[span].feedback = output
         return candidates
-
-    def _start_anew(self, slot: int) -> None:
-        """What its pages held is gone for good, but for the newest state: a draft needs that."""
-        own, length = self._states[slot], self._lengths[slot]
-        if not own.unread:
-            self._keep(own, own.newest)
-        unread = self.state.tokens[slot, length - len(own.unread) // own.size : length].copy()
-        self._restart(slot, 0, unread, room=1)
 
     def _restart(self, slot: int, old_length: int, new_tokens: Any, room: int) -> None:
         """Put new tokens after the first `old_length`, and forget the oldest that do not fit."""
-        own, tokens = self._states[slot], self.state.tokens[slot]
+        own = self._states[slot]
+        tokens = self.state.tokens[slot]
         length = old_length + len(new_tokens)
-        num_pages = max(0, pages_for(length + room - self.max_len))
-        if num_pages:
-            length -= num_pages * PAGE_SIZE
+        num_valid = min(int(self.state.sessions["num_computed"][slot]), old_length)
+        num_dropped = max(0, length + room - self.max_len)
+        num_dropped += -num_dropped % (self.max_len // STRIDES_PER_WINDOW)
+        if num_dropped:
+            length -= num_dropped
             tokens[:length] = np.append(tokens[:old_length], new_tokens)[-length:]
             self._discard(own, len(own.unread) // own.size - length)
+            num_valid = max(0, num_valid - num_dropped)
+            if num_valid:
+                self._head.drop_oldest(slot, num_dropped, num_valid)
+            own.offset += num_dropped
         else:
             tokens[old_length:length] = new_tokens
         if not own.unread:  # a draft has been withdrawn, so its first token needs the state again
             self._keep(own, own.newest)
-            old_length -= 1
-        self.state.windows[slot] = (length, own.end - length, 0)
-        sessions.restart(self.state, slot, old_length, num_pages)
+            num_valid = min(num_valid, length - 1)
+        self._lengths[slot] = length
+        sessions.restart(self.state, slot, num_valid)
 
     def _keep(self, own: _States, states: bytes) -> None:
         own.unread += states

@@ -21,7 +21,7 @@ MAX_CATCH_UP = 16
 # The most sessions that `guesses` takes at once. Their reply is at most 5 MB, so it fits a frame.
 MAX_TABLES = 1024
 # The keys of a report's `totals`.
-TOTALS = ("prefill_tokens", "reused_tokens", "draft_tokens", "evictions", "queue_seconds")
+TOTALS = ("prefill_tokens", "reused_tokens", "draft_tokens", "queue_seconds")
 
 
 class Wanted(NamedTuple):
@@ -44,7 +44,6 @@ class Quote(NamedTuple):
 
     num_drafted: Counts  # 0 if it is complete, and -1 if there can be none
     num_read: Counts  # before the first can be drafted
-    num_shared: Counts  # further tokens that another session is reading for it
     context: Counts  # that each drafted token attends to
 
 
@@ -70,6 +69,8 @@ class Report(NamedTuple):
 class Blender(Protocol):
     """It is told of the sessions whose guesses are mixed with their histories or their scopes."""
 
+    max_history_len: int  # of a longer history, its index has only the end
+
     def new_index(self, now: float, capacity: int) -> Index:
         """An index for one scope's answers. `now` is on their clock."""
 
@@ -83,6 +84,12 @@ class Blender(Protocol):
         """Each history takes its count of the tokens."""
 
 
+class StateReader(Protocol):
+    """The part of a source that drafts from the target's hidden states, which engines then send."""
+
+    def add_states(self, slot: int, record: States, states: bytes, target: Target) -> None: ...
+
+
 class Source(Protocol):
     """It is told of opens, commits and closes, says what its work costs, and runs it.
 
@@ -92,11 +99,14 @@ class Source(Protocol):
 
     cost: Estimate
     max_len: int
-    wants_states: bool
+    num_slots: int  # the most sessions that it can hold
     # Whether `launch` returns while a device works.
     overlaps: bool
     details: dict[str, str]  # for /status
     learning: Learning | None
+
+    @property
+    def state_reader(self) -> StateReader | None: ...
 
     @property
     def blender(self) -> Blender: ...
@@ -106,8 +116,11 @@ class Source(Protocol):
     def refusal(self, hello: Hello) -> Refusal | None:
         """Why it cannot draft for this engine."""
 
-    def open(self, slot: int, opening: Open, target: Target | None) -> int:
-        """Return how many tokens it will have to read for this session."""
+    def open(self, slot: int, opening: Open, num_reusable: int) -> int:
+        """Return how many tokens it will have to read for this session.
+
+        It may skip the window's first `num_reusable`, which the slot's last session had too.
+        """
 
     def close(self, slot: int) -> None: ...
 
@@ -116,8 +129,6 @@ class Source(Protocol):
 
     def slide(self, slot: int) -> None:
         """The session's window has skipped more tokens."""
-
-    def add_states(self, slot: int, record: States, states: bytes) -> None: ...
 
     def quote(self, slots: Slots, wanted: Wanted) -> Quote: ...
 

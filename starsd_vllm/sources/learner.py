@@ -22,7 +22,7 @@ from starsd_vllm.learning.samples import Unconfirmed
 from starsd_vllm.learning.training import Training
 from starsd_vllm.learning.workspace import Workspace
 from starsd_vllm.memory.scopes import NO_SCOPE, NUM_SCOPES, Key, Scopes
-from starsd_vllm.models.batch import Batch, Ints
+from starsd_vllm.models.batch import Batch
 from starsd_vllm.models.interface import Pass
 from starsd_vllm.models.runner import PagedModel
 from starsd_vllm.protocol.vocabulary import Vocabulary
@@ -242,5 +242,6 @@ class LearningSource(ModelSource):
         super().__init__(model, vocabulary, options)
         self.learning = self._learner = Learner(model, workspace, options.memory_max_age)
 
-    def _run(self, batch: Batch, slots: Ints, tails: Counts) -> Pass:
-        return self._learner.launch(batch, slots[: len(batch.logit_scales)].astype("int64"), tails)
+    def _run(self, batch: Batch, tails: Counts) -> Pass:
+        slots = batch.slots[batch.logit_spans].astype(np.int64)
+        return self._learner.launch(batch, slots, tails)

@@ -15,25 +15,22 @@ from starsd_vllm.protocol.messages import MAX_UPDATE_TOKENS
 
 MAX_SESSIONS = 65536
 MAX_ENGINES = 4096
-# A history longer than the window is kept as its first tokens, the sink, and its tail.
-SINK_LEN = 16
 
 # A session has a slot, and an engine an index, in these arrays.
 Slots = NDArray[np.int64]
 Records = Any  # a NumPy array with named fields
 
+# As in `models/window.py`.
 WINDOW = np.dtype(
     [
         ("length", "i4"),  # of the sink and the tail
         ("num_skipped", "i4"),  # between them
-        ("checksum", "u4"),  # if any are skipped: the CRC-32 of the history before the tail
     ]
 )
 STATUS = np.dtype(
     [
         ("heard_at", "f8"),
         ("engine", "i4"),
-        ("tenant", "i4"),
         ("awaited", "?"),  # its engine is waiting for its draft
     ],
     align=True,
@@ -67,11 +64,11 @@ class Ledger(NamedTuple):
     shares: Records
 
     @classmethod
-    def empty(cls, max_len: int) -> Ledger:
+    def empty(cls, num_slots: int, max_len: int) -> Ledger:
         """A window slides only after an update has been added to it."""
         return cls(
-            preallocate((MAX_SESSIONS, max_len + MAX_UPDATE_TOKENS), np.uint32),
-            preallocate((MAX_SESSIONS,), WINDOW),
-            preallocate((MAX_SESSIONS,), STATUS),
+            preallocate((num_slots, max_len + MAX_UPDATE_TOKENS), np.uint32),
+            preallocate((num_slots,), WINDOW),
+            preallocate((num_slots,), STATUS),
             preallocate((MAX_ENGINES,), SHARE),
         )

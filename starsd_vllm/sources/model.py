@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from starsd_vllm.models.batch import Batch, Ints
+from starsd_vllm.models.batch import Batch
 from starsd_vllm.models.interface import DraftModel, Pass
-from starsd_vllm.protocol.messages import Open, States, Target
+from starsd_vllm.protocol.messages import Open
 from starsd_vllm.protocol.vocabulary import Vocabulary
 from starsd_vllm.sources.interface import Counts
 from starsd_vllm.sources.ledger import Ledger, Slots
 from starsd_vllm.sources.options import SourceOptions
-from starsd_vllm.sources.paged import sessions
-from starsd_vllm.sources.paged.source import PagedSource
+from starsd_vllm.sources.trees import sessions
+from starsd_vllm.sources.trees.source import TreeSource
 
 
-class ModelSource(PagedSource):
-    wants_states = False
-
+class ModelSource(TreeSource):
     def __init__(self, model: DraftModel, vocabulary: Vocabulary, options: SourceOptions) -> None:
         super().__init__(model.profile, vocabulary, options)
         self.overlaps = model.profile.device != "cpu"
@@ -26,8 +24,8 @@ class ModelSource(PagedSource):
         super().start(ledger)
         self.state.common["looks_ahead"] = self._looks_ahead
 
-    def open(self, slot: int, opening: Open, target: Target | None) -> int:
-        return self._begin(slot, opening.history_len, opening.num_cached, opening.temperature)
+    def open(self, slot: int, opening: Open, num_reusable: int) -> int:
+        return self._begin(slot, num_reusable, opening.temperature)
 
     def commit(self, slots: Slots, counts: Counts) -> None:
         sessions.commit(self.state, slots, counts)
@@ -35,8 +33,5 @@ class ModelSource(PagedSource):
     def slide(self, slot: int) -> None:
         sessions.slide(self.state, slot)
 
-    def add_states(self, slot: int, record: States, states: bytes) -> None:
-        """It has no use for them."""
-
-    def _run(self, batch: Batch, slots: Ints, tails: Counts) -> Pass:
+    def _run(self, batch: Batch, tails: Counts) -> Pass:
         return self._model.launch(batch)

@@ -25,7 +25,7 @@ class SourceOptions(LearningOptions, MemoryOptions, ModelOptions):
         None,
         number(1, 4096, whole=True),
         "The most rows in a pass.",
-        shown_default="64 on a CPU, 256 on a GPU",
+        shown_default="64 on a CPU, 1024 on a GPU",
     )
     max_num_batched_tokens: int | None = option(
         None,

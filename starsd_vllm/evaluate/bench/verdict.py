@@ -51,9 +51,8 @@ def verdict_of(
         if traffic.num_answer_tokens + traffic.num_new_prompt_tokens > MAX_MODEL_TOKENS:
             return None
         connect = functools.partial(bench.connect, **PATIENT, share_prefixes=True)
-        contenders.starts.update(
-            model_starts(connect, {MIX if bench.scope else MODEL: bench.scope})
-        )
+        scopes = {MIX if bench.scope else MODEL: bench.scope}
+        contenders.starts.update(model_starts(connect, scopes, connect_local=connect))
     costs = Costs(
         num_gpus=options.tensor_parallel_size,
         step_ms=statistics.mean(options.verify_ms),

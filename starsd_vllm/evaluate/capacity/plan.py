@@ -13,7 +13,6 @@ from starsd_vllm.evaluate.served import MAX_SESSIONS, Bounds, Service
 from starsd_vllm.evaluate.speed import FIXED_KS, Speed, at_fixed_k, fastest
 from starsd_vllm.evaluate.verdict import DRAFT_MODEL, MODEL, PLAIN, SUFFIX, Case
 from starsd_vllm.evaluate.workload import Workload
-from starsd_vllm.sources.loading import DEFAULT_MAX_LEN
 
 
 def _at_its_best_k(engine: EngineModel, acceptance: float) -> Speed:
@@ -55,7 +54,7 @@ class Plan:
         # Those of prompts travel between steps, but they take room on the replica's link too.
         session_link_s = self._tokens_per_step * (1 + options.prompt_ratio) * token_link_s
         max_sessions = self._step_s / session_link_s if session_link_s else MAX_SESSIONS
-        replica = costs.replica(DEFAULT_MAX_LEN)
+        replica = costs.replica(costs.window())
         self._service = Service(
             pacer=invented_pacer(acceptance, options.prompt_ratio, context, replica.window),
             replica=replica._replace(

@@ -9,14 +9,18 @@ import numpy as np
 
 from starsd_vllm.cost import Cost
 from starsd_vllm.evaluate.simulator.candidates import KEY_TOKENS, RecordedCandidates, keys_of
-from starsd_vllm.models.batch import PAGE_SIZE, Batch, pages_for
-from starsd_vllm.models.interface import Candidates, Profile
+from starsd_vllm.models import graph_sizes
+from starsd_vllm.models.batch import TILE_TOKENS, Batch, slot_len
+from starsd_vllm.models.interface import Candidates, Pass, Profile
 from starsd_vllm.models.timing import measure_cost
+from starsd_vllm.protocol.messages import MAX_SESSIONS_PER_ENGINE
 from starsd_vllm.protocol.vocabulary import Vocabulary
+from starsd_vllm.sources.interface import Counts
+from starsd_vllm.sources.model import ModelSource
+from starsd_vllm.sources.options import SourceOptions
 
-# The simulated KV cache holds no more than this, however large the GPU is.
-MAX_CACHE_TOKENS = 1 << 23
-_BACK = np.arange(KEY_TOKENS, dtype=np.int32)
+# The simulated KV cache holds no more sessions than this, however large the GPU is.
+MAX_SLOTS = MAX_SESSIONS_PER_ENGINE
 
 
 class Replica(NamedTuple):
@@ -24,7 +28,7 @@ class Replica(NamedTuple):
 
     cost: Cost
     window: int  # the most tokens of a session that it keeps
-    cache_tokens: int = MAX_CACHE_TOKENS
+    num_slots: int = MAX_SLOTS
     max_num_seqs: int | None = None
     looks_ahead: bool = True
 
@@ -39,18 +43,18 @@ class Device:
     """It is a `DraftModel`, and its own running pass."""
 
     def __init__(self, model: RecordedModel, replica: Replica, clock: Callable[[], float]) -> None:
+        self.vocabulary = model.vocabulary
         self._candidates = model.candidates
         self._cost = replica.cost
         self._clock = clock
-        num_pages = pages_for(min(replica.cache_tokens, MAX_CACHE_TOKENS))
+        num_slots = min(replica.num_slots, MAX_SLOTS)
         # In place of each token's keys and values, the cache holds its id.
-        self._cache = np.zeros((num_pages, PAGE_SIZE), np.uint32)
+        self._cache = np.zeros(num_slots * slot_len(replica.window), np.uint32)
         self.profile = Profile(
-            num_pages=num_pages,
+            num_slots=num_slots,
             max_len=replica.window,
             vocab_size=model.vocabulary.size,
-            relative_positions=True,
-            cost=measure_cost(self._seconds, replica.window, num_pages, "cuda"),
+            cost=measure_cost(self._seconds, replica.window, num_slots, "cuda"),
             device="cuda",
             path="simulated",
         )
@@ -59,14 +63,13 @@ class Device:
 
     def launch(self, batch: Batch) -> Device:
         self.done_at = self._clock() + self._seconds(batch)
-        self.num_rows = len(batch.page_table)
-        self._cache[batch.copies[1]] = self._cache[batch.copies[0]]
-        self._cache.reshape(-1)[batch.slots] = batch.token_ids
+        self.num_rows = len(batch.slots)
+        self._cache[batch.first_cells[batch.spans] + batch.cells_before(1)[0]] = batch.token_ids
+        spans = batch.logit_spans[:, None]
         last = batch.logit_indices
-        indices = batch.indices[last, None] - _BACK  # [rows, KEY_TOKENS]
-        within = np.maximum(indices, 0)
-        pages = np.take_along_axis(batch.page_table[: len(last)], within // PAGE_SIZE, axis=1)
-        tails = self._cache[pages, within % PAGE_SIZE] * (indices >= 0)
+        indices = batch.indices[last, None] - np.arange(KEY_TOKENS)  # [logits, KEY_TOKENS]
+        cells = np.where(indices < batch.forks[spans], indices, indices + batch.shifts[spans])
+        tails = self._cache[batch.first_cells[spans] + np.maximum(cells, 0)] * (indices >= 0)
         self._result = self._candidates.look_up(keys_of(tails, batch.positions[last]))
         return self
 
@@ -77,5 +80,34 @@ class Device:
         return self._result
 
     def _seconds(self, batch: Batch) -> float:
-        contexts = batch.indices[batch.span_starts[1:] - 1] + 1
-        return float(self._cost.pass_s(len(batch.token_ids), len(contexts), contexts.mean()))
+        """As on the Triton path, where each tile of a session's tokens reads the session's cells.
+
+        The layers and the output layer are each padded to the size of a CUDA graph.
+        """
+        firsts = batch.session_starts[:-1]
+        num_tiles = -(-np.diff(batch.session_starts) // TILE_TOKENS)
+        cells = batch.cells_before(1)[0]
+        # The tiles of a prompt read only as far as their own tokens.
+        contexts = np.add.reduceat(cells + 1, firsts) / np.diff(batch.session_starts)
+        contexts = np.where(num_tiles == 1, np.maximum.reduceat(cells + 1, firsts), contexts)
+        context = np.average(contexts, weights=num_tiles)
+
+        layers = self._cost.prefill or self._cost
+        num_tokens = graph_sizes.padded(len(batch.token_ids))
+        layers_s = layers.pass_s(num_tokens, num_tiles.sum(), context)
+        if not len(batch.logit_spans):
+            return float(layers_s)
+        num_logits = graph_sizes.padded(len(batch.logit_spans))
+        return float(layers_s + self._cost.pass_s(num_logits) - layers.pass_s(num_logits))
+
+
+class RecordedSource(ModelSource):
+    """A record is found by its position in the whole history, so the device is told that."""
+
+    def __init__(self, device: Device, options: SourceOptions) -> None:
+        super().__init__(device, device.vocabulary, options)
+
+    def _run(self, batch: Batch, tails: Counts) -> Pass:
+        num_skipped = self.state.windows["num_skipped"][batch.slots]
+        batch.positions = batch.indices + num_skipped[batch.spans]
+        return super()._run(batch, tails)

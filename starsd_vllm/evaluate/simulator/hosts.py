@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, cast
 
-from starsd_vllm.evaluate.simulator.device import Device, RecordedModel, Replica
+from starsd_vllm.evaluate.simulator.device import Device, RecordedModel, RecordedSource, Replica
 from starsd_vllm.evaluate.simulator.engine import SimulatedEngine
 from starsd_vllm.evaluate.simulator.network import OneWire, SimulatedService, Wire
 from starsd_vllm.evaluate.simulator.timeline import Alarm, Process, Timeline
@@ -22,7 +22,6 @@ from starsd_vllm.service.core import Core
 from starsd_vllm.service.options import ServiceOptions
 from starsd_vllm.sources.interface import Source
 from starsd_vllm.sources.loading import NoModel
-from starsd_vllm.sources.model import ModelSource
 
 # Between two passes, while the device is idle: a fixed time, and a time for each row.
 PASS_S, ROW_S = 100e-6, 1.5e-6
@@ -56,7 +55,7 @@ class TimedService(SimulatedService):
                 model="recorded", max_num_seqs=replica.max_num_seqs, lookahead=replica.looks_ahead
             )
             self._device = Device(model, replica, timeline.monotonic)
-            self.core = Core(ModelSource(self._device, model.vocabulary, options), options)
+            self.core = Core(RecordedSource(self._device, options), options)
         else:
             options = ServiceOptions(memory_only=True)
             self.core = Core(cast(Source, NoModel(options)), options)

@@ -12,11 +12,10 @@ from starsd_vllm.client.connection import Network
 from starsd_vllm.client.draft_client import DraftClient
 from starsd_vllm.cost import Cost
 from starsd_vllm.errors import StarSDError
-from starsd_vllm.evaluate.simulator.device import Device, RecordedModel, Replica
+from starsd_vllm.evaluate.simulator.device import Device, RecordedModel, RecordedSource, Replica
 from starsd_vllm.evaluate.simulator.network import OneWire, SimulatedService, Wire
 from starsd_vllm.service.core import Core
 from starsd_vllm.service.options import ServiceOptions
-from starsd_vllm.sources.model import ModelSource
 
 # Each step waits for whole drafts, and a prompt that has been read is not read again.
 _PATIENT = {"timeout_ms": 3_600_000, "min_confidence": 0, "share_prefixes": True}
@@ -32,7 +31,7 @@ class _InstantService(SimulatedService):
         options = ServiceOptions(model="recorded", lookahead=False, session_timeout_s=86400)
         # The device's clock jumps a second whenever it is read, so each pass is done at once.
         device = Device(model, Replica(_NOMINAL_COST, model.window), itertools.count().__next__)
-        source = ModelSource(device, model.vocabulary, options)
+        source = RecordedSource(device, options)
         self.core = Core(source, options, time.time() - time.monotonic())
 
     def monotonic(self) -> float:

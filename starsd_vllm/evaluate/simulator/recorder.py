@@ -16,18 +16,20 @@ from starsd_vllm.hub import HubOptions
 from starsd_vllm.models.interface import NUM_CANDIDATES, Candidates
 from starsd_vllm.models.loading import is_head, load_pretrained, quieten_transformers, read_config
 from starsd_vllm.models.paths import max_len_of
+from starsd_vllm.models.window import SINK_LEN, num_skipped
 from starsd_vllm.protocol.tokenizer import load_tokenizer
 from starsd_vllm.protocol.vocabulary import Vocabulary
-from starsd_vllm.sources.ledger import SINK_LEN
-from starsd_vllm.sources.paged.source import MIN_TEMPERATURE
+from starsd_vllm.sources.trees.source import MIN_TEMPERATURE
 
 # The logits of this many positions are widened to float32 at a time.
 _SOFTMAX_ROWS = 256
+# A pass records at most this many positions, which bounds its logits.
+_MAX_POSITIONS = 4096
+# A service's window leaves about this much room for guesses.
+_GUESS_ROOM = 17
 
 
 class Recorder:
-    """Of a long history, the model sees the first tokens and from half a window to a whole one."""
-
     def __init__(self, name: str, options: HubOptions, dtype: torch.dtype | None = None) -> None:
         """By default it runs in bfloat16, where the device has that."""
         quieten_transformers()
@@ -41,28 +43,37 @@ class Recorder:
         self.max_len = max_len_of(self._model.config.get_text_config())
         self.vocabulary = Vocabulary.of(load_tokenizer(name, options), name)
 
-    def record(self, traces: Iterable[Trace]) -> RecordedCandidates:
-        parts = (part for text in _joined(traces) for part in self._read(*text))
+    def record(self, traces: Iterable[Trace], max_len: int) -> RecordedCandidates:
+        """The model sees each answer through the windows that a service would give it."""
+        parts = []
+        for prompt, output in traces:
+            text = prompt + output
+            parts += self._read(text, np.arange(len(prompt), len(text)), max_len)
+        return RecordedCandidates.of(parts)
+
+    def record_whole(self, traces: Iterable[Trace]) -> RecordedCandidates:
+        """The model sees its longest windows, and reads a conversation's turns as one text."""
+        parts = []
+        for text, wanted in _joined(traces):
+            parts += self._read(text, wanted, self.max_len)
         return RecordedCandidates.of(parts)
 
     def _read(
-        self, text: list[int], wanted: NDArray[np.int64]
+        self, text: list[int], wanted: NDArray[np.int64], max_len: int
     ) -> Iterator[tuple[Keys, Candidates]]:
         """`wanted` has the positions after which the model's candidates are recorded."""
-        half = self.max_len // 2
         while len(wanted):
-            # Each pass records at most half a window of positions, which bounds its logits.
-            start = max(wanted[0] + 1 - half, 0)
-            count = min(wanted.searchsorted(start + self.max_len), half)
+            skipped = num_skipped(int(wanted[0]) + 1, max_len, _GUESS_ROOM)
+            count = min(wanted.searchsorted(skipped + max_len - _GUESS_ROOM), _MAX_POSITIONS)
             positions = wanted[:count]
-            window = text[start : positions[-1] + 1]
-            if start:
-                window[:SINK_LEN] = text[:SINK_LEN]
-            yield keys_in(text, positions), self._candidates(window, positions - start)
+            window = text[: positions[-1] + 1]
+            del window[SINK_LEN : SINK_LEN + skipped]
+            yield keys_in(text, positions), self.candidates(window, positions - skipped)
             wanted = wanted[count:]
 
     @torch.inference_mode()
-    def _candidates(self, window: list[int], rows: NDArray[np.int64]) -> Candidates:
+    def candidates(self, window: list[int], rows: NDArray[np.int64]) -> Candidates:
+        """The model's likeliest tokens after each of these indices of a text."""
         model = self._model
         tokens = torch.tensor([window], device=model.device)
         # The target's vocabulary may be padded beyond the draft model's.

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from starsd_vllm.sources.paged.compiled import inner
+from starsd_vllm.sources.trees.compiled import inner
 
 Links = Any
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numba
 
 from starsd_vllm.compiling import Compiler, by_reference
-from starsd_vllm.sources.paged.state import State
+from starsd_vllm.sources.trees.state import State
 
 _TYPES = {
     "State": by_reference(State.example()),  # by value it would be over a hundred words
@@ -18,8 +18,8 @@ _TYPES = {
     "NDArray[np.uint32]": numba.uint32[::1],
     "NDArray[np.uint8]": numba.uint8[::1],
 }
-_SOURCES = ["sources/*.py", "sources/paged/*.py", "protocol/*.py", "cost.py"]
-_SOURCES += ["models/batch.py", "models/interface.py"]
+_SOURCES = ["sources/*.py", "sources/trees/*.py", "protocol/*.py", "cost.py"]
+_SOURCES += ["models/batch.py", "models/interface.py", "models/window.py"]
 
 _COMPILER = Compiler(_TYPES, _SOURCES, boundscheck=True)
 inner, entry = _COMPILER.inner, _COMPILER.entry

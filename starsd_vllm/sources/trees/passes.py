@@ -1,0 +1,161 @@
+"""A pass's rows to the model's inputs, and its candidates back to the guesses."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import NDArray
+
+from starsd_vllm.models.batch import STATE_INTERVAL
+from starsd_vllm.models.interface import NUM_CANDIDATES
+from starsd_vllm.protocol.tokens import NO_TOKEN
+from starsd_vllm.sources.ledger import Slots
+from starsd_vllm.sources.trees import guesses, queues
+from starsd_vllm.sources.trees.compiled import entry, inner
+from starsd_vllm.sources.trees.state import NONE, Record, State
+
+# The rows of the arrays that `pack` fills. Each is a field of `Batch`.
+TOKEN_IDS, INDICES, NUM_TOKEN_FIELDS = range(3)
+STARTS, SLOTS, FORKS, SHIFTS, SIDES, LOADED_AT, SAVED_AT, LOGIT_SPANS, NUM_SPAN_FIELDS = range(9)
+
+
+@inner
+def _token(state: State, slot: int, row: Record, index: int) -> int:
+    """The token at this index of the row's text."""
+    place = index - state.windows[slot].length
+    if place < 0:
+        return state.tokens[slot, index]
+    if row.follows_draft:
+        return state.sessions[slot].draft[place]
+    return state.guesses[row.guess].tokens[place, 0]
+
+
+@entry
+def pack(
+    state: State,
+    per_token: NDArray[np.int32],  # out: [NUM_TOKEN_FIELDS, tokens]
+    per_span: NDArray[np.int32],  # out: [NUM_SPAN_FIELDS, spans + 1]
+    logit_scales: NDArray[np.float32],  # out: [1, logits]
+    tails: NDArray[np.int64],  # out: [any length, logits], the last tokens of each predicting row
+) -> None:
+    span = 0
+    at = 0
+    num_logits = 0
+    for running in state.running[: state.common.num_sessions]:
+        slot = running.slot
+        session = state.sessions[slot]
+        saved_at = session.saved_at
+        number = running.first_row
+        while number != NONE:
+            row = state.rows[number]
+            guess = state.guesses[row.guess]
+            per_span[STARTS, span] = at
+            per_span[SLOTS, span] = slot
+            per_span[FORKS, span] = guess.fork
+            per_span[SHIFTS, span] = guess.shift
+            per_span[SIDES, span] = session.side
+            per_span[LOADED_AT, span] = session.saved_at
+            per_span[SAVED_AT, span] = session.saved_at
+            if state.common.is_recurrent and row.guess == session.trunk and not row.follows_draft:
+                # A state cannot be rolled back, so it never includes a token that is only guessed.
+                num_committed = min(row.end, state.windows[slot].length)
+                saved_at = num_committed // STATE_INTERVAL * STATE_INTERVAL
+                per_span[SAVED_AT, span] = saved_at
+
+            for index in range(row.start, row.end):
+                token = _token(state, slot, row, index)
+                # The target's vocabulary may be padded beyond ours.
+                per_token[TOKEN_IDS, at] = token if token < state.common.vocab_size else 0
+                per_token[INDICES, at] = index
+                at += 1
+            if row.predicts:
+                per_span[LOGIT_SPANS, num_logits] = span
+                logit_scales[0, num_logits] = session.logit_scale
+                for back, index in enumerate(range(row.end - len(tails), row.end)):
+                    token = _token(state, slot, row, index) if index >= 0 else NO_TOKEN
+                    tails[back, num_logits] = token
+                num_logits += 1
+            span += 1
+            number = row.next
+        if saved_at > session.saved_at:
+            session.saved_at = saved_at
+            session.side = 1 - session.side
+    per_span[STARTS, span] = at
+
+
+@inner
+def _extend(guess: Record, ids: Record, probs: Record) -> None:
+    for rank in range(NUM_CANDIDATES):
+        prob = probs[rank]  # which may be NaN
+        guess.tokens[guess.length, rank] = ids[rank]
+        guess.confidences[guess.length, rank] = min(prob, 1) * 255 + 0.5 if prob > 0 else 0
+    guess.chance *= guess.confidences[guess.length, 0] / 255
+    guess.length += 1
+    guess.running = False
+
+
+@inner
+def _holds(state: State, slot: int, row: Record) -> bool:
+    """Whether the row has read its guess's text as that is now. An update may have overtaken it."""
+    session = state.sessions[slot]
+    guess = state.guesses[row.guess]
+    if not row.follows_draft:
+        return bool(guess.running)
+    place = row.start - state.windows[slot].length
+    if not session.follows_draft or guess.length != place + 1:
+        return False
+    return bool(guess.tokens[place, 0] == session.draft[place])
+
+
+@entry
+def unpack(
+    state: State,
+    ids: NDArray[np.int32],  # [logits, NUM_CANDIDATES]
+    probs: NDArray[np.float32],
+    guessed: Slots,  # out
+    completed: Slots,  # out
+) -> tuple[int, int, int]:
+    """End the pass. Return the lengths of `guessed` and `completed`, and the number of engines."""
+    common = state.common
+    all_running = state.running[: common.num_sessions]
+    num_logits = 0
+    num_guessed = 0
+    for running in all_running:
+        slot = running.slot
+        session = state.sessions[slot]
+        has_news = False
+        number = running.first_row
+        while number != NONE:
+            row = state.rows[number]
+            if row.predicts and _holds(state, slot, row):
+                _extend(state.guesses[row.guess], ids[num_logits], probs[num_logits])
+                session.num_computed += row.follows_draft
+                has_news = True
+            num_logits += row.predicts
+            number = row.next
+        if has_news:
+            guessed[num_guessed] = slot
+            num_guessed += 1
+    common.draft_tokens += num_logits
+
+    # Backwards, so that the sessions that go on keep their order at the front of their queues.
+    for running in all_running[::-1]:
+        session = state.sessions[running.slot]
+        session.num_reading = 0
+        session.last_row = NONE
+        session.follows_draft = False
+        if session.is_open:
+            queues.file(state, running.slot, True)
+
+    num_completed = 0
+    for slot in guessed[:num_guessed]:
+        session = state.sessions[slot]
+        trunk = state.guesses[session.trunk]
+        is_complete = guesses.is_complete(trunk, session.k, session.min_confidence)
+        if state.statuses[slot].awaited and is_complete:
+            completed[num_completed] = slot
+            num_completed += 1
+    num_engines = 0
+    for engine in state.engines[: common.num_engines]:
+        num_engines += engine.is_running
+        engine.is_running = False
+    return num_guessed, num_completed, num_engines

@@ -1,0 +1,166 @@
+"""All that a source knows of its sessions, in preallocated arrays of records.
+
+A guess is one continuation of a history. Each session has a trunk, the model's greedy
+continuation, and may have branches. A session's text is its window and then a guess's tokens.
+The first `num_computed` tokens of the trunk's text are in the session's slot of the cache, or will
+be once the running pass has ended. `models/batch.py` shows where the branches lie in that slot.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from starsd_vllm.cost import Cost
+from starsd_vllm.models.batch import slot_len
+from starsd_vllm.models.interface import NUM_CANDIDATES, Profile
+from starsd_vllm.protocol.messages import MAX_DRAFT_LEN
+from starsd_vllm.sources.ledger import MAX_ENGINES, MAX_SESSIONS, Ledger, Records, preallocate
+
+NONE = -1
+MAX_BRANCHES = 14  # of a session
+GUESSES_PER_SLOT = 1 + MAX_BRANCHES
+# An accepted draft, the target's own token, and the next draft.
+MAX_GUESS_LEN = 2 * MAX_DRAFT_LEN + 1
+NUM_LEVELS = 25  # of an engine's queues: see queues.py
+# Each queue has a node of its own in `State.links`, after the sessions' nodes.
+FIRST_QUEUE = MAX_SESSIONS
+
+Record = Any  # one element of an array with named fields
+
+
+def _record(*fields: tuple[Any, ...]) -> np.dtype[Any]:
+    return np.dtype(list(fields), align=True)
+
+
+GUESS = _record(
+    ("length", "i4"),
+    ("wanted_len", "i4"),
+    ("chance", "f4"),  # that all its tokens are right
+    ("running", "?"),  # the running pass is computing its next token
+    # As in `Batch`. Both are 0 for a trunk.
+    ("fork", "i4"),
+    ("shift", "i4"),
+    # At each place, its own token and then the runners-up.
+    ("confidences", "u1", (MAX_GUESS_LEN, NUM_CANDIDATES)),
+    ("tokens", "u4", (MAX_GUESS_LEN, NUM_CANDIDATES)),
+)
+SESSION = _record(
+    ("is_open", "?"),
+    ("begun", "?"),  # its awaited draft has had a row
+    ("follows_draft", "?"),  # its rows that read the engine's draft in the running pass still hold
+    ("level", "i4"),  # of the queue that it is in
+    ("trunk", "i4"),
+    ("num_branches", "i4"),
+    ("free_cell", "i4"),  # where the next branch's cells begin, once there is a branch
+    ("num_computed", "i4"),
+    ("num_reading", "i4"),  # the trunk's tokens in the running pass
+    ("last_row", "i4"),  # of its rows in the running pass, or NONE
+    # Which of its two recurrent states is the newer, and after how many tokens that was saved.
+    ("side", "i4"),
+    ("saved_at", "i4"),
+    ("prompt_len", "i4"),  # of its window, when that was opened or last slid
+    ("logit_scale", "f4"),
+    ("k", "i4"),
+    ("min_confidence", "f8"),
+    ("need", "f4"),  # for the model, as in `Blender.needs`
+    ("needy_steps", "f4"),  # the sum of its needs so far
+    ("draft_len", "i4"),  # of the draft that the engine is verifying, or NONE
+    ("branches", "i4", (MAX_BRANCHES,)),  # its guesses other than the trunk. The live come first.
+    ("num_forks", "u1", (MAX_DRAFT_LEN + 1,)),  # at each place of the trunk
+    ("draft", "u4", (MAX_DRAFT_LEN,)),
+)
+ENGINE = _record(
+    ("levels", "i4"),  # a bit for each of its queues that holds a session
+    ("is_running", "?"),
+    ("needy_steps", "f4"),  # of its recent answers, on average. 0 until one has ended.
+)
+TURN = _record(("priority", "f8"), ("engine", "i4"))
+# A row is tokens `start` to `end` of one guess's text. It becomes a span of the `Batch`.
+ROW = _record(
+    ("guess", "i4"),
+    ("start", "i4"),
+    ("end", "i4"),
+    ("next", "i4"),  # the session's next row, or NONE
+    ("predicts", "?"),
+    # It reads a token of the engine's draft, in the hope that the trunk's next token is the same.
+    ("follows_draft", "?"),
+)
+# A session of a pass. Its rows are a linked list, which outlasts it if it is closed meanwhile.
+RUNNING = _record(("slot", "i4"), ("first_row", "i4"))
+COMMON = _record(
+    ("slot_len", "i8"),
+    ("vocab_size", "i8"),
+    ("is_recurrent", "?"),
+    ("looks_ahead", "?"),
+    ("reads_all_prompts", "?"),  # whether they are worth it or not
+    ("max_rows", "i8"),
+    ("max_tokens", "i8"),
+    ("num_engines", "i8"),  # one more than the highest index so far
+    ("num_open", "i8"),
+    ("passes_without_prompt", "i8"),
+    # Work is as in `estimate.py`, and these two are the `Estimate`'s.
+    ("draft_context_work", "f8"),
+    ("read_context_work", "f8"),
+    # Of the newest pass:
+    ("num_sessions", "i8"),
+    ("num_rows", "i8"),
+    ("num_tokens", "i8"),
+    ("num_logits", "i8"),
+    ("work", "f8"),
+    ("awaited_work", "f8"),
+    ("worth", "f8"),
+    # Totals:
+    ("prefill_tokens", "i8"),
+    ("reused_tokens", "i8"),
+    ("draft_tokens", "i8"),
+    ("queue_seconds", "f8"),
+)
+
+
+class State(NamedTuple):
+    # These four are the `Ledger`'s:
+    tokens: NDArray[np.uint32]
+    windows: Records
+    statuses: Records
+    shares: Records
+
+    common: Record
+    sessions: Records
+    guesses: Records  # GUESSES_PER_SLOT for each slot in turn
+    links: NDArray[np.int32]  # [nodes, 2]: see lists.py
+    engines: Records
+    turns: Records  # a heap
+    # The newest pass's sessions, and their rows.
+    running: Records
+    rows: Records
+
+    @classmethod
+    def of(cls, ledger: Ledger, profile: Profile, max_rows: int) -> State:
+        common = np.zeros(1, COMMON)[0]
+        common["slot_len"] = slot_len(profile.max_len)
+        common["vocab_size"] = profile.vocab_size
+        common["is_recurrent"] = profile.is_recurrent
+        common["max_rows"] = max_rows
+        return cls(
+            tokens=ledger.tokens,
+            windows=ledger.windows,
+            statuses=ledger.statuses,
+            shares=ledger.shares,
+            common=common,
+            sessions=preallocate((profile.num_slots,), SESSION),
+            guesses=preallocate((profile.num_slots * GUESSES_PER_SLOT,), GUESS),
+            links=preallocate((FIRST_QUEUE + MAX_ENGINES * NUM_LEVELS, 2), np.int32),
+            engines=np.zeros(MAX_ENGINES, ENGINE),
+            turns=np.zeros(MAX_ENGINES, TURN),
+            running=np.zeros(max_rows, RUNNING),
+            rows=np.zeros(max_rows, ROW),
+        )
+
+    @classmethod
+    def example(cls) -> State:
+        """It has the types of any other."""
+        profile = Profile(num_slots=1, max_len=1, vocab_size=1, cost=Cost(1, 1), device="", path="")
+        return cls.of(Ledger.empty(num_slots=1, max_len=1), profile, max_rows=1)
