@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from starsd_vllm.models.batch import PAGE_SIZE, REACH
-from starsd_vllm.models.cache import Slab, kv_slab
+from starsd_vllm.models.batch import REACH, STATES_PER_SLOT
+from starsd_vllm.models.cache import Slab, kv_slab, ring_slab
 from starsd_vllm.models.kernels.int8 import Quantize
 from starsd_vllm.models.llama_weights import Projection, window_of
 from starsd_vllm.models.ops import Attention, Convolution, DeltaRule, Norm, Ops, Rotary
@@ -56,11 +56,11 @@ class Loader:
         self.slabs.append(slab)
         return len(self.slabs) - 1
 
-    def convolution(self, module: Any, activation: str, *, carried: bool) -> Convolution:
+    def convolution(self, module: Any, activation: str) -> Convolution:
         weight = self.own(module.weight[:, 0].flip(1).T)
         if len(weight) > 1 + REACH:
             raise NotImplementedError(f"its convolutions span more than {1 + REACH} tokens")
-        slab = self.keep(Slab(1, (PAGE_SIZE, weight.shape[1]), self.dtype, carried))
+        slab = self.keep(ring_slab(weight.shape[1], self.dtype))
         bias = None if module.bias is None else self.own(module.bias)
         return Convolution(slab, weight, bias, activation)
 
@@ -98,11 +98,11 @@ class SelfAttention:
 
 
 class ShortConvolution:
-    """LFM2's. Its inputs are small enough to stay in the pages, beside the keys and values."""
+    """LFM2's."""
 
     def __init__(self, module: Any, load: Loader) -> None:
         self._in, self._out = load.linear(module.in_proj), load.linear(module.out_proj)
-        self._layer = load.convolution(module.conv, "identity", carried=False)
+        self._layer = load.convolution(module.conv, "identity")
 
     def __call__(self, x: Tensor, ops: Ops) -> Tensor:
         in_gate, out_gate, x = self._in(x).chunk(3, 1)
@@ -117,12 +117,12 @@ class GatedDelta:
         parts = module.in_proj_qkv, module.in_proj_z, module.in_proj_b, module.in_proj_a
         self._in, self._out = load.linear(*parts), load.linear(module.out_proj)
         self._sizes = [module.conv_dim, module.value_dim, 2 * module.num_v_heads]
-        self._convolution = load.convolution(module.conv1d, module.activation, carried=True)
-        log = (PAGE_SIZE, module.key_dim + sum(self._sizes[1:]))
-        state = (module.num_v_heads, module.head_k_dim, module.head_v_dim)
+        self._convolution = load.convolution(module.conv1d, module.activation)
+        log_width = module.key_dim + sum(self._sizes[1:])
+        states = (STATES_PER_SLOT, module.num_v_heads, module.head_k_dim, module.head_v_dim)
         self._layer = DeltaRule(
-            load.keep(Slab(1, log, load.dtype, carried=True)),
-            load.keep(Slab(1, state, torch.float32, carried=True)),
+            load.keep(ring_slab(log_width, load.dtype)),
+            load.keep(Slab(1, states, torch.float32, per_ring=True)),
             module.num_k_heads,
             load.own(module.A_log, torch.float32).exp(),
             load.own(module.dt_bias, torch.float32),

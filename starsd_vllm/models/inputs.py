@@ -2,121 +2,119 @@
 
 from __future__ import annotations
 
-import math
+import enum
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from starsd_vllm.models.batch import PAGE_SIZE, REACH, Batch
+from starsd_vllm.models.batch import REACH, TILE_TOKENS, Batch
+from starsd_vllm.models.cache import Cache
 
-# Attention takes this many of a span's tokens at once: a tile.
-TILE_TOKENS = 8
-# A tile's history is split into parts, so that a few long rows still keep a whole GPU busy. Parts
-# are no shorter than this, and splitting adds about as many as an H100 has multiprocessors.
-MIN_PART_LEN = 256
-MAX_SPLITS = 128
-# Of a part: its tile's first token, that token's index, the tile's length, where its row of the
-# page table starts, which part of the tile this is, and of how many. A span has the first four.
-PART_FIELDS, SPAN_FIELDS = 6, 4
-# Of a token whose history was split: its tile's first part, its place in the tile, and how many
-# parts there are. For any other token, all are 0.
-MERGE_FIELDS = 3
+
+class Row(enum.IntEnum):
+    """The rows of the buffer. A pass has no more spans, tiles or logits than it has tokens."""
+
+    TOKEN_IDS = 0
+    # These have an entry for each token.
+    POSITIONS = enum.auto()
+    INDICES = enum.auto()
+    FORKS = enum.auto()
+    SHIFTS = enum.auto()
+    FIRST_CELLS = enum.auto()  # of its slot
+    CELLS = enum.auto()  # in the whole cache, and -1 for padding
+
+    LOGIT_INDICES = enum.auto()
+    LOGIT_SCALES = enum.auto()
+
+    # These have the number of tiles or spans, then each one's first token, and then the end.
+    TILES = enum.auto()
+    SPANS = enum.auto()  # Only a recurrent model has this row and those below.
+
+    # These have an entry for each span.
+    SLOTS = enum.auto()
+    SIDES = enum.auto()
+    LOADED_AT = enum.auto()
+    SAVED_AT = enum.auto()
+
+    RECENT_CELLS = enum.auto()  # the first of 1 + REACH rows, with -1 for padding
 
 
 class Inputs:
     """Views of one buffer of a fixed size, which a CUDA graph can capture.
 
-    `fill` pads a batch to fit. Padding has no slot, and no part or span covers it.
+    `fill` pads a batch to fit. Padding has no cell, and no tile or span covers it.
     """
 
-    def __init__(
-        self, num_tokens: int, num_spans: int, num_logits: int, width: int, device: torch.device
-    ) -> None:
-        """`width` is the most pages that a span has."""
-        self.num_splits = min(MAX_SPLITS, math.ceil(num_tokens * width * PAGE_SIZE / MIN_PART_LEN))
-        num_tiles = min(num_tokens, num_tokens // TILE_TOKENS + num_spans)
-        self._shapes = [
-            (2, num_tokens),
-            (2, num_logits),
-            (2 + REACH, num_tokens),
-            (num_tiles + self.num_splits, PART_FIELDS),
-            (num_tokens, MERGE_FIELDS),
-            (num_spans, SPAN_FIELDS),
-        ]
-        # Rows stay aligned, or Triton would compile for each case.
-        self._shapes[:3] = [(rows, size + -size % 4) for rows, size in self._shapes[:3]]
-        self._starts = [0]
-        for shape in self._shapes:
-            self._starts.append(self._starts[-1] + math.prod(shape) + -math.prod(shape) % 4)
-        self._size = self._starts[-1]
-        self._buffer = torch.zeros(
-            self._size + 2 * num_spans * width, dtype=torch.int32, device=device
-        )
-        tokens, logits, slots, self.parts, self.merges, self.spans = (
-            self._buffer[start : start + math.prod(shape)].view(shape)
-            for start, shape in zip(self._starts, self._shapes, strict=False)
-        )
-        self.token_ids, self.positions = tokens[:, :num_tokens]
-        self.logit_indices = logits[0, :num_logits]
-        self.logit_scales = logits[1, :num_logits].view(torch.float32)
-        self.slots: Tensor = slots.fill_(-1)[0]
-        self.recent_slots: Tensor = slots[1:]
-        self.tables = self._buffer[self._size :]  # of pages, and then of carries
+    def __init__(self, num_tokens: int, num_logits: int, cache: Cache) -> None:
+        self.num_tokens = num_tokens
+        self._is_recurrent = cache.is_recurrent
+        num_rows = Row.RECENT_CELLS + 1 + REACH if cache.is_recurrent else int(Row.SPANS)
+        # Rows stay aligned to 16 bytes, or Triton would compile for each case.
+        width = num_tokens + 2
+        width += -width % 4
+        self._empty = np.zeros((num_rows, width), np.int32)
+        self._empty[Row.CELLS] = -1
+        self._empty[Row.RECENT_CELLS :] = -1
+        self._buffer = torch.empty((num_rows, width), dtype=torch.int32, device=cache.device)
+        # A graph runs once before it has a batch, and must then write nothing to the cache.
+        self._buffer.copy_(self._staged(), non_blocking=True)
+        self.token_ids = self[Row.TOKEN_IDS][:num_tokens]
+        self.positions = self[Row.POSITIONS][:num_tokens]
+        self.logit_indices = self[Row.LOGIT_INDICES][:num_logits]
+        self.logit_scales = self[Row.LOGIT_SCALES][:num_logits].view(torch.float32)
+        self.recent_cells = self._buffer[Row.RECENT_CELLS :]
 
-    def fits(self, batch: Batch) -> bool:
-        has_spans = len(batch.page_table) <= len(self.spans)
-        return has_spans and len(batch.token_ids) <= len(self.token_ids)
+    def __getitem__(self, row: Row) -> Tensor:
+        return self._buffer[row]
 
     def fill(self, batch: Batch) -> None:
         """With one copy. From pinned memory it joins the stream, and the host goes on."""
-        count, (num_spans, width) = len(batch.token_ids), batch.page_table.shape
-        all_tables = [batch.page_table]
-        if batch.carry_table is not batch.page_table:
-            all_tables.append(batch.carry_table)
-        size = self._size + len(all_tables) * num_spans * width
-        staged = torch.empty(size, dtype=torch.int32, pin_memory=self._buffer.is_cuda)
+        staged = self._staged()
         host = staged.numpy()
-        host[: self._size] = 0
-        tokens, logits, slots, parts, merges, spans = (
-            host[start : start + math.prod(shape)].reshape(shape)
-            for start, shape in zip(self._starts, self._shapes, strict=False)
-        )
-        np.concatenate(all_tables, out=host[self._size :].reshape(-1, width))
-        tokens[:, :count] = batch.token_ids, batch.positions
-        logits[:, : len(batch.logit_scales)] = batch.logit_indices, batch.logit_scales.view("i4")
-        slots[:] = -1
-        slots[0, :count], slots[1:, :count] = batch.slots, batch.recent_slots()
-        firsts, rows = batch.span_starts[:-1], np.arange(num_spans)
-        carry_rows = (rows + (len(all_tables) - 1) * num_spans) * width
-        spans.T[:, :num_spans] = (
-            firsts, batch.indices[firsts], np.diff(batch.span_starts), carry_rows
-        )  # fmt: skip
-        planned = plan_parts(batch, self.num_splits)
-        parts.T[:, : planned.shape[1]] = planned
-        [split] = np.nonzero((planned[4] == 0) & (planned[5] > 1))
-        tiles, places = np.nonzero(np.arange(TILE_TOKENS) < planned[2, split, None])
-        split = split[tiles]
-        merges.T[:, planned[0, split] + places] = split, places, planned[5, split]
-        self._buffer[:size].copy_(staged, non_blocking=True)
+        spans = batch.spans
+        first_cells = batch.first_cells[spans]
+        shifts = batch.shifts[spans]
+        rows = {
+            Row.TOKEN_IDS: batch.token_ids,
+            Row.POSITIONS: batch.positions,
+            Row.INDICES: batch.indices,
+            Row.FORKS: batch.forks[spans],
+            Row.SHIFTS: shifts,
+            Row.FIRST_CELLS: first_cells,
+            Row.CELLS: first_cells + batch.indices + shifts,
+            Row.LOGIT_INDICES: batch.logit_indices,
+            Row.LOGIT_SCALES: batch.logit_scales.view(np.int32),
+            Row.TILES: _counted(tile_starts(batch)),
+        }
+        if self._is_recurrent:
+            rows |= {
+                Row.SPANS: _counted(batch.span_starts),
+                Row.SLOTS: batch.slots,
+                Row.SIDES: batch.sides,
+                Row.LOADED_AT: batch.loaded_at,
+                Row.SAVED_AT: batch.saved_at,
+            }
+            host[Row.RECENT_CELLS :, : len(spans)] = batch.recent_cells()
+        for row, values in rows.items():
+            host[row, : len(values)] = values
+        self._buffer.copy_(staged, non_blocking=True)
+
+    def _staged(self) -> Tensor:
+        """A batch that is all padding, on the host."""
+        staged = torch.empty(self._empty.shape, dtype=torch.int32, pin_memory=self._buffer.is_cuda)
+        staged.numpy()[:] = self._empty
+        return staged
 
 
-def plan_parts(batch: Batch, num_splits: int) -> NDArray[np.intp]:
-    """[PART_FIELDS, parts]. The longest histories come first, so the GPU starts with them.
+def tile_starts(batch: Batch) -> NDArray[np.intp]:
+    """[tiles + 1] in `token_ids`. A tile is up to TILE_TOKENS of one session's tokens."""
+    starts = batch.session_starts
+    offsets = np.arange(starts[-1]) - starts[:-1].repeat(starts[1:] - starts[:-1])
+    [firsts] = np.nonzero(offsets % TILE_TOKENS == 0)
+    return np.concatenate((firsts, starts[-1:]))
 
-    There are at most `num_splits` more parts than tiles. So at most twice as many belong to tiles
-    that were split, and those are the first.
-    """
-    spans = batch.spans
-    [firsts] = np.nonzero((np.arange(len(spans)) - batch.span_starts[spans]) % TILE_TOKENS == 0)
-    spans, indices = spans[firsts], batch.indices[firsts]
-    lengths = np.minimum(batch.span_starts[spans + 1] - firsts, TILE_TOKENS)
-    ends = indices + lengths
-    counts = -(-ends // max(MIN_PART_LEN, -(-ends.sum() // num_splits)))
-    tiles = np.array([firsts, indices, lengths, spans * batch.page_table.shape[1], firsts, counts])
-    order = np.argsort(-ends)
-    counts = counts[order]
-    parts = tiles[:, order].repeat(counts, 1)
-    parts[4] = np.arange(parts.shape[1]) - (counts.cumsum() - counts).repeat(counts)
-    return parts
+
+def _counted(starts: NDArray[np.integer]) -> NDArray[np.int32]:
+    return np.concatenate(([len(starts) - 1], starts), dtype=np.int32)

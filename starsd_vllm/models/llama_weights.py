@@ -13,10 +13,14 @@ FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 STATIC_ROPE_TYPES = ("default", "linear", "llama3", "proportional", "yarn")
 
 
-def has_static_rope(config: Any) -> bool:
+def rope_parameters(config: Any) -> list[dict[str, Any]]:
+    """A model has one set of them, or one for each type of layer."""
     rope = getattr(config, "rope_parameters", None) or {}
-    by_layer_type = [value for value in rope.values() if isinstance(value, dict)] or [rope]
-    return all(each.get("rope_type") in STATIC_ROPE_TYPES for each in by_layer_type)
+    return [value for value in rope.values() if isinstance(value, dict)] or [rope]
+
+
+def has_static_rope(config: Any) -> bool:
+    return all(each.get("rope_type") in STATIC_ROPE_TYPES for each in rope_parameters(config))
 
 
 def is_llama_like(config: Any) -> bool:

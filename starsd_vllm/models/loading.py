@@ -9,7 +9,6 @@ import logging
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,15 +17,11 @@ import transformers
 
 from starsd_vllm.errors import StarSDError, first_line
 from starsd_vllm.hub import HubOptions, file_names
-from starsd_vllm.models.batch import PAGE_SIZE
-from starsd_vllm.models.eagle.checkpoint import read_checkpoint
-from starsd_vllm.models.eagle.paged_head import PagedHead
+from starsd_vllm.models.interface import Profile
 from starsd_vllm.models.options import ModelOptions
 from starsd_vllm.models.paths import Settings, build_model
-from starsd_vllm.models.runner import PagedModel
+from starsd_vllm.models.runner import CachedModel
 from starsd_vllm.models.self_check import SAMPLE_TEXT
-from starsd_vllm.protocol.messages import Target
-from starsd_vllm.protocol.target import describe, state_bytes
 from starsd_vllm.protocol.tokenizer import load_tokenizer
 from starsd_vllm.protocol.vocabulary import Vocabulary
 
@@ -38,46 +33,47 @@ _LIMIT_FILES = ("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
 
 
 class LoadedModel(NamedTuple):
-    model: PagedModel
+    model: CachedModel
     vocabulary: Vocabulary
-
-
-class LoadedHead(NamedTuple):
-    model: PagedHead
-    vocabulary: Vocabulary
-    target: Target  # the states that it reads
 
 
 # It is shown a `transformers` causal LM and its device, before the KV cache fills that.
 OnLoad = Callable[[Any, torch.device], None]
 
 
-def load_model(options: ModelOptions, on_load: OnLoad | None = None) -> LoadedModel | LoadedHead:
+def load_model(options: ModelOptions, on_load: OnLoad | None = None) -> LoadedModel:
+    settings = start_loading(options)
+    loaded = _load_causal_lm(str(options.model), options, settings, on_load)
+    finish_loading(loaded.model.profile)
+    return loaded
+
+
+def start_loading(options: ModelOptions) -> Settings:
+    """Set this process up for the model's device and threads."""
     settings = settings_for(options)
     torch.set_num_threads(settings.threads)
     if settings.threads > num_cpus():
         logger.warning("--threads exceeds the %d CPUs allowed here, which is slower.", num_cpus())
     quieten_transformers()
-    name = str(options.model)
-    logger.info("Loading %s on %s, with %d CPU threads.", name, settings.device, settings.threads)
-    loaded: LoadedModel | LoadedHead
-    config = read_config(name, options)
-    if target := options.target_model or _named_target(name, config):
-        loaded = _load_head(name, config, target, options, settings)
-    else:
-        loaded = _load_causal_lm(name, config, options, settings, on_load)
+    logger.info(
+        "Loading %s on %s, with %d CPU threads.", options.model, settings.device, settings.threads
+    )
+    return settings
+
+
+def finish_loading(profile: Profile) -> None:
+    """Call it once nothing refers to the checkpoint's own weights."""
     _return_memory()
-    profile = loaded.model.profile
-    num_tokens = profile.num_pages * PAGE_SIZE
-    logger.info("The KV cache holds %d tokens, and the window is %d.", num_tokens, profile.max_len)
-    if profile.num_carries:
-        logger.info("It holds the recurrent state of about %d sessions.", profile.num_carries // 2)
-    return loaded
+    logger.info(
+        "The KV cache holds %d sessions, and the window is %d tokens.",
+        profile.num_slots,
+        profile.max_len,
+    )
 
 
 def read_config(name: str, options: HubOptions) -> dict[str, Any]:
     try:
-        with _explained(name):
+        with explained(name):
             return options.config(name)
     except StarSDError:
         names = file_names(options.locate(name), options.revision, options.hf_token)
@@ -91,17 +87,13 @@ def quieten_transformers() -> None:
     transformers.logging.disable_progress_bar()
 
 
-def is_head(config: dict[str, Any]) -> bool:
-    return "speculators_config" in config or "draft_vocab_size" in config
-
-
 def load_pretrained(
     name: str, given: dict[str, Any], options: HubOptions, dtype: torch.dtype
 ) -> Any:
     """The draft model as `transformers` runs it. `given` is from `read_config`."""
     source, advice = options.pretrained(), quantized_format(given)
     overrides = options.hf_overrides or {}
-    with _explained(name, advice):
+    with explained(name, advice):
         config = transformers.AutoConfig.from_pretrained(
             options.locate(options.hf_config_path or name), **source, **overrides
         )
@@ -129,51 +121,16 @@ def load_pretrained(
 
 
 def _load_causal_lm(
-    name: str,
-    given: dict[str, Any],
-    options: HubOptions,
-    settings: Settings,
-    on_load: OnLoad | None,
+    name: str, options: HubOptions, settings: Settings, on_load: OnLoad | None
 ) -> LoadedModel:
-    model = load_pretrained(name, given, options, settings.dtype)
+    model = load_pretrained(name, read_config(name, options), options, settings.dtype)
     tokenizer = load_tokenizer(name, options)
     sample = tokenizer.encode(SAMPLE_TEXT, add_special_tokens=False)
     if on_load:
         on_load(model, settings.device)
     num_ids = model.get_input_embeddings().num_embeddings
-    paged = build_model(model, [id_ % num_ids for id_ in sample], settings)
-    return LoadedModel(paged, Vocabulary.of(tokenizer, options.tokenizer or name))
-
-
-def _named_target(name: str, config: dict[str, Any]) -> str | None:
-    """A head from `speculators` names its target."""
-    target = config.get("speculators_config", {}).get("verifier", {}).get("name_or_path")
-    if not target and "draft_vocab_size" in config:
-        raise StarSDError(f"{name} is an EAGLE head. Add --target-model, with the model it is for.")
-    return str(target) if target else None
-
-
-def _load_head(
-    name: str, given: dict[str, Any], target: str, options: HubOptions, settings: Settings
-) -> LoadedHead:
-    """The tokenizer's flags are for the target's, as a head has none."""
-    theirs = options.for_another_model()
-    with _explained(target):
-        place = theirs.locate(target, weights=True)
-        config = transformers.AutoConfig.from_pretrained(place, **theirs.pretrained())
-    tokenizer = load_tokenizer(target, replace(options, revision=None, code_revision=None))
-    vocabulary = Vocabulary.of(tokenizer, options.tokenizer or target)
-    with _explained(name):
-        checkpoint = read_checkpoint(
-            options.locate(name, weights=True), given, place, config, options
-        )
-    layers = checkpoint.aux_layers
-    described = describe(
-        place, config.get_text_config().to_dict(), "float32", layers, **theirs.hub()
-    )
-    head = PagedHead(checkpoint, settings, state_bytes(described))
-    logger.info("This head reads %s of %s.", f"layers {layers}" if layers else "the end", target)
-    return LoadedHead(head, vocabulary, described)
+    cached = build_model(model, [id_ % num_ids for id_ in sample], settings)
+    return LoadedModel(cached, Vocabulary.of(tokenizer, options.tokenizer or name))
 
 
 def settings_for(options: ModelOptions) -> Settings:
@@ -209,7 +166,8 @@ def settings_for(options: ModelOptions) -> Settings:
 
 
 @contextlib.contextmanager
-def _explained(name: str, advice: str | None = None) -> Iterator[None]:
+def explained(name: str, advice: str | None = None) -> Iterator[None]:
+    """Turn a failure to load `name` into an error that says what to do."""
     if name.startswith(("/", ".")) and not os.path.isdir(name):
         raise StarSDError(f"cannot load the model {name!r}: there is no such folder.")
     try:

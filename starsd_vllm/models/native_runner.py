@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from starsd_vllm.models.batch import PAGE_SIZE, Batch
+from starsd_vllm.models.batch import Batch, Ints
 from starsd_vllm.models.cache import Cache, CacheSize, Slab, host_zeros, kv_slab
 from starsd_vllm.models.interface import NUM_CANDIDATES, Candidates
 from starsd_vllm.models.kernels import native
@@ -65,11 +65,12 @@ class NativeRunner:
         )
         self._batch = native.Batch()
         self._scratch: dict[str, NDArray[Any]] = {}
+        self._columns: dict[str, Ints] = {}  # that `_batch` points to
 
     def allocate(self, size: CacheSize) -> None:
         self.cache = Cache(self.slabs, size, torch.device("cpu"))
         self._model.cache = self.cache[0].data_ptr()  # the other layers follow it
-        self._model.num_pages = size.num_pages
+        self._model.num_cells = size.num_cells
 
     def logits(self, batch: Batch) -> Tensor:
         logits = self._stage(batch)
@@ -104,14 +105,25 @@ class NativeRunner:
 
     def _stage(self, batch: Batch) -> NDArray[np.float32]:
         """Point the C struct at `batch`, and return where its logits will be."""
-        self.cache.copy_for(batch)
         c, model, layer = self._batch, self._model, self._layers[0]
         num_tokens = c.num_tokens = len(batch.token_ids)
         c.num_logits = len(batch.logit_scales)
-        c.num_spans, c.table_width = batch.page_table.shape
-        c.scores_width = c.table_width * PAGE_SIZE + 64
-        for name in ("indices", "slots", "span_starts", "page_table"):
-            setattr(c, name, getattr(batch, name).ctypes.data)
+        spans = batch.spans
+        self._columns = {
+            "indices": batch.indices,
+            "first_cells": batch.first_cells[spans],
+            "forks": batch.forks[spans],
+            "shifts": batch.shifts[spans],
+            "session_starts": batch.session_starts,
+            "logit_indices": batch.logit_indices,
+        }
+        for name, column in self._columns.items():
+            assert column.dtype == np.int32
+            assert column.flags.c_contiguous
+            setattr(c, name, column.ctypes.data)
+        c.num_sessions = len(self._columns["session_starts"]) - 1
+        num_cells = int((batch.indices + self._columns["shifts"]).max()) + 1
+        c.scores_width = num_cells + -num_cells % native.MAX_STRIDE
 
         hidden = self._buffer("hidden", num_tokens, model.output.inputs)
         embedded = self._embedding.index_select(0, torch.from_numpy(batch.token_ids))

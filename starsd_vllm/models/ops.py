@@ -59,7 +59,7 @@ class Convolution(NamedTuple):
 
 class DeltaRule(NamedTuple):
     log_slab: int  # of its keys, values and gates
-    state_slab: int  # [heads, key_dim, value_dim], in float32
+    state_slab: int  # [STATES_PER_SLOT, heads, key_dim, value_dim], in float32
     num_key_heads: int
     rates: Tensor  # [heads]: a token's decay is exp(-rate * softplus(its gate + bias))
     biases: Tensor

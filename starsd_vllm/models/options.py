@@ -52,7 +52,7 @@ class ModelOptions(HubOptions):
         None,
         number(64, 1 << 20, whole=True),
         "The window: a longer history is drafted from its start and its tail.",
-        shown_default="the model's, at most 8192",
+        shown_default="256 to 2,048, as follows from the model and the device",
     )
     kv_cache_memory_bytes: int | None = option(
         None,

@@ -1,37 +1,50 @@
-"""Picks the fastest forward pass that gives the right logits on this machine."""
+"""Picks the fastest forward pass that gives the right logits on this machine, and sizes it.
+
+The default window follows from what a pass costs. So the cache is allocated first, as flat cells,
+and is divided into slots only once passes have been checked and timed in it.
+"""
 
 from __future__ import annotations
 
 import functools
 import gc
 import logging
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from starsd_vllm.cost import Cost
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.models import native_runner
-from starsd_vllm.models.batch import MIN_CARRIES, PAGE_SIZE, pages_for
-from starsd_vllm.models.cache import CacheSize, Slab, bytes_of
+from starsd_vllm.models.batch import BRANCH_CELLS, CELL_ALIGNMENT, Batch, slot_len
+from starsd_vllm.models.cache import Cache, CacheSize, Slab, bytes_of
 from starsd_vllm.models.fused_model import FusedModel, can_fuse
 from starsd_vllm.models.interface import Profile
 from starsd_vllm.models.kernels import native
 from starsd_vllm.models.kernels.int8 import Quantize, int8_linear
 from starsd_vllm.models.kernels.native_linear import NativeLinear
-from starsd_vllm.models.llama_weights import LlamaWeights, has_static_rope, is_llama_like
+from starsd_vllm.models.llama_weights import LlamaWeights, is_llama_like, rope_parameters
 from starsd_vllm.models.ops import TorchModel
 from starsd_vllm.models.options import OWN_GPU_SHARE, SHARED_GPU_SHARE
-from starsd_vllm.models.runner import PagedModel, Runner, time_passes
-from starsd_vllm.models.self_check import SelfCheck
+from starsd_vllm.models.runner import CachedModel, Runner
+from starsd_vllm.models.self_check import MIN_MODEL_LEN, SelfCheck
+from starsd_vllm.models.timing import LONG_CONTEXT, measure_cost, num_timed_cells
 from starsd_vllm.models.torch_runner import TorchRunner
 from starsd_vllm.models.transformers_model import TransformersModel
+from starsd_vllm.models.window import default_len
 
 logger = logging.getLogger(__name__)
 
-MIN_MODEL_LEN = 64
-DEFAULT_MODEL_LEN = 8192
+# Without --max-model-len, `max_len_of` allows no more than this.
+MAX_DEFAULT_LEN = 8192
+# A recurrent model's memory is divided for this window, unless one is given.
+ASSUMED_LEN = 1024
+MAX_SLOTS = 1 << 16
+# A batch numbers its cells in 32 bits.
+MAX_CELLS = (1 << 31) - 1
 CPU_KV_BYTES = 2 << 30
 # Left free on a GPU, for activations and graphs.
 CUDA_HEADROOM_BYTES = 2 << 30
@@ -51,24 +64,25 @@ class Settings:
     enforce_eager: bool = False
 
 
-def build_model(model: Any, sample: list[int], settings: Settings) -> PagedModel:
+def build_model(model: Any, sample: list[int], settings: Settings) -> CachedModel:
     """`model` is a `transformers` causal LM, and `sample` is the tokens of some natural text."""
-    config = model.config.get_text_config()
-    # A CPU splits no history, and a long text would only slow its start.
-    checked_len = MIN_MODEL_LEN
-    if settings.device.type == "cuda":
-        checked_len = max_len_of(config, settings.max_model_len)
+    longest = max_len_of(model.config.get_text_config(), settings.max_model_len)
+    vocab_size = model.get_input_embeddings().num_embeddings
+    # A CPU attends to a long history just as to a short one, so that would only slow its start.
+    checked_len = longest if settings.device.type == "cuda" else MIN_MODEL_LEN
     check = SelfCheck(model.to(settings.device), sample, checked_len)
     model.to("cpu")
     reason = ""
     for path, tolerance, make_runner in _paths(model, settings):
         try:
             runner = make_runner()
-            size = cache_size(runner.slabs, config, settings)
-            runner.allocate(size)
-            if (error := check.error(runner, size)) <= tolerance:
+            runner.allocate(cache_size(runner.slabs, longest, settings))
+            error = check.error(runner)
+            if error <= tolerance:
                 logger.info("Using the %s path (self-check error %.2g).", path, error)
-                return _warmed_up(runner, path, model, size)
+                return _warmed_up(
+                    runner, settings, longest=longest, vocab_size=vocab_size, path=path
+                )
             reason = f"its logits differ from transformers' by {error:.2g} of their spread"
         except StarSDError:
             raise
@@ -121,46 +135,104 @@ def _paths(model: Any, settings: Settings) -> Iterator[tuple[str, float, Callabl
 
 
 def max_len_of(config: Any, max_model_len: int | None = None) -> int:
-    """The length of a session's window."""
-    trained_len = getattr(config, "max_position_embeddings", None) or DEFAULT_MODEL_LEN
-    max_len = max_model_len or min(trained_len, DEFAULT_MODEL_LEN)
+    """The longest window that may be used: `max_model_len`, or else what the model allows."""
+    trained_len = getattr(config, "max_position_embeddings", None) or MAX_DEFAULT_LEN
+    max_len = max_model_len or min(trained_len, MAX_DEFAULT_LEN)
+    # Past its short range, LongRoPE turns every position by other angles. New queries would then
+    # disagree with the keys that are already in the cache.
+    for rope in rope_parameters(config):
+        if rope.get("rope_type") == "longrope":
+            max_len = min(max_len, rope["original_max_position_embeddings"])
     if max_len > trained_len:
         raise StarSDError(
-            f"--max-model-len {max_len} exceeds the draft model's {trained_len} positions. "
+            f"--max-model-len {max_model_len} exceeds the draft model's {trained_len} positions. "
             "Leave it out: longer histories still get drafts."
+        )
+    if max_model_len and max_len < max_model_len:
+        logger.warning(
+            "--max-model-len is lowered to %d, beyond which this model changes its position "
+            "encoding (LongRoPE). Longer histories still get drafts.",
+            max_len,
         )
     return max_len
 
 
-def cache_size(slabs: Sequence[Slab], config: Any, settings: Settings) -> CacheSize:
-    max_len = max_len_of(config, settings.max_model_len)
-    page_bytes, carry_bytes = bytes_of(slabs, carried=False), bytes_of(slabs, carried=True)
+def cache_size(slabs: Sequence[Slab], longest: int, settings: Settings) -> CacheSize:
+    """`longest` is from `max_len_of`."""
+    cell_bytes = bytes_of(slabs, per_ring=False)
+    ring_bytes = bytes_of(slabs, per_ring=True)
     budget = settings.kv_cache_memory_bytes or _default_kv_bytes(settings)
-    least = pages_for(MIN_MODEL_LEN) * page_bytes + MIN_CARRIES * carry_bytes
+    least = slot_len(MIN_MODEL_LEN) * cell_bytes + ring_bytes
     if budget < least:
         raise StarSDError(
             f"the KV cache needs at least {least} bytes, and has {max(budget, 0)}. "
             "Raise --kv-cache-memory-bytes or --gpu-memory-utilization."
         )
-    # Both run out together when sessions fill a quarter of their windows, with two carries each.
-    num_sessions = budget // (2 * carry_bytes + pages_for(max_len // 4) * page_bytes)
-    num_carries = max(MIN_CARRIES, 2 * num_sessions) if carry_bytes else 0
-    num_pages = (budget - num_carries * carry_bytes) // page_bytes
-    if num_pages * PAGE_SIZE < max_len:
-        max_len = num_pages * PAGE_SIZE
+    num_rings = 0
+    if ring_bytes:
+        # Cells and rings run out together if the window turns out to have this length.
+        assumed_len = longest if settings.max_model_len else min(longest, ASSUMED_LEN)
+        slot_bytes = slot_len(assumed_len) * cell_bytes + ring_bytes
+        num_rings = min(max(budget // slot_bytes, 1), MAX_SLOTS)
+    num_cells = min((budget - num_rings * ring_bytes) // cell_bytes, MAX_CELLS)
+    return CacheSize(num_cells - num_cells % CELL_ALIGNMENT, num_rings)
+
+
+def measure_profile(
+    run: Callable[[Batch], object],
+    cache: Cache,
+    settings: Settings,
+    *,
+    longest: int,
+    vocab_size: int,
+    path: str,
+) -> Profile:
+    """Warm up a model whose cache holds no session yet, time its passes, and choose its window."""
+    device = cache.device.type
+    fitting_len = cache.size.num_cells - BRANCH_CELLS
+    cost = _time_passes(run, cache, max_len=min(longest, fitting_len, LONG_CONTEXT))
+    max_len = longest if settings.max_model_len else min(longest, default_len(cost, device))
+    if max_len > fitting_len:
+        max_len = fitting_len
         logger.warning("The KV cache holds only %d tokens, so that is the window.", max_len)
-    return CacheSize(num_pages, max_len // PAGE_SIZE * PAGE_SIZE, num_carries)
-
-
-def _warmed_up(runner: Runner, path: str, model: Any, size: CacheSize) -> PagedModel:
-    vocab_size, device = model.get_input_embeddings().num_embeddings, runner.cache.device
-    relative = has_static_rope(model.config.get_text_config())
-    num_pages, max_len, num_carries = size
-    cost = time_passes(lambda batch: runner.launch(batch).result(), runner.cache, size)
-    profile = Profile(
-        num_pages, max_len, vocab_size, relative, cost, device.type, path, num_carries
+    return Profile(
+        num_slots=_num_slots(cache.size, max_len),
+        max_len=max_len,
+        vocab_size=vocab_size,
+        cost=cost,
+        device=device,
+        path=path,
+        is_recurrent=cache.is_recurrent,
     )
-    return PagedModel(runner, profile)
+
+
+def _num_slots(size: CacheSize, max_len: int) -> int:
+    return min(size.num_cells // slot_len(max_len), size.num_rings or MAX_SLOTS)
+
+
+def _time_passes(run: Callable[[Batch], object], cache: Cache, max_len: int) -> Cost:
+    def seconds_of(batch: Batch) -> float:
+        start = time.perf_counter()
+        run(batch)
+        return time.perf_counter() - start
+
+    device = cache.device.type
+    num_slots = _num_slots(cache.size, max_len)
+    # Host memory that was never written is all one page of zeros, which is too quick to read.
+    cache.zero_first_cells(num_timed_cells(max_len, num_slots, device))
+    return measure_cost(seconds_of, max_len, num_slots, device)
+
+
+def _warmed_up(
+    runner: Runner, settings: Settings, *, longest: int, vocab_size: int, path: str
+) -> CachedModel:
+    def run(batch: Batch) -> None:
+        runner.launch(batch).result()
+
+    profile = measure_profile(
+        run, runner.cache, settings, longest=longest, vocab_size=vocab_size, path=path
+    )
+    return CachedModel(runner, profile)
 
 
 def _default_kv_bytes(settings: Settings) -> int:

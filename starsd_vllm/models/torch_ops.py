@@ -30,7 +30,8 @@ class TorchOps:
         self._batch, self._cache = batch, cache
         self.token_ids = upload(batch.token_ids, cache.device)
         self.positions = upload(batch.positions, cache.device)
-        self._slots = upload(batch.slots, cache.device).long()
+        cells = batch.indices + (batch.first_cells + batch.shifts)[batch.spans]
+        self._cells = upload(cells, cache.device).long()
         self._attention = GatherAttention(batch, cache.device)
         self._rotations: dict[Rotary, Callable[[Tensor], Tensor]] = {}
 
@@ -59,28 +60,29 @@ class TorchOps:
             rotated.copy_(self._rotations[layer.rotary](rotated))
         query, kept = heads.tensor_split((layer.num_heads,), 1)
         if kept.numel():
-            kv.flatten(1, 2).index_copy_(1, self._slots, kept.transpose(0, 1))
-        return self._attention(query, kv.unflatten(0, (2, -1)), layer.scale, layer.window)
+            # No mask hides a NaN, so one in the cache would spoil its slot's later sessions.
+            kv.index_copy_(1, self._cells, kept.nan_to_num_(0, 0, 0).transpose(0, 1))
+        return self._attention(query, kv, layer.scale, layer.window)
 
     def convolve(self, x: Tensor, layer: Convolution) -> Tensor:
-        slots = self._recent_slots[: len(layer.weight)]
+        cells = self._recent_cells[: len(layer.weight)]
         log = self._log(layer.slab, x)
-        recent = log[slots].masked_fill_(slots[:, :, None] < 0, 0)  # [taps, tokens, width]
+        recent = log[cells].masked_fill_(cells[:, :, None] < 0, 0)  # [taps, tokens, width]
         total = recent.mul_(layer.weight[:, None]).sum(0)
         return _ACTIVATIONS[layer.activation](total if layer.bias is None else total + layer.bias)
 
     def delta_rule(self, qkv: Tensor, gates: Tensor, layer: DeltaRule) -> Tensor:
         states = self._cache[layer.state_slab][0]
-        query, kv = qkv.tensor_split((layer.num_key_heads * states.shape[2],), 1)
-        self._log(layer.log_slab, torch.cat((kv, gates), 1))
-        return self._delta_pass.run(query, self._cache[layer.log_slab][0], states, layer)
+        query, kv = qkv.tensor_split((layer.num_key_heads * states.shape[3],), 1)
+        log = self._log(layer.log_slab, torch.cat((kv, gates), 1))
+        return self._delta_pass.run(query, log, states, layer)
 
     def _log(self, slab: int, x: Tensor) -> Tensor:
-        return self._cache[slab].flatten(0, 2).index_copy_(0, self._recent_slots[0], x)
+        return self._cache[slab].flatten(0, 2).index_copy_(0, self._recent_cells[0], x)
 
     @functools.cached_property
-    def _recent_slots(self) -> Tensor:
-        return upload(self._batch.recent_slots(), self._cache.device).long()
+    def _recent_cells(self) -> Tensor:
+        return upload(self._batch.recent_cells(), self._cache.device).long()
 
     @functools.cached_property
     def _delta_pass(self) -> DeltaPass:

@@ -1,4 +1,4 @@
-"""Runs a torch model over the paged cache, one operation at a time."""
+"""Runs a torch model over the cache, one operation at a time."""
 
 from __future__ import annotations
 
@@ -18,16 +18,18 @@ from starsd_vllm.models.transfer import Download, upload
 
 
 class Outputs(NamedTuple):
-    """A pass's tensors. With padding, they have more rows than want logits."""
+    """A pass's tensors. With padding, they have more rows than want logits.
+
+    The logits are not among them, since every CUDA graph would then keep memory for its own.
+    """
 
     hidden: Tensor
-    logits: Tensor
     candidates: Tensor  # as from `best_candidates`
 
     @classmethod
     def none(cls, hidden: Tensor) -> Outputs:
         empty = hidden.new_empty((2, 0, NUM_CANDIDATES), dtype=torch.int32)
-        return cls(hidden[:0], hidden[:0], empty)
+        return cls(hidden[:0], empty)
 
 
 class CandidatesPass(Download):
@@ -47,8 +49,8 @@ class TorchRunner:
 
     @torch.no_grad()
     def logits(self, batch: Batch) -> Tensor:
-        logits = self.step(batch).logits[: len(batch.logit_scales)]
-        return logits.to("cpu", torch.float32, copy=True)
+        hidden = self.step(batch).hidden[: len(batch.logit_scales)]
+        return self.model.logits(hidden).to("cpu", torch.float32)
 
     @torch.no_grad()
     def launch_on_device(self, batch: Batch) -> DeviceCandidates:
@@ -62,10 +64,9 @@ class TorchRunner:
         return CandidatesPass(candidates[:, : len(batch.logit_scales)].contiguous())
 
     def step(self, batch: Batch) -> Outputs:
-        self.cache.copy_for(batch)
         hidden = self.model.forward(TorchOps(batch, self.cache))
         if not len(batch.logit_scales):
             return Outputs.none(hidden)
         hidden = hidden.index_select(0, upload(batch.logit_indices, hidden.device))
-        logits, scales = self.model.logits(hidden), upload(batch.logit_scales, hidden.device)
-        return Outputs(hidden, logits, best_candidates(logits, scales))
+        scales = upload(batch.logit_scales, hidden.device)
+        return Outputs(hidden, best_candidates(self.model.logits(hidden), scales))

@@ -9,20 +9,15 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from starsd_vllm.models.batch import Batch, pages_for
+from starsd_vllm.models.batch import Batch
 from starsd_vllm.models.cache import Cache, CacheSize
+from starsd_vllm.models.graph_sizes import GRAPH_SIZES, MAX_GRAPH_LOGITS
 from starsd_vllm.models.inputs import Inputs
-from starsd_vllm.models.kernels import carried, paged_attention, rowwise
-from starsd_vllm.models.kernels.carried import copy_pages
+from starsd_vllm.models.kernels import recurrent, rowwise
 from starsd_vllm.models.kernels.top_tokens import best_candidates
+from starsd_vllm.models.kernels.tree_attention import tree_attention
 from starsd_vllm.models.ops import Attention, Convolution, DeltaRule, Norm, TorchModel
 from starsd_vllm.models.torch_runner import Outputs, TorchRunner
-
-# The layers have a graph for each of these numbers of tokens. The output layer has its own, for
-# the rows that want logits. A pass is padded to the next size, and past the last it has no graph.
-GRAPH_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 320, 384, 512, 768, 1024, 1536, 2048)
-MAX_GRAPH_LOGITS = 256
-MAX_GRAPH_SPANS = 2 * MAX_GRAPH_LOGITS  # each row may bring its sink
 
 Result = TypeVar("Result")
 
@@ -46,19 +41,19 @@ class TritonOps:
     def attend(self, heads: Tensor, layer: Attention) -> Tensor:
         kv = self._cache[layer.slab]
         query = rowwise.rotate_and_store(heads, kv, self._inputs, layer)
-        return paged_attention.paged_attention(query, kv, self._inputs, layer.scale, layer.window)
+        return tree_attention(query, kv, self._inputs, layer.scale, layer.window)
 
     def convolve(self, x: Tensor, layer: Convolution) -> Tensor:
         log = self._cache[layer.slab].flatten(0, 2)
-        carried.store(x, log, self._inputs)
-        return carried.convolve(log, self._inputs, layer)
+        recurrent.store(x, log, self._inputs)
+        return recurrent.convolve(log, self._inputs, layer)
 
     def delta_rule(self, qkv: Tensor, gates: Tensor, layer: DeltaRule) -> Tensor:
         log, states = self._cache[layer.log_slab].flatten(0, 2), self._cache[layer.state_slab][0]
-        query, kv = qkv.tensor_split((layer.num_key_heads * states.shape[2],), 1)
-        carried.store(kv, log, self._inputs)
-        carried.store(gates, log[:, kv.shape[1] :], self._inputs)
-        return carried.delta_rule(query, log, states, self._inputs, layer)
+        query, kv = qkv.tensor_split((layer.num_key_heads * states.shape[3],), 1)
+        recurrent.store(kv, log, self._inputs)
+        recurrent.store(gates, log[:, kv.shape[1] :], self._inputs)
+        return recurrent.delta_rule(query, log, states, self._inputs, layer)
 
 
 class TritonRunner(TorchRunner):
@@ -75,23 +70,23 @@ class TritonRunner(TorchRunner):
         super().allocate(size)
         device = self.cache.device
         pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
-        example = self.model.forward(TritonOps(Inputs(1, 1, 1, 1, device), self.cache))
+        example = self.model.forward(TritonOps(Inputs(1, 1, self.cache), self.cache))
         # What the layers' graphs hand to the output layer's.
         self._hidden = example.new_zeros((MAX_GRAPH_LOGITS, example.shape[1]))
         self._scales = torch.ones(MAX_GRAPH_LOGITS, device=device)
-        # Largest first, so that the smaller graphs fit in its memory.
+        # Largest first, so that the smaller graphs fit in its memory. No graph keeps its logits,
+        # so the pool holds only the largest's: 0.3 GB for a vocabulary of 152,000 tokens.
         for count in sorted(self._graph_sizes, reverse=True):
-            limits = min(count, MAX_GRAPH_SPANS), min(count, MAX_GRAPH_LOGITS)
-            inputs = Inputs(count, *limits, pages_for(size.max_len), device)
+            inputs = Inputs(count, min(count, MAX_GRAPH_LOGITS), self.cache)
             self._bodies.insert(0, (inputs, _capture(functools.partial(self._body, inputs), pool)))
             if count <= MAX_GRAPH_LOGITS:
                 output = functools.partial(self._output, self._hidden[:count], self._scales[:count])
                 self._outputs.insert(0, (count, _capture(output, pool)))
 
     def step(self, batch: Batch) -> Outputs:
-        self.cache.copy_for(batch, copy_pages)
+        num_tokens = len(batch.token_ids)
         num_logits = len(batch.logit_scales)
-        body = next((each for each in self._bodies if each[0].fits(batch)), None)
+        body = next((each for each in self._bodies if each[0].num_tokens >= num_tokens), None)
         output = next((run for count, run in self._outputs if count >= num_logits), None)
         if body is None or output is None:
             return self._step_without_graphs(batch)
@@ -101,9 +96,8 @@ class TritonRunner(TorchRunner):
         return output() if num_logits else Outputs.none(self._hidden)
 
     def _step_without_graphs(self, batch: Batch) -> Outputs:
-        num_spans, width = batch.page_table.shape
         num_logits = len(batch.logit_scales)
-        inputs = Inputs(len(batch.token_ids), num_spans, num_logits, width, self.cache.device)
+        inputs = Inputs(len(batch.token_ids), num_logits, self.cache)
         inputs.fill(batch)
         hidden = self.model.forward(TritonOps(inputs, self.cache))
         if not num_logits:
@@ -116,8 +110,7 @@ class TritonRunner(TorchRunner):
         self._scales[:count].copy_(inputs.logit_scales)
 
     def _output(self, hidden: Tensor, scales: Tensor) -> Outputs:
-        logits = self.model.logits(hidden)
-        return Outputs(hidden, logits, best_candidates(logits, scales))
+        return Outputs(hidden, best_candidates(self.model.logits(hidden), scales))
 
 
 def _capture(

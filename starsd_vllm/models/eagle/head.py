@@ -14,7 +14,7 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 from starsd_vllm.models.kernels.int8 import int8_linear
 from starsd_vllm.models.ops import Attend, Rotary
 
-# States come from peers. A page with NaN or infinity in it would spoil its next owner's attention.
+# States come from peers. A huge key in the cache would spoil the attention of a later session.
 MAX_ACTIVATION = 1e4
 
 

@@ -19,8 +19,8 @@ typedef struct {
   const Layer *layers;
   Linear output;
   const float *final_norm;
-  half *cache;  // [layers][2][kv_heads][pages][PAGE * head_dim]
-  int32_t num_layers, hidden_size, num_heads, num_kv_heads, head_dim, num_pages, threads;
+  half *cache;  // [layers][2][kv_heads][cells * head_dim]
+  int32_t num_layers, hidden_size, num_heads, num_kv_heads, head_dim, num_cells, threads;
   float eps;
 } Model;
 
@@ -28,11 +28,13 @@ typedef struct {
 typedef struct {
   float *hidden;           // [tokens][...]: embeddings on entry, the output layer's input on exit
   const float *cos, *sin;  // [tokens][head_dim / 2]
-  const int32_t *indices, *slots, *span_starts, *page_table;
+  const int32_t *indices, *first_cells, *forks, *shifts;  // [tokens]
+  const int32_t *session_starts;                          // [sessions + 1]
+  const int32_t *logit_indices;                           // [num_logits], ascending
   float *logits;  // [num_logits][...]
   float *projected, *attended, *scores;  // scratch; `attended` starts as zeros
   Group *groups;                         // scratch
-  int32_t num_tokens, num_spans, num_logits, table_width, scores_width;
+  int32_t num_tokens, num_sessions, num_logits, scores_width;
 } Batch;
 
 static void rms_norm(const float *x, const float *weight, int size, float eps, float *out) {
@@ -56,7 +58,7 @@ static void norm_and_quantize(const Model *m, const Batch *b, const float *weigh
 
 static half *cache_of(const Model *m, int layer, int is_value, int head) {
   const size_t index = (layer * 2 + is_value) * m->num_kv_heads + head;
-  return m->cache + index * m->num_pages * PAGE * m->head_dim;
+  return m->cache + index * m->num_cells * m->head_dim;
 }
 
 static void rotate_and_store(const Model *m, const Batch *b, int l) {
@@ -76,36 +78,41 @@ static void rotate_and_store(const Model *m, const Batch *b, int l) {
         x[pairs + i] = im * cos[i] + re * sin[i];
       }
     }
-    const size_t page = (size_t)(b->slots[t] / PAGE) * PAGE * dim, place = b->slots[t] % PAGE;
+    const size_t cell = (size_t)b->first_cells[t] + b->indices[t] + b->shifts[t];
     for (int h = 0; h < m->num_kv_heads; h++) {
       const float *key = qkv + (m->num_heads + h) * dim, *value = key + m->num_kv_heads * dim;
-      half *keys = cache_of(m, l, 0, h) + page, *values = cache_of(m, l, 1, h) + page;
+      half *keys = cache_of(m, l, 0, h) + cell / BLOCK * BLOCK * dim + cell % BLOCK;
+      half *values = cache_of(m, l, 1, h) + cell * dim;
       for (int d = 0; d < dim; d++) {
-        keys[d * PAGE + place] = to_half(key[d]);
-        values[place * dim + d] = to_half(value[d]);
+        keys[d * BLOCK] = to_half(key[d]);
+        values[d] = to_half(value[d]);
       }
     }
   }
 }
 
-// A span attends over its own context only, so a long one costs the others nothing.
+// A session's queries share tiles whatever their spans. A head's tiles follow each other, so all
+// but the first find its keys and values in the processor's cache.
 static void self_attention(const Model *m, const Batch *b, int l) {
   const Layer *layer = &m->layers[l];
   const int dim = m->head_dim, sharing = m->num_heads / m->num_kv_heads;
   float *scores = b->scores + (size_t)omp_get_thread_num() * QUERIES * b->scores_width;
-  for (int s = 0; s < b->num_spans; s++) {
-    const int start = b->span_starts[s], count = (b->span_starts[s + 1] - start) * sharing;
+  for (int s = 0; s < b->num_sessions; s++) {
+    const int start = b->session_starts[s];
+    const int count = (b->session_starts[s + 1] - start) * sharing;
+    const size_t slot = (size_t)b->first_cells[start] * dim;
 #pragma omp for collapse(2) schedule(dynamic) nowait
     for (int h = 0; h < m->num_kv_heads; h++)
       for (int tile = 0; tile < count; tile += QUERIES) {
-        Queries q = {cache_of(m, l, 0, h), cache_of(m, l, 1, h),
-                     b->page_table + s * b->table_width, dim, MIN(QUERIES, count - tile)};
+        Queries q = {.keys = cache_of(m, l, 0, h) + slot,
+                     .values = cache_of(m, l, 1, h) + slot,
+                     .head_dim = dim,
+                     .count = MIN(QUERIES, count - tile)};
         for (int i = 0; i < q.count; i++) {
           const size_t t = start + (tile + i) / sharing, head = h * sharing + (tile + i) % sharing;
           q.query[i] = b->projected + t * layer->qkv.outputs + head * dim;
           q.output[i] = b->attended + t * layer->out.inputs + head * dim;
-          q.end[i] = b->indices[t] + 1;
-          q.first[i] = layer->window ? MAX(0, q.end[i] - layer->window) : 0;
+          q.sight[i] = sight_of(b->indices[t], b->forks[t], b->shifts[t], layer->window);
         }
         attend(&q, scores, b->scores_width);
       }
@@ -134,7 +141,7 @@ static void keep_logit_rows(const Model *m, const Batch *b) {
   const size_t width = m->output.inputs;
 #pragma omp single
   for (int s = 0; s < b->num_logits; s++)
-    memmove(b->hidden + s * width, b->hidden + (b->span_starts[s + 1] - 1) * width, width * 4);
+    memmove(b->hidden + s * width, b->hidden + b->logit_indices[s] * width, width * 4);
 }
 
 void forward(const Model *m, const Batch *b) {

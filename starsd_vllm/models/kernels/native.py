@@ -23,6 +23,7 @@ GROUP = 64
 GROUP_BYTES = GROUP + 8
 PANEL = 32
 QUERIES = 6
+MAX_STRIDE = 64  # the cells that attention scores at once, with the widest vectors
 
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 _FLAGS = {"avx2": _AVX2, "avx512": [*_AVX2, "-mavx512bw", "-mavx512vl", "-mavx512vnni"]}
@@ -49,18 +50,19 @@ class Model(ctypes.Structure):
         _fields(ctypes.POINTER(Layer), "layers")
         + _fields(Linear, "output")
         + _fields(c_void_p, "final_norm cache")
-        + _fields(c_int32, "num_layers hidden_size num_heads num_kv_heads head_dim num_pages")
+        + _fields(c_int32, "num_layers hidden_size num_heads num_kv_heads head_dim num_cells")
         + _fields(c_int32, "threads")
         + _fields(c_float, "eps")
     )
 
 
 class Batch(ctypes.Structure):
-    _fields_ = _fields(
-        c_void_p,
-        "hidden cos sin indices slots span_starts page_table logits projected attended scores "
-        "groups",
-    ) + _fields(c_int32, "num_tokens num_spans num_logits table_width scores_width")
+    _fields_ = (
+        _fields(c_void_p, "hidden cos sin")
+        + _fields(c_void_p, "indices first_cells forks shifts session_starts logit_indices")
+        + _fields(c_void_p, "logits projected attended scores groups")
+        + _fields(c_int32, "num_tokens num_sessions num_logits scores_width")
+    )
 
 
 def instruction_set() -> str | None:

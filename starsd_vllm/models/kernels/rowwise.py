@@ -7,11 +7,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from starsd_vllm.models.inputs import Inputs
+from starsd_vllm.models.inputs import Inputs, Row
 from starsd_vllm.models.ops import Attention, Norm
 
 COLUMNS = 1024  # of a row, for one program
 _TURN = tl.constexpr(2 * math.pi)
+_MAX_HALF = tl.constexpr(torch.finfo(torch.float16).max)
 
 
 @triton.jit
@@ -104,12 +105,12 @@ def gated(activation: str, gate: Tensor, x: Tensor) -> Tensor:
 @triton.jit
 def rotate_and_store_kernel(
     queries: tl.tensor,
-    kv: tl.tensor,  # [2 * kv_heads, slots, head_dim]
+    kv: tl.tensor,  # [2 * kv_heads, cells, head_dim]
     heads: tl.tensor,
     norms: tl.tensor,
     frequencies: tl.tensor,
     positions: tl.tensor,
-    slots: tl.tensor,
+    cells: tl.tensor,  # [tokens]
     token_stride: tl.int64,
     cache_head_stride: tl.int64,
     eps: float,
@@ -147,9 +148,11 @@ def rotate_and_store_kernel(
         x = tl.where((head < NUM_ROTATED) & turns, rotated, x)
     is_query = head < NUM_QUERIES
     tl.store(queries + (token * NUM_QUERIES + head) * HEAD_DIM + d, x, exists & is_query)
-    slot = tl.load(slots + token).to(tl.int64)
-    if slot >= 0:
-        at = (head - NUM_QUERIES).to(tl.int64) * cache_head_stride + slot * HEAD_DIM + d
+    cell = tl.load(cells + token).to(tl.int64)
+    if cell >= 0:
+        # No mask hides a NaN, so one in the cache would spoil its slot's later sessions.
+        x = tl.where(tl.abs(x) <= _MAX_HALF, x, 0.0)
+        at = (head - NUM_QUERIES).to(tl.int64) * cache_head_stride + cell * HEAD_DIM + d
         tl.store(kv + at, x, exists & (head >= NUM_QUERIES))
 
 
@@ -167,7 +170,7 @@ def rotate_and_store(heads: Tensor, kv: Tensor, inputs: Inputs, layer: Attention
         norm and norm.weight,
         rotary and rotary.frequencies,
         inputs.positions,
-        inputs.slots,
+        inputs[Row.CELLS],
         heads.stride(0),
         kv.stride(0),
         norm.eps if norm else 0.0,

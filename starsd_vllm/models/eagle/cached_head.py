@@ -9,19 +9,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from starsd_vllm.models.batch import Batch
+from starsd_vllm.models.batch import Batch, slot_len
 from starsd_vllm.models.cache import Cache, kv_slab
 from starsd_vllm.models.eagle.checkpoint import Checkpoint
 from starsd_vllm.models.eagle.head import Head
-from starsd_vllm.models.interface import NUM_CANDIDATES, Candidates, HiddenStates, Profile
+from starsd_vllm.models.eagle.interface import HiddenStates
+from starsd_vllm.models.interface import NUM_CANDIDATES, Candidates
 from starsd_vllm.models.ops import attend_with
-from starsd_vllm.models.paths import Settings, cache_size
-from starsd_vllm.models.runner import time_passes
+from starsd_vllm.models.paths import Settings, cache_size, max_len_of, measure_profile
 from starsd_vllm.models.torch_ops import TorchOps, best_candidates
 from starsd_vllm.models.transfer import upload
 
 
-class PagedHead:
+class CachedHead:
     def __init__(self, checkpoint: Checkpoint, settings: Settings, state_bytes: int) -> None:
         """`state_bytes` is the size of one token's states in float32."""
         config, weights, _, token_ids = checkpoint
@@ -31,18 +31,21 @@ class PagedHead:
         self._token_ids = token_ids.to(self._device, torch.int32)
         slab = kv_slab(config.num_key_value_heads, config.head_dim, self._dtype)
         slabs = [slab] * config.num_hidden_layers
-        num_pages, max_len, _ = size = cache_size(slabs, config, settings)
-        self._cache = Cache(slabs, size, self._device)
+        longest = max_len_of(config, settings.max_model_len)
+        self._cache = Cache(slabs, cache_size(slabs, longest, settings), self._device)
 
         def run(batch: Batch) -> None:
             lengths = np.diff(batch.span_starts).tolist()
             states = [HiddenStates(bytearray(each * state_bytes), "float32") for each in lengths]
             self.run(batch, states)
 
-        cost = time_passes(run, self._cache, size)
-        path = f"eagle{' int8' * settings.int8}"
-        self.profile = Profile(
-            num_pages, max_len, self._head.vocab_size, True, cost, self._device.type, path
+        self.profile = measure_profile(
+            run,
+            self._cache,
+            settings,
+            longest=longest,
+            vocab_size=self._head.vocab_size,
+            path="eagle int8" if settings.int8 else "eagle",
         )
 
     @torch.no_grad()
@@ -61,6 +64,13 @@ class PagedHead:
         probs = bits.view(torch.float32)
         candidates = Candidates(self._token_ids[ranks].cpu().numpy(), probs.cpu().numpy())
         return candidates, [output[None].clone() for output in outputs]
+
+    def drop_oldest(self, slot: int, count: int, num_kept: int) -> None:
+        first_cell = slot * slot_len(self.profile.max_len)
+        for tensor in self._cache.tensors.values():
+            own = tensor[:, first_cell:]
+            # The two ranges may overlap, so the kept cells are copied out first.
+            own[:, :num_kept] = own[:, count : count + num_kept].clone()
 
     def _features(self, inputs: list[HiddenStates | Any], lengths: list[int]) -> Tensor:
         states = [
