@@ -66,12 +66,15 @@ def attention_kernel(
         # A sliding window counts tokens of the text, and not cells.
         oldest = tl.maximum(index + 1 - (WINDOW or _FAR), 0)
         resume = tl.where(is_branch, tl.maximum(oldest, fork) + shift, _FAR)
+        own_end = index + 1 + shift
+        end = tl.max(own_end)
+        begin = tl.min(tl.minimum(oldest, fork)) if WINDOW else 0
         gap_start = tl.max(fork)
-        gap_len = tl.maximum(tl.min(resume) - gap_start, 0)
+        gap_len = tl.maximum(tl.minimum(tl.min(resume), end) - gap_start, 0)
+        # These three lie beyond the gap, if there is one, and become columns.
         resume -= gap_len
-        own_end = tl.where(is_branch, index + 1 + shift - gap_len, 0)
-        begin = tl.minimum(tl.min(oldest), gap_start) if WINDOW else 0
-        end = tl.maximum(gap_start, tl.max(own_end))
+        own_end -= gap_len
+        end -= gap_len
 
         peak = tl.full([BLOCK_M], -1e30, tl.float32)
         total = tl.zeros([BLOCK_M], tl.float32)
