@@ -1,1 +1,1 @@
-"""Forward passes over a paged KV cache. They know nothing of sessions."""
+"""Forward passes over a KV cache of fixed slots. They know nothing of scheduling."""

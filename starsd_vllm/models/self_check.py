@@ -75,15 +75,13 @@ def _batch_for(runner: Runner, spans: list[Span]) -> Batch:
 
 
 def _stages(sample: list[int], *, has_long: bool) -> list[_Stage]:
-    tokens = itertools.cycle(sample)
-
-    def take(count: int) -> list[int]:
-        return list(itertools.islice(tokens, count))
-
-    text = take(LONG_LEN if has_long else 38)
-    other_text = text[:1] + take(7)
-    left_text = text[:23] + take(6)
-    right_text = text[:26] + take(5)
+    tokens = list(itertools.islice(itertools.cycle(sample), LONG_LEN))
+    text = tokens if has_long else tokens[:38]
+    # The other texts only leave out a few tokens. Nonsense gives a model huge activations, which
+    # torch's int8 layers let blur a whole pass, and that rounding would look like a fault.
+    other_text = text[:1] + text[2:9]
+    left_text = text[:23] + text[27:33]
+    right_text = text[:26] + text[28:33]
 
     def other(start: int, end: int) -> Span:
         return Span(other_text, start, end, slot=0)
