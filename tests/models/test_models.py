@@ -12,8 +12,10 @@ import torch
 
 from harness.launch import ROOT
 from starsd_vllm import StarSDError
+from starsd_vllm.cost import Cost
 from starsd_vllm.models import fused_model, paths
-from starsd_vllm.models.batch import Span, make_batch
+from starsd_vllm.models.batch import BRANCH_CELLS, Span, make_batch, slot_len
+from starsd_vllm.models.cache import bytes_of
 from starsd_vllm.models.fused_model import FusedModel
 from starsd_vllm.models.kernels import int8, native
 from starsd_vllm.models.kernels.native_linear import NativeLinear
@@ -23,10 +25,11 @@ from starsd_vllm.models.ops import Rotary
 from starsd_vllm.models.torch_ops import TorchOps
 from starsd_vllm.models.torch_runner import TorchRunner
 from starsd_vllm.models.transformers_model import TransformersModel
-from tests.support.kernel_checks import delta_rule_error
+from tests.support import kernel_checks
 from tests.support.tiny_models import (
     HYBRIDS,
     LLAMA_LIKE,
+    MAX_LEN,
     allocate,
     logit_error,
     several_passes,
@@ -85,7 +88,8 @@ def test_a_hybrid_gives_transformers_logits(family, quantized, tolerance):
 def test_a_pass_in_torch_can_use_the_c_passes_linear_layers(family, kind):
     in_c(tiny_model("llama"))
     model, linear = tiny_model(family), functools.partial(NativeLinear, native.instruction_set(), 2)
-    assert logit_error(model, TorchRunner(kind(model, CPU, torch.float32, linear))) < 0.25
+    runner = TorchRunner(kind(model, CPU, torch.float32, linear))
+    assert logit_error(model, runner, lengths=(44, 5)) < 0.25
 
 
 def test_a_compiler_without_openmp_is_named(tmp_path, monkeypatch, caplog):
@@ -99,7 +103,16 @@ def test_a_compiler_without_openmp_is_named(tmp_path, monkeypatch, caplog):
 
 
 def test_the_delta_rule_equals_its_recurrence_when_tokens_repeat_too():
-    assert delta_rule_error(CPU, torch.float32, TorchOps) < 1e-4
+    assert kernel_checks.delta_rule_error(CPU, torch.float32, TorchOps) < 1e-4
+
+
+@pytest.mark.parametrize("shape", kernel_checks.ATTENTION_SHAPES, ids=str)
+def test_a_trees_attention_equals_that_of_each_text_alone(shape):
+    assert kernel_checks.attention_error(*shape, CPU, torch.float32, TorchOps) < 1e-5
+
+
+def test_a_nan_does_not_outlive_its_branch():
+    assert not kernel_checks.is_spoiled_by_an_earlier_nan(CPU, torch.float32, TorchOps)
 
 
 @pytest.mark.parametrize("family", ["granite", "opt"])
@@ -118,6 +131,11 @@ def test_gemmas_keys_may_be_its_values_too():
 def test_the_c_pass_gives_transformers_logits(family, isa, threads):
     model = tiny_model(family)
     assert logit_error(model, in_c(model, isa, threads)) < 0.12
+
+
+def test_the_c_passes_sliding_window_may_be_shorter_than_a_branch():
+    model = tiny_model("mistral", sliding_window=3)
+    assert logit_error(model, in_c(model)) < 0.12
 
 
 @pytest.mark.slow
@@ -152,19 +170,26 @@ def test_a_pass_gives_the_best_tokens_and_their_chances(make, tolerance):
         assert chances == pytest.approx(probs.topk(8).values.tolist(), rel=tolerance)
 
 
-@pytest.mark.parametrize("make", [fused, generic, in_c])
-def test_after_a_slide_the_sink_lies_next_to_the_tail(make):
-    """With one layer, a token's keys depend on nothing before it, so the slide is exact."""
-    model = tiny_model("llama", num_hidden_layers=1)
-    runner = make(model)
-    pages = allocate(runner)[0]
-    runner.launch(make_batch([Span(range(100), pages, 0, 99)])).result()
-    text, pages = [*range(16), *range(64, 100)], [pages[0], *pages[4:]]
-    found, _ = runner.logits(
-        make_batch([Span(text, pages, 51, 52, 48), Span(text, pages, 0, 16, 48)])
-    )
-    expected = model(torch.tensor([text])).logits[0, -1]
-    assert (found - expected).norm() / expected.norm() < (0.06 if make is in_c else 1e-4)
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+@pytest.mark.parametrize("make", [fused, functools.partial(in_c, isa="avx2"), in_c])
+def test_a_branchs_logits_do_not_depend_on_any_cell_that_it_does_not_see(make, family):
+    """They are equal to the last bit, which rounding to int8 could not hide."""
+    runner = make(tiny_model(family))
+    branches = [
+        Span(range(99), fork, fork + 2, fork=fork, shift=cell - fork)
+        for fork, cell in ((37, 270), (20, 301), (50, 275))
+    ]
+
+    def logits_beside(filling, other_text):
+        allocate(runner)
+        runner.cache[0].fill_(filling)
+        runner.cache[1].fill_(filling)
+        trunk = Span([*range(37), *other_text], 0, 50, wants_logits=False)
+        runner.logits(make_batch([trunk], MAX_LEN))
+        spans = [*branches[:2], branches[2]._replace(text=[*trunk.text, *other_text])]
+        return runner.logits(make_batch(spans, MAX_LEN))[:2]
+
+    assert torch.equal(logits_beside(0, range(13)), logits_beside(60_000, range(100, 113)))
 
 
 class TestChoiceOfPath:
@@ -197,22 +222,71 @@ class TestChoiceOfPath:
         with pytest.raises(StarSDError, match=f"cannot run {name}"):
             paths.build_model(tiny_model(family, **changes), SAMPLE, INT8)
 
-    @pytest.mark.parametrize(("family", "relative"), [("gemma3_text", True), ("gpt2", False)])
-    def test_only_rotary_models_keep_their_pages_across_a_slide(self, family, relative):
-        paged = paths.build_model(tiny_model(family), SAMPLE, INT8)
-        assert paged.profile.relative_positions == relative
 
+class TestSizes:
     @pytest.mark.parametrize("family", ["llama", *HYBRIDS])
-    def test_the_cache_stays_within_its_bytes(self, family):
-        paged = paths.build_model(tiny_model(family), SAMPLE, INT8)
-        assert paged.profile.path.startswith(("native int8", "fused int8"))
-        num_bytes = sum(tensor.nbytes for tensor in paged.runner.cache.tensors.values())
+    def test_the_slots_fill_the_caches_bytes_and_stay_within_them(self, family):
+        model = paths.build_model(tiny_model(family), SAMPLE, INT8)
+        profile = model.profile
+        assert profile.path.startswith(("native int8", "fused int8"))
+        assert profile.is_recurrent == (family in ("qwen3_5_text", "lfm2"))
+        num_bytes = sum(tensor.nbytes for tensor in model.runner.cache.tensors.values())
         assert 0.95 * (1 << 22) < num_bytes <= 1 << 22
+        slot_bytes = slot_len(profile.max_len) * bytes_of(model.runner.slabs, per_ring=False)
+        slot_bytes += bytes_of(model.runner.slabs, per_ring=True)
+        assert profile.num_slots == (1 << 22) // slot_bytes
+
+    @pytest.mark.parametrize(
+        ("context_s", "trained_len", "given", "expected"),
+        [(1e-3, 4096, None, 256), (0, 4096, None, 1024), (0, 300, None, 300), (1, 4096, 999, 999)],
+    )
+    def test_the_window_follows_from_the_measured_cost_unless_it_is_given(
+        self, context_s, trained_len, given, expected, monkeypatch
+    ):
+        monkeypatch.setattr(paths, "measure_cost", lambda *_: Cost(1e-3, 1e-5, context_s))
+        model = tiny_model("qwen3", max_position_embeddings=trained_len)
+        settings = dataclasses.replace(INT8, max_model_len=given)
+        assert paths.build_model(model, SAMPLE, settings).profile.max_len == expected
+
+    def test_a_recurrent_model_has_no_more_slots_than_rings(self, monkeypatch):
+        monkeypatch.setattr(paths, "measure_cost", lambda *_: Cost(1e-3, 1e-5, context_s=1))
+        model = paths.build_model(tiny_model("lfm2", max_position_embeddings=4096), SAMPLE, INT8)
+        size = model.runner.cache.size
+        assert model.profile.num_slots == size.num_rings < size.num_cells // slot_len(256)
+
+    @pytest.mark.parametrize("family", ["qwen3", "qwen3_5_text"])
+    def test_the_window_shrinks_until_one_slot_fits(self, family, caplog):
+        slabs = fused(tiny_model(family)).slabs
+        num_bytes = (80 + BRANCH_CELLS) * bytes_of(slabs, per_ring=False)
+        num_bytes += bytes_of(slabs, per_ring=True)
+        settings = paths.Settings(CPU, torch.float32, int8=False, kv_cache_memory_bytes=num_bytes)
+        profile = paths.build_model(tiny_model(family), SAMPLE, settings).profile
+        assert (profile.path, profile.num_slots, profile.max_len) == ("fused", 1, 80)
+        assert "holds only 80 tokens" in caplog.text
 
     def test_a_cache_too_small_for_the_recurrent_state_is_refused(self):
-        settings = dataclasses.replace(INT8, kv_cache_memory_bytes=1 << 19)
+        settings = dataclasses.replace(INT8, kv_cache_memory_bytes=1 << 18)
         with pytest.raises(StarSDError, match="needs at least"):
             paths.build_model(tiny_model("qwen3_5_text"), SAMPLE, settings)
+
+    @pytest.mark.parametrize("given", [None, 200, 100_000])
+    def test_a_window_ends_before_longrope_changes_its_angles(self, given, caplog):
+        rope = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [9.0] * 8}
+        model = tiny_model("phi3", rope_parameters=rope, original_max_position_embeddings=96)
+        settings = dataclasses.replace(INT8, int8=False, max_model_len=given)
+        cached = paths.build_model(model, SAMPLE, settings)
+        assert caplog.text.count("--max-model-len is lowered to 96") == bool(given)
+
+        def error_at(length):
+            """Of a text's last token, when most of the text was read while it was short."""
+            text = [token % 200 for token in range(length)]
+            for start, end in ((0, 90), (90, length)):
+                [found] = cached.runner.logits(make_batch([Span(text, start, end)], MAX_LEN))
+            expected = model(torch.tensor([text])).logits[0, -1]
+            return (found - expected).norm() / expected.norm()
+
+        assert error_at(cached.profile.max_len) < 1e-4
+        assert error_at(cached.profile.max_len + 1) > 0.1
 
     def test_a_gpus_cache_takes_what_is_left_of_the_services_share(self):
         gib = 1 << 30

@@ -4,26 +4,28 @@ import collections
 import os
 import subprocess
 import sys
-from unittest import mock
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from starsd_vllm.models import inputs as planning
-from starsd_vllm.models import triton_runner
-from starsd_vllm.models.batch import PAGE_SIZE, Span, make_batch, pages_for
-from starsd_vllm.models.cache import CacheSize
+from starsd_vllm.models.batch import TILE_TOKENS, Span, make_batch
 from starsd_vllm.models.fused_model import FusedModel
-from starsd_vllm.models.kernels import paged_attention, top_tokens
-from starsd_vllm.models.kernels.carried import copy_pages
-from starsd_vllm.models.self_check import SelfCheck
+from starsd_vllm.models.inputs import tile_starts
+from starsd_vllm.models.kernels import recurrent, top_tokens, tree_attention
+from starsd_vllm.models.self_check import LONG_LEN, SelfCheck
 from starsd_vllm.models.transformers_model import TransformersModel
 from starsd_vllm.models.triton_runner import TritonRunner
 from tests.support import kernel_checks
-from tests.support.tiny_models import HYBRIDS, allocate, logit_error, several_passes, tiny_model
+from tests.support.tiny_models import (
+    HYBRIDS,
+    MAX_LEN,
+    allocate,
+    logit_error,
+    several_passes,
+    tiny_model,
+)
 
 CPU = torch.device("cpu")
 interpreted = pytest.mark.skipif(
@@ -36,36 +38,23 @@ def runner_for(model, graph_sizes):
     return TritonRunner(kind(model, CPU, torch.float32), graph_sizes)
 
 
-@given(
-    runs=st.lists(st.tuples(st.integers(0, 9000), st.integers(1, 20)), min_size=1, max_size=9),
-    num_splits=st.integers(1, planning.MAX_SPLITS),
-)
-def test_every_token_is_in_one_tile_and_the_parts_fit_their_buffers(runs, num_splits):
-    spans = [Span(range(10**4), range(pages_for(at + n)), at, at + n) for at, n in runs]
-    batch = make_batch(spans)
-    firsts, indices, lengths, _, numbers, counts = planning.plan_parts(batch, num_splits)
-    tiles = numbers == 0
-    covered = [range(at, at + n) for at, n in zip(firsts[tiles], lengths[tiles], strict=True)]
-    assert sorted(token for tile in covered for token in tile) == list(range(len(batch.slots)))
-    assert (batch.spans[firsts] == batch.spans[firsts + lengths - 1]).all()
-    assert (batch.indices[firsts] == indices).all()
-    assert numbers.tolist() == [number for count in counts[tiles] for number in range(count)]
-    assert len(firsts) <= tiles.sum() + num_splits
-    assert (counts[2 * num_splits :] == 1).all()
-    assert (counts[tiles] > 1).sum() <= num_splits
-
-
-def test_one_long_history_is_split_and_many_are_not():
-    span = Span(range(8192), range(8192 // PAGE_SIZE), 8191, 8192)
-    assert planning.plan_parts(make_batch([span]), planning.MAX_SPLITS).shape[1] == 32
-    assert planning.plan_parts(make_batch([span] * 256), planning.MAX_SPLITS).shape[1] == 256
+@given(st.lists(st.lists(st.integers(1, 20), min_size=1, max_size=9), min_size=1, max_size=5))
+def test_a_sessions_tokens_fill_as_few_tiles_as_they_can_whatever_their_spans(sessions):
+    spans = [Span(range(20), 0, n, slot) for slot, lengths in enumerate(sessions) for n in lengths]
+    expected = [0]
+    for lengths in sessions:
+        start = expected.pop()
+        end = start + sum(lengths)
+        expected += [*range(start, end, TILE_TOKENS), end]
+    assert tile_starts(make_batch(spans, MAX_LEN)).tolist() == expected
 
 
 @pytest.mark.slow
 @interpreted
 class TestKernels:
     @pytest.mark.parametrize("shape", kernel_checks.ATTENTION_SHAPES, ids=str)
-    def test_split_attention_equals_torchs(self, shape):
+    def test_a_trees_attention_equals_that_of_each_text_alone(self, shape, monkeypatch):
+        monkeypatch.setattr(tree_attention, "MAX_PROGRAMS", 3)  # so that one takes two tiles
         assert kernel_checks.attention_error(*shape, CPU, torch.float32) < 1e-5
 
     def test_the_delta_rule_equals_its_recurrence_when_tokens_repeat_too(self):
@@ -83,8 +72,9 @@ class TestKernels:
         ids, _ = top_tokens.best_candidates(torch.full((1, 300), torch.nan), torch.ones(1))
         assert ((ids >= 0) & (ids < 300)).all()
 
-    def test_forks_copy_their_pages_and_carries(self):
-        kernel_checks.check_copies(CPU)
+    @pytest.mark.filterwarnings("ignore::RuntimeWarning")
+    def test_a_nan_does_not_outlive_its_branch(self):
+        assert not kernel_checks.is_spoiled_by_an_earlier_nan(CPU, torch.float32)
 
 
 @pytest.mark.slow
@@ -92,28 +82,19 @@ class TestKernels:
 @pytest.mark.usefixtures("nan_where_unwritten")
 class TestPasses:
     @pytest.mark.parametrize("family", ["qwen2", "gpt2", *HYBRIDS])
-    def test_they_give_transformers_logits_with_padding_and_past_the_last_graph(self, family):
+    def test_they_give_transformers_logits_with_padding_and_past_the_last_graph(
+        self, family, monkeypatch
+    ):
+        monkeypatch.setattr(recurrent, "MAX_PROGRAMS", 2)  # so that each takes several spans
         model = tiny_model(family)
         assert logit_error(model, runner_for(model, (1, 4, 8)), lengths=(44, 5)) < 1e-4
 
-    @pytest.mark.parametrize(
-        ("max_len", "module", "name", "faulty"),
-        [
-            (64, triton_runner, "copy_pages", lambda pages, at: None),
-            (64, triton_runner, "copy_pages", lambda pages, at: copy_pages(pages, at % 39)),
-            (512, paged_attention, "merge_kernel", mock.MagicMock()),
-        ],
-        ids=["no copy", "an offset that wraps round", "no merge"],
-    )
-    def test_start_up_notices_a_fault(self, max_len, module, name, faulty, monkeypatch):
+    def test_they_pass_start_ups_check(self):
         shape = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
-        model = tiny_model("qwen3", max_position_embeddings=512, **shape)
-        check, runner = SelfCheck(model, list(range(60)), max_len), runner_for(model, ())
-        runner.allocate(size := CacheSize(40, max_len))
-        assert check.error(runner, size) < 1e-4
-        runner.allocate(size)
-        monkeypatch.setattr(module, name, faulty)
-        assert not check.error(runner, size) <= 0.15
+        model = tiny_model("qwen3", **shape)
+        runner = runner_for(model, ())
+        allocate(runner)
+        assert SelfCheck(model, list(range(60)), LONG_LEN).error(runner) < 1e-4
 
     def test_they_give_the_best_tokens(self):
         model = tiny_model("qwen3", num_hidden_layers=1)
@@ -126,8 +107,9 @@ class TestPasses:
         runner, rows = runner_for(tiny_model("qwen3", num_hidden_layers=1), (1, 4, 16)), []
         logits = runner.model.logits
         runner.model.logits = lambda hidden: rows.append(len(hidden)) or logits(hidden)
-        batch = make_batch([Span(range(5), pages, 0, 5) for pages in allocate(runner)[:3]])
-        batch.logit_scales = np.ones(num_wanted, np.float32)
+        allocate(runner)
+        spans = [Span(range(5), 0, 5, slot, wants_logits=slot < num_wanted) for slot in (2, 1, 0)]
+        batch = make_batch(spans, MAX_LEN)
         assert len(runner.launch(batch).result().ids) == num_wanted
         assert rows == expected
 
@@ -143,7 +125,7 @@ def test_every_kernel_compiles_once_with_integers_that_fit_their_types(arch, dty
     command = [sys.executable, "-m", "tests.support.compile_triton", arch, dtype]
     result = subprocess.run(command, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    names = "add_norm gated rotate_and_store attention merge summarize choose copy store convolve"
+    names = "add_norm gated rotate_and_store attention summarize choose store convolve"
     counts = collections.Counter(result.stdout.splitlines())
     assert {f"{name}_kernel" for name in [*names.split(), "delta_rule"]} < set(counts)
     assert result.stdout.count("later passes\nfirst pass") == counts["first pass"] == 4 * num_gpus

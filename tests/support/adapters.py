@@ -9,7 +9,7 @@ from starsd_vllm.learning.adapter import Adapter
 from starsd_vllm.learning.bank import PLAIN, Bank
 from starsd_vllm.learning.samples import Unconfirmed
 from starsd_vllm.models.batch import Span, make_batch
-from tests.support.tiny_models import allocate
+from tests.support.tiny_models import MAX_LEN, SLOTS, allocate
 
 
 def random_adapter(output):
@@ -21,15 +21,15 @@ def random_adapter(output):
 @torch.no_grad()
 def adapted_error(model, runner, in_torch):
     """The mean error in a log-probability. Each row must be scored by the adapter at its place."""
-    output, pages = model.get_output_embeddings().weight, allocate(runner)
+    output = model.get_output_embeddings().weight
+    allocate(runner)
     bank = Bank(output.to(runner.cache.device, torch.bfloat16), 4, in_torch=in_torch)
     adapters = {place: random_adapter(output) for place in (1, 3)}
     for place, adapter in adapters.items():
         bank[place] = adapter
     texts, errors = [list(range(3 + i, 10 + 2 * i)) for i in range(4)], []
-    batch = make_batch(
-        [Span(text, own, 0, len(text)) for text, own in zip(texts, pages, strict=True)]
-    )
+    spans = [Span(text, 0, len(text), slot) for text, slot in zip(texts, SLOTS, strict=True)]
+    batch = make_batch(spans, MAX_LEN)
     batch.logit_scales *= np.array([1, 1.2, 0.5, 1], np.float32)
     plain = runner.launch(batch).result()
     for places in ([3, PLAIN, 1, 3], [1, 1, 1, 1], [PLAIN] * 4):

@@ -31,15 +31,12 @@ def run_passes(model, dtype, num_bytes):
     weights = sum(each.nbytes for each in model.parameters())
     budget = paths.cuda_kv_bytes(num_bytes - weights, num_bytes, weights, 0.9)
     settings = paths.Settings(META, dtype, int8=False, kv_cache_memory_bytes=budget)
-    runner.allocate(paths.cache_size(runner.slabs, model.config, settings))
-    batch = make_batch([Span([1], [0], 0, 1)])
-    batch.copies = batch.carry_copies = batch.span_starts[:, None]
-    runner.launch_on_device(batch)
+    runner.allocate(paths.cache_size(runner.slabs, paths.max_len_of(model.config), settings))
+    runner.launch_on_device(make_batch([Span([1], 0, 1)], 64))
     print("later passes")
     for length in (1, 7, 30, 31):
-        runner.launch_on_device(
-            make_batch([Span([1] * 64, [page, 2], 0, length) for page in (0, 1)])
-        )
+        spans = [Span([1] * 64, 0, length, slot) for slot in (0, 1)]
+        runner.launch_on_device(make_batch(spans, 64))
     print("first pass")
 
 

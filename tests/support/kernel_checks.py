@@ -1,31 +1,30 @@
 """Single kernels against plain formulas, on any device. Each error is relative to the result."""
 
-import numpy as np
 import torch
 from torch.nn.functional import normalize, scaled_dot_product_attention, softplus
 
-from starsd_vllm.models.batch import PAGE_SIZE, Span, make_batch, pages_for
-from starsd_vllm.models.cache import Cache, CacheSize, Slab, kv_slab
+from starsd_vllm.models.batch import STATES_PER_SLOT, Span, make_batch, slot_len
+from starsd_vllm.models.cache import Cache, CacheSize, Slab, kv_slab, ring_slab
 from starsd_vllm.models.inputs import Inputs
-from starsd_vllm.models.kernels import carried, top_tokens
+from starsd_vllm.models.kernels import top_tokens
 from starsd_vllm.models.ops import Attention, DeltaRule, Rotary
 from starsd_vllm.models.triton_runner import TritonOps
 
-# Heads, KV heads, their size, and the window.
-ATTENTION_SHAPES = [(4, 2, 24, 0), (3, 1, 16, 21), (8, 1, 512, 70)]
+# Heads, KV heads, their size, and the window, which may be shorter than a branch.
+ATTENTION_SHAPES = [(4, 2, 24, 0), (3, 1, 16, 21), (1, 1, 16, 2), (8, 1, 512, 70)]
+MAX_LEN = 640
 
 
 def in_triton(batch, cache):
     """With some padding."""
-    num_spans, width = batch.page_table.shape
-    inputs = Inputs(len(batch.slots) + 2, num_spans + 1, num_spans, width, cache.device)
+    inputs = Inputs(len(batch.token_ids) + 2, len(batch.logit_spans), cache)
     inputs.fill(batch)
     return TritonOps(inputs, cache)
 
 
-def _random_cache(slabs, num_pages, device):
+def _random_cache(slabs, num_slots, device):
     torch.manual_seed(0)
-    cache = Cache(slabs, CacheSize(num_pages, 0, num_pages), device)
+    cache = Cache(slabs, CacheSize(num_slots * slot_len(MAX_LEN), num_slots), device)
     for tensor in cache.tensors.values():
         tensor.normal_()
     return cache
@@ -35,46 +34,82 @@ def _error(found, expected):
     return ((found.cpu().double() - expected).norm() / expected.norm()).item()
 
 
-def attention_error(num_heads, num_kv_heads, head_dim, window, device, dtype):
-    """The first row has more parts than are merged at once, and the second has tiles of them."""
-    runs = [(4400, 1), (600, 11), (0, 3)]
-    cache = _random_cache([kv_slab(num_kv_heads, head_dim, dtype)], 320, device)
-    free = iter(torch.randperm(320).tolist())
+def attention_error(num_heads, num_kv_heads, head_dim, window, device, dtype, make_ops=in_triton):
+    """One session has two tiles, one has only branches, and one has a new trunk."""
+    text = range(MAX_LEN)
     spans = [
-        Span(range(5000), [next(free) for _ in range(pages_for(at + n))], at, at + n)
-        for at, n in runs
+        Span(text, 590, 601, slot=2),
+        Span(text, 595, 598, slot=2, fork=595, shift=700 - 595),
+        Span(text, 303, 307, slot=2, fork=300, shift=645 - 300),
+        Span(text, 601, 602, slot=2, fork=601, shift=1),
+        Span(text, 130, 131, slot=0, fork=40, shift=650 - 40),
+        Span(text, 47, 48, slot=0, fork=45, shift=760 - 45),
+        Span(text, 0, 3, slot=1),
     ]
-    cache[0][:, spans[0].pages[-2:]] *= 2  # so that the highest scores come in a late part
-    ops = in_triton(make_batch(spans), cache)
+    cache = _random_cache([kv_slab(num_kv_heads, head_dim, dtype)], 3, device)
+    slots = cache[0].unflatten(1, (3, -1))
+    slots[:, 2, 560:590] *= 2  # so that the highest scores come late
+    kept = slots.cpu().double()
+    batch = make_batch(spans, MAX_LEN)
+    ops = make_ops(batch, cache)
+    count = len(batch.token_ids)
     heads = torch.randn(len(ops.token_ids), num_heads + 2 * num_kv_heads, head_dim).to(dtype)
-    kept, expected = cache[0].cpu().double(), []
-    found = ops.attend(heads.to(device), Attention(0, num_heads, head_dim**-0.5, window))[:-2]
-    for span, own in zip(spans, heads[:-2].split([n for _, n in runs]), strict=True):
+    found = ops.attend(heads.to(device), Attention(0, num_heads, head_dim**-0.5, window))[:count]
+    expected = []
+    lengths = [span.end - span.start for span in spans]
+    for span, own in zip(spans, heads[:count].split(lengths), strict=True):
         query, new = own.double().transpose(0, 1).tensor_split((num_heads,))
-        k, v = torch.cat((kept[:, span.pages].flatten(1, 2)[:, : span.start], new), 1).chunk(2)
+        cells = [*range(span.fork), *range(span.fork + span.shift, span.end + span.shift)]
+        kept[:, span.slot, cells[span.start :]] = new
+        k, v = kept[:, span.slot, cells].chunk(2)
         distances = torch.arange(span.start, span.end)[:, None] - torch.arange(span.end)
         mask = (distances >= 0) & (distances < (window or span.end))
         expected.append(scaled_dot_product_attention(query, k, v, mask, enable_gqa=True))
     return _error(found, torch.cat(expected, 1).transpose(0, 1))
 
 
+def is_spoiled_by_an_earlier_nan(device, dtype, make_ops=in_triton):
+    """A branch leaves NaN in a cell that lies between those of the next pass's two branches."""
+    cache = _random_cache([kv_slab(1, 16, dtype)], 1, device)
+    for shifts, value in (([11], torch.nan), ([10, 12], 1.0)):
+        spans = [Span(range(9), 5, 6, fork=5, shift=shift) for shift in shifts]
+        ops = make_ops(make_batch(spans, MAX_LEN), cache)
+        heads = torch.full((len(ops.token_ids), 3, 16), value, dtype=dtype, device=device)
+        found = ops.attend(heads, Attention(0, 1, 1.0, 0))
+    return not found[:2].isfinite().all()
+
+
 def delta_rule_error(device, dtype, make_ops=in_triton):
     """The text is read in uneven chunks, and after two of them some tokens are taken back."""
-    heads, key_dim, value_dim, length = 2, 20, 72, 70
-    log = Slab(1, (PAGE_SIZE, key_dim + heads * (value_dim + 2)), dtype, carried=True)
-    state = Slab(1, (heads, key_dim, value_dim), torch.float32, carried=True)
-    cache = _random_cache([log, state], 5, device)
+    heads, key_dim, value_dim, length = 2, 20, 72, 150
+    log = ring_slab(key_dim + heads * (value_dim + 2), dtype)
+    states = Slab(1, (STATES_PER_SLOT, heads, key_dim, value_dim), torch.float32, per_ring=True)
+    cache = _random_cache([log, states], 2, device)
+    cache[0].fill_(torch.nan)  # what a ring held before must not matter
     rates, biases = torch.tensor([1e-3, 0.1]), torch.tensor([0.5, -0.5])
     layer = DeltaRule(0, 1, 1, rates.to(device), biases.to(device))
     rows = torch.randn(length, 2 * key_dim + heads * (value_dim + 2))
     rows[10:35, : 2 * key_dim], rows[10:35, -2 * heads : -heads] = rows[10, : 2 * key_dim], 6
     rows, found = rows.to(dtype), torch.empty(length, heads, value_dim)
-    for start, end, num_wrong in ((0, 1, 0), (1, 37, 5), (32, 33, 0), (33, 50, 3), (47, 70, 0)):
-        ops = make_ops(make_batch([Span(range(length), [3, 0, 4, 1, 2], start, end)]), cache)
+    text = range(length)
+    passes = [
+        (Span(text, 0, 1), 0),
+        (Span(text, 1, 37, saved_at=16), 5),
+        (Span(text, 32, 33, side=1, loaded_at=16, saved_at=32), 0),
+        (Span(text, 33, 50, side=0, loaded_at=32), 3),
+        (Span(text, 47, 112, side=0, loaded_at=32, saved_at=112), 0),
+        # A branch, whose cells lie across the end of the ring.
+        (Span(text, 112, 120, side=1, loaded_at=112), 0),
+        (Span(text, 120, 135, side=1, loaded_at=112, fork=120, shift=5, saved_at=128), 0),
+        (Span(text, 135, 150, side=0, loaded_at=128, fork=120, shift=5), 0),
+    ]
+    for span, num_wrong in passes:
+        ops = make_ops(make_batch([span._replace(slot=1)], MAX_LEN), cache)
+        count = span.end - span.start
         x = torch.randn(len(ops.token_ids), rows.shape[1]).to(dtype)
-        x[: end - start - num_wrong] = rows[start : end - num_wrong]
+        x[: count - num_wrong] = rows[span.start : span.end - num_wrong]
         qkv, gates = x.to(device).tensor_split((-2 * heads,), 1)
-        found[start:end] = ops.delta_rule(qkv, gates, layer)[: end - start]
+        found[span.start : span.end] = ops.delta_rule(qkv, gates, layer)[:count]
     state, expected = torch.zeros(heads, key_dim, value_dim).double(), []
     for row in rows.double():
         q, k, v, writing, fading = row.split([key_dim, key_dim, heads * value_dim, heads, heads])
@@ -89,12 +124,14 @@ def delta_rule_error(device, dtype, make_ops=in_triton):
 def rotation_error(device, dtype):
     """A text of one token attends to itself alone, so this reads the key that was kept."""
     cache, position = _random_cache([kv_slab(1, 24, dtype)], 1, device), 3_000_001
-    ops = in_triton(make_batch([Span([0], [0], 0, 1, position)]), cache)
+    batch = make_batch([Span([0], 0, 1)], MAX_LEN)
+    batch.positions = batch.indices + position
+    ops = in_triton(batch, cache)
     heads, inv_freq = torch.randn(3, 3, 24).to(dtype), torch.tensor([1, 0.3, 0.01, 1e-4])
     ops.attend(heads.to(device), Attention(0, 1, 1.0, 0, None, Rotary(inv_freq, 1.25, device)))
     key = heads[0, 1].double()
     turned = 1.25 * torch.complex(key[:4], key[4:8]) * (1j * position * inv_freq.double()).exp()
-    return _error(cache[0][0, 0, 0], torch.cat((turned.real, turned.imag, key[8:])))
+    return _error(cache[0][0, 0], torch.cat((turned.real, turned.imag, key[8:])))
 
 
 def check_best_tokens(vocab_size, device, dtype):
@@ -108,12 +145,3 @@ def check_best_tokens(vocab_size, device, dtype):
     assert all(len(set(row)) == 8 for row in ids.tolist())
     assert torch.equal(logits.gather(1, ids.long()), logits.topk(8).values)
     assert torch.allclose(bits.view(torch.float32), expected.gather(1, ids.long()), rtol=1e-3)
-
-
-def check_copies(device):
-    slabs = [kv_slab(1, 8, torch.float16), Slab(1, (3, 1500), torch.float32, carried=True)] * 2
-    cache, batch = _random_cache(slabs, 6, device), make_batch([Span([0], [0], 0, 1)])
-    batch.copies, batch.carry_copies = np.array([[[1, 1], [4, 0]], [[2, 5], [3, 1]]], np.int32)
-    expected = [cache[i][:, [0, 5, 2, 2, 4, 5] if i % 2 else [1, 1, 2, 3, 1, 5]] for i in range(4)]
-    cache.copy_for(batch, carried.copy_pages)
-    assert all(torch.equal(cache[i], expected[i]) for i in range(4))

@@ -1,14 +1,19 @@
 """Small models with random weights, and a comparison of our passes with `transformers`."""
 
+import itertools
 import random
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from starsd_vllm.models.batch import Span, make_batch
+from starsd_vllm.models.batch import STATE_INTERVAL, Span, make_batch, slot_len
 from starsd_vllm.models.cache import CacheSize
 
 VOCAB_SIZE = 211
+MAX_LEN = 256
+# Of four sessions, in no order.
+SLOTS = (4, 0, 3, 1)
+_BRANCH_LEN = 6
 _COMMON = {
     "vocab_size": VOCAB_SIZE,
     "hidden_size": 96,
@@ -16,7 +21,7 @@ _COMMON = {
     "num_hidden_layers": 2,
     "num_attention_heads": 6,
     "num_key_value_heads": 2,
-    "max_position_embeddings": 256,
+    "max_position_embeddings": MAX_LEN,
     "initializer_range": 0.1,
     "pad_token_id": 0,
     "bos_token_id": 1,
@@ -79,7 +84,7 @@ def tiny_model(family, **changes):
             if weight.ndim == 1:  # norms and biases start at values that would hide mistakes
                 weight += 0.2 * torch.randn_like(weight)
         for name, tensor in model.state_dict().items():
-            if name.endswith("A_log"):  # a state should outlast many pages
+            if name.endswith("A_log"):  # a state should outlast many chunks
                 tensor.uniform_(-7, -1)
             elif name.endswith("layer_scalar"):
                 tensor.uniform_(0.6, 1.4)
@@ -89,41 +94,91 @@ def tiny_model(family, **changes):
 
 
 def allocate(runner):
-    """Return scattered pages for each of four texts."""
-    runner.allocate(CacheSize(40, 256, num_carries=40))
+    runner.allocate(CacheSize(num_cells=5 * slot_len(MAX_LEN), num_rings=5))
     for tensor in runner.cache.tensors.values():
-        tensor.normal_()  # what a page held before must not matter
-    return [list(range(39 - text, -1, -4)) for text in range(4)]
+        tensor.normal_()  # what a slot held before must not matter
+
+
+def random_tree(rng, length, slot, *, is_recurrent):
+    """Yield one session's spans for each pass, as it reads a text and drafts branches off it.
+
+    Branches live for two passes. Those of a recurrent model lie close behind the trunk, so that all
+    fit in its ring. Those of any other may also lie beyond the window.
+    """
+
+    def tokens(count):
+        return [rng.randrange(VOCAB_SIZE) for _ in range(count)]
+
+    trunk = Span(tokens(length), 0, 0, slot)
+    while trunk.end < length:
+        end = min(length, trunk.end + rng.choice([1, 1, 2, 5, 41]))
+        later_end = min(length, end + rng.choice([0, 1, 5]))
+        # A state may be saved at once, or be left to a later pass that replays the tokens.
+        saved_at = (end - rng.choice([0, STATE_INTERVAL])) // STATE_INTERVAL * STATE_INTERVAL
+        saved_at = max(saved_at, trunk.loaded_at)
+        is_near = is_recurrent or rng.random() < 0.3
+        first_cell = (later_end if is_near else MAX_LEN) + rng.randrange(10)
+        branches = []
+        for number in rng.sample(range(5), rng.choice([0, 2, 3])):
+            fork = rng.randint(max(saved_at, 1), end)
+            branch = trunk._replace(
+                text=trunk.text[:fork] + tokens(_BRANCH_LEN),
+                start=fork,
+                end=fork + rng.choice([1, 1, 3]),
+                fork=fork,
+                shift=first_cell + number * _BRANCH_LEN - fork,
+            )
+            branches.append(branch)
+        trunk = trunk._replace(start=trunk.end, end=end)
+        yield [trunk._replace(saved_at=saved_at), *branches]
+
+        state = {"loaded_at": saved_at, "side": trunk.side ^ (saved_at > trunk.loaded_at)}
+        trunk = trunk._replace(start=end, end=later_end, **state)
+        going_on = [
+            branch._replace(start=branch.end, end=branch.end + rng.choice([0, 1, 3]), **state)
+            for branch in branches
+        ]
+        yield [span for span in (trunk, *going_on) if span.start < span.end]
 
 
 @torch.no_grad()
-def logit_error(model, runner, lengths=(150, 37, 3, 70)):
-    """The worst relative error over mixed batches of chunks and single tokens."""
-    pages, rng, errors = allocate(runner), random.Random(0), []
-    texts = [[rng.randrange(VOCAB_SIZE) for _ in range(length)] for length in lengths]
-    expected = [model(torch.tensor([text])).logits[0] for text in texts]
-    spans = {i: Span(text, pages[i], 0, 0) for i, text in enumerate(texts)}
-    while spans := {
-        i: s._replace(start=s.end, end=min(len(s.text), s.end + rng.choice([1, 1, 2, 5, 41])))
-        for i, s in spans.items()
-        if s.end < len(s.text)
-    }:
-        logits = runner.logits(make_batch(list(spans.values())))
-        for (i, span), found in zip(spans.items(), logits, strict=True):
-            wanted = expected[i][span.end - 1]
+def logit_error(model, runner, lengths=(150, 37, 3, 70), seed=0):
+    """The worst relative error over passes that mix chunks, single tokens and branches."""
+    allocate(runner)
+    rng = random.Random(seed)
+    trees = [
+        random_tree(rng, length, slot, is_recurrent=runner.cache.is_recurrent)
+        for length, slot in zip(lengths, SLOTS, strict=False)
+    ]
+    expected = {}
+    errors = []
+    for sessions in itertools.zip_longest(*trees, fillvalue=[]):
+        spans = [span._replace(wants_logits=rng.random() < 0.6) for own in sessions for span in own]
+        if not spans:
+            continue
+        logits = runner.logits(make_batch(spans, MAX_LEN))
+        for span, found in zip([span for span in spans if span.wants_logits], logits, strict=True):
+            text = tuple(span.text)
+            if text not in expected:
+                expected[text] = model(torch.tensor([text])).logits[0]
+            wanted = expected[text][span.end - 1]
             errors.append((found.cpu() - wanted).norm() / wanted.norm())
     return torch.stack(errors).max().item()
 
 
 @torch.no_grad()
 def several_passes(model, runner):
-    """Draft for three texts beside a chunk of a prompt. Yield candidates, and the true softmax."""
-    pages, texts = allocate(runner), [list(range(3 + i, 18 + 2 * i)) for i in range(3)]
+    """Draft for three texts behind a chunk of a prompt. Yield candidates, and the true softmax."""
+    allocate(runner)
+    texts = [list(range(3 + i, 18 + 2 * i)) for i in range(3)]
     for step in range(3):
-        spans = [Span(t, pages[i], len(t) - 1 if step else 0, len(t)) for i, t in enumerate(texts)]
-        batch = make_batch([*spans, Span(range(50), pages[3], 5 * step, 5 * step + 5)])
-        batch.logit_scales = batch.logit_scales[:-1]
-        for text, ids, chances in zip(texts, *runner.launch(batch).result(), strict=True):
+        prompt = Span(range(50), 5 * step, 5 * step + 5, SLOTS[3], wants_logits=False)
+        spans = [
+            Span(text, len(text) - 1 if step else 0, len(text), slot)
+            for text, slot in zip(texts, SLOTS, strict=False)
+        ]
+        found = runner.launch(make_batch([prompt, *spans], MAX_LEN)).result()
+        for text, ids, chances in zip(texts, found.ids, found.probs, strict=True):
             yield (
                 ids.tolist(),
                 chances.tolist(),
