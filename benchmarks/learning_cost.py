@@ -7,6 +7,7 @@ import os
 import signal
 import statistics
 import time
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -28,7 +29,7 @@ from starsd_vllm.learning.bank import PLAIN
 from starsd_vllm.learning.samples import Unconfirmed
 from starsd_vllm.learning.training import BATCH_SIZE, Training
 from starsd_vllm.learning.workspace import Workspace
-from starsd_vllm.models.batch import Span, make_batch, pages_for
+from starsd_vllm.models.batch import Span, make_batch
 from starsd_vllm.models.paths import Settings, build_model
 
 CONTEXT, NUM_ADAPTERS = 128, 16
@@ -47,11 +48,11 @@ def timed(function, device):
 def adapter_costs(model, settings, sizes, num_rounds):
     """The adapters are trained on random answers, which takes as long as on any others."""
     workspace, rng = Workspace(model, settings.device, NUM_ADAPTERS), np.random.default_rng(0)
-    paged, unconfirmed = (
-        build_model(model, list(range(60)), settings),
-        Unconfirmed(workspace.base.hidden_size),
-    )
-    vocab_size, width, figures = workspace.base.vocab_size, pages_for(CONTEXT), {}
+    cached = build_model(model, list(range(60)), replace(settings, max_model_len=CONTEXT))
+    assert cached.profile.num_slots >= max(sizes)
+    unconfirmed = Unconfirmed(workspace.base.hidden_size)
+    vocab_size = workspace.base.vocab_size
+    figures = {}
     for place in range(NUM_ADAPTERS):
         favourites = rng.permutation(vocab_size)[: len(workspace.bank[place].favourites)]
         workspace.bank[place] = (
@@ -60,12 +61,10 @@ def adapter_costs(model, settings, sizes, num_rounds):
 
     def run(size, num_adapters):
         texts = rng.integers(vocab_size, size=(size, CONTEXT))
-        pages = np.arange(size * width).reshape(size, width)
-        batch = make_batch(
-            [Span(*each, CONTEXT - 1, CONTEXT) for each in zip(texts, pages, strict=True)]
-        )
+        spans = [Span(text, CONTEXT - 1, CONTEXT, slot) for slot, text in enumerate(texts)]
+        batch = make_batch(spans, CONTEXT)
         if not num_adapters:
-            return timed(lambda: paged.launch(batch).result(), settings.device)[0]
+            return timed(lambda: cached.launch(batch).result(), settings.device)[0]
         more = (
             batch.logit_scales,
             workspace.bank,
@@ -74,7 +73,7 @@ def adapter_costs(model, settings, sizes, num_rounds):
             1 + np.arange(size),
         )
         seconds, *_ = timed(
-            lambda: adapt(paged.launch_on_device(batch), *more).result(), settings.device
+            lambda: adapt(cached.launch_on_device(batch), *more).result(), settings.device
         )
         return seconds
 

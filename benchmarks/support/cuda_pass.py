@@ -15,34 +15,41 @@ from torch.nn.functional import scaled_dot_product_attention
 from benchmarks.draft_pass import transformers_seconds
 from benchmarks.support.shapes import SHAPES, random_model
 from benchmarks.support.stand_in import as_graph, seconds_of
-from starsd_vllm.models.batch import PAGE_SIZE, Span, make_batch, pages_for
-from starsd_vllm.models.cache import CacheSize, bytes_of
+from starsd_vllm.models.batch import STATE_INTERVAL, Span, make_batch, slot_len
+from starsd_vllm.models.cache import Cache, CacheSize, bytes_of, kv_slab
 from starsd_vllm.models.fused_model import FusedModel
 from starsd_vllm.models.inputs import Inputs
-from starsd_vllm.models.kernels.paged_attention import paged_attention
+from starsd_vllm.models.kernels.tree_attention import tree_attention
 from starsd_vllm.models.triton_runner import TritonRunner
+from starsd_vllm.models.window import DEFAULT_LENS
 from tests.support.tiny_models import tiny_model
 
 CONTEXT = 128
-MAX_LEN = 8192  # The service's default window.
-# A pass with a prompt has a carry for each page: 9 rows of 64, and one to spare.
-NUM_CARRIES = 577
+MAX_LEN = DEFAULT_LENS[-1]
+# Prompts are read in chunks of this many tokens, which fit in a recurrent model's ring.
+CHUNK = 96
 # The KV cache may take this much of the free memory. The graphs and `transformers` get the rest.
 CACHE_SHARE = 0.7
 TINY_FREE_BYTES = 64 << 20
+FLASHINFER_PAGE_SIZE = 16
 
 
 class Pass(NamedTuple):
-    """Each row drafts one token after its context, and one more row may read a prompt."""
+    """Each row drafts a token for its trunk and for each branch. More sessions may read prompts."""
 
     rows: int
     context: int
+    branches: int = 0
     prompt_len: int = 0
     beside_transformers: bool = False
 
     @property
-    def num_pages(self):
-        return (self.rows + 1) * pages_for(max(self.context, self.prompt_len))
+    def num_slots(self):
+        return self.rows + len(range(0, self.prompt_len, CHUNK))
+
+    @property
+    def num_cells(self):
+        return self.num_slots * slot_len(self.context)
 
 
 PASSES = [
@@ -50,24 +57,33 @@ PASSES = [
     Pass(32, CONTEXT, beside_transformers=True),
     Pass(256, CONTEXT),
     Pass(8, CONTEXT, prompt_len=1016),
-    *(Pass(rows, context) for context in (1024, 4096, MAX_LEN) for rows in (1, 32, 256)),
+    *(Pass(rows, context) for context in (512, 1024, MAX_LEN) for rows in (1, 32, 256)),
+    *(Pass(rows, context, branches=7) for context in (512, 1024) for rows in (1, 32, 128)),
 ]
 # The last does not fit.
-TINY_PASSES = [Pass(2, CONTEXT, beside_transformers=True), Pass(1, 512), Pass(256, MAX_LEN)]
+TINY_PASSES = [
+    Pass(2, CONTEXT, beside_transformers=True),
+    Pass(1, 512, branches=2, prompt_len=5),
+    Pass(256, MAX_LEN),
+]
 # For the Llama on an H100.
 GOALS_MS = {Pass(1, CONTEXT): 1.5, Pass(256, CONTEXT): 2.5}
 GOAL_SHARE = 0.7
 
 
-def batch_of(num_rows, prompt_len, context=CONTEXT):
-    """No two rows share a page."""
-    width = pages_for(max(context, prompt_len))
-    text = [index % 100 for index in range(max(context, prompt_len))]
-    pages = [range(row * width, (row + 1) * width) for row in range(num_rows + 1)]
-    spans = [Span(text, own, context - 1, context) for own in pages[:-1]]
-    batch = make_batch(spans + [Span(text, pages[-1], 0, prompt_len)] * (prompt_len > 0))
-    batch.logit_scales = batch.logit_scales[:num_rows]
-    return batch
+def batch_of(size):
+    """A branch is another last token, in a cell just behind the trunk."""
+    text = [index % 100 for index in range(size.context)]
+    last = size.context - 1
+    trunk = Span(text, last, size.context, loaded_at=last // STATE_INTERVAL * STATE_INTERVAL)
+    spans = []
+    for slot in range(size.rows):
+        spans.append(trunk._replace(slot=slot))
+        for number in range(size.branches):
+            spans.append(trunk._replace(slot=slot, fork=last, shift=1 + number))
+    for slot, start in enumerate(range(0, size.prompt_len, CHUNK), size.rows):
+        spans.append(Span(text, 0, min(CHUNK, size.prompt_len - start), slot, wants_logits=False))
+    return make_batch(spans, size.context)
 
 
 def _median_s(run, count):
@@ -87,7 +103,9 @@ def pass_times(device):
             if name.startswith("llama") and size in GOALS_MS:
                 figures["goal_ms"] = GOALS_MS[size]
             label = f"{name}, {size.rows} rows of {size.context} tokens"
-            results[f"{label}, {size.prompt_len} tokens of a prompt"] = figures
+            results[f"{label}, {size.branches} branches, {size.prompt_len} tokens of a prompt"] = (
+                figures
+            )
         # The next model sizes its cache by the memory that is free.
         del model
         gc.collect()
@@ -99,16 +117,15 @@ def _times_of(model, device, sizes):
     on_gpu = device.type == "cuda"
     runner = TritonRunner(FusedModel(model, device, model.dtype))
     free_bytes = torch.cuda.mem_get_info(device)[0] if on_gpu else TINY_FREE_BYTES
-    most_pages = CACHE_SHARE * free_bytes / bytes_of(runner.slabs, carried=False)
-    fitting = [size for size in sizes if size.num_pages <= most_pages]
-    num_pages = max(size.num_pages for size in fitting)
-    runner.allocate(CacheSize(num_pages, MAX_LEN, NUM_CARRIES))
+    cell_bytes = bytes_of(runner.slabs, per_ring=False)
+    ring_bytes = bytes_of(runner.slabs, per_ring=True)
+    num_rings = max(size.num_slots for size in sizes) if ring_bytes else 0
+    most_cells = (CACHE_SHARE * free_bytes - num_rings * ring_bytes) / cell_bytes
+    fitting = [size for size in sizes if size.num_cells <= most_cells]
+    runner.allocate(CacheSize(max(size.num_cells for size in fitting), num_rings))
     results = {size: {"skipped": "its KV cache does not fit"} for size in sizes}
     for size in fitting:
-        batch = batch_of(size.rows, size.prompt_len, size.context)
-        if any(slab.carried for slab in runner.slabs) and not size.prompt_len:
-            # Each row needs only one carry.
-            batch.carry_table = batch.page_table // pages_for(size.context)
+        batch = batch_of(size)
         seconds = _median_s(lambda: runner.launch(batch).result(), 50 if on_gpu else 1)  # noqa: B023
         results[size] = {"ms": 1000 * seconds}
         if size.beside_transformers:
@@ -120,10 +137,10 @@ def _times_of(model, device, sizes):
 def attention_times(device):
     """For the Llama's heads. Each contender takes turns among layers, so that no cache holds them.
 
-    A share is of the device's peak bandwidth. torch reads a copy without pages, which favours it.
+    A share is of the device's peak bandwidth. The others read copies in their own layouts.
     """
     on_gpu, results = device.type == "cuda", {}
-    sizes = [(1, 8192), (8, 8192), (64, 4096), (256, 2048), (256, 128)] if on_gpu else [(1, 320)]
+    sizes = [(1, 2048), (8, 2048), (128, 768), (256, 2048), (256, 128)] if on_gpu else [(1, 320)]
     for rows, context in sizes:
         layers = [_contenders(device, rows, context) for _ in range(16 if on_gpu else 1)]
         num_bytes, expected = 2 * 2 * 8 * 64 * rows * context, layers[0]["torch"]().float()
@@ -141,17 +158,17 @@ def attention_times(device):
 
 def _contenders(device, rows, context):
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float16
-    batch, width = batch_of(rows, 0, context), pages_for(context)
-    table = torch.randperm(rows * width, dtype=torch.int32).view(rows, width)
-    batch.page_table = batch.carry_table = table.numpy()
-    inputs, table = Inputs(rows, rows, rows, pages_for(MAX_LEN), device), table.to(device)
-    inputs.fill(batch)
-    kv = torch.randn((16, rows * width, PAGE_SIZE, 64), dtype=dtype, device=device)
+    size = Pass(rows, context)
+    cache = Cache([kv_slab(8, 64, dtype)], CacheSize(size.num_cells), device)
+    inputs = Inputs(rows, rows, cache)
+    inputs.fill(batch_of(size))
+    kv = cache[0].normal_()
     query = torch.randn((rows, 32, 64), dtype=dtype, device=device)
-    k, v = (half[:, table].flatten(2, 3).transpose(0, 1).contiguous() for half in kv.chunk(2))
+    windows = kv.unflatten(1, (rows, -1))[:, :, :context]
+    k, v = (half.transpose(0, 1).contiguous() for half in windows.chunk(2))
     grouped = query.view(rows, 8, 4, 64)  # heads that share keys count as queries
     contenders = {
-        "ours": lambda: paged_attention(query, kv, inputs, 64**-0.5, 0),
+        "ours": lambda: tree_attention(query, kv, inputs, 64**-0.5, 0),
         "torch": lambda: scaled_dot_product_attention(grouped, k, v).reshape(query.shape),
     }
     if device.type == "cuda" and importlib.util.find_spec("flashinfer"):
@@ -161,9 +178,15 @@ def _contenders(device, rows, context):
         wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(
             scratch, "HND", use_tensor_cores=True
         )
+        page_size = FLASHINFER_PAGE_SIZE
+        width = context // page_size
         starts = torch.arange(rows + 1, dtype=torch.int32) * width
-        last_lens = torch.full((rows,), PAGE_SIZE, dtype=torch.int32)
-        wrapper.plan(starts, table.flatten(), last_lens, 32, 8, 64, PAGE_SIZE, q_data_type=dtype)
-        by_page = tuple(half.transpose(0, 1).contiguous() for half in kv.chunk(2))
+        pages = torch.arange(rows * width, dtype=torch.int32, device=device)
+        last_lens = torch.full((rows,), page_size, dtype=torch.int32)
+        wrapper.plan(starts, pages, last_lens, 32, 8, 64, page_size, q_data_type=dtype)
+        by_page = tuple(
+            half.reshape(8, -1, page_size, 64).transpose(0, 1).contiguous()
+            for half in windows.chunk(2)
+        )
         contenders["FlashInfer"] = lambda: wrapper.run(query, by_page)
     return contenders
