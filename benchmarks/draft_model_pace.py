@@ -2,6 +2,9 @@
 
 Each fleet runs at a fixed k, with no scope, on as few replicas as hold its sessions. Beside it run
 the same engines with no draft model. Targets are replayed, and every GPU is simulated.
+
+A step's gap is its whole time. At a fixed k, `suffix` has the same steps less our time for drafts,
+so the gaps are compared with those of the very same run, prompts included.
 """
 
 import logging
@@ -10,8 +13,9 @@ import numpy as np
 
 from benchmarks.support.common import save, show
 from benchmarks.support.pairs import PAIRS, pair_arguments, sample
-from starsd_vllm.evaluate.contenders import with_model
-from starsd_vllm.evaluate.evaluation import ALONE, pacer_of, replay_each
+from starsd_vllm.evaluate.engines import Engines
+from starsd_vllm.evaluate.evaluation import ALONE, pacer_of
+from starsd_vllm.evaluate.recording import record
 from starsd_vllm.evaluate.replay import AT_ONCE
 from starsd_vllm.evaluate.rival import Fleet
 from starsd_vllm.evaluate.routing import ROUND_ROBIN
@@ -28,6 +32,7 @@ def measure(service, bounds, num_engines):
     ours = pacer.run(fleet, service.replica)
     alone = pacer.run(fleet, None)
     totals = ours.totals
+    suffix_gaps_s = ours.gaps_s - ours.waits_s
     simulated = tokens_per_s(ours) / tokens_per_s(alone)
     pace = pacer.pace_of(ours, fleet.k)
     judged = service.speed_at(bounds, pace, num_engines, count)
@@ -37,7 +42,7 @@ def measure(service, bounds, num_engines):
         "share_of_saved_steps": pace.share,
         "over_no_model": simulated,
         "verdict_over_simulated": in_verdict / simulated,
-        "p99_gap_over_no_model": np.percentile(ours.gaps_s, 99) / np.percentile(alone.gaps_s, 99),
+        "p99_gap_over_suffix": np.percentile(ours.gaps_s, 99) / np.percentile(suffix_gaps_s, 99),
         "guessed": totals["guessed"] / totals["drafts"],
         "steps_that_wait": totals["waits"] / totals["steps"],
         "rows_per_draft": totals["draft_tokens"] / totals["drafts"],
@@ -58,32 +63,40 @@ def host_times(totals, host, scale):
     return {kind: scale * totals[f"{host}_{kind}_s"] for kind in ("stated", "measured")}
 
 
+def measure_pair(log, costs, args):
+    fleet = Fleet(args.engines, ROUND_ROBIN)
+    window = args.window or costs.window()
+    contenders = log.contenders(window)
+    with contenders.starts[MODEL]() as client:
+        recordings = {MODEL: record(log.traffic, [client], AT_ONCE, ROUND_ROBIN, no_progress)}
+    alone = Engines(log.vocabulary.size, has_scope=False)
+    recordings[ALONE] = record(log.traffic, [alone], AT_ONCE, ROUND_ROBIN, no_progress)
+    workload = workload_of(log.traffic, fleet)
+    pacer = pacer_of(log.traffic, fleet, workload, contenders, recordings, window)
+    service = Service(pacer, costs.replica(window), 1 / costs.num_gpus)
+    for engine in costs.loads(tuple(args.batch_sizes), workload):
+        full = at_fixed_k(recordings[MODEL].num_steps(args.k), engine, args.k)
+        own = at_fixed_k(recordings[ALONE].num_steps(args.k), engine, args.k)
+        yield engine.batch_size, measure(service, Bounds(full, own), args.engines)
+
+
+def no_progress(part):
+    """The replays are short."""
+
+
 def main():
     parser = pair_arguments(__doc__)
     parser.add_argument("-k", type=int, default=4)
     args = parser.parse_args()
     logging.getLogger("starsd_vllm").setLevel(logging.ERROR)
-    fleet = Fleet(args.engines, ROUND_ROBIN)
     results = {}
     for given in args.files:
-        with sample(given, args) as (name, traffic, model):
-            contenders = with_model(model)
-            recordings = replay_each(
-                traffic, contenders, AT_ONCE, lambda label: lambda part: None, beside_head=False
-            )
-            workload = workload_of(traffic, fleet)
-            pacer = pacer_of(traffic, fleet, workload, contenders, recordings)
-        full_steps = recordings[MODEL].num_steps(args.k)
-        own_steps = recordings[ALONE].num_steps(args.k)
-        for pair in args.pairs:
-            costs = PAIRS[pair].costs()
-            service = Service(pacer, costs.replica(model.window), 1 / costs.num_gpus)
-            for engine in costs.loads(tuple(args.batch_sizes), workload):
-                full = at_fixed_k(full_steps, engine, args.k)
-                own = at_fixed_k(own_steps, engine, args.k)
-                label = f"{name}, {pair}, {engine.batch_size} requests"
-                results[label] = measure(service, Bounds(full, own), args.engines)
-                show(label, results[label])
+        with sample(given, args) as log:
+            for pair in args.pairs:
+                for size, found in measure_pair(log, PAIRS[pair].costs(), args):
+                    label = f"{log.name}, {pair}, {size} requests"
+                    results[label] = found
+                    show(label, found)
     save(args, "draft_model_pace", results)
 
 

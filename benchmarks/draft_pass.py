@@ -53,13 +53,13 @@ class Ours:
     def read(self, contexts):
         """Open a session for each context. A long one is read once, and reused after that."""
         opens = [
-            Open(row, pack(self._text(row, length)), 0, 0, length * (length > PROMPT), 0)
+            Open(row, pack(self._text(row, length)), 0, length * (length > PROMPT), 0)
             for row, length in enumerate(contexts)
         ]
         return self._serve(Step(releases=list(range(64)), opens=opens))
 
     def _text(self, row, length):
-        """Each row begins with a token of its own, so that no two share a page of the cache."""
+        """Each row begins with a token of its own, so that no two share a slot of the cache."""
         return [100 + row, *itertools.islice(itertools.cycle(self._sample), length - 1)]
 
     def step(self, contexts):
@@ -118,7 +118,7 @@ def main():
     parser = arguments(__doc__)
     parser.add_argument("--model", default=DRAFT_MODEL)
     parser.add_argument("--random", choices=SHAPES, help="random weights of this model's shape")
-    parser.add_argument("--long-context", type=int, default=4096, help="a long row's tokens")
+    parser.add_argument("--long-context", type=int, default=1024, help="a long row's tokens")
     parser.add_argument("--long-rows", type=int, default=1, help="also time this many together")
     parser.add_argument("--only-32-rows", action="store_true")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
@@ -131,8 +131,13 @@ def main():
     torch.set_num_threads(args.threads)
     # `past_key_values` is the name that every transformers 5 takes.
     warnings.filterwarnings("ignore", message=".*past_key_values")
+    longest = CONTEXT if args.only_32_rows else max(args.long_context, PROMPT)
     options = ServiceOptions(
-        device=args.device, threads=args.threads, lookahead=False, kv_cache_memory_bytes=4 << 30
+        device=args.device,
+        threads=args.threads,
+        lookahead=False,
+        max_model_len=longest + 4 * STEPS,
+        kv_cache_memory_bytes=4 << 30,
     )
     dtype = settings_for(options).dtype
     if args.random:

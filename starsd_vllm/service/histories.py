@@ -27,10 +27,10 @@ class Histories:
         self._num_skipped = ledger.windows["num_skipped"]
         self._max_len = max_len
 
-    def window_of(self, opening: Open) -> Window:
+    def window_of(self, opening: Open, max_opening_len: int) -> Window:
         num_tokens, odd = divmod(len(opening.tokens), TOKEN_BYTES)
-        if odd or not num_tokens:
-            raise ProtocolError("an opening must have one or more whole tokens")
+        if odd or not 0 < num_tokens <= max_opening_len:
+            raise ProtocolError("an opening must have from 1 to max_opening_len whole tokens")
         if opening.num_skipped and num_tokens < self._max_len:
             raise ProtocolError("an opening that skips tokens must fill a window")
         if opening.history_len > MAX_HISTORY_LEN:

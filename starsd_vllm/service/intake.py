@@ -114,7 +114,8 @@ class Intake:
             self.outbox.news(engine).lost.add(number)
 
     def _open(self, engine: Engine, opening: Open, sent_at: float, now: float) -> None:
-        window = self.histories.window_of(opening)
+        longest = self._registry.limits_of(engine).max_opening_len
+        window = self.histories.window_of(opening, longest)
         if opening.session in engine.slots:
             self.close(engine.slots[opening.session])
         if not self._make_room(engine, now):

@@ -159,7 +159,7 @@ class Registry:
             messages.VERSION,
             self.boot_id,
             self.model,
-            self._limits_of(engine),
+            self.limits_of(engine),
             resumed,
             self.draining,
             wants_states=engine.has_model and self._source.state_reader is not None,
@@ -209,7 +209,7 @@ class Registry:
         self._free_indices.append(engine.index)
         self._memory.leave(engine.scope)
 
-    def _limits_of(self, engine: Engine) -> Limits:
+    def limits_of(self, engine: Engine) -> Limits:
         """The index wants a whole history, and the model only its window."""
         if not (engine.has_model and engine.ngram):
             return self.limits

@@ -24,7 +24,7 @@ from starsd_vllm.learning.workspace import Workspace
 from starsd_vllm.memory.scopes import NO_SCOPE, NUM_SCOPES, Key, Scopes
 from starsd_vllm.models.batch import Batch
 from starsd_vllm.models.interface import Pass
-from starsd_vllm.models.runner import PagedModel
+from starsd_vllm.models.runner import CachedModel
 from starsd_vllm.protocol.vocabulary import Vocabulary
 from starsd_vllm.sources.interface import Counts
 from starsd_vllm.sources.ledger import MAX_SESSIONS, Slots, preallocate
@@ -48,7 +48,7 @@ class _Seat:
 
 
 class Learner:
-    def __init__(self, model: PagedModel, workspace: Workspace, max_age_s: float | None) -> None:
+    def __init__(self, model: CachedModel, workspace: Workspace, max_age_s: float | None) -> None:
         self.base, self.totals = workspace.base, dict.fromkeys(TOTALS, 0)
         self.num_changes = 0
         self._model, self._workspace, self._max_age_s = model, workspace, max_age_s or math.inf
@@ -234,7 +234,7 @@ class LearningSource(ModelSource):
 
     def __init__(
         self,
-        model: PagedModel,
+        model: CachedModel,
         vocabulary: Vocabulary,
         workspace: Workspace,
         options: SourceOptions,

@@ -18,6 +18,7 @@ BRIEF = {
     "draft_pass": "--only-32-rows --rounds 1 --no-llama-cpp",
     "file_edits": "traces.jsonl",
     "fit_mixer": "traces.jsonl --weights fit_mixer.json",
+    "history_length": "--lengths 100 3000 --answer-len 9 --rounds 1",
     "learning_cost": "--rounds 2",
     "learning_gain": "traces.jsonl",
     "live_gain": "traces.jsonl",
@@ -31,6 +32,7 @@ BRIEF = {
     "scoreboard": "traces.jsonl --pairs llama --batch-sizes 4",
     "stand_in_head": "traces.jsonl",
     "two_cores": f"--rivals plain --target {DRAFT_MODEL} --num-prompts 1 --max-tokens 8",
+    "window_length": "traces.jsonl --windows 64 --variants-at 64 --piece-len 16 --pieces 2",
 }
 
 

@@ -13,7 +13,7 @@ from tests.support.simulation import EXACT, Engine, World
 
 
 def rate(verify_s, *, requests=1, steps=400, lookahead=True, **options):
-    world = World(lookahead=lookahead, model={"num_pages": 2048, "check": False})
+    world = World(lookahead=lookahead, model={"num_slots": 1024, "check": False})
     engine = Engine(world, **options)
     for tag in range(requests):
         engine.open(tag, 20)
@@ -129,7 +129,7 @@ def test_an_engine_that_was_idle_for_long_gets_its_draft_in_the_same_step():
 
 
 def test_far_past_capacity_a_flood_is_told_not_to_wait_and_a_light_engine_is_not():
-    world = World(model={"num_pages": 4096, "check": False})
+    world = World(model={"num_slots": 1024, "check": False})
     flood, light = Engine(world), Engine(world)
     for tag in range(600):
         flood.open(tag, 3)

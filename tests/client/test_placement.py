@@ -15,7 +15,7 @@ SYSTEM_PROMPT = list(range(100))
 
 
 def fleet(size=3, engine=EXACT, **options):
-    worlds = [World(model={"num_pages": 2048, "check": False}, **options) for _ in range(size)]
+    worlds = [World(model={"num_slots": 1024, "check": False}, **options) for _ in range(size)]
     return worlds, Engine(*worlds, **engine)
 
 

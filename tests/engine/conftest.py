@@ -14,6 +14,9 @@ import pytest
 from harness.launch import DRAFT_MODEL, FRUGAL, ROOT, Service, cpu_environment
 
 
+WINDOW = 128  # of the real draft model, so that a test can outgrow it
+
+
 def venv_of(version):
     """The environment that has this vLLM. `make` builds them."""
     if version == "0.36":
@@ -54,5 +57,6 @@ def run_offline(version, folder, **jobs):
 def service(tmp_path_factory):
     log = tmp_path_factory.mktemp("service") / "service.log"
     flags = ["--device", "cpu", "--threads", "1", "--kv-cache-memory-bytes", "256M"]
+    flags += ["--max-model-len", str(WINDOW)]
     with Service(DRAFT_MODEL, *flags, log=log) as service:
         yield service.wait_healthy()

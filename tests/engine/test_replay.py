@@ -38,10 +38,10 @@ PATIENT = {"timeout_ms": 60_000, "min_confidence": 0}
 def predicted_steps(traces, draft_model, k):
     """The steps of all requests together. An answer's first token is no step."""
     recorder = Recorder(str(draft_model), HubOptions(), torch.float32)
-    model = RecordedModel(recorder.record(traces), recorder.vocabulary, recorder.max_len)
+    model = RecordedModel(recorder.record_whole(traces), recorder.vocabulary, recorder.max_len)
     traffic = Traffic(Answer(pack(prompt), pack(output)) for prompt, output in traces)
     fleet = Fleet(1, 1, k, step_s=0.02, options=ClientOptions(**PATIENT))
-    replica = Replica(Cost(0.002, 0.00001), model.window, cache_tokens=1 << 14)
+    replica = Replica(Cost(0.002, 0.00001), model.window, num_slots=64)
     run = simulate(fleet, traffic, model, replica, num_steps=2 * traffic.num_places)
     # The engine goes round the answers, so this is the length of one lap.
     first, second, *_ = np.flatnonzero(run.places == 0)

@@ -4,17 +4,19 @@ import contextlib
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pydoc_data.topics import topics
 
 import pytest
 
 from harness.launch import ROOT, TARGET_MODEL, Engine
-from tests.engine.conftest import venv_of
+from tests.engine.conftest import WINDOW, venv_of
 from tests.support.prompts import PROMPTS
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.vllm
 FLAGS = ["--max-model-len", "512", "--max-num-seqs", "4", "--num-gpu-blocks-override", "17"]
 STORY = "The lighthouse keeper's diary, 3 March: This morning a"
+LONG_PROMPT = topics["exceptions"][:1900]
 
 
 @pytest.fixture(
@@ -26,10 +28,15 @@ def version(request):
 
 
 @pytest.fixture(scope="module")
-def expected(version, tmp_path_factory):
+def plain_answers(version, tmp_path_factory):
     log = tmp_path_factory.mktemp("plain") / "plain.log"
     with Engine(TARGET_MODEL, None, *FLAGS, log=log, venv=venv_of(version)) as plain:
-        return texts(plain.wait_healthy())
+        return texts(plain.wait_healthy()), complete(plain, LONG_PROMPT).choices[0].text
+
+
+@pytest.fixture(scope="module")
+def expected(plain_answers):
+    return plain_answers[0]
 
 
 @pytest.fixture(scope="module")
@@ -66,6 +73,19 @@ def test_output_equals_plain_decoding_at_two_tokens_a_step(engines, expected, na
     before = engines[name].speculation()
     assert texts(engines[name]) == expected
     assert engines[name].tokens_per_step(since=before) >= 2
+
+
+def test_a_prompt_of_several_windows_gets_the_models_drafts(engines, plain_answers, service):
+    def from_the_model():
+        return service.metric("starsd:engine_source_tokens_total", engine="patient", source="model")
+
+    accepted_before = from_the_model()
+    read_before = service.metric("starsd:prefill_tokens_total")
+    completion = complete(engines["patient"], LONG_PROMPT)
+    assert completion.usage.prompt_tokens > 3 * WINDOW
+    assert completion.choices[0].text == plain_answers[1]
+    assert eventually(lambda: from_the_model() >= accepted_before + 8)
+    assert service.metric("starsd:prefill_tokens_total") - read_before < 2 * WINDOW
 
 
 def test_two_engines_share_passes_and_leave_no_session(engines, expected, service):

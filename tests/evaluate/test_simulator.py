@@ -68,7 +68,7 @@ FLEET = Fleet(2, 8, 4, step_s=0.04)
 
 
 def run_on(pacer, cost, fleet=FLEET, **more):
-    replica = Replica(cost, pacer.model.window, **{"cache_tokens": 1 << 17, **more})
+    replica = Replica(cost, pacer.model.window, **{"num_slots": 64, **more})
     return simulate(fleet, pacer.traffic, pacer.model, replica, num_steps=30)
 
 
@@ -89,7 +89,7 @@ def test_look_ahead_serves_a_fleet_with_hardly_a_wait():
         parts.append((keys_in(text, np.arange(8, 67)), Candidates(ids.astype(np.int32), probs)))
         answers.append(Answer(pack(text[:8].tolist()), pack(text[8:].tolist())))
     model = RecordedModel(RecordedCandidates.of(parts), toy.VOCABULARY, window=512)
-    replica = Replica(FAST, model.window, cache_tokens=1 << 17)
+    replica = Replica(FAST, model.window, num_slots=64)
     run = simulate(FLEET, Traffic(answers), model, replica, num_steps=75)
     assert run.num_tokens.mean() > 2.2
     assert run.totals["waits"] < 0.1 * run.totals["steps"]
@@ -122,7 +122,7 @@ def test_long_contexts_and_a_small_cache_each_cost_drafts():
     long = invented_pacer(0.7, 0.1, 4000, 4096)
     assert share_of(long, reading) < share_of(short, reading) - 0.15
     unshared = invented_pacer(0.7, 4, 0, 4096)
-    assert share_of(unshared, FAST, cache_tokens=4096) < share_of(unshared, FAST) - 0.15
+    assert share_of(unshared, FAST, num_slots=4) < share_of(unshared, FAST) - 0.15
 
 
 @pytest.mark.slow
@@ -151,12 +151,11 @@ def test_the_recorder_gives_each_position_the_start_and_at_least_half_a_window(m
     from starsd_vllm.hub import HubOptions
 
     recorder = Recorder(str(models / "draft"), HubOptions(), torch.float32)
-    recorder.max_len = 128
     text = random.Random(0).choices(range(3, 300), k=400)
     turns = [Trace(text[:10], text[10:30]), Trace(text[:50], text[50:120])]
-    candidates = recorder.record([*turns, Trace(text[:300], text[300:])])
+    candidates = recorder.record([*turns, Trace(text[:300], text[300:])], max_len=128)
     model = AutoModelForCausalLM.from_pretrained(models / "draft", dtype=torch.float32)
-    seen = {10: text[:11], 90: text[:91], 300: text[:16] + text[253:301]}
+    seen = {10: text[:11], 90: text[:91], 300: text[:16] + text[248:301]}
     for position, window in seen.items():
         expected = model(torch.tensor([window])).logits[0, -1].topk(3).indices
         found = candidates.look_up(keys_in(text, np.array([position])))

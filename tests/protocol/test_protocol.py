@@ -16,7 +16,7 @@ from tests.support.liar import tables_of
 from tests.support.simulation import EXACT, Engine, World
 
 STEP = Step(
-    opens=[Open(1, pack([5, 6]), 0, 0, 0, 0.0)],
+    opens=[Open(1, pack([5, 6]), 0, 0, 0.0)],
     updates=columns.write_updates([1], [2], [pack([7])], [None]),
     k=4,
 )

@@ -8,12 +8,12 @@ from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.protocol import codec, messages
 from starsd_vllm.protocol.messages import Open, Refusal, Step
 from starsd_vllm.protocol.tokens import pack
-from starsd_vllm.service import registry, sessions, totals
+from starsd_vllm.service import registry, totals
 from starsd_vllm.service.metrics import snapshot
 from tests.support import toy
 from tests.support.simulation import EXACT, Engine, World
 
-BIG = {"num_pages": 8192, "check": False}
+BIG = {"num_slots": 4100, "check": False}
 
 
 def replies_to(engine, step):
@@ -23,7 +23,7 @@ def replies_to(engine, step):
 
 
 def opening(number, tokens=(1, 2), num_skipped=0):
-    return Open(number, pack(tokens), num_skipped, 0, 0, 0.0)
+    return Open(number, pack(tokens), num_skipped, 0, 0.0)
 
 
 def test_an_engine_has_at_most_its_share_of_sessions():
@@ -37,9 +37,8 @@ def test_an_engine_has_at_most_its_share_of_sessions():
     assert other.has_exact_drafts()
 
 
-def test_a_session_beyond_the_services_limit_gets_drafts_once_there_is_room(monkeypatch):
-    monkeypatch.setattr(sessions, "MAX_SESSIONS", 3)
-    engine = Engine(world := World(), **EXACT)
+def test_a_session_beyond_the_services_limit_gets_drafts_once_there_is_room():
+    engine = Engine(world := World(model={"num_slots": 3}), **EXACT)
     for tag in range(4):
         engine.open(tag, 5)
     engine.rate(verify_s=0.1, steps=3)
@@ -74,8 +73,8 @@ def test_engines_beyond_the_limit_of_names_share_one_label(monkeypatch):
 @pytest.mark.parametrize(
     ("beyond", "message"),
     [
-        (opening(1, range(257)), "from 1 to max_model_len"),
-        (opening(1, range(32), messages.MAX_HISTORY_LEN), "1073741824 tokens at most"),
+        (opening(1, range(257)), "from 1 to max_opening_len"),
+        (opening(1, range(256), messages.MAX_HISTORY_LEN), "1073741824 tokens at most"),
     ],
 )
 def test_an_opening_beyond_a_limit_is_refused_by_name(beyond, message):

@@ -8,7 +8,7 @@ from starsd_vllm.protocol.messages import Step
 from starsd_vllm.recent import MEMORY_S
 from tests.support.simulation import EXACT, Engine, World
 
-MODEL = {"num_pages": 16384, "max_len": 4096, "check": False}
+MODEL = {"num_slots": 256, "max_len": 4096, "check": False}
 TOKEN_S = 1e-5
 FIXED_S = 100 * TOKEN_S
 LONG = 3000

@@ -144,7 +144,7 @@ class TestOneBadEngine:
             yield dealer
 
     def test_that_never_reads_its_answers(self, service, dealer):
-        opens = [Open(i, pack([i, 2, 3]), 0, 0, 0, 0) for i in range(300)]
+        opens = [Open(i, pack([i, 2, 3]), 0, 0, 0) for i in range(300)]
         dealer.send(codec.encode(Step(opens=opens)))
         updates = columns.write_updates(range(300), [3] * 300, [b""] * 300, [None] * 300)
         step = Step(updates=updates, k=16, due_s=100)
@@ -157,8 +157,8 @@ class TestOneBadEngine:
             b"junk",
             b"\x91" * 10_000,
             msgpack.packb({"type": "step", "opens": 5}),
-            codec.encode(Step(opens=[Open(1, b"odd", 0, 0, 0, 0)])),
-            codec.encode(Step(opens=[Open(1, pack(range(5000)), 0, 0, 0, 0)])),
+            codec.encode(Step(opens=[Open(1, b"odd", 0, 0, 0)])),
+            codec.encode(Step(opens=[Open(1, pack(range(5000)), 0, 0, 0)])),
         ]
         for frame in frames:
             dealer.send_multipart([frame, b"a part too many"])

@@ -7,14 +7,7 @@ from starsd_vllm.service.metrics import snapshot
 from tests.support import toy
 from tests.support.simulation import EXACT, Engine, Wire, World
 
-BIG = {"num_pages": 16384, "max_len": 8192, "check": False}
-SYSTEM_PROMPT = [token % toy.VOCAB_SIZE for token in range(1488)]
-
-
-def open_chats(engine, count, first_hit=0):
-    for tag in range(count):
-        hit = len(SYSTEM_PROMPT) if tag else first_hit
-        engine.open(tag, SYSTEM_PROMPT + [tag] * 12, num_cached=hit)
+BIG = {"num_slots": 512, "max_len": 8192, "check": False}
 
 
 def test_prompts_that_fill_the_service_make_its_load_one_or_more():
@@ -26,50 +19,16 @@ def test_prompts_that_fill_the_service_make_its_load_one_or_more():
     assert world.totals.pass_seconds > 0.9 * 8
 
 
-class TestSessionsThatBringOnePrompt:
-    @pytest.mark.parametrize("first_hit", [0, 1488], ids=["one misses", "all hit"])
-    def test_have_it_read_once_and_kept_once(self, first_hit):
-        engine = Engine(world := World(model={**BIG, "check": True}, lookahead=False), **EXACT)
-        open_chats(engine, 8, first_hit)
-        engine.step()
-        assert engine.has_exact_drafts()
-        assert world.totals.prefill_tokens == 1488 + 8 * 12
-        assert (world.source.state.pages["refs"] > 0).sum() <= 1488 // 16 + 8 * 2
-
-    def test_read_it_each_if_their_engine_had_no_hit_as_with_different_salts(self):
-        engine = Engine(world := World(model=BIG), **EXACT)
-        for tag in range(3):
-            engine.open(tag, SYSTEM_PROMPT)
-        engine.step()
-        assert world.totals.prefill_tokens == 3 * 1488
-
-    def test_read_it_each_if_their_tenants_differ(self):
-        world = World(model=BIG)
-        for tenant in "ab":
-            Engine(world, tenant=tenant).open(0, SYSTEM_PROMPT, num_cached=1488)
-        world.sleep(5)
-        assert world.totals.reused_tokens == 0
-        assert world.totals.prefill_tokens >= 2 * 1487
-
-    def test_go_on_if_the_one_that_reads_it_ends(self):
-        engine = Engine(world := World(model={**BIG, "check": True}), **EXACT)
-        open_chats(engine, 4)
-        world.sleep(0.3)
-        engine.release(0)
-        engine.step()
-        assert engine.has_exact_drafts()
-        assert world.totals.prefill_tokens <= 1488 + 3 * 12 + 48
-
-    @pytest.mark.parametrize("token_s", [0.0004, 0.0005, 0.0006])
-    def test_get_drafts_as_soon_as_it_has_been_read(self, token_s):
-        engine = Engine(world := World(model=BIG, token_s=token_s, lookahead=False), ngram=False)
-        for tag in range(30):
-            engine.open(tag, SYSTEM_PROMPT * 4 + [tag], num_cached=4 * 1488 * bool(tag))
-        while world.totals.prefill_tokens < 4 * 1488:
-            engine.rate(verify_s=0.3, steps=1)
-        assert engine.counters.steps > 8
-        engine.rate(verify_s=0.3, steps=3)
-        assert sum(map(bool, engine.drafts.values())) >= 25
+@pytest.mark.parametrize("token_s", [0.0004, 0.0005, 0.0006])
+def test_sessions_get_drafts_as_soon_as_their_prompts_have_been_read(token_s):
+    engine = Engine(world := World(model=BIG, token_s=token_s, lookahead=False), ngram=False)
+    for tag in range(30):
+        engine.open(tag, 200)
+    while world.totals.prefill_tokens < 30 * 200:
+        engine.rate(verify_s=0.3, steps=1)
+    assert engine.counters.steps > 8
+    engine.rate(verify_s=0.3, steps=3)
+    assert sum(map(bool, engine.drafts.values())) >= 25
 
 
 @pytest.mark.parametrize(
@@ -98,7 +57,7 @@ def test_lookahead_starts_no_branch_while_it_has_no_room():
         counts = []
         for _ in range(10):
             engine.rate(verify_s=0.03, steps=1)
-            counts.append(world.source.state.common["num_branches"] / num_sessions)
+            counts.append(world.source.state.sessions["num_branches"].sum() / num_sessions)
         return max(counts)
 
     assert most_branches(4) > 3
@@ -109,7 +68,7 @@ def test_lookahead_starts_no_branch_while_it_has_no_room():
 def test_an_answer_too_large_for_a_frame_is_split(monkeypatch):
     sizes, carry = [], Wire.carry
     monkeypatch.setattr(Wire, "carry", lambda *args: (sizes.append(len(args[2][0])), carry(*args)))
-    model = {**BIG, "num_pages": 1 << 18}
+    model = {**BIG, "num_slots": 3200, "max_len": 256}
     world = World(
         model=model, token_s=1e-7, break_even=4800, max_num_seqs=4096, max_num_batched_tokens=65536
     )

@@ -101,7 +101,7 @@ class TestWhereTheModelCannotDraft:
         assert not world.totals.awaited_drafts
 
     def test_memory_answers_an_engine_that_overloads_it(self):
-        world = World(token_s=0.01, overlaps=True, model={"num_pages": 4096, "check": False})
+        world = World(token_s=0.01, overlaps=True, model={"num_slots": 1024, "check": False})
         engine = scoped(world, timeout_ms=5)
         for tag in range(32):
             engine.open(tag, 4)

@@ -14,17 +14,16 @@ TIMEOUT_S = 0.5
 
 class Fleet(RuleBasedStateMachine):
     @initialize(
-        num_pages=st.sampled_from([6, 9, 20, 200]),
-        num_carries=st.sampled_from([0, 0, 5, 30]),
-        max_len=st.sampled_from([64, 96]),
-        relative=st.booleans(),
+        num_slots=st.sampled_from([1, 3, 6, 6]),
+        is_recurrent=st.booleans(),
+        max_len=st.sampled_from([64, 96, 320]),
         overlaps=st.booleans(),
         max_num_seqs=st.sampled_from([1, 3, 64]),
         max_num_batched_tokens=st.sampled_from([7, 128]),
         lookahead=st.booleans(),
     )
     def start(self, **options):
-        names = ("num_pages", "num_carries", "max_len", "relative")
+        names = ("num_slots", "is_recurrent", "max_len")
         model = {name: options.pop(name) for name in names}
         self.world = World(model=model, token_s=1e-5, session_timeout_s=10, **options)
         self.engines = [
@@ -32,7 +31,7 @@ class Fleet(RuleBasedStateMachine):
             Engine(self.world, ngram=False, seed=1),
         ]
         self.last_history = [1]
-        self.is_healthy = True  # until the first fault
+        self.is_healthy = model["num_slots"] == 6  # until the first fault
         for engine in self.engines:
             engine.open(0, 40)
 
@@ -106,6 +105,8 @@ class Fleet(RuleBasedStateMachine):
         for engine in self.engines:
             engine.wire.faults.clear()
         engine = self.engines[0]
+        for tag in range(3):
+            engine.release(tag)
         engine.open(0, 30)
         for _ in range(200):
             engine.step()

@@ -16,7 +16,7 @@ from tests.support import simulation, toy
 from tests.support.simulation import EXACT
 from tests.support.toy_head import STATE_BYTES, TARGET, Engine, World
 
-BIG = {"num_pages": 1024, "max_len": 8192, "check": False}
+BIG = {"num_slots": 16, "max_len": 8192, "check": False}
 
 
 def test_each_committed_state_is_sent_once_and_nothing_is_drafted_ahead():
@@ -71,7 +71,7 @@ def test_states_do_not_pile_up_in_the_queue_to_a_silent_service():
 
 @pytest.mark.parametrize("loss", ["prefix hit", "restart", "eviction", "lost frame", "no room"])
 def test_drafting_goes_on_from_the_states_that_there_are(loss, monkeypatch):
-    engine = Engine(world := World(model={"num_pages": 16}), **{**EXACT, "timeout_ms": 500})
+    engine = Engine(world := World(model={"num_slots": 1}), **{**EXACT, "timeout_ms": 500})
     if loss == "no room":
         monkeypatch.setattr(eagle, "MAX_UNREAD_BYTES", 0)
     engine.open(0, 50, num_cached=48 * (loss == "prefix hit"))
@@ -79,10 +79,12 @@ def test_drafting_goes_on_from_the_states_that_there_are(loss, monkeypatch):
     if loss == "restart":
         world.restart()
     elif loss == "eviction":
+        world.sleep(3)
         other = Engine(world, **EXACT)
         other.open(0, 250)
         other.rate(verify_s=0.1, steps=4)
         other.release(0)
+        assert world.totals.evictions == 1
     elif loss == "lost frame":
         engine.wire.faults.append("lost")
     engine.rate(verify_s=0.1, steps=2)
@@ -126,7 +128,7 @@ def test_drafts_stay_true_and_accounts_balance_through_any_faults(monkeypatch, s
     monkeypatch.undo()
     rng = random.Random(seed)
     world = World(
-        model={"num_pages": rng.choice([6, 9, 100]), "max_len": rng.choice([64, 96])},
+        model={"num_slots": rng.choice([1, 2, 8]), "max_len": rng.choice([64, 96])},
         max_num_batched_tokens=rng.choice([7, 128]),
         token_s=1e-5,
     )

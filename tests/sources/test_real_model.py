@@ -12,29 +12,30 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from harness.launch import DRAFT_MODEL, ROOT, TARGET_MODEL, Service
 from starsd_vllm import DraftClient, StarSDError
+from starsd_vllm.models.window import SINK_LEN, num_skipped
 from tests.support.prompts import PROMPTS
 from tests.support.simulation import EXACT
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.slow
+WINDOW = 96
 
 
 @pytest.fixture(scope="module")
 def service(tmp_path_factory):
-    # The cache holds about 500 tokens, and the sessions below have twice that.
     flags = ["--device", "cpu", "--quantization", "none", "--dtype", "float32"]
-    flags += ["--kv-cache-memory-bytes", "24M"]
+    flags += ["--max-model-len", str(WINDOW), "--kv-cache-memory-bytes", "256M"]
     with Service(DRAFT_MODEL, *flags, log=tmp_path_factory.mktemp("real") / "log") as service:
         yield service.wait_healthy()
 
 
-def test_drafts_equal_the_greedy_continuation_across_rejections_and_evictions(service):
+def test_drafts_equal_the_greedy_continuation_of_their_windows_across_rejections(service):
     tokenizer = AutoTokenizer.from_pretrained(DRAFT_MODEL)
     text = tokenizer.encode("".join(PROMPTS))
 
     def run_engine(seed):
         rng, seen = random.Random(seed), []
-        histories = {f"req-{i}": text[seed + i : seed + i + rng.randint(5, 110)] for i in range(4)}
+        histories = {f"req-{i}": text[seed + i : seed + i + rng.randint(5, 150)] for i in range(4)}
         drafts = {tag: [] for tag in histories}
         with DraftClient(service.endpoint, tokenizer=TARGET_MODEL, **EXACT) as client:
             client.wait_ready()
@@ -57,12 +58,20 @@ def test_drafts_equal_the_greedy_continuation_across_rejections_and_evictions(se
         seen = [pair for pairs in pool.map(run_engine, range(4)) for pair in pairs]
 
     model = AutoModelForCausalLM.from_pretrained(DRAFT_MODEL, dtype=torch.float32)
+
+    @torch.no_grad()
+    def is_greedy(text, draft):
+        logits = model(torch.tensor([text + draft[:3]]), logits_to_keep=4).logits[0]
+        return draft == logits.argmax(-1).tolist()
+
     for history, draft in seen:
-        with torch.no_grad():
-            logits = model(torch.tensor([history + draft[:3]]), logits_to_keep=4).logits[0]
-        assert draft == logits.argmax(-1).tolist()
+        # The window was made when the session opened or last slid, which was a few steps ago.
+        lengths = range(len(history), max(len(history) - 25, 0), -1)
+        counts = dict.fromkeys(num_skipped(n, WINDOW, room) for n in lengths for room in (9, 1))
+        windows = (history[:SINK_LEN] + history[SINK_LEN + count :] for count in counts)
+        assert any(is_greedy(window, draft) for window in windows)
+    assert sum(len(history) > WINDOW for history, _ in seen) > 8
     assert len(seen) == 64
-    assert service.metric("starsd:evictions_total") > 0
     assert service.metric("starsd:shared_passes_total") > 0
     assert eventually(lambda: service.metric("starsd:kv_cache_usage_perc") == 0)
 

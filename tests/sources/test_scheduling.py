@@ -6,10 +6,11 @@ import pytest
 
 from starsd_vllm.client.replica import REBUILD_BYTES
 from starsd_vllm.protocol.messages import Step
+from starsd_vllm.protocol.tokens import pack
 from tests.support import toy
 from tests.support.simulation import EXACT, Engine, World
 
-BIG = {"num_pages": 8192, "max_len": 4096, "check": False}
+BIG = {"num_slots": 2048, "max_len": 4096, "check": False}
 
 
 def ask_without_waiting(engine):
@@ -126,19 +127,6 @@ def test_a_hopeless_wait_for_a_long_prompt_is_declined():
     assert engine.drafts[0]
 
 
-def test_live_sessions_of_three_times_the_cache_do_not_thrash():
-    world = World(model={"num_pages": 10 * 40, "max_len": 1024, "check": False})
-    engine = Engine(world, ngram=False)
-    for tag in range(30):
-        engine.open(tag, 500)
-    engine.rate(verify_s=0.3, steps=20)
-    read = world.totals.prefill_tokens
-    engine.rate(verify_s=0.3, steps=20)
-    assert world.totals.prefill_tokens - read < 2000
-    assert sum(bool(draft) for draft in engine.drafts.values()) >= 5
-    world.check_accounts()
-
-
 def test_a_thousand_long_sessions_are_rebuilt_within_a_budget_per_step():
     world = World(model={**BIG, "max_len": 2048})
     engine = Engine(world, ngram=False)
@@ -151,98 +139,6 @@ def test_a_thousand_long_sessions_are_rebuilt_within_a_budget_per_step():
         world.sleep(0.05)
         assert engine.wire.bytes_sent - sent < REBUILD_BYTES + 2048 * 4 + 1000 * 100
     assert len(world.core.sessions) == 1000
-
-
-class TestWindowAndPrefixes:
-    @staticmethod
-    def tokens_read(engine, prompt, num_cached=0):
-        before = engine.world.totals.prefill_tokens
-        engine.open(0, prompt, num_cached)
-        engine.step()
-        assert engine.has_exact_drafts()
-        engine.release(0)
-        return engine.world.totals.prefill_tokens - before
-
-    def test_a_huge_prompt_costs_no_more_than_the_window(self):
-        engine = Engine(World(), **EXACT)
-        assert self.tokens_read(engine, 100_000) <= 256
-        assert engine.wire.bytes_sent < 256 * 4 + 700  # the rest is the hello and the steps
-
-    def test_drafts_go_on_while_the_history_outgrows_the_window(self):
-        engine = Engine(World(model={"max_len": 64}), **EXACT)
-        engine.open(0, 10)
-        while len(engine.histories[0]) < 500:
-            engine.step()
-            assert engine.has_exact_drafts()
-
-    @pytest.mark.parametrize(("num_cached", "expected"), [(0, 200), (64, 136), (200, 8)])
-    def test_reuse_stops_at_the_engines_own_hit(self, num_cached, expected):
-        engine = Engine(World(), **EXACT)
-        prompt = list(range(200))
-        assert self.tokens_read(engine, prompt) == 200
-        assert self.tokens_read(engine, prompt, num_cached) == expected
-
-    def test_a_chats_next_turn_reads_only_what_is_new_beyond_the_window_too(self):
-        engine = Engine(World(), **EXACT)
-        for end in range(80, 1000, 80):
-            assert self.tokens_read(engine, list(range(end)), num_cached=end - 80) == 80
-
-    def test_the_same_tail_after_another_beginning_is_not_reused(self):
-        engine = Engine(World(), **EXACT)
-        prompt = list(range(900))
-        first = self.tokens_read(engine, prompt)
-        prompt[100] += 1
-        assert self.tokens_read(engine, prompt, num_cached=900) == first
-
-    def test_prefixes_do_not_cross_tenants(self):
-        world, prompt = World(), list(range(200))
-        self.tokens_read(Engine(world, tenant="a", **EXACT), prompt)
-        assert self.tokens_read(Engine(world, tenant="b", **EXACT), prompt, 200) == 200
-        assert self.tokens_read(Engine(world, tenant="a", **EXACT), prompt, 200) == 8
-
-
-class TestCarries:
-    tokens_read = staticmethod(TestWindowAndPrefixes.tokens_read)
-
-    def test_a_system_prompts_state_outlasts_the_prompts_that_follow_it(self):
-        world = World(model={**BIG, "check": True, "num_carries": 24})
-        engine, system = Engine(world, **EXACT), list(range(100))
-        self.tokens_read(engine, system + [1] * 900)
-        self.tokens_read(engine, system + [2] * 900, num_cached=96)  # which shows where it ends
-        for token in (3, 4):
-            assert self.tokens_read(engine, system + [token] * 900, num_cached=96) == 904
-
-    def test_a_chats_next_turn_reads_only_what_is_new_beyond_the_window_too(self):
-        engine = Engine(World(model={"num_carries": 16}), **EXACT)
-        for end in range(80, 1000, 80):
-            assert self.tokens_read(engine, list(range(end)), num_cached=end - 80) == 80
-
-    def test_a_session_holds_no_more_than_three(self):
-        world = World(model={**BIG, "num_carries": 30}, lookahead=False)
-        engine = Engine(world, **EXACT)
-        for tag in range(10):
-            engine.open(tag, 300 + tag)
-        engine.rate(verify_s=0.1, steps=30)
-        assert engine.has_exact_drafts()
-        assert world.totals.evictions == 0
-        assert world.source.report().kv_cache_usage_perc >= 1 / 3
-
-    def test_drafts_that_hold_all_carries_and_each_need_another_finish(self):
-        engine = Engine(World(model={"num_carries": 4}, lookahead=False), **EXACT)
-        for tag in range(4):
-            engine.open(tag, 14)
-        engine.step()
-        assert engine.has_exact_drafts()
-
-    def test_more_awaited_drafts_than_carries_all_finish(self):
-        world = World(model={**BIG, "check": True, "num_carries": 4}, max_num_batched_tokens=7)
-        engines = [Engine(world, **EXACT) for _ in range(2)]
-        for engine in engines:
-            for tag in range(6):
-                engine.open(tag, 14 + 16 * tag)
-        for engine in engines * 4:
-            engine.step()
-            assert engine.has_exact_drafts()
 
 
 def test_a_request_that_copies_leaves_the_passes_to_one_that_needs_them():
@@ -260,12 +156,8 @@ def test_a_request_that_copies_leaves_the_passes_to_one_that_needs_them():
     assert rows[1] > 4 * rows[0]
 
 
-@pytest.mark.parametrize(
-    ("answer_steps", "num_cached", "is_read"), [(3, 0, False), (300, 0, True), (3, 990, True)]
-)
-def test_a_busy_service_reads_a_long_prompt_only_if_answers_are_worth_that(
-    answer_steps, num_cached, is_read
-):
+@pytest.mark.parametrize(("answer_steps", "is_read"), [(3, False), (300, True)])
+def test_a_busy_service_reads_a_long_prompt_only_if_answers_are_worth_that(answer_steps, is_read):
     world = World(model=BIG, max_num_seqs=4)
     engine, other = (Engine(world, timeout_ms=0, ngram=False) for _ in range(2))
     engine.open(0, 5)
@@ -274,7 +166,7 @@ def test_a_busy_service_reads_a_long_prompt_only_if_answers_are_worth_that(
     for tag in range(32):
         other.open(tag, 3)
     other.rate(0.02, 10)
-    engine.open(0, 1000, num_cached)
+    engine.open(0, 1000)
     other.rate(0.02, 100)
     assert (world.totals.prefill_tokens > 1000) == is_read
     world.sleep(60)
@@ -286,3 +178,27 @@ def test_the_drafter_goes_on_past_a_short_guess():
     engine.replica.max_draft_len, guess = 4, toy.continuation([1, 2, 3], 4)
     engine.open(0, [9, *guess, *range(20, 40), 1, 2])
     assert engine.say(0, [3], k=12) == [*guess, *range(20, 28)]
+
+
+class TestFollowingTheEnginesDraft:
+    @staticmethod
+    def passes_until_the_trunk_has(length, draft):
+        engine = Engine(world := World(), timeout_ms=0, ngram=False)
+        engine.open(0, [1, 2, 3])
+        session = engine.sessions[0]
+        session.draft = pack(draft)
+        world.sleep(1)
+        world.passes.clear()
+        engine.replica.send(Step(k=4, due_s=1), [session], (), world.now)
+        state = world.source.state
+        trunk = state.guesses[state.sessions[0]["trunk"]]
+        world.run_until(world.now + 1, stop=lambda: trunk["length"] >= length)
+        assert trunk["tokens"][:length, 0].tolist() == toy.continuation([1, 2, 3], length)
+        return world.totals.passes - 1  # which read the prompt
+
+    def test_saves_passes_where_the_model_agrees_with_it(self):
+        assert self.passes_until_the_trunk_has(3, toy.continuation([1, 2, 3], 4)) == 1
+
+    def test_changes_no_guess_where_it_does_not(self):
+        first = toy.continuation([1, 2, 3], 1)
+        assert self.passes_until_the_trunk_has(3, [*first, 7, 8, 9]) == 2

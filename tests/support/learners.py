@@ -38,9 +38,9 @@ class LearningWorld(World):
             model.model.embed_tokens.weight *= 100
         self.workspace = Workspace(model, cpu, options.max_adapters)
         settings = paths.Settings(cpu, torch.float32, int8=False, kv_cache_memory_bytes=1 << 24)
-        paged = paths.build_model(model, list(range(60)), settings)
-        paged.profile = dataclasses.replace(paged.profile, cost=cost)
-        return WatchedLearningSource(paged, toy.VOCABULARY, self.workspace, options)
+        cached = paths.build_model(model, list(range(60)), settings)
+        cached.profile = dataclasses.replace(cached.profile, cost=cost)
+        return WatchedLearningSource(cached, toy.VOCABULARY, self.workspace, options)
 
     def _turn(self):
         """A slice takes the service's time, as a pass does."""

@@ -55,7 +55,7 @@ class Liar:
             message = codec.decode_from_engine(frame)
             if isinstance(message, Hello):
                 known.add(peer)
-                reply = Welcome(VERSION, b"boot", "liar", Limits(1 << 20, 1024, 16, 32, 100), False)
+                reply = Welcome(VERSION, b"boot", "liar", Limits(1 << 20, 1024, 1024, 16, 32, 100), False)
                 reply.wants_states = self._wants_states
             elif peer in known:
                 reply = StepReply()

@@ -63,10 +63,10 @@ class World(simulated.SimulatedService):
         super().__init__()
         self.now = 1.0
         self.paused = False
-        self.passes = []  # the engine of each row of each pass
+        self.passes = []  # the engine of each session of each pass
         name = None if options.get("memory_only") else "toy"
         self._options, self._model = ServiceOptions(model=name, **options), dict(model)
-        self.checks_pages = self._model.pop("check", True)
+        self.checks_cells = self._model.pop("check", True)
         self.token_s, self.fixed_s = token_s, break_even * token_s
         self.context_s = context_s  # for each token of a row's context
         self.pair_s = pair_s  # the same for each of the row's tokens, if that takes longer
@@ -101,7 +101,7 @@ class World(simulated.SimulatedService):
         self.core.receive(b"control", tenant, [codec.encode(order)], self.now)
 
     def note_pass(self, slots, lengths, contexts):
-        """Each row has a session, a number of tokens and a context."""
+        """Each session has a number of tokens and a context."""
         self.passes.append([self.core.sessions.owners[slot] for slot in slots])
         attention_s = float(contexts @ np.maximum(self.context_s, lengths * self.pair_s))
         self.pass_ends_at = (

@@ -1,4 +1,4 @@
-"""A draft model made of arithmetic. It reads its context from its pages.
+"""A draft model made of arithmetic. It reads its context from its cache.
 
 `python -m tests.support.toy serve toy` runs the real service around it.
 """
@@ -9,7 +9,7 @@ import time
 import numpy as np
 
 from starsd_vllm.cost import Cost
-from starsd_vllm.models.batch import PAGE_SIZE
+from starsd_vllm.models.batch import REACH, RECENT_CELLS, STATES_PER_SLOT, slot_len
 from starsd_vllm.models.interface import Candidates, Profile
 from starsd_vllm.protocol.vocabulary import Vocabulary
 
@@ -60,23 +60,19 @@ def predict(contexts):
     return Candidates(ids.astype(np.int32), np.tile(CHANCES, (len(ids), 1)))
 
 
-class ToyModel:
-    """Its cache holds each token's id and position. A carry has those, and the ids' sum."""
+def cells_of(batch, spans, indices):
+    """Within their slots, for these indices of these spans' texts."""
+    return np.where(indices < batch.forks[spans], indices, indices + batch.shifts[spans])
 
-    def __init__(
-        self,
-        num_pages=256,
-        max_len=256,
-        relative=True,
-        cost=COST,
-        pass_s=0,
-        num_carries=0,
-    ):
-        self.profile = Profile(
-            num_pages, max_len, POISON + 1, relative, cost, "cpu", "toy", num_carries
-        )
-        self.kv = np.full((num_pages, PAGE_SIZE, 2), -1)
-        self.carries = np.full((num_carries, PAGE_SIZE, 3), -1)
+
+class ToyModel:
+    """A cell holds its token's id and position. A recurrent toy's state is the sum of its ids."""
+
+    def __init__(self, num_slots=64, max_len=256, cost=COST, pass_s=0, is_recurrent=False):
+        self.profile = Profile(num_slots, max_len, POISON + 1, cost, "cpu", "toy", is_recurrent)
+        self.kv = np.zeros((num_slots * slot_len(max_len), 2), np.int64)
+        self._rings = np.zeros((num_slots, RECENT_CELLS), np.int64)
+        self._states = np.zeros((num_slots, STATES_PER_SLOT), np.int64)
         self._pass_s = pass_s
 
     def store(self, batch):
@@ -84,29 +80,42 @@ class ToyModel:
             time.sleep(self._pass_s)
         if POISON in batch.token_ids:
             raise RuntimeError(f"cannot read {POISON}")
-        self.kv[batch.copies[1]] = self.kv[batch.copies[0]]
-        self.kv.reshape(-1, 2)[batch.slots] = np.stack([batch.token_ids, batch.positions], 1)
-        if len(self.carries):
-            self.carries[batch.carry_copies[1]] = self.carries[batch.carry_copies[0]]
-            log, (own, before, *_) = self.carries.reshape(-1, 3), batch.recent_slots()
-            for at, token in enumerate(batch.token_ids):
-                total = log[before[at], 2] if before[at] >= 0 else 0
-                log[own[at]] = token, batch.positions[at], total + token
+        cells = batch.first_cells[batch.spans] + batch.cells_before(1)[0]
+        self.kv[cells] = np.stack([batch.token_ids, batch.positions], 1)
+        if self.profile.is_recurrent:
+            self._rings.reshape(-1)[batch.recent_cells()[0]] = batch.token_ids
+            for span in range(len(batch.slots)):
+                self._recur(batch, span)
+
+    def _recur(self, batch, span):
+        """The state and the ring must agree with the text in the cells."""
+        slot, side, start = batch.slots[span], batch.sides[span], batch.loaded_at[span]
+        assert start <= batch.indices[batch.span_starts[span]]
+        cells = cells_of(batch, span, np.arange(batch.indices[batch.span_starts[span + 1] - 1] + 1))
+        text = self.kv[batch.first_cells[span] + cells, 0]
+        recent = slice(max(start - REACH, 0), None)
+        assert (self._rings[slot, cells[recent] % RECENT_CELLS] == text[recent]).all()
+        assert not start or self._states[slot, side] == text[:start].sum()
+        if batch.saved_at[span] > start:
+            assert batch.saved_at[span] <= len(text)
+            self._states[slot, 1 - side] = text[: batch.saved_at[span]].sum()
 
     def launch(self, batch):
         self.store(batch)
+        spans = batch.logit_spans[:, None]
         at = batch.indices[batch.logit_indices][:, None] + [-2, -1, 0]
-        pages = np.take_along_axis(batch.page_table[: len(at)], at // PAGE_SIZE, 1)
-        return predict(self.kv[pages, at % PAGE_SIZE, 0] * (at >= 0))
+        cells = batch.first_cells[spans] + cells_of(batch, spans, np.maximum(at, 0))
+        return predict(self.kv[cells, 0] * (at >= 0))
 
 
 def load(options):
     """The KV cache takes a byte a token. The model's name picks a variant."""
     from starsd_vllm.sources.model import ModelSource
 
+    max_len = options.max_model_len or 4096
     model = ToyModel(
-        num_pages=(options.kv_cache_memory_bytes or 1 << 17) // PAGE_SIZE,
-        max_len=options.max_model_len or 4096,
+        num_slots=(options.kv_cache_memory_bytes or 1 << 22) // slot_len(max_len),
+        max_len=max_len,
         pass_s=0.005 if options.model == "slow-toy" else 0,
     )
     vocabulary = OTHER_VOCABULARY if options.model == "other-toy" else VOCABULARY

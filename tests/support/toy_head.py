@@ -6,7 +6,8 @@ Its drafts are the toy's own if, and only if, each state is read with the token 
 import numpy as np
 
 from starsd_vllm.client.session import UnsentStates
-from starsd_vllm.models.interface import HiddenStates
+from starsd_vllm.models.batch import slot_len
+from starsd_vllm.models.eagle.interface import HiddenStates
 from starsd_vllm.protocol.messages import Target
 from starsd_vllm.protocol.tokens import pack, unpack
 from starsd_vllm.sources.eagle import EagleSource
@@ -30,8 +31,12 @@ class ToyHead(toy.ToyModel):
                 assert end - start == 1
                 state = given
             contexts.append([*state, batch.token_ids[end - 1]])
-        predicting = np.array(contexts)[: len(batch.logit_scales)]
-        return toy.predict(predicting), [context[1:] for context in contexts]
+        predicting = np.array(contexts)[batch.logit_spans]
+        return toy.predict(predicting), predicting[:, 1:].tolist()
+
+    def drop_oldest(self, slot, count, num_kept):
+        cells = self.kv[slot * slot_len(self.profile.max_len) :]
+        cells[:num_kept] = cells[count : count + num_kept].copy()
 
 
 class WatchedEagleSource(Watched, EagleSource):

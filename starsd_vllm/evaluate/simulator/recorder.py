@@ -13,8 +13,9 @@ from starsd_vllm.errors import StarSDError
 from starsd_vllm.evaluate.conversation import Trace
 from starsd_vllm.evaluate.simulator.candidates import Keys, RecordedCandidates, keys_in
 from starsd_vllm.hub import HubOptions
+from starsd_vllm.models.eagle.loading import is_head
 from starsd_vllm.models.interface import NUM_CANDIDATES, Candidates
-from starsd_vllm.models.loading import is_head, load_pretrained, quieten_transformers, read_config
+from starsd_vllm.models.loading import load_pretrained, quieten_transformers, read_config
 from starsd_vllm.models.paths import max_len_of
 from starsd_vllm.models.window import SINK_LEN, num_skipped
 from starsd_vllm.protocol.tokenizer import load_tokenizer

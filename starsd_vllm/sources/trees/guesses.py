@@ -16,6 +16,8 @@ from starsd_vllm.sources.trees.compiled import inner
 from starsd_vllm.sources.trees.state import MAX_BRANCHES, NONE, Record, State
 
 MIN_BRANCH_CHANCE = 0.005
+# Where a slot has no room for all branches at a draft's length, the last ones get this length.
+SHORT_BRANCH_LEN = 4
 
 
 @inner
@@ -94,7 +96,7 @@ def num_fork_places(state: State, slot: int) -> int:
     session = state.sessions[slot]
     if session.draft_len == NONE or session.num_branches == MAX_BRANCHES:
         return 0
-    if _free_cell(state, slot) + session.k > cell_limit(state, slot):
+    if _free_cell(state, slot) + min(session.k, SHORT_BRANCH_LEN) > cell_limit(state, slot):
         return 0
     trunk = state.guesses[session.trunk]
     return min(num_agreed(session, trunk) + 1, trunk.length)
@@ -133,13 +135,16 @@ def fork(state: State, slot: int) -> int:
         branch.tokens[at, 0] = trunk.tokens[at, rank]
         branch.confidences[at, 0] = trunk.confidences[at, rank]
     branch.length = place + 1
-    branch.wanted_len = place + 1 + session.k
     branch.chance = chance
 
     first_cell = _free_cell(state, slot)
     branch.fork = state.windows[slot].length + place
     branch.shift = first_cell - branch.fork
-    session.free_cell = first_cell + session.k
+    num_later = MAX_BRANCHES - 1 - session.num_branches
+    room = cell_limit(state, slot) - first_cell - num_later * SHORT_BRANCH_LEN
+    num_cells = min(session.k, max(room, SHORT_BRANCH_LEN))
+    branch.wanted_len = place + 1 + num_cells
+    session.free_cell = first_cell + num_cells
     session.num_branches += 1
     return index
 

@@ -99,7 +99,7 @@ def _follow_draft(state: State, slot: int) -> None:
     """Read the engine's draft too. Where the model agrees with it, that saves the trunk a pass."""
     session = state.sessions[slot]
     num_left = session.draft_len - state.guesses[session.trunk].length
-    end = session.num_computed + min(num_left, MAX_FOLLOWED)
+    end = session.num_computed + min(num_left, int(state.common.tune[2]))
     for index in range(session.num_computed, min(end, guesses.cell_limit(state, slot))):
         if _has_room(state):
             _add_row(state, slot, session.trunk, index, index + 1, True).follows_draft = True
@@ -151,7 +151,7 @@ def _may_look_ahead(state: State, slot: int, value: float, limit: float, break_e
     if common.awaited_work and common.work + work > limit:
         return False
     # A row that is worth less than the pass's average would only hold up the others.
-    return bool(value * (break_even + common.work) >= common.worth)
+    return bool(value * (break_even + common.work) >= common.worth * common.tune[0])
 
 
 @inner
@@ -223,5 +223,5 @@ def schedule(state: State, break_even: int, now: float) -> tuple[int, int, int]:
         shares = waiting & AHEAD and not waiting & URGENT_PROMPTS
         own_limit = common.work + (limit - common.work) // 2 if shares else limit
         _fill_prompts(state, own_limit, break_even, now)
-    _fill(state, AHEAD, min(limit, common.work + 2 * break_even), break_even, now)
+    _fill(state, AHEAD, min(limit, common.work + common.tune[1] * break_even), break_even, now)
     return common.num_rows, common.num_tokens, common.num_logits

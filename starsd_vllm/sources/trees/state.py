@@ -20,6 +20,7 @@ from starsd_vllm.protocol.messages import MAX_DRAFT_LEN
 from starsd_vllm.sources.ledger import MAX_ENGINES, MAX_SESSIONS, Ledger, Records, preallocate
 
 NONE = -1
+TUNE = np.array([1, 2, 2, 1, 4, 0.005, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0.0])
 MAX_BRANCHES = 14  # of a session
 GUESSES_PER_SLOT = 1 + MAX_BRANCHES
 # An accepted draft, the target's own token, and the next draft.
@@ -92,6 +93,7 @@ ROW = _record(
 RUNNING = _record(("slot", "i4"), ("first_row", "i4"))
 COMMON = _record(
     ("slot_len", "i8"),
+    ("tune", "f8", (16,)),
     ("vocab_size", "i8"),
     ("is_recurrent", "?"),
     ("looks_ahead", "?"),
@@ -144,6 +146,7 @@ class State(NamedTuple):
         common["vocab_size"] = profile.vocab_size
         common["is_recurrent"] = profile.is_recurrent
         common["max_rows"] = max_rows
+        common["tune"] = TUNE
         return cls(
             tokens=ledger.tokens,
             windows=ledger.windows,
