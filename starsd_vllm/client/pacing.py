@@ -1,4 +1,16 @@
-"""Decides whether a step waits for its missing drafts, and for how long."""
+"""Decides whether a step waits for its missing drafts, and for how long.
+
+`Pacing.terms` is the only rule. A device must know it before its step begins, so it gives `Terms`
+that hold for any number of missing drafts. The blocking step and the device only apply them.
+
+A wait stalls the whole batch. It breaks even when the drafts that it brings add as many tokens as
+the batch would have made meanwhile. A long wait also stretches the gap between every request's
+tokens, so it must do clearly better than break even.
+
+Two things stop a wait: a forecast that it would take longer than it is worth, and a record of waits
+that did not pay, which covers slow links, overload and silence alike. Only a wait can correct
+either, so both fade with the steps that pass.
+"""
 
 from __future__ import annotations
 
@@ -11,17 +23,32 @@ from starsd_vllm.client.options import ClientOptions
 
 FIRST_STEP_S = 0.1  # assumed until a step has been measured
 MAX_AUTO_WAIT_S = 1.0
-MAX_STRIKES = 3
-MAX_PAUSE_STEPS = 128
+# A wait is short up to this part of a step. With the time that it takes to end one, the gap between
+# tokens then grows by less than 10%.
+SHORT_WAIT = 0.08
+# A longer wait must pay for itself with a margin, which is a part of a step. The margin grows with
+# the requests that the wait holds up. It also grows with the square of the service's load, because
+# awaited drafts take the time of everyone's look-ahead, and their gain does not show that loss.
+# The figures were chosen in the simulator. At the full margin, a long wait must double the step's
+# tokens and more, as it does only where nearly all drafts are missing and come quickly.
+MARGIN_PER_REQUEST = 0.02
+MAX_MARGIN = 1.0
+# A strike is a wait that did not pay. From this many on, each is followed by steps without waits.
+STRIKES_TO_PAUSE = 3
+# The lengths of those pauses, in steps. With `auto`, waits that never pay soon come in only 0.2% of
+# the steps, which is too few to move the 99th percentile of the gaps. An operator who has set a
+# timeout has asked for waits, and gets them back sooner.
+AUTO_PAUSES = (4, 16, 64, 256, 512)
+FIXED_PAUSES = (4, 8, 16, 32, 64, 128)
 # The usual chance that a draft's next token is accepted, if those before it were.
 TYPICAL_CONFIDENCE = 0.75
-# The measured latency shrinks by this factor in each step that it rules a wait out, so that it is
+# The measured latency shrinks by this factor in each step that lacks a draft, so that it is
 # measured again some day. It shrinks slowly, since each new try may cost a slow step.
 LATENCY_KEPT = 0.997
 
 
 class Terms(NamedTuple):
-    """A step may wait, for at most `limit_s`, if it lacks at least `min_missing` drafts."""
+    """A step waits, for at most `limit_s`, if it lacks at least `min_missing` drafts."""
 
     min_missing: int
     limit_s: float
@@ -46,11 +73,7 @@ class _Acceptance:
 
 
 class Pacing:
-    """Waiting stalls the whole batch. It pays if it gains more tokens than that time would yield.
-
-    Two things stop a wait: a forecast that it would not pay, and a record of waits that did not.
-    The record covers slow links, overload and silence alike.
-    """
+    """What an engine has measured of its steps and waits, and the terms that follow."""
 
     def __init__(self, options: ClientOptions, num_in_lockstep: int = 1) -> None:
         """`num_in_lockstep` engines, with batches like this one's, stall while this one waits."""
@@ -61,21 +84,42 @@ class Pacing:
         self.fallback = _Acceptance(0.2)  # of what an engine has without waiting
         # What a wait adds to a draft. Only waits show it, so a low figure is soon tested again.
         self.gain = _Acceptance(1.5, kept_without_news=0.99)
-        self.step_s, self.pass_s = FIRST_STEP_S, 0.0  # the second is the service's
+        self.step_s = FIRST_STEP_S
+        # The service reports these two.
+        self.pass_s = 0.0
+        self.load = 0.0
         self._recent_steps: deque[float] = deque(maxlen=5)
-        self._strikes = self._pause = 0
-        self._was_reading = False
-        self._latency_s = self._gain = self._rate = 0.0
-
-    def reset(self) -> None:
-        """Forget the record of waits, for a service that has just welcomed us."""
-        self._strikes = self._pause = 0
+        self._batch_size = 1
+        self._missing_share = 1.0  # of a batch's drafts, before any wait
         self._latency_s = 0.0
+        self._strikes = 0
+        self._pause_steps = 0
+        self._was_reading = False
 
-    def observe_step(self, seconds: float) -> None:
-        # The lower median, which an idle gap or a long prefill does not move.
-        self._recent_steps.append(seconds)
-        self.step_s = max(sorted(self._recent_steps)[(len(self._recent_steps) - 1) // 2], 1e-6)
+    def terms(self, batch_size: int, *, responsive: bool, overloaded: bool) -> Terms:
+        """The next step's terms. `responsive`: the service has answered since the last wait."""
+        if self._pause_steps or (self._strikes >= STRIKES_TO_PAUSE and not responsive):
+            return NO_WAIT
+        if self._timeout_ms != "auto":
+            return Terms(1, self._timeout_ms / 1000)
+        if overloaded:
+            return NO_WAIT
+        min_missing = bisect.bisect(
+            range(batch_size + 1),
+            self._forecast_s(),
+            key=lambda count: self._worth_s(count, batch_size),
+        )
+        if min_missing > batch_size:
+            return NO_WAIT
+        # One limit serves for any number of missing drafts, so it is set for the likeliest.
+        num_expected = max(min_missing, self._missing_share * batch_size)
+        return Terms(min_missing, self._worth_s(num_expected, batch_size))
+
+    def patience_s(self, num_awaited: int) -> float:
+        """How much longer a wait that has begun may go on, if only these drafts can still come."""
+        if self._timeout_ms != "auto":
+            return math.inf
+        return num_awaited * self._draft_s(self._batch_size)
 
     def min_confidence(self, pass_s: float) -> float:
         """The chance of a draft so far, below which one more pass costs more than it gains."""
@@ -84,44 +128,25 @@ class Pacing:
         rate = (1 + self.complete.mean) / (self.step_s + self._latency_s)
         return min(rate * pass_s / TYPICAL_CONFIDENCE, 0.7)
 
-    def budget_s(
-        self, num_sessions: int, num_missing: int, *, responsive: bool, overloaded: bool
-    ) -> float:
-        """How long to wait in this step. `responsive`: the service has answered all we sent."""
-        if self._is_paused(responsive):
-            self._pause -= 1
-            return 0.0
-        if self._timeout_ms != "auto":
-            return self._timeout_ms / 1000
-        if overloaded:
-            return 0.0
-        self._gain = self.gain.mean
-        self._rate = self._rate_without_waiting(num_sessions, num_missing)
-        break_even_s = self._break_even_s(num_sessions, num_missing)
-        if break_even_s <= self._forecast_s():
+    def reset(self) -> None:
+        """Forget the record of waits, for a service that has just welcomed us."""
+        self._strikes = 0
+        self._pause_steps = 0
+        self._latency_s = 0.0
+
+    def observe_step(self, seconds: float) -> None:
+        # The lower median, which an idle gap or a long prefill does not move.
+        self._recent_steps.append(seconds)
+        self.step_s = max(sorted(self._recent_steps)[(len(self._recent_steps) - 1) // 2], 1e-6)
+
+    def observe_batch(self, batch_size: int, num_missing: int) -> None:
+        """Call this in each step that drafts, whether or not it waits."""
+        self._batch_size = batch_size
+        self._missing_share += 0.1 * (num_missing / batch_size - self._missing_share)
+        if self._pause_steps:
+            self._pause_steps -= 1
+        elif num_missing:
             self._latency_s *= LATENCY_KEPT
-            return 0.0
-        return break_even_s
-
-    def terms(self, num_sessions: int, *, responsive: bool, overloaded: bool) -> Terms:
-        """What `budget_s` would allow in the next step, for a device that must know beforehand."""
-        if self._is_paused(responsive):
-            return NO_WAIT
-        if self._timeout_ms != "auto":
-            return Terms(1, self._timeout_ms / 1000)
-        if overloaded:
-            return NO_WAIT
-        counts = range(1, num_sessions + 1)
-        index = bisect.bisect(
-            counts, self._forecast_s(), key=lambda count: self._break_even_s(num_sessions, count)
-        )
-        if index == num_sessions:
-            return NO_WAIT
-        return Terms(counts[index], self._break_even_s(num_sessions, num_sessions))
-
-    def patience_s(self, num_awaited: int) -> float:
-        """How much longer a wait may go on, now that only these drafts can still come."""
-        return num_awaited * self._gain / self._rate if self._timeout_ms == "auto" else math.inf
 
     def observe_wait(self, seconds: float, num_completed: int, timed_out: bool) -> None:
         if num_completed or timed_out:
@@ -130,33 +155,36 @@ class Pacing:
             self._strikes = 0
         self._was_reading = False
         if self._timeout_ms == "auto":
-            paid = num_completed * self._gain >= seconds * self._rate
+            paid = seconds <= self._worth_s(num_completed, self._batch_size)
         else:
             paid = not timed_out
         if paid:
-            self._strikes = min(self._strikes, MAX_STRIKES) // 2
-        else:
-            self._strikes += 1
-            self._pause = min(2 ** min(self._strikes - 1, 16), MAX_PAUSE_STEPS)
+            self._strikes //= 2
+            return
+        pauses = AUTO_PAUSES if self._timeout_ms == "auto" else FIXED_PAUSES
+        self._strikes = min(self._strikes + 1, STRIKES_TO_PAUSE + len(pauses) - 1)
+        if self._strikes >= STRIKES_TO_PAUSE:
+            self._pause_steps = pauses[self._strikes - STRIKES_TO_PAUSE]
 
     def retry_within(self, seconds: float) -> None:
         """The wait failed only because the service is reading prompts, for about this long."""
         self._was_reading = True
-        self._pause = min(self._pause, int(seconds / self.step_s))
+        self._pause_steps = min(self._pause_steps, int(seconds / self.step_s))
 
     def _forecast_s(self) -> float:
         """A wait's expected time: one pass for each token that will be accepted, and one more."""
         return max(self._latency_s, (1 + self.complete.mean) * self.pass_s)
 
-    def _is_paused(self, responsive: bool) -> bool:
-        return self._strikes >= MAX_STRIKES and (self._pause > 0 or not responsive)
+    def _draft_s(self, batch_size: int) -> float:
+        """How long an engine that never waits takes to make the tokens that one draft adds."""
+        lost = self._missing_share * (self.complete.mean - self.fallback.mean)
+        tokens_per_step = self._num_in_lockstep * batch_size * (1 + self.complete.mean - lost)
+        return max(self.gain.mean, 0.0) * self.step_s / tokens_per_step
 
-    def _rate_without_waiting(self, num_sessions: int, num_missing: int) -> float:
-        """The tokens a second that a wait holds up."""
-        tokens = num_sessions * (1 + self.complete.mean)
-        tokens -= num_missing * (self.complete.mean - self.fallback.mean)
-        return self._num_in_lockstep * tokens / self.step_s
-
-    def _break_even_s(self, num_sessions: int, num_missing: int) -> float:
-        gained = num_missing * self.gain.mean
-        return min(gained / self._rate_without_waiting(num_sessions, num_missing), MAX_AUTO_WAIT_S)
+    def _worth_s(self, num_drafts: float, batch_size: int) -> float:
+        """The longest wait that is worth making for this many drafts."""
+        break_even_s = num_drafts * self._draft_s(batch_size)
+        margin = min(MARGIN_PER_REQUEST * batch_size + self.load**2, MAX_MARGIN)
+        short_s = min(break_even_s, SHORT_WAIT * self.step_s)
+        long_s = break_even_s - margin * self.step_s
+        return min(max(short_s, long_s), MAX_AUTO_WAIT_S)

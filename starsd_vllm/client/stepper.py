@@ -132,7 +132,7 @@ class Stepper:
             groups = self.pool.assign(new_tokens, self._began_at)
             for replica, sessions in groups.items():
                 self.choose(sessions, replica)
-            waited_s = self.wait(groups, len(new_tokens))
+            waited_s = self.wait(groups, len(new_tokens), self.terms(len(new_tokens)))
         self.report(waited_s)
 
     def commit(self, new_tokens: dict[Session, bytes], k: int) -> None:
@@ -164,6 +164,7 @@ class Stepper:
         for replica in self.pool.replicas:
             replica.begin_step()
         self._pacing.pass_s = min([replica.pass_s for replica in self.pool.replicas], default=0)
+        self._pacing.load = min([replica.load for replica in self.pool.replicas], default=0)
         self._pacing.fallback.observe(accepted[False], drafts[False])
         self._pacing.complete.observe(accepted[True], drafts[True])
         self._counters.note_accepted(by_origin, self.pool.replicas)
@@ -199,8 +200,8 @@ class Stepper:
     def choose(self, sessions: Iterable[Session], replica: Replica | None) -> None:
         choose(sessions, self._k, self.rules(replica), self._drafter)
 
-    def wait(self, groups: Groups, batch_size: int, limit_s: float = math.inf) -> float:
-        """Wait for the incomplete drafts, if that pays. Return how long that took."""
+    def wait(self, groups: Groups, batch_size: int, terms: Terms) -> float:
+        """Wait for the incomplete drafts, if the terms are met. Return how long that took."""
         shares = self._untold = {
             replica: _Share(
                 replica, group, [s for s in group if not s.complete and self._max_len(replica)]
@@ -208,13 +209,21 @@ class Stepper:
             for replica, group in groups.items()
         }
         self.counters.steps += 1
-        waits, budget_s = self._choose_waits(list(shares.values()), batch_size)
-        if not (waits and limit_s):
+        num_missing = sum([len(share.missing) for share in shares.values() if share.replica])
+        self._pacing.observe_batch(batch_size, num_missing)
+        if not terms.limit_s:
+            return 0.0
+        waits = [
+            Wait(replica, share.sessions, share.missing)
+            for replica in self._awaitable()
+            if (share := shares.get(replica)) and share.missing
+        ]
+        if sum([len(wait.wanted) for wait in waits]) < terms.min_missing:
             return 0.0
         self._waits = {wait.replica: wait for wait in waits}
         for replica in shares.keys() - self._waits.keys():  # their look-ahead begins at once
             self._tell(shares.pop(replica), 0.0)
-        return self._wait(waits, self._began_at + min(budget_s, limit_s))
+        return self._wait(waits, self._began_at + terms.limit_s)
 
     def report(self, waited_s: float, timed_out: bool = False) -> None:
         """End a step that held the engine this long. Say which drafts are being verified."""
@@ -237,13 +246,15 @@ class Stepper:
         self._stats.note(self.counters, self.pool.replicas if self._has_endpoint else None, now)
 
     def terms(self, batch_size: int) -> Terms:
-        """When the next step's `wait` would wait, as far as that can be known now."""
-        up = [replica for replica in self.pool.replicas if replica.link.is_up and replica.has_model]
-        responsive = [replica for replica in up if replica.link.responsive]
-        overloaded = all(replica.overloaded for replica in responsive or up)
-        if not up:
+        """The terms for the next `wait`, whether the blocking step or a device applies them."""
+        replicas = self._awaitable()
+        if not replicas:
             return NO_WAIT
-        return self._pacing.terms(batch_size, responsive=bool(responsive), overloaded=overloaded)
+        return self._pacing.terms(
+            batch_size,
+            responsive=any(replica.link.responsive for replica in replicas),
+            overloaded=all(replica.overloaded for replica in replicas),
+        )
 
     def _find_ends(self, sessions: Iterable[Session]) -> None:
         if self.pool.retention:
@@ -291,28 +302,13 @@ class Stepper:
         ]
         self._pacing.gain.observe(sum(gains), len(gains))
 
-    def _choose_waits(self, shares: list[_Share], batch_size: int) -> tuple[list[Wait], float]:
-        """The replicas to wait for, and for how long."""
-        waits = [
-            Wait(share.replica, share.sessions, share.missing)
-            for share in shares
-            if share.missing and share.replica and share.replica.link.is_up
-        ]
-        if not waits:
-            return [], 0.0
-        # One silent or overloaded replica must not spoil the wait for the others.
-        responsive = [wait for wait in waits if wait.replica.link.responsive]
-        waits = responsive or waits
-        willing = [wait for wait in waits if not wait.replica.overloaded]
-        if willing and self._options.timeout_ms == "auto":
-            waits = willing
-        budget_s = self._pacing.budget_s(
-            batch_size,
-            sum(len(wait.wanted) for wait in waits),
-            responsive=bool(responsive),
-            overloaded=not willing,
-        )
-        return waits if budget_s > 0 else [], budget_s
+    def _awaitable(self) -> list[Replica]:
+        """A wait leaves out a silent or overloaded replica, which would spoil it for the others."""
+        up = [replica for replica in self.pool.replicas if replica.link.is_up and replica.has_model]
+        responsive = [replica for replica in up if replica.link.responsive] or up
+        if self._options.timeout_ms != "auto":
+            return responsive
+        return [replica for replica in responsive if not replica.overloaded] or responsive
 
     def _wait(self, waits: list[Wait], deadline: float) -> float:
         """Wait once, for all replicas together. Return how long that took."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from starsd_vllm.client.pacing import NO_WAIT, Terms
 from starsd_vllm.client.session import ORIGINS, Session
 from starsd_vllm.client.stepper import Stepper
 from starsd_vllm.mailbox.box import Mailbox, Picks, PostedStep
@@ -111,9 +112,10 @@ class Courier:
         too_late = bool(missing) and self._take_second_picks(step, missing, timeout_s=0)
         if is_current and step.k and rows:
             self._pass_on_guesses()
-            limit_s = step.limit_s if missing and not too_late else 0
+            # The device has applied the terms, so a wait here lasts as long as its own may.
+            verdict = Terms(1, step.limit_s) if missing and not too_late else NO_WAIT
             groups = stepper.pool.assign(rows, seen_at)
-            stepper.wait(groups, int(step.sampled.sum()), limit_s)
+            stepper.wait(groups, int(step.sampled.sum()), verdict)
         stalled_s = 0.0
         if step.limit_s:
             self._pass_on_guesses()

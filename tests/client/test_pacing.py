@@ -1,13 +1,16 @@
 """When an engine waits. Time is simulated, and a pass of one row takes 5.2 ms."""
 
-import copy
-
+import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from starsd_vllm.client.options import ClientOptions
-from starsd_vllm.client.pacing import Pacing
+from starsd_vllm.client.pacing import NO_WAIT, Pacing, Terms
+from starsd_vllm.cost import Cost
+from starsd_vllm.evaluate.invented import invented_pacer
+from starsd_vllm.evaluate.simulator.device import Replica
+from starsd_vllm.evaluate.simulator.engine import DEVICE_S
+from starsd_vllm.evaluate.simulator.fleet import Fleet, simulate
+from starsd_vllm.evaluate.simulator.network import Wire
 from starsd_vllm.protocol.tokens import pack
 from tests.support.simulation import EXACT, Engine, World
 
@@ -157,23 +160,78 @@ def test_a_wait_that_pays_for_one_engine_does_not_when_it_stalls_sixteen():
     assert share_waited(16) < 0.02 < 0.2 < share_waited(1)
 
 
-@given(
-    st.integers(1, 300),
-    st.lists(st.tuples(st.floats(0, 0.05), st.integers(0, 9), st.booleans()), max_size=8),
-    st.sampled_from(["auto", 0, 20]),
-    st.booleans(),
-    st.booleans(),
+@pytest.mark.parametrize(
+    ("terms", "waited_s"), [(NO_WAIT, 0), (Terms(3, 0.03), 0.03), (Terms(4, 0.03), 0)]
 )
-def test_a_devices_terms_allow_just_the_waits_that_the_step_would_make(
-    num_sessions, waits, timeout_ms, responsive, overloaded
-):
-    pacing = Pacing(ClientOptions(timeout_ms=timeout_ms))
-    pacing.observe_step(0.02)
-    for wait in waits:
-        pacing.observe_wait(*wait)
-    state = {"responsive": responsive, "overloaded": overloaded}
-    min_missing, limit_s = pacing.terms(num_sessions, **state)
-    for num_missing in {1, min_missing - 1, min_missing, num_sessions} - {0, -1}:
-        budget_s = copy.copy(pacing).budget_s(num_sessions, num_missing, **state)
-        assert (budget_s > 0) == (limit_s > 0 and num_missing >= min_missing)
-        assert budget_s <= limit_s
+def test_the_blocking_step_waits_for_just_as_long_as_its_terms_say(terms, waited_s, monkeypatch):
+    engine = Engine(world := World(), ngram=False)
+    for tag in range(3):
+        engine.open(tag, 20)
+    monkeypatch.setattr(Pacing, "terms", lambda *args, **kwargs: terms)
+    world.paused = True
+    engine.step()
+    assert engine.counters.wait_seconds == pytest.approx(waited_s)
+
+
+def mailbox_run(fleet, cost, num_steps, looks_ahead=True):
+    """Real couriers and a real service, with a model whose tokens are right 70% of the time."""
+    pacer = invented_pacer(0.7, 0.1, 0, 512)
+    replica = Replica(cost, 512, cache_tokens=1 << 17, looks_ahead=looks_ahead)
+    return simulate(fleet, pacer.traffic, pacer.model, replica, num_steps)
+
+
+def has_waited(run):
+    return run.waits_s > 2 * DEVICE_S
+
+
+def test_the_courier_fetches_the_drafts_that_its_device_waits_for(monkeypatch):
+    """The engine's own rule would refuse these waits, which take longer than its steps."""
+    monkeypatch.setattr(Pacing, "terms", lambda *args, **kwargs: Terms(1, 1.0))
+    monkeypatch.setattr(Pacing, "patience_s", lambda *args: 1.0)
+    fleet = Fleet(1, 4, 4, step_s=0.01, options=ClientOptions(min_confidence=0))
+    run = mailbox_run(fleet, Cost(0.01, 1e-5), num_steps=30, looks_ahead=False)
+    assert run.totals["guessed"] > 0.95 * run.totals["drafts"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("timeout_ms", ["auto", 100])
+def test_a_device_that_has_stopped_waiting_for_a_slow_link_starts_again(timeout_ms, monkeypatch):
+    carry = Wire.carry
+    times = []
+
+    def carry_slowly_for_a_while(wire, queue, frames):
+        times.append(wire.service.monotonic())
+        wire.delay_s = 0.1 if 30 < times[-1] - times[0] < 36 else 0.0001
+        carry(wire, queue, frames)
+
+    monkeypatch.setattr(Wire, "carry", carry_slowly_for_a_while)
+    fleet = Fleet(1, 1, 4, step_s=0.05, options=ClientOptions(timeout_ms=timeout_ms))
+    run = mailbox_run(fleet, Cost(0.002, 4e-6), num_steps=800, looks_ahead=False)
+    share_by_period = [period.mean() for period in np.array_split(has_waited(run), 20)]
+    assert share_by_period[0] > 0.9
+    assert min(share_by_period) < 0.1
+    assert share_by_period[-1] > 0.9
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fleet", "cost", "num_steps"),
+    [
+        pytest.param(Fleet(1, 32, 4, 0.04), Cost(0.001, 2e-6), 300, id="large batch"),
+        pytest.param(Fleet(2, 32, 4, 0.03), Cost(0.001, 3e-5), 300, id="busy service"),
+        pytest.param(Fleet(4, 4, 4, 0.03), Cost(0.001, 4.5e-4), 400, id="overloaded service"),
+        pytest.param(Fleet(1, 8, 4, 0.025, link_s=0.03), Cost(0.002, 4e-6), 1000, id="slow link"),
+    ],
+)
+def test_waits_that_gain_little_do_not_stretch_the_gaps_between_tokens(fleet, cost, num_steps):
+    run = mailbox_run(fleet, cost, num_steps)
+    gaps_without_waits_s = run.gaps_s - run.waits_s
+    assert np.quantile(run.gaps_s, 0.99) < 1.1 * np.quantile(gaps_without_waits_s, 0.99)
+
+
+@pytest.mark.parametrize("num_requests", [1, 32])
+def test_long_waits_go_on_where_they_bring_all_of_the_drafts(num_requests):
+    fleet = Fleet(1, num_requests, 4, step_s=0.3)
+    run = mailbox_run(fleet, Cost(0.012, 2e-5), num_steps=60, looks_ahead=False)
+    assert has_waited(run).mean() > 0.95
+    assert run.waits_s.mean() > 0.1 * fleet.step_s

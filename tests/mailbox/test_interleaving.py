@@ -68,7 +68,7 @@ class Guesser:
         for session, tokens in new_tokens.items():
             session.history += tokens
 
-    def wait(self, sessions, batch_size, limit_s):
+    def wait(self, sessions, batch_size, terms):
         for session in sessions:
             assert {token // IDS for token in unpack(session.draft)} <= {self._owner(session)}
 
