@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.support.common import CPUS, arguments, running_service, save, show
 from starsd_vllm.client.access import Access, Admission
-from starsd_vllm.client.head_client import HeadClient
+from starsd_vllm.client.engine_client import EngineClient
 from starsd_vllm.engine.blocking_step import BlockingStep
 from starsd_vllm.engine.drafts import Drafts
 from starsd_vllm.engine.rows import RequestRows
@@ -82,8 +82,8 @@ def measure(service, adapter, num_sessions, length, pause_s):
     histories = (
         np.random.default_rng(0).integers(toy.VOCAB_SIZE, size=(num_sessions, length)).tolist()
     )
-    with HeadClient(
-        service.endpoint, toy.VOCABULARY, None, timeout_ms=60_000, min_confidence=0
+    with EngineClient(
+        service.endpoint, toy.VOCABULARY, timeout_ms=60_000, min_confidence=0
     ) as client:
         client.wait_ready()
         prepare, times = adapter(client, histories), []

@@ -22,6 +22,7 @@ from starsd_vllm.client.link import hello_of
 from starsd_vllm.client.mirror import FIRST_CAPACITY, Mirror
 from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.client.pool import Pool
+from starsd_vllm.client.replica import AttachmentsFor
 from starsd_vllm.client.retention import Lease, Retention
 from starsd_vllm.client.session import Session
 from starsd_vllm.client.stepper import Stepper
@@ -59,7 +60,7 @@ class DraftClient:
     """
 
     _num_in_lockstep = 1
-    _sends_states = False
+    _attachments_for: AttachmentsFor | None = None
     _sample_size = BLOCKING_SAMPLE
     _lease_s = LEASE_S
     _spelling = Spelling()
@@ -69,7 +70,7 @@ class DraftClient:
         self, endpoint: str | Sequence[str] | None, tokenizer: Any, **options: Any
     ) -> None:
         self._options = ClientOptions(**from_mapping(ClientOptions, options))
-        if self._options.aux_layers and not self._sends_states:
+        if self._options.aux_layers and not self._attachments_for:
             logger.warning("aux_layers has no effect, since a DraftClient sends no hidden states.")
         if self._options.head_tokens:
             logger.warning("head_tokens has no effect, since a DraftClient has no head.")
@@ -83,7 +84,8 @@ class DraftClient:
         if given.scope:
             answers = AnswerIndex(min(FIRST_CAPACITY, given.memory_tokens), Labels(now))
             mirror = Mirror(Retention(given.scope, lease), answers, given.memory_tokens)
-        self._pool = Pool(network, self._hello(vocabulary), random.Random(), mirror)
+        hello = self._hello(vocabulary)
+        self._pool = Pool(network, hello, random.Random(), mirror, self._attachments_for)
         sample_size = self._sample_size * has_endpoint
         alone = Alone(given, vocabulary.size, now) if sample_size else None
         self._stepper = Stepper(

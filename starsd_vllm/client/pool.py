@@ -13,7 +13,7 @@ from starsd_vllm.client.link import SILENCE_S, Link
 from starsd_vllm.client.log_sync import LogSync
 from starsd_vllm.client.mirror import STEP_TOKENS, Mirror
 from starsd_vllm.client.placement import Placement
-from starsd_vllm.client.replica import KnownPauses, Replica
+from starsd_vllm.client.replica import AttachmentsFor, KnownPauses, Replica
 from starsd_vllm.client.session import Session
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.protocol.chunks import Chunk
@@ -37,7 +37,12 @@ class Pool:
     """It follows the endpoints' addresses, places each session, and passes on the scope's text."""
 
     def __init__(
-        self, network: Network, hello: Hello, rng: random.Random, mirror: Mirror | None = None
+        self,
+        network: Network,
+        hello: Hello,
+        rng: random.Random,
+        mirror: Mirror | None = None,
+        attachments_for: AttachmentsFor | None = None,
     ) -> None:
         self.replicas: list[Replica] = []
         self.network = network
@@ -46,14 +51,10 @@ class Pool:
         self._hold_until, self._was_paused = math.inf, False
         self._log_syncs: list[LogSync] = []  # with the replicas that take text
         self._rng = rng
+        self._attachments_for = attachments_for
         self._hello, self._known = hello, KnownPauses()
         self._placement = Placement(rng)
         self._addresses: Addresses = {}
-
-    @property
-    def wants_states(self) -> bool:
-        """Whether a replica serves a head, which needs the target's hidden states."""
-        return any(replica.state_sender and replica.link.is_up for replica in self.replicas)
 
     @property
     def is_behind(self) -> bool:
@@ -128,7 +129,8 @@ class Pool:
             known = {replica.link.label for replica in self.replicas}
             for label in [label for label in addresses if label not in known]:
                 link = Link(label, self.network.connect(addresses[label]), self._hello, now)
-                self.replicas = [*self.replicas, Replica(link, self.mirror, self._known)]
+                replica = Replica(link, self.mirror, self._known, self._attachments_for)
+                self.replicas = [*self.replicas, replica]
         for replica in self.replicas:
             replica.poll(now)
             if replica.link.label not in addresses and not replica.is_in_use:

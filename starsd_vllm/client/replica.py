@@ -5,14 +5,14 @@ from __future__ import annotations
 import itertools
 import logging
 import math
-from collections.abc import Container
+from collections.abc import Callable, Container
 from dataclasses import dataclass
+from typing import Protocol
 
 from starsd_vllm.client.link import Link
 from starsd_vllm.client.log_sync import LogSync, Renewals
 from starsd_vllm.client.mirror import Mirror
 from starsd_vllm.client.session import Session
-from starsd_vllm.client.states import StateSender
 from starsd_vllm.protocol import columns
 from starsd_vllm.protocol.messages import (
     MAX_DRAFT_LEN,
@@ -48,10 +48,32 @@ class KnownPauses:
     newest: Pauses = NEVER_PAUSED
 
 
+class Attachments(Protocol):
+    """What a replica needs beside a session's tokens. It travels in frames after a step."""
+
+    acknowledged: int  # the serial of the last step that the replica has received
+
+    def add(self, session: Session) -> bool:
+        """Attach its data to the next step. Return whether the replica can then draft for it."""
+
+    def seal(self, step: Step) -> list[bytes]:
+        """Describe the attached data in the step, and return the frames that follow it."""
+
+
+# It is asked at each welcome, and gives None if that replica needs only tokens.
+AttachmentsFor = Callable[[Welcome], Attachments | None]
+
+
 class Replica:
     """One replica as an engine sees it: the sessions that are open there, and its last news."""
 
-    def __init__(self, link: Link, mirror: Mirror | None, known: KnownPauses) -> None:
+    def __init__(
+        self,
+        link: Link,
+        mirror: Mirror | None,
+        known: KnownPauses,
+        attachments_for: AttachmentsFor | None,
+    ) -> None:
         """Only an engine with a scope has a `mirror`."""
         self.link, self._known = link, known
         self._pauses = NEVER_PAUSED  # as it knows them, or has been told
@@ -70,7 +92,9 @@ class Replica:
         self.draining = False
         self.placed = RecentSum()  # the sessions that this engine has given it
         self.counters = Counters()  # of the sessions that it has had
-        self.state_sender: StateSender | None = None  # if it serves a head
+        self.welcome: Welcome | None = None  # its last
+        self.attachments: Attachments | None = None
+        self._attachments_for = attachments_for
         self.guessed: set[Session] = set()  # those with a table that the pool has not taken
         self.num_welcomes = 0
         self.max_draft_len = MAX_DRAFT_LEN
@@ -159,10 +183,9 @@ class Replica:
             if (s.number and len(s.history) - s.num_sent_bytes <= _MAX_UPDATE_BYTES)
             or self._reopen(s, step, now)
         ]
-        # No draft can come before its states have gone.
-        sender, ready = self.state_sender, sessions
-        if sender:
-            ready = [session for session in sessions if sender.add_step(session, step)]
+        ready = sessions
+        if self.attachments:
+            ready = [session for session in sessions if self.attachments.add(session)]
             awaited = {session for session in ready if session in awaited}
         if sessions:
             self._add_updates(step, sessions, awaited)
@@ -171,17 +194,6 @@ class Replica:
         for session in sessions:
             session.num_sent_bytes = len(session.history)
         return ready
-
-    def send_chunk(self, now: float) -> None:
-        if not (self.state_sender and self.link.limits):
-            return
-        # A step with k=0 sends nothing, and states are of no use without their history.
-        sessions = self._sessions.values()
-        if untold := [s for s in sessions if s.unsent_states and s.num_sent_bytes < len(s.history)]:
-            self.send(Step(), untold, (), now)
-        self.state_sender.add_chunk(sessions, step := Step())
-        if step.states:
-            self._deliver(step, now)
 
     def _add_updates(
         self, step: Step, sessions: list[Session], awaited: Container[Session]
@@ -206,7 +218,7 @@ class Replica:
         step.releases, step.counters = self._releases, self.counters
         step.pauses = self._known.newest
         step.time = self.renewals.replica_time(now) if self.renewals else None
-        parts = self.state_sender.seal(step) if self.state_sender else ()
+        parts = self.attachments.seal(step) if self.attachments else ()
         if sent := self.link.send(step, parts, now):
             self._releases, self.sent_at = [], now
         else:
@@ -252,7 +264,8 @@ class Replica:
             self.renewals.restart()
             self.log_sync.restart()
             self._is_flushed = False
-        self.state_sender = StateSender() if welcome.wants_states else None
+        self.welcome = welcome
+        self.attachments = self._attachments_for(welcome) if self._attachments_for else None
         self._note_draining(welcome.draining)
         self._pauses = NEVER_PAUSED
         self._note_pauses(welcome.pauses)
@@ -276,8 +289,8 @@ class Replica:
     def _on_reply(self, reply: StepReply, guessed: list[Session], declined: list[Session]) -> None:
         self.pass_s, self.overloaded = reply.pass_s or self.pass_s, reply.overloaded
         self.load, self.retry_s = reply.load, reply.retry_s
-        if self.state_sender:
-            self.state_sender.acknowledged = reply.serial
+        if self.attachments:
+            self.attachments.acknowledged = reply.serial
         self._note_draining(reply.draining)
         self._note_pauses(reply.pauses)
         first, find = len(guessed), self._sessions.get

@@ -17,29 +17,6 @@ from starsd_vllm.protocol.scopes import CONTEXT_LEN, LEAD_IN
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
 
 
-class UnsentStates:
-    """A session's unsent states, for consecutive positions from `start` on."""
-
-    def __init__(self, state_bytes: int) -> None:
-        self.state_bytes = state_bytes
-        self.start = 0
-        self.data = bytearray()
-
-    def __len__(self) -> int:
-        return len(self.data) // self.state_bytes
-
-    def add(self, start: int, data: memoryview) -> None:
-        if start != self.start + len(self):
-            self.start, self.data = start, bytearray()
-        self.data += data
-
-    def drop(self, count: int) -> None:
-        """Discard this many of the oldest states."""
-        if count > 0:
-            self.start += count
-            del self.data[: count * self.state_bytes]
-
-
 class Origin(enum.StrEnum):
     """Where a draft's first token came from."""
 
@@ -53,7 +30,7 @@ class Origin(enum.StrEnum):
 ORIGINS = tuple(Origin)
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, weakref_slot=True, eq=False)
 class Session:
     history: bytearray  # its prompt and its answer so far, packed
     admission: Admission
@@ -72,7 +49,6 @@ class Session:
     table: ReadTable = NO_TABLE
     num_losses: int = 0
     reopen_step: int = 0
-    unsent_states: UnsentStates | None = None
 
     # The draft that the engine is verifying, and whether no wait could improve on it.
     draft: bytes = b""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,13 +12,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from starsd_vllm.client.access import Admission
-from starsd_vllm.client.head_client import HeadClient
+from starsd_vllm.client.engine_client import EngineClient
 from starsd_vllm.drafting.mixer import for_budget
 from starsd_vllm.engine.drafts import Drafts
-
-# A step that fits in this takes one copy. A long prompt's states are hundreds of megabytes, for
-# which vLLM has left no room on the device, so they pass through it in pieces.
-STAGING_BYTES = 16 << 20
 
 
 @dataclass(slots=True)
@@ -28,18 +24,21 @@ class _Request:
     length: int = 0
 
 
+class Row(NamedTuple):
+    """One request's part in a step."""
+
+    number: int  # in the batch
+    req_id: str
+    length: int  # of its history, with the new tokens
+    has_sampled: bool  # else its prompt is still being read
+    new_tokens: list[int]
+
+
 class BlockingStep:
     def __init__(
-        self,
-        client: HeadClient,
-        req_states: Any,
-        drafts: Drafts,
-        vocab_size: int,
-        adaptive: bool,
-        staging: Tensor | None = None,
+        self, client: EngineClient, req_states: Any, drafts: Drafts, vocab_size: int, adaptive: bool
     ) -> None:
-        """Only with a `staging` buffer can it send hidden states."""
-        self._client, self._staging = client, staging
+        self._client = client
         self._states = req_states
         self._drafts = drafts
         self._k = drafts.ids.shape[1]
@@ -63,44 +62,52 @@ class BlockingStep:
         self._client.close()
 
     def propose(self, batch: Any, num_sampled: Tensor, k: int, hidden: Sequence[Tensor]) -> None:
-        history, slots = self._states.all_token_ids.gpu, batch.idx_mapping.long()
+        # This is the step's one copy to the host.
+        outcomes = self._outcomes(batch, num_sampled).tolist()
+        self._draft(batch, self._follow(batch, outcomes), k)
+
+    def _outcomes(self, batch: Any, num_sampled: Tensor) -> Tensor:
+        """[requests, k + 3]: how many tokens each sampled, its length, and its last k + 1."""
+        history = self._states.all_token_ids.gpu
+        slots = batch.idx_mapping.long()
         lengths = self._states.total_len.gpu[slots][:, None]
         recent = history[slots[:, None], (lengths + self._recent).clamp_(0, history.shape[1] - 1)]
-        table = torch.cat((num_sampled[:, None].int(), lengths, recent), dim=1)
-        # The step's one copy to the host.
-        states = None
-        if hidden and self._client.wants_states and self._staging is not None:
-            states = HostStates(table, batch, hidden, self._staging)
-        on_host = states.table if states else table.tolist()
+        return torch.cat((num_sampled[:, None].int(), lengths, recent), dim=1)
 
-        new_tokens, rows = {}, []
-        for row, (req_id, values) in enumerate(zip(batch.req_ids, on_host, strict=False)):
+    def _follow(self, batch: Any, outcomes: list[list[int]]) -> list[Row]:
+        """Find each request's new tokens. One that the client has lost track of opens again."""
+        history = self._states.all_token_ids.gpu
+        max_len = history.shape[1]
+        rows = []
+        for number, (req_id, values) in enumerate(zip(batch.req_ids, outcomes, strict=False)):
             if (request := self._requests.get(req_id)) is None:
                 continue
-            length = min(values[1], history.shape[1])
+            num_sampled = values[0]
+            length = min(values[1], max_len)
             num_new = length - request.length
             if not (request.length and 0 <= num_new <= self._k + 1):
-                num_new = min(max(values[0], 0), self._k + 1)
+                num_new = min(max(num_sampled, 0), self._k + 1)
                 slot = self._states.req_id_to_index[req_id]
                 self._open(req_id, history[slot, : length - num_new].tolist())
-            if states:  # the newest token has not been read yet
-                self._client.add_states(req_id, *states.before(row, length - (values[0] > 0)))
-            if values[0] > 0:  # else its prompt is still being read
-                new_tokens[req_id] = values[len(values) - num_new :]
-                request.length = length
-                rows.append(row)
+            new_tokens = values[len(values) - num_new :]
+            rows.append(Row(number, req_id, length, num_sampled > 0, new_tokens))
+        return rows
 
+    def _draft(self, batch: Any, rows: list[Row], k: int) -> None:
+        """Commit the new tokens, and put the next drafts on the device."""
         drafts = np.zeros((2, batch.num_reqs, self._k), np.int32)
-        if rows:
-            drafts[:, rows] = self._draft(new_tokens, k)
-        ids, bits = torch.from_numpy(drafts).to(history.device, non_blocking=True)
-        self._drafts.ids[: batch.num_reqs] = ids
+        sampled = [row for row in rows if row.has_sampled]
+        for row in sampled:
+            self._requests[row.req_id].length = row.length
+        if sampled:
+            new_tokens = {row.req_id: row.new_tokens for row in sampled}
+            drafts[:, [row.number for row in sampled]] = self._ask_client(new_tokens, k)
+        on_device = torch.from_numpy(drafts).to(self._drafts.ids.device, non_blocking=True)
+        self._drafts.ids[: batch.num_reqs] = on_device[0]
         if self._adaptive:
-            self._drafts.confidences[: batch.num_reqs] = bits.view(torch.float32)
-        if states:
-            self._client.send_prompts()
+            self._drafts.confidences[: batch.num_reqs] = on_device[1].view(torch.float32)
 
-    def _draft(self, new_tokens: dict[str, list[int]], k: int) -> NDArray[np.int32]:
+    def _ask_client(self, new_tokens: dict[str, list[int]], k: int) -> NDArray[np.int32]:
         """[2, requests, k]: the drafts' ids, and the bits of their float32 confidences."""
         try:
             proposed = self._client.propose(new_tokens, k)
@@ -120,43 +127,3 @@ class BlockingStep:
         request = self._requests[req_id]
         self._client.admit(req_id, tokens, request.admission)
         request.length = len(tokens)
-
-
-def staging_buffer(device: torch.device) -> Tensor:
-    """It is made at start-up, so vLLM counts it before it sizes its KV cache."""
-    return torch.empty(STAGING_BYTES, dtype=torch.uint8, device=device)
-
-
-class HostStates:
-    """Which of the verified tokens are committed is known only after the copy, so it has all."""
-
-    def __init__(self, table: Tensor, batch: Any, hidden: Sequence[Tensor], staging: Tensor):
-        """`table` is int32, with a row for each request. `hidden` is by layer."""
-        count, num_tokens = len(table), batch.num_tokens
-        starts = batch.query_start_loc
-        spans = torch.stack((starts[:count], starts[1 : count + 1], batch.seq_lens[:count]), 1)
-        table = torch.cat((spans.int(), table), 1)
-        size = self._state_bytes = sum(layer[0].nbytes for layer in hidden)
-        header = table.nbytes
-        on_host = torch.empty(header + num_tokens * size, dtype=torch.uint8)
-        staging[:header] = table.view(torch.uint8).flatten()
-        step = (len(staging) - header) // size
-        for start in range(0, num_tokens, step):
-            end = min(start + step, num_tokens)
-            staged = staging[: header + (end - start) * size]
-            states = staged[header:].view(hidden[0].dtype).view(end - start, -1)
-            torch.cat([layer[start:end] for layer in hidden], 1, out=states)
-            skipped = header if start else 0  # the table goes with the first piece
-            on_host[skipped + start * size : header + end * size] = staged[skipped:]
-        raw = on_host.numpy()
-        rows = raw[:header].view(np.int32).reshape(table.shape)
-        self.table: list[list[int]] = rows[:, 3:].tolist()
-        self._spans = rows[:, :3].tolist()
-        self._states = raw[header:].data
-
-    def before(self, row: int, end: int) -> tuple[int, memoryview]:
-        """The request's first position in this step, and its states from there to `end`."""
-        first, last, seq_len = self._spans[row]
-        start = seq_len - (last - first)
-        last = min(last, first + max(0, end - start))
-        return start, self._states[first * self._state_bytes : last * self._state_bytes]

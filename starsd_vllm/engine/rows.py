@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from starsd_vllm.client.head_client import HeadClient
+from starsd_vllm.client.engine_client import EngineClient
 from starsd_vllm.client.placement import Prefixes
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
 
@@ -36,7 +36,7 @@ class _Request:
 
 class RequestRows:
     def __init__(
-        self, client: HeadClient, k: int, vocab_size: int, has_scope: bool = False
+        self, client: EngineClient, k: int, vocab_size: int, has_scope: bool = False
     ) -> None:
         self._client = client
         self._k = k

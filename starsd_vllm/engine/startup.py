@@ -100,8 +100,15 @@ def read_setup(vllm_config: Any) -> Setup:
 
 def start_client(setup: Setup, *, greet: bool = True) -> HeadClient:
     """The client of the blocking step. With `greet`, wait a moment for a welcome."""
-    engine = setup.target, setup.num_in_lockstep, setup.spelling, setup.ending
-    client = HeadClient(setup.endpoint, setup.vocabulary, *engine, **setup.given)
+    client = HeadClient(
+        setup.endpoint,
+        setup.vocabulary,
+        setup.target,
+        num_in_lockstep=setup.num_in_lockstep,
+        spelling=setup.spelling,
+        ending=setup.ending,
+        **setup.given,
+    )
     if greet:
         try:
             client.wait_ready(GREETING_TIMEOUT_S)

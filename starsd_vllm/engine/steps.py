@@ -11,8 +11,9 @@ import torch
 
 from starsd_vllm.client.access import Admission, new_answer_id
 from starsd_vllm.engine.admission import KEPT_IN_ENGINE, admit, is_watermarked, prediction_of
-from starsd_vllm.engine.blocking_step import BlockingStep, staging_buffer
+from starsd_vllm.engine.blocking_step import BlockingStep
 from starsd_vllm.engine.drafts import Drafts
+from starsd_vllm.engine.hidden_states import BlockingStepWithStates, staging_buffer
 from starsd_vllm.engine.mailbox_step import SERVES_A_HEAD, MailboxStep, MailboxUnusableError
 from starsd_vllm.engine.startup import Setup, log_blocking, start_client
 from starsd_vllm.engine.wrappers import age_of
@@ -101,8 +102,9 @@ class Steps:
         return step
 
     def _start_blocking(self, setup: Setup, greet: bool = True) -> BlockingStep:
+        assert self._staging is not None, "no step blocks beside a head"
         client = start_client(setup, greet=greet)
-        return BlockingStep(
+        return BlockingStepWithStates(
             client, self._states, self._drafts, setup.vocab_size, self._adaptive, self._staging
         )
 

@@ -20,6 +20,7 @@ from starsd_vllm.client.mirror import Mirror
 from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.client.pool import Pool
 from starsd_vllm.client.retention import Lease, Retention
+from starsd_vllm.client.states import wants_states
 from starsd_vllm.client.stepper import Stepper
 from starsd_vllm.drafting.index import Labels
 from starsd_vllm.errors import StarSDError, without_text
@@ -86,7 +87,7 @@ def _serve(config: CourierConfig) -> None:
     except StarSDError as error:
         problem = str(error)
     courier.turn()
-    if wanted_states := pool.wants_states:
+    if wanted_states := wants_states(pool.replicas):
         _say(WantsStates())
     _say(Ready(problem))
 
@@ -94,7 +95,7 @@ def _serve(config: CourierConfig) -> None:
     while True:
         if courier.turn():
             active_at = time.monotonic()
-        if not wanted_states and (wanted_states := pool.wants_states):
+        if not wanted_states and (wanted_states := wants_states(pool.replicas)):
             _say(WantsStates())
         pause_s = min(max(POLL_SHARE * (time.monotonic() - active_at), MIN_POLL_S), MAX_POLL_S)
         idle_s = IDLE_POLL_S if options.scope or mailbox.runs_kept else None

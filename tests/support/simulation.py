@@ -196,6 +196,7 @@ class Engine:
     """Requests with the toy target, through the client's own stepper."""
 
     wall_offset_s = 0.0
+    attachments_for = None
 
     def __init__(
         self,
@@ -223,7 +224,9 @@ class Engine:
             answers = AnswerIndex(capacity, Labels(world.now, b"%d" % seed))
             retention = Retention(options.scope, Lease(), WallClock(lambda: self.wall_offset_s))
             self.mirror = Mirror(retention, answers, options.memory_tokens)
-        self.pool = Pool(self.network, self.hello(), random.Random(seed), self.mirror)
+        self.pool = Pool(
+            self.network, self.hello(), random.Random(seed), self.mirror, self.attachments_for
+        )
         alone = Alone(options, vocab_size, world.now) if sample_size else None
         self.stepper = Stepper(
             options,

@@ -5,7 +5,7 @@ Its drafts are the toy's own if, and only if, each state is read with the token 
 
 import numpy as np
 
-from starsd_vllm.client.session import UnsentStates
+from starsd_vllm.client.states import StateOutbox
 from starsd_vllm.models.interface import HiddenStates
 from starsd_vllm.protocol.messages import Target
 from starsd_vllm.protocol.tokens import pack, unpack
@@ -51,6 +51,12 @@ class World(simulation.World):
 
 
 class Engine(simulation.Engine):
+    def __init__(self, *worlds, **options):
+        self.outbox = StateOutbox(STATE_BYTES)
+        self.attachments_for = self.outbox.sender_for
+        self.next_positions = {}  # by tag, of the first state that the outbox has not had
+        super().__init__(*worlds, **options)
+
     def hello(self):
         hello = super().hello()
         hello.target = TARGET
@@ -58,16 +64,18 @@ class Engine(simulation.Engine):
 
     def open(self, tag, prompt, num_cached=0):
         super().open(tag, prompt, num_cached)
-        unsent = self.sessions[tag].unsent_states = UnsentStates(STATE_BYTES)
-        unsent.start = min(num_cached, len(self.histories[tag]) - 1)
+        self.next_positions[tag] = min(num_cached, len(self.histories[tag]) - 1)
 
     def commit(self, tag, tokens):
         super().commit(tag, tokens)
-        unsent, history = self.sessions[tag].unsent_states, [0, *self.histories[tag]]
-        for position in range(unsent.start + len(unsent), len(history) - 2):
-            unsent.add(position, pack(history[position : position + 2]).ljust(STATE_BYTES))
+        session = self.sessions[tag]
+        history = [0, *self.histories[tag]]
+        positions = range(self.next_positions[tag], len(history) - 2)
+        states = b"".join(pack(history[at : at + 2]).ljust(STATE_BYTES) for at in positions)
+        self.outbox.add(session, self.pool.replica_of(session), positions.start, states)
+        self.next_positions[tag] += len(positions)
 
     def step(self, k=4, tags=None):
         num_tokens = super().step(k, tags)
-        self.replica.send_chunk(self.world.now)
+        self.outbox.send_prompts(self.pool.replicas, self.world.now)
         return num_tokens
