@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import logging
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from msgspec.structs import astuple
@@ -26,11 +26,14 @@ class EngineCounters:
     def __init__(self) -> None:
         self.totals = Counters()
         # Counts for the engine as a whole. They wait here until one replica can be told of them.
-        self._unplaced: Counter[str] = Counter()
+        self._unplaced: defaultdict[str, float] = defaultdict(int)
 
     def add(self, counts: Mapping[str, float]) -> None:
-        _add(self.totals, counts)
-        self._unplaced.update(counts)
+        # Most counts are 0 in most steps, and the step's message waits for this.
+        for name, count in counts.items():
+            if count:
+                setattr(self.totals, name, getattr(self.totals, name) + count)
+                self._unplaced[name] += count
 
     def place(self, replicas: list[Replica]) -> Replica | None:
         """Hand the whole engine's counts to one replica's report, and return that replica."""

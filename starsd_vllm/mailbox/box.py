@@ -16,7 +16,7 @@ from starsd_vllm.client.pacing import Terms
 from starsd_vllm.client.retention import Lease
 from starsd_vllm.mailbox import layout as lay
 from starsd_vllm.mailbox import loops
-from starsd_vllm.mailbox.layout import FIELDS_MASK, ID_MASK, STAMP_SHIFT, Words, stamp
+from starsd_vllm.mailbox.layout import FIELDS_MASK, STAMP_SHIFT, Words, stamp
 from starsd_vllm.protocol.columns import ReadTable
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
 
@@ -193,8 +193,7 @@ class Mailbox:
             total = int(counts.sum())
         ids = np.empty(total, np.uint32)
         loops.take_tokens(self._tokens, self._acks, slots, generations, starts, counts, ids)
-        data, bounds = ids.tobytes(), itertools.pairwise([0, *(counts * TOKEN_BYTES).tolist()])
-        return [data[first:end] for first, end in bounds]
+        return _split(ids, counts)
 
     def forget_tokens(self) -> None:
         """Have the device post each history from its start."""
@@ -237,14 +236,16 @@ def _encoded(description: Description) -> bytes:
 
 
 def _picks(words: Words) -> Picks:
-    firsts = np.arange(len(words)) * words.shape[1]
-    ends = firsts + np.count_nonzero(words & lay.FILLED, axis=1)
-    complete, origins = words[:, 0] & lay.COMPLETE > 0, words[:, 0] >> lay.ORIGIN_SHIFT & 3
-    return Picks(_slices(words, firsts, ends), complete.tolist(), origins.tolist())
+    ids = np.empty(words.size, np.uint32)
+    ends = np.empty(len(words), np.int64)
+    complete = np.empty_like(ends)
+    origins = np.empty_like(ends)
+    loops.read_picks(words, ids, ends, complete, origins)
+    return Picks(_split(ids, ends), list(map(bool, complete.tolist())), origins.tolist())
 
 
-def _slices(words: Words, firsts: Words, ends: Words) -> list[bytes]:
-    """The packed ids of each range of words."""
-    data = (words & ID_MASK).astype("<u4").tobytes()
-    bounds = zip((firsts * TOKEN_BYTES).tolist(), (ends * TOKEN_BYTES).tolist(), strict=True)
-    return [data[first:end] for first, end in bounds]
+def _split(ids: NDArray[np.uint32], ends: Words) -> list[bytes]:
+    """The packed ids up to each end, from the end before it."""
+    data = ids.tobytes()
+    bounds = itertools.pairwise([0, *ends.tolist()])
+    return [data[first * TOKEN_BYTES : end * TOKEN_BYTES] for first, end in bounds]

@@ -81,6 +81,8 @@ class Courier:
         """A request that has ended stays for a step that has its last tokens."""
         generations, ended = self._mailbox.generations(), []
         has_changed = generations != self._generations
+        if not np.count_nonzero(has_changed):
+            return
         if before:
             has_changed[before.slots[before.generations == self._generations[before.slots]]] = False
         for slot in np.flatnonzero(has_changed).tolist():

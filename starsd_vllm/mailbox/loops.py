@@ -8,9 +8,12 @@ from numpy.typing import NDArray
 
 from starsd_vllm.compiling import Compiler
 from starsd_vllm.mailbox.layout import (
+    COMPLETE,
+    FILLED,
     ID_BITS,
     ID_MASK,
     LAP_MASK,
+    ORIGIN_SHIFT,
     POSITION_MASK,
     POSITION_SHIFT,
     STAMP_SHIFT,
@@ -19,6 +22,7 @@ from starsd_vllm.protocol.guesses import MARK_ID
 
 Ints = NDArray[np.int64]
 Rows = NDArray[np.int64]
+Columns = NDArray[np.int64]
 Tables = NDArray[np.int64]
 Tokens = NDArray[np.uint32]
 Ids = NDArray[np.uint32]
@@ -27,12 +31,32 @@ Chances = NDArray[np.uint8]
 _TYPES = {
     "Ints": numba.int64[:],
     "Rows": numba.int64[:, ::1],
+    "Columns": numba.int64[:, :],  # a slice of each row
     "Tables": numba.int64[:, :, ::1],
     "Ids": numba.uint32[::1],
     "Tokens": numba.types.Array(numba.uint32, 1, "C", readonly=True),
     "Chances": numba.types.Array(numba.uint8, 1, "C", readonly=True),
 }
 _entry = Compiler(_TYPES, ["mailbox/l*.py", "protocol/guesses.py"]).entry
+
+
+@_entry
+def read_picks(
+    words: Columns,  # [requests, k]
+    ids: Ids,  # out: the drafts, one after another
+    ends: Ints,  # out: where each draft ends in `ids`
+    complete: Ints,  # out
+    origins: Ints,  # out
+) -> None:
+    end = 0
+    for row in range(len(words)):
+        for word in words[row]:
+            if word & FILLED:
+                ids[end] = word & ID_MASK
+                end += 1
+        ends[row] = end
+        complete[row] = words[row, 0] & COMPLETE
+        origins[row] = words[row, 0] >> ORIGIN_SHIFT & 3
 
 
 @_entry
