@@ -58,7 +58,9 @@ def main():
     results = {}
     for length, found in rounds.items():
         label = f"{length} tokens"
-        results[label] = {name: statistics.median(each[name] for each in found) for name in found[0]}
+        results[label] = {
+            name: statistics.median(each[name] for each in found) for name in found[0]
+        }
         show(label, results[label])
     save(args, "history_length", results)
 

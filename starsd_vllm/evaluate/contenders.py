@@ -106,6 +106,8 @@ class DraftModel:
 
         recorder = self._recorder
         if window is None:
-            return RecordedModel(recorder.record_whole(counted()), self._vocabulary, recorder.max_len)
+            return RecordedModel(
+                recorder.record_whole(counted()), self._vocabulary, recorder.max_len
+            )
         window = min(window, recorder.max_len)
         return RecordedModel(recorder.record(counted(), window), self._vocabulary, window)

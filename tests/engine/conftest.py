@@ -13,7 +13,6 @@ import pytest
 
 from harness.launch import DRAFT_MODEL, FRUGAL, ROOT, Service, cpu_environment
 
-
 WINDOW = 128  # of the real draft model, so that a test can outgrow it
 
 
