@@ -1,8 +1,7 @@
 """Fits the mixer's weights to the first half of each file's answers, and writes weights.json.
 
 The scoreboard counts only the second half. With `--draft`, the weights for a draft model's passes
-are fitted in place of the engines' own. Those are fitted to the second quarter alone, since the
-scoreboard's samples for a draft model come from the first.
+are fitted in place of the engines' own.
 """
 
 import itertools
@@ -21,9 +20,7 @@ from starsd_vllm.drafting.index import Labels
 from starsd_vllm.evaluate.logs.reader import read_logs
 from starsd_vllm.evaluate.logs.rendering import Renderer
 from starsd_vllm.evaluate.replay import replay
-from starsd_vllm.evaluate.simulator.recorder import Recorder
-from starsd_vllm.hub import HubOptions
-from starsd_vllm.models.window import SINK_LEN, num_skipped
+from starsd_vllm.models.interface import NUM_CANDIDATES
 from starsd_vllm.protocol.chunks import Chunk
 from starsd_vllm.protocol.scopes import CONTEXT_LEN, LEAD_IN, Owner
 from starsd_vllm.protocol.tokens import NO_TOKEN, pack
@@ -34,9 +31,7 @@ UNSCOPED_SHARE = 0.25  # of the requests, which do not read the answers
 # No file has a request twice, but real traffic does. Without some, a model that is sure of itself
 # would overrule an answer that memory knows whole.
 REPEATED_SHARE = 0.1
-# The draft model has each of these windows for some requests, and reads this much of an answer.
-MODEL_WINDOWS = 512, 1024
-MODEL_TOKENS = 256
+MODEL_WINDOW = 1536  # tokens that the draft model reads of a request
 # How far a weight may stray from the smooth function of its votes.
 PENALTY = 3.0
 
@@ -49,7 +44,7 @@ class Sampler:
         self._outputs, self._share, self._model = outputs, share, model
         self._drafter, self._answers = Drafter(NO_TOKEN), AnswerIndex(4 << 20, Labels(0, b"fit"))
         self._requests, self._late, self._rng = {}, deque([] for _ in range(LAG)), random.Random(0)
-        self._kinds = np.zeros((loops.MAX_CANDIDATES, mixer.NUM_GROUPS + 2), np.int64)
+        self._kinds = np.zeros((loops.MAX_CANDIDATES, mixer.NUM_GROUPS + 1), np.int64)
         self._strengths = np.zeros((1, loops.MAX_CANDIDATES), np.float32)
         self._scratch = np.zeros(loops.SCRATCH_SHAPE, np.int64)
 
@@ -57,9 +52,8 @@ class Sampler:
         answers = None if self._rng.random() < UNSCOPED_SHARE else self._answers
         slot = self._drafter.open(pack(prompt), True, answers, Owner())
         output, opinions = self._outputs[tag], None
-        if self._model and tag >= len(self._outputs) // 2:
-            opinions = self._opinions(list(prompt), output)
-        if opinions:
+        if self._model and self._rng.random() < self._share:
+            opinions = self._model(list(prompt[-MODEL_WINDOW // 2 :]), output[: MODEL_WINDOW // 2])
             if self._rng.random() < REPEATED_SHARE:
                 text = pack([*prompt[-LEAD_IN:], *output])
                 self._answers.add([Chunk(0, 0, min(len(prompt), LEAD_IN), text, 0, Owner())])
@@ -77,8 +71,8 @@ class Sampler:
             at, token = next(following, (0, None))
             if token is None:
                 continue
-            if opinions and at + 1 in opinions:
-                self._note(slot, token, *opinions[at + 1])
+            if opinions and at + 1 < len(opinions[0]):
+                self._note(slot, token, *(each[at + 1 : at + 2] for each in opinions))
             elif not self._model and self._rng.random() < self._share:
                 self._note(slot, token, np.zeros((0, 1), np.int32), np.zeros((0, 1), np.float32))
         return {tag: [] for tag in new_tokens}
@@ -86,35 +80,34 @@ class Sampler:
     def release(self, tag):
         self._drafter.close(self._requests.pop(tag)[0])
 
-    def _opinions(self, prompt, output):
-        """The model's candidates for some pieces of the answer, by their index in it."""
-        opinions = {}
-        for start in range(0, len(output), MODEL_TOKENS):
-            if self._rng.random() < self._share:
-                history = prompt + output[:start]
-                piece = output[start : start + MODEL_TOKENS]
-                skipped = num_skipped(len(history), self._rng.choice(MODEL_WINDOWS), len(piece))
-                del history[SINK_LEN : SINK_LEN + skipped]
-                rows = len(history) - 1 + np.arange(len(piece))
-                ids, probs = self._model.candidates(history + piece[:-1], rows)
-                for at in range(len(piece)):
-                    opinions[start + at] = ids[at : at + 1], probs[at : at + 1]
-        return opinions
-
     def _note(self, slot, token, ids, probs):
         given = np.zeros(0, np.uint32), ids, probs, self._kinds, self._strengths, self._scratch
         if count := loops.explain(self._drafter.readers, slot, *given):
-            self._kinds[count, 1:-1] = 0  # which is the kind of an empty group, and has no weight
+            self._kinds[count, 1:] = 0  # which is the kind of an empty group, and has no weight
             right = [*self._scratch[loops.TOKENS, :count].tolist(), token].index(token)
             kinds, strengths = self._kinds[: count + 1], self._strengths[0, : count + 1]
             self.samples.append((kinds.astype(np.int16), strengths.copy(), right))
+
+
+def load_model(name):
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+
+    @torch.inference_mode()
+    def likeliest(prompt, output):
+        ids = torch.tensor([prompt + output[:-1]])
+        best = model(ids, logits_to_keep=len(output)).logits[0].softmax(-1).topk(NUM_CANDIDATES)
+        return best.indices.int().numpy(), best.values.numpy()
+
+    return likeliest
 
 
 def collect(path, args, model):
     with read_logs([str(path)], Renderer(args.target, args.chat_template)) as logs:
         first_half = list(itertools.islice(logs.main, logs.main.objects.count // 2))
     outputs = [trace.output for trace in itertools.chain(*first_half)]
-    num_places = sum(map(len, outputs[len(outputs) // 2 :] if model else outputs))
+    num_places = sum(min(len(each), MODEL_WINDOW // 2) if model else len(each) for each in outputs)
     sampler = Sampler(outputs, args.samples / num_places, model)
     deque(replay(first_half, [sampler], k=0), maxlen=0)
     show(Path(path).name, {"samples": len(sampler.samples)})
@@ -129,8 +122,7 @@ def smooth_basis():
     votes = (np.eye(mixer.NUM_GROUPS)[group, :, None] * terms[:, None]).reshape(len(group), -1)
     eye = np.eye(mixer.NUM_LEVELS)
     levels = np.hstack([eye.repeat(mixer.NUM_LEVELS, 0), np.tile(eye, (mixer.NUM_LEVELS, 1))])
-    model = np.hstack([np.ones((2 * mixer.NUM_LEVELS, 1)), np.eye(2 * mixer.NUM_LEVELS)])
-    return torch.block_diag(*map(torch.tensor, (votes, levels, levels, model))).float()
+    return torch.block_diag(*map(torch.tensor, (votes, levels, levels, np.ones((1, 1))))).float()
 
 
 def fit(files):
@@ -139,11 +131,9 @@ def fit(files):
     kinds, strengths = (torch.tensor(np.concatenate([s[n] for s in samples])) for n in (0, 1))
     sizes = torch.tensor([len(sample[1]) for sample in samples])
     rights = sizes.cumsum(0) - sizes + torch.tensor([sample[2] for sample in samples])
-    owners = torch.repeat_interleave(sizes)
-    model_kinds = kinds[:, -1].int()
-    kinds = kinds[:, :-1].int()
+    owners, kinds = torch.repeat_interleave(sizes), kinds.int()
     shares = torch.cat([torch.full((len(each),), 1 / len(each) / len(files)) for each in files])
-    basis, has_weight = smooth_basis(), torch.ones(mixer.NUM_WEIGHTS_WITH_MODEL)
+    basis, has_weight = smooth_basis(), torch.ones(mixer.NUM_WEIGHTS)
     has_weight[: mixer.LONGEST].view(mixer.VOTES_SHAPE)[:, 0] = 0
     smooth, rough = (torch.zeros(size, requires_grad=True) for size in basis.shape[::-1])
 
@@ -154,7 +144,7 @@ def fit(files):
         optimizer.zero_grad()
         table = weights()
         scores = table.index_select(0, kinds.ravel()).view(kinds.shape).sum(1)
-        scores = scores + table.index_select(0, model_kinds) * strengths
+        scores = scores + table[mixer.MODEL] * strengths
         totals = torch.zeros(len(sizes)).index_add(0, owners, scores.clamp(max=60).exp())
         penalty = (PENALTY * rough.square().sum() + smooth.square().sum() / 10) / len(sizes)
         (value := shares @ (totals.log() - scores[rights]) + penalty).backward()
@@ -175,12 +165,9 @@ def main():
     parser.add_argument("--samples", type=int, default=80_000, help="from each file, at most")
     parser.add_argument("--weights", type=Path, default=WEIGHTS, help="the file to write")
     args, fitted = parser.parse_args(), json.loads(WEIGHTS.read_text())
-    model = args.draft and Recorder(args.draft, HubOptions())
+    model = args.draft and load_model(args.draft)
     files = [collect(path, args, model) for path in args.files]
-    if model:
-        fitted["with_model"] = fit(files)
-    else:
-        fitted["alone"] = fit(files)[: mixer.NUM_WEIGHTS]
+    fitted["with_model" if model else "alone"] = fit(files)
     args.weights.write_text(json.dumps(fitted, separators=(",", ":")) + "\n")
 
 

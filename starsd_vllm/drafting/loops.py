@@ -32,7 +32,6 @@ from starsd_vllm.drafting.mixer import (
     LONGEST,
     MIN_PROBABILITY,
     MODEL,
-    MODEL_FOR_OTHER,
     NUM_GROUPS,
     NUM_LEVELS,
     OTHER,
@@ -401,13 +400,6 @@ def _add_model(
     return count, math.log(rest / left_out)
 
 
-@_inner
-def _model_kind(kind: int) -> int:
-    """The weight of the model's opinion, for a token that has this weight for its matches."""
-    in_history, in_answers = divmod((kind - LONGEST) % NUM_LEVELS**2, NUM_LEVELS)
-    return (MODEL_FOR_OTHER if kind >= OTHER else MODEL) + max(in_history, in_answers)
-
-
 @_entry
 def blend(
     readers: Rows,
@@ -431,12 +423,9 @@ def blend(
             continue
         count, strength = _add_model(scratch, num_found, ids[row], probs[row], odds)
         _score(scratch, count, weights)
-        other_kind = _other_kind(scratch, count)
-        other = weights[other_kind] + weights[_model_kind(other_kind)] * strength
-        total = 1.0
+        other, total = weights[_other_kind(scratch, count)] + weights[MODEL] * strength, 1.0
         for column in range(count):
-            trust = weights[_model_kind(_kind(scratch, column, NUM_GROUPS))]
-            score = scratch[_SCORES, column] + trust * odds[column]
+            score = scratch[_SCORES, column] + weights[MODEL] * odds[column]
             odds[column] = math.exp((score - other) / SCALE)
             total += odds[column]
         for rank in range(ids.shape[1]):
@@ -461,8 +450,7 @@ def explain(
 ) -> int:
     """For fitting: the weights of each candidate that may follow a draft, and of any other token.
 
-    The last column of `kinds` is the weight that multiplies a strength. Return the number of
-    candidates. `spare` gets the strengths, if there are `ids`.
+    Return the number of candidates. `spare` gets the strengths, if there are `ids`.
     """
     _load_tail(scratch, readers[slot])
     for token in drafted:
@@ -474,7 +462,5 @@ def explain(
     for column in range(count):
         for group in range(NUM_GROUPS + 1):
             kinds[column, group] = _kind(scratch, column, group)
-        kinds[column, NUM_GROUPS + 1] = _model_kind(kinds[column, NUM_GROUPS])
     kinds[count, 0] = _other_kind(scratch, count)
-    kinds[count, NUM_GROUPS + 1] = _model_kind(kinds[count, 0])
     return count

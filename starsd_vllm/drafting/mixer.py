@@ -26,13 +26,9 @@ VOTES_SHAPE = (NUM_GROUPS, WAYS + 1, WAYS + 1, 2)
 # for any other token the highest of all.
 LONGEST = int(np.prod(VOTES_SHAPE))
 OTHER = LONGEST + NUM_LEVELS**2
-NUM_WEIGHTS = OTHER + NUM_LEVELS**2
-# In a service, further weights multiply the draft model's log-probability. A candidate's goes by
-# its highest level, and that of any other token by the highest of all. The model cannot see a match
-# that lies outside its window, so its doubts count for less against a long one.
-MODEL = NUM_WEIGHTS
-MODEL_FOR_OTHER = MODEL + NUM_LEVELS
-NUM_WEIGHTS_WITH_MODEL = MODEL_FOR_OTHER + NUM_LEVELS
+# The place of the weight that multiplies a draft model's log-probability.
+MODEL = OTHER + NUM_LEVELS**2
+NUM_WEIGHTS = MODEL + 1
 # A model that is surer than this is not trusted, so that long matches can still overrule it.
 MIN_PROBABILITY = 5e-4
 

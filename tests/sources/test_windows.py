@@ -59,9 +59,11 @@ class TestALongHistory:
         assert world.totals.prefill_tokens < 3 * 1200
 
     def test_is_all_in_the_services_index(self):
-        """The engine has no drafter here, so a copy of the distant passage is the service's."""
+        """The passage has the model's second choices, and the engine has no drafter."""
         rng = random.Random(0)
-        passage = rng.sample(range(500, 1000), 40)
+        passage = [901, 902, 903]
+        while len(passage) < 40:
+            passage.append(toy.candidates(passage)[1])
         history = [*rng.choices(range(500), k=100), *passage, *rng.choices(range(500), k=30_000)]
         engine = Engine(World(), has_drafter=False, **{**EXACT, "ngram": True})
         engine.open(0, history + passage[:30])
