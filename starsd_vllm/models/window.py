@@ -18,7 +18,7 @@ SINK_LEN = 16
 NUM_STARTS = 16
 
 # The default is one of these, so that noise in start-up's timing seldom changes it.
-DEFAULT_LENS = (256, 384, 512, 768, 1024, 1536, 2048)
+DEFAULT_LENS = (256, 512, 1024, 2048)
 # A CPU reads half of a window in about a quarter of a second, and has no drafts for it meanwhile.
 MAX_DEFAULT_LENS = {"cpu": 1024, "cuda": DEFAULT_LENS[-1]}
 # About this many sessions share a pass of a busy service.

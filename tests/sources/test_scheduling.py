@@ -6,7 +6,6 @@ import pytest
 
 from starsd_vllm.client.replica import REBUILD_BYTES
 from starsd_vllm.protocol.messages import Step
-from starsd_vllm.protocol.tokens import pack
 from tests.support import toy
 from tests.support.simulation import EXACT, Engine, World
 
@@ -178,27 +177,3 @@ def test_the_drafter_goes_on_past_a_short_guess():
     engine.replica.max_draft_len, guess = 4, toy.continuation([1, 2, 3], 4)
     engine.open(0, [9, *guess, *range(20, 40), 1, 2])
     assert engine.say(0, [3], k=12) == [*guess, *range(20, 28)]
-
-
-class TestFollowingTheEnginesDraft:
-    @staticmethod
-    def passes_until_the_trunk_has(length, draft):
-        engine = Engine(world := World(), timeout_ms=0, ngram=False)
-        engine.open(0, [1, 2, 3])
-        session = engine.sessions[0]
-        session.draft = pack(draft)
-        world.sleep(1)
-        world.passes.clear()
-        engine.replica.send(Step(k=4, due_s=1), [session], (), world.now)
-        state = world.source.state
-        trunk = state.guesses[state.sessions[0]["trunk"]]
-        world.run_until(world.now + 1, stop=lambda: trunk["length"] >= length)
-        assert trunk["tokens"][:length, 0].tolist() == toy.continuation([1, 2, 3], length)
-        return world.totals.passes - 1  # which read the prompt
-
-    def test_saves_passes_where_the_model_agrees_with_it(self):
-        assert self.passes_until_the_trunk_has(3, toy.continuation([1, 2, 3], 4)) == 1
-
-    def test_changes_no_guess_where_it_does_not(self):
-        first = toy.continuation([1, 2, 3], 1)
-        assert self.passes_until_the_trunk_has(3, [*first, 7, 8, 9]) == 2

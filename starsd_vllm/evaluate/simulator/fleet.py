@@ -19,6 +19,7 @@ from starsd_vllm.evaluate.simulator.network import Wire
 from starsd_vllm.evaluate.simulator.timeline import Process, Timeline
 from starsd_vllm.evaluate.simulator.traffic import Request, Traffic
 from starsd_vllm.mailbox.__main__ import POLL_SHARE
+from starsd_vllm.protocol.messages import MAX_UPDATE_TOKENS
 
 # A round trip between two machines, with the sockets' own time.
 ROUND_TRIP_S = 0.000_3
@@ -64,7 +65,7 @@ def simulate(
             stack.callback(engine.memory.close)
             wire = Wire(service, delay_s=(ROUND_TRIP_S + fleet.link_s) / 2)
             couriers.append(TimedCourier(timeline, engine, wire, POLL_SHARE * fleet.step_s / 2))
-            targets.append(_Target(timeline, fleet, engine, traffic, number))
+            targets.append(_Target(timeline, fleet, engine, traffic, number, model.window))
         stack.callback(timeline.close)
 
         def totals() -> dict[str, float]:
@@ -122,6 +123,7 @@ class _Target:
         engine: SimulatedEngine,
         traffic: Traffic,
         number: int,
+        window: int,
     ) -> None:
         self.engine = engine
         self.is_held = True  # It has its first requests, and commits no tokens yet.
@@ -133,6 +135,8 @@ class _Target:
         self._idle_lanes = [traffic.lane(n, count) for n in range(number, count, fleet.num_engines)]
         self._lanes: dict[int, Iterator[Request]] = {}  # by the tag of each one's running request
         self._places: dict[int, int] = {}  # by tag, of the next token
+        self._window = window
+        self._unsaid: dict[int, list[int]] = {}  # by tag: see `_admit`
         self._tags = itertools.count()
         self._process = Process(timeline)
         engine.wait = waiting_in(self._process)
@@ -143,8 +147,10 @@ class _Target:
         # The courier has met the service by then.
         self._process.sleep(fleet.link_s * 4 + READING_STEPS * fleet.step_s)
         self._admit()
-        while self.is_held:
-            self.engine.propose({tag: [] for tag in self._lanes}, fleet.k)
+        while self.is_held or any(self._unsaid.values()):
+            said = {tag: tokens[:MAX_UPDATE_TOKENS] for tag, tokens in self._unsaid.items()}
+            self._unsaid = {tag: tokens[MAX_UPDATE_TOKENS:] for tag, tokens in self._unsaid.items()}
+            self.engine.propose(said, fleet.k)
             self._process.sleep(READING_STEPS * fleet.step_s)
         self._process.sleep(self._phase * fleet.step_s)
         while True:
@@ -179,7 +185,12 @@ class _Target:
             tag = next(self._tags)
             self._lanes[tag] = self._idle_lanes.pop()
             request = next(self._lanes[tag])
-            self._batch.add(tag, request.prompt, request.output, **request.options)
+            # An answer that began before the run has partly filled its window since that last slid.
+            # If all windows began half full, a short run would see no slide, or all at once.
+            num_opened = len(request.prompt) - request.num_done % (self._window // 2)
+            if self.is_held:
+                self._unsaid[tag] = request.prompt[num_opened:]
+            self._batch.add(tag, request.prompt[:num_opened], request.output, **request.options)
             self._places[tag] = request.first_place
             num_tokens += len(request.prompt) - request.options["num_cached_tokens"]
         return num_tokens

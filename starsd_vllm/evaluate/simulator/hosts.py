@@ -18,6 +18,7 @@ from starsd_vllm.evaluate.simulator.network import OneWire, SimulatedService, Wi
 from starsd_vllm.evaluate.simulator.timeline import Alarm, Process, Timeline
 from starsd_vllm.mailbox.__main__ import courier_of
 from starsd_vllm.mailbox.box import Mailbox
+from starsd_vllm.protocol.tokens import TOKEN_BYTES
 from starsd_vllm.service.core import Core
 from starsd_vllm.service.options import ServiceOptions
 from starsd_vllm.sources.interface import Source
@@ -27,6 +28,8 @@ from starsd_vllm.sources.loading import NoModel
 PASS_S, ROW_S = 100e-6, 1.5e-6
 # To take in a message or to send one: a fixed time, and a time for each session of its engine.
 MESSAGE_S, SESSION_S = 100e-6, 3e-6
+# To enter one token of a new session's history in its index.
+INDEXED_TOKEN_S = 60e-9
 # A courier's time for a step, for each request in it, and for passing on a reply.
 STEP_S, REQUEST_S, REPLY_S = 400e-6, 10e-6, 150e-6
 
@@ -70,6 +73,7 @@ class TimedService(SimulatedService):
         core = self.core
         now = self._timeline.now
         before = [(len(wire.up), len(wire.down)) for wire in self.wires]
+        num_bytes = core.totals.received_bytes
         started = time.thread_time()
         self.turn()
         self.host_time.measured_s += time.thread_time() - started
@@ -79,6 +83,7 @@ class TimedService(SimulatedService):
             for wire, (num_up, num_down) in zip(self.wires, before, strict=True)
         )
         busy_s = num_messages * (MESSAGE_S + SESSION_S * len(core.sessions) / len(self.wires))
+        busy_s += (core.totals.received_bytes - num_bytes) / TOKEN_BYTES * INDEXED_TOKEN_S
         due_at = min(self.next_arrival_at(), now + _IDLE_S)
         if self._device and core.launched_at is not None:
             if core.launched_at == now:

@@ -32,6 +32,7 @@ class Request(NamedTuple):
     options: Mapping[str, Any]
     # Of the output's second token. As in a `Recording`, an answer's first token has no place.
     first_place: int
+    num_done: int  # the prompt's last tokens, which are really the answer's first
 
 
 class Traffic:
@@ -63,4 +64,5 @@ class Traffic:
             output=output[num_done:],
             options={**answer.options, "num_cached_tokens": answer.num_cached},
             first_place=self._starts[index] + num_done,
+            num_done=num_done,
         )

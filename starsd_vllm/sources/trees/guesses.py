@@ -153,7 +153,6 @@ def fork(state: State, slot: int) -> int:
 def commit(state: State, slot: int, count: int) -> None:
     """Go on with the guess that foresaw most of the window's last `count` tokens."""
     session = state.sessions[slot]
-    session.follows_draft = False
     num_foreseen = _num_foreseen(state, slot, session.trunk, count)
     if num_foreseen < count:  # The trunk's cells are wrong from there on.
         start = state.windows[slot].length - count

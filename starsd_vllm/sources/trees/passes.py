@@ -24,8 +24,6 @@ def _token(state: State, slot: int, row: Record, index: int) -> int:
     place = index - state.windows[slot].length
     if place < 0:
         return state.tokens[slot, index]
-    if row.follows_draft:
-        return state.sessions[slot].draft[place]
     return state.guesses[row.guess].tokens[place, 0]
 
 
@@ -55,7 +53,7 @@ def pack(
             per_span[SIDES, span] = session.side
             per_span[LOADED_AT, span] = session.saved_at
             per_span[SAVED_AT, span] = session.saved_at
-            if state.common.is_recurrent and row.guess == session.trunk and not row.follows_draft:
+            if state.common.is_recurrent and row.guess == session.trunk:
                 # A state cannot be rolled back, so it never includes a token that is only guessed.
                 num_committed = min(row.end, state.windows[slot].length)
                 saved_at = num_committed // STATE_INTERVAL * STATE_INTERVAL
@@ -93,19 +91,6 @@ def _extend(guess: Record, ids: Record, probs: Record) -> None:
     guess.running = False
 
 
-@inner
-def _holds(state: State, slot: int, row: Record) -> bool:
-    """Whether the row has read its guess's text as that is now. An update may have overtaken it."""
-    session = state.sessions[slot]
-    guess = state.guesses[row.guess]
-    if not row.follows_draft:
-        return bool(guess.running)
-    place = row.start - state.windows[slot].length
-    if not session.follows_draft or guess.length != place + 1:
-        return False
-    return bool(guess.tokens[place, 0] == session.draft[place])
-
-
 @entry
 def unpack(
     state: State,
@@ -121,14 +106,13 @@ def unpack(
     num_guessed = 0
     for running in all_running:
         slot = running.slot
-        session = state.sessions[slot]
         has_news = False
         number = running.first_row
         while number != NONE:
             row = state.rows[number]
-            if row.predicts and _holds(state, slot, row):
-                _extend(state.guesses[row.guess], ids[num_logits], probs[num_logits])
-                session.num_computed += row.follows_draft
+            guess = state.guesses[row.guess]
+            if row.predicts and guess.running:  # Otherwise an update has overtaken it.
+                _extend(guess, ids[num_logits], probs[num_logits])
                 has_news = True
             num_logits += row.predicts
             number = row.next
@@ -142,7 +126,6 @@ def unpack(
         session = state.sessions[running.slot]
         session.num_reading = 0
         session.last_row = NONE
-        session.follows_draft = False
         if session.is_open:
             queues.file(state, running.slot, True)
 

@@ -63,7 +63,7 @@ def _prompt_value(state: State, slot: int, num_unread: int) -> float:
         return math.inf
     mean_context = state.windows[slot].length - num_unread / 2
     work = row_work(state, slot, num_unread, mean_context)
-    return float(state.common.tune[4] * max(usual, state.sessions[slot].needy_steps) / work)
+    return float(STEP_VALUE * max(usual, state.sessions[slot].needy_steps) / work)
 
 
 @inner
@@ -139,7 +139,7 @@ def _joint_value(state: State, slot: int, best_value: float, first_work: float) 
 
 @inner
 def _ahead_level(state: State, slot: int, value: float) -> int:
-    value *= state.sessions[slot].need ** state.common.tune[3]
+    value *= state.sessions[slot].need
     steps_down = int(2 * math.log2(_MAX_AHEAD / max(value, 1e-6)))
     return min(FIRST_AHEAD + max(steps_down, 0), NUM_LEVELS - 1)
 

@@ -13,18 +13,22 @@ from starsd_vllm.sources.ledger import Records
 from starsd_vllm.sources.trees import guesses, queues
 from starsd_vllm.sources.trees.compiled import entry, inner
 from starsd_vllm.sources.trees.queues import AHEAD, DRAFTS, PROMPTS, URGENT_PROMPTS, VALUES
-from starsd_vllm.sources.trees.state import NONE, Record, State
+from starsd_vllm.sources.trees.state import NONE, State
 
 # After this many passes without a chunk of a prompt, one goes first.
 MAX_PASSES_WITHOUT_PROMPT = 4
 # An awaited row, on the scale of look-ahead's values. On a CPU, two leave room for hardly any.
 AWAITED_VALUE = 12.0
-# A trunk reads at most this many tokens of the engine's draft in a pass, ahead of its own.
-MAX_FOLLOWED = 2
+# These two were chosen in the simulator, where figures hardly change within a third either way.
+# Look-ahead takes at most this many times a pass's fixed cost.
+LOOK_AHEAD_PASSES = 2
+# It goes on down to rows that are worth this part of the pass's average. A pass that stopped at the
+# average would soon be over, but the next would have no better rows for its fixed cost.
+LEAST_OF_AVERAGE = 0.5
 
 
 @inner
-def _add_row(state: State, slot: int, guess: int, start: int, end: int, predicts: bool) -> Record:
+def _add_row(state: State, slot: int, guess: int, start: int, end: int, predicts: bool) -> None:
     common = state.common
     session = state.sessions[slot]
     row = state.rows[common.num_rows]
@@ -33,7 +37,6 @@ def _add_row(state: State, slot: int, guess: int, start: int, end: int, predicts
     row.end = end
     row.next = NONE
     row.predicts = predicts
-    row.follows_draft = False
     common.work += queues.row_work(state, slot, end - start, end)
 
     if session.last_row == NONE:
@@ -48,7 +51,6 @@ def _add_row(state: State, slot: int, guess: int, start: int, end: int, predicts
     common.num_logits += predicts
     state.guesses[guess].running = predicts
     state.engines[state.statuses[slot].engine].is_running = True
-    return row
 
 
 @inner
@@ -90,20 +92,6 @@ def _add_trunk(state: State, slot: int, room: float, now: float) -> None:
         common.worth += AWAITED_VALUE
         if predicts and not trunk.length:
             common.queue_seconds += now - status.heard_at
-    if predicts and guesses.num_agreed(session, trunk) == trunk.length:
-        _follow_draft(state, slot)
-
-
-@inner
-def _follow_draft(state: State, slot: int) -> None:
-    """Read the engine's draft too. Where the model agrees with it, that saves the trunk a pass."""
-    session = state.sessions[slot]
-    num_left = session.draft_len - state.guesses[session.trunk].length
-    end = session.num_computed + min(num_left, int(state.common.tune[2]))
-    for index in range(session.num_computed, min(end, guesses.cell_limit(state, slot))):
-        if _has_room(state):
-            _add_row(state, slot, session.trunk, index, index + 1, True).follows_draft = True
-            session.follows_draft = True
 
 
 @inner
@@ -150,8 +138,8 @@ def _may_look_ahead(state: State, slot: int, value: float, limit: float, break_e
     work = queues.row_work(state, slot, 1, state.windows[slot].length)
     if common.awaited_work and common.work + work > limit:
         return False
-    # A row that is worth less than the pass's average would only hold up the others.
-    return bool(value * (break_even + common.work) >= common.worth * common.tune[0])
+    # A row that is worth much less than the others would only hold them up.
+    return bool(value * (break_even + common.work) >= common.worth)
 
 
 @inner
@@ -178,7 +166,7 @@ def _fill(state: State, kind: int, limit: float, break_even: int, now: float) ->
                 _serve(state, slot, limit - before, now)
             work = common.work - before
             state.shares[engine].usage += work
-            common.worth += value * work * (kind == AHEAD)
+            common.worth += LEAST_OF_AVERAGE * value * work * (kind == AHEAD)
             common.awaited_work += work * (level < queues.PROMPT)
             level = queues.best_level(state, engine, kind)
         if goes_on and level != NONE:
@@ -223,5 +211,5 @@ def schedule(state: State, break_even: int, now: float) -> tuple[int, int, int]:
         shares = waiting & AHEAD and not waiting & URGENT_PROMPTS
         own_limit = common.work + (limit - common.work) // 2 if shares else limit
         _fill_prompts(state, own_limit, break_even, now)
-    _fill(state, AHEAD, min(limit, common.work + common.tune[1] * break_even), break_even, now)
+    _fill(state, AHEAD, min(limit, common.work + LOOK_AHEAD_PASSES * break_even), break_even, now)
     return common.num_rows, common.num_tokens, common.num_logits

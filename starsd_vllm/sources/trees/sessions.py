@@ -23,7 +23,6 @@ def _rewind(state: State, slot: int, num_valid: int) -> None:
     session = state.sessions[slot]
     guesses.drop_branches(state, slot)
     guesses.clear(state.guesses[session.trunk])
-    session.follows_draft = False
     session.num_computed = 0 if state.common.is_recurrent else min(session.num_computed, num_valid)
     session.saved_at = 0
 
@@ -130,7 +129,6 @@ def ask(
         session.k = k
         session.min_confidence = min_confidence
         session.begun = False
-        session.follows_draft = False
         session.need = needs[i]
         session.needy_steps += needs[i]
         session.draft_len = min(lengths[i], k) if state.common.looks_ahead else NONE

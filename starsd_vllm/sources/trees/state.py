@@ -20,7 +20,6 @@ from starsd_vllm.protocol.messages import MAX_DRAFT_LEN
 from starsd_vllm.sources.ledger import MAX_ENGINES, MAX_SESSIONS, Ledger, Records, preallocate
 
 NONE = -1
-TUNE = np.array([1, 2, 2, 1, 4, 0.005, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0.0])
 MAX_BRANCHES = 14  # of a session
 GUESSES_PER_SLOT = 1 + MAX_BRANCHES
 # An accepted draft, the target's own token, and the next draft.
@@ -51,7 +50,6 @@ GUESS = _record(
 SESSION = _record(
     ("is_open", "?"),
     ("begun", "?"),  # its awaited draft has had a row
-    ("follows_draft", "?"),  # its rows that read the engine's draft in the running pass still hold
     ("level", "i4"),  # of the queue that it is in
     ("trunk", "i4"),
     ("num_branches", "i4"),
@@ -86,14 +84,11 @@ ROW = _record(
     ("end", "i4"),
     ("next", "i4"),  # the session's next row, or NONE
     ("predicts", "?"),
-    # It reads a token of the engine's draft, in the hope that the trunk's next token is the same.
-    ("follows_draft", "?"),
 )
 # A session of a pass. Its rows are a linked list, which outlasts it if it is closed meanwhile.
 RUNNING = _record(("slot", "i4"), ("first_row", "i4"))
 COMMON = _record(
     ("slot_len", "i8"),
-    ("tune", "f8", (16,)),
     ("vocab_size", "i8"),
     ("is_recurrent", "?"),
     ("looks_ahead", "?"),
@@ -146,7 +141,6 @@ class State(NamedTuple):
         common["vocab_size"] = profile.vocab_size
         common["is_recurrent"] = profile.is_recurrent
         common["max_rows"] = max_rows
-        common["tune"] = TUNE
         return cls(
             tokens=ledger.tokens,
             windows=ledger.windows,
