@@ -191,7 +191,9 @@ def measure_profile(
     device = cache.device.type
     fitting_len = cache.size.num_cells - BRANCH_CELLS
     cost = _time_passes(run, cache, max_len=min(longest, fitting_len, LONG_CONTEXT))
-    max_len = longest if settings.max_model_len else min(longest, default_len(cost, device))
+    max_len = longest
+    if not settings.max_model_len:
+        max_len = min(longest, default_len(cost, device, cache.size.num_cells))
     if max_len > fitting_len:
         max_len = fitting_len
         logger.warning("The KV cache holds only %d tokens, so that is the window.", max_len)

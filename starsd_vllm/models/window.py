@@ -9,7 +9,10 @@ model's position encoding, and also if its layers are recurrent.
 
 from __future__ import annotations
 
+import math
+
 from starsd_vllm.cost import Cost
+from starsd_vllm.models.batch import slot_len
 
 # Models put much of their attention on a text's first tokens, and fail without them.
 SINK_LEN = 16
@@ -23,6 +26,9 @@ DEFAULT_LENS = (256, 512, 1024, 2048)
 MAX_DEFAULT_LENS = {"cpu": 1024, "cuda": DEFAULT_LENS[-1]}
 # About this many sessions share a pass of a busy service.
 BUSY_SESSIONS = {"cpu": 4, "cuda": 128}
+# A small cache gets shorter windows, until it holds this many sessions. Half of a window costs a
+# session a few percent of its tokens per step, and no slot at all costs it the whole gain.
+MIN_SESSIONS = {"cpu": 16, "cuda": 64}
 
 
 def num_skipped(history_len: int, max_len: int, room: int) -> int:
@@ -33,7 +39,7 @@ def num_skipped(history_len: int, max_len: int, room: int) -> int:
     return (history_len - max_len // 2) // grid * grid
 
 
-def default_len(cost: Cost, device: str) -> int:
+def default_len(cost: Cost, device: str, num_cells: float = math.inf) -> int:
     """The longest window that a busy service reads in no more time than a pass takes anyway.
 
     A longer window drafts better, but leaves time for fewer passes in each of an engine's steps.
@@ -45,6 +51,7 @@ def default_len(cost: Cost, device: str) -> int:
         mean_len = 3 * max_len // 4
         without_s = cost.pass_s(num_sessions, num_sessions, 0)
         reading_s = cost.pass_s(num_sessions, num_sessions, mean_len) - without_s
-        if reading_s <= idle_pass_s and max_len <= MAX_DEFAULT_LENS[device]:
+        has_room = num_cells >= MIN_SESSIONS[device] * slot_len(max_len)
+        if has_room and reading_s <= idle_pass_s and max_len <= MAX_DEFAULT_LENS[device]:
             longest = max_len
     return longest

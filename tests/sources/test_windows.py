@@ -38,6 +38,10 @@ def test_the_default_window_is_shorter_where_a_token_takes_longer_to_read():
     assert default_len(Cost(2e-3, 1e-6), "cpu") < lengths[0]
 
 
+def test_a_small_cache_gets_a_default_window_that_holds_an_engines_batch():
+    assert default_len(Cost(2e-3, 1e-6), "cuda", num_cells=50_000) == 512
+
+
 class TestALongHistory:
     @pytest.mark.parametrize("length", [300, 2000, 30_000, 100_000])
     def test_costs_the_model_about_half_a_window(self, length):

@@ -46,7 +46,7 @@ class Recorder:
 
     def record(self, traces: Iterable[Trace], max_len: int) -> RecordedCandidates:
         """The model sees each answer through the windows that a service would give it."""
-        parts = []
+        parts: list[tuple[Keys, Candidates]] = []
         for prompt, output in traces:
             text = prompt + output
             parts += self._read(text, np.arange(len(prompt), len(text)), max_len)
@@ -54,7 +54,7 @@ class Recorder:
 
     def record_whole(self, traces: Iterable[Trace]) -> RecordedCandidates:
         """The model sees its longest windows, and reads a conversation's turns as one text."""
-        parts = []
+        parts: list[tuple[Keys, Candidates]] = []
         for text, wanted in _joined(traces):
             parts += self._read(text, wanted, self.max_len)
         return RecordedCandidates.of(parts)
