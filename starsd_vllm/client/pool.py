@@ -143,14 +143,18 @@ class Pool:
             self._keep_up(self.mirror, now)
 
     def assign(self, sessions: Collection[Session], now: float) -> Groups:
-        """A session moves only when its replica is down and another is up."""
+        """A session moves only when its replica is down or has no room, and another can take it."""
         up = [replica for replica in self.replicas if replica.link.is_up]
         up = [replica for replica in up if replica.has_model] or up
         labels = {replica.link.label for replica in up}
         if len(up) == 1 and {session.placed_at for session in sessions} == labels:
             return {up[0]: list(sessions)}
-        for session in [s for s in sessions if s.placed_at not in labels and s.remote and up]:
-            self._place(session, up, now)
+        with_room = [replica for replica in up if not replica.is_full(now)]
+        full_labels = labels - {replica.link.label for replica in with_room} if with_room else set()
+        for session in sessions:
+            is_turned_away = session.has_no_room and session.placed_at in full_labels
+            if up and session.remote and (session.placed_at not in labels or is_turned_away):
+                self._place(session, with_room or up, now)
         groups: Groups = {replica: [] for replica in (*self.replicas, None)}
         by_label = {replica.link.label: groups[replica] for replica in self.replicas}
         unplaced = groups[None]
@@ -243,6 +247,7 @@ class Pool:
         if replica := self.replica_of(session):
             replica.release(session)
         session.reopen_step = session.num_losses = session.num_sent_bytes = 0
+        session.has_no_room = False
         replica = up[0]
         if len(self.replicas) > 1:
             staying = [r for r in up if not r.draining and r.link.label in self._addresses]

@@ -37,6 +37,8 @@ REBUILD_BYTES = 256 << 10
 MAX_REOPEN_DELAY_STEPS = 64
 # A session that finds the service full backs off as if it had been lost this often already.
 NO_ROOM_LOSSES = 3
+# Sessions then go to the other replicas, if there are any, for this long.
+FULL_S = 2.0
 # After this many releases between two steps, they travel this many at a time, or queues would fill.
 RELEASE_BURST = 64
 
@@ -91,6 +93,7 @@ class Replica:
         self.retry_s = 0.0
         self.overloaded = False
         self.load = 0.0
+        self._turned_away_at = -math.inf  # when it last had no room for a session
         self.draining = False
         self.placed = RecentSum()  # the sessions that this engine has given it
         self.counters = Counters()  # of the sessions that it has had
@@ -118,6 +121,9 @@ class Replica:
         is_informed = self.renewals is None or (self.renewals.agree and not self.is_held)
         return is_informed and self.link.limits is not None
 
+    def is_full(self, now: float) -> bool:
+        return now < self._turned_away_at + FULL_S
+
     def begin_step(self) -> None:
         self._step, self._num_released = self._step + 1, 0
         self._rebuild_bytes = REBUILD_BYTES
@@ -131,6 +137,8 @@ class Replica:
                 self._on_welcome(message)
             elif isinstance(message, StepReply):
                 self._on_reply(message, guessed, declined)
+                if message.no_room:
+                    self._turned_away_at = now
             elif self.renewals and isinstance(message, Renewal):
                 self.renewals.hear(message, now)
             elif self.log_sync and isinstance(message, Synced):

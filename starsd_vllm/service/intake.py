@@ -23,8 +23,10 @@ from starsd_vllm.service.totals import Totals
 from starsd_vllm.sources.interface import Source, Verifying, Wanted
 from starsd_vllm.sources.ledger import Ledger, Slots
 
-# When the cache is full, a session that has been silent for this long gives up its slot.
+# When the cache is full, a session gives up its slot once it has been silent for this long, and
+# also for this many of its engine's steps.
 STALE_S = 2.0
+STALE_STEPS = 3
 
 
 class Intake:
@@ -45,6 +47,9 @@ class Intake:
         self, engine: Engine, step: Step, parts: list[bytes], sent_at: float, now: float
     ) -> None:
         """All but the updates. `sent_at` is on the calendar."""
+        if step.updates:
+            engine.step_s = 0.0 if engine.stepped_at is None else now - engine.stepped_at
+            engine.stepped_at = now
         for number in step.releases:
             if number in engine.slots:
                 self.close(engine.slots[number])
@@ -88,7 +93,7 @@ class Intake:
         # Look-ahead reaches past the engine's draft and the target's own token, by another draft.
         for slot in histories.too_long(slots, room := 2 * wanted.k + 1):
             histories.slide(slot, room)
-            source.slide(slot)
+            self.fairness.note_prompt(slot, source.slide(slot), now)
         if len(waiting := slots[draft_lengths < 0]):
             self._admit(engine, waiting, wanted, due_s)
         source.ask(slots, wanted, Verifying(updates.drafts, draft_starts, draft_lengths))
@@ -146,8 +151,7 @@ class Intake:
             return False
         if self._free_slots:
             return True
-        if stale := self.sessions.silent_since(now - STALE_S):
-            slot = stale[0]
+        if (slot := self._stale_slot(now)) is not None:
             self.lose(self.sessions.owners[slot], [self.sessions.numbers.item(slot)])
         else:
             engines = self._registry.all_engines()
@@ -159,6 +163,13 @@ class Intake:
             self.outbox.news(richest).no_room.add(newest)
         self._totals.evictions += 1
         return True
+
+    def _stale_slot(self, now: float) -> int | None:
+        for slot in self.sessions.silent_since(now - STALE_S):
+            silent_s = now - self.sessions.heard_at(slot)
+            if silent_s >= STALE_STEPS * self.sessions.owners[slot].step_s:
+                return slot
+        return None
 
     def _add_states(self, engine: Engine, step: Step, parts: list[bytes], now: float) -> None:
         if len(step.states) != len(parts):

@@ -68,6 +68,8 @@ class Engine:
     scope_name: str
     ngram: bool
     heard_at: float = 0.0
+    stepped_at: float | None = None  # when its last updates came
+    step_s: float = 0.0  # the time between its last two
     peer: bytes = b""  # its connection's routing id
     renew: Renew | None = None  # its last, if it has a scope
     serial: int = 0

@@ -64,6 +64,9 @@ class Sessions:
             groups.setdefault(engine, []).extend(run)
         return groups
 
+    def heard_at(self, slot: int) -> float:
+        return float(self._heard_at[slot])
+
     def silent_since(self, time: float) -> list[int]:
         slots: list[int] = np.flatnonzero(self._heard_at <= time).tolist()
         return slots

@@ -1,8 +1,9 @@
 """The slots that no session holds, and which of them a new session gets.
 
 A free slot's cache still holds its last window. A new session takes the one whose window begins
-most like its own, so a chat's next turn, or a prompt with the same long preamble, reads only what
-is new. The model reads every window from position 0, so equal tokens mean equal keys and values.
+most like its own. So a prompt with a common preamble reads only what is new, and so does a chat's
+next turn while the chat fits in a window. The model reads every window from position 0, so equal
+tokens mean equal keys and values.
 
 How soon a draft comes could tell one user what another has asked. So a slot is reused only within
 a tenant and an owner, and no further than the engine's own prefix cache hit, which honours salts.
@@ -27,6 +28,8 @@ from starsd_vllm.sources.ledger import Ledger
 MIN_KEPT = 16
 # A session's window is compared with this many of the newest that begin alike.
 MAX_COMPARED = 32
+# It takes such a slot only for this part of the old window, since it overwrites the rest.
+MIN_REUSED_SHARE = 0.25
 
 
 class _Key(NamedTuple):
@@ -54,22 +57,15 @@ class FreeSlots:
 
         The engine had the history's first `num_cached` tokens in its own prefix cache.
         """
-        # The last token is always read, for its logits.
-        limit = min(num_cached - window.num_skipped, len(window.tokens) - 1)
-        matches = self._by_key.get(_Key(tenant, owner, window.tokens[: 2 * SINK_LEN].tobytes()))
-        num_reusable = 0
-        if matches and limit > SINK_LEN:
-            newest = np.array(list(itertools.islice(reversed(matches), MAX_COMPARED)))
-            is_same = self._tokens[newest, :limit] == window.tokens[:limit]
-            num_same = np.logical_and.accumulate(is_same, axis=1).sum(axis=1)
-            num_same = np.minimum(num_same, self._lengths[newest])
-            slot = int(newest[num_same.argmax()])
-            num_reusable = int(num_same.max())
+        if match := self._match(tenant, owner, window, num_cached):
+            slot, num_reusable = match
         elif self._num_used < self._num_slots and len(self._free) <= self._num_kept:
             slot = self._num_used
+            num_reusable = 0
             self._num_used += 1
         else:
             slot = next(iter(self._free))
+            num_reusable = 0
 
         if key := self._free.pop(slot, None):
             del self._by_key[key][slot]
@@ -83,6 +79,22 @@ class FreeSlots:
         start = self._tokens[slot, : min(2 * SINK_LEN, self._lengths[slot])]
         key = self._free[slot] = _Key(tenant, owner, start.tobytes())
         self._by_key.setdefault(key, {})[slot] = None
+
+    def _match(
+        self, tenant: str, owner: Owner, window: Window, num_cached: int
+    ) -> tuple[int, int] | None:
+        # The last token is always read, for its logits.
+        limit = min(num_cached - window.num_skipped, len(window.tokens) - 1)
+        alike = self._by_key.get(_Key(tenant, owner, window.tokens[: 2 * SINK_LEN].tobytes()))
+        if not alike or limit <= SINK_LEN:
+            return None
+        slots = np.array(list(itertools.islice(reversed(alike), MAX_COMPARED)))
+        lengths = self._lengths[slots]
+        is_same = self._tokens[slots, :limit] == window.tokens[:limit]
+        num_same = np.minimum(np.logical_and.accumulate(is_same, axis=1).sum(axis=1), lengths)
+        num_same[num_same < MIN_REUSED_SHARE * lengths] = 0
+        best = num_same.argmax()
+        return (int(slots[best]), int(num_same[best])) if num_same[best] else None
 
     @property
     def _num_kept(self) -> int:

@@ -84,8 +84,9 @@ class EagleSource(TreeSource):
     def commit(self, slots: Slots, counts: Counts) -> None:
         """Even accepted tokens are read again, when they come with the target's true states."""
 
-    def slide(self, slot: int) -> None:
+    def slide(self, slot: int) -> int:
         """There is nothing to do, since a head's own windows slide as they fill."""
+        return 0
 
     def add_states(self, slot: int, record: States, states: bytes, target: Target) -> None:
         own = self._states[slot]

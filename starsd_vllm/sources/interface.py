@@ -127,8 +127,8 @@ class Source(Protocol):
     def commit(self, slots: Slots, counts: Counts) -> None:
         """Each history has that many new tokens."""
 
-    def slide(self, slot: int) -> None:
-        """The session's window has skipped more tokens."""
+    def slide(self, slot: int) -> int:
+        """The session's window has skipped more tokens. Return how many must be read again."""
 
     def quote(self, slots: Slots, wanted: Wanted) -> Quote: ...
 

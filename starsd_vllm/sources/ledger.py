@@ -50,7 +50,7 @@ def preallocate(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
     except OSError as error:
         raise StarSDError(
             f"cannot reserve {size / 2**30:.1f} GiB of addresses, most of which would stay unused: "
-            f"{error.strerror}. Lift `ulimit -v`, or lower --max-model-len."
+            f"{error.strerror}. Lift `ulimit -v`."
         ) from None
     if hasattr(mmap, "MADV_NOHUGEPAGE"):
         memory.madvise(mmap.MADV_NOHUGEPAGE)

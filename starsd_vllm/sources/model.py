@@ -30,8 +30,8 @@ class ModelSource(TreeSource):
     def commit(self, slots: Slots, counts: Counts) -> None:
         sessions.commit(self.state, slots, counts)
 
-    def slide(self, slot: int) -> None:
-        sessions.slide(self.state, slot)
+    def slide(self, slot: int) -> int:
+        return sessions.slide(self.state, slot)
 
     def _run(self, batch: Batch, tails: Counts) -> Pass:
         return self._model.launch(batch)

@@ -112,3 +112,14 @@ def test_a_check_that_is_refused_is_no_engine(toy_service, shown, tmp_path):
     assert main(["check", service.endpoint, "--target", str(tmp_path), "--timeout-s", "1"]) == 1
     assert service.metric("starsd:refusals_total") > 0
     assert shown(service).startswith("No engine has come.")
+
+
+def test_it_says_when_there_are_more_requests_than_the_cache_holds(toy_service, shown):
+    service = toy_service("--max-model-len", "128", "--kv-cache-memory-bytes", "512")
+    with connect(service.endpoint, name="ours", required=True) as client:
+        requests = [Request(client, tag=tag) for tag in range(4)]
+        for _ in range(10):
+            assert [request.step() for request in requests] == [True, True, False, False]
+    assert service.metric("starsd:max_sessions") == 2
+    expected = "more requests than the KV cache holds, so 50.0% of the drafts"
+    assert eventually(lambda: expected in shown(service))

@@ -1,6 +1,7 @@
 """Windows and slots: what the model reads, what the index sees, and who gets room."""
 
 import random
+from unittest import mock
 
 import pytest
 from hypothesis import given
@@ -8,6 +9,7 @@ from hypothesis import strategies as st
 
 from starsd_vllm.cost import Cost
 from starsd_vllm.models.window import SINK_LEN, default_len, num_skipped
+from starsd_vllm.recent import MEMORY_S
 from starsd_vllm.service.intake import STALE_S
 from tests.support import toy
 from tests.support.simulation import EXACT, Engine, World
@@ -61,6 +63,15 @@ class TestALongHistory:
             world.sleep(0.02)
         assert engine.counters.hits > 0
         assert world.totals.prefill_tokens < 3 * 1200
+
+    def test_adds_its_second_reading_to_the_load(self):
+        world = World(token_s=0.001, lookahead=False)
+        engine = Engine(world, timeout_ms=0, ngram=False)
+        engine.open(0, 244)
+        world.sleep(30)
+        engine.say(0, [1] * 4)
+        world.sleep(1)
+        assert world.core.fairness.load(world.now) > 0.5 * 112 * 0.001 / MEMORY_S
 
     def test_is_all_in_the_services_index(self):
         """The passage has the model's second choices, and the engine has no drafter."""
@@ -128,6 +139,24 @@ class TestAFreeSlotsWindow:
         engine.release(0)
         assert tokens_read(engine, list(range(100)), num_cached=100) == 100
 
+    def test_is_not_reused_after_another_tenants_opening_has_failed_there(self):
+        world = World(model={"num_slots": 1}, survives=True)
+        tokens_read(Engine(world, tenant="a", **EXACT), 200)
+        engine = Engine(world, tenant="b", **{**EXACT, "ngram": True})
+        with mock.patch.object(world.source.blender, "open", side_effect=MemoryError):
+            engine.open(0, 200, num_cached=200)
+            world.sleep(0.1)
+        engine.step()
+        assert len(engine.drafts[0]) == 4
+        assert world.totals.reused_tokens == 0
+
+    def test_is_not_overwritten_for_a_short_preamble(self):
+        engine = Engine(World(), **EXACT)
+        chat = list(range(200))
+        tokens_read(engine, chat)
+        tokens_read(engine, chat[:40] + [1] * 100, num_cached=40)
+        assert tokens_read(engine, chat + [2] * 30, num_cached=200) == 30
+
     def test_is_overwritten_before_the_whole_cache_has_been_touched(self):
         engine = Engine(world := World(model={"num_slots": 500}), **EXACT)
         for _ in range(60):
@@ -172,6 +201,21 @@ class TestMoreSessionsThanSlots:
         assert [len(each.slots) for each in world.core.registry.all_engines()] == [2, 8]
         assert world.totals.evictions == 8
         world.check_accounts()
+
+    def test_an_engine_with_slow_steps_keeps_its_slots(self):
+        world, engine = self.full_world()
+        engine.rate(verify_s=STALE_S + 0.1, steps=80)
+        assert world.totals.evictions == 0
+
+    def test_they_go_to_a_replica_that_has_room(self):
+        small = World(model={"num_slots": 4}, token_s=1e-5)
+        large = World(model={"num_slots": 60}, token_s=1e-5)
+        engine = Engine(small, large, **EXACT)
+        for tag in range(30):
+            engine.open(tag, 20)
+        engine.rate(verify_s=0.05, steps=4)
+        assert engine.has_exact_drafts()
+        assert (len(small.core.sessions), len(large.core.sessions)) == (4, 26)
 
     def test_a_silent_session_gives_up_its_slot_and_gets_one_again(self):
         engine = Engine(world := World(model={"num_slots": 1}), **EXACT)

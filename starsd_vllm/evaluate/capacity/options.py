@@ -43,7 +43,7 @@ class PlanOptions:
     row_ms: float | None = option(
         None, _POSITIVE_MS, "What each further row adds.", shown_default="a sixteenth of a pass"
     )
-    max_num_seqs: int = option(256, number(1, 4096, whole=True), "As the service has it.")
+    max_num_seqs: int = option(1024, number(1, 4096, whole=True), "As the service has it.")
     acceptance: float | None = option(
         None, number(0, 1), "The chance that a draft token is accepted, if those before it were."
     )

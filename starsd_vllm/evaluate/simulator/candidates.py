@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from starsd_vllm.models.interface import Candidates
 
-# The tokens in a key. A service's shortest window has room for them after its first page.
+# The tokens in a key. A default window always has as many in its tail.
 KEY_TOKENS = 32
 _MULTIPLIERS = np.random.default_rng(0).integers(1 << 64, size=KEY_TOKENS, dtype=np.uint64)
 

@@ -62,6 +62,8 @@ def begin(state: State, slot: int, num_reusable: int, logit_scale: float) -> int
 def end(state: State, slot: int) -> None:
     session = state.sessions[slot]
     if not session.is_open:
+        # Its opening failed. The cells are still an earlier session's, whatever the window says.
+        session.num_computed = 0
         return
     session.is_open = False
     state.common.num_open -= 1
@@ -82,10 +84,11 @@ def commit(state: State, slots: Slots, counts: Counts) -> None:
 
 
 @entry
-def slide(state: State, slot: int) -> None:
-    """The window's tail must be read again, at its new positions."""
+def slide(state: State, slot: int) -> int:
+    """Return how many of the window's tokens must be read again, at their new positions."""
     _rewind(state, slot, SINK_LEN)
     state.sessions[slot].prompt_len = state.windows[slot].length
+    return guesses.num_unread(state, slot)
 
 
 @entry
