@@ -5,7 +5,9 @@ that hold for any number of missing drafts. The blocking step and the device onl
 
 A wait stalls the whole batch. It breaks even when the drafts that it brings add as many tokens as
 the batch would have made meanwhile. A long wait also stretches the gap between every request's
-tokens, so it must do clearly better than break even.
+tokens, and its drafts take the time of everyone's look-ahead. So a large batch waits only briefly,
+and so does any batch for a service that is full. That leaves out a service that does not look
+ahead, such as a head's, since all of its drafts come from waits.
 
 Two things stop a wait: a forecast that it would take longer than it is worth, and a record of waits
 that did not pay, which covers slow links, overload and silence alike. Only a wait can correct
@@ -26,13 +28,10 @@ MAX_AUTO_WAIT_S = 1.0
 # A wait is short up to this part of a step. With the time that it takes to end one, the gap between
 # tokens then grows by less than 10%.
 SHORT_WAIT = 0.08
-# A longer wait must pay for itself with a margin, which is a part of a step. The margin grows with
-# the requests that the wait holds up. It also grows with the square of the service's load, because
-# awaited drafts take the time of everyone's look-ahead, and their gain does not show that loss.
-# The figures were chosen in the simulator. At the full margin, a long wait must double the step's
-# tokens and more, as it does only where nearly all drafts are missing and come quickly.
-MARGIN_PER_REQUEST = 0.02
-MAX_MARGIN = 1.0
+# Waits are kept short for a batch of this size, and for a service with this load. In the simulator,
+# longer ones add less than a tenth to the tokens there, and can double the slowest steps.
+LARGE_BATCH = 8
+FULL_LOAD = 0.9
 # A strike is a wait that did not pay. From this many on, each is followed by steps without waits.
 STRIKES_TO_PAUSE = 3
 # The lengths of those pauses, in steps. With `auto`, waits that never pay soon come in only 0.2% of
@@ -85,7 +84,8 @@ class Pacing:
         # What a wait adds to a draft. Only waits show it, so a low figure is soon tested again.
         self.gain = _Acceptance(1.5, kept_without_news=0.99)
         self.step_s = FIRST_STEP_S
-        # The service reports these two.
+        # The service reports these three.
+        self.looks_ahead = True
         self.pass_s = 0.0
         self.load = 0.0
         self._recent_steps: deque[float] = deque(maxlen=5)
@@ -183,8 +183,7 @@ class Pacing:
 
     def _worth_s(self, num_drafts: float, batch_size: int) -> float:
         """The longest wait that is worth making for this many drafts."""
-        break_even_s = num_drafts * self._draft_s(batch_size)
-        margin = min(MARGIN_PER_REQUEST * batch_size + self.load**2, MAX_MARGIN)
-        short_s = min(break_even_s, SHORT_WAIT * self.step_s)
-        long_s = break_even_s - margin * self.step_s
-        return min(max(short_s, long_s), MAX_AUTO_WAIT_S)
+        longest_s = MAX_AUTO_WAIT_S
+        if self.looks_ahead and (batch_size >= LARGE_BATCH or self.load >= FULL_LOAD):
+            longest_s = min(SHORT_WAIT * self.step_s, longest_s)
+        return min(num_drafts * self._draft_s(batch_size), longest_s)

@@ -89,6 +89,7 @@ class Replica:
         self.is_held = False  # by the pool, which gives it no new text meanwhile
         self.sent_at = -math.inf  # its last step
         self.has_model = False
+        self.looks_ahead = True
         self.pass_s = 0.0
         self.retry_s = 0.0
         self.overloaded = False
@@ -265,6 +266,7 @@ class Replica:
     def _on_welcome(self, welcome: Welcome) -> None:
         self.num_welcomes += 1
         self.has_model = welcome.has_model
+        self.looks_ahead = welcome.looks_ahead
         self.max_draft_len = min(welcome.limits.max_draft_len, MAX_DRAFT_LEN) * self.has_model
         if not welcome.resumed or welcome.boot_id != self._boot_id:
             self._forget_all()

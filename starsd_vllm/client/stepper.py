@@ -164,8 +164,9 @@ class Stepper:
         for replica in self.pool.replicas:
             replica.begin_step()
         self._pacing.pass_s = min([replica.pass_s for replica in self.pool.replicas], default=0)
-        loads = [replica.load for replica in self.pool.replicas if replica.link.is_up]
-        self._pacing.load = min(loads, default=0)
+        up = [replica for replica in self.pool.replicas if replica.link.is_up]
+        self._pacing.load = min([replica.load for replica in up], default=0)
+        self._pacing.looks_ahead = all(replica.looks_ahead for replica in up if replica.has_model)
         self._pacing.fallback.observe(accepted[False], drafts[False])
         self._pacing.complete.observe(accepted[True], drafts[True])
         self._counters.note_accepted(by_origin, self.pool.replicas)

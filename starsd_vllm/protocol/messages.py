@@ -126,6 +126,7 @@ class Welcome(Struct, tag="welcome"):
     draining: bool = False
     wants_states: bool = False
     has_model: bool = True  # for this engine
+    looks_ahead: bool = True  # or else it drafts only while an engine waits
     warning: Text = ""
     pauses: Pauses = NEVER_PAUSED  # during one it takes no sessions, and has ended those it had
 

@@ -166,6 +166,7 @@ class Registry:
             self.draining,
             wants_states=engine.has_model and self._source.state_reader is not None,
             has_model=engine.has_model,
+            looks_ahead=self._source.looks_ahead,
             warning=_warning(hello, no_model)[: messages.MAX_TEXT_LEN],
         )
 

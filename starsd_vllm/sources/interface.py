@@ -102,6 +102,7 @@ class Source(Protocol):
     num_slots: int  # the most sessions that it can hold
     # Whether `launch` returns while a device works.
     overlaps: bool
+    looks_ahead: bool
     details: dict[str, str]  # for /status
     learning: Learning | None
 

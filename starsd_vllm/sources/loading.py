@@ -55,6 +55,7 @@ class NoModel:
     """For `--memory-only`. It never has a session, and so needs no more of `Source` than this."""
 
     overlaps = False
+    looks_ahead = False
     learning = None
     state_reader = None
     num_slots = 1

@@ -7,7 +7,7 @@ from starsd_vllm.models.interface import DraftModel, Pass
 from starsd_vllm.protocol.messages import Open
 from starsd_vllm.protocol.vocabulary import Vocabulary
 from starsd_vllm.sources.interface import Counts
-from starsd_vllm.sources.ledger import Ledger, Slots
+from starsd_vllm.sources.ledger import Slots
 from starsd_vllm.sources.options import SourceOptions
 from starsd_vllm.sources.trees import sessions
 from starsd_vllm.sources.trees.source import TreeSource
@@ -18,11 +18,7 @@ class ModelSource(TreeSource):
         super().__init__(model.profile, vocabulary, options)
         self.overlaps = model.profile.device != "cpu"
         self._model = model
-        self._looks_ahead = options.lookahead
-
-    def start(self, ledger: Ledger) -> None:
-        super().start(ledger)
-        self.state.common["looks_ahead"] = self._looks_ahead
+        self.looks_ahead = options.lookahead
 
     def open(self, slot: int, opening: Open, num_reusable: int) -> int:
         return self._begin(slot, num_reusable, opening.temperature)

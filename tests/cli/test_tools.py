@@ -155,7 +155,7 @@ def test_top_shows_each_engines_figures(toy_service, capsys, monkeypatch):
     assert output.startswith(f"It helps: {row[1]} tokens a second") == (len(row) == 8)
     assert float(row[2]) == pytest.approx((len(request.history) - 3) / 20, rel=0.1)
     assert (row[3], *row[5:8]) == ("1.00", "1", "-", "blocking")
-    assert shares[1:] == ["100%", *["0%"] * 3, "100%", *["0%"] * 5, "0"]
+    assert shares[1:] == ["100%", *["0%"] * 3, "100%", *["0%"] * 6, "0"]
     assert service.metric("starsd:wait_seconds_count") > 0
     assert service.metric("starsd:wait_seconds_sum") == pytest.approx(
         service.metric("starsd:engine_wait_seconds_total")
@@ -210,9 +210,10 @@ def test_a_reader_that_stops_early_gets_no_traceback(tmp_path):
 
 def test_too_small_a_limit_on_addresses_is_named():
     ports = f"--port {free_port()} --http-port {free_port()}"
-    serve = f"{sys.executable} -m starsd_vllm.cli serve --memory-only --max-model-len 65536 {ports}"
+    serve = f"{sys.executable} -m tests.support.toy serve toy --max-model-len 64 {ports}"
+    serve += " --kv-cache-memory-bytes 12M"  # which holds about 60,000 sessions
     done = subprocess.run(
-        ["sh", "-c", f"ulimit -v {5 << 20}; exec {serve}"], capture_output=True, timeout=60
+        ["sh", "-c", f"ulimit -v {3 << 20}; exec {serve}"], capture_output=True, timeout=60
     )
     assert b"Lift `ulimit -v`" in done.stderr
     assert b"Traceback" not in done.stderr

@@ -176,7 +176,7 @@ def test_the_blocking_step_waits_for_just_as_long_as_its_terms_say(terms, waited
 def mailbox_run(fleet, cost, num_steps, looks_ahead=True):
     """Real couriers and a real service, with a model whose tokens are right 70% of the time."""
     pacer = invented_pacer(0.7, 0.1, 0, 512)
-    replica = Replica(cost, 512, cache_tokens=1 << 17, looks_ahead=looks_ahead)
+    replica = Replica(cost, 512, num_slots=256, looks_ahead=looks_ahead)
     return simulate(fleet, pacer.traffic, pacer.model, replica, num_steps)
 
 

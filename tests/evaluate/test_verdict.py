@@ -208,26 +208,26 @@ class StatedService(Service):
         return Pace(min(self.capacity / num_sessions, 1), 0)
 
 
-def replicas_for(context, capacity, cost):
+def replicas_for(window, capacity, cost):
     costs = PAIRS["qwen"].costs()
-    engine = costs.engine(16, Workload(context=context))
-    service = StatedService(None, costs.replica(8192), cost)
+    engine = costs.engine(16, Workload(context=window))
+    service = StatedService(None, costs.replica(window), cost)
     service.capacity = capacity
     bounds = Bounds(*(at_fixed_k(np.array([steps]), engine, 4) for steps in (1.0, 3.0)))
     return service.best([bounds], num_engines=32).num_replicas
 
 
 @pytest.mark.parametrize(
-    ("context", "capacity", "cost", "expected"),
+    ("window", "capacity", "cost", "expected"),
     [
-        (100, 1000, 0.5, 1),
-        (100, 256, 0.5, 2),
-        (100, 32, 0.5, 16),
-        (100, 32, 50, 1),
-        (15_000, 1000, 0.5, 7),  # One H100 holds about 80 full windows of Qwen3-0.6B.
+        (512, 1000, 0.5, 1),
+        (512, 256, 0.5, 2),
+        (512, 32, 0.5, 16),
+        (512, 32, 50, 1),
+        (8192, 1000, 0.5, 7),  # One H100 holds about 80 full windows of Qwen3-0.6B.
     ],
 )
 def test_it_takes_the_replicas_that_pay_and_enough_to_hold_the_sessions(
-    context, capacity, cost, expected
+    window, capacity, cost, expected
 ):
-    assert replicas_for(context, capacity, cost) == expected
+    assert replicas_for(window, capacity, cost) == expected

@@ -118,7 +118,7 @@ def test_the_key_names_the_tenant_and_prefixes_stay_with_it(toy_service, folder)
             client.open("req", PROMPT, num_cached_tokens=len(PROMPT))
             assert client.propose({"req": [1]}, 4)["req"]
         reused.append(service.metric("starsd:reused_tokens_total"))
-    assert reused == [0, 0, 192]
+    assert reused == [0, 0, len(PROMPT) - 1]
 
 
 def test_no_tenant_counts_as_gone_while_a_key_file_or_the_folder_cannot_be_read(tmp_path):

@@ -78,7 +78,8 @@ def test_engines_beyond_the_limit_of_names_share_one_label(monkeypatch):
     ],
 )
 def test_an_opening_beyond_a_limit_is_refused_by_name(beyond, message):
-    [reply] = [r for r in replies_to(Engine(World()), Step(opens=[beyond])) if type(r) is Refusal]
+    replies = replies_to(Engine(World(), ngram=False), Step(opens=[beyond]))
+    [reply] = [each for each in replies if type(each) is Refusal]
     assert message in reply.message
 
 

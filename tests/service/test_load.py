@@ -29,6 +29,7 @@ def test_sessions_get_drafts_as_soon_as_their_prompts_have_been_read(token_s):
     assert engine.counters.steps > 8
     engine.rate(verify_s=0.3, steps=3)
     assert sum(map(bool, engine.drafts.values())) >= 25
+    assert engine.rate(verify_s=0.3, steps=30) > 2.1 * 30 / 0.3
 
 
 @pytest.mark.parametrize(

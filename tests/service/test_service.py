@@ -86,7 +86,7 @@ def test_idle_http_connections_keep_out_neither_probes_nor_engines(toy_service):
 
 
 def test_no_session_stays_after_a_client_releases_4096_and_closes(toy_service):
-    service = toy_service()
+    service = toy_service("--max-model-len", "256")
     with connect(service.endpoint, timeout_ms=120_000) as client:
         client.wait_ready()
         for tag in range(4096):
@@ -153,7 +153,7 @@ sys.exit(os.wait()[1] or not works)
 
 def test_share_prefixes_reuses_a_prompt_that_the_engine_had_not_cached(toy_service):
     service = toy_service()
-    for share_prefixes, num_reused in ((False, 0), (False, 0), (True, 96)):
+    for share_prefixes, num_reused in ((False, 0), (False, 0), (True, 99)):
         with connect(service.endpoint, share_prefixes=share_prefixes) as client:
             client.wait_ready()
             assert Request(client, range(100)).step()
@@ -240,7 +240,7 @@ def test_an_infinite_num_cached_tokens_means_the_whole_prompt(toy_service):
 
 
 def test_the_limits_lie_above_a_million_token_prompt_and_1024_requests(toy_service):
-    with connect(toy_service().endpoint, timeout_ms=120_000) as client:
+    with connect(toy_service("--max-model-len", "1024").endpoint, timeout_ms=120_000) as client:
         client.wait_ready()
         prompts = {tag: [tag % 1000, 2, 3] for tag in range(1023)} | {"huge": [7] * 1_000_000}
         for tag, prompt in prompts.items():

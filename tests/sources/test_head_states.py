@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from starsd_vllm.client.replica import MAX_REOPEN_DELAY_STEPS
 from starsd_vllm.client.states import INLINE_BYTES, MAX_CHUNK_BYTES, MAX_IN_FLIGHT
 from starsd_vllm.protocol import codec, target
 from starsd_vllm.protocol.messages import States, Step
@@ -84,6 +85,7 @@ def test_drafting_goes_on_from_the_states_that_there_are(loss, monkeypatch):
         other.open(0, 250)
         other.rate(verify_s=0.1, steps=4)
         other.release(0)
+        world.sleep(0.1)
         assert world.totals.evictions == 1
     elif loss == "lost frame":
         engine.wire.faults.append("lost")
@@ -151,7 +153,7 @@ def test_drafts_stay_true_and_accounts_balance_through_any_faults(monkeypatch, s
     for tag in list(engine.sessions):
         engine.release(tag)
     engine.open(0, 30)
-    engine.rate(verify_s=0.1, steps=40)
+    engine.rate(verify_s=0.1, steps=40 + MAX_REOPEN_DELAY_STEPS)
     assert engine.has_exact_drafts()
     world.sleep(100)
     world.sleep(1)

@@ -16,9 +16,9 @@ from starsd_vllm.client.head_client import HeadClient
 from starsd_vllm.hub import HubOptions
 from starsd_vllm.models.eagle.checkpoint import read_checkpoint
 from starsd_vllm.models.eagle.head import Head
-from starsd_vllm.models.loading import load_model
 from starsd_vllm.protocol.target import check, describe
 from starsd_vllm.service.options import ServiceOptions
+from starsd_vllm.sources.loading import load_source
 from tests.engine.tiny import start_service
 from tests.support.simulation import EXACT
 from tests.support.tiny_heads import AUX_LAYERS, NUM_TOKENS, PROMPTS
@@ -209,5 +209,6 @@ class TestPublishedForms:
 )
 def test_a_mistake_is_named(heads, head, target_name, message):
     target_model = target_name and str(heads / target_name)
+    options = ServiceOptions(model=str(heads / head), target_model=target_model, device="cpu")
     with pytest.raises(StarSDError, match=message):
-        load_model(ServiceOptions(model=str(heads / head), target_model=target_model, device="cpu"))
+        load_source(options)

@@ -41,6 +41,7 @@ class TreeSource:
     state: State
     learning: Learning | None = None
     state_reader: StateReader | None = None
+    looks_ahead = False
 
     def __init__(self, profile: Profile, vocabulary: Vocabulary, options: SourceOptions) -> None:
         on_cpu = profile.device == "cpu"
@@ -62,6 +63,7 @@ class TreeSource:
         self.blender = Blender(self._profile.vocab_size, self.num_slots)
         self.state = State.of(ledger, self._profile, self.cost.max_rows)
         self.state.common["max_tokens"] = self.cost.max_tokens
+        self.state.common["looks_ahead"] = self.looks_ahead
         self._share_estimate()
         self._levels, self._running = self.state.engines["levels"], self.state.engines["is_running"]
 
