@@ -193,7 +193,8 @@ def measure_profile(
     cost = _time_passes(run, cache, max_len=min(longest, fitting_len, LONG_CONTEXT))
     max_len = longest
     if not settings.max_model_len:
-        max_len = min(longest, default_len(cost, device, cache.size.num_cells))
+        num_cells = cache.size.num_cells
+        max_len = min(longest, default_len(cost, device, lambda each: num_cells // slot_len(each)))
     if max_len > fitting_len:
         max_len = fitting_len
         logger.warning("The KV cache holds only %d tokens, so that is the window.", max_len)

@@ -10,9 +10,9 @@ model's position encoding, and also if its layers are recurrent.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 from starsd_vllm.cost import Cost
-from starsd_vllm.models.batch import slot_len
 
 # Models put much of their attention on a text's first tokens, and fail without them.
 SINK_LEN = 16
@@ -39,10 +39,13 @@ def num_skipped(history_len: int, max_len: int, room: int) -> int:
     return (history_len - max_len // 2) // grid * grid
 
 
-def default_len(cost: Cost, device: str, num_cells: float = math.inf) -> int:
+def default_len(
+    cost: Cost, device: str, num_slots_at: Callable[[int], float] = lambda max_len: math.inf
+) -> int:
     """The longest window that a busy service reads in no more time than a pass takes anyway.
 
     A longer window drafts better, but leaves time for fewer passes in each of an engine's steps.
+    `num_slots_at` says how many windows of a length the cache holds.
     """
     idle_pass_s = cost.pass_s(1)
     num_sessions = BUSY_SESSIONS[device]
@@ -51,7 +54,7 @@ def default_len(cost: Cost, device: str, num_cells: float = math.inf) -> int:
         mean_len = 3 * max_len // 4
         without_s = cost.pass_s(num_sessions, num_sessions, 0)
         reading_s = cost.pass_s(num_sessions, num_sessions, mean_len) - without_s
-        has_room = num_cells >= MIN_SESSIONS[device] * slot_len(max_len)
+        has_room = num_slots_at(max_len) >= MIN_SESSIONS[device]
         if has_room and reading_s <= idle_pass_s and max_len <= MAX_DEFAULT_LENS[device]:
             longest = max_len
     return longest

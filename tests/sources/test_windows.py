@@ -41,7 +41,7 @@ def test_the_default_window_is_shorter_where_a_token_takes_longer_to_read():
 
 
 def test_a_small_cache_gets_a_default_window_that_holds_an_engines_batch():
-    assert default_len(Cost(2e-3, 1e-6), "cuda", num_cells=50_000) == 512
+    assert default_len(Cost(2e-3, 1e-6), "cuda", lambda max_len: 50_000 // max_len) == 512
 
 
 class TestALongHistory:
