@@ -245,8 +245,14 @@ class TestSizes:
     ):
         monkeypatch.setattr(paths, "measure_cost", lambda *_: Cost(1e-3, 1e-5, context_s))
         model = tiny_model("qwen3", max_position_embeddings=trained_len)
-        settings = dataclasses.replace(INT8, max_model_len=given)
+        settings = dataclasses.replace(INT8, max_model_len=given, kv_cache_memory_bytes=1 << 24)
         assert paths.build_model(model, SAMPLE, settings).profile.max_len == expected
+
+    def test_a_small_cache_shortens_the_default_window(self, monkeypatch):
+        monkeypatch.setattr(paths, "measure_cost", lambda *_: Cost(1e-3, 1e-5))
+        model = tiny_model("qwen3", max_position_embeddings=4096)
+        profile = paths.build_model(model, SAMPLE, INT8).profile
+        assert (profile.max_len, profile.num_slots >= 16) == (256, True)
 
     def test_a_recurrent_model_has_no_more_slots_than_rings(self, monkeypatch):
         monkeypatch.setattr(paths, "measure_cost", lambda *_: Cost(1e-3, 1e-5, context_s=1))
