@@ -43,7 +43,7 @@ $(TOOLS)/.ready:
 
 # The figures of docs/performance.md. Without LOG, the workload is the built-in one.
 ON_LOG := scoreboard scope_gain confidences stand_in_head draft_model_pace memory_pace rollouts file_edits \
-	learning_gain live_gain window_length
+	learning_gain live_gain window_length sampled
 ON_NOTHING := draft_pass mailbox_step blocking_step courier_cost log_cost learning_cost \
 	resident_memory history_length two_cores
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from benchmarks.support.common import DRAFT_MODEL, arguments, save, show
 from starsd_vllm.drafting.host import Drafter
+from starsd_vllm.drafting.index import LONG_MATCH
 from starsd_vllm.evaluate.bench.replay import BUILT_IN_CHATS
 from starsd_vllm.evaluate.logs.reader import read_logs
 from starsd_vllm.evaluate.logs.rendering import Renderer
@@ -68,7 +69,7 @@ def mixed(vocab_size, history, answer, candidates):
     ids = candidates.ids.copy()
     probs = candidates.probs.copy()
     for at, token in enumerate(answer):
-        last = np.array(text[: len(history) + at][-CONTEXT_LEN:]).reshape(-1, 1)
+        last = np.array(text[: len(history) + at][-LONG_MATCH:]).reshape(-1, 1)
         drafter.blend(slots, last, ids[at : at + 1], probs[at : at + 1])
         drafter.append(slots, [pack([token])])
     return ids[:, 0]

@@ -13,6 +13,7 @@ import torch
 from starsd_vllm.engine.drafts import Drafts
 from starsd_vllm.engine.startup import Setup
 from starsd_vllm.engine.steps import Steps
+from starsd_vllm.engine.verification import Verifier
 from tests.support import toy
 from tests.support.slots import Slots, new_request
 
@@ -146,7 +147,8 @@ class StandIn:
         slots.total_len.gpu[slot].fill_(PROMPT_LEN)
         self._drafts.ids[slot].fill_(-1)
         if self._steps:
-            self._steps.add(slot, new_request(self._texts[index][:PROMPT_LEN]))
+            request = new_request(self._texts[index][:PROMPT_LEN])
+            self._steps.add(slot, request, Verifier.EQUALITY)
 
     def _propose(self):
         if self._is_strict:

@@ -28,11 +28,6 @@ def opts_out(vllm_xargs: Mapping[str, Any]) -> bool:
     return str(vllm_xargs.get("starsd", "on")).lower() not in ("on", "true", "yes", "1")
 
 
-def depends_on_seed(seed: object, samples: bool) -> bool:
-    """Which sample a seed gives depends on the drafts, so no other request may shape those."""
-    return seed is not None and samples
-
-
 def owner_and_access(
     scope: str | None, salt: bytes = b"", adapter: bytes = b"", *, stores: bool = True
 ) -> tuple[Owner, Access]:
@@ -63,6 +58,8 @@ class Admission(NamedTuple):
     # The packed tokens that its client expects, or empty if those were refused. They never leave
     # the engine's process.
     prediction: bytes | None = None
+    # Of the noise that it samples with. It is set only where drafts are verified by equality.
+    seed: int | None = None
 
     @property
     def is_kept(self) -> bool:
@@ -83,8 +80,10 @@ def admitted(
     scope: str | None = None,
     cache_salt: str | None = None,
     store: bool = True,
+    seed: int | None = None,
 ) -> Admission:
     """A request with the arguments of `DraftClient.open`."""
     owner, access = owner_and_access(scope, salt_digest(cache_salt), stores=store)
     access = access if remote else Access.NONE
-    return Admission(num_cached_tokens, temperature, access, prompt_len, owner)
+    seed = seed if temperature > 0 else None
+    return Admission(num_cached_tokens, temperature, access, prompt_len, owner, seed=seed)

@@ -9,6 +9,7 @@ import random
 import struct
 import time
 from collections.abc import Hashable, Mapping, Sequence, Sized
+from numbers import Integral
 from typing import Any, Self, TypeVar
 
 from msgspec.structs import asdict
@@ -28,6 +29,7 @@ from starsd_vllm.client.session import Session
 from starsd_vllm.client.stepper import Stepper
 from starsd_vllm.drafting.host import AnswerIndex, Drafter
 from starsd_vllm.drafting.index import Labels
+from starsd_vllm.drafting.noise import MAX_SEED, MIN_SEED
 from starsd_vllm.drafting.prediction import packed
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.options import from_mapping
@@ -132,6 +134,7 @@ class DraftClient:
         cache_salt: str | None = None,
         store: bool = True,
         prediction: Sequence[int] | None = None,
+        seed: int | None = None,
     ) -> None:
         """Start a session, or replace the one with this tag. This returns at once.
 
@@ -141,6 +144,8 @@ class DraftClient:
         With a `scope` of its own, it reads that and the client's, and writes only its own.
         A `cache_salt` narrows that again. With `store=False`, nothing of its answer is kept.
         A `prediction` is the answer that you expect. It drafts for this session alone.
+        A `seed` says that you sample with vLLM's noise for that seed, and verify by equality.
+        Drafts then use that noise, so they would bias the output of a ratio test.
         """
         self._check_open()
         for name, value in (("num_cached_tokens", num_cached_tokens), ("temperature", temperature)):
@@ -152,6 +157,8 @@ class DraftClient:
             raise StarSDError(f"scope must be a name, or None, not {scope!r}.")
         if not isinstance(cache_salt, str | None):
             raise StarSDError("cache_salt must be a string, or None.")
+        if not (seed is None or (isinstance(seed, Integral) and MIN_SEED <= int(seed) <= MAX_SEED)):
+            raise StarSDError(f"seed must be a signed 64-bit integer, or None, not {seed!r}.")
         try:
             tokens = pack(prompt_token_ids)
         except (struct.error, TypeError):
@@ -166,6 +173,7 @@ class DraftClient:
             scope=scope,
             cache_salt=cache_salt,
             store=store,
+            seed=None if seed is None else int(seed),
         )
         expected = None if prediction is None else packed(prediction, self._vocab_size)
         self._begin(tag, tokens, request._replace(ending=self._ending, prediction=expected))

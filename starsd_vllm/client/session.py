@@ -109,4 +109,5 @@ class Session:
             owner=request.owner,
             may_train=may_write and not self.end.length,
             age_s=max(now - request.began_at, 0.0),
+            seed=request.seed,
         )

@@ -68,7 +68,7 @@ class DeviceDrafter:
         def zeros(*shape: int, dtype: torch.dtype = torch.int64) -> Tensor:
             return torch.zeros(shape, dtype=dtype, device=device)
 
-        self.words = zeros(self._first_room + index.num_words(self.rooms.size))
+        self.words = zeros(self._first_room + index.num_history_words(self.rooms.size))
         self._readers = zeros(num_slots, kernels.READER_WORDS.value)
         self._cursors, self._turn = zeros(2, dtype=torch.int32) + 1, 0
         self._num_entered = 0  # of answers' tokens, at most. 0 if there are none.
@@ -181,8 +181,8 @@ class DeviceDrafter:
     def _empty_room(self, slot: int, length: int) -> tuple[int, int, int]:
         """Return the first three words of its reader."""
         start, size = self.rooms.of(slot)
-        address = self._first_room + index.num_words(start)
-        self.words[address + size : address + index.num_words(size)].zero_()
+        address = self._first_room + index.num_history_words(start)
+        self.words[address + size : address + index.num_history_words(size)].zero_()
         self._longest_new = max(self._longest_new, min(length, size))
         return address, size, 0
 

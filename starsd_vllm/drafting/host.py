@@ -13,7 +13,7 @@ from starsd_vllm.drafting import index, loops, mixer
 from starsd_vllm.drafting.index import ENTRY_WORDS, LAST_SECOND, MAX_PLACES, Labels, Sweep
 from starsd_vllm.drafting.loops import ANSWERS, CAPACITY, ENTERED, FIRST_SECOND, Ints, Rows
 from starsd_vllm.protocol.chunks import Chunk
-from starsd_vllm.protocol.scopes import CONTEXT_LEN, Owner
+from starsd_vllm.protocol.scopes import Owner
 from starsd_vllm.protocol.tokens import NO_TOKEN, TOKEN_BYTES
 
 # Packed tokens, their confidences out of 255, and an origin such as `index.FROM_GUESS`.
@@ -145,6 +145,7 @@ class Drafter:
 
     def blend(self, slots: Ints, tails: Rows, ids: loops.Ids, probs: loops.Probs) -> None:
         """Mix a model's likeliest tokens after each tail with what the indices say, in place."""
+        assert len(tails) == index.LONG_MATCH, "the loop does not check its indices"
         loops.blend(
             *(self.readers, slots, tails, self._vocab_size, mixer.WITH_MODEL),
             *(ids, probs, self._spare, self._scratch),
@@ -165,8 +166,8 @@ class Drafter:
 
     def _build(self, slot: int, tokens: NDArray[np.uint32], num_coming: int) -> None:
         capacity = index.history_capacity(len(tokens) + num_coming, *self._capacities)
-        words = self._histories[slot] = np.zeros(index.num_words(capacity), np.int64)
-        tokens = tokens[-capacity - CONTEXT_LEN :]
+        words = self._histories[slot] = np.zeros(index.num_history_words(capacity), np.int64)
+        tokens = tokens[-capacity - index.LONG_MATCH :]
         self.readers[slot, : ENTERED + 1] = words.ctypes.data, capacity, 0
         step = np.array([slot]), np.array([len(tokens)]), tokens
         loops.append(self.readers, *step, 0, self._scratch)

@@ -8,6 +8,10 @@ A record has its token, and a *print* of each longer and longer context before i
 how far a place matches, and an answer's tokens need not lie side by side. A bucket is only a hint:
 a place votes if its prints fit, so a stale or colliding entry is harmless.
 
+A history has a second table, for contexts of LONG_MATCH tokens. A long enumeration repeats every
+short context many times, and the last few places with such a context are seldom the right ones. So
+if that table has places that fit, they vote in the place of all of the history's others.
+
 Each history has an index of its own. A scope's answers share one, in which a *label* beside each
 record says whose it is and when its request began. Every hash there starts from its owner's secret
 *seed*, so text cannot be aimed at another owner's buckets, and 57 bits must agree before a place
@@ -32,6 +36,10 @@ LENGTHS = (1, 2, 3, 4, 6, 8, CONTEXT_LEN)
 INDEXED = (1, 2, 4, 6)
 # With 8-byte records and labels, that makes 24 bytes for each token of a scope's answers.
 TOKENS_PER_BUCKET = 4
+# This is the shortest of 16, 24 and 32 with which long enumerations take no more steps than under
+# `suffix`. A scope has no such table, since its answers travel with only CONTEXT_LEN tokens.
+LONG_MATCH = 32
+TOKENS_PER_LONG_BUCKET = TOKENS_PER_BUCKET * len(INDEXED)
 
 # A record, from the top bits down: a print of 20 bits, six of 4, and the token.
 TOKEN_BITS = NO_TOKEN.bit_length()
@@ -42,7 +50,7 @@ SECOND_BITS = 27
 LAST_SECOND = (1 << SECOND_BITS) - 1
 
 # A context's hash is the seed, plus its tokens times these, the last token first. It is then mixed.
-MULTIPLIERS = tuple(random.Random(n).getrandbits(63) | 1 for n in range(CONTEXT_LEN))
+MULTIPLIERS = tuple(random.Random(n).getrandbits(63) | 1 for n in range(LONG_MATCH))
 MIXER = 0x2545F4914F6CDD1D
 # These bits of a hash choose its bucket. Its print comes from those above.
 BUCKET_SHIFT, BUCKET_BITS = 13, 31
@@ -74,6 +82,11 @@ def num_buckets(capacity: int) -> int:
 def num_words(capacity: int) -> int:
     """The words that an index's records and buckets take. Any labels come after them."""
     return capacity + num_buckets(capacity) * WAYS // 2
+
+
+def num_history_words(capacity: int) -> int:
+    """The same for a history, whose table of long contexts comes last."""
+    return num_words(capacity) + capacity // TOKENS_PER_LONG_BUCKET * WAYS // 2
 
 
 def history_capacity(length: int, least: int, most: int) -> int:

@@ -15,10 +15,13 @@ from starsd_vllm.protocol import scopes, tokens
 NO_TOKEN = tl.constexpr(tokens.NO_TOKEN)
 CONTEXT_LEN = tl.constexpr(scopes.CONTEXT_LEN)
 LEAD_IN = tl.constexpr(scopes.LEAD_IN)
+LONG_MATCH = tl.constexpr(index.LONG_MATCH)
 WAYS = tl.constexpr(index.WAYS)
 NUM_INDEXED = tl.constexpr(len(index.INDEXED))
 TOKENS_PER_BUCKET = tl.constexpr(index.TOKENS_PER_BUCKET)
+TOKENS_PER_LONG_BUCKET = tl.constexpr(index.TOKENS_PER_LONG_BUCKET)
 PRINT_BITS = tl.constexpr(index.PRINT_BITS)
+TOKEN_BITS = tl.constexpr(index.TOKEN_BITS)
 FIRST_PRINT_SHIFT = tl.constexpr(index.FIRST_PRINT_SHIFT)
 SECOND_BITS = tl.constexpr(index.SECOND_BITS)
 LAST_SECOND = tl.constexpr(index.LAST_SECOND)
@@ -54,16 +57,17 @@ HEAD_DRAFTED_AT, READER_WORDS = tl.constexpr(38), tl.constexpr(40)
 
 # Where each part of `table` begins. The first four go by a context's length: its last token's
 # multiplier, and how its hash is shifted, masked and shifted back into a record.
-_MULTIPLIERS, _RIGHT, _MASKS, _LEFT = (tl.constexpr(n * scopes.CONTEXT_LEN) for n in range(4))
+_MULTIPLIERS, _RIGHT, _MASKS, _LEFT = (tl.constexpr(n * index.LONG_MATCH) for n in range(4))
 # These two have an item for each group: its context's length, and its least level.
-_LENGTHS, _LEVELS = tl.constexpr(64), tl.constexpr(64 + mixer.NUM_GROUPS)
-_WEIGHTS = tl.constexpr(64 + 2 * mixer.NUM_GROUPS)
+_LENGTHS = tl.constexpr(4 * index.LONG_MATCH)
+_LEVELS = tl.constexpr(_LENGTHS.value + mixer.NUM_GROUPS)
+_WEIGHTS = tl.constexpr(_LEVELS.value + mixer.NUM_GROUPS)
 _ODDS, _NUM_ODDS = tl.constexpr(_WEIGHTS.value + mixer.NUM_WEIGHTS), tl.constexpr(len(mixer.ODDS))
 
 
 def constants() -> list[int]:
     """The kernels' `table`."""
-    rights, masks, lefts = ([0] * scopes.CONTEXT_LEN for _ in range(3))
+    rights, masks, lefts = ([0] * index.LONG_MATCH for _ in range(3))
     for lower, length in enumerate(index.LENGTHS):
         bits = index.PRINT_BITS if lower else 64 - index.FIRST_PRINT_SHIFT
         rights[length - 1], masks[length - 1] = 64 - bits, (1 << bits) - 1
@@ -111,13 +115,16 @@ def enter_kernel(
         start = tl.maximum(tl.load(reader + ENTERED), length - capacity).to(tl.int32) + part * BLOCK
         while start < length:
             places = start + lanes
-            is_new, before = places < length, places[:, None] - 1 - tl.arange(0, CONTEXT_LEN)
+            is_new = places < length
             said = clamp(tl.load(history + places, is_new))
-            tails = clamp(tl.load(history + before, is_new[:, None] & (before >= 0), other=-1))
+            tails = _tails_in(history, places, is_new, CONTEXT_LEN)
             prints, buckets = _describe(table, tails, 0, capacity, NUM_INDEXED)
             tl.store(records + (places & capacity - 1), prints | said, is_new)
             if READS_HISTORY:
-                _insert(records + capacity, buckets, tl.where(is_new, places, 0))
+                entered = tl.where(is_new, places, 0)
+                _insert(records + capacity, buckets, entered)
+                long_tails = _tails_in(history, places, is_new, LONG_MATCH)
+                _insert(records + capacity, _long_buckets(table, long_tails, capacity), entered)
             start += num_parts * BLOCK
         if SPAN > 0:  # noqa: SIM102 (this one is decided as the kernel compiles)
             if part == 0:
@@ -189,7 +196,7 @@ def draft(
     LANES: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """As `loops.draft`: the drafted words, and where the first came from."""
-    lanes, back = tl.arange(0, LANES), tl.arange(0, CONTEXT_LEN)
+    lanes, back = tl.arange(0, LANES), tl.arange(0, LONG_MATCH)
     tail = tokens_at(words, reader, length - 1 - back)
     drafted, origin, place = tl.full((LANES,), -1, tl.int32), k * 0 + FROM_HISTORY, k * 0
     while place < k:
@@ -229,19 +236,45 @@ def clamp(ids: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _tails_in(
+    history: tl.tensor, places: tl.tensor, is_wanted: tl.tensor, LENGTH: tl.constexpr
+) -> tl.tensor:
+    """[places, LENGTH]: the tokens before each place, the last first."""
+    before = places[:, None] - 1 - tl.arange(0, LENGTH)
+    return clamp(tl.load(history + before, is_wanted[:, None] & (before >= 0), other=-1))
+
+
+@triton.jit
+def _mixed(sums: tl.tensor) -> tl.tensor:
+    return (sums ^ sums >> 32) * MIXER
+
+
+@triton.jit
+def _bucket(hashes: tl.tensor, num_buckets: tl.tensor) -> tl.tensor:
+    return (hashes >> BUCKET_SHIFT & BUCKET_MASK) * num_buckets >> BUCKET_BITS
+
+
+@triton.jit
+def _long_buckets(table: tl.tensor, tails: tl.tensor, capacity: tl.tensor) -> tl.tensor:
+    """[n, LONG_MATCH] tokens to [n, 1] buckets, as `loops._long_bucket`."""
+    multipliers = tl.load(table + _MULTIPLIERS + tl.arange(0, LONG_MATCH))
+    hashes = _mixed(tl.sum((tails + 1) * multipliers[None, :], 1, keep_dims=True))
+    return capacity // TOKENS_PER_BUCKET + _bucket(hashes, capacity // TOKENS_PER_LONG_BUCKET)
+
+
+@triton.jit
 def _describe(
     table: tl.tensor, tails: tl.tensor, seed: tl.tensor, capacity: tl.tensor, GROUPS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """[n, CONTEXT_LEN] tokens, the last first, to [n] prints and [n, GROUPS] buckets."""
     by_length = table + tl.arange(0, CONTEXT_LEN)[None, :]
     sums = tl.cumsum((tails + 1) * tl.load(by_length + _MULTIPLIERS), 1) + seed
-    hashes = (sums ^ sums >> 32) * MIXER
+    hashes = _mixed(sums)
     bits = hashes >> tl.load(by_length + _RIGHT) & tl.load(by_length + _MASKS)
     prints = tl.sum(bits << tl.load(by_length + _LEFT), 1)
     lasts = tl.load(table + _LENGTHS + tl.arange(0, GROUPS)).to(tl.int32) - 1
     hashes = tl.gather(hashes, tl.broadcast_to(lasts[None, :], (tails.shape[0], GROUPS)), 1)
-    num_buckets = (capacity + TOKENS_PER_BUCKET - 1) // TOKENS_PER_BUCKET
-    return prints, (hashes >> BUCKET_SHIFT & BUCKET_MASK) * num_buckets >> BUCKET_BITS
+    return prints, _bucket(hashes, (capacity + TOKENS_PER_BUCKET - 1) // TOKENS_PER_BUCKET)
 
 
 @triton.jit
@@ -302,7 +335,7 @@ def find_votes(
     reader: tl.tensor,
     first_second: tl.tensor,
     length: tl.tensor,
-    tail: tl.tensor,
+    tail: tl.tensor,  # [LONG_MATCH], the last first
     READS_HISTORY: tl.constexpr,
     NUM_ANSWERS: tl.constexpr,
     VOCAB_SIZE: tl.constexpr,
@@ -313,17 +346,28 @@ def find_votes(
     records = words + tl.where(in_history, tl.load(reader + ADDRESS), 0)
     capacity = tl.where(in_history, tl.load(reader + CAPACITY), max(NUM_ANSWERS, 1)).to(tl.int32)
     first_place = tl.where(in_history, tl.maximum(length - capacity, 1), 1)
-    tails = tl.broadcast_to(tail[None, :], (NUM_GROUPS, CONTEXT_LEN))
+    recent = tl.gather(tail, tl.arange(0, CONTEXT_LEN), 0)
+    tails = tl.broadcast_to(recent[None, :], (NUM_GROUPS, CONTEXT_LEN))
+    long_bucket = _long_buckets(table, tail[None, :], tl.load(reader + CAPACITY))
     found, n = tl.zeros((NUM_GROUPS, WAYS), tl.int32), num_seeds * 0
     while n < tl.maximum(num_seeds, 1):  # a narrower owner's places take a wider's ways
         seed = tl.where(in_history, 0, tl.load(reader + SEEDS + n))
         prints, buckets = _describe(table, tails, seed, capacity, NUM_GROUPS)
-        bucket = (records + capacity).to(tl.pointer_type(tl.int32))
-        bucket += tl.gather(buckets, groups, 1) * WAYS
+        first_bucket = (records + capacity).to(tl.pointer_type(tl.int32))
         is_read = tl.where(in_history, (n == 0) & READS_HISTORY, n < num_seeds)
-        places = tl.load(bucket + ways, is_read, other=0)
+        places = tl.load(first_bucket + tl.gather(buckets, groups, 1) * WAYS + ways, is_read, 0)
         fits, at = places >= first_place, places % capacity
         record = tl.load(records + at, fits, other=0)
+
+        # If the history has long matches, each of its groups has those alone.
+        long_places = tl.load(first_bucket + long_bucket * WAYS + ways, is_read & in_history, 0)
+        is_long = long_places >= first_place
+        long_record = tl.load(records + (long_places & capacity - 1), is_long, other=0)
+        is_long &= (long_record ^ prints[:, None]) >> TOKEN_BITS == 0
+        has_long = tl.max(is_long.to(tl.int32), 1, keep_dims=True) > 0
+        fits = tl.where(has_long, is_long, fits)
+        record = tl.where(has_long, long_record, record)
+
         label = tl.load(words + _labels_at(NUM_ANSWERS) + at, fits & ~in_history, other=0)
         difference, level = record ^ prints[:, None], tl.zeros((NUM_GROUPS, WAYS), tl.int32)
         for lower in tl.static_range(NUM_LEVELS - 1):

@@ -19,12 +19,14 @@ from starsd_vllm.drafting.index import (
     FROM_GUESS,
     FROM_HISTORY,
     LAST_SECOND,
+    LONG_MATCH,
     MAX_FILL,
     MIXER,
     NUM_SEEDS,
     PRINT_BITS,
     SECOND_BITS,
     TOKENS_PER_BUCKET,
+    TOKENS_PER_LONG_BUCKET,
     WAYS,
 )
 from starsd_vllm.drafting.mixer import (
@@ -37,7 +39,6 @@ from starsd_vllm.drafting.mixer import (
     OTHER,
     SCALE,
 )
-from starsd_vllm.protocol.scopes import CONTEXT_LEN
 from starsd_vllm.protocol.tokens import NO_TOKEN
 
 Ints = NDArray[np.int64]
@@ -101,7 +102,7 @@ def _parts(words: Any) -> tuple[Any, Any, Any, int]:
 
 @_inner
 def _push(scratch: Rows, token: int) -> None:
-    for back in range(CONTEXT_LEN - 1, 0, -1):
+    for back in range(LONG_MATCH - 1, 0, -1):
         scratch[_TAIL, back] = scratch[_TAIL, back - 1]
     scratch[_TAIL, 0] = min(token, NO_TOKEN)
 
@@ -109,7 +110,7 @@ def _push(scratch: Rows, token: int) -> None:
 @_inner
 def _load_tail(scratch: Rows, reader: Any) -> None:
     records, length, mask = _words(reader[ADDRESS]), reader[ENTERED], reader[CAPACITY] - 1
-    for back in range(CONTEXT_LEN):
+    for back in range(LONG_MATCH):
         place = length - 1 - back
         scratch[_TAIL, back] = records[place & mask] & NO_TOKEN if place >= 0 else NO_TOKEN
 
@@ -117,15 +118,28 @@ def _load_tail(scratch: Rows, reader: Any) -> None:
 @_inner
 def _sum_tail(scratch: Rows) -> None:
     total = 0
-    for back in range(CONTEXT_LEN):
+    for back in range(LONG_MATCH):
         total += (scratch[_TAIL, back] + 1) * _MULTIPLIERS[back]
         scratch[_SUMS, back] = total
 
 
 @_inner
-def _hash(scratch: Rows, seed: int, level: int) -> int:
-    total = scratch[_SUMS, _LENGTHS[level - 1] - 1] + seed
+def _hash(scratch: Rows, seed: int, length: int) -> int:
+    total = scratch[_SUMS, length - 1] + seed
     return (total ^ total >> 32) * MIXER
+
+
+@_inner
+def _bucket(scratch: Rows, seed: int, length: int, num_buckets: int) -> int:
+    bits = _hash(scratch, seed, length) >> BUCKET_SHIFT & (1 << BUCKET_BITS) - 1
+    return bits * num_buckets >> BUCKET_BITS
+
+
+@_inner
+def _long_bucket(scratch: Rows, capacity: int) -> int:
+    """In a history's index, counted from the first bucket of its short contexts."""
+    bucket = _bucket(scratch, 0, LONG_MATCH, capacity // TOKENS_PER_LONG_BUCKET)
+    return capacity // TOKENS_PER_BUCKET + bucket
 
 
 @_inner
@@ -133,11 +147,11 @@ def _prints(scratch: Rows, seed: int, num_buckets: int) -> int:
     """A record without its token. This also finds the context's buckets."""
     prints = _hash(scratch, seed, 1) >> FIRST_PRINT_SHIFT << FIRST_PRINT_SHIFT
     for level in range(2, _NUM_PRINTS + 1):
-        bits = _hash(scratch, seed, level) >> 64 - PRINT_BITS & (1 << PRINT_BITS) - 1
+        bits = _hash(scratch, seed, _LENGTHS[level - 1]) >> 64 - PRINT_BITS & (1 << PRINT_BITS) - 1
         prints |= bits << FIRST_PRINT_SHIFT - PRINT_BITS * (level - 1)
     for group in range(_NUM_INDEXED):
-        bits = _hash(scratch, seed, _INDEXED[group]) >> BUCKET_SHIFT & (1 << BUCKET_BITS) - 1
-        scratch[_BUCKETS, group] = bits * num_buckets >> BUCKET_BITS
+        length = _LENGTHS[_INDEXED[group] - 1]
+        scratch[_BUCKETS, group] = _bucket(scratch, seed, length, num_buckets)
     return prints
 
 
@@ -158,12 +172,32 @@ def _level(difference: int) -> int:
 
 
 @_inner
+def _look_up_long(scratch: Rows, reader: Any, prints: int, first_place: int) -> bool:
+    """Each place of a long match takes its way in every group. Return whether there is one."""
+    records, buckets, _, _ = _parts(reader)
+    first = _long_bucket(scratch, reader[CAPACITY]) * WAYS
+    has_match = False
+    for way in range(WAYS):
+        place = buckets[first + way]
+        if place < first_place:
+            break
+        record = records[place & reader[CAPACITY] - 1]
+        if _level(record ^ prints) == _NUM_PRINTS:
+            has_match = True
+            for group in range(_NUM_INDEXED):
+                scratch[_FOUND, group * WAYS + way] = _NUM_PRINTS << 32 | record & NO_TOKEN
+    return has_match
+
+
+@_inner
 def _look_up(scratch: Rows, words: Any, seed: int, first_second: int) -> None:
     """Each place that fits takes its way in `_FOUND`, as its level and its token."""
     records, buckets, labels, num_buckets = _parts(words)
     prints, capacity = _prints(scratch, seed, num_buckets), np.uint32(words[CAPACITY])
     # A history's places end where its ring does, so it does not matter which earlier ones it had.
     first_place = max(words[ENTERED] - words[CAPACITY], 1) if seed == 0 else 1
+    if seed == 0 and _look_up_long(scratch, words, prints, first_place):
+        return
     for group in range(_NUM_INDEXED):
         for way in range(WAYS):
             place = buckets[scratch[_BUCKETS, group] * WAYS + way]
@@ -292,8 +326,10 @@ def append(
             _sum_tail(scratch)
             place, token = reader[ENTERED], min(_widened(tokens[at]), NO_TOKEN)
             records[place & reader[CAPACITY] - 1] = _prints(scratch, 0, num_buckets) | token
-            for group in range(_NUM_INDEXED if place and reader[READS_HISTORY] else 0):
-                _insert(buckets, scratch[_BUCKETS, group], place)
+            if place and reader[READS_HISTORY]:
+                for group in range(_NUM_INDEXED):
+                    _insert(buckets, scratch[_BUCKETS, group], place)
+                _insert(buckets, _long_bucket(scratch, reader[CAPACITY]), place)
             _push(scratch, token)
             reader[ENTERED] += 1
         first += counts[row]
@@ -306,7 +342,7 @@ def describe(chunks: Rows, tokens: Tokens, num_buckets: int, entries: Rows, scra
     first = count = 0
     for row in range(len(chunks)):
         seed, second, num_leading, length = chunks[row]
-        for back in range(CONTEXT_LEN):
+        for back in range(LONG_MATCH):
             scratch[_TAIL, back] = NO_TOKEN
         for at in range(length):
             token = min(_widened(tokens[first + at]), NO_TOKEN)
@@ -404,7 +440,7 @@ def _add_model(
 def blend(
     readers: Rows,
     slots: Ints,  # -1 for a row that stays as it is
-    tails: Rows,  # [CONTEXT_LEN, rows], the newest last
+    tails: Rows,  # [LONG_MATCH, rows], the newest last
     vocab_size: int,
     weights: Weights,
     ids: Ids,  # in and out: a model's likeliest tokens, the best first
@@ -416,8 +452,8 @@ def blend(
     for row in range(len(slots)):
         if slots[row] < 0:
             continue
-        for back in range(CONTEXT_LEN):
-            scratch[_TAIL, back] = min(tails[CONTEXT_LEN - 1 - back, row], NO_TOKEN)
+        for back in range(LONG_MATCH):
+            scratch[_TAIL, back] = min(tails[LONG_MATCH - 1 - back, row], NO_TOKEN)
         num_found = _vote(scratch, readers[slots[row]], min(vocab_size, NO_TOKEN))
         if not num_found:
             continue

@@ -11,7 +11,7 @@ from starsd_vllm.drafting.index import (
     power_of_two,
 )
 
-# At 16 bytes a token: for a home of each slot's own, and for the histories that outgrow theirs.
+# At 18 bytes a token: for a home of each slot's own, and for the histories that outgrow theirs.
 HOME_TOKENS, SHARED_TOKENS = 8 << 20, 16 << 20
 
 

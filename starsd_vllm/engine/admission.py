@@ -7,9 +7,10 @@ import logging
 import re
 from typing import Any
 
-from starsd_vllm.client.access import Access, Admission, depends_on_seed, opts_out, owner_and_access
+from starsd_vllm.client.access import Access, Admission, opts_out, owner_and_access
 from starsd_vllm.client.ending import Ending
 from starsd_vllm.client.options import ClientOptions
+from starsd_vllm.engine.verification import Verifier
 from starsd_vllm.engine.wrappers import carried_by
 from starsd_vllm.protocol.scopes import digest
 
@@ -22,7 +23,14 @@ _INVENTED = re.compile(r"_\w*warmup\w*_")
 
 
 def admit(
-    states: Any, slot: int, data: Any, options: ClientOptions, usual: Ending, *, hit_is_known: bool
+    states: Any,
+    slot: int,
+    data: Any,
+    options: ClientOptions,
+    usual: Ending,
+    verifier: Verifier,
+    *,
+    hit_is_known: bool,
 ) -> Admission:
     """`states` is vLLM's RequestState, and `data` its NewRequestData, which 0.34 does not pass.
 
@@ -41,7 +49,8 @@ def admit(
     if data is None:
         ending = usual._replace(max_len=max_len)
         return Admission(num_cached, 0.0, Access.ALL, prompt_len, ending=ending)
-    params, (salt, stores, is_whole, _) = data.sampling_params, carried_by(data)
+    params = data.sampling_params
+    salt, stores, is_whole, prediction = carried_by(data)
     if options.scope and not (is_whole or options.scope_all_requests):
         stores = False
         _warn_of_unseen_requests()
@@ -53,7 +62,22 @@ def admit(
     )
     stop_ids = frozenset({params.eos_token_id, *(params.stop_token_ids or ())} - {None})
     ending = Ending(max_len, stop_ids, tuple(params.stop or ()), params.skip_special_tokens)
-    return Admission(num_cached, params.temperature, _access(data, most), prompt_len, owner, ending)
+    access = _access(data, most)
+    seed = params.seed if params.temperature > 0 else None
+    if seed is not None and verifier is Verifier.STOCK:
+        # There, which sample a seed gives depends on the drafts. So nothing else may shape those.
+        access = Access.NONE
+        prediction = None
+    return Admission(
+        num_cached,
+        params.temperature,
+        access,
+        prompt_len,
+        owner,
+        ending,
+        prediction=prediction,
+        seed=seed if verifier is Verifier.SHARED_NOISE else None,
+    )
 
 
 def is_watermarked(data: Any) -> bool:
@@ -62,22 +86,13 @@ def is_watermarked(data: Any) -> bool:
     return bool(params and params.temperature > 0 and params.watermarking is not False)
 
 
-def prediction_of(data: Any) -> bytes | None:
-    """The request's prediction. A seeded one gets None, since drafts change its sample."""
-    params = data and data.sampling_params
-    if not params or depends_on_seed(params.seed, params.temperature > 0):
-        return None
-    return carried_by(data).prediction
-
-
 def _adapter(lora: Any) -> bytes:
     """vLLM's prefix cache, too, tells adapters apart by their names and paths."""
     return digest(repr((lora.lora_name, lora.lora_path))) if lora else b""
 
 
 def _access(data: Any, most: Access) -> Access:
-    params = data.sampling_params
-    if opts_out(params.extra_args or {}) or depends_on_seed(params.seed, params.temperature > 0):
+    if opts_out(data.sampling_params.extra_args or {}):
         return Access.NONE
     # A draft model could make nothing of the placeholders in these prompts.
     return most & ~Access.SERVICE if data.mm_features or data.prompt_embeds is not None else most

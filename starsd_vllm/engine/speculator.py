@@ -24,7 +24,9 @@ from starsd_vllm.engine.settings import (
 )
 from starsd_vllm.engine.startup import FaultLog, read_setup
 from starsd_vllm.engine.steps import Steps
+from starsd_vllm.engine.verification import Verification
 from starsd_vllm.engine.versions import HEAD_METHODS, vllm_version
+from starsd_vllm.engine.wrappers import wrap_runner
 from starsd_vllm.errors import StarSDError, first_line
 
 if TYPE_CHECKING:
@@ -38,15 +40,16 @@ class Speculator(BaseSpeculator):
     """vLLM wants one class for a method, but the head's depends on the target and checkpoint."""
 
     def __new__(cls, vllm_config: Any, device: torch.device, req_states: Any) -> Any:
+        wrap_runner()
         ours = Drafting(vllm_config, device, req_states)
         if ours.head is None:
             speculator = type("StarSD", (_Overrides, _NoHead), {})(vllm_config)
-        elif ours.edits is None:
-            return ours.head.build(vllm_config, device, req_states)
         else:
-            speculator = ours.head.build(vllm_config, device, req_states, _Overrides)
+            overrides = None if ours.edits is None else _Overrides
+            speculator = ours.head.build(vllm_config, device, req_states, overrides)
         speculator.starsd = ours
-        speculator.draft_token_confidence_probs = ours.drafts.confidences
+        if isinstance(speculator, _Overrides):
+            speculator.draft_token_confidence_probs = ours.drafts.confidences
         return speculator
 
 
@@ -57,10 +60,11 @@ class _Overrides(BaseSpeculator):
 
     def add_request(self, req_index: int, *data: Any) -> None:
         super().add_request(req_index, *data)
-        self.starsd.tell(Steps.add, req_index, data[0] if data else None)
+        self.starsd.add_request(req_index, data[0] if data else None)
 
     def on_requests_finished(self, finished_req_ids: set[str]) -> None:
         super().on_requests_finished(finished_req_ids)
+        self.starsd.verification.finish(finished_req_ids)
         self.starsd.tell(Steps.finish, finished_req_ids)
 
     def shutdown(self) -> None:
@@ -108,11 +112,12 @@ class Drafting:
     def __init__(self, vllm_config: Any, device: torch.device, req_states: Any) -> None:
         self._config, self._states, spec = vllm_config, req_states, vllm_config.speculative_config
         # A mistake stops all ranks alike.
-        _, options = read_settings(spec, vllm_config.additional_config)
+        endpoint, options = read_settings(spec, vllm_config.additional_config)
         check_version(options, vllm_version(), has_lora=vllm_config.lora_config is not None)
         self._k: int = spec.num_speculative_tokens
         self._adapts: bool = spec.enable_adaptive_verification
         self._ranks, self._faults = Ranks(device), FaultLog()
+        self.verification = Verification(vllm_config, endpoint is not None, self._ranks.gather)
         self.drafts = Drafts.zeros(vllm_config.scheduler_config.max_num_seqs, self._k, device)
         self._steps: Steps | None = None
         self._beside: BesideHead | None = None
@@ -129,6 +134,13 @@ class Drafting:
                 self._start_steps()
         if self._steps:
             self._faults.guard(_warn_of_costs, vllm_config, options.get("head_tokens"))
+
+    def meet_runner(self, runner: Any) -> None:
+        self.verification.take_over(runner, logs=self._ranks.is_first)
+
+    def add_request(self, slot: int, data: Any) -> None:
+        self.verification.give_seed(self._states.index_to_req_id[slot], data)
+        self.tell(Steps.add, slot, data, self.verification.verifier)
 
     def tell(self, method: Any, *args: Any) -> None:
         if self._steps is not None:

@@ -10,12 +10,13 @@ from typing import Any
 import torch
 
 from starsd_vllm.client.access import Admission, new_answer_id
-from starsd_vllm.engine.admission import KEPT_IN_ENGINE, admit, is_watermarked, prediction_of
+from starsd_vllm.engine.admission import KEPT_IN_ENGINE, admit, is_watermarked
 from starsd_vllm.engine.blocking_step import BlockingStep
 from starsd_vllm.engine.drafts import Drafts
 from starsd_vllm.engine.hidden_states import BlockingStepWithStates, staging_buffer
 from starsd_vllm.engine.mailbox_step import SERVES_A_HEAD, MailboxStep, MailboxUnusableError
 from starsd_vllm.engine.startup import Setup, log_blocking, start_client
+from starsd_vllm.engine.verification import Verifier
 from starsd_vllm.engine.wrappers import age_of
 from starsd_vllm.errors import StarSDError
 
@@ -37,18 +38,25 @@ class Steps:
         self._staging = None if setup.beside_head else staging_buffer(drafts.ids.device)
         self.current: MailboxStep | BlockingStep = self._start()
 
-    def add(self, slot: int, data: Any) -> None:
+    def add(self, slot: int, data: Any, verifier: Verifier) -> None:
         req_id, request = self._states.index_to_req_id[slot], KEPT_IN_ENGINE
         earlier = self._requests.get(req_id)  # if it was preempted
         try:
             self._follow_service()
             # After a preemption, the count is no longer the hit.
-            known, usual = self._reports_hits and not earlier, self._setup.ending
-            request = admit(self._states, slot, data, self._options, usual, hit_is_known=known)
+            request = admit(
+                self._states,
+                slot,
+                data,
+                self._options,
+                self._setup.ending,
+                verifier,
+                hit_is_known=self._reports_hits and not earlier,
+            )
             if self._setup.beside_head and self._setup.watermarks and is_watermarked(data):
-                request = KEPT_IN_ENGINE._replace(prompt_len=request.prompt_len)
-            if request.prompt_len:
-                request = request._replace(prediction=prediction_of(data))
+                request = KEPT_IN_ENGINE._replace(
+                    prompt_len=request.prompt_len, prediction=request.prediction
+                )
         finally:  # whatever happens, it must not pass for the slot's last request
             began_at = earlier.began_at if earlier else time.monotonic() - age_of(data)
             answer = earlier.answer if earlier else new_answer_id()

@@ -1,7 +1,9 @@
-"""Carries a request's `cache_salt`, `store` and `prediction`, which no extension point does.
+"""The only places where we wrap vLLM. Only an engine that has selected us gets them.
 
-These are the only places where we wrap vLLM, and only an engine that has selected us gets them.
+Most carry a request's `cache_salt`, `store` and `prediction`, which no extension point does.
 They fail closed: each leaves a mark on the request, and a request that lacks one writes nothing.
+
+The others put our verification into an engine's verifier. `verification.py` checks that.
 """
 
 from __future__ import annotations
@@ -14,6 +16,7 @@ import logging
 import secrets
 import sys
 import time
+import types
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -106,6 +109,42 @@ def wrap_frontend() -> None:
         _wrap(_INPUTS, "InputProcessor", "assign_request_id", _marking)
     except (ImportError, AttributeError) as error:
         logger.warning("starsd cannot see `store` in this vLLM: %s.", first_line(error))
+
+
+@functools.cache
+def wrap_runner() -> None:
+    """A speculator never sees the model runner, which builds its verifier as it loads the model."""
+    try:
+        _wrap("vllm.v1.worker.gpu.model_runner", "GPUModelRunner", "load_model", _showing_runner)
+    except (ImportError, AttributeError) as error:
+        logger.warning("starsd cannot verify by equality in this vLLM: %s.", first_line(error))
+
+
+def replace_rejection_sample(verifier: Any, function: Callable[..., Any]) -> None:
+    """Have this one verifier call the function in the place of vLLM's `rejection_sample`.
+
+    It gets a copy of its own method, in which only that name differs. So vLLM still applies the
+    sampling parameters and computes the logprobs, and other engines in this process are untouched.
+    """
+    from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
+
+    # Some targets bring a verifier of their own, which may pass only some batches on to vLLM's.
+    if type(verifier) is not RejectionSampler:
+        raise TypeError("this target has a verifier of its own")
+    stock = RejectionSampler._verify
+    ours = types.FunctionType(stock.__code__, stock.__globals__ | {"rejection_sample": function})
+    verifier._verify = types.MethodType(ours, verifier)
+
+
+def restore_rejection_sample(verifier: Any) -> None:
+    getattr(verifier, "__dict__", {}).pop("_verify", None)
+
+
+def _showing_runner(original: Any, runner: Any, *args: Any, **kwargs: Any) -> Any:
+    result = original(runner, *args, **kwargs)
+    if ours := getattr(runner.speculator, "starsd", None):
+        ours.meet_runner(runner)
+    return result
 
 
 def _wrap(module: str, cls: str, method: str, wrapper: Callable[..., Any]) -> None:

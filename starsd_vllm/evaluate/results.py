@@ -8,7 +8,7 @@ from typing import Any
 from starsd_vllm.evaluate import speed
 from starsd_vllm.evaluate.evaluation import ONE_ENGINE, Evaluation
 from starsd_vllm.evaluate.logs.cuts import HAS_CUT
-from starsd_vllm.evaluate.logs.privacy import SEEDED
+from starsd_vllm.evaluate.logs.exchange import HIGH_TEMPERATURE
 from starsd_vllm.evaluate.logs.reader import NOTABLE, Logs
 from starsd_vllm.evaluate.options import DEFAULT_ENGINES, ENOUGH_TOKENS
 from starsd_vllm.evaluate.rival import Fleet
@@ -186,11 +186,17 @@ def _remarks(found: Evaluation) -> list[str]:
             remarks.append(
                 f"{share:.0%} of the tokens answer requests that {cause}. Those stay in their "
                 "engines, so no service can draft for them."
-                + " Drop the seeds where you can."
-                * (cause == SEEDED)
             )
     if main.setup == NOTHING and DRAFT_MODEL not in found.others and not remarks:
         remarks.append("A draft model may do better: add --draft to starsd eval.")
+    hot_share = traffic.num_hot_tokens / traffic.num_answer_tokens
+    if DRAFT_MODEL in found.others and hot_share > NOTABLE:
+        remarks.append(
+            f"{hot_share:.0%} of the tokens answer requests that have a temperature of "
+            f"{HIGH_TEMPERATURE} or more, or state none. A log can only be replayed with greedy "
+            "drafts, so at such a temperature the figures are low, both for the shared draft model "
+            "and for vLLM's draft_model."
+        )
     for fleet in found.fleets[1:]:
         if fleet == ONE_ENGINE:
             remarks.append(f"Without --engines, this assumes {DEFAULT_ENGINES}.")

@@ -66,6 +66,7 @@ class Spool:
     # Of the answers' tokens: those that stay in their engines, by cause, and those with no prompt.
     kept_tokens: Counter[str] = field(default_factory=Counter)
     num_unprompted_tokens: int = 0
+    num_hot_tokens: int = 0  # those that may have been sampled at a high temperature
 
     @property
     def first_counted(self) -> int:

@@ -14,13 +14,13 @@ import triton.language as tl
 from starsd_vllm.client.session import ORIGINS, Origin
 from starsd_vllm.drafting import mixer
 from starsd_vllm.drafting.kernels import (
-    CONTEXT_LEN,
     ENTERED,
     FROM_GUESS,
     FROM_HISTORY,
     HEAD_DRAFTED_AT,
     ID_BITS,
     ID_MASK,
+    LONG_MATCH,
     NUM_VOTERS,
     READER_WORDS,
     clamp,
@@ -343,7 +343,7 @@ def _candidates(
     VOCAB_SIZE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """By voter: a candidate or -1, its log-odds, its two levels, and whether it is the guess."""
-    length, at = tl.load(reader + ENTERED).to(tl.int32), place - 1 - tl.arange(0, CONTEXT_LEN)
+    length, at = tl.load(reader + ENTERED).to(tl.int32), place - 1 - tl.arange(0, LONG_MATCH)
     drafted = clamp(tl.gather(guess, tl.maximum(at, 0), 0) & ID_MASK)
     tail = tl.where(at >= 0, drafted, tokens_at(words, reader, length + at))
     found, votes = find_votes(

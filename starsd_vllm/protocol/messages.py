@@ -10,7 +10,7 @@ from starsd_vllm.protocol.cutoffs import ENTRY, MAX_NAMES, MAX_ORDER_NUMBER
 from starsd_vllm.protocol.scopes import DIGEST_BYTES, Digest, Owner
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
 
-VERSION = 6
+VERSION = 7
 
 MAX_FRAME_BYTES = 8 << 20
 # The most that the frames of hidden states after one message may have together.
@@ -39,6 +39,7 @@ ACKNOWLEDGE_S = 1.0
 Text = Annotated[str, Meta(max_length=MAX_TEXT_LEN)]
 Count = Annotated[int, Meta(ge=0, le=2**53)]
 Length = Annotated[int, Meta(ge=0, le=MAX_HISTORY_LEN)]
+Seed = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 Seconds = Annotated[float, Meta(ge=0, le=1e12)]
 Time = Annotated[float, Meta(ge=-1e12, le=1e12)]
 OrderNumber = Annotated[int, Meta(ge=0, le=MAX_ORDER_NUMBER)]
@@ -153,6 +154,7 @@ class Open(Struct, array_like=True, gc=False):
     owner: Owner = Owner()
     may_train: bool = False  # whether its answer may be kept
     age_s: Seconds = 0.0  # of its request
+    seed: Seed | None = None  # if its guesses may use the noise that its target samples with
 
     @property
     def history_len(self) -> int:

@@ -17,7 +17,7 @@ from starsd_vllm.sources.ledger import Slots
 COPIED_TOKENS = 6
 # Indexing a history of this many tokens holds the service up for about 20 ms.
 MAX_HISTORY_TOKENS = 1 << 18
-# The indices of all slots together never have room for more tokens. Each takes 16 bytes.
+# The indices of all slots together never have room for more tokens. Each takes 18 bytes.
 MAX_TOTAL_TOKENS = 1 << 29
 
 

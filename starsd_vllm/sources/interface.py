@@ -21,7 +21,7 @@ MAX_CATCH_UP = 16
 # The most sessions that `guesses` takes at once. Their reply is at most 5 MB, so it fits a frame.
 MAX_TABLES = 1024
 # The keys of a report's `totals`.
-TOTALS = ("prefill_tokens", "reused_tokens", "draft_tokens", "queue_seconds")
+TOTALS = ("prefill_tokens", "reused_tokens", "draft_tokens", "seeded_draft_tokens", "queue_seconds")
 
 
 class Wanted(NamedTuple):

@@ -25,6 +25,7 @@ from starsd_vllm.memory.scopes import NO_SCOPE, NUM_SCOPES, Key, Scopes
 from starsd_vllm.models.batch import Batch
 from starsd_vllm.models.interface import Pass
 from starsd_vllm.models.runner import CachedModel
+from starsd_vllm.protocol.scopes import CONTEXT_LEN
 from starsd_vllm.protocol.vocabulary import Vocabulary
 from starsd_vllm.sources.interface import Counts
 from starsd_vllm.sources.ledger import MAX_SESSIONS, Slots, preallocate
@@ -77,7 +78,8 @@ class Learner:
             return self._model.launch(batch)
         plain, own = self._model.launch_on_device(batch), self._own[slots]
         places = np.where((places := self._serving[own]) == PLAIN, self._serving[shared], places)
-        keys = (context_keys(tails) + self._nonces[slots]) * (self._nonces[slots] != 0)
+        nonces = self._nonces[slots]
+        keys = (context_keys(tails[-CONTEXT_LEN:]) + nonces) * (nonces != 0)
         bank = self._workspace.bank
         return adapt(plain, batch.logit_scales, bank, places, self._unconfirmed, keys)
 

@@ -21,7 +21,7 @@ class ModelSource(TreeSource):
         self.looks_ahead = options.lookahead
 
     def open(self, slot: int, opening: Open, num_reusable: int) -> int:
-        return self._begin(slot, num_reusable, opening.temperature)
+        return self._begin(slot, num_reusable, opening.temperature, opening.seed)
 
     def commit(self, slots: Slots, counts: Counts) -> None:
         sessions.commit(self.state, slots, counts)

@@ -28,6 +28,8 @@ BRIEF = {
     "real_head": "real.jsonl",
     "resident_memory": "--thousands 1",
     "rollouts": "traces.jsonl --prompts 4",
+    "sampled": f"traces.jsonl --target {DRAFT_MODEL} --prompts 4 --max-tokens 12 --pairs llama "
+    "--batch-sizes 4",
     "scope_gain": "traces.jsonl",
     "scoreboard": "traces.jsonl --pairs llama --batch-sizes 4",
     "stand_in_head": "traces.jsonl",

@@ -222,8 +222,8 @@ def test_load_fills_each_replica_and_a_running_engine_once_and_as_an_engine_woul
     rng, replicas = random.Random(0), [memory_service() for _ in range(2)]
     endpoint = ",".join(each.endpoint for each in replicas)
     texts = [rng.choices(range(3, 900), k=1500) for _ in range(100)]
-    hidden = [rng.choices(range(3, 900), k=40) for _ in range(4)]
-    fields = {"store": False}, {"vllm_xargs": {"starsd": "off"}}, {"seed": 1}, {"cache_salt": "s"}
+    hidden = [rng.choices(range(3, 900), k=40) for _ in range(3)]
+    fields = {"store": False}, {"vllm_xargs": {"starsd": "off"}}, {"cache_salt": "s"}
     records = [*(record(text, **each) for text, each in zip(hidden, fields, strict=True))]
     with connect(endpoint, scope="a", required=True) as client:
         answer(client, TEXT)

@@ -46,13 +46,13 @@ def test_the_gain_counts_the_requests_that_stay_in_the_engine(toy_service, shown
     options = {"ngram": False, "min_confidence": 0, "timeout_ms": 10_000}
     with Worker(service.endpoint, overlap=overlap, name="ours", **options) as worker:
         worker.add("served", [1, 2, 3])
-        worker.add("seeded", [1, 2, 3], seed=1, temperature=1.0)
+        worker.add("kept", [1, 2, 3], starsd="off")
         draft = []
         num_tokens = 0
         for _ in range(40):
             truth = toy.continuation(worker.histories["served"], 5)
             served = truth if draft == truth[:4] else truth[:1]
-            draft = worker.step({"served": served, "seeded": [4]})["served"]
+            draft = worker.step({"served": served, "kept": [4]})["served"]
             num_tokens += len(served) + 1
         assert num_tokens > 2 * 80
         expected = pytest.approx((num_tokens / 80, 1.0), rel=0.05)

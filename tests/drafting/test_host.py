@@ -7,7 +7,7 @@ import pytest
 
 from starsd_vllm.drafting import host, rooms
 from starsd_vllm.drafting.host import AnswerIndex, Drafter
-from starsd_vllm.drafting.index import SWEEP_S, Labels
+from starsd_vllm.drafting.index import LONG_MATCH, SWEEP_S, Labels
 from starsd_vllm.drafting.loops import ENTERED
 from starsd_vllm.protocol.chunks import Chunk
 from starsd_vllm.protocol.scopes import Owner
@@ -15,6 +15,8 @@ from starsd_vllm.protocol.tokens import NO_TOKEN, pack, unpack
 from tests.support.toy import CHANCES
 
 PLAIN, TEXT = Owner(), list(range(100, 140))
+# The last 32 tokens were once followed by a 7. Since then, the last 18 have often led to a 9.
+ENUMERATION = [*TEXT[:32], 7, *[*TEXT[14:32], 9] * 8, *TEXT[:32]]
 OWNERS = [
     Owner(adapter, narrowed, salt)
     for adapter in (b"", b"lora")
@@ -87,6 +89,11 @@ def test_a_longer_match_outvotes_a_later_one_and_many_outvote_one():
     assert (split[0], agreed[0], 0 < split[1][0] < agreed[1][0]) == ([3], [3], True)
 
 
+def test_an_enumeration_goes_on_from_its_long_match_however_many_short_ones_are_later():
+    assert draft(ENUMERATION, k=1)[0] == [7]
+    assert draft([*ENUMERATION[:-32], 0, *ENUMERATION[-31:]], k=1)[0] == [9]
+
+
 def test_a_draft_ends_with_its_answer_and_at_an_id_beyond_the_vocabulary():
     assert draft(TEXT[:38], answers_of([TEXT, [7, 8, 9]]))[0] == TEXT[38:]
     for beyond in (1000, NO_TOKEN, 2**32 - 1):
@@ -144,10 +151,10 @@ def test_places_start_again_before_they_would_overflow(monkeypatch):
     [(CHANCES, 0, 10), ([1] + [0] * 7, 2, 10), (CHANCES, 20, 120), ([np.nan] * 8, 20, 120)],
 )
 def test_in_a_models_pass_only_a_good_match_overrules_it(probs, num_matched, winner):
-    drafter, history = Drafter(1000), [*range(900, 920), *TEXT[20 - num_matched : 20]]
+    drafter, history = Drafter(1000), [*range(900, 932), *TEXT[20 - num_matched : 20]]
     slot = drafter.open(pack(history), True, answers_of([TEXT]), PLAIN)
     ids, mixed = np.arange(10, 18, dtype=np.int32)[None].copy(), np.array([probs], np.float32)
-    drafter.blend(np.array([slot]), np.array(history[-16:])[:, None].copy(), ids, mixed)
+    drafter.blend(np.array([slot]), np.array(history[-LONG_MATCH:])[:, None].copy(), ids, mixed)
     assert (ids[0, 0], 0 < mixed[0, 0] <= mixed.sum() <= 1.001) == (winner, True)
 
 

@@ -12,6 +12,7 @@ from harness.launch import DRAFT_MODEL
 from starsd_vllm import DraftClient
 from starsd_vllm.client import counters
 from starsd_vllm.drafting.prediction import MAX_TOKENS, in_both_line_endings
+from starsd_vllm.engine.verification import Verifier
 from starsd_vllm.evaluate.logs.rendering import Renderer
 from starsd_vllm.protocol.tokens import num_common, pack
 from tests.support import toy
@@ -101,12 +102,14 @@ def test_a_wrong_one_is_counted_and_yields_to_the_history_and_the_service(toy_se
 
 @pytest.mark.slow
 @pytest.mark.parametrize("overlap", [True, False])
-def test_it_serves_one_request_and_none_that_a_seed_decides(overlap):
+@pytest.mark.parametrize("verifier", [Verifier.STOCK, Verifier.EQUALITY])
+def test_it_serves_one_request_unless_drafts_would_change_a_seeds_sample(overlap, verifier):
     with Worker(None, num_slots=2, overlap=overlap, scope="a") as worker:
         worker.add("a", [1], prediction=pack(TEXT))
-        worker.add("seeded", [1], prediction=pack(TEXT), seed=1, temperature=1.0)
+        worker.add("seeded", [1], prediction=pack(TEXT), seed=1, temperature=1, verifier=verifier)
         drafts = worker.step({"a": TEXT[:1], "seeded": TEXT[:1]})
-        assert drafts == {"a": TEXT[1:5], "seeded": [0] * 4}
+        expected = [0] * 4 if verifier is Verifier.STOCK else TEXT[1:5]
+        assert drafts == {"a": TEXT[1:5], "seeded": expected}
         worker.finish("a")
         worker.add("next", [1])
         assert worker.step({"next": TEXT[:2]}) == {"next": [0] * 4}

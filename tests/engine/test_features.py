@@ -5,11 +5,14 @@ The target is padded by 128 rows, a step takes 64 tokens, and the KV cache 768.
 
 import base64
 import contextlib
+import functools
 import io
 import json
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
@@ -20,6 +23,7 @@ from tests.engine.tiny import (
     generate,
     on_each,
     prompt,
+    sampled,
     start_engine,
     start_service,
 )
@@ -44,6 +48,14 @@ FORMS = {
         "tools": [{"type": "function", "function": {"name": "c", "parameters": SCHEMA}}],
         "tool_choice": {"type": "function", "function": {"name": "c"}},
     },
+}
+# What a seeded request may ask of the sampler.
+SAMPLINGS = {
+    "top-p": {"temperature": 0.6, "top_p": 0.8},
+    "top-k": {"top_k": 3},
+    "min-p": {"min_p": 0.2},
+    "penalties": {"repetition_penalty": 1.3, "frequency_penalty": 0.5, "presence_penalty": 0.5},
+    "several samples": {"n": 3},
 }
 
 
@@ -86,8 +98,22 @@ def rig(request, models, tmp_path_factory):
             return found
 
         yield SimpleNamespace(
-            version=version, service=service, plain=plain, ours=ours, same=same, folder=folder
+            version=version,
+            service=service,
+            plain=plain,
+            ours=ours,
+            same=same,
+            folder=folder,
+            # From 0.35 on, a request that samples with a seed equals plain decoding too.
+            seeded={"temperature": 1, "seed": 5} if version >= "0.35" else {},
         )
+
+
+@pytest.fixture
+def seeded(rig):
+    if not rig.seeded:
+        pytest.skip("verification by equality needs vLLM 0.35 or later")
+    return rig.seeded
 
 
 def tokens_read(rig, *args, **fields):
@@ -189,9 +215,7 @@ def test_requests_that_must_not_leave_the_engine(rig):
     """Each version keeps those that it lets us see: docs/reference.md has the table."""
     one_token = tokens_read(rig, prompt(200, seed=2), 1)
     opted_out = tokens_read(rig, prompt(200, seed=3), 8, vllm_xargs={"starsd": "off"})
-    # In one chunk: on a CPU, vLLM 0.33 cannot chunk a seeded prompt.
-    seeded = tokens_read(rig, prompt(40, seed=4), 8, seed=7, temperature=1)
-    assert (opted_out == 0, seeded == 0) == (rig.version >= "0.35",) * 2
+    assert (opted_out == 0) == (rig.version >= "0.35")
     assert one_token == 0 or rig.version == "0.33"
     if rig.version >= "0.35":  # prompt embeddings, beside text
         torch.save(
@@ -213,10 +237,61 @@ def test_sampling_keeps_the_targets_distribution(rig, models):
     assert fit(models / "padded-target", text, samples) > 0.001
 
 
+def test_a_seed_gives_plain_decodings_tokens_in_under_half_the_steps(rig, seeded, models):
+    with drafting(rig.ours, 2.1):
+        found = rig.same(MIXED, 32, **seeded)
+    assert found == sampled(models / "padded-target", MIXED, 32, seeded["seed"])
+
+
+@pytest.mark.parametrize("sampling", SAMPLINGS)
+def test_a_seed_gives_plain_decodings_tokens_with(rig, seeded, sampling):
+    with drafting(rig.ours, 1.5):
+        found = rig.same(MIXED[:2], 20, **seeded | SAMPLINGS[sampling])
+    assert len(set(map(tuple, found))) == len(found)
+
+
+def test_a_seed_gives_plain_decodings_logprobs(rig, seeded):
+    def logprobs(engine):
+        options = {"model": "tiny", "prompt": MIXED[1], "max_tokens": 16, "logprobs": 2}
+        return engine.client().completions.create(**options, **seeded).choices[0].logprobs
+
+    expected, found = on_each((rig.plain, rig.ours), logprobs)
+    assert found.tokens == expected.tokens
+    assert found.token_logprobs == pytest.approx(expected.token_logprobs, abs=1e-3)
+    assert list(map(set, found.top_logprobs)) == list(map(set, expected.top_logprobs))
+
+
+def test_a_seed_gives_plain_decodings_structured_output(rig, seeded):
+    fields = {"ignore_eos": False, **FORMS["schema"], **seeded}
+    found = rig.same(MIXED[0], 60, n=4, **fields)
+    assert len(set(map(tuple, found))) > 1
+
+
+def test_preempted_samples_keep_their_seeds_whether_they_came_with_one_or_not(rig, seeded):
+    def counts():
+        tokens = [
+            rig.service.metric(f"starsd:{kind}draft_tokens_total") for kind in ("", "seeded_")
+        ]
+        return np.array([rig.ours.metric("vllm:num_preemptions_total"), *tokens])
+
+    prompts = [prompt(150, seed) for seed in range(4)]
+    assert has_no_sessions(rig.service)
+    for run in (functools.partial(rig.same, **seeded), functools.partial(generate, rig.ours)):
+        before = counts()
+        # Greedy drafts would make under 2 tokens a step.
+        with drafting(rig.ours, 2.5):
+            run(prompts, 60, temperature=1)
+        assert has_no_sessions(rig.service)
+        num_preemptions, num_drafted, num_seeded = counts() - before
+        assert num_preemptions > 0
+        assert num_seeded == num_drafted
+
+
 def test_a_paused_service(rig):
     rig.service.signal(signal.SIGSTOP)
     try:
         rig.same(MIXED)
+        rig.same(MIXED, **rig.seeded)
     finally:
         rig.service.signal(signal.SIGCONT)
     assert recovers(rig)
@@ -241,6 +316,17 @@ def port(rig):
     assert recovers(rig)
 
 
+def test_a_service_that_dies_in_the_middle_of_an_answer(rig):
+    assert has_no_sessions(rig.service)
+    with ThreadPoolExecutor(1) as pool:
+        answering = pool.submit(rig.same, MIXED, 60, **rig.seeded)
+        assert eventually(lambda: rig.service.metric("starsd:num_sessions"))
+        rig.service.kill()
+        answering.result()
+    rig.service.start().wait_healthy()
+    assert recovers(rig)
+
+
 class TestAnotherServiceOnThePort:
     def test_that_drafts_impossible_ids(self, rig, port):
         rows = [[VOCAB_SIZE] * 5, [VOCAB_SIZE + PADDING] * 5, [2**32 - 1] * 5, list(range(3, 200))]
@@ -249,6 +335,7 @@ class TestAnotherServiceOnThePort:
             for liar.row in rows:
                 before = liar.num_tables
                 rig.same(MIXED[1], 6)
+                rig.same(MIXED[1], 6, **rig.seeded)
                 assert liar.num_tables > before
 
     @pytest.mark.parametrize("form", FORMS)

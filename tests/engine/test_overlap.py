@@ -11,9 +11,9 @@ from tests.engine.conftest import venv_of
 pytestmark = pytest.mark.vllm
 
 
-def last_line_of(module, *arguments):
+def last_line_of(module, *arguments, **env):
     command = [venv_of("0.36") / "bin/python", "-m", f"tests.support.{module}", *arguments]
-    return subprocess.check_output(command, env=cpu_environment(), cwd=ROOT).splitlines()[-1]
+    return subprocess.check_output(command, env=cpu_environment() | env, cwd=ROOT).splitlines()[-1]
 
 
 @pytest.fixture(scope="module")
@@ -49,3 +49,29 @@ def test_beside_a_head_vllms_sampler_keeps_the_targets_distribution_unless_we_br
         "wrong: swapped only where the head drew another",
         "wrong: as confident as the drawn token was likely",
     ]
+
+
+class TestVerificationByEquality:
+    @pytest.fixture(scope="class")
+    def found(self):
+        return json.loads(last_line_of("vllm_verifier"))
+
+    def test_it_commits_the_plain_samplers_tokens_in_any_order_of_blocks(self, found):
+        assert found["wrong batches"] == []
+
+    def test_it_samples_no_position_after_a_rejection(self, found):
+        assert found["rows sampled"] == 1
+
+    def test_our_noise_is_vllms(self, found):
+        assert found["our noise is vLLM's"]
+
+    def test_noisy_drafts_keep_the_distribution_unless_the_stock_verifier_gets_them(self, found):
+        biased = [name for name, p in found["p-values"].items() if p < 0.001]
+        assert biased == ["noisy drafts, stock verifier"]
+
+    @pytest.mark.parametrize(
+        "arch", ["90", *(pytest.param(each, marks=pytest.mark.matrix) for each in ("80", "100"))]
+    )
+    def test_its_kernels_compile_for_a_gpu(self, arch):
+        names = json.loads(last_line_of("vllm_verifier", arch, TRITON_INTERPRET="0"))
+        assert set(names) == {"sample_kernel", "accept_kernel"}

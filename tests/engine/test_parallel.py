@@ -12,6 +12,7 @@ from tests.engine.tiny import (
     greedy,
     on_each,
     prompt,
+    sampled,
     start_engine,
     start_service,
 )
@@ -21,6 +22,7 @@ from tests.support.waiting import eventually, has_no_sessions
 pytestmark = pytest.mark.vllm
 PROMPTS = [prompt(length) for length in (3, 30, 90, 91)]
 TIMEOUT_MS = 300
+SEED = 11
 TENSOR = ["--tensor-parallel-size", 2]
 PIPELINE = ["--pipeline-parallel-size", 2, "--async-scheduling"]
 DATA = ["--data-parallel-size", 2, "--api-server-count", 1]
@@ -48,8 +50,10 @@ class JitteryProxy(Proxy):
 
 
 @pytest.fixture(scope="module")
-def expected(models):
-    return greedy(models / "target", PROMPTS, 24)
+def answers(models):
+    """By temperature."""
+    target = models / "target"
+    return greedy(target, PROMPTS, 24), sampled(target, PROMPTS, 24, SEED)
 
 
 @pytest.fixture(scope="module")
@@ -62,23 +66,27 @@ def service(models, tmp_path_factory):
     "setup", [pytest.param(s, marks=[pytest.mark.matrix] * (s not in IN_CI)) for s in SETUPS]
 )
 def test_output_is_the_same_with_late_answers_and_faults_of_ours(
-    setup, models, service, expected, tmp_path
+    setup, models, service, answers, tmp_path
 ):
     version, overlap, flags = SETUPS[setup]
     flags = [*flags, "--worker-extension-cls", "tests.support.saboteur.Extension"]
     env = {"SABOTAGE": str(tmp_path / "sabotage"), "STARSD_OVERLAP": str(overlap)}
     env["STARSD_NGRAM"] = "false"  # so every accepted token is the service's
     options = {"log": tmp_path / "engine.log", "env": env, "timeout_ms": TIMEOUT_MS}
+    temperatures = [0, 1, 0, 1] if version >= "0.35" else [0] * len(PROMPTS)
+    expected = [answers[temperature][row] for row, temperature in enumerate(temperatures)]
     logged = len(service.log.read_text())
     with contextlib.ExitStack() as stack:
         proxy = stack.enter_context(JitteryProxy(service.endpoint))
         engine = start_engine(version, models / "target", proxy.endpoint, *flags, **options)
         stack.enter_context(engine).wait_healthy()
 
+        def output(row):
+            fields = {"request_id": f"r{row}", "temperature": temperatures[row], "seed": SEED}
+            return generate(engine, PROMPTS[row], 24, **fields)[0]
+
         def outputs():
-            return on_each(
-                PROMPTS, lambda text: generate(engine, text, 24, request_id=f"r{len(text)}")[0]
-            )
+            return on_each(range(len(PROMPTS)), output)
 
         assert f"Using the {'mailbox' if overlap else 'blocking'} step" in engine.log.read_text()
         with drafting(engine):

@@ -17,6 +17,7 @@ pytestmark = pytest.mark.vllm
 FLAGS = ["--max-model-len", "512", "--max-num-seqs", "4", "--num-gpu-blocks-override", "17"]
 STORY = "The lighthouse keeper's diary, 3 March: This morning a"
 LONG_PROMPT = topics["exceptions"][:1900]
+SEEDED = {"temperature": 1, "seed": 0, "max_tokens": 32}
 
 
 @pytest.fixture(
@@ -31,7 +32,8 @@ def version(request):
 def plain_answers(version, tmp_path_factory):
     log = tmp_path_factory.mktemp("plain") / "plain.log"
     with Engine(TARGET_MODEL, None, *FLAGS, log=log, venv=venv_of(version)) as plain:
-        return texts(plain.wait_healthy()), complete(plain, LONG_PROMPT).choices[0].text
+        greedy = texts(plain.wait_healthy())
+        return greedy, complete(plain, LONG_PROMPT).choices[0].text, texts(plain, **SEEDED)
 
 
 @pytest.fixture(scope="module")
@@ -64,8 +66,8 @@ def complete(engine, prompt=PROMPTS, **options):
     return engine.client().completions.create(prompt=prompt, **options)
 
 
-def texts(engine):
-    return [choice.text for choice in complete(engine).choices]
+def texts(engine, **options):
+    return [choice.text for choice in complete(engine, **options).choices]
 
 
 @pytest.mark.parametrize("name", ["default", "patient"])
@@ -73,6 +75,16 @@ def test_output_equals_plain_decoding_at_two_tokens_a_step(engines, expected, na
     before = engines[name].speculation()
     assert texts(engines[name]) == expected
     assert engines[name].tokens_per_step(since=before) >= 2
+
+
+def test_a_seed_gives_plain_decodings_sample_in_under_half_the_steps(
+    engines, plain_answers, version
+):
+    if version == "0.34":
+        pytest.skip("verification by equality needs vLLM 0.35 or later")
+    before = engines["patient"].speculation()
+    assert texts(engines["patient"], **SEEDED) == plain_answers[2]
+    assert engines["patient"].tokens_per_step(since=before) > 2
 
 
 def test_a_prompt_of_several_windows_gets_the_models_drafts(engines, plain_answers, service):

@@ -17,6 +17,7 @@ from starsd_vllm.cli import main
 from starsd_vllm.drafting import kernels
 from starsd_vllm.drafting.mixer import MIN_CHANCE
 from starsd_vllm.engine import steps
+from starsd_vllm.engine.verification import Verifier
 from starsd_vllm.mailbox import self_check
 from starsd_vllm.mailbox.__main__ import IDLE_POLL_S
 from starsd_vllm.mailbox.box import Mailbox
@@ -28,6 +29,7 @@ from tests.support.waiting import eventually, has_no_sessions
 
 pytestmark = pytest.mark.slow
 EXACT = {"ngram": False, "min_confidence": 0, "timeout_ms": 10_000}
+SEEDED = {"seed": 1, "temperature": 1.0}
 either_step = pytest.mark.parametrize("overlap", [True, False], ids=["mailbox", "blocking"])
 
 
@@ -93,13 +95,11 @@ def test_the_service_hears_of_the_gain_of_a_pause_and_of_requests_that_stay(over
         return worker.step({"a": toy.continuation(worker.histories["a"], 5)})["a"] != [0] * 4
 
     with Worker(service.endpoint, overlap=overlap, name="ours", **EXACT) as worker:
-        worker.add("seeded", [1, 2, 3], seed=1, temperature=1.0)
+        worker.add("kept", [1, 2, 3], starsd="off")
         assert eventually(lambda: counts()["kept_requests"] == 1)
         time.sleep(1.1)
-        assert eventually(
-            lambda: worker.step({"seeded": [4]}) and counts()["silent_seconds"] < 1, 3
-        )
-        worker.finish("seeded")
+        assert eventually(lambda: worker.step({"kept": [4]}) and counts()["silent_seconds"] < 1, 3)
+        worker.finish("kept")
 
         worker.add("a", [1, 2, 3])
         assert eventually(lambda: verifies() and counts()["compared_accepted_tokens"] >= 16)
@@ -140,6 +140,21 @@ def test_a_preempted_request_goes_on_in_another_slot_and_its_whole_answer_is_kep
         assert worker.step({"later": [500]}) == {"later": [501, 502, 503, 504]}
 
 
+@either_step
+@pytest.mark.parametrize("verifier", Verifier)
+def test_the_service_gets_a_seed_only_if_the_verifier_allows_that(overlap, toy_service, verifier):
+    service = toy_service()
+    with Worker(service.endpoint, overlap=overlap, **EXACT) as worker:
+        worker.add("seeded", [1, 2, 3], verifier=verifier, **SEEDED)
+        worker.add("greedy", [1, 2, 3], verifier=verifier, seed=1)
+        assert eventually(lambda: all(worker.step({"seeded": [4], "greedy": [4]})["greedy"]))
+        num_sessions = service.metric("starsd:num_sessions")
+        num_seeded = service.metric("starsd:seeded_draft_tokens_total")
+        assert num_seeded < service.metric("starsd:draft_tokens_total")
+    assert num_sessions == (1 if verifier is Verifier.STOCK else 2)
+    assert (num_seeded > 0) == (verifier is Verifier.SHARED_NOISE)
+
+
 KINDS = {
     # Its fields, whether the engine's answers draft for it, and whether its answer joins them.
     "ordinary": ({}, True, True),
@@ -149,7 +164,8 @@ KINDS = {
     "with an adapter": ({"lora": "sql"}, False, False),
     "opted out": ({"starsd": "off"}, False, False),
     "opted out in other words": ({"starsd": "disabled"}, False, False),
-    "seeded": ({"seed": 1, "temperature": 1.0}, False, False),
+    "seeded": (SEEDED, True, True),
+    "seeded, under the stock verifier": (SEEDED | {"verifier": Verifier.STOCK}, False, False),
     "salted": ({"cache_salt": "s"}, True, False),
     "not to be stored": ({"store": False}, True, False),
     "through another frontend": ({"is_seen": False}, True, False),

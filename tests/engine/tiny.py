@@ -8,6 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from harness.launch import ROOT, Engine, Service
+from starsd_vllm.drafting import noise
 from tests.engine.conftest import venv_of
 from tests.support.tiny_target import VOCAB_SIZE
 
@@ -70,6 +71,18 @@ def greedy(folder, prompts, max_tokens):
     model = AutoModelForCausalLM.from_pretrained(folder)
     options = {"do_sample": False, "max_new_tokens": max_tokens, "eos_token_id": None}
     return [model.generate(torch.tensor([p]), **options)[0, len(p) :].tolist() for p in prompts]
+
+
+@torch.no_grad()
+def sampled(folder, prompts, max_tokens, seed):
+    """What `transformers` makes of each prompt at temperature 1, with vLLM's noise."""
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    texts = [list(each) for each in prompts]
+    for text in texts:
+        for _ in range(max_tokens):
+            logits = model(torch.tensor([text])).logits[0, -1].numpy()
+            text.append(int((logits + noise.of_vocabulary(seed, len(text), len(logits))).argmax()))
+    return [text[-max_tokens:] for text in texts]
 
 
 def on_each(engines, function):

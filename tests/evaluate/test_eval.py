@@ -167,10 +167,10 @@ def test_a_long_log_gives_the_same_figures_in_other_processes(evaluate, monkeypa
     assert evaluate(phrases(), "--engines", 8)[0] == here
 
 
-def test_the_verdict_names_seeds_and_skipped_records_as_causes(evaluate):
-    verdict = evaluate(phrases(), seed=1)[0]["verdict"]
+def test_the_verdict_names_opting_out_and_skipped_records_as_causes(evaluate):
+    verdict = evaluate(phrases(), vllm_xargs={"starsd": "off"})[0]["verdict"]
     assert (
-        "100% of the tokens answer requests that have a seed" in verdict,
+        "100% of the tokens answer requests that opt out" in verdict,
         "--draft" in verdict,
     ) == (True, False)
     for num_bad, warns in ((13, False), (14, True)):
@@ -261,6 +261,9 @@ def test_with_a_draft_model_it_replays_that_models_own_drafts(evaluate, models):
     lines = [shlex.split(line) for line in shown.splitlines() if line.startswith("vllm serve")]
     methods = [json.loads(words[-1])["method"] for words in lines]
     assert methods == ["draft_model", "starsd+draft_model"]
+    assert "at such a temperature the figures are low, both for" in found["verdict"]
+    cold, _ = evaluate(traces, *flags, target=models / "target", temperature=0)
+    assert "temperature" not in cold["verdict"]
     assert "different ids" in evaluate(traces, "--draft", models / "target", status=1)[1]
 
 

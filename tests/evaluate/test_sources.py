@@ -129,9 +129,8 @@ def test_a_template_that_hides_past_reasoning_loses_none(read, renderer, tmp_pat
 @pytest.mark.parametrize(
     ("fields", "options"),
     [
-        ({"seed": 1}, {"remote": False}),
-        ({"seed": 1, "temperature": 0}, {}),
-        ({"seed": -1}, {}),
+        ({"vllm_xargs": {"starsd": "off"}}, {"remote": False}),
+        ({"seed": 1}, {}),
         ({"cache_salt": "s", "store": False}, {"cache_salt": "s", "store": False}),
         ({"vllm_xargs": {"starsd_scope": "\ud800"}}, {"scope": "\ud800"}),
         ({"vllm_xargs": {"starsd_scope": ""}}, {"store": False}),
@@ -149,10 +148,11 @@ from vllm.config.logging import LoggingConfig
 from vllm.entrypoints.serve.utils.request_logger import RequestLogger
 from vllm.logger import configure_logging
 from vllm.lora.request import LoRARequest
+opted_out = SamplingParams(temperature=0.2, extra_args={"starsd": "off"})
 for level in ("DEBUG", "INFO"):
     configure_logging(LoggingConfig(log_level=level))
     log, trap = RequestLogger(max_log_len=None), "it's \\"x\\", output_token_ids: [9]\\n"
-    log.log_inputs("chatcmpl-a", trap, [1, 2], None, SamplingParams(seed=3), None)
+    log.log_inputs("chatcmpl-a", trap, [1, 2], None, opted_out, None)
     log.log_inputs("cmpl-b-0", "Hi", [3, 4], None, SamplingParams(), None)
     log.log_inputs("chatcmpl-c", "Hi", [5], None, SamplingParams(), LoRARequest("sql", 1, "/a"))
     log.log_inputs("chatcmpl-lost", "Hi", [6], None, SamplingParams(), None)
@@ -172,7 +172,8 @@ def test_vllms_own_log_is_read_as_its_logger_writes_it(read, renderer):
     trap = renderer.tokenizer.encode('it\'s "x", output_token_ids: [9]\n')
     found = {name: [tuple(t) for each in log for t in each] for name, log in debug.models.items()}
     assert found == {"": [([1, 2], [7, 8]), ([3, 4], trap)], "sql": [([5], [9])]}
-    assert (debug.main.kept_tokens, debug.skipped.total()) == ({"have a seed": 2}, 1)
+    assert (debug.main.kept_tokens, debug.skipped.total()) == ({"opt out": 2}, 1)
+    assert debug.main.num_hot_tokens == len(trap)
     assert [trace.output for each in info.main for trace in each] == [trap, trap]
     assert (info.main.num_unprompted_tokens, info.skipped.total()) == (2 * len(trap), 2)
 

@@ -29,6 +29,7 @@ from starsd_vllm.protocol import guesses
 from starsd_vllm.protocol.chunks import Chunk
 from starsd_vllm.protocol.scopes import Owner
 from starsd_vllm.protocol.tokens import NO_TOKEN, pack, unpack
+from tests.drafting.test_host import ENUMERATION
 from tests.mailbox.rig import Rig
 from tests.support.interpreter import shuffled_blocks
 from tests.support.toy import VOCAB_SIZE
@@ -179,6 +180,14 @@ def test_places_start_again_before_they_would_overflow(has_courier, monkeypatch)
             rig.finish("a")
             assert after(rig, first + 18) == text[19:23]
         assert rig.device.drafter._cursors.max() < 200
+
+
+def test_an_enumeration_goes_on_from_its_long_match():
+    with Rig(max_len=512) as rig:
+        for tag, first in (("long", ENUMERATION[-32]), ("short", 0)):
+            rig.add(tag, [*ENUMERATION[:-32], first, *ENUMERATION[-31:-2]])
+        drafts = rig.step(dict.fromkeys(rig.requests, ENUMERATION[-2:-1]))
+        assert (drafts["long"][1], drafts["short"][1]) == (7, 9)
 
 
 def test_a_long_history_moves_to_shared_room_unless_it_may_be_seeded(monkeypatch):

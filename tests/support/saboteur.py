@@ -2,6 +2,7 @@
 
 With $UNTOLD, the sampler is not told that our tokens past a head's were certain.
 With $DEAF, the mailbox's start-up check fails.
+With $UNMOVED, vLLM's own verifier stays in its place, though nothing raises.
 """
 
 import itertools
@@ -9,6 +10,7 @@ import os
 
 from starsd_vllm.client.stepper import Stepper
 from starsd_vllm.drafting.device import DeviceDrafter
+from starsd_vllm.engine import wrappers
 from starsd_vllm.mailbox import self_check
 from starsd_vllm.mailbox.edits import Edits
 
@@ -32,6 +34,8 @@ if "UNTOLD" in os.environ:
     Edits.write_rows = lambda *args: None
 if "DEAF" in os.environ:
     self_check._answer, self_check.ANSWERED_WAIT_S = lambda *args: False, 0.01
+if "UNMOVED" in os.environ:
+    wrappers.replace_rejection_sample = lambda *args: None
 
 
 class Extension:

@@ -263,14 +263,26 @@ class Engine:
         return self.stepper.tend()
 
     def open(
-        self, tag, prompt, num_cached=0, scope=None, lora=None, salt=None, store=True, **ending
+        self,
+        tag,
+        prompt,
+        num_cached=0,
+        scope=None,
+        lora=None,
+        salt=None,
+        store=True,
+        seed=None,
+        **ending,
     ):
         self.release(tag)
         if isinstance(prompt, int):
             prompt = [self.rng.randrange(toy.VOCAB_SIZE) for _ in range(prompt)]
         adapter = digest(lora) if lora else b""
         owner, access = owner_and_access(scope, salt_digest(salt), adapter, stores=store)
-        request = Admission(num_cached, 0.0, access, len(prompt), owner, Ending(**ending))
+        temperature = 0.0 if seed is None else 1.0
+        request = Admission(
+            num_cached, temperature, access, len(prompt), owner, Ending(**ending), seed=seed
+        )
         self.sessions[tag] = Session(bytearray(pack(prompt)), request)
         self.histories[tag], self.drafts[tag] = list(prompt), []
         self.stepper.open(self.sessions[tag])

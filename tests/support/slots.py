@@ -9,6 +9,7 @@ from starsd_vllm.client.ending import Spelling
 from starsd_vllm.engine.drafts import Drafts
 from starsd_vllm.engine.startup import Setup
 from starsd_vllm.engine.steps import Steps
+from starsd_vllm.engine.verification import Verifier
 from starsd_vllm.protocol.scopes import salt_digest
 from tests.support import toy
 
@@ -95,9 +96,10 @@ class Worker:
         self.k, self.histories = k, self.slots.histories
 
     def add(self, req_id, tokens, prompt_len=None, max_tokens=10_000, **fields):
+        verifier = fields.pop("verifier", Verifier.SHARED_NOISE)
         slot = self.slots.add(req_id, tokens, prompt_len)
         self.slots.max_seq_len[slot] = self.slots.prompt_len.np[slot] + max_tokens
-        self.steps.add(slot, new_request(tokens, **fields))
+        self.steps.add(slot, new_request(tokens, **fields), verifier)
 
     def finish(self, req_id):
         self.steps.finish({req_id})

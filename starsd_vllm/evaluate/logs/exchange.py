@@ -10,6 +10,8 @@ from starsd_vllm.evaluate.conversation import Provenance
 Json = dict[str, Any]
 Text = str | list[int]  # or its token ids
 
+HIGH_TEMPERATURE = 0.5
+
 
 class UnusableError(Exception):
     """One record cannot be used. The reason never quotes its text, but `detail` may."""
@@ -30,6 +32,13 @@ class Exchange:
     # Why it stays in its engine, if it does. These words follow "requests that".
     kept_because: str = ""
     provenance: Provenance = field(default_factory=Provenance)
+    temperature: object = None  # as it was logged
+
+    @property
+    def is_hot(self) -> bool:
+        """Whether it may have sampled at a high temperature. Most models do, by default."""
+        temperature = self.temperature
+        return not (isinstance(temperature, int | float) and temperature < HIGH_TEMPERATURE)
 
 
 @dataclass

@@ -49,7 +49,7 @@ def exchanges_of(record: Json) -> list[Exchange]:
         named = {*models, *marks.request_models} or marks.other_models
         found = (_time(each.get(name)) for each in (record, sources[2], request) for name in _TIMES)
         times = list(filter(None, found))
-        options, cause = sharing(request, marks, has_media=messages.has_media)
+        options, cause = sharing(marks, has_media=messages.has_media)
     except (AttributeError, LookupError, TypeError, ValueError, RecursionError):
         raise UnusableError("a field is missing, or is not of the API's type") from None
     began_at = min((time.earliest for time in times), default=-math.inf)
@@ -65,6 +65,7 @@ def exchanges_of(record: Json) -> list[Exchange]:
         each.options = options
         each.kept_because = cause
         each.provenance = provenance
+        each.temperature = request.get("temperature")
     return exchanges
 
 

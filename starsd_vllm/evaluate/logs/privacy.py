@@ -14,13 +14,12 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from starsd_vllm.client.access import depends_on_seed, opts_out
+from starsd_vllm.client.access import opts_out
 from starsd_vllm.evaluate.logs import streams
 from starsd_vllm.evaluate.logs.exchange import Json, UnusableError
 from starsd_vllm.evaluate.logs.messages import decoded
 
 # Why a request stays in its engine. These words follow "requests that".
-SEEDED = "have a seed"
 OPTED_OUT = "opt out"
 HAS_MEDIA = "have images or other media"
 
@@ -90,15 +89,9 @@ class Marks:
         self.doubt = self.doubt or key or "its top level"
 
 
-def sharing(request: Json, marks: Marks, *, has_media: bool = False) -> tuple[Json, str]:
+def sharing(marks: Marks, *, has_media: bool = False) -> tuple[Json, str]:
     """The arguments of `DraftClient.open`, and why the request stays in its engine, if it does."""
-    # The API takes a seed of -1 for none. Without a temperature, nearly every model samples.
-    seed = None if request.get("seed") == -1 else request.get("seed")
-    causes = {
-        SEEDED: depends_on_seed(seed, request.get("temperature") not in (0, "0")),
-        OPTED_OUT: marks.opts_out,
-        HAS_MEDIA: has_media,
-    }
+    causes = {OPTED_OUT: marks.opts_out, HAS_MEDIA: has_media}
     cause = next(filter(causes.get, causes), "")
     return {"remote": False} if cause else marks.options(), cause
 

@@ -224,6 +224,8 @@ class _Writer:
             self._logs.skip(where, error)
         if spool and exchange.kept_because:
             spool.kept_tokens[exchange.kept_because] += num_tokens
+        if spool and exchange.is_hot:
+            spool.num_hot_tokens += num_tokens
         if spool and isinstance(exchange, LoggedByVllm) and not exchange.has_prompt:
             spool.num_unprompted_tokens += num_tokens
 

@@ -168,9 +168,10 @@ class _Log:
         # Requests without prompts must not look like samples of one.
         exchange = LoggedByVllm(prompt or [request.number % 256], [ids or text], bool(prompt))
         marks = marks_of(record=request.fields, request=request.fields)
-        exchange.options, exchange.kept_because = sharing(request.fields, marks)
+        exchange.options, exchange.kept_because = sharing(marks)
         exchange.model = request.fields.get("model", "")
         exchange.time = request.time
+        exchange.temperature = request.fields.get("temperature")
         yield Record(where, exchange)
 
 
@@ -191,7 +192,6 @@ def _ids_of(rest: str) -> list[int]:
 def _fields_of(rest: str) -> Json:
     patterns = {
         "temperature": r"\btemperature=([\d.e+-]+)",
-        "seed": r"\bseed=(-?\d+)",
         "vllm_xargs": r"\bextra_args=(\{.*\})\)",
         "model": r"\blora_name=('[^']*')",
     }

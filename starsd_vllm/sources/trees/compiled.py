@@ -19,7 +19,7 @@ _TYPES = {
     "NDArray[np.uint8]": numba.uint8[::1],
 }
 _SOURCES = ["sources/*.py", "sources/trees/*.py", "protocol/*.py", "cost.py"]
-_SOURCES += ["models/batch.py", "models/interface.py", "models/window.py"]
+_SOURCES += ["models/batch.py", "models/interface.py", "models/window.py", "drafting/noise.py"]
 
 _COMPILER = Compiler(_TYPES, _SOURCES, boundscheck=True)
 inner, entry = _COMPILER.inner, _COMPILER.entry

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 from starsd_vllm.models.batch import REACH, RECENT_CELLS
 from starsd_vllm.models.interface import NUM_CANDIDATES
+from starsd_vllm.sources.trees import shared_noise
 from starsd_vllm.sources.trees.compiled import inner
 from starsd_vllm.sources.trees.state import MAX_BRANCHES, NONE, Record, State
 
@@ -154,8 +155,12 @@ def commit(state: State, slot: int, count: int) -> None:
     """Go on with the guess that foresaw most of the window's last `count` tokens."""
     session = state.sessions[slot]
     num_foreseen = _num_foreseen(state, slot, session.trunk, count)
+    start = state.windows[slot].length - count
+    if session.noise_scale:
+        for place in range(min(num_foreseen + 1, count, state.guesses[session.trunk].length)):
+            outcomes = state.outcomes[session.trunk, place]
+            shared_noise.learn(state, slot, outcomes, state.tokens[slot, start + place])
     if num_foreseen < count:  # The trunk's cells are wrong from there on.
-        start = state.windows[slot].length - count
         session.num_computed = min(session.num_computed, start + num_foreseen)
         for branch in range(session.num_branches):
             if _num_foreseen(state, slot, session.branches[branch], count) == count:
@@ -175,6 +180,8 @@ def commit(state: State, slot: int, count: int) -> None:
             trunk.tokens[place, rank] = trunk.tokens[place + count, rank]
             trunk.confidences[place, rank] = trunk.confidences[place + count, rank]
         trunk.chance *= trunk.confidences[place, 0] / 255
+        if session.noise_scale:
+            state.outcomes[session.trunk, place] = state.outcomes[session.trunk, place + count]
 
 
 @inner

@@ -9,7 +9,7 @@ from starsd_vllm.models.batch import STATE_INTERVAL
 from starsd_vllm.models.interface import NUM_CANDIDATES
 from starsd_vllm.protocol.tokens import NO_TOKEN
 from starsd_vllm.sources.ledger import Slots
-from starsd_vllm.sources.trees import guesses, queues
+from starsd_vllm.sources.trees import guesses, queues, shared_noise
 from starsd_vllm.sources.trees.compiled import entry, inner
 from starsd_vllm.sources.trees.state import NONE, Record, State
 
@@ -81,11 +81,34 @@ def pack(
 
 
 @inner
-def _extend(guess: Record, ids: Record, probs: Record) -> None:
-    for rank in range(NUM_CANDIDATES):
-        prob = probs[rank]  # which may be NaN
-        guess.tokens[guess.length, rank] = ids[rank]
-        guess.confidences[guess.length, rank] = min(prob, 1) * 255 + 0.5 if prob > 0 else 0
+def _put(guess: Record, rank: int, token: int, chance: float) -> None:
+    """The chance may be NaN."""
+    guess.tokens[guess.length, rank] = token
+    guess.confidences[guess.length, rank] = min(chance, 1) * 255 + 0.5 if chance > 0 else 0
+
+
+@inner
+def _extend(
+    state: State,
+    slot: int,
+    index: int,
+    ids: Record,  # These four are one row of `unpack`'s.
+    probs: Record,
+    model_ids: Record,
+    model_probs: Record,
+) -> None:
+    guess = state.guesses[index]
+    has_noise = state.sessions[slot].noise_scale > 0
+    if has_noise:
+        shared_noise.describe(state, slot, index, ids, probs, model_ids, model_probs)
+    if has_noise and shared_noise.is_trusted(state, slot):
+        chances = state.common.chances
+        for candidate in range(NUM_CANDIDATES):
+            rank = shared_noise.rank_of(chances, candidate)
+            _put(guess, rank, ids[candidate], chances[candidate])
+    else:
+        for rank in range(NUM_CANDIDATES):
+            _put(guess, rank, ids[rank], probs[rank])
     guess.chance *= guess.confidences[guess.length, 0] / 255
     guess.length += 1
     guess.running = False
@@ -94,8 +117,10 @@ def _extend(guess: Record, ids: Record, probs: Record) -> None:
 @entry
 def unpack(
     state: State,
-    ids: NDArray[np.int32],  # [logits, NUM_CANDIDATES]
+    ids: NDArray[np.int32],  # [logits, NUM_CANDIDATES], with the n-gram index mixed in
     probs: NDArray[np.float32],
+    model_ids: NDArray[np.int32],  # the same, of the model alone
+    model_probs: NDArray[np.float32],
     guessed: Slots,  # out
     completed: Slots,  # out
 ) -> tuple[int, int, int]:
@@ -112,9 +137,11 @@ def unpack(
             row = state.rows[number]
             guess = state.guesses[row.guess]
             if row.predicts and guess.running:  # Otherwise an update has overtaken it.
-                _extend(guess, ids[num_logits], probs[num_logits])
+                at = num_logits
+                _extend(state, slot, row.guess, ids[at], probs[at], model_ids[at], model_probs[at])
                 has_news = True
             num_logits += row.predicts
+            common.seeded_draft_tokens += row.predicts and state.sessions[slot].noise_scale > 0
             number = row.next
         if has_news:
             guessed[num_guessed] = slot

@@ -28,7 +28,9 @@ def _rewind(state: State, slot: int, num_valid: int) -> None:
 
 
 @entry
-def begin(state: State, slot: int, num_reusable: int, logit_scale: float) -> int:
+def begin(
+    state: State, slot: int, num_reusable: int, logit_scale: float, noise_scale: float, seed: int
+) -> int:
     """Return how many tokens must be read for this session.
 
     Its window begins with `num_reusable` tokens of the window that the slot had last.
@@ -42,6 +44,8 @@ def begin(state: State, slot: int, num_reusable: int, logit_scale: float) -> int
     session.num_reading = 0
     session.prompt_len = state.windows[slot].length
     session.logit_scale = logit_scale
+    session.noise_scale = noise_scale
+    session.seed = seed
     session.k = 0
     session.need = 1
     session.needy_steps = 0

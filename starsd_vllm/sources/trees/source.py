@@ -5,12 +5,12 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
+from starsd_vllm.drafting.index import LONG_MATCH
 from starsd_vllm.learning.interface import Learning
 from starsd_vllm.logs import plain
 from starsd_vllm.models.batch import Batch
 from starsd_vllm.models.interface import Pass, Profile
 from starsd_vllm.protocol.messages import Hello, Refusal
-from starsd_vllm.protocol.scopes import CONTEXT_LEN
 from starsd_vllm.protocol.vocabulary import Vocabulary
 from starsd_vllm.sources.blending import Blender
 from starsd_vllm.sources.estimate import Estimate
@@ -27,7 +27,7 @@ from starsd_vllm.sources.interface import (
 )
 from starsd_vllm.sources.ledger import Ledger, Slots, preallocate
 from starsd_vllm.sources.options import SourceOptions
-from starsd_vllm.sources.trees import passes, queues, scheduler, sessions
+from starsd_vllm.sources.trees import passes, queues, scheduler, sessions, shared_noise
 from starsd_vllm.sources.trees.state import GUESSES_PER_SLOT, MAX_GUESS_LEN, NONE, State
 
 # A greedy target agrees with the draft's best token more often than the draft's own softmax
@@ -105,7 +105,7 @@ class TreeSource:
         per_token = np.empty((passes.NUM_TOKEN_FIELDS, num_tokens), np.int32)
         per_span = np.empty((passes.NUM_SPAN_FIELDS, num_spans + 1), np.int32)
         scales = np.empty((1, num_logits), np.float32)
-        tails = np.empty((CONTEXT_LEN, num_logits), np.int64)
+        tails = np.empty((LONG_MATCH, num_logits), np.int64)
         passes.pack(state, per_token, per_span, scales, tails)
         spans = per_span[:, :num_spans]
         batch = Batch(
@@ -132,11 +132,12 @@ class TreeSource:
 
     def collect(self) -> PassResult:
         assert self._pass is not None
-        ids, probs = self.blender.blend(*self._predicted, self._pass.result())
+        found = self._pass.result()
+        ids, probs = self.blender.blend(*self._predicted, found)
         common = self.state.common
         guessed, completed = np.empty(len(ids), np.int64), np.empty(len(ids), np.int64)
         num_guessed, num_completed, num_engines = passes.unpack(
-            self.state, ids, probs, guessed, completed
+            self.state, ids, probs, found.ids, found.probs, guessed, completed
         )
         self._pass = None
         return PassResult(
@@ -176,10 +177,11 @@ class TreeSource:
         self.state.common["draft_context_work"] = self.cost.draft_context_work
         self.state.common["read_context_work"] = self.cost.read_context_work
 
-    def _begin(self, slot: int, num_reusable: int, temperature: float) -> int:
-        scale = 1 / max(temperature, MIN_TEMPERATURE)
-        return sessions.begin(self.state, slot, num_reusable, scale)
+    def _begin(self, slot: int, num_reusable: int, temperature: float, seed: int | None) -> int:
+        logit_scale = 1 / max(temperature, MIN_TEMPERATURE)
+        noise_scale = 0.0 if seed is None else shared_noise.noise_scale(temperature)
+        return sessions.begin(self.state, slot, num_reusable, logit_scale, noise_scale, seed or 0)
 
     def _run(self, batch: Batch, tails: Counts) -> Pass:
-        """`tails` is [CONTEXT_LEN, logits], with the last tokens of each span that predicts."""
+        """`tails` is [LONG_MATCH, logits], with the last tokens of each span that predicts."""
         raise NotImplementedError

@@ -1,6 +1,6 @@
 """All that a source knows of its sessions, in preallocated arrays of records.
 
-A guess is one continuation of a history. Each session has a trunk, the model's greedy
+A guess is one continuation of a history. Each session has a trunk, its likeliest
 continuation, and may have branches. A session's text is its window and then a guess's tokens.
 The first `num_computed` tokens of the trunk's text are in the session's slot of the cache, or will
 be once the running pass has ended. `models/batch.py` shows where the branches lie in that slot.
@@ -24,6 +24,7 @@ MAX_BRANCHES = 14  # of a session
 GUESSES_PER_SLOT = 1 + MAX_BRANCHES
 # An accepted draft, the target's own token, and the next draft.
 MAX_GUESS_LEN = 2 * MAX_DRAFT_LEN + 1
+NUM_FEATURES = 4  # of an outcome: see shared_noise.py
 NUM_LEVELS = 25  # of an engine's queues: see queues.py
 # Each queue has a node of its own in `State.links`, after the sessions' nodes.
 FIRST_QUEUE = MAX_SESSIONS
@@ -47,6 +48,11 @@ GUESS = _record(
     ("confidences", "u1", (MAX_GUESS_LEN, NUM_CANDIDATES)),
     ("tokens", "u4", (MAX_GUESS_LEN, NUM_CANDIDATES)),
 )
+# What may come at one place of a guess that uses noise: each candidate, and then any other token.
+OUTCOMES = _record(
+    ("tokens", "u4", (NUM_CANDIDATES,)),
+    ("features", "f4", (NUM_CANDIDATES + 1, NUM_FEATURES)),
+)
 SESSION = _record(
     ("is_open", "?"),
     ("begun", "?"),  # its awaited draft has had a row
@@ -62,6 +68,8 @@ SESSION = _record(
     ("saved_at", "i4"),
     ("prompt_len", "i4"),  # of its window, when that was opened or last slid
     ("logit_scale", "f4"),
+    ("noise_scale", "f4"),  # 0 if its guesses use no noise
+    ("seed", "i8"),
     ("k", "i4"),
     ("min_confidence", "f8"),
     ("need", "f4"),  # for the model, as in `Blender.needs`
@@ -75,6 +83,10 @@ ENGINE = _record(
     ("levels", "i4"),  # a bit for each of its queues that holds a session
     ("is_running", "?"),
     ("needy_steps", "f4"),  # of its recent answers, on average. 0 until one has ended.
+    # For shared_noise.py: how far each weight has moved, and the Fisher information behind it.
+    ("weight_changes", "f8", (NUM_FEATURES,)),
+    ("information", "f8", (NUM_FEATURES,)),
+    ("noise_lead", "f8"),  # how many more of its recent tokens the noise foresaw than greedy drafts
 )
 TURN = _record(("priority", "f8"), ("engine", "i4"))
 # A row is tokens `start` to `end` of one guess's text. It becomes a span of the `Batch`.
@@ -109,10 +121,12 @@ COMMON = _record(
     ("work", "f8"),
     ("awaited_work", "f8"),
     ("worth", "f8"),
+    ("chances", "f8", (NUM_CANDIDATES + 1,)),  # scratch space for shared_noise.py
     # Totals:
     ("prefill_tokens", "i8"),
     ("reused_tokens", "i8"),
     ("draft_tokens", "i8"),
+    ("seeded_draft_tokens", "i8"),
     ("queue_seconds", "f8"),
 )
 
@@ -127,6 +141,7 @@ class State(NamedTuple):
     common: Record
     sessions: Records
     guesses: Records  # GUESSES_PER_SLOT for each slot in turn
+    outcomes: Records  # [guesses, MAX_GUESS_LEN]
     links: NDArray[np.int32]  # [nodes, 2]: see lists.py
     engines: Records
     turns: Records  # a heap
@@ -149,6 +164,7 @@ class State(NamedTuple):
             common=common,
             sessions=preallocate((profile.num_slots,), SESSION),
             guesses=preallocate((profile.num_slots * GUESSES_PER_SLOT,), GUESS),
+            outcomes=preallocate((profile.num_slots * GUESSES_PER_SLOT, MAX_GUESS_LEN), OUTCOMES),
             links=preallocate((FIRST_QUEUE + MAX_ENGINES * NUM_LEVELS, 2), np.int32),
             engines=np.zeros(MAX_ENGINES, ENGINE),
             turns=np.zeros(MAX_ENGINES, TURN),

@@ -1,0 +1,74 @@
+"""The noise with which vLLM samples, computed on the host.
+
+Above temperature 0, vLLM picks the token with the largest logit plus Gumbel noise. That noise is a
+MurmurHash3 of the request's seed, the position and the token, so it is known before the target has
+run. A drafter that adds it to its own scores picks the target's token more often.
+
+`engine/verification.py` checks at start-up that this is the noise of the engine's own sampler.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numba
+import numpy as np
+from numpy.typing import NDArray
+
+from starsd_vllm.compiling import Compiler
+
+# vLLM keeps a seed in a signed 64-bit integer.
+MIN_SEED = -(1 << 63)
+MAX_SEED = (1 << 63) - 1
+
+_MASK = (1 << 32) - 1
+_HASHED_BYTES = 16
+
+_COMPILER = Compiler({"NDArray[np.float64]": numba.float64[::1]}, ["drafting/noise.py"])
+_widened: Any = np.int64
+
+
+@_COMPILER.inner
+def _rotated(word: int, bits: int) -> int:
+    return (word << bits | word >> 32 - bits) & _MASK
+
+
+@_COMPILER.inner
+def _mixed(state: int, word: int) -> int:
+    """One round of MurmurHash3's 32-bit form. It takes in the word's low 32 bits."""
+    word = _rotated(word * 0xCC9E2D51 & _MASK, 15) * 0x1B873593 & _MASK
+    return _rotated(state ^ word, 13) * 5 + 0xE6546B64 & _MASK
+
+
+@_COMPILER.inner
+def stream_of(seed: int, index: int) -> int:
+    """The hash's state for the token at this index of a history, which all candidates share.
+
+    vLLM hashes the position of the last token that it has read, which is one less.
+    """
+    return _mixed(_mixed(_mixed(0, seed), seed >> 32), index - 1)
+
+
+@_COMPILER.inner
+def gumbel(stream: int, token: int) -> float:
+    """What vLLM adds to this token's logit, after it has divided that by the temperature."""
+    state = _mixed(stream, _widened(token)) ^ _HASHED_BYTES
+    state = (state ^ state >> 16) * 0x85EBCA6B & _MASK
+    state = (state ^ state >> 13) * 0xC2B2AE35 & _MASK
+    uniform = ((state ^ state >> 16) + 0.5) / (_MASK + 1)
+    return -math.log(-math.log1p(-uniform))
+
+
+@_COMPILER.entry
+def _fill(seed: int, index: int, out: NDArray[np.float64]) -> None:
+    stream = stream_of(seed, index)
+    for token in range(len(out)):
+        out[token] = gumbel(stream, token)
+
+
+def of_vocabulary(seed: int, index: int, vocab_size: int) -> NDArray[np.float64]:
+    """Every token's noise, for the token at this index of a history."""
+    noise = np.empty(vocab_size)
+    _fill(seed, index, noise)
+    return noise
