@@ -32,7 +32,7 @@ from starsd_vllm.evaluate.simulator.traffic import Answer, Traffic
 from starsd_vllm.evaluate.spool import ObjectFile, Spool
 from starsd_vllm.evaluate.verdict import MIX, MODEL, PLAIN, SUFFIX
 from starsd_vllm.evaluate.workload import Workload
-from starsd_vllm.models.interface import NUM_CANDIDATES, Candidates
+from starsd_vllm.models.interface import NUM_TOP_TOKENS, Candidates
 from starsd_vllm.protocol.tokenizer import load_vocabulary
 from starsd_vllm.protocol.tokens import pack
 from starsd_vllm.sources.trees.source import MIN_TEMPERATURE
@@ -68,7 +68,7 @@ class Drafts:
             errors = torch.randn(logits.shape, generator=generator)
             for size, parts in self._parts.items():
                 scaled = (logits + size * errors) / max(temperature, MIN_TEMPERATURE)
-                best = scaled.softmax(-1).topk(NUM_CANDIDATES)
+                best = scaled.softmax(-1).topk(NUM_TOP_TOKENS)
                 parts.append((keys, Candidates(best.indices.int().numpy(), best.values.numpy())))
 
     def model(self, window, error=0.0):

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from starsd_vllm.learning.adapter import PlainRows
 from starsd_vllm.learning.bank import PLAIN, Bank, Places
 from starsd_vllm.learning.samples import Unconfirmed
-from starsd_vllm.models.interface import Candidates, Pass
+from starsd_vllm.models.interface import NUM_CANDIDATES, Candidates, Pass
 from starsd_vllm.models.runner import DeviceCandidates
 from starsd_vllm.models.transfer import Download, upload
 
@@ -28,6 +28,10 @@ def adapt(
     unconfirmed: Unconfirmed,
     keys: NDArray[np.int64],  # 0 for a row that must not become a sample
 ) -> Pass:
+    found = found._replace(
+        ids=found.ids[:, :NUM_CANDIDATES].contiguous(),
+        probs=found.probs[:, :NUM_CANDIDATES].contiguous(),
+    )
     sampled = keys.nonzero()[0][:MAX_SAMPLES]
 
     def finish(hidden: NDArray[Any], plain: Candidates, served: Candidates) -> Candidates:

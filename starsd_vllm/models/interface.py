@@ -11,13 +11,18 @@ from numpy.typing import NDArray
 from starsd_vllm.cost import Cost
 from starsd_vllm.models.batch import Batch
 
+# The tokens that count at each position: those that are mixed with the n-gram index, that an
+# adapter ranks, and at which branches may start.
 NUM_CANDIDATES = 8
+# A model gives this many, since a sampler's noise often lifts one of the others to the top. At
+# temperature 1, that adds 1.5% to the tokens per step. Greedy drafts would gain nothing from them.
+NUM_TOP_TOKENS = 16
 
 
 class Candidates(NamedTuple):
     """For each span that wants logits, the likeliest next tokens, best first."""
 
-    ids: NDArray[np.int32]  # [spans, NUM_CANDIDATES]
+    ids: NDArray[np.int32]  # [spans, from NUM_CANDIDATES to NUM_TOP_TOKENS]
     probs: NDArray[np.float32]
 
     def is_done(self) -> bool:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from starsd_vllm.models.batch import Batch, Ints
 from starsd_vllm.models.cache import Cache, CacheSize, Slab, host_zeros, kv_slab
-from starsd_vllm.models.interface import NUM_CANDIDATES, Candidates
+from starsd_vllm.models.interface import NUM_TOP_TOKENS, Candidates
 from starsd_vllm.models.kernels import native
 from starsd_vllm.models.kernels.native_linear import Packed, padded
 from starsd_vllm.models.llama_weights import LlamaWeights, Projection
@@ -87,13 +87,13 @@ class NativeRunner:
     def launch(self, batch: Batch) -> Candidates:
         self._stage(batch)
         self._library.forward(self._model, self._batch)
-        ids = np.empty((len(batch.logit_scales), NUM_CANDIDATES), np.int32)
+        ids = np.empty((len(batch.logit_scales), NUM_TOP_TOKENS), np.int32)
         probs = np.empty(ids.shape, np.float32)
         self._library.top_k(
             self._model,
             self._batch,
             batch.logit_scales.ctypes.data,
-            NUM_CANDIDATES,
+            NUM_TOP_TOKENS,
             ids.ctypes.data,
             probs.ctypes.data,
         )

@@ -16,7 +16,7 @@ class DeviceCandidates(NamedTuple):
     """A pass's results for the spans that want logits. The next pass may overwrite them."""
 
     hidden: Tensor  # [spans, hidden]: the output layer's input
-    ids: Tensor  # [spans, NUM_CANDIDATES], as in `Candidates`
+    ids: Tensor  # [spans, NUM_TOP_TOKENS], as in `Candidates`
     probs: Tensor
 
 

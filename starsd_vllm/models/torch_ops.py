@@ -13,7 +13,7 @@ from starsd_vllm.models.batch import Batch
 from starsd_vllm.models.cache import Cache
 from starsd_vllm.models.delta_rule import DeltaPass
 from starsd_vllm.models.gather_attention import GatherAttention
-from starsd_vllm.models.interface import NUM_CANDIDATES
+from starsd_vllm.models.interface import NUM_TOP_TOKENS
 from starsd_vllm.models.ops import Attention, Convolution, DeltaRule, Norm, Rotary
 from starsd_vllm.models.transfer import upload
 
@@ -90,11 +90,11 @@ class TorchOps:
 
 
 def best_candidates(logits: Tensor, scales: Tensor) -> Tensor:
-    """[2, rows, NUM_CANDIDATES]: columns, and the bits of their float32 probabilities.
+    """[2, rows, NUM_TOP_TOKENS]: columns, and the bits of their float32 probabilities.
 
     Those are of the softmax once each row is scaled.
     """
     logits, scales = logits.float(), scales[:, None]
-    best, ids = logits.topk(NUM_CANDIDATES)
+    best, ids = logits.topk(NUM_TOP_TOKENS)
     probs = (best * scales - (logits * scales).logsumexp(1, keepdim=True)).exp()
     return torch.stack((ids.int(), probs.view(torch.int32)))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from starsd_vllm.models.batch import Batch
 from starsd_vllm.models.cache import Cache, CacheSize
-from starsd_vllm.models.interface import NUM_CANDIDATES, Candidates
+from starsd_vllm.models.interface import NUM_TOP_TOKENS, Candidates
 from starsd_vllm.models.ops import TorchModel
 from starsd_vllm.models.runner import DeviceCandidates
 from starsd_vllm.models.torch_ops import TorchOps, best_candidates
@@ -28,7 +28,7 @@ class Outputs(NamedTuple):
 
     @classmethod
     def none(cls, hidden: Tensor) -> Outputs:
-        empty = hidden.new_empty((2, 0, NUM_CANDIDATES), dtype=torch.int32)
+        empty = hidden.new_empty((2, 0, NUM_TOP_TOKENS), dtype=torch.int32)
         return cls(hidden[:0], empty)
 
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from starsd_vllm.drafting.host import AnswerIndex, Drafter
 from starsd_vllm.drafting.index import MIN_HISTORY_TOKENS, Labels, power_of_two
 from starsd_vllm.memory.indexer import Index
-from starsd_vllm.models.interface import Candidates
+from starsd_vllm.models.interface import NUM_CANDIDATES, Candidates
 from starsd_vllm.protocol.scopes import Owner
 from starsd_vllm.sources.interface import Counts
 from starsd_vllm.sources.ledger import Slots
@@ -57,6 +57,6 @@ class Blender:
     def blend(self, slots: NDArray[np.int32], tails: Counts, found: Candidates) -> Candidates:
         if (readers := self._readers[slots]).max(initial=-1) < 0:
             return found
-        mixed = Candidates(found.ids.copy(), found.probs.copy())
+        mixed = Candidates(*(each[:, :NUM_CANDIDATES].copy() for each in found))
         self._drafter.blend(readers, tails, *mixed)
         return mixed

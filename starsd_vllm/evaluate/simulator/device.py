@@ -59,7 +59,9 @@ class Device:
             path="simulated",
         )
         self.done_at = 0.0
-        self.num_rows = 0  # of the last pass
+        # These two are of the last pass.
+        self.num_rows = 0
+        self.num_seeded_rows = 0
 
     def launch(self, batch: Batch) -> Device:
         self.done_at = self._clock() + self._seconds(batch)
@@ -106,8 +108,11 @@ class RecordedSource(ModelSource):
 
     def __init__(self, device: Device, options: SourceOptions) -> None:
         super().__init__(device, device.vocabulary, options)
+        self._device = device
 
     def _run(self, batch: Batch, tails: Counts) -> Pass:
         num_skipped = self.state.windows["num_skipped"][batch.slots]
         batch.positions = batch.indices + num_skipped[batch.spans]
+        noise_scales = self.state.sessions["noise_scale"][batch.slots]
+        self._device.num_seeded_rows = int(np.count_nonzero(noise_scales))
         return super()._run(batch, tails)

@@ -14,7 +14,7 @@ from starsd_vllm.models.cache import Cache, kv_slab
 from starsd_vllm.models.eagle.checkpoint import Checkpoint
 from starsd_vllm.models.eagle.head import Head
 from starsd_vllm.models.eagle.interface import HiddenStates
-from starsd_vllm.models.interface import NUM_CANDIDATES, Candidates
+from starsd_vllm.models.interface import NUM_TOP_TOKENS, Candidates
 from starsd_vllm.models.ops import attend_with
 from starsd_vllm.models.paths import Settings, cache_size, max_len_of, measure_profile
 from starsd_vllm.models.torch_ops import TorchOps, best_candidates
@@ -57,7 +57,7 @@ class CachedHead:
         if not len(outputs):
             if outputs.is_cuda:
                 torch.cuda.synchronize()  # passes must not queue up
-            shape = (0, NUM_CANDIDATES)
+            shape = (0, NUM_TOP_TOKENS)
             return Candidates(np.zeros(shape, np.int32), np.zeros(shape, np.float32)), []
         scales = upload(batch.logit_scales, self._device)
         ranks, bits = best_candidates(self._head.logits(outputs), scales)

@@ -8,10 +8,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from starsd_vllm.models.interface import NUM_CANDIDATES
+from starsd_vllm.models.interface import NUM_TOP_TOKENS
 
 BLOCK, BLOCKS_AT_ONCE = 128, 32
-_BLOCK, _BLOCKS_AT_ONCE, _COUNT = map(tl.constexpr, (BLOCK, BLOCKS_AT_ONCE, NUM_CANDIDATES))
+_BLOCK, _BLOCKS_AT_ONCE, _COUNT = map(tl.constexpr, (BLOCK, BLOCKS_AT_ONCE, NUM_TOP_TOKENS))
 _LOWEST = tl.constexpr(-1e30)
 
 
@@ -79,10 +79,10 @@ def best_candidates(logits: Tensor, scales: Tensor) -> Tensor:
     logits, (num_rows, vocab_size) = logits.contiguous(), logits.shape
     num_blocks = triton.cdiv(vocab_size, BLOCK)
     summaries = scales.new_empty((num_rows, 2, num_blocks))
-    candidates = scales.new_empty((2, num_rows, NUM_CANDIDATES), dtype=torch.int32)
+    candidates = scales.new_empty((2, num_rows, NUM_TOP_TOKENS), dtype=torch.int32)
     shared = summaries, logits, scales, vocab_size, num_blocks
     summarize_kernel[num_rows, triton.cdiv(num_blocks, BLOCKS_AT_ONCE)](*shared)
-    all_blocks = triton.next_power_of_2(max(num_blocks, NUM_CANDIDATES))
+    all_blocks = triton.next_power_of_2(max(num_blocks, NUM_TOP_TOKENS))
     choose_kernel[(num_rows,)](
         candidates[0], candidates[1].view(torch.float32), *shared, all_blocks
     )

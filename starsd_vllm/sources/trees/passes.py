@@ -81,13 +81,6 @@ def pack(
 
 
 @inner
-def _put(guess: Record, rank: int, token: int, chance: float) -> None:
-    """The chance may be NaN."""
-    guess.tokens[guess.length, rank] = token
-    guess.confidences[guess.length, rank] = min(chance, 1) * 255 + 0.5 if chance > 0 else 0
-
-
-@inner
 def _extend(
     state: State,
     slot: int,
@@ -102,13 +95,12 @@ def _extend(
     if has_noise:
         shared_noise.describe(state, slot, index, ids, probs, model_ids, model_probs)
     if has_noise and shared_noise.is_trusted(state, slot):
-        chances = state.common.chances
-        for candidate in range(NUM_CANDIDATES):
-            rank = shared_noise.rank_of(chances, candidate)
-            _put(guess, rank, ids[candidate], chances[candidate])
+        shared_noise.rank_outcomes(state, slot, index)
     else:
         for rank in range(NUM_CANDIDATES):
-            _put(guess, rank, ids[rank], probs[rank])
+            prob = probs[rank]  # which may be NaN
+            guess.tokens[guess.length, rank] = ids[rank]
+            guess.confidences[guess.length, rank] = min(prob, 1) * 255 + 0.5 if prob > 0 else 0
     guess.chance *= guess.confidences[guess.length, 0] / 255
     guess.length += 1
     guess.running = False
@@ -117,7 +109,7 @@ def _extend(
 @entry
 def unpack(
     state: State,
-    ids: NDArray[np.int32],  # [logits, NUM_CANDIDATES], with the n-gram index mixed in
+    ids: NDArray[np.int32],  # as in `Candidates`, with the n-gram index mixed in
     probs: NDArray[np.float32],
     model_ids: NDArray[np.int32],  # the same, of the model alone
     model_probs: NDArray[np.float32],

@@ -28,15 +28,14 @@ from starsd_vllm.sources.trees.state import NUM_FEATURES, Record, State
 # An outcome's features: the model's log-probability, what the n-gram index has added to that, the
 # noise, and whether it is the outcome that stands for any other token.
 MODEL, INDEX, NOISE, IS_OTHER = range(NUM_FEATURES)
-OTHER = NUM_CANDIDATES
 # An engine's weights start here. These suit SmolLM2-135M-Instruct as a draft model for the 1.7B.
 FIRST_WEIGHTS = np.array([1.1, 1.1, 0.9, 0.7])
 MAX_WEIGHT = 4.0
-# The first weights count for as much as about 40 tokens, and the fit remembers about 2,000.
-FIRST_INFORMATION = 20.0
+# The first weights count for as much as about 100 tokens, and the fit remembers about 2,000.
+FIRST_INFORMATION = 60.0
 KEPT = 0.9995
 # The noise's choice may fall behind the greedy one by this many tokens, as it can by chance.
-MAX_LAG = 3.0
+MAX_LAG = 8.0
 MIN_PROBABILITY = 1e-5
 # The least chance of any other token, before the noise is known.
 MIN_REST = 1e-3
@@ -56,19 +55,37 @@ def _log(probability: float, least: float) -> float:
 
 
 @inner
-def _weigh(state: State, slot: int, features: Record) -> None:
+def _weigh(state: State, slot: int, outcomes: Record) -> None:
     """Put each outcome's chance, by the engine's weights, into `common.chances`."""
     changes = state.engines[state.statuses[slot].engine].weight_changes
     chances = state.common.chances
     total = 0.0
-    for outcome in range(OTHER + 1):
+    for outcome in range(outcomes.num_tokens + 1):
         score = 0.0
         for feature in range(NUM_FEATURES):
-            score += (FIRST_WEIGHTS[feature] + changes[feature]) * features[outcome, feature]
+            weight = FIRST_WEIGHTS[feature] + changes[feature]
+            score += weight * outcomes.features[outcome, feature]
         chances[outcome] = math.exp(score)
         total += chances[outcome]
-    for outcome in range(OTHER + 1):
+    for outcome in range(outcomes.num_tokens + 1):
         chances[outcome] /= total
+
+
+@inner
+def _find(ids: Record, count: int, token: int) -> int:
+    """The token's index among the first `count` ids, or else `count`."""
+    for at in range(count):
+        if ids[at] == token:
+            return at
+    return count
+
+
+@inner
+def _describe(features: Record, model_prob: float, prob: float, added: float, least: float) -> None:
+    features[MODEL] = _log(model_prob, least)
+    features[INDEX] = 0 if prob == model_prob else _log(prob, least) - features[MODEL]
+    features[NOISE] = added
+    features[IS_OTHER] = 0
 
 
 @inner
@@ -76,36 +93,38 @@ def describe(
     state: State,
     slot: int,
     index: int,
-    ids: Record,  # [NUM_CANDIDATES], after the n-gram index was mixed in
+    ids: Record,  # The first NUM_CANDIDATES of these have had the n-gram index mixed in.
     probs: Record,
-    model_ids: Record,  # the same, before that
+    model_ids: Record,  # The model's own, which may be more.
     model_probs: Record,
 ) -> None:
-    """Note the features for this guess's next place, and put its chances into `common.chances`."""
+    """Note the outcomes of this guess's next place, with the greedy choice first."""
     session = state.sessions[slot]
     window = state.windows[slot]
     place = state.guesses[index].length
     outcomes = state.outcomes[index, place]
-    features = outcomes.features
     stream = noise.stream_of(session.seed, window.num_skipped + window.length + place)
+    count = 0
     rest = 1.0
     model_rest = 1.0
-    for rank in range(NUM_CANDIDATES):
+    for rank in range(len(model_ids)):
+        is_mixed = rank < NUM_CANDIDATES
+        token = ids[rank] if is_mixed else model_ids[rank]
+        if not is_mixed and _find(ids, NUM_CANDIDATES, token) < NUM_CANDIDATES:
+            continue
+        model_rank = _find(model_ids, len(model_ids), token) if is_mixed else rank
         # A token that only the index offers is less likely than the model's last.
-        model_prob = model_probs[NUM_CANDIDATES - 1] / 2
-        for model_rank in range(NUM_CANDIDATES):
-            if model_ids[model_rank] == ids[rank]:
-                model_prob = model_probs[model_rank]
-        outcomes.tokens[rank] = ids[rank]
-        features[rank, MODEL] = _log(model_prob, MIN_PROBABILITY)
-        features[rank, INDEX] = _log(probs[rank], MIN_PROBABILITY) - features[rank, MODEL]
-        features[rank, NOISE] = session.noise_scale * noise.gumbel(stream, ids[rank])
-        rest -= probs[rank]
-        model_rest -= model_probs[rank]
-    features[OTHER, MODEL] = _log(model_rest, MIN_REST)
-    features[OTHER, INDEX] = _log(rest, MIN_REST) - features[OTHER, MODEL]
-    features[OTHER, IS_OTHER] = 1
-    _weigh(state, slot, features)
+        model_prob = model_probs[model_rank] if model_rank < len(model_ids) else model_probs[-1] / 2
+        prob = probs[rank] if is_mixed else model_prob
+        added = session.noise_scale * noise.gumbel(stream, token)
+        _describe(outcomes.features[count], model_prob, prob, added, MIN_PROBABILITY)
+        outcomes.tokens[count] = token
+        count += 1
+        rest -= prob
+        model_rest -= model_prob
+    _describe(outcomes.features[count], model_rest, rest, 0, MIN_REST)
+    outcomes.features[count, IS_OTHER] = 1
+    outcomes.num_tokens = count
 
 
 @inner
@@ -115,14 +134,26 @@ def is_trusted(state: State, slot: int) -> bool:
 
 
 @inner
-def rank_of(chances: Record, candidate: int) -> int:
-    """How many candidates come before this one. Equal ones keep their order."""
-    rank = 0
-    for other in range(candidate):
-        rank += chances[other] >= chances[candidate]
-    for other in range(candidate + 1, NUM_CANDIDATES):
-        rank += chances[other] > chances[candidate]
-    return rank
+def _likeliest(chances: Record, count: int) -> int:
+    best = 0
+    for outcome in range(1, count):
+        if chances[outcome] > chances[best]:
+            best = outcome
+    return best
+
+
+@inner
+def rank_outcomes(state: State, slot: int, index: int) -> None:
+    """Make the likeliest of the outcomes that `describe` has noted the guess's next candidates."""
+    guess = state.guesses[index]
+    outcomes = state.outcomes[index, guess.length]
+    _weigh(state, slot, outcomes)
+    chances = state.common.chances
+    for rank in range(NUM_CANDIDATES):
+        best = _likeliest(chances, outcomes.num_tokens)
+        guess.tokens[guess.length, rank] = outcomes.tokens[best]
+        guess.confidences[guess.length, rank] = chances[best] * 255 + 0.5
+        chances[best] = -1
 
 
 @inner
@@ -130,21 +161,17 @@ def learn(state: State, slot: int, outcomes: Record, token: int) -> None:
     """The target has said this token. Take one step of Newton's method, for each weight alone."""
     engine = state.engines[state.statuses[slot].engine]
     features = outcomes.features
-    _weigh(state, slot, features)
+    count = outcomes.num_tokens
+    _weigh(state, slot, outcomes)
     chances = state.common.chances
-    actual = OTHER
-    for rank in range(NUM_CANDIDATES - 1, -1, -1):
-        if outcomes.tokens[rank] == token:
-            actual = rank
-    if actual != OTHER:
-        engine.noise_lead = (
-            KEPT * engine.noise_lead + (rank_of(chances, actual) == 0) - (actual == 0)
-        )
+    actual = _find(outcomes.tokens, count, token)
+    lead = int(actual == _likeliest(chances, count)) - int(actual == 0)
+    engine.noise_lead = KEPT * engine.noise_lead + lead
 
     for feature in range(NUM_FEATURES):
         mean = 0.0
         mean_square = 0.0
-        for outcome in range(OTHER + 1):
+        for outcome in range(count + 1):
             mean += chances[outcome] * features[outcome, feature]
             mean_square += chances[outcome] * features[outcome, feature] ** 2
         information = KEPT * engine.information[feature] + mean_square - mean**2
@@ -152,6 +179,5 @@ def learn(state: State, slot: int, outcomes: Record, token: int) -> None:
         step = (features[actual, feature] - mean) / (FIRST_INFORMATION + information)
         weight = FIRST_WEIGHTS[feature] + engine.weight_changes[feature] + step
         least = -MAX_WEIGHT if feature == IS_OTHER else 0.0
-        engine.weight_changes[feature] = (
-            min(max(weight, least), MAX_WEIGHT) - FIRST_WEIGHTS[feature]
-        )
+        weight = min(max(weight, least), MAX_WEIGHT)
+        engine.weight_changes[feature] = weight - FIRST_WEIGHTS[feature]

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from starsd_vllm.cost import Cost
 from starsd_vllm.models.batch import slot_len
-from starsd_vllm.models.interface import NUM_CANDIDATES, Profile
+from starsd_vllm.models.interface import NUM_CANDIDATES, NUM_TOP_TOKENS, Profile
 from starsd_vllm.protocol.messages import MAX_DRAFT_LEN
 from starsd_vllm.sources.ledger import MAX_ENGINES, MAX_SESSIONS, Ledger, Records, preallocate
 
@@ -48,10 +48,11 @@ GUESS = _record(
     ("confidences", "u1", (MAX_GUESS_LEN, NUM_CANDIDATES)),
     ("tokens", "u4", (MAX_GUESS_LEN, NUM_CANDIDATES)),
 )
-# What may come at one place of a guess that uses noise: each candidate, and then any other token.
+# What may come at one place of a guess that uses noise: each token, and then any other.
 OUTCOMES = _record(
-    ("tokens", "u4", (NUM_CANDIDATES,)),
-    ("features", "f4", (NUM_CANDIDATES + 1, NUM_FEATURES)),
+    ("num_tokens", "i4"),
+    ("tokens", "u4", (NUM_TOP_TOKENS,)),
+    ("features", "f4", (NUM_TOP_TOKENS + 1, NUM_FEATURES)),
 )
 SESSION = _record(
     ("is_open", "?"),
@@ -121,7 +122,7 @@ COMMON = _record(
     ("work", "f8"),
     ("awaited_work", "f8"),
     ("worth", "f8"),
-    ("chances", "f8", (NUM_CANDIDATES + 1,)),  # scratch space for shared_noise.py
+    ("chances", "f8", (NUM_TOP_TOKENS + 1,)),  # scratch space for shared_noise.py
     # Totals:
     ("prefill_tokens", "i8"),
     ("reused_tokens", "i8"),
