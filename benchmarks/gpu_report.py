@@ -25,7 +25,7 @@ print("Python", sys.version, "torch", torch.__version__, "Triton", triton.__vers
 if shutil.which("nvidia-smi"):
     subprocess.run("nvidia-smi", check=True)
 """
-PARTS = ("device", "cuda", "kernels", "steps", "pass", "vllm")
+PARTS = ("device", "cuda", "kernels", "steps", "pass", "verification", "vllm")
 
 
 def commands(out):
@@ -37,6 +37,7 @@ def commands(out):
         "kernels": ["-m", "pytest", *kernel_tests],
         "steps": ["-m", "benchmarks.gpu", "--out", out],
         "pass": ["-m", "benchmarks.draft_pass", "--out", out, "--no-llama-cpp"],
+        "verification": ["-m", "benchmarks.verification_cost", "--out", out],
         "vllm": ["-m", "benchmarks.real_vllm", "--out", out],
     }
 

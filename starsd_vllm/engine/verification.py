@@ -122,7 +122,8 @@ def _why_stock(vllm_config: Any) -> str:
 
 
 def _asks_for_ratio_test(spec: Any) -> bool:
-    return spec.draft_sample_method == "probabilistic" or spec.rejection_sample_method == "block"
+    samples: bool = spec.draft_sample_method == "probabilistic"
+    return samples or spec.rejection_sample_method == "block"
 
 
 def _install(runner: Any, vllm_config: Any) -> tuple[str, bool]:

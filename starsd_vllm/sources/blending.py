@@ -57,6 +57,8 @@ class Blender:
     def blend(self, slots: NDArray[np.int32], tails: Counts, found: Candidates) -> Candidates:
         if (readers := self._readers[slots]).max(initial=-1) < 0:
             return found
-        mixed = Candidates(*(each[:, :NUM_CANDIDATES].copy() for each in found))
+        mixed = Candidates(
+            found.ids[:, :NUM_CANDIDATES].copy(), found.probs[:, :NUM_CANDIDATES].copy()
+        )
         self._drafter.blend(readers, tails, *mixed)
         return mixed

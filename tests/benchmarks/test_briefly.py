@@ -70,7 +70,7 @@ def test_it_writes_its_figures(name, tmp_path):
 
 def test_none_is_left_out():
     names = {path.stem for path in (ROOT / "benchmarks").glob("[a-z]*.py")}
-    with_their_own_tests = {"gpu", "gpu_report", "peak_memory", "real_vllm"}
+    with_their_own_tests = {"gpu", "gpu_report", "peak_memory", "real_vllm", "verification_cost"}
     assert names == {*BRIEF, *with_their_own_tests}
 
 

@@ -99,6 +99,7 @@ def test_the_whole_report_runs_at_tiny_sizes(tmp_path):
         assert " passed" in read("kernels.log")
         assert json.loads(read("gpu.json"))["pass"]
         assert json.loads(read("draft_pass.json"))["ratios"]["long context"] > 0
+        assert json.loads(read("verification_cost.json")).keys() - {"machine"}
         results = json.loads(read("real_vllm.json"))
 
     assert results["traffic"] == {"conversations": 3, "left_out_as_too_long": 0}

@@ -68,10 +68,11 @@ def test_the_offline_example_runs(service):
 
 
 @pytest.mark.matrix
-def test_the_rollout_example_drafts_its_second_round_from_its_first():
+def test_the_rollout_example_drafts_from_its_first_round_and_equals_plain_decoding():
     command = [venv_of("0.36") / "bin/python", ROOT / "examples/rollouts.py"]
     env = {**cpu_environment(), **FRUGAL, "RAY_USAGE_STATS_ENABLED": "0", "RAY_ADDRESS": "local"}
     env["STARSD_CPU_OPS_RELOAD"] = "1"
     output = subprocess.check_output(command, env=env, text=True)
     first, second = map(float, re.findall(r"Round \d: ([\d.]+) tokens per step", output))
     assert second > 1.3 * first
+    assert "16 of 16 samples equal plain decoding's" in output
