@@ -10,7 +10,8 @@ a place votes if its prints fit, so a stale or colliding entry is harmless.
 
 A history has a second table, for contexts of LONG_MATCH tokens. A long enumeration repeats every
 short context many times, and the last few places with such a context are seldom the right ones. So
-if that table has places that fit, they vote in the place of all of the history's others.
+if that table has places that fit, they vote in the place of all of the history's others. A long
+match is checked only as far as the prints reach. Its earlier tokens only choose its bucket.
 
 Each history has an index of its own. A scope's answers share one, in which a *label* beside each
 record says whose it is and when its request began. Every hash there starts from its owner's secret

@@ -359,7 +359,7 @@ def find_votes(
         fits, at = places >= first_place, places % capacity
         record = tl.load(records + at, fits, other=0)
 
-        # If the history has long matches, each of its groups has those alone.
+        # Any long matches replace the short ones, in all four of the history's groups.
         long_places = tl.load(first_bucket + long_bucket * WAYS + ways, is_read & in_history, 0)
         is_long = long_places >= first_place
         long_record = tl.load(records + (long_places & capacity - 1), is_long, other=0)

@@ -51,20 +51,25 @@ def stream_of(seed: int, index: int) -> int:
 
 
 @_COMPILER.inner
-def gumbel(stream: int, token: int) -> float:
-    """What vLLM adds to this token's logit, after it has divided that by the temperature."""
+def uniform(stream: int, token: int) -> float:
+    """The token's random number, from 0 to 1. The smaller it is, the more noise the token gets."""
     state = _mixed(stream, _widened(token)) ^ _HASHED_BYTES
     state = (state ^ state >> 16) * 0x85EBCA6B & _MASK
     state = (state ^ state >> 13) * 0xC2B2AE35 & _MASK
-    uniform = ((state ^ state >> 16) + 0.5) / (_MASK + 1)
-    return -math.log(-math.log1p(-uniform))
+    return ((state ^ state >> 16) + 0.5) / (_MASK + 1)
+
+
+@_COMPILER.inner
+def gumbel(number: float) -> float:
+    """What vLLM adds for this number to a logit, after it has divided that by the temperature."""
+    return -math.log(-math.log(1 - number))
 
 
 @_COMPILER.entry
 def _fill(seed: int, index: int, out: NDArray[np.float64]) -> None:
     stream = stream_of(seed, index)
     for token in range(len(out)):
-        out[token] = gumbel(stream, token)
+        out[token] = gumbel(uniform(stream, token))
 
 
 def of_vocabulary(seed: int, index: int, vocab_size: int) -> NDArray[np.float64]:

@@ -63,9 +63,11 @@ def admit(
     stop_ids = frozenset({params.eos_token_id, *(params.stop_token_ids or ())} - {None})
     ending = Ending(max_len, stop_ids, tuple(params.stop or ()), params.skip_special_tokens)
     access = _access(data, most)
-    seed = params.seed if params.temperature > 0 else None
+    # The offline `LLM` passes a NumPy integer on as it is.
+    seed = int(params.seed) if params.seed is not None and params.temperature > 0 else None
     if seed is not None and verifier is Verifier.STOCK:
-        # There, which sample a seed gives depends on the drafts. So nothing else may shape those.
+        # Under vLLM's verifier, which sample a seed gives depends on the drafts. So only the
+        # request's own text may shape those.
         access = Access.NONE
         prediction = None
     return Admission(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -117,7 +118,7 @@ class Drafting:
         self._k: int = spec.num_speculative_tokens
         self._adapts: bool = spec.enable_adaptive_verification
         self._ranks, self._faults = Ranks(device), FaultLog()
-        self.verification = Verification(vllm_config, endpoint is not None, self._ranks.gather)
+        self.verification = Verification(vllm_config, endpoint is not None, self._ranks.gather_all)
         self.drafts = Drafts.zeros(vllm_config.scheduler_config.max_num_seqs, self._k, device)
         self._steps: Steps | None = None
         self._beside: BesideHead | None = None
@@ -262,6 +263,15 @@ class Ranks:
         self._sender.broadcast(tensor, 0)
 
     def gather(self, text: str) -> list[str]:
-        texts = [""] * self._group.world_size
-        torch.distributed.all_gather_object(texts, text, self._group.cpu_group)
-        return texts
+        return _gather(self._group, text)
+
+    def gather_all(self, text: str) -> list[str]:
+        """From the ranks of prefill context parallelism too, each of which samples for itself."""
+        return list(itertools.chain(*_gather(get_pcp_group(), self.gather(text))))
+
+
+def _gather(group: Any, value: Any) -> list[Any]:
+    values = [value] * group.world_size
+    if group.world_size > 1:
+        torch.distributed.all_gather_object(values, value, group.cpu_group)
+    return values

@@ -34,15 +34,15 @@ logger = logging.getLogger(__name__)
 
 # The check's request. Both halves of its seed have bits set, since the hash takes them one by one.
 _SEED = -0x123456789ABCDEF
-_FIRST_POSITION = 1000
+_FIRST_POSITION = 1  # Any `max_model_len` that leaves room for a draft has the positions from here.
 
 
 class Verifier(enum.Enum):
     """How an engine verifies drafts."""
 
     STOCK = enum.auto()
-    EQUALITY = enum.auto()  # with noise that we cannot foresee
-    SHARED_NOISE = enum.auto()  # by equality, with the noise of `drafting/noise.py`
+    EQUALITY = enum.auto()
+    SHARED_NOISE = enum.auto()  # by equality too, and the service is told each request's seed
 
 
 class Verification:
@@ -55,7 +55,8 @@ class Verification:
         self.verifier = Verifier.STOCK
         self._config = vllm_config
         self._gather = gather
-        # A context-parallel rank may run its head alone, and would then give no request a seed.
+        # All ranks must give a request the same seed. Under prefill context parallelism, one rank
+        # may have fallen back to vLLM's own speculator, which gives none.
         is_split = vllm_config.parallel_config.prefill_context_parallel_size > 1
         self._wants_noise = has_service and not is_split
         self._seeds: dict[str, int] = {}  # of the requests that came without one
@@ -81,18 +82,21 @@ class Verification:
             self.verifier = Verifier.SHARED_NOISE
         spec = self._config.speculative_config
         if _asks_for_ratio_test(spec):
+            has_noise = self.verifier is Verifier.SHARED_NOISE
             note(
                 logging.WARNING,
                 "draft_sample_method and rejection_sample_method have no effect without a head. "
-                "In their place, drafts use the target's own noise and are verified by equality.",
+                "In their place, drafts %s and are verified by equality.",
+                "use the target's own noise" if has_noise else "are greedy",
             )
 
     def give_seed(self, req_id: str, data: Any) -> None:
         """Draw a seed for a request that samples without one, just before vLLM's sampler would.
 
         That tells us the seed, and keeps the request on that one stream of noise. Otherwise vLLM
-        would change to other noise after a preemption, or in a step with no drafts. Drafts have a
-        say in when those happen, so such a change could bias the output.
+        would draw a new seed after a preemption, and in a step with no drafts it might use
+        FlashInfer's sampler, which has other noise. Drafts have a say in when those happen, so such
+        a change could bias the output.
         """
         params = data and data.sampling_params
         if self.verifier is not Verifier.SHARED_NOISE or not params:
@@ -132,19 +136,20 @@ def _install(runner: Any, vllm_config: Any) -> tuple[str, bool]:
         from starsd_vllm.engine.verification_kernels import verify_by_equality
 
         wrappers.replace_rejection_sample(runner.rejection_sampler, verify_by_equality)
-        return "", _check(runner, vllm_config)
+        try:
+            return "", _check(runner, vllm_config)
+        finally:
+            _set_sampling(runner.sampler, temperature=0)  # as vLLM's dummy runs expect of the slot
     except Exception as error:  # A driver, a compiler or another vLLM may raise anything.
         return first_line(error) or type(error).__name__, False
 
 
 def _check(runner: Any, vllm_config: Any) -> bool:
-    """Have the engine's verifier judge its sampler's tokens. Return whether we foresaw those.
+    """Raise unless the verifier commits the sampler's tokens. Return whether our noise gives those.
 
-    The logits are nearly flat, so a ratio test would accept almost none of them. vLLM passes the
-    logits on in the model's dtype at temperature 1, and as a float32 copy at any other.
+    The logits are nearly flat, so a ratio test would accept almost no draft. vLLM passes the logits
+    on in the model's dtype at temperature 1, and as a float32 copy at any other.
     """
-    from vllm import SamplingParams
-
     k = vllm_config.speculative_config.num_speculative_tokens
     model = vllm_config.model_config
     shape = k + 1, model.get_vocab_size()
@@ -152,8 +157,7 @@ def _check(runner: Any, vllm_config: Any) -> bool:
     logits = logits.to(runner.device, model.dtype)
     knows_noise = True
     for temperature, num_right in ((1.0, k), (0.7, k - 1)):
-        runner.sampler.add_request(0, SamplingParams(temperature=temperature, seed=_SEED))
-        runner.sampler.apply_staged_writes()
+        _set_sampling(runner.sampler, temperature)
         plain = runner.sampler(logits.clone(), _batch([0] * k, runner.device))
         tokens = plain.sampled_token_ids[:, 0].tolist()
 
@@ -164,6 +168,13 @@ def _check(runner: Any, vllm_config: Any) -> bool:
             raise RuntimeError("this engine's verifier does not commit its sampler's tokens")
         knows_noise &= tokens == _foreseen(logits.float().cpu() / temperature)
     return knows_noise
+
+
+def _set_sampling(sampler: Any, temperature: float) -> None:
+    from vllm import SamplingParams
+
+    sampler.add_request(0, SamplingParams(temperature=temperature, seed=_SEED))
+    sampler.apply_staged_writes()
 
 
 def _foreseen(logits: Tensor) -> list[int]:

@@ -4,10 +4,11 @@ Each position of a draft is sampled by vLLM's own function, exactly as plain dec
 it, and the draft is accepted for as long as it has those tokens.
 
 Computing the noise of a whole vocabulary costs more than reading its logits, and the positions
-after a rejection are not needed. So a block that finds a better token than the draft's records that
-position, and blocks of later positions then return at once. A GPU starts blocks roughly in order,
-so in a large batch most of those blocks see the record. The result does not depend on which of them
-do: a position is skipped only if an earlier one is certain to be rejected.
+after a rejection are not needed. Each Triton program searches one block of the vocabulary, at one
+*place*, which is a position counted from the draft's start. A program that finds a better token
+than the draft's records its place, and programs of later places then return at once. A GPU starts
+programs roughly in order, so in a large batch most of those see the record. The result does not
+depend on which of them do: a place is skipped only if an earlier one is certain to be rejected.
 """
 
 # Triton reads annotations as it compiles, so these are not postponed.
@@ -26,7 +27,7 @@ NUM_WARPS = 8
 
 def verify_by_equality(
     logits: Tensor,  # [rows, vocabulary], after the penalties, the temperature and top-p
-    draft_logits: None,
+    draft_logits: Any,  # Only a ratio test needs these.
     inputs: Tensor,  # [rows]: a request's last committed token, and then its draft
     first_rows: Tensor,  # [requests + 1]
     positions: Tensor,  # [rows], of the inputs
@@ -97,18 +98,18 @@ def sample_kernel(
     seeds: tl.tensor,
     best_scores: tl.tensor,  # out: [rows, blocks]
     best_tokens: tl.tensor,  # out: the same
-    last_needed: tl.tensor,  # in and out: [requests]. No later position of its draft can count.
+    last_needed: tl.tensor,  # in and out: [requests]. No later place of its draft can count.
     VOCAB_SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
     USE_FP64: tl.constexpr,
 ) -> None:
-    """Find the best token in one block of the vocabulary, at one position of a request's draft."""
+    """Find the best token in one block of the vocabulary, at one place of a request's draft."""
     block = tl.program_id(0)
     request = tl.program_id(1)
     place = tl.program_id(2)
     row = tl.load(first_rows + request).to(tl.int64) + place
     end = tl.load(first_rows + request + 1)
-    # With a plain load, the block's threads could see different values and take different branches.
+    # With a plain load, this program's threads could see different values and branch apart.
     limit = tl.atomic_add(last_needed + request, 0, sem="relaxed")
     if (row < end) & (place <= limit):
         slot = tl.load(row_slots + row)

@@ -28,6 +28,7 @@ def adapt(
     unconfirmed: Unconfirmed,
     keys: NDArray[np.int64],  # 0 for a row that must not become a sample
 ) -> Pass:
+    # An adapter ranks only these, so an adapted pass offers a sampler's noise no others.
     found = found._replace(
         ids=found.ids[:, :NUM_CANDIDATES].contiguous(),
         probs=found.probs[:, :NUM_CANDIDATES].contiguous(),

@@ -233,6 +233,8 @@ class Core:
         if not reply.resumed and (engine := self.registry.find(peer, tenant, now)):
             self.fairness.join(engine)
             self.engine_totals.join(engine)
+            if engine.has_model:
+                self.source.join(engine.index)
 
     def _dismiss(self, is_named: Callable[[Engine], bool]) -> None:
         """End these engines' sessions and records, so that they must say hello again."""

@@ -71,7 +71,7 @@ class EagleSource(TreeSource):
     def open(self, slot: int, opening: Open, num_reusable: int) -> int:
         self._states[slot] = _States()
         self._lengths[slot] = 0
-        # A head is poorly calibrated, and vLLM found that it gains nothing from the noise.
+        # A head is poorly calibrated, and no gain from the noise has been measured for one.
         self._begin(slot, 0, opening.temperature, seed=None)
         num_coming = max(0, min(opening.history_len - opening.num_cached, self.max_len))
         self.state.sessions["prompt_len"][slot] = num_coming

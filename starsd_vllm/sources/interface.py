@@ -117,6 +117,9 @@ class Source(Protocol):
     def refusal(self, hello: Hello) -> Refusal | None:
         """Why it cannot draft for this engine."""
 
+    def join(self, engine: int) -> None:
+        """A new engine has this index. Forget what was learned of the last one that had it."""
+
     def open(self, slot: int, opening: Open, num_reusable: int) -> int:
         """Return how many tokens it will have to read for this session.
 

@@ -7,6 +7,7 @@ import random
 import signal
 import time
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -29,7 +30,7 @@ from tests.support.waiting import eventually, has_no_sessions
 
 pytestmark = pytest.mark.slow
 EXACT = {"ngram": False, "min_confidence": 0, "timeout_ms": 10_000}
-SEEDED = {"seed": 1, "temperature": 1.0}
+SEEDED = {"seed": np.int64(1), "temperature": 1.0}
 either_step = pytest.mark.parametrize("overlap", [True, False], ids=["mailbox", "blocking"])
 
 

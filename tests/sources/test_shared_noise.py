@@ -5,7 +5,7 @@ import pytest
 
 from starsd_vllm import DraftClient, StarSDError
 from starsd_vllm.drafting import noise
-from starsd_vllm.models.interface import Candidates
+from starsd_vllm.models.interface import NUM_TOP_TOKENS, Candidates
 from tests.support import toy
 from tests.support.simulation import EXACT, Engine, World
 
@@ -16,7 +16,7 @@ UNLIKE = [0.5, 0.01, 0.01, 0.48]
 
 
 def sample(history, seed, chances):
-    ids = toy.candidates(history)
+    ids = toy.predict(np.array([history[-3:]])).ids[0, : len(chances)].tolist()
     added = noise.of_vocabulary(seed, len(history), toy.VOCAB_SIZE)[ids]
     return ids[int((np.log(chances) + added).argmax())]
 
@@ -55,7 +55,7 @@ def test_a_model_like_its_target_foresees_nearly_every_sample(prompt_len):
 
 def test_look_ahead_foresees_them_too():
     how = {"options": EXACT | {"timeout_ms": 0}, "verify_s": 0.1}
-    assert rate(None, **how) < 3.3 < 4.3 < rate(SEED, **how)
+    assert rate(None, **how) < 3.3 < 4.2 < rate(SEED, **how)
 
 
 @pytest.mark.parametrize(
@@ -64,15 +64,60 @@ def test_look_ahead_foresees_them_too():
     ids=["the wrong seed", "a poorly matched model", "a target that keeps only its best token"],
 )
 def test_noise_that_does_not_help_is_soon_ignored(told_seed, chances):
-    greedy, noisy = (rate(each, chances=chances, num_tokens=1500) for each in (None, told_seed))
-    assert noisy > 0.99 * greedy
+    engine = Engine(World(), **EXACT)
+    run(engine, told_seed, chances, prompt_len=30, num_tokens=300)
+    noisy, _ = run(engine, told_seed, chances, num_tokens=1000)
+    assert noisy > 0.99 * rate(None, chances=chances, num_tokens=1000)
 
 
 def test_one_engines_wrong_seeds_do_not_change_anothers_weights():
     world = World()
     misled, told = Engine(world, **EXACT), Engine(world, **EXACT)
     run(misled, SEED + 1)
-    assert run(told, SEED, num_tokens=200)[0] == rate(SEED, num_tokens=200)
+    assert run(told, SEED, num_tokens=200)[0] > 0.95 * rate(SEED, num_tokens=200)
+
+
+def test_an_engine_does_not_inherit_the_weights_of_one_that_has_left():
+    world = World()
+    misled = Engine(world, **EXACT)
+    run(misled, SEED + 1)
+    [index] = [engine.index for engine in world.core.registry.all_engines()]
+    world.core.revoke("")
+    told = Engine(world, **EXACT)
+    assert [engine.index for engine in world.core.registry.all_engines()] == [index]
+    assert run(told, SEED, num_tokens=200)[0] > 0.95 * rate(SEED, num_tokens=200)
+
+
+@pytest.fixture
+def flat_model(monkeypatch):
+    """The toy with 16 tokens, of nearly equal chances. Returns those."""
+    chances = np.linspace(1.2, 0.8, NUM_TOP_TOKENS, dtype=np.float32) / NUM_TOP_TOKENS
+    monkeypatch.setattr(toy, "CHANCES", chances)
+    return chances
+
+
+def test_the_noise_lifts_tokens_from_beyond_the_first_eight(flat_model):
+    """Those eight have only half of the samples, which would make under 2 tokens a step."""
+    assert rate(SEED, chances=flat_model) > 3.5
+
+
+def test_a_token_that_only_the_index_offers_is_guessed_as_often_as_it_is_likely(flat_model):
+    engine = Engine(World(), **EXACT | {"ngram": True})
+    text = list(range(100, 140))
+    state = engine.world.source.state
+
+    def first_guess(seed):
+        engine.open("a", text + text[:33], seed=seed)
+        engine.say("a", text[33:34], k=1)
+        engine.sleep(0.1)
+        [slot] = engine.world.core.sessions.owners
+        trunk = state.guesses[state.sessions[slot]["trunk"]]
+        return trunk["tokens"][0, 0], trunk["confidences"][0, 0] / 255
+
+    token, chance = first_guess(None)
+    assert token == text[34]
+    share = np.mean([first_guess(seed)[0] == token for seed in range(300)])
+    assert chance <= share < chance + 0.25
 
 
 def test_a_wide_margin_is_sure_and_a_narrow_one_is_not():

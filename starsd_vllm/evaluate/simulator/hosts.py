@@ -27,7 +27,7 @@ from starsd_vllm.sources.loading import NoModel
 # Between two passes, while the device is idle: a fixed time, and a time for each row.
 PASS_S, ROW_S = 100e-6, 1.5e-6
 # What ranking its candidates with the target's noise adds to a row.
-SEEDED_ROW_S = 1e-6
+SEEDED_ROW_S = 0.5e-6
 # To take in a message or to send one: a fixed time, and a time for each session of its engine.
 MESSAGE_S, SESSION_S = 100e-6, 3e-6
 # To enter one token of a new session's history in its index.

@@ -21,7 +21,7 @@ import math
 import numpy as np
 
 from starsd_vllm.drafting import noise
-from starsd_vllm.models.interface import NUM_CANDIDATES
+from starsd_vllm.models.interface import NUM_CANDIDATES, NUM_TOP_TOKENS
 from starsd_vllm.sources.trees.compiled import inner
 from starsd_vllm.sources.trees.state import NUM_FEATURES, Record, State
 
@@ -35,7 +35,10 @@ MAX_WEIGHT = 4.0
 FIRST_INFORMATION = 60.0
 KEPT = 0.9995
 # The noise's choice may fall behind the greedy one by this many tokens, as it can by chance.
-MAX_LAG = 8.0
+MAX_LAG = 4.0
+# The noise multiplies a token's probability by at most 1 / uniform, and the sampled token's product
+# is usually near 1. A token whose product must be below this is ruled out.
+MIN_ODDS = 0.02
 MIN_PROBABILITY = 1e-5
 # The least chance of any other token, before the noise is known.
 MIN_REST = 1e-3
@@ -81,11 +84,22 @@ def _find(ids: Record, count: int, token: int) -> int:
 
 
 @inner
-def _describe(features: Record, model_prob: float, prob: float, added: float, least: float) -> None:
-    features[MODEL] = _log(model_prob, least)
-    features[INDEX] = 0 if prob == model_prob else _log(prob, least) - features[MODEL]
-    features[NOISE] = added
-    features[IS_OTHER] = 0
+def _add(outcomes: Record, token: int, model_prob: float, prob: float, added: float) -> None:
+    at = outcomes.num_tokens
+    outcomes.tokens[at] = token
+    _set_features(outcomes, model_prob, prob, MIN_PROBABILITY)
+    outcomes.features[at, NOISE] = added
+    outcomes.features[at, IS_OTHER] = 0
+    outcomes.num_tokens += 1
+
+
+@inner
+def _set_features(outcomes: Record, model_prob: float, prob: float, least: float) -> None:
+    """Of the outcome that follows those so far."""
+    log_prob = _log(model_prob, least)
+    outcomes.features[outcomes.num_tokens, MODEL] = log_prob
+    change = 0.0 if prob == model_prob else _log(prob, least) - log_prob
+    outcomes.features[outcomes.num_tokens, INDEX] = change
 
 
 @inner
@@ -98,33 +112,45 @@ def describe(
     model_ids: Record,  # The model's own, which may be more.
     model_probs: Record,
 ) -> None:
-    """Note the outcomes of this guess's next place, with the greedy choice first."""
+    """Note the outcomes of this guess's next place: the candidates, and then the model's others.
+
+    The device is idle meanwhile, so no logarithm is spent on a token that the noise has ruled out.
+    """
     session = state.sessions[slot]
     window = state.windows[slot]
     place = state.guesses[index].length
     outcomes = state.outcomes[index, place]
+    outcomes.num_tokens = 0
     stream = noise.stream_of(session.seed, window.num_skipped + window.length + place)
-    count = 0
     rest = 1.0
     model_rest = 1.0
-    for rank in range(len(model_ids)):
-        is_mixed = rank < NUM_CANDIDATES
-        token = ids[rank] if is_mixed else model_ids[rank]
-        if not is_mixed and _find(ids, NUM_CANDIDATES, token) < NUM_CANDIDATES:
-            continue
-        model_rank = _find(model_ids, len(model_ids), token) if is_mixed else rank
+    mixed = 0  # a bit for each of the model's tokens that is among the candidates
+    for rank in range(NUM_CANDIDATES):
+        at = rank if model_ids[rank] == ids[rank] else _find(model_ids, len(model_ids), ids[rank])
+        mixed |= 1 << at
         # A token that only the index offers is less likely than the model's last.
-        model_prob = model_probs[model_rank] if model_rank < len(model_ids) else model_probs[-1] / 2
-        prob = probs[rank] if is_mixed else model_prob
-        added = session.noise_scale * noise.gumbel(stream, token)
-        _describe(outcomes.features[count], model_prob, prob, added, MIN_PROBABILITY)
-        outcomes.tokens[count] = token
-        count += 1
-        rest -= prob
+        model_prob = model_probs[at] if at < len(model_ids) else model_probs[-1] / 2
+        uniform = noise.uniform(stream, ids[rank])
+        if rank == 0 or probs[rank] > MIN_ODDS * uniform:
+            added = session.noise_scale * noise.gumbel(uniform)
+            _add(outcomes, ids[rank], model_prob, probs[rank], added)
+        rest -= probs[rank]
         model_rest -= model_prob
-    _describe(outcomes.features[count], model_rest, rest, 0, MIN_REST)
-    outcomes.features[count, IS_OTHER] = 1
-    outcomes.num_tokens = count
+
+    # The others share what the candidates have left, in the model's proportions.
+    share = max(rest, MIN_REST) / max(model_rest, MIN_REST)
+    for at in range(len(model_ids)):
+        if not mixed >> at & 1:
+            prob = share * model_probs[at]
+            uniform = noise.uniform(stream, model_ids[at])
+            if prob > MIN_ODDS * uniform and outcomes.num_tokens < NUM_TOP_TOKENS:
+                added = session.noise_scale * noise.gumbel(uniform)
+                _add(outcomes, model_ids[at], model_probs[at], prob, added)
+            rest -= prob
+            model_rest -= model_probs[at]
+    _set_features(outcomes, model_rest, rest, MIN_REST)
+    outcomes.features[outcomes.num_tokens, NOISE] = 0
+    outcomes.features[outcomes.num_tokens, IS_OTHER] = 1
 
 
 @inner
@@ -150,6 +176,8 @@ def rank_outcomes(state: State, slot: int, index: int) -> None:
     _weigh(state, slot, outcomes)
     chances = state.common.chances
     for rank in range(NUM_CANDIDATES):
+        guess.confidences[guess.length, rank] = 0  # so no branch starts at a rank that has no token
+    for rank in range(min(outcomes.num_tokens, NUM_CANDIDATES)):
         best = _likeliest(chances, outcomes.num_tokens)
         guess.tokens[guess.length, rank] = outcomes.tokens[best]
         guess.confidences[guess.length, rank] = chances[best] * 255 + 0.5
@@ -165,7 +193,7 @@ def learn(state: State, slot: int, outcomes: Record, token: int) -> None:
     _weigh(state, slot, outcomes)
     chances = state.common.chances
     actual = _find(outcomes.tokens, count, token)
-    lead = int(actual == _likeliest(chances, count)) - int(actual == 0)
+    lead = int(actual == _likeliest(chances, count)) - int(actual == 0)  # 0 is the greedy choice
     engine.noise_lead = KEPT * engine.noise_lead + lead
 
     for feature in range(NUM_FEATURES):

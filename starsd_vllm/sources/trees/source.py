@@ -77,6 +77,10 @@ class TreeSource:
             "the target's family.",
         )
 
+    def join(self, engine: int) -> None:
+        for name in ("needy_steps", "weight_changes", "information", "noise_lead"):
+            self.state.engines[name][engine] = 0
+
     def close(self, slot: int) -> None:
         sessions.end(self.state, slot)
 
