@@ -10,6 +10,7 @@ from starsd_vllm.models.batch import Span, make_batch, slot_len
 from starsd_vllm.models.cache import CacheSize
 from starsd_vllm.models.fused_model import FusedModel
 from starsd_vllm.models.graph_sizes import GRAPH_SIZES
+from starsd_vllm.models.interface import NUM_TOP_TOKENS
 from starsd_vllm.models.transformers_model import TransformersModel
 from starsd_vllm.models.triton_runner import TritonRunner
 from tests.support import kernel_checks
@@ -62,7 +63,7 @@ def test_a_busy_pass_has_more_tiles_and_spans_than_programs(family):
     runner.allocate(CacheSize(len(texts) * slot_len(64), len(texts)))
     spans = [Span(text, 0, 2, slot) for slot, text in enumerate(texts.tolist())]
     found = runner.launch(make_batch(spans, 64)).result()
-    expected = tiny_model(family)(texts).logits[:, -1].softmax(1).topk(8).values
+    expected = tiny_model(family)(texts).logits[:, -1].softmax(1).topk(NUM_TOP_TOKENS).values
     assert found.probs == pytest.approx(expected.numpy(), rel=0.01)
 
 

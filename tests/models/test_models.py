@@ -17,6 +17,7 @@ from starsd_vllm.models import fused_model, paths
 from starsd_vllm.models.batch import BRANCH_CELLS, Span, make_batch, slot_len
 from starsd_vllm.models.cache import bytes_of
 from starsd_vllm.models.fused_model import FusedModel
+from starsd_vllm.models.interface import NUM_TOP_TOKENS
 from starsd_vllm.models.kernels import int8, native
 from starsd_vllm.models.kernels.native_linear import NativeLinear
 from starsd_vllm.models.llama_weights import LlamaWeights
@@ -167,7 +168,7 @@ def test_a_pass_gives_the_best_tokens_and_their_chances(make, tolerance):
     model = tiny_model("qwen3")
     for ids, chances, probs in several_passes(model, make(model)):
         assert chances == pytest.approx(probs[ids].tolist(), rel=tolerance)
-        assert chances == pytest.approx(probs.topk(8).values.tolist(), rel=tolerance)
+        assert chances == pytest.approx(probs.topk(NUM_TOP_TOKENS).values.tolist(), rel=tolerance)
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral"])

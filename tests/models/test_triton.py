@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from starsd_vllm.models.batch import TILE_TOKENS, Span, make_batch
 from starsd_vllm.models.fused_model import FusedModel
 from starsd_vllm.models.inputs import tile_starts
+from starsd_vllm.models.interface import NUM_TOP_TOKENS
 from starsd_vllm.models.kernels import recurrent, top_tokens, tree_attention
 from starsd_vllm.models.self_check import LONG_LEN, SelfCheck
 from starsd_vllm.models.transformers_model import TransformersModel
@@ -63,7 +64,7 @@ class TestKernels:
     def test_a_rotation_is_exact_far_into_a_history(self):
         assert kernel_checks.rotation_error(CPU, torch.float32) < 1e-5
 
-    @pytest.mark.parametrize("vocab_size", [9, 211, 5000])
+    @pytest.mark.parametrize("vocab_size", [17, 211, 5000])
     def test_the_best_tokens_equal_torchs(self, vocab_size):
         kernel_checks.check_best_tokens(vocab_size, CPU, torch.float16)
 
@@ -99,7 +100,7 @@ class TestPasses:
     def test_they_give_the_best_tokens(self):
         model = tiny_model("qwen3", num_hidden_layers=1)
         for ids, chances, probs in several_passes(model, runner_for(model, (4, 8, 64))):
-            assert ids == probs.topk(8).indices.tolist()
+            assert ids == probs.topk(NUM_TOP_TOKENS).indices.tolist()
             assert chances == pytest.approx(probs[ids].tolist(), rel=1e-4)
 
     @pytest.mark.parametrize(("num_wanted", "expected"), [(0, []), (1, [1]), (2, [4])])

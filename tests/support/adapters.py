@@ -9,6 +9,7 @@ from starsd_vllm.learning.adapter import Adapter
 from starsd_vllm.learning.bank import PLAIN, Bank
 from starsd_vllm.learning.samples import Unconfirmed
 from starsd_vllm.models.batch import Span, make_batch
+from starsd_vllm.models.interface import NUM_CANDIDATES, Candidates
 from tests.support.tiny_models import MAX_LEN, SLOTS, allocate
 
 
@@ -31,7 +32,7 @@ def adapted_error(model, runner, in_torch):
     spans = [Span(text, 0, len(text), slot) for text, slot in zip(texts, SLOTS, strict=True)]
     batch = make_batch(spans, MAX_LEN)
     batch.logit_scales *= np.array([1, 1.2, 0.5, 1], np.float32)
-    plain = runner.launch(batch).result()
+    plain = Candidates(*(each[:, :NUM_CANDIDATES] for each in runner.launch(batch).result()))
     for places in ([3, PLAIN, 1, 3], [1, 1, 1, 1], [PLAIN] * 4):
         unconfirmed, keys = Unconfirmed(output.shape[1]), np.array([5, 6, 7, 0])
         found = adapt(
