@@ -78,7 +78,8 @@ class Verification:
         note(logging.INFO, "Verifying by equality, so a seed gives plain decoding's output.")
         if any(self._gather("" if knows_noise else "unknown")):
             note(logging.INFO, "Drafts are greedy, since this sampler's noise is not one we know.")
-        elif self._wants_noise:
+        elif any(self._gather("wanted" if self._wants_noise else "")):
+            # Another node's environment may lack the endpoint, but its ranks must give seeds too.
             self.verifier = Verifier.SHARED_NOISE
         spec = self._config.speculative_config
         if _asks_for_ratio_test(spec):

@@ -1,5 +1,7 @@
-"""The seeds that an engine gives to the requests that sample without one."""
+"""How an engine's ranks choose a verifier, and give seeds to the requests that have none."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,12 +10,51 @@ import pytest
 from starsd_vllm.engine.verification import Verification, Verifier
 from tests.support.slots import new_request
 
+CONFIG = SimpleNamespace(
+    parallel_config=SimpleNamespace(prefill_context_parallel_size=1),
+    speculative_config=SimpleNamespace(
+        draft_sample_method="greedy", rejection_sample_method="standard"
+    ),
+)
+
 
 def verification_of(verifier):
-    config = SimpleNamespace(parallel_config=SimpleNamespace(prefill_context_parallel_size=1))
-    verification = Verification(config, has_service=True, gather=lambda text: [text])
+    verification = Verification(CONFIG, has_service=True, gather=lambda text: [text])
     verification.verifier = verifier
     return verification
+
+
+@pytest.mark.parametrize(
+    ("second_rank", "expected"),
+    [
+        ({}, Verifier.SHARED_NOISE),
+        ({"has_service": False}, Verifier.SHARED_NOISE),
+        ({"knows_noise": False}, Verifier.EQUALITY),
+        ({"problem": "out of memory"}, Verifier.STOCK),
+    ],
+)
+def test_all_ranks_come_to_one_decision(second_rank, expected, monkeypatch):
+    monkeypatch.setattr("starsd_vllm.engine.verification._why_stock", lambda config: "")
+    monkeypatch.setattr("starsd_vllm.engine.verification._install", lambda runner, _: runner.found)
+    barrier = threading.Barrier(2, timeout=10)
+    texts = ["", ""]
+
+    def decide(rank, has_service=True, knows_noise=True, problem=""):
+        def gather(text):
+            texts[rank] = text
+            barrier.wait()
+            gathered = list(texts)
+            barrier.wait()
+            return gathered
+
+        verification = Verification(CONFIG, has_service, gather)
+        runner = SimpleNamespace(found=(problem, knows_noise), rejection_sampler=None)
+        verification.take_over(runner, logs=False)
+        return verification.verifier
+
+    with ThreadPoolExecutor(2) as pool:
+        ranks = pool.submit(decide, 0), pool.submit(decide, 1, **second_rank)
+    assert [rank.result() for rank in ranks] == [expected] * 2
 
 
 def seed_given(verification, req_id, **fields):
