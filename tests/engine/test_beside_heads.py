@@ -190,11 +190,11 @@ def test_the_offline_llms_answers_are_kept(results):
     assert results["num_kept"] >= len(HEADS) * (NUM_TOKENS - K - 1)
 
 
-def test_a_seeded_request_has_the_same_drafts_whatever_was_served_before(results):
+def test_a_seeded_request_gains_from_the_scope_and_keeps_its_sample(results):
     first, *others, last = by_request(results["folder"] / "twice", len(PROMPT))
     if not others:
         pytest.skip("vLLM 0.34 hides seeds")
-    assert first == last
+    assert len(last) < len(first) / 2
     assert results["twice"]["batches"][0] == results["twice"]["batches"][-1]
     assert first[0][0] == others[-1][0][0]  # so the scope knew its answer
 

@@ -24,7 +24,8 @@ def prompt(length, seed=0):
 
 def start_service(models, name, folder, *more, port=None):
     flags = ["--device", "cpu", "--threads", 1, "--quantization", "none", "--session-timeout-s", 5]
-    flags += ["--kv-cache-memory-bytes", "32M", *more]
+    # The default window follows from timings, so on a busy machine it would be a shorter one.
+    flags += ["--max-model-len", 1024, "--kv-cache-memory-bytes", "32M", *more]
     return Service(models / name, *flags, log=folder / f"{name}.log", port=port)
 
 

@@ -59,6 +59,7 @@ def make_speculator(slots, endpoint=None, **options):
         method=None, model=endpoint, num_speculative_tokens=K, enable_adaptive_verification=True
     )
     config.parallel_config.pipeline_parallel_size = 1
+    config.parallel_config.prefill_context_parallel_size = 1
     config.scheduler_config.max_num_seqs = num_slots
     setup = Setup(endpoint, options, toy.VOCABULARY, toy.VOCAB_SIZE)
     one_rank = SimpleNamespace(

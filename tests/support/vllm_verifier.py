@@ -22,7 +22,7 @@ from tests.support.absent_gpu import pretend
 from tests.support.interpreter import shuffled_blocks
 
 NUM_BATCHES = 24
-NUM_REQUESTS = 900
+NUM_REQUESTS = 2400
 # Markov chains over four tokens.
 TARGET = torch.tensor([[2, 5, 2, 1], [1, 1, 5, 3], [4, 2, 1, 3], [3, 3, 3, 1]]) / 10
 DRAFTER = torch.tensor([[1, 4, 1, 4], [4, 1, 3, 2], [2, 2, 2, 4], [1, 6, 2, 1]]) / 10
