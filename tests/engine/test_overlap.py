@@ -51,11 +51,12 @@ def test_beside_a_head_vllms_sampler_keeps_the_targets_distribution_unless_we_br
     ]
 
 
-class TestVerificationByEquality:
-    @pytest.fixture(scope="class")
-    def found(self):
-        return json.loads(last_line_of("vllm_verifier"))
+@pytest.fixture(scope="module")
+def found():
+    return json.loads(last_line_of("vllm_verifier"))
 
+
+class TestVerificationByEquality:
     def test_it_commits_the_plain_samplers_tokens_in_any_order_of_blocks(self, found):
         assert found["wrong batches"] == []
 
