@@ -20,7 +20,7 @@ from starsd_vllm.evaluate.simulator.recorder import Recorder
 from starsd_vllm.hub import HubOptions
 from starsd_vllm.models.window import SINK_LEN
 from starsd_vllm.protocol.scopes import CONTEXT_LEN, Owner
-from starsd_vllm.protocol.tokens import pack
+from starsd_vllm.protocol.tokens import NO_TOKEN, pack
 
 K = 4
 
@@ -65,11 +65,11 @@ def mixed(vocab_size, history, answer, candidates):
     """The best token at each place, once the index has had its say."""
     drafter = Drafter(vocab_size)
     slots = np.array([drafter.open(pack(history), True, None, Owner())])
-    text = history + answer
+    text = [NO_TOKEN] * LONG_MATCH + history + answer
     ids = candidates.ids.copy()
     probs = candidates.probs.copy()
     for at, token in enumerate(answer):
-        last = np.array(text[: len(history) + at][-LONG_MATCH:]).reshape(-1, 1)
+        last = np.array(text[len(history) + at :][:LONG_MATCH]).reshape(-1, 1)
         drafter.blend(slots, last, ids[at : at + 1], probs[at : at + 1])
         drafter.append(slots, [pack([token])])
     return ids[:, 0]
