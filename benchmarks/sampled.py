@@ -80,7 +80,7 @@ def block_verified_steps(log_ratios, k):
 
     Given the answer, a step accepts at least n tokens with the chance min(1, r_1, ..., r_n). Here
     r_i is the draft model's probability of the next i tokens, over the target's. That follows from
-    how block verification is defined (Sun et al., arXiv 2403.10444).
+    how block verification is defined.
     """
     steps_from = np.zeros(len(log_ratios) + 1)
     for start in reversed(range(len(log_ratios))):

@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM, StaticCache, TopPLogitsWarper
 from starsd_vllm.drafting import noise
 from starsd_vllm.evaluate.logs.reader import read_logs
 from starsd_vllm.evaluate.logs.rendering import Renderer
+from starsd_vllm.protocol.messages import MAX_SEED
 from starsd_vllm.protocol.tokens import unpack
 
 TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -53,7 +54,7 @@ def answers_to(prompts, sampling, max_tokens, folder, target=TARGET):
     path = folder / f"sampled-{checksum:08x}.json"
     if not path.exists():
         model = load(target)
-        seeds = np.random.default_rng(checksum).integers(noise.MAX_SEED, size=len(prompts)).tolist()
+        seeds = np.random.default_rng(checksum).integers(MAX_SEED, size=len(prompts)).tolist()
         answers = []
         for start in range(0, len(prompts), BATCH_SIZE):
             part = slice(start, start + BATCH_SIZE)
@@ -102,6 +103,6 @@ def _sample(model, prompts, seeds, sampling, max_tokens):
 
 def _extend(answer, log_probs):
     index = len(answer.prompt) + len(answer.output)
-    token = int((log_probs + noise.of_vocabulary(answer.seed, index, len(log_probs))).argmax())
+    token = noise.sample(log_probs, answer.seed, index)
     answer.output.append(token)
     answer.log_probs.append(float(log_probs[token]))

@@ -29,12 +29,11 @@ from starsd_vllm.client.session import Session
 from starsd_vllm.client.stepper import Stepper
 from starsd_vllm.drafting.host import AnswerIndex, Drafter
 from starsd_vllm.drafting.index import Labels
-from starsd_vllm.drafting.noise import MAX_SEED, MIN_SEED
 from starsd_vllm.drafting.prediction import packed
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.options import from_mapping
 from starsd_vllm.protocol.cutoffs import LEASE_S
-from starsd_vllm.protocol.messages import MAX_DRAFT_LEN, MAX_HISTORY_LEN, Hello
+from starsd_vllm.protocol.messages import MAX_DRAFT_LEN, MAX_HISTORY_LEN, MAX_SEED, MIN_SEED, Hello
 from starsd_vllm.protocol.tokenizer import load_vocabulary
 from starsd_vllm.protocol.tokens import TOKEN_BYTES, pack, pack_each, unpack_each
 from starsd_vllm.protocol.vocabulary import Vocabulary

@@ -37,7 +37,7 @@ LENGTHS = (1, 2, 3, 4, 6, 8, CONTEXT_LEN)
 INDEXED = (1, 2, 4, 6)
 # With 8-byte records and labels, that makes 24 bytes for each token of a scope's answers.
 TOKENS_PER_BUCKET = 4
-# This is the shortest of 16, 24 and 32 with which long enumerations take no more steps than under
+# With this length, the longest answers of `benchmarks.rollouts` take about as many steps as under
 # `suffix`. A scope has no such table, since its answers travel with only CONTEXT_LEN tokens.
 LONG_MATCH = 32
 TOKENS_PER_LONG_BUCKET = TOKENS_PER_BUCKET * len(INDEXED)

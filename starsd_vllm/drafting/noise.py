@@ -18,10 +18,6 @@ from numpy.typing import NDArray
 
 from starsd_vllm.compiling import Compiler
 
-# vLLM keeps a seed in a signed 64-bit integer.
-MIN_SEED = -(1 << 63)
-MAX_SEED = (1 << 63) - 1
-
 _MASK = (1 << 32) - 1
 _HASHED_BYTES = 16
 
@@ -77,3 +73,8 @@ def of_vocabulary(seed: int, index: int, vocab_size: int) -> NDArray[np.float64]
     noise = np.empty(vocab_size)
     _fill(seed, index, noise)
     return noise
+
+
+def sample(logits: NDArray[np.floating[Any]], seed: int, index: int) -> int:
+    """The token that vLLM samples at this index. The logits are already over the temperature."""
+    return int((logits + of_vocabulary(seed, index, len(logits))).argmax())

@@ -265,9 +265,9 @@ class Ranks:
     def gather(self, text: str) -> list[str]:
         return _gather(self._group, text)
 
-    def gather_all(self, text: str) -> list[str]:
+    def gather_all(self, value: Any) -> list[Any]:
         """From the ranks of prefill context parallelism too, each of which samples for itself."""
-        return list(itertools.chain(*_gather(get_pcp_group(), self.gather(text))))
+        return list(itertools.chain(*_gather(get_pcp_group(), _gather(self._group, value))))
 
 
 def _gather(group: Any, value: Any) -> list[Any]:

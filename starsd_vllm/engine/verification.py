@@ -29,6 +29,7 @@ from starsd_vllm.engine import wrappers
 from starsd_vllm.engine.settings import verifies_drafts
 from starsd_vllm.engine.versions import FIRST_WITH_REQUEST_FIELDS, HEAD_METHODS, vllm_version
 from starsd_vllm.errors import first_line
+from starsd_vllm.protocol.messages import MAX_SEED, MIN_SEED
 
 logger = logging.getLogger(__name__)
 
@@ -49,9 +50,9 @@ class Verification:
     """Every rank has one, and they all come to the same decision."""
 
     def __init__(
-        self, vllm_config: Any, has_service: bool, gather: Callable[[str], list[str]]
+        self, vllm_config: Any, has_service: bool, gather: Callable[[Any], list[Any]]
     ) -> None:
-        """`gather` takes this rank's text, and returns every rank's."""
+        """`gather` takes this rank's value, and returns every rank's."""
         self.verifier = Verifier.STOCK
         self._config = vllm_config
         self._gather = gather
@@ -69,16 +70,18 @@ class Verification:
             note(logging.INFO, "Using vLLM's own verifier, since %s.", reason)
             return
         problem, knows_noise = _install(runner, self._config)
-        if problem := next(filter(None, self._gather(problem)), ""):
+        by_rank = self._gather((problem, knows_noise, self._wants_noise))
+        problems, know_noise, want_noise = zip(*by_rank, strict=True)
+        if problem := next(filter(None, problems), ""):
             wrappers.restore_rejection_sample(runner.rejection_sampler)
             note(logging.WARNING, "Using vLLM's own verifier, since our check failed: %s.", problem)
             return
 
         self.verifier = Verifier.EQUALITY
         note(logging.INFO, "Verifying by equality, so a seed gives plain decoding's output.")
-        if any(self._gather("" if knows_noise else "unknown")):
+        if not all(know_noise):
             note(logging.INFO, "Drafts are greedy, since this sampler's noise is not one we know.")
-        elif any(self._gather("wanted" if self._wants_noise else "")):
+        elif any(want_noise):
             # Another node's environment may lack the endpoint, but its ranks must give seeds too.
             self.verifier = Verifier.SHARED_NOISE
         spec = self._config.speculative_config
@@ -104,7 +107,7 @@ class Verification:
             return
         if params.seed is None and params.temperature > 0:
             # vLLM's own draw comes from this generator too, which is in one state on all ranks.
-            drawn = int(np.random.randint(noise.MIN_SEED, noise.MAX_SEED))
+            drawn = int(np.random.randint(MIN_SEED, MAX_SEED))
             data.sampling_params = copy.copy(params)
             data.sampling_params.seed = self._seeds.setdefault(req_id, drawn)
 
@@ -180,9 +183,7 @@ def _set_sampling(sampler: Any, temperature: float) -> None:
 
 def _foreseen(logits: Tensor) -> list[int]:
     rows = enumerate(logits.numpy(), _FIRST_POSITION + 1)
-    return [
-        int((row + noise.of_vocabulary(_SEED, index, len(row))).argmax()) for index, row in rows
-    ]
+    return [noise.sample(row, _SEED, index) for index, row in rows]
 
 
 def _batch(draft: list[int], device: torch.device) -> SimpleNamespace:

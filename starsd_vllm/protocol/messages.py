@@ -19,6 +19,9 @@ MAX_MODEL_LEN = 1 << 20
 MAX_HISTORY_LEN = 1 << 30
 MAX_UPDATE_TOKENS = 256
 MAX_DRAFT_LEN = 32
+# vLLM keeps a seed in a signed 64-bit integer.
+MIN_SEED = -(1 << 63)
+MAX_SEED = (1 << 63) - 1
 # The step of `starsd check`, which says hello and is no engine.
 CHECK = "check"
 MAX_SESSIONS_PER_ENGINE = 4096
@@ -39,7 +42,7 @@ ACKNOWLEDGE_S = 1.0
 Text = Annotated[str, Meta(max_length=MAX_TEXT_LEN)]
 Count = Annotated[int, Meta(ge=0, le=2**53)]
 Length = Annotated[int, Meta(ge=0, le=MAX_HISTORY_LEN)]
-Seed = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+Seed = Annotated[int, Meta(ge=MIN_SEED, le=MAX_SEED)]
 Seconds = Annotated[float, Meta(ge=0, le=1e12)]
 Time = Annotated[float, Meta(ge=-1e12, le=1e12)]
 OrderNumber = Annotated[int, Meta(ge=0, le=MAX_ORDER_NUMBER)]

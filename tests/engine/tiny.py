@@ -82,7 +82,7 @@ def sampled(folder, prompts, max_tokens, seed):
     for text in texts:
         for _ in range(max_tokens):
             logits = model(torch.tensor([text])).logits[0, -1].numpy()
-            text.append(int((logits + noise.of_vocabulary(seed, len(text), len(logits))).argmax()))
+            text.append(noise.sample(logits, seed, len(text)))
     return [text[-max_tokens:] for text in texts]
 
 

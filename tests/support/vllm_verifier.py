@@ -18,6 +18,7 @@ from vllm.v1.worker.gpu.spec_decode.rejection_sampler_utils import rejection_sam
 from starsd_vllm.drafting import noise
 from starsd_vllm.engine import verification_kernels
 from starsd_vllm.engine.verification_kernels import verify_by_equality
+from starsd_vllm.protocol.messages import MAX_SEED, MIN_SEED
 from tests.support.absent_gpu import pretend
 from tests.support.interpreter import shuffled_blocks
 
@@ -64,7 +65,7 @@ class Batch:
 
 
 def random_seeds(rng, count):
-    return [rng.randint(noise.MIN_SEED, noise.MAX_SEED) for _ in range(count)]
+    return [rng.randint(MIN_SEED, MAX_SEED) for _ in range(count)]
 
 
 def commits_plain_tokens(seed):
@@ -96,7 +97,7 @@ def commits_plain_tokens(seed):
 
 
 def our_noise_is_vllms():
-    seeds = [0, -1, noise.MIN_SEED, noise.MAX_SEED, *random_seeds(random.Random(0), 4)]
+    seeds = [0, -1, MIN_SEED, MAX_SEED, *random_seeds(random.Random(0), 4)]
     tokens = Batch([2] * len(seeds), [1] * len(seeds), seeds, 99).plain(torch.zeros(16, 1000))
     ours = [noise.of_vocabulary(seed, index, 1000) for seed in seeds for index in (100, 101)]
     return tokens == np.argmax(ours, axis=1).tolist()
