@@ -43,9 +43,9 @@ $(TOOLS)/.ready:
 
 # The figures of docs/performance.md. Without LOG, the workload is the built-in one.
 ON_LOG := scoreboard scope_gain confidences stand_in_head draft_model_pace memory_pace rollouts file_edits \
-	learning_gain live_gain window_length sampled
+	learning_gain live_gain window_length sampled translation
 ON_NOTHING := draft_pass mailbox_step blocking_step courier_cost log_cost learning_cost \
-	resident_memory history_length two_cores
+	resident_memory history_length two_cores mixed_fleet
 
 bench: setup .venvs/vllm-0.33/.ready
 	for name in $(ON_LOG); do $(BIN)/python -m benchmarks.$$name $(LOG) || exit; done
@@ -85,7 +85,9 @@ define install
 	@touch $@
 endef
 
-.venv/.ready: requirements/dev.lock $(PACKAGES) | $(UV)
+.venv/.ready: requirements/dev.lock requirements/vocabularies.txt $(PACKAGES) | $(UV)
+	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(@D)
+	$(UV) pip install --quiet --python $(@D)/bin/python --no-deps -r requirements/vocabularies.txt
 	$(call install,$<)
 
 .venvs/vllm-%/.ready: requirements/vllm-%.lock $(PACKAGES) | $(UV)

@@ -37,7 +37,7 @@ class Ours:
         self.model = build_model(model, sample, settings_for(options))
         self._sample = sample
         vocabulary = Vocabulary("any", {"token": 0})
-        self._core = Core(ModelSource(self.model, vocabulary, options), options)
+        self._core = Core({"any": ModelSource(self.model, vocabulary, options)}, options)
         self._serve(Hello(VERSION, b"engine 1", "", 1, "", vocabulary.fingerprint()))
 
     def _serve(self, request):

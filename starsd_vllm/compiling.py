@@ -86,7 +86,8 @@ def by_reference(example: Any) -> Any:
 class _Reference(types.Type):
     def __init__(self, by_value: Any) -> None:
         self.by_value = by_value
-        super().__init__(by_value.instance_class.__name__)
+        named = by_value.instance_class
+        super().__init__(f"{named.__module__}.{named.__qualname__}")  # Types are equal by name.
 
 
 @register_model(_Reference)

@@ -8,7 +8,7 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, Self
 
@@ -53,7 +53,7 @@ class Replicas:
 
 
 def start_replicas(
-    model: str | None,
+    model: str | Sequence[str] | None,
     num_replicas: int,
     *,
     num_cpus: float = 1,
@@ -63,7 +63,8 @@ def start_replicas(
 ) -> Replicas:
     """Return once all are warm. `options` are those of `starsd serve`, less its addresses.
 
-    With `memory_only=True` the model is None. Each replica makes its own folder in `state_dir`.
+    `model` may be a list of several, and is None with `memory_only=True`.
+    Each replica makes its own folder in `state_dir`.
     A replica that dies is restarted on its node and ports, so the endpoints stay valid.
     """
     given = from_mapping(ServiceOptions, {"model": model, **options})

@@ -1,6 +1,7 @@
 """The scoreboard's pairs of models, and the samples of logs that they are judged on.
 
-The costs are those of the named models. The drafts are SmolLM2-135M-Instruct's, in its own tokens.
+The costs are those of the named models. The drafts are SmolLM2-135M-Instruct's. A log is counted in
+that model's tokens too, unless another vocabulary is named for it. Then the drafts are translated.
 """
 
 import contextlib
@@ -12,6 +13,7 @@ import numpy as np
 
 from benchmarks.support.common import DRAFT_MODEL, arguments
 from benchmarks.support.published_configs import CONFIGS
+from harness import vocabularies
 from starsd_vllm.evaluate.bench.replay import BUILT_IN_CHATS
 from starsd_vllm.evaluate.contenders import DraftModel, with_model
 from starsd_vllm.evaluate.costs import Costs
@@ -22,6 +24,7 @@ from starsd_vllm.evaluate.simulator.candidates import RecordedCandidates
 from starsd_vllm.evaluate.simulator.device import RecordedModel
 from starsd_vllm.evaluate.spool import Spool
 from starsd_vllm.hub import HubOptions
+from starsd_vllm.protocol.tokenizer import load_vocabulary
 from starsd_vllm.protocol.vocabulary import Vocabulary
 
 
@@ -51,7 +54,8 @@ def pair_arguments(doc):
         "files",
         nargs="*",
         default=[str(BUILT_IN_CHATS)],
-        help="logs. LOG:N reads only as far as the conversation with the Nth answer.",
+        help="logs. LOG:N reads only as far as the conversation with the Nth answer. LOG@NAME and "
+        f"LOG:N@NAME count in the tokens of one of these: {', '.join(vocabularies.NAMES)}.",
     )
     parser.add_argument("--chat-template")
     parser.add_argument("--pairs", nargs="+", choices=PAIRS, default=list(PAIRS))
@@ -88,16 +92,28 @@ class Sample(NamedTuple):
             np.savez(path, **model.candidates._asdict(), window=model.window)
         with np.load(path) as saved:
             candidates = RecordedCandidates(saved["keys"], saved["ids"], saved["probs"])
-            return RecordedModel(candidates, self.vocabulary, window or int(saved["window"]))
+            window = window or int(saved["window"])
+        own = load_vocabulary(DRAFT_MODEL)
+        translates = not own.accepts(self.vocabulary.fingerprint())
+        return RecordedModel(candidates, self.vocabulary, window, own if translates else None)
 
     def contenders(self, window):
+        """Translated drafts also stand in for those of a local model of the target's family."""
         return with_model(served=self.model(window), local=self.model(None))
+
+
+def renderer_of(vocabulary, args):
+    """A named vocabulary comes with its family's chat template."""
+    if vocabulary:
+        return Renderer(str(vocabularies.folder_of(vocabulary)), None)
+    return Renderer(DRAFT_MODEL, args.chat_template)
 
 
 @contextlib.contextmanager
 def sample(given, args):
-    path, _, max_turns = given.partition(":")
+    log, _, vocabulary = given.partition("@")
+    path, _, max_turns = log.partition(":")
     name = Path(path).name.partition(".")[0]
-    renderer = Renderer(DRAFT_MODEL, args.chat_template)
+    renderer = renderer_of(vocabulary, args)
     with read_logs([path], renderer, max_turns=int(max_turns) if max_turns else None) as logs:
         yield Sample(name, logs.main, renderer.vocabulary(), args.recordings)

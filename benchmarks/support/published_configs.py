@@ -25,6 +25,17 @@ CONFIGS: dict[str, dict] = {
     "llama-3.2-1b": _dense(
         **_LLAMA, layers=16, hidden=2048, mlp=8192, heads=32, head_dim=64, tied=True
     ),
+    "mistral-small-24b": _dense(
+        model_type="mistral",
+        layers=40,
+        hidden=5120,
+        mlp=32768,
+        heads=32,
+        kv_heads=8,
+        head_dim=128,
+        vocab=131072,
+        tied=False,
+    ),
     "qwen3-32b": _dense(**_QWEN, layers=64, hidden=5120, mlp=25600, heads=64, tied=False),
     "qwen3-0.6b": _dense(**_QWEN, layers=28, hidden=1024, mlp=3072, heads=16, tied=True),
 }

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from starsd_vllm.evaluate.bench.fleet import Member
 
 FORMAT_VERSION = 1
-CLIENT_FLAGS = ("timeout_ms", "ngram", "min_confidence")
+CLIENT_FLAGS = ("timeout_ms", "ngram", "min_confidence", "draft_model")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

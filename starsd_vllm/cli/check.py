@@ -59,7 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="As you would give it to an engine. Without it, the flags are for no service.",
     )
     add_flags(parser, CheckOptions)
-    add_flags(parser, ClientOptions, ("key_file", "scope"))
+    add_flags(parser, ClientOptions, ("key_file", "scope", "draft_model"))
 
 
 def run(args: argparse.Namespace) -> None:
@@ -80,7 +80,7 @@ def run(args: argparse.Namespace) -> None:
     has_states = is_hybrid(target, hub)
     welcomes, aux_layers = list["Welcome"](), None
     if endpoints:
-        welcomes, aux_layers = _greet(args.endpoint, key_file, scope, target, hub, options)
+        welcomes, aux_layers = _greet(args.endpoint, ClientOptions(**given), target, hub, options)
     if not scope and any(welcome.model == MEMORY_ONLY for welcome in welcomes):
         scope = unshared_name()
         print(
@@ -92,6 +92,7 @@ def run(args: argparse.Namespace) -> None:
     more = {"speculator_options": {"aux_layers": aux_layers}} if aux_layers else {}
     k, wants_states = options.num_speculative_tokens, any(w.wants_states for w in welcomes)
     variables["STARSD_SCOPE"] = scope
+    variables["STARSD_DRAFT_MODEL"] = given.get("draft_model")
     for title, version in _versions():
         has_speculators = version >= versions.FIRST_WITH_SPECULATORS
         if wants_states and not has_speculators:
@@ -124,8 +125,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _greet(
     endpoint: str,
-    key_file: str | None,
-    scope: str | None,
+    engine: ClientOptions,
     target: str,
     hub: HubOptions,
     options: CheckOptions,
@@ -137,9 +137,11 @@ def _greet(
     from starsd_vllm.protocol.messages import CHECK
     from starsd_vllm.protocol.tokenizer import load_vocabulary
 
+    key_file = engine.key_file
+    scope = engine.scope
     network = open_network(endpoint, key_file)
     vocabulary = load_vocabulary(target, replace(hub, tokenizer=options.tokenizer))
-    hello = hello_of(ClientOptions(name="starsd-check", scope=scope), vocabulary)
+    hello = hello_of(replace(engine, name="starsd-check"), vocabulary)
     hello.step = CHECK
     logging.getLogger("starsd_vllm.client").setLevel(logging.ERROR)  # the report says it all
 
@@ -213,6 +215,8 @@ def _command(variables: Mapping[str, str | None], target: list[str], config: str
 def _fit(welcome: Welcome) -> str:
     if welcome.model == MEMORY_ONLY:
         return "It takes any tokenizer."
+    if welcome.translates:
+        return "It has another tokenizer than the target, so its drafts are translated."
     return f"It {plain(welcome.warning)}" if welcome.warning else "The tokenizer matches."
 
 

@@ -136,7 +136,10 @@ def _evaluate(options: EvalOptions, paths: list[str]) -> tuple[dict[str, Any], l
         found = {}
         for name, traffic in logs.models.items():
             if draft_model:
-                local = draft_model.record(traffic, None, new_bar("The draft model in an engine"))
+                local = None
+                if not draft_model.translates:
+                    bar = new_bar("The draft model in an engine")
+                    local = draft_model.record(traffic, None, bar)
                 served = draft_model.record(traffic, costs.window(), new_bar("In the service"))
                 contenders = with_model(served, local)
             else:

@@ -17,7 +17,7 @@ FORMAT_VERSION = 1
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("named_model", nargs="?", metavar="MODEL", help="The same as --model.")
+    parser.add_argument("models", nargs="*", metavar="MODEL", help="The same as --model.")
     parser.add_argument("--config", metavar="FILE", help="A YAML file of these options.")
     add_flags(parser, ServiceOptions)
     parser.epilog = "Each option is also a variable: --max-model-len is STARSD_MAX_MODEL_LEN."
@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def read_options(args: argparse.Namespace, environ: Mapping[str, str]) -> ServiceOptions:
     """Flags win over variables, and variables over the file."""
-    args.model = args.named_model or args.model
+    args.model = args.models or args.model
     path = args.config or environ.get("STARSD_CONFIG")
     values = read_config(path) if path else {}
     values |= from_environment(ServiceOptions, environ) | from_flags(ServiceOptions, args)
@@ -65,6 +65,8 @@ def read_config(path: str) -> dict[str, Any]:
         where = f"{path}, line {key.start_mark.line + 1}: "
         if isinstance(key, yaml.ScalarNode) and isinstance(node, yaml.ScalarNode):
             value = None if node.tag.endswith(":null") else node.value
+        elif _is_list_of_names(node) and name_of(key.value) == "model":
+            value = [each.value for each in node.value]
         elif isinstance(node, yaml.MappingNode) and name_of(key.value) == "hf_overrides":
             try:
                 value = yaml.safe_load(yaml.serialize(node))
@@ -81,3 +83,7 @@ def read_config(path: str) -> dict[str, Any]:
             raise StarSDError(f"{where}{key.value} is given twice.")
         values |= parsed
     return values
+
+
+def _is_list_of_names(node: Any) -> bool:
+    return bool(node.id == "sequence" and all(each.id == "scalar" for each in node.value))

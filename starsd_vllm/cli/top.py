@@ -43,6 +43,7 @@ MIN_STEPS = 200  # of requests. Fewer say little.
 SILENT_S = 10
 # While other engines work, a refusal is shown for this long. A refused engine tries every second.
 REFUSAL_S = 60
+MAX_NAMED = 4  # engines, in a sentence
 
 
 @dataclass(frozen=True)
@@ -138,6 +139,7 @@ def _view(replicas: dict[str, Status], before: dict[str, Status]) -> RenderableT
     if num_followed := total["predicted_tokens"] + total["mispredicted_tokens"]:
         share = total["predicted_tokens"] / num_followed
         parts += [f"Predictions foresaw {share:.0%} of their answers. They need no service."]
+    parts += _translation_lines(replicas)
     parts += ["", gains, LEGEND, "", shares] if engines else []
     parts += ["", _adapters_view(adapters)] if adapters else []
     return Group(*parts, "", *itertools.starmap(_replica_line, replicas.items()))
@@ -215,6 +217,19 @@ def _no_room_line(total: Counter[str]) -> str:
     )
 
 
+def _translation_lines(replicas: dict[str, Status]) -> list[str]:
+    by_model: dict[str, set[str]] = {}
+    for status in replicas.values():
+        for name in status.get("translated_engines", ()):
+            by_model.setdefault(status["engine_models"][name], set()).add(name)
+    lines = []
+    for model, names in sorted(by_model.items()):
+        others = f" and {len(names) - MAX_NAMED} more" * (len(names) > MAX_NAMED)
+        whom = ", ".join(sorted(names)[:MAX_NAMED]) + others
+        lines.append(plain(f"Drafts for {whom} are translated from {model}'s tokens."))
+    return lines
+
+
 def _why_not(new: Counter[str], has_scope: bool) -> str:
     outcome = max(OUTCOMES, key=lambda each: new[f"outcome_{each}"])
     if not new[f"outcome_{outcome}"]:
@@ -234,11 +249,21 @@ def _replica_line(url: str, status: Status) -> str:
     if "engines" not in status:
         return plain(f"{url}: {status['state']}")
     whom = f" for {', '.join(status['paused'])}" * any(status["paused"])
-    return plain(
+    line = plain(
         f"{url}: {status['state']}{f' (paused{whom})' * bool(status['paused'])}, "
         f"{status['model']}, load {status['load']:.0%}, "
         f"KV cache {status['kv_cache_usage_perc']:.0%}, {status['num_sessions']} sessions, "
         f"{status['memory_tokens']:,} tokens in memory"
+    )
+    if len(status["models"]) < 2:
+        return line
+    return "\n".join([line, *itertools.starmap(_model_line, status["models"].items())])
+
+
+def _model_line(name: str, model: Status) -> str:
+    return "  " + plain(
+        f"{name}: {model['engines']} engines, load {model['load']:.0%}, "
+        f"KV cache {model['kv_cache_usage_perc']:.0%}, {model['sessions']} sessions"
     )
 
 

@@ -16,7 +16,9 @@ from starsd_vllm.logs import plain
 from starsd_vllm.protocol import codec
 from starsd_vllm.protocol.messages import (
     ACKNOWLEDGE_S,
+    MAX_TEXT_LEN,
     UNKNOWN_ENGINE,
+    UNKNOWN_TOKENS,
     VERSION,
     Hello,
     Limits,
@@ -29,6 +31,7 @@ from starsd_vllm.protocol.messages import (
     Synced,
     Welcome,
 )
+from starsd_vllm.protocol.token_bytes import digest_of
 from starsd_vllm.protocol.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
@@ -44,10 +47,21 @@ REPEAT_WARNING_S = 60.0
 def hello_of(options: ClientOptions, vocabulary: Vocabulary) -> Hello:
     """An engine's greeting. Each link puts an identity of its own in its `tag`."""
     name = (options.name or f"{socket.gethostname()}-{os.getpid()}")[:256]
-    hello = Hello(
-        VERSION, bytes(16), name, options.weight, vocabulary.name, vocabulary.fingerprint()
+    token_bytes = vocabulary.token_bytes
+    return Hello(
+        version=VERSION,
+        tag=bytes(16),
+        name=name,
+        weight=options.weight,
+        tokenizer=vocabulary.name,
+        fingerprint=vocabulary.fingerprint(),
+        scope=options.scope,
+        ngram=options.ngram,
+        draft_model=options.draft_model and options.draft_model[-MAX_TEXT_LEN:],
+        token_bytes=token_bytes,
+        token_bytes_digest=digest_of(token_bytes) if token_bytes else b"",
+        untranslatable=vocabulary.untranslatable,
     )
-    return replace(hello, scope=options.scope, ngram=options.ngram)
 
 
 class Link:
@@ -64,6 +78,7 @@ class Link:
         self._take_identity()
         self._hello_at = now  # when the next hello is due
         self._greeting = False  # one is on its way
+        self._may_send_tokens = False
         self._unanswered_since: float | None = now
         self._heard_at = now
         self._problem = ""
@@ -132,6 +147,7 @@ class Link:
             if not self._greeting:
                 self._unanswered_since = now
             self._hello_at, self._greeting = now + REPEAT_HELLO_S, True
+            self._may_send_tokens = True
         if self._unanswered_since is not None and now - self._unanswered_since > SILENCE_S:
             self.refusal = ""
             self._reconnect(now, delay_s=0)
@@ -140,18 +156,26 @@ class Link:
 
     def _take_identity(self) -> None:
         """Two addresses may lead to one service, and a forked child is another engine."""
-        self._frame, self._pid = codec.encode(replace(self._hello, tag=os.urandom(16))), os.getpid()
+        self._hello = replace(self._hello, tag=os.urandom(16))
+        self._frame = codec.encode(replace(self._hello, token_bytes=None))
+        self._pid = os.getpid()
 
     def _on_welcome(self, welcome: Welcome) -> None:
         if self._problem or not self._was_welcome:
-            logger.info("Drafting with %s at %s.", plain(welcome.model), self.label)
+            how = " It has another tokenizer, so its drafts are translated." * welcome.translates
+            logger.info("Drafting with %s at %s.%s", plain(welcome.model), self.label, how)
             if welcome.warning:
                 logger.warning("The draft service at %s %s", self.label, plain(welcome.warning))
         self.limits, self._greeting, self._was_welcome = welcome.limits, False, True
         self.refusal = self._problem = ""
 
     def _on_refusal(self, refusal: Refusal, now: float) -> None:
-        if refusal.code != UNKNOWN_ENGINE:
+        if refusal.code == UNKNOWN_TOKENS:
+            # They take a megabyte or two, so they answer only a hello of ours, and only once.
+            if self._may_send_tokens:
+                self._may_send_tokens = False
+                self.transport.send(codec.encode(self._hello))
+        elif refusal.code != UNKNOWN_ENGINE:
             self.refusal, self.wanted_layers = plain(refusal.message), refusal.aux_layers
             self._reconnect(now, RETRY_REFUSED_S)
         elif self.limits is not None:

@@ -41,6 +41,12 @@ class ClientOptions:
         "Draft from the request's own history too. With false and no `scope`, all drafts are "
         "the draft model's own.",
     )
+    draft_model: str | None = option(
+        None,
+        text,
+        "Which of the service's models drafts for it. The last part of the name will do.",
+        shown_default="the first that has its tokenizer, or else the first, with translation",
+    )
     scope: str | None = scope_option(
         "Names a group of users who may learn of each other's answers. Engines of one scope share "
         "a memory of their answers. Without it, nothing outlives a request.",

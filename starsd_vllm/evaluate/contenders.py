@@ -35,21 +35,21 @@ def without_model(vocabulary: Vocabulary) -> Contenders:
     return Contenders({MEMORY: lambda: contextlib.nullcontext(Engines(vocabulary.size))})
 
 
-def with_model(served: RecordedModel, local: RecordedModel) -> Contenders:
-    """One draft model: as the service runs it on a short window, and as an engine does."""
+def with_model(served: RecordedModel, local: RecordedModel | None) -> Contenders:
+    """One draft model: as the service runs it on a short window, and as an engine can."""
     from starsd_vllm.evaluate.simulator.patient import PatientClient
 
     starts = without_model(served.vocabulary).starts
     starts |= model_starts(
         connect=functools.partial(PatientClient, served),
         scopes={MODEL: None, MIX: "replay"},
-        connect_local=functools.partial(PatientClient, local),
+        connect_local=functools.partial(PatientClient, local) if local else None,
     )
     return Contenders(starts, served)
 
 
 def model_starts(
-    connect: Connect, scopes: dict[str, str | None], connect_local: Connect
+    connect: Connect, scopes: dict[str, str | None], connect_local: Connect | None
 ) -> dict[str, Start]:
     """vLLM's `draft_model`, and our contenders that have a draft model, each with its scope."""
 
@@ -59,11 +59,13 @@ def model_starts(
             yield cast(Proposer, client)
 
     @contextlib.contextmanager
-    def local() -> Iterator[Proposer]:
-        with connect_local(ngram=False, scope=None) as client:
+    def local(connect: Connect) -> Iterator[Proposer]:
+        with connect(ngram=False, scope=None) as client:
             yield cast(Proposer, _ForEveryRequest(client))
 
-    starts: dict[str, Start] = {DRAFT_MODEL: local}
+    starts: dict[str, Start] = {}
+    if connect_local:
+        starts[DRAFT_MODEL] = functools.partial(local, connect_local)
     return starts | {name: functools.partial(ours, scope) for name, scope in scopes.items()}
 
 
@@ -84,15 +86,23 @@ class DraftModel:
     """A real draft model, which reads the counted half of a log."""
 
     def __init__(self, name: str, options: HubOptions, vocabulary: Vocabulary) -> None:
-        from starsd_vllm.evaluate.simulator.recorder import Recorder
+        from starsd_vllm.evaluate.simulator.recorder import Recorder, translation_of
 
         self._recorder = Recorder(name, options)
         self._vocabulary = vocabulary
-        if not self._recorder.vocabulary.accepts(vocabulary.fingerprint()):
-            raise StarSDError(
-                f"the tokenizers of the target and of {name} give tokens different ids. Give a "
-                "draft model of the target's family."
-            )
+        self._translate: Callable[[Trace], Trace] = lambda trace: trace
+        own = self._recorder.vocabulary
+        self.translates = not own.accepts(vocabulary.fingerprint())
+        if not self.translates:
+            return
+        for whose, each in (("the target", vocabulary), (name, own)):
+            if each.untranslatable:
+                raise StarSDError(
+                    f"the tokenizers of the target and of {name} give tokens different ids, and "
+                    f"that of {whose} cannot be translated, since {each.untranslatable}. Give a "
+                    "draft model of the target's family."
+                )
+        self._translate = translation_of(vocabulary, own)
 
     def record(self, traffic: Spool, window: int | None, progress: Progress) -> RecordedModel:
         """With no `window`, it sees as much of each history as it can, as in vLLM's engines."""
@@ -102,12 +112,14 @@ class DraftModel:
             traces = itertools.islice(itertools.chain.from_iterable(traffic), first, None)
             for number, trace in enumerate(traces):
                 progress(number / (traffic.num_turns - first))
-                yield trace
+                yield self._translate(trace)
 
         recorder = self._recorder
         if window is None:
-            return RecordedModel(
-                recorder.record_whole(counted()), self._vocabulary, recorder.max_len
-            )
-        window = min(window, recorder.max_len)
-        return RecordedModel(recorder.record(counted(), window), self._vocabulary, window)
+            window = recorder.max_len
+            candidates = recorder.record_whole(counted())
+        else:
+            window = min(window, recorder.max_len)
+            candidates = recorder.record(counted(), window)
+        own = recorder.vocabulary if self.translates else None
+        return RecordedModel(candidates, self._vocabulary, window, own)

@@ -50,6 +50,7 @@ ONE_ENGINE = Fleet(1, ROUND_ROBIN)
 ALONE = "no scope"
 # By contender with a shared draft model: what its engines are like without that model's drafts.
 WITHOUT_MODEL = {MODEL: ALONE, MIX: MEMORY}
+NOT_LOCAL = "it has another tokenizer than the target, and vLLM does not translate"
 
 NewBar = Callable[[str], Progress]
 # By load, and then by contender.
@@ -117,8 +118,8 @@ def evaluate(
             head = _add_head(speeds, recordings, head_rates, options.head_ms)
         served: dict[int, Speeds] = {}
         no_local = ""
-        if DRAFT_MODEL in recordings:
-            no_local = costs.why_not_local(workload)
+        if any(name in recordings for name in SERVED):
+            no_local = costs.why_not_local(workload) if DRAFT_MODEL in recordings else NOT_LOCAL
             if not no_local:
                 _add_draft_model(speeds, recordings, costs, may_adapt)
             pacer = pacer_of(traffic, fleets[0], workload, contenders, recordings, costs.window())
@@ -161,7 +162,7 @@ def replay_each(
             recordings[name] = record(traffic, [drafter], at_once, ROUND_ROBIN, new_bar(name))
     if DRAFT_MODEL in recordings:
         recordings[DRAFT_MODEL].is_ours = False
-    if beside_head or DRAFT_MODEL in recordings:
+    if beside_head or any(name in recordings for name in SERVED):
         alone = Engines(NO_TOKEN, has_scope=False)
         recordings[ALONE] = record(traffic, [alone], at_once, ROUND_ROBIN, new_bar(ALONE))
     return recordings
@@ -183,7 +184,7 @@ def pacer_of(
             full_run_ends=recordings[MODEL].run_ends,
             own_run_ends=recordings[ALONE].run_ends,
         )
-    recording = recordings[DRAFT_MODEL]
+    recording = recordings.get(DRAFT_MODEL) or recordings.get(MODEL) or recordings[MIX]
     return invented_pacer(
         acceptance=acceptance_of(recording.tokens_per_step(USUAL_K), USUAL_K),
         prompt_ratio=workload.prompt_tokens.sum() / max(recording.num_tokens.sum(), 1),

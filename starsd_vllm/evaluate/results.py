@@ -14,10 +14,10 @@ from starsd_vllm.evaluate.options import DEFAULT_ENGINES, ENOUGH_TOKENS
 from starsd_vllm.evaluate.rival import Fleet
 from starsd_vllm.evaluate.spool import Spool
 from starsd_vllm.evaluate.verdict import (
-    DRAFT_MODEL,
     HEAD,
     NOTHING,
     PLAIN,
+    SERVED,
     Case,
     briefly,
     gpus_saved,
@@ -187,10 +187,11 @@ def _remarks(found: Evaluation) -> list[str]:
                 f"{share:.0%} of the tokens answer requests that {cause}. Those stay in their "
                 "engines, so no service can draft for them."
             )
-    if main.setup == NOTHING and DRAFT_MODEL not in found.others and not remarks:
+    has_model = any(name in found.others for name in SERVED)
+    if main.setup == NOTHING and not has_model and not remarks:
         remarks.append("A draft model may do better: add --draft to starsd eval.")
     hot_share = traffic.num_hot_tokens / traffic.num_answer_tokens
-    if DRAFT_MODEL in found.others and hot_share > NOTABLE:
+    if has_model and hot_share > NOTABLE:
         remarks.append(
             f"{hot_share:.0%} of the tokens answer requests that have a temperature of "
             f"{HIGH_TEMPERATURE} or more, or state none. A log can only be replayed with greedy "

@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -37,9 +37,28 @@ class _Metadata(msgspec.Struct):
     learned_since: float | None = None  # the time of its oldest text, from version 2 on
 
 
+def files_of(
+    store: Store, learnings: Sequence[Learning], max_age_s: float | None
+) -> list[AdapterFiles]:
+    """For each of a service's draft models."""
+    served = {learning.base.identity for learning in learnings}
+    if len(served) < len(learnings):
+        raise StarSDError(
+            "two of the draft models have the same weights, and would overwrite each other's "
+            "adapters in --state-dir. Serve one of them."
+        )
+    return [AdapterFiles(store, learning, max_age_s, served) for learning in learnings]
+
+
 class AdapterFiles:
-    def __init__(self, store: Store, learning: Learning, max_age_s: float | None) -> None:
-        """It begins by restoring what was saved. Files that find no place are left as they are."""
+    def __init__(
+        self, store: Store, learning: Learning, max_age_s: float | None, served: Collection[str]
+    ) -> None:
+        """It begins by restoring what was saved. Files that find no place are left as they are.
+
+        `served` has the identities of all the service's draft models.
+        """
+        self._served = served
         self._store, self._learning, self._base = store, learning, learning.base
         if max_age_s:
             store.expire(time.time() - max_age_s)
@@ -106,7 +125,8 @@ class AdapterFiles:
             weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         key = msgspec.json.decode(metadata.scope, type=Key)
         if metadata.base_model != self._base.identity:
-            logger.warning("%s was made for another draft model, so it is set aside.", path)
+            if metadata.base_model not in self._served:
+                logger.warning("%s was made for another draft model, so it is set aside.", path)
             return None
         if {name: each.shape for name, each in weights.items()} != self._base.shapes:
             raise ValueError

@@ -35,7 +35,8 @@ class Shelf:
     name: str = ""  # once an engine has said it
     log: Log = field(default_factory=Log)
     journal: Journal = field(default_factory=Journal)
-    indexer: Indexer | None = None  # once a draft model reads it
+    # One for each vocabulary in which a draft model reads it. None is the engines' own.
+    indexers: dict[str | None, Indexer] = field(default_factory=dict)
     loaded_at: float | None = None  # when it last got text from a log
 
 
@@ -52,8 +53,8 @@ class Memory:
         self.pauses: dict[str, Pauses] = {}  # by tenant. They are here to be saved with the rest.
         # It is told a tenant and a name, or None for all names, whose files must go.
         self.on_erasure: Callable[[str, bytes | None], None] = lambda tenant, name: None
-        # It must drop what has been learned from these scopes, and let go of their numbers.
-        self.on_clearing: Callable[[list[int]], None] = lambda scopes: None
+        # Each must drop what it has learned from these scopes, and let go of their numbers.
+        self.on_clearing: list[Callable[[list[int]], None]] = []
         # It must make the engines of this scope leave.
         self.on_eviction: Callable[[int], None] = lambda scope: None
         self.max_age_s, self.offset_s = options.memory_max_age, offset_s
@@ -63,7 +64,7 @@ class Memory:
         # By the number of any scope. Text holds that number.
         self._sizes, self._oldest = np.zeros(NUM_SCOPES, np.int64), np.full(NUM_SCOPES, math.inf)
         self._num_answers = np.zeros(NUM_SCOPES, np.int64)
-        self._indexing: dict[int, Indexer] = {}  # those that may have work
+        self._indexing: dict[Indexer, None] = {}  # those that may have work, in turn
 
     def time(self, now: float) -> float:
         """`now` on the calendar."""
@@ -98,19 +99,19 @@ class Memory:
                 grown.add(inner)
             self.leave(inner)
         self._make_room(grown)
-        if shelf.indexer:
-            shelf.indexer.add(news)
-            self._indexing[scope] = shelf.indexer
+        for indexer in shelf.indexers.values():
+            indexer.add(news)
+            self._indexing[indexer] = None
         return news
 
-    def index_of(self, scope: int, make: Callable[[int], Index]) -> Index:
+    def index_of(self, scope: int, vocabulary: str | None, make: Callable[[int], Index]) -> Index:
         shelf = self.shelves[scope]
-        if shelf.indexer is None:
+        if vocabulary not in shelf.indexers:
             index = make(min(MIN_CAPACITY, self.capacity))
-            shelf.indexer = Indexer(shelf.log, index, self.capacity)
-            shelf.indexer.work(BATCH_TOKENS)
-            self._indexing[scope] = shelf.indexer
-        return shelf.indexer.index
+            indexer = shelf.indexers[vocabulary] = Indexer(shelf.log, index, self.capacity)
+            indexer.work(BATCH_TOKENS)
+            self._indexing[indexer] = None
+        return shelf.indexers[vocabulary].index
 
     @property
     def has_work(self) -> bool:
@@ -119,10 +120,11 @@ class Memory:
     def work(self) -> None:
         """Index a little of one scope. They take turns."""
         if self._indexing:
-            indexer = self._indexing.pop(scope := next(iter(self._indexing)))
+            indexer = next(iter(self._indexing))
+            del self._indexing[indexer]
             indexer.work(BATCH_TOKENS)
             if indexer.has_work:
-                self._indexing[scope] = indexer
+                self._indexing[indexer] = None
 
     def keep_up(self, now: float) -> None:
         horizon = self.horizon(now)
@@ -130,9 +132,9 @@ class Memory:
             for owner in shelf.log.expire(horizon):
                 self._recount(self.scopes.numbers[shelf.key.within(owner)])
             shelf.journal.expire(horizon, self.time(now))
-            if shelf.indexer:
-                shelf.indexer.expire(horizon)
-                self._indexing.setdefault(scope, shelf.indexer)  # it may be due to shrink
+            for indexer in shelf.indexers.values():
+                indexer.expire(horizon)
+                self._indexing[indexer] = None  # it may be due to shrink
             if scope not in self.scopes.keys:
                 del self.shelves[scope]
 
@@ -253,14 +255,14 @@ class Memory:
         def cutoff_within(outer: Key, owner: Owner) -> float:
             return cutoff_of(outer.within(owner))
 
-        for scope, shelf in self.shelves.items():
+        for shelf in self.shelves.values():
             if shelf.key.tenant not in tenants:
                 continue
             shelf.journal.clear()
             is_outdated = shelf.log.outdates_copies(functools.partial(cutoff_within, shelf.key))
-            if is_outdated and shelf.indexer:
-                shelf.indexer.rebuild()
-                self._indexing[scope] = shelf.indexer
+            for indexer in shelf.indexers.values() if is_outdated else ():
+                indexer.rebuild()
+                self._indexing[indexer] = None
 
     def _clear(self, is_named: Callable[[Key], bool], before: float = math.inf) -> int:
         """Erase these scopes' text from before that time, and all that was learned from them."""
@@ -271,8 +273,8 @@ class Memory:
             cutoffs.setdefault(log, defaultdict(lambda: -math.inf))[owner] = before
         for log, by_owner in cutoffs.items():
             log.erase(by_owner.__getitem__)
-        if named:
-            self.on_clearing(named)
+        for forget in self.on_clearing if named else ():
+            forget(named)
         for scope in named:
             self._recount(scope)
         for scope in named:

@@ -20,6 +20,13 @@ def _device(value: Any) -> str:
     return str(value).lower()
 
 
+def _names(value: Any) -> str:
+    """A config file or Ray may give a list."""
+    if isinstance(value, list | tuple) and value:
+        return ",".join(text(each).strip() for each in value)
+    return text(value)
+
+
 def _dtype(value: Any) -> str:
     aliases = {"half": "float16", "float": "float32"}
     parse = choice("auto", "float32", "bfloat16", "float16")
@@ -29,7 +36,9 @@ def _dtype(value: Any) -> str:
 @dataclass(frozen=True)
 class ModelOptions(HubOptions):
     model: str | None = option(
-        None, text, "The draft model or head: a Hugging Face name or a folder."
+        None,
+        _names,
+        "The draft model or head: a Hugging Face name or a folder. Several have commas between.",
     )
     target_model: str | None = option(
         None, text, "For an EAGLE or EAGLE-3 head: the target that it was trained for."
@@ -57,8 +66,8 @@ class ModelOptions(HubOptions):
     kv_cache_memory_bytes: int | None = option(
         None,
         size,
-        "The KV cache's size, such as `2G` or `512MiB`.",
-        shown_default="2GiB on a CPU",
+        "The KV cache's size, such as `2G` or `512MiB`. Several models get equal parts.",
+        shown_default="2GiB for each model on a CPU",
     )
     gpu_memory_utilization: float | None = option(
         None,

@@ -10,7 +10,7 @@ from starsd_vllm.protocol.cutoffs import ENTRY, MAX_NAMES, MAX_ORDER_NUMBER
 from starsd_vllm.protocol.scopes import DIGEST_BYTES, Digest, Owner
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
 
-VERSION = 7
+VERSION = 8
 
 MAX_FRAME_BYTES = 8 << 20
 # The most that the frames of hidden states after one message may have together.
@@ -26,6 +26,11 @@ MAX_SEED = (1 << 63) - 1
 CHECK = "check"
 MAX_SESSIONS_PER_ENGINE = 4096
 MAX_VOCAB_SIZE = 1 << 22
+# The bounds of a vocabulary that is translated. Gemma's has half as many tokens, and 2 MB of them.
+MAX_TRANSLATED_TOKENS = 1 << 19
+MAX_TRANSLATED_BYTES = 4 << 20
+# In bytes. A longer token is left out of a translation.
+MAX_TOKEN_LEN = 255
 MAX_TEXT_LEN = 1024
 # The largest batch of chunks. Entering one holds the service up for a few milliseconds.
 MAX_BATCH_BYTES = 160 << 10
@@ -84,6 +89,15 @@ class Fingerprint(Struct, frozen=True, omit_defaults=True):
     byte_digest: bytes = b""  # if it differs
 
 
+class TokenBytes(Struct, frozen=True):
+    """How a vocabulary's tokens are spelled: see token_bytes.py."""
+
+    lengths: Annotated[bytes, Meta(min_length=1, max_length=MAX_TRANSLATED_TOKENS)]  # uint8
+    joined: Annotated[bytes, Meta(max_length=MAX_TRANSLATED_BYTES)]
+    markers: Annotated[bytes, Meta(max_length=MAX_TRANSLATED_TOKENS * TOKEN_BYTES)]  # their ids
+    is_byte_level: bool  # or else its merges start from whole characters, as in SentencePiece
+
+
 Layers = Annotated[list[Annotated[int, Meta(ge=0, le=4096)]], Meta(max_length=16)]
 
 
@@ -110,6 +124,12 @@ class Hello(Struct, tag="hello"):
     step: Text = "blocking"  # or "mailbox", or CHECK
     scope: Text | None = None
     ngram: bool = False  # whether drafts may come from a session's own history
+    draft_model: Text | None = None  # the one of the service's that it wants
+    # The bytes travel only once the service has asked for them. Their digest is empty if the
+    # tokenizer cannot be translated, and the last field then says why.
+    token_bytes: TokenBytes | None = None
+    token_bytes_digest: Annotated[bytes, Meta(max_length=16)] = b""
+    untranslatable: Text = ""
 
 
 class Limits(Struct, frozen=True):
@@ -130,6 +150,7 @@ class Welcome(Struct, tag="welcome"):
     draining: bool = False
     wants_states: bool = False
     has_model: bool = True  # for this engine
+    translates: bool = False  # whether that model has another tokenizer than the engine
     looks_ahead: bool = True  # or else it drafts only while an engine waits
     warning: Text = ""
     pauses: Pauses = NEVER_PAUSED  # during one it takes no sessions, and has ended those it had
@@ -141,8 +162,10 @@ class Refusal(Struct, tag="refusal"):
     aux_layers: Layers | None = None  # those that it would accept
 
 
-# The one refusal that needs no operator: the engine says hello again at once.
+# These two refusals need no operator. The engine says hello again at once, and after the second it
+# includes its `token_bytes`.
 UNKNOWN_ENGINE = "unknown_engine"
+UNKNOWN_TOKENS = "unknown_tokens"
 
 
 class Open(Struct, array_like=True, gc=False):

@@ -34,7 +34,8 @@ def load_vocabulary(tokenizer: Any, options: HubOptions = _AS_IT_IS) -> Vocabula
         return tokenizer
     from tokenizers import Tokenizer
 
-    if isinstance(tokenizer, Tokenizer) or hasattr(tokenizer, "get_vocab"):
+    is_loaded = hasattr(tokenizer, "get_vocab") or hasattr(tokenizer, "token_byte_values")
+    if is_loaded or isinstance(tokenizer, Tokenizer):
         return Vocabulary.of(tokenizer)
     if not isinstance(tokenizer, str | os.PathLike):
         raise StarSDError("tokenizer must be a model's name, a path or a loaded tokenizer.")

@@ -1,4 +1,4 @@
-"""Tells whether two tokenizers give ordinary tokens the same ids.
+"""A tokenizer's tokens. It tells whether two tokenizers give ordinary tokens the same ids.
 
 A fingerprint is the XOR of a hash of each (id, token), so the service can leave out of its own
 digest the ids that are special to the engine, at little cost.
@@ -10,19 +10,23 @@ second digest, of their bytes as the others spell them. For any other, the two a
 from __future__ import annotations
 
 import hashlib
-import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from starsd_vllm.protocol.messages import MAX_TEXT_LEN, Fingerprint
+from starsd_vllm.protocol.messages import MAX_TEXT_LEN, Fingerprint, TokenBytes
+from starsd_vllm.protocol.token_bytes import BYTE_LEVEL, UntranslatableError, token_bytes_of
 from starsd_vllm.protocol.tokens import pack
 
-# GPT-2's characters for bytes: a printable one stands for itself, and the rest go on from U+0100.
-_HIDDEN_BYTES = [*range(33), *range(127, 161), 173]
-_BYTE_LEVEL = {byte: 256 + rank for rank, byte in enumerate(_HIDDEN_BYTES)}
+# A translated text starts with the first of these that the draft model has, or else its id 0.
+_STARTS_OF_TEXTS = ("<|begin_of_text|>", "<bos>", "<s>", "<|startoftext|>", "<|endoftext|>")
+
+
+def _byte_level(token: str | bytes) -> str:
+    """Tokenizers that wrap tiktoken may give their tokens as bytes."""
+    return token.decode("latin-1").translate(BYTE_LEVEL) if isinstance(token, bytes) else token
 
 
 def _hashes(tokens: Iterable[tuple[str, int]], size: int) -> NDArray[np.uint64]:
@@ -44,23 +48,37 @@ class Vocabulary:
         ids: Mapping[str, int],
         special_ids: Iterable[int] = (),
         bytes_of: Callable[[int], bytes] | None = None,
+        markers: Iterable[int] = (),
     ) -> None:
+        """`special_ids` are all the added tokens, and `markers` are those that users see."""
         self.name = name[: MAX_TEXT_LEN // 4]
         self.size = max(ids.values()) + 1
         self._hashes = self._byte_hashes = _hashes(ids.items(), self.size)
-        if bytes_of:
-            spelled = (
-                bytes_of(i).decode("latin-1").translate(_BYTE_LEVEL) for i in range(self.size)
-            )
-            self._byte_hashes = _hashes(zip(spelled, itertools.count()), self.size)
         # An id without a token counts as special.
         self._special = self._hashes == 0
-        self._special[[id_ for id_ in special_ids if id_ < self.size]] = True
+        added = {id_ for id_ in special_ids if id_ < self.size}
+        self._special[list(added)] = True
+
+        names = {id_: token for token, id_ in ids.items()}
+        if bytes_of:
+            spelled = {id_: _byte_level(bytes_of(id_)) for id_ in range(self.size)}
+            self._byte_hashes = _hashes(zip(spelled.values(), spelled, strict=True), self.size)
+            names = spelled | {id_: names[id_] for id_ in added & names.keys()}
+        self.start_id = next((ids[each] for each in _STARTS_OF_TEXTS if each in ids), 0)
+        self.token_bytes: TokenBytes | None = None
+        self.untranslatable = ""  # why it has no `token_bytes`
+        visible = added.intersection(markers)
+        try:
+            self.token_bytes = token_bytes_of(names, hidden=added - visible, markers=visible)
+        except UntranslatableError as error:
+            self.untranslatable = str(error)
 
     @classmethod
     def of(cls, tokenizer: Any, name: str | None = None) -> Vocabulary:
-        """From a tokenizer of `tokenizers`, `transformers` or vLLM."""
+        """From a tokenizer of `tokenizers`, `transformers`, tiktoken or vLLM."""
         name = str(name or getattr(tokenizer, "name_or_path", "") or "an unnamed tokenizer")
+        if hasattr(tokenizer, "token_byte_values"):
+            return cls._of_tiktoken(tokenizer)
         # vLLM and `transformers` each wrap Mistral's own tokenizer in their way.
         inner = getattr(tokenizer, "tokenizer", None)
         inner = getattr(getattr(inner, "instruct_tokenizer", None), "tokenizer", inner)
@@ -78,7 +96,16 @@ class Vocabulary:
             added = list(tokenizer.get_added_tokens_decoder())
         else:
             added = [*tokenizer.get_added_vocab().values(), *tokenizer.all_special_ids]
-        return cls(name, tokenizer.get_vocab(), added)
+        ids = {_byte_level(token): id_ for token, id_ in tokenizer.get_vocab().items()}
+        markers = [id_ for id_ in added if tokenizer.decode([id_], skip_special_tokens=True)]
+        return cls(name, ids, added, markers=markers)
+
+    @classmethod
+    def _of_tiktoken(cls, encoding: Any) -> Vocabulary:
+        id_of = encoding.encode_single_token
+        ids = {_byte_level(token): id_of(token) for token in encoding.token_byte_values()}
+        special = {token: id_of(token) for token in encoding.special_tokens_set}
+        return cls(encoding.name, ids | special, special.values())
 
     @property
     def special_ids(self) -> list[int]:

@@ -6,32 +6,33 @@ import dataclasses
 import itertools
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 from msgspec.structs import replace
 
 from starsd_vllm.errors import without_text
 from starsd_vllm.learning.interface import TOTALS as LEARNING_TOTALS
+from starsd_vllm.learning.interface import Learning
 from starsd_vllm.logs import plain
 from starsd_vllm.memory.shelves import Memory
 from starsd_vllm.protocol import columns, messages
 from starsd_vllm.protocol.codec import ProtocolError, VersionError, decode_from_engine
-from starsd_vllm.protocol.messages import Hello, Refusal, ServiceMessage, Step, StepReply, Tables
-from starsd_vllm.protocol.scopes import MEMORY_ONLY
+from starsd_vllm.protocol.messages import Hello, Refusal, ServiceMessage, Step, StepReply
 from starsd_vllm.security.keys import OPERATOR
 from starsd_vllm.security.users import is_guest
+from starsd_vllm.service.catalog import Catalog
+from starsd_vllm.service.device import Device
 from starsd_vllm.service.forgetting import Forgetting
 from starsd_vllm.service.intake import Intake
 from starsd_vllm.service.options import ServiceOptions
 from starsd_vllm.service.orders import OPERATORS_KEY, Pausing, list_scopes
-from starsd_vllm.service.outbox import News
+from starsd_vllm.service.outbox import News, Outbox
 from starsd_vllm.service.registry import OTHER_USER, UNNAMED, Engine, Registry
 from starsd_vllm.service.saver import Saver
 from starsd_vllm.service.syncing import sync
 from starsd_vllm.service.totals import EngineTotals, Histogram, Totals
-from starsd_vllm.sources.interface import MAX_TABLES, Source, Wanted
-from starsd_vllm.sources.ledger import Ledger, Slots
+from starsd_vllm.sources.interface import MAX_TABLES, TOTALS, Source, Wanted
 
 logger = logging.getLogger(__name__)
 
@@ -46,6 +47,7 @@ QUIET_S = 2.0
 # outcomes, which can fill any idle time, and while they have better work.
 LEARNING_SHARE, BUSY_LEARNING_SHARE = 0.1, 0.02
 
+_ROUTINE_REFUSALS = messages.UNKNOWN_ENGINE, messages.UNKNOWN_TOKENS
 _TOO_LARGE = (
     f"a message may have {messages.MAX_SESSIONS_PER_ENGINE} frames of hidden states at most, with "
     f"{messages.MAX_STATES_BYTES >> 20} MiB in all"
@@ -53,23 +55,28 @@ _TOO_LARGE = (
 
 
 class Core:
-    def __init__(self, source: Source, options: ServiceOptions, offset_s: float = 0.0) -> None:
-        """The calendar's time is `offset_s` later than the times that this is told."""
-        ledger = Ledger.empty(source.num_slots, source.max_len)
-        self.source = source
+    def __init__(
+        self, sources: Mapping[str, Source], options: ServiceOptions, offset_s: float = 0.0
+    ) -> None:
+        """`sources` are by name. The calendar is `offset_s` later than the times it is told."""
         self.memory = memory = Memory(options, offset_s)
-        source.start(ledger)
-        self.registry = registry = Registry(
-            options.model or MEMORY_ONLY, source, memory, os.urandom(8)
-        )
+        self._catalog = Catalog(sources)
+        self.registry = registry = Registry(self._catalog, memory, os.urandom(8))
         self.forgetting = Forgetting(memory, registry, self._reply)
         self.pausing = Pausing(memory, registry.all_engines, self._follow_pause)
         self.saver: Saver | None = None  # under --state-dir
         self.waits, self.log_lags = Histogram(), Histogram()
         memory.on_eviction = lambda scope: self._dismiss(lambda engine: engine.scope == scope)
         self.totals, self.engine_totals = Totals(), EngineTotals(registry.all_engines)
-        self._intake = intake = Intake(source, memory, ledger, registry, self.totals)
-        self.sessions, self.fairness, self._outbox = intake.sessions, intake.fairness, intake.outbox
+        self._outbox = Outbox()
+        self.device = Device(
+            {
+                name: Intake(source, memory, registry, self._outbox, self.totals)
+                for name, source in sources.items()
+            }
+        )
+        self._learnings = list(self.device.learnings)  # The next is first.
+        self._running: Intake | None = None  # the model of the newest pass
         self.launched_at: float | None = None  # of the running pass
         self.num_failures = 0  # of passes, in a row
         self._session_timeout_s = options.session_timeout_s
@@ -78,10 +85,18 @@ class Core:
         self._deaf_s = 0.0  # how long a pass may have held up the messages that are now arriving
         self._slice_s = self._passes_s = 0.0  # of learning's last slice, and of the passes since
 
+    @property
+    def has_chores(self) -> bool:
+        """Whether `keep_up` has more to do at once."""
+        return self.memory.has_work or self._catalog.has_work
+
     def all_totals(self) -> dict[str, float]:
-        learning = self.source.learning
-        learned = learning.totals if learning else dict.fromkeys(LEARNING_TOTALS, 0)
-        return {**dataclasses.asdict(self.totals), **self.source.report().totals, **learned}
+        totals = dataclasses.asdict(self.totals) | dict.fromkeys(TOTALS + LEARNING_TOTALS, 0)
+        parts = [source.report().totals for source in self.device.sources]
+        for part in parts + [dict(learning.totals) for learning in self.device.learnings]:
+            for name, count in part.items():
+                totals[name] += count
+        return totals
 
     def receive(self, peer: bytes, tenant: str | None, frames: list[bytes], now: float) -> None:
         """A tenant of None is one whose key has been revoked. No frames stand for too many."""
@@ -119,23 +134,32 @@ class Core:
     def launch(self, now: float) -> bool:
         """Start the next pass. Return whether there was any work."""
         self._deaf_s = 0.0
-        try:
-            work = self.source.launch(now)
-            if not work:
-                return False
-            self.launched_at = now
-            self._due_at = now + self.source.cost.pass_s(work)
-        except Exception as error:
-            self._fail(error)
-        return True
+        for model in self.device.in_turn(now):
+            self._running = model
+            try:
+                work = model.source.launch(now)
+            except Exception as error:
+                self._fail(model, error)
+                return True
+            if work:
+                self.launched_at = now
+                self._due_at = now + model.source.cost.pass_s(work)
+                return True
+        return False
 
-    def may_learn(self) -> bool:
-        """Ask while no pass is running."""
-        source = self.source
-        if not (source.learning and source.learning.has_work()):
-            return False
-        share = BUSY_LEARNING_SHARE if source.has_likely_work() else LEARNING_SHARE
-        return share * self._passes_s > self._slice_s or not source.busy().any()
+    def next_learning(self) -> Learning | None:
+        """The one that may run a slice now. They take turns. Ask while no pass is running."""
+        device = self.device
+        learning = next((each for each in self._learnings if each.has_work()), None)
+        if learning is None:
+            return None
+        is_busy = any(source.has_likely_work() for source in device.sources)
+        share = BUSY_LEARNING_SHARE if is_busy else LEARNING_SHARE
+        if share * self._passes_s <= self._slice_s and device.busy().any():
+            return None
+        self._learnings.remove(learning)
+        self._learnings.append(learning)
+        return learning
 
     def note_slice(self, seconds: float) -> None:
         """Record a slice of learning, which has held up the steps that arrived meanwhile."""
@@ -147,41 +171,46 @@ class Core:
 
     def collect(self, now: float) -> None:
         """End the running pass, if it is done."""
-        if self.launched_at is None:
+        model = self._running
+        if self.launched_at is None or model is None:
             return
         try:
-            if not self.source.is_done():
+            if not model.source.is_done():
                 return
-            outcome = self.source.collect()
+            outcome = model.source.collect()
         except Exception as error:
-            self._fail(error)
+            self._fail(model, error)
             return
         totals, seconds = self.totals, now - self.launched_at
         self.launched_at, self.num_failures = None, 0
-        self._deaf_s = 0.0 if self.source.overlaps else seconds
+        self._deaf_s = 0.0 if model.source.overlaps else seconds
         self._passes_s += seconds
-        self.source.cost.observe(outcome.num_tokens, outcome.work, seconds)
-        self._intake.deadlines.observe(outcome)
+        model.source.cost.observe(outcome.num_tokens, outcome.work, seconds)
+        model.deadlines.observe(outcome)
+        model.fairness.note_pass(outcome.work, seconds, now)
+        model.pass_seconds += seconds
         totals.passes += 1
         totals.shared_passes += outcome.num_engines > 1
         totals.pass_seconds += seconds
         totals.pass_seconds_squared += seconds**2
-        for engine, slots in self.sessions.by_engine(outcome.guessed).items():
+        for engine, slots in model.sessions.by_engine(outcome.guessed).items():
             self._outbox.hold(engine, slots)
-        for engine, slots in self.sessions.by_engine(outcome.completed).items():
-            self.sessions.complete(engine, slots)
+        for engine, slots in model.sessions.by_engine(outcome.completed).items():
+            model.sessions.complete(engine, slots)
             self._outbox.hurry(engine, slots)
 
     def take_messages(self, now: float) -> list[tuple[bytes, ServiceMessage]]:
         replies, self._replies = self._replies, []
         if not self._outbox:
             return replies
-        busy = self.source.busy()
-        if due := self._outbox.take(busy, self.remaining_s(now) or self.source.cost.pass_s(1), now):
-            load, draining = self.fairness.load(now), self.registry.draining
+        device = self.device
+        next_guess_s = self.remaining_s(now) or device.shortest_pass_s()
+        if due := self._outbox.take(device.busy(), next_guess_s, now):
+            load, draining = device.load(now), self.registry.draining
             for engine, news in due.items():
-                overloaded = self.fairness.is_overloaded(engine, busy, now)
-                pass_s = self.fairness.pass_s(engine)
+                model = device.model_of(engine)
+                overloaded = device.is_overloaded(engine, now)
+                pass_s = model.fairness.pass_s(engine) if model else 0.0
                 for reply in self._step_replies(engine, news):
                     reply.pass_s, reply.load, reply.overloaded = pass_s, load, overloaded
                     reply.draining, reply.serial = draining, engine.serial
@@ -190,25 +219,28 @@ class Core:
         return replies
 
     def keep_up(self, now: float) -> None:
-        """What can wait until the replies have gone: indexing new text, and forgetting old."""
+        """What can wait until the replies have gone: new text and vocabularies, and old text."""
         self.memory.work()
+        self._prepare_translators(now)
         if now < self._upkeep_at:
             return
         self._upkeep_at, timeout_s = now + UPKEEP_INTERVAL_S, self._session_timeout_s
-        self.fairness.fade(now)
         self.memory.keep_up(now)
-        if learning := self.source.learning:
+        for learning in self.device.learnings:
             learning.keep_up(self.memory.time(now))
-        for slot in self.sessions.silent_since(now - timeout_s):
-            engine = self.sessions.owners[slot]
-            self.totals.expired_sessions += 1
-            self._intake.close(slot)
-            if not engine.slots and engine.heard_at <= now - timeout_s:
-                logger.info("Engine %s fell silent, and its sessions expired.", engine.name)
+        for model in self.device.models.values():
+            model.fairness.fade(now)
+            for slot in model.sessions.silent_since(now - timeout_s):
+                engine = model.sessions.owners[slot]
+                self.totals.expired_sessions += 1
+                model.close(slot)
+                if not engine.slots and engine.heard_at <= now - timeout_s:
+                    logger.info("Engine %s fell silent, and its sessions expired.", engine.name)
         self.registry.expire(now - ENGINE_TIMEOUT_FACTOR * timeout_s)
 
     def revoke(self, tenant: str) -> None:
         """End the tenant's sessions. An engine with another key of that tenant rebuilds its own."""
+        self._catalog.abandon(tenant)
         self._dismiss(lambda engine: engine.tenant == tenant)
 
     def drain(self) -> None:
@@ -218,28 +250,45 @@ class Core:
             self._outbox.news(engine)
 
     def has_live_sessions(self, now: float) -> bool:
-        return len(self.sessions.silent_since(now - QUIET_S)) < len(self.sessions)
+        models = self.device.models.values()
+        num_quiet = sum(len(model.sessions.silent_since(now - QUIET_S)) for model in models)
+        return num_quiet < self.device.num_sessions
 
     def _reply(self, peer: bytes, message: ServiceMessage) -> None:
-        if isinstance(message, Refusal) and message.code != messages.UNKNOWN_ENGINE:
+        if isinstance(message, Refusal) and message.code not in _ROUTINE_REFUSALS:
             self.totals.refusals += 1
         self._replies.append((peer, message))
 
     def _greet(self, peer: bytes, tenant: str, hello: Hello, now: float) -> None:
-        self._reply(peer, reply := self.registry.greet(peer, tenant, hello, now))
+        reply = self.registry.greet(peer, tenant, hello, now)
+        if reply is None:
+            return
+        self._reply(peer, reply)
         if isinstance(reply, Refusal):
             return
         reply.pauses = self.pausing.of(tenant)
         if not reply.resumed and (engine := self.registry.find(peer, tenant, now)):
-            self.fairness.join(engine)
             self.engine_totals.join(engine)
-            if engine.has_model:
-                self.source.join(engine.index)
+            if model := self.device.model_of(engine):
+                model.fairness.join(engine)
+                model.source.join(engine.index)
+
+    def _prepare_translators(self, now: float) -> None:
+        if prepared := self._catalog.work():
+            for peer, tenant, hello in prepared.greetings:
+                if isinstance(prepared.outcome, Refusal):
+                    self._reply(peer, prepared.outcome)
+                else:
+                    self._greet(peer, tenant, hello, now)
+
+    def _close_all(self, engine: Engine) -> None:
+        if model := self.device.model_of(engine):
+            model.close_all(engine)
 
     def _dismiss(self, is_named: Callable[[Engine], bool]) -> None:
         """End these engines' sessions and records, so that they must say hello again."""
         for engine in filter(is_named, self.registry.all_engines()):
-            self._intake.close_all(engine)
+            self._close_all(engine)
             self.registry.remove(engine)
 
     def _obey(self, peer: bytes, tenant: str, order: messages.Order, now: float) -> None:
@@ -272,7 +321,7 @@ class Core:
 
     def _follow_pause(self, engine: Engine) -> None:
         if self.pausing.of(engine.tenant).is_paused:
-            self._intake.close_all(engine)
+            self._close_all(engine)
         self._outbox.news(engine)
 
     def _on_step(self, engine: Engine, step: Step, parts: list[bytes], now: float) -> None:
@@ -290,22 +339,25 @@ class Core:
         if self.pausing.of(engine.tenant).is_paused:
             self._outbox.news(engine)
             return
+        model = self.device.model_of(engine)
+        if model is None:
+            if updates:
+                self._outbox.news(engine).lost.update(updates.sessions)
+            return
         time = self.memory.time(now)
         sent_at = time if step.time is None else min(step.time, time)
         try:
-            self._intake.prepare(engine, step, parts, sent_at, now)
+            model.prepare(engine, step, parts, sent_at, now)
             if updates:
-                wanted = Wanted(
-                    min(step.k, self.registry.limits.max_draft_len), step.min_confidence
-                )
+                wanted = Wanted(min(step.k, engine.limits.max_draft_len), step.min_confidence)
                 due_s = step.due_s - self._deaf_s - self.remaining_s(now)
-                self._intake.update(engine, updates, wanted, due_s, now)
+                model.update(engine, updates, wanted, due_s * self.device.share_for(engine), now)
         except ProtocolError:
             raise
         except Exception as error:
             logger.error("A step of engine %s failed with %s", engine.name, without_text(error))
             named = [each.session for each in step.opens] + [each.session for each in step.states]
-            self._intake.lose(engine, named + (updates.sessions if updates else []))
+            model.lose(engine, named + (updates.sessions if updates else []))
 
     def _on_sync(self, engine: Engine, message: messages.Sync, now: float) -> None:
         is_paused = self.pausing.of(engine.tenant).is_paused
@@ -316,12 +368,12 @@ class Core:
         if message.serial:
             self._reply(engine.peer, reply)
 
-    def _fail(self, error: Exception) -> None:
+    def _fail(self, model: Intake, error: Exception) -> None:
         logger.error("A pass failed with %s", without_text(error))
         self.totals.failed_passes += 1
         self.launched_at, self.num_failures = None, self.num_failures + 1
-        for engine, slots in self.sessions.by_engine(self.source.abandon()).items():
-            self._intake.lose(engine, self.sessions.numbers[slots].tolist())
+        for engine, slots in model.sessions.by_engine(model.source.abandon()).items():
+            model.lose(engine, model.sessions.numbers[slots].tolist())
 
     def _step_replies(self, engine: Engine, news: News) -> list[StepReply]:
         """Tables are spread over several replies, so that each fits in a frame."""
@@ -330,20 +382,17 @@ class Core:
             for numbers in (news.declined, news.lost, news.no_room)
         )
         slots, found = np.fromiter(news.guessed, np.int64, len(news.guessed)), []
-        try:
-            for first in range(0, len(slots), MAX_TABLES):
-                found.append(self._tables(slots[first : first + MAX_TABLES]))
-        except Exception as error:
-            logger.error("A reply to engine %s failed with %s", engine.name, without_text(error))
-            self._intake.lose(engine, self.sessions.numbers[slots].tolist())
+        if model := self.device.model_of(engine):
+            try:
+                for first in range(0, len(slots), MAX_TABLES):
+                    found.append(model.tables(engine, slots[first : first + MAX_TABLES]))
+            except Exception as error:
+                failure = without_text(error)
+                logger.error("A reply to engine %s failed with %s", engine.name, failure)
+                model.lose(engine, model.sessions.numbers[slots].tolist())
         *_, last = replies = list(map(StepReply, found)) or [StepReply()]
         last.declined = declined
         last.lost = lost
         last.no_room = no_room
         last.retry_s = news.retry_s
         return replies
-
-    def _tables(self, slots: Slots) -> Tables:
-        ends, tokens, confidences = self.source.guesses(slots)
-        starts = self._intake.histories.lengths(slots)
-        return columns.write_tables(self.sessions.numbers[slots], starts, ends, tokens, confidences)

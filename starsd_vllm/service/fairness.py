@@ -1,4 +1,4 @@
-"""What engines ask of the service, and their shares of it. The source serves by those shares."""
+"""What engines ask of one draft model, and their shares. The source serves by those shares."""
 
 from __future__ import annotations
 
@@ -9,9 +9,6 @@ from starsd_vllm.recent import RecentSum, kept_after
 from starsd_vllm.service.registry import Engine
 from starsd_vllm.sources.estimate import Estimate
 from starsd_vllm.sources.ledger import MAX_ENGINES, Ledger, Slots
-
-# An engine whose drafts would take this many times its share is told not to wait.
-OVERLOAD = 1.5
 
 
 class Fairness:
@@ -24,7 +21,9 @@ class Fairness:
         # drafted tokens without context, in full passes. A long row counts as several of those.
         self._demand = RecentSum()
         self._read_work = RecentSum()
-        self._loop_s = RecentSum()
+        # Of its passes.
+        self._done_work = RecentSum()
+        self._done_s = RecentSum()
         self._faded_at = 0.0
 
     def join(self, engine: Engine) -> None:
@@ -47,36 +46,39 @@ class Fairness:
         self._demand.add(demand, now)
         self._read_work.add(estimate.read_work(num_drafts, context), now)
 
-    def note_loop(self, seconds: float, now: float) -> None:
-        """The loop's time outside passes."""
-        self._loop_s.add(seconds, now)
+    def note_pass(self, work: float, seconds: float, now: float) -> None:
+        self._done_work.add(work, now)
+        self._done_s.add(seconds, now)
+
+    def work_s(self, now: float) -> float:
+        """The time that a unit of work has lately taken, with its part of the fixed time."""
+        num_usual = self._cost.break_even
+        seconds = self._done_s.value(now) + self._cost.pass_s(num_usual)
+        return seconds / (self._done_work.value(now) + num_usual)
 
     def fade(self, now: float) -> None:
         self._usage *= kept_after(now - self._faded_at)
         self._faded_at = now
 
     def load(self, now: float) -> float:
-        """The part of the service's time that all prompts, and full drafts, would take.
-
-        The loop works beside a device, so it counts only where it is the busier of the two.
-        """
+        """The part of the device's time that all prompts, and full drafts, would take."""
         demand = self._demand.per_second(now)
         num_passes = demand / self._cost.full_rows
-        device_s = self._cost.seconds(num_passes, demand, self._read_work.per_second(now))
-        return max(float(device_s), self._loop_s.per_second(now))
+        return float(self._cost.seconds(num_passes, demand, self._read_work.per_second(now)))
+
+    def draft_load(self, now: float, engine: Engine | None = None) -> float:
+        """The same for the drafts alone: this engine's, or else all."""
+        demand = engine.demand if engine else self._demand
+        return demand.per_second(now) * self._drafted_s()
 
     def pass_s(self, engine: Engine) -> float:
         """The time of a pass that drafts one token for one of the engine's sessions."""
         return self._cost.pass_s(self._cost.draft_work(self._mean_contexts[engine.index]))
 
-    def is_overloaded(self, engine: Engine, busy: NDArray[np.bool_], now: float) -> bool:
-        """Prompts don't count here, since they yield to the drafts that engines wait for."""
-        token_s = self._drafted_s()
-        if self._demand.per_second(now) * token_s <= OVERLOAD:
-            return False
-        rivals = self._weights[: len(busy)] @ busy
-        weights = rivals + engine.weight * (not busy[engine.index : engine.index + 1].any())
-        return bool(engine.demand.per_second(now) * token_s * weights > OVERLOAD * engine.weight)
+    def weight_of_others(self, engine: Engine, busy: NDArray[np.bool_]) -> float:
+        """Of the engines that have work here, less this one."""
+        is_busy = busy[engine.index : engine.index + 1].any()
+        return float(self._weights[: len(busy)] @ busy - engine.weight * is_busy)
 
     def _drafted_s(self) -> float:
         """The time of one drafted token without context, with its part of a full pass."""

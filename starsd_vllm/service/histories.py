@@ -11,7 +11,7 @@ from starsd_vllm.models.window import SINK_LEN, num_skipped
 from starsd_vllm.protocol.codec import ProtocolError
 from starsd_vllm.protocol.messages import MAX_HISTORY_LEN, Open
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
-from starsd_vllm.sources.interface import Counts
+from starsd_vllm.sources.interface import Commits, Counts
 from starsd_vllm.sources.ledger import Ledger, Slots
 
 
@@ -25,9 +25,11 @@ class Histories:
         self._tokens = ledger.tokens
         self._lengths = ledger.windows["length"]
         self._num_skipped = ledger.windows["num_skipped"]
+        self._num_committed = ledger.windows["num_committed"]
+        self._num_loose = ledger.windows["num_loose"]
         self._max_len = max_len
 
-    def window_of(self, opening: Open, max_opening_len: int) -> Window:
+    def check(self, opening: Open, max_opening_len: int) -> None:
         num_tokens, odd = divmod(len(opening.tokens), TOKEN_BYTES)
         if odd or not 0 < num_tokens <= max_opening_len:
             raise ProtocolError("an opening must have from 1 to max_opening_len whole tokens")
@@ -35,25 +37,29 @@ class Histories:
             raise ProtocolError("an opening that skips tokens must fill a window")
         if opening.history_len > MAX_HISTORY_LEN:
             raise ProtocolError(f"a history may have {MAX_HISTORY_LEN} tokens at most")
+
+    def window_of(self, opening: Open) -> Window:
         tokens = np.frombuffer(opening.tokens, "<u4")
         count = num_skipped(opening.history_len, self._max_len, room=1)
         tail = tokens[SINK_LEN + count - opening.num_skipped :]
         return Window(np.concatenate([tokens[:SINK_LEN], tail]), count)
 
-    def open(self, slot: int, window: Window) -> None:
+    def open(self, slot: int, window: Window, num_committed: int, num_loose: int) -> None:
         self._tokens[slot, : len(window.tokens)] = window.tokens
         self._lengths[slot] = len(window.tokens)
         self._num_skipped[slot] = window.num_skipped
+        self._num_committed[slot] = num_committed
+        self._num_loose[slot] = num_loose
 
     def lengths(self, slots: Slots) -> Counts:
-        """The lengths of the whole histories, with the tokens that their windows skip."""
-        lengths: Counts = np.add(self._lengths[slots], self._num_skipped[slots], dtype=np.int64)
+        """The lengths of the whole histories, in their engines' tokens."""
+        lengths: Counts = self._num_committed[slots].astype(np.int64)
         return lengths
 
-    def append(
-        self, slots: Slots, counts: Counts, tokens: NDArray[np.uint32], ends: Counts
-    ) -> NDArray[np.uint32]:
-        """Each history gets the `count` tokens that come before its `end`. Return those."""
+    def append(self, slots: Slots, commits: Commits) -> NDArray[np.uint32]:
+        """Return the tokens that were added, joined."""
+        tokens, counts, ends = commits
+        self._num_committed[slots] += counts
         new_lengths = self._lengths[slots] + counts
         owners = np.arange(len(slots)).repeat(counts)
         from_end = np.arange(len(owners)) - counts.cumsum()[owners]

@@ -1,4 +1,4 @@
-"""Applies an engine's step: releases, openings, states and updates, in that order."""
+"""One draft model's sessions. It applies a step's releases, openings, states and updates."""
 
 from __future__ import annotations
 
@@ -7,10 +7,12 @@ import itertools
 
 import numpy as np
 
+from starsd_vllm.memory.indexer import Index
 from starsd_vllm.memory.shelves import Memory
 from starsd_vllm.protocol.codec import ProtocolError
-from starsd_vllm.protocol.columns import UpdateArrays
-from starsd_vllm.protocol.messages import MAX_SESSIONS_PER_ENGINE, Open, Step
+from starsd_vllm.protocol.columns import UpdateArrays, write_tables
+from starsd_vllm.protocol.messages import MAX_SESSIONS_PER_ENGINE, Open, Step, Tables
+from starsd_vllm.protocol.tokens import TOKEN_BYTES
 from starsd_vllm.service.deadlines import Deadlines
 from starsd_vllm.service.fairness import Fairness
 from starsd_vllm.service.histories import Histories
@@ -20,7 +22,7 @@ from starsd_vllm.service.registry import Engine, Registry
 from starsd_vllm.service.sessions import Sessions
 from starsd_vllm.service.slots import FreeSlots
 from starsd_vllm.service.totals import Totals
-from starsd_vllm.sources.interface import Source, Verifying, Wanted
+from starsd_vllm.sources.interface import Commits, Source, Verifying, Wanted
 from starsd_vllm.sources.ledger import Ledger, Slots
 
 # When the cache is full, a session gives up its slot once it has been silent for this long, and
@@ -31,17 +33,22 @@ STALE_STEPS = 3
 
 class Intake:
     def __init__(
-        self, source: Source, memory: Memory, ledger: Ledger, registry: Registry, totals: Totals
+        self, source: Source, memory: Memory, registry: Registry, outbox: Outbox, totals: Totals
     ) -> None:
-        self._registry = registry
-        self._free_slots = FreeSlots(ledger)
+        ledger = Ledger.empty(source.num_slots, source.max_len)
+        source.start(ledger)
+        self.source = source
         self.sessions = Sessions(ledger)
         self.fairness = Fairness(ledger, source.cost)
         self.deadlines = Deadlines(source.cost)
-        self.outbox = Outbox()
         self.histories = Histories(ledger, source.max_len)
+        self.pass_seconds = 0.0
+        self._free_slots = FreeSlots(ledger)
         self._lessons = source.learning and Lessons(ledger, memory, source.learning)
-        self._source, self._memory, self._totals = source, memory, totals
+        self._memory = memory
+        self._registry = registry
+        self._outbox = outbox
+        self._totals = totals
 
     def prepare(
         self, engine: Engine, step: Step, parts: list[bytes], sent_at: float, now: float
@@ -53,11 +60,12 @@ class Intake:
         for number in step.releases:
             if number in engine.slots:
                 self.close(engine.slots[number])
-        for opening in step.opens if engine.has_model else ():
+        for opening in step.opens:
             self._open(engine, opening, sent_at, now)
         for number, history_len in step.ends:
             if self._lessons and number in engine.slots:
-                self._lessons.end(engine.slots[number], history_len)
+                # A translated answer's end has no exact place, so it teaches nothing from now on.
+                self._lessons.end(engine.slots[number], 0 if engine.translator else history_len)
         if step.states:
             self._add_states(engine, step, parts, now)
 
@@ -65,7 +73,7 @@ class Intake:
         self, engine: Engine, updates: UpdateArrays, wanted: Wanted, due_s: float, now: float
     ) -> None:
         """An update is for a session that is lost, or is further on already, or else it counts."""
-        source, histories = self._source, self.histories
+        source, histories = self.source, self.histories
         found = map(engine.slots.get, updates.sessions, itertools.repeat(-1))
         slots = np.fromiter(found, np.int64, len(updates.sessions))
         known_lengths = histories.lengths(slots)
@@ -82,10 +90,20 @@ class Intake:
         if not len(slots):
             return
         self.sessions.hear(engine, slots, now)
-        if num_drafts := int(np.count_nonzero(counts)):
-            added = histories.append(slots, counts, updates.tokens, ends)
-            self.fairness.note_step(engine, slots, num_drafts, wanted.k, now)
+        num_drafts = int(np.count_nonzero(counts))
+        commits = Commits(updates.tokens, counts, ends)
+        verifying = Verifying(updates.drafts, draft_starts, draft_lengths)
+        if engine.translator:
+            step = engine.translator.update(slots, commits, verifying, wanted)
+            if len(step.failed):  # An opening has room for more.
+                self.lose(engine, self.sessions.numbers[step.failed].tolist())
+            slots, _, counts, added, verifying, k = step
+            wanted = wanted._replace(k=min(k, engine.limits.max_draft_len))
+        elif num_drafts:
+            added = histories.append(slots, commits)
             source.commit(slots, counts)
+        if num_drafts and len(slots):
+            self.fairness.note_step(engine, slots, num_drafts, wanted.k, now)
             if engine.mixes:
                 source.blender.commit(slots, counts, added)
             if self._lessons and engine.scope:
@@ -94,16 +112,21 @@ class Intake:
         for slot in histories.too_long(slots, room := 2 * wanted.k + 1):
             histories.slide(slot, room)
             self.fairness.note_prompt(slot, source.slide(slot), now)
-        if len(waiting := slots[draft_lengths < 0]):
+        if len(waiting := slots[verifying.lengths < 0]):
             self._admit(engine, waiting, wanted, due_s)
-        source.ask(slots, wanted, Verifying(updates.drafts, draft_starts, draft_lengths))
+        source.ask(slots, wanted, verifying)
+
+    def tables(self, engine: Engine, slots: Slots) -> Tables:
+        ends, tokens, confidences = (engine.translator or self.source).guesses(slots)
+        starts = self.histories.lengths(slots)
+        return write_tables(self.sessions.numbers[slots], starts, ends, tokens, confidences)
 
     def close(self, slot: int) -> None:
-        self._source.close(slot)
-        self._source.blender.close(slot)
+        self.source.close(slot)
+        self.source.blender.close(slot)
         if self._lessons:
             self._lessons.close(slot)
-        self.outbox.withdraw(self.sessions.owners[slot], slot)
+        self._outbox.withdraw(self.sessions.owners[slot], slot)
         self.sessions.close(slot)
         self._free_slots.put(slot)
 
@@ -116,30 +139,44 @@ class Intake:
         for number in numbers:
             if number in engine.slots:
                 self.close(engine.slots[number])
-            self.outbox.news(engine).lost.add(number)
+            self._outbox.news(engine).lost.add(number)
 
     def _open(self, engine: Engine, opening: Open, sent_at: float, now: float) -> None:
-        longest = self._registry.limits_of(engine).max_opening_len
-        window = self.histories.window_of(opening, longest)
+        self.histories.check(opening, engine.limits.max_opening_len)
         if opening.session in engine.slots:
             self.close(engine.slots[opening.session])
         if not self._make_room(engine, now):
             self._totals.sessions_without_room += 1
-            self.outbox.news(engine).no_room.add(opening.session)
+            self._outbox.news(engine).no_room.add(opening.session)
             return
+        num_committed = opening.history_len
+        num_loose = 0
+        if engine.translator:
+            opening, num_loose = engine.translator.translate_opening(opening)
+        window = self.histories.window_of(opening)
         slot, num_reusable = self._free_slots.take(
             engine.tenant, opening.owner, window, opening.num_cached
         )
         self.sessions.open(slot, engine, opening.session, now)
-        self.histories.open(slot, window)
-        source, memory, scope = self._source, self._memory, engine.scope
+        self.histories.open(slot, window, num_committed, num_loose)
         if engine.mixes:
-            make = functools.partial(source.blender.new_index, memory.time(now))
-            index = memory.index_of(scope, make) if scope else None
-            source.blender.open(slot, opening.tokens, engine.ngram, index, opening.owner)
-        if self._lessons and scope:
-            self._lessons.open(slot, opening, scope, sent_at)
-        self.fairness.note_prompt(slot, source.open(slot, opening, num_reusable), now)
+            settled = opening.tokens[: len(opening.tokens) - num_loose * TOKEN_BYTES]
+            index = self._index_of(engine, now)
+            self.source.blender.open(slot, settled, engine.ngram, index, opening.owner)
+        if self._lessons and engine.scope:
+            self._lessons.open(slot, opening, engine.scope, sent_at)
+        self.fairness.note_prompt(slot, self.source.open(slot, opening, num_reusable), now)
+        if engine.translator:
+            engine.translator.adopt(slot)
+
+    def _index_of(self, engine: Engine, now: float) -> Index | None:
+        """The answers of the engine's scope, in the model's tokens."""
+        if not engine.scope:
+            return None
+        new_index = (engine.translator or self.source.blender).new_index
+        make = functools.partial(new_index, self._memory.time(now))
+        vocabulary = engine.model if engine.translator else None
+        return self._memory.index_of(engine.scope, vocabulary, make)
 
     def _make_room(self, engine: Engine, now: float) -> bool:
         """Free a slot if none is, and if this engine may have one. Return whether there is one.
@@ -154,13 +191,13 @@ class Intake:
         if (slot := self._stale_slot(now)) is not None:
             self.lose(self.sessions.owners[slot], [self.sessions.numbers.item(slot)])
         else:
-            engines = self._registry.all_engines()
+            engines = [each for each in self._registry.all_engines() if each.model == engine.model]
             richest = max(engines, key=lambda each: (len(each.slots) - 1) / each.weight)
             if (len(richest.slots) - 1) / richest.weight < (len(engine.slots) + 1) / engine.weight:
                 return False
             newest = next(reversed(richest.slots))
             self.close(richest.slots[newest])
-            self.outbox.news(richest).no_room.add(newest)
+            self._outbox.news(richest).no_room.add(newest)
         self._totals.evictions += 1
         return True
 
@@ -174,7 +211,7 @@ class Intake:
     def _add_states(self, engine: Engine, step: Step, parts: list[bytes], now: float) -> None:
         if len(step.states) != len(parts):
             raise ProtocolError("each record of states must have a frame")
-        reader = self._source.state_reader
+        reader = self.source.state_reader
         for record, states in zip(step.states, parts, strict=True):
             slot = engine.slots.get(record.session)
             if reader and engine.target and slot is not None:
@@ -182,7 +219,7 @@ class Intake:
                 reader.add_states(slot, record, states, engine.target)
 
     def _admit(self, engine: Engine, slots: Slots, wanted: Wanted, due_s: float) -> None:
-        quote = self._source.quote(slots, wanted)
+        quote = self.source.quote(slots, wanted)
         admitted, retry_s = self.deadlines.decide(
             engine, quote, self.sessions.waiting, due_s, may_end_early=wanted.min_confidence > 0
         )
@@ -190,10 +227,10 @@ class Intake:
         is_complete = quote.num_drafted == 0
         declined = slots[~(admitted | is_complete)]
         if complete := slots[is_complete].tolist():
-            self.outbox.hurry(engine, complete)
+            self._outbox.hurry(engine, complete)
         self._totals.awaited_drafts += len(slots) - len(declined)
         self._totals.declined_drafts += len(declined)
         if len(declined):
-            news = self.outbox.news(engine)
+            news = self._outbox.news(engine)
             news.declined.update(self.sessions.numbers[declined].tolist())
             news.retry_s = retry_s

@@ -19,13 +19,14 @@ class Lessons:
     def __init__(self, ledger: Ledger, memory: Memory, learning: Learning) -> None:
         self._tokens, self._memory, self._learning = ledger.tokens, memory, learning
         self._lengths, self._num_skipped = ledger.windows["length"], ledger.windows["num_skipped"]
+        self._num_loose = ledger.windows["num_loose"]
         # By slot: the scopes that it holds, which are its engine's or its LoRA's, and its own.
         self._scopes = preallocate((MAX_SESSIONS, 2), np.int64)
         self._times = preallocate((MAX_SESSIONS,), np.float64)  # when its request began
         # In each whole history: its answer's start, how far that has been taught, and its end.
         self._starts, self._taught, self._ends = preallocate((3, MAX_SESSIONS), np.int64)
         learning.start(memory.scopes, memory.join)
-        memory.on_clearing = self._forget
+        memory.on_clearing.append(self._forget)
 
     def open(self, slot: int, opening: Open, scope: int, sent_at: float) -> None:
         """`scope` is its engine's, and `sent_at` is on the calendar."""
@@ -41,8 +42,10 @@ class Lessons:
         self._learning.assign(slot, shared, own or shared, trains)
         num_answered = min(opening.num_answered, opening.history_len)
         self._times[slot] = began_at
-        self._starts[slot] = opening.history_len - num_answered
-        self._taught[slot] = opening.history_len - (num_answered == 1)
+        # A translated prompt's loose tokens may yet be split into more, and must not be taught.
+        length = opening.history_len + self._num_loose.item(slot)
+        self._starts[slot] = length - num_answered
+        self._taught[slot] = length - (num_answered == 1)
         self._ends[slot] = MAX_HISTORY_LEN * trains
 
     def end(self, slot: int, history_len: int) -> None:
@@ -59,7 +62,8 @@ class Lessons:
     def commit(self, slots: Slots, now: float) -> None:
         """A first token waits for the second."""
         num_skipped, taught = self._num_skipped[slots], self._taught[slots]
-        lengths = np.minimum(self._lengths[slots] + num_skipped, self._ends[slots])
+        num_settled = self._lengths[slots] - self._num_loose[slots] + num_skipped
+        lengths = np.minimum(num_settled, self._ends[slots])
         is_kept = (lengths - self._starts[slots] > 1) & (
             self._times[slots] >= self._memory.horizon(now)
         )

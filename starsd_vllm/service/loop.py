@@ -47,12 +47,12 @@ class Loop:
         core, has_work = self.core, False
         while self._goes_on():
             # A poll may oversleep, so the last of a running pass is spent spinning.
-            is_busy = has_work or core.memory.has_work
+            is_busy = has_work or core.has_chores
             self._receive(core.remaining_s(clock.now()) / 2 if is_busy else IDLE_POLL_S)
             core.collect(now := clock.now())
             if core.launched_at is None:
                 self._progress_at = now
-                if not core.source.overlaps:
+                if not core.device.overlaps:
                     self._send()  # what needs no pass does not wait for one
                 has_work = self._learn() or core.launch(clock.now())
                 core.collect(clock.now())
@@ -78,7 +78,7 @@ class Loop:
         if self._stop_at == math.inf:
             return True
         if not self.core.registry.draining:
-            logger.info("Draining %d sessions.", len(self.core.sessions))
+            logger.info("Draining %d sessions.", self.core.device.num_sessions)
             self.core.drain()
         now = clock.now()
         return now < self._stop_at and self.core.has_live_sessions(now)
@@ -107,7 +107,8 @@ class Loop:
 
     def _learn(self) -> bool:
         """Run one slice, if there is time for it. Messages are read again before the next."""
-        if not ((learning := self.core.source.learning) and self.core.may_learn()):
+        learning = self.core.next_learning()
+        if learning is None:
             return False
         self._send()
         started = clock.now()
@@ -121,7 +122,7 @@ class Loop:
 
     def _timed(self, function: Callable[..., Result], *arguments: object) -> Result:
         started, result = clock.now(), function(*arguments)
-        self.core.fairness.note_loop(clock.now() - started, started)
+        self.core.device.note_loop(clock.now() - started, started)
         return result
 
 
@@ -147,11 +148,11 @@ class StatsLog:
                 "Declined drafts: %d",
                 sum(engine.heard_at > self._last_at for engine in engines),
                 len(engines),
-                len(core.sessions),
+                core.device.num_sessions,
                 new["prefill_tokens"] / seconds,
                 new["draft_tokens"] / seconds,
-                100 * core.fairness.load(now),
-                100 * core.source.report().kv_cache_usage_perc,
+                100 * core.device.load(now),
+                100 * core.device.kv_cache_usage(),
                 new["declined_drafts"],
             )
         self._last, self._last_at, self._was_busy = totals, now, is_busy

@@ -20,6 +20,7 @@ from starsd_vllm.protocol.messages import VERSION, Counters
 from starsd_vllm.protocol.scopes import digest
 from starsd_vllm.service import clock
 from starsd_vllm.service.core import Core
+from starsd_vllm.service.intake import Intake
 from starsd_vllm.service.registry import Engine
 
 GAUGES = {
@@ -28,7 +29,7 @@ GAUGES = {
     "max_sessions": "The sessions that the KV cache has room for.",
     "num_paused_tenants": "Tenants for which it is paused. A pause for all counts as one too.",
     "load": "The part of the service's time that all prompts, and full drafts, would take.",
-    "kv_cache_usage_perc": "The part of the KV cache that open sessions hold, from 0 to 1.",
+    "kv_cache_usage_perc": "The part of the fullest model's KV cache that sessions hold, 0 to 1.",
     "memory_tokens": "Tokens of answers that the memory holds, in all scopes.",
 }
 COUNTERS = {
@@ -55,6 +56,17 @@ COUNTERS = {
 HISTOGRAMS = {
     "wait_seconds": "The waits of the steps that waited for drafts.",
     "log_lag_seconds": "Time from an answer's tokens reaching it to an engine's asking for them.",
+}
+MODEL_GAUGES = {
+    "engines": "Engines that the model drafts for.",
+    "translated_engines": "Those of them that have another tokenizer.",
+    "sessions": "Open sessions.",
+    "max_sessions": "The sessions that its KV cache has room for.",
+    "load": "The part of the device's time that its prompts, and full drafts, would take.",
+}
+MODEL_COUNTERS = {
+    "pass_seconds": "Time spent in its passes.",
+    "draft_tokens": "Tokens predicted, look-ahead included.",
 }
 ENGINE_GAUGES = {
     "scope_tokens": "Tokens of answers that the engine's scope holds.",
@@ -88,11 +100,16 @@ SPLIT_ENGINE_COUNTERS = {
     "source_tokens": ("accepted_", "source", "Accepted tokens, by their draft's `source`."),
     "outcomes": ("outcome_", "outcome", "Drafts by `outcome`: the service's was used, or why not."),
 }
+# /status repeats these figures of the first model at its top. With no model, they are these.
+_NO_MODEL = {"device": "cpu", "path": "memory", "max_model_len": 0}
 
 
 def snapshot(core: Core) -> dict[str, Any]:
     """Engines of one name are added up."""
-    now, report, known = clock.now(), core.source.report(), core.registry.real_engines()
+    now = clock.now()
+    known = core.registry.real_engines()
+    models = {name: _model(name, each, known) for name, each in core.device.models.items()}
+    first = next(iter(models.values()), _NO_MODEL)
     engines: dict[str, dict[str, float]] = {}
     for engine in filter(lambda engine: engine.label, known):  # which it gets just after greeting
         silence = max(0, now - engine.heard_at)
@@ -102,25 +119,28 @@ def snapshot(core: Core) -> dict[str, Any]:
         shelf = core.memory.shelves.get(engine.scope)
         values["scope_tokens"] = shelf.log.num_tokens if shelf else 0
         values["silent_seconds"] = min(values.get("silent_seconds", silence), silence)
+    newest = {engine.label: engine for engine in known if engine.label in engines}
     return {
-        **core.source.details,
+        **{name: first[name] for name in _NO_MODEL},
         "protocol": VERSION,
-        "model": core.registry.model,
+        "model": core.registry.all_models,
+        "models": models,
         "boot_id": core.registry.boot_id.hex(),
-        "max_model_len": core.source.max_len,
-        "kv_cache_tokens": report.kv_cache_tokens,
+        "kv_cache_tokens": sum(each["kv_cache_tokens"] for each in models.values()),
         "num_engines": len(known),
-        "load": core.fairness.load(now),
-        "num_sessions": len(core.sessions),
-        "max_sessions": core.source.num_slots if report.kv_cache_tokens else 0,
+        "load": core.device.load(now),
+        "num_sessions": core.device.num_sessions,
+        "max_sessions": sum(each["max_sessions"] for each in models.values()),
         "paused": (paused := core.pausing.paused()),
         "num_paused_tenants": len(paused),
-        "kv_cache_usage_perc": report.kv_cache_usage_perc,
+        "kv_cache_usage_perc": core.device.kv_cache_usage(),
         "memory_tokens": core.memory.num_tokens,
         "adapters": _adapters(core, known),
         "totals": core.all_totals(),
         "engines": engines,
-        "engine_steps": {e.label: e.step for e in known if e.label in engines},  # the newest's
+        "engine_steps": {label: engine.step for label, engine in newest.items()},
+        "engine_models": {label: engine.model for label, engine in newest.items()},
+        "translated_engines": sorted(label for label, each in newest.items() if each.translator),
         "refused": [
             {"whom": whom, "cause": cause, "seconds_ago": max(0, now - refused_at)}
             for whom, (cause, refused_at) in core.registry.refused.copy().items()
@@ -129,11 +149,36 @@ def snapshot(core: Core) -> dict[str, Any]:
     }
 
 
+def _model(name: str, model: Intake, engines: list[Engine]) -> dict[str, Any]:
+    source = model.source
+    report = source.report()
+    own = [engine for engine in engines if engine.model == name]
+    return {
+        **source.details,
+        "max_model_len": source.max_len,
+        "kv_cache_tokens": report.kv_cache_tokens,
+        "kv_cache_usage_perc": report.kv_cache_usage_perc,
+        "engines": len(own),
+        "translated_engines": sum(engine.translator is not None for engine in own),
+        "sessions": len(model.sessions),
+        "max_sessions": source.num_slots,
+        "load": model.fairness.load(clock.now()),
+        "pass_seconds": model.pass_seconds,
+        "draft_tokens": report.totals["draft_tokens"],
+    }
+
+
 def _adapters(core: Core, engines: list[Engine]) -> list[dict[str, Any]]:
     """Only an engine's scope comes by name. Others are shown by the start of their digests."""
     names = {(e.tenant, digest(e.scope_name)): plain(e.scope_name) for e in engines}
     found = []
-    for standing in core.source.learning.standings() if core.source.learning else ():
+    standings = [
+        (name, standing)
+        for name, model in core.device.models.items()
+        if model.source.learning
+        for standing in model.source.learning.standings()
+    ]
+    for model_name, standing in standings:
         key, (plain_right, served_right) = standing.key, standing.shares_right or (None, None)
         parts = [names.get((key.tenant, key.name), key.name.hex()[:8])]
         parts += [f"LoRA {key.adapter.hex()[:8]}"] * bool(key.adapter)
@@ -141,6 +186,7 @@ def _adapters(core: Core, engines: list[Engine]) -> list[dict[str, Any]]:
         found.append(
             {
                 "scope": "/".join(parts),
+                "model": model_name,
                 "serving": standing.is_serving,
                 "learned_tokens": standing.num_learned,
                 "swaps": standing.num_swaps,
@@ -166,13 +212,8 @@ class Collector:
             bounds, counts = map(floatToGoString, each.BOUNDS_S), itertools.accumulate(each.counts)
             buckets = list(zip(bounds, counts, strict=True))
             yield HistogramMetricFamily(f"starsd:{name}", help, buckets, each.sum_s)
-        kinds = ((GaugeMetricFamily, ENGINE_GAUGES), (CounterMetricFamily, ENGINE_COUNTERS))
-        for kind, helps in kinds:
-            for name, help in helps.items():
-                family = kind(f"starsd:engine_{name}", help, labels=["engine"])
-                for engine, values in state["engines"].items():
-                    family.add_metric([engine], values[name])
-                yield family
+        yield from _labelled("model", state["models"], MODEL_GAUGES, MODEL_COUNTERS)
+        yield from _labelled("engine", state["engines"], ENGINE_GAUGES, ENGINE_COUNTERS)
         for name, (prefix, label, help) in SPLIT_ENGINE_COUNTERS.items():
             split = CounterMetricFamily(f"starsd:engine_{name}", help, labels=["engine", label])
             for engine, values in state["engines"].items():
@@ -180,3 +221,15 @@ class Collector:
                     if key.startswith(prefix) and key not in ENGINE_COUNTERS:
                         split.add_metric([engine, key.removeprefix(prefix)], value)
             yield split
+
+
+def _labelled(
+    label: str, values: dict[str, Any], gauges: dict[str, str], counters: dict[str, str]
+) -> Iterator[Metric]:
+    """`values` are by the label's value, and then by the metric's name."""
+    for kind, helps in ((GaugeMetricFamily, gauges), (CounterMetricFamily, counters)):
+        for name, help in helps.items():
+            family = kind(f"starsd:{label}_{name}", help, labels=[label])
+            for value, own in values.items():
+                family.add_metric([value], own[name])
+            yield family

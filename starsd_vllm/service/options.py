@@ -2,11 +2,23 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, replace
 
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.options import boolean, number, option, text
 from starsd_vllm.sources.options import SourceOptions
+
+# Each of these describes one checkpoint.
+_FOR_ONE_MODEL = (
+    "target_model",
+    "revision",
+    "tokenizer",
+    "tokenizer_revision",
+    "code_revision",
+    "hf_config_path",
+    "hf_overrides",
+)
 
 
 @dataclass(frozen=True)
@@ -36,6 +48,30 @@ class ServiceOptions(SourceOptions):
         8, number(0, 86400), "After SIGTERM, how long open sessions may go on. 0 stops at once."
     )
 
+    @property
+    def model_names(self) -> list[str]:
+        if not self.model:
+            return []
+        if os.path.exists(os.path.expanduser(self.model)):  # A folder's name may have a comma.
+            return [self.model]
+        return [name.strip() for name in self.model.split(",")]
+
+    def for_each_model(self) -> list[ServiceOptions]:
+        """Each model's own options, in the order of loading. They get equal parts of the memory."""
+        names = self.model_names
+        found = []
+        for count, name in enumerate(names, 1):
+            own = replace(self, model=name)
+            if self.kv_cache_memory_bytes:
+                num_bytes = max(self.kv_cache_memory_bytes // len(names), 1)
+                own = replace(own, kv_cache_memory_bytes=num_bytes)
+            if self.gpu_memory_utilization:
+                # This is the whole process's share, so it includes the models before this one.
+                share = self.gpu_memory_utilization * count / len(names)
+                own = replace(own, gpu_memory_utilization=share)
+            found.append(own)
+        return found
+
     def check(self) -> None:
         """What no single option shows."""
         if self.memory_only and self.model:
@@ -48,5 +84,19 @@ class ServiceOptions(SourceOptions):
         if self.learn and (self.memory_only or self.target_model):
             other = "--memory-only" if self.memory_only else "an EAGLE head"
             raise StarSDError(f"--learn trains a draft model, so it cannot be used with {other}.")
+        self._check_names()
         if self.port == self.http_port:
             raise StarSDError(f"--port and --http-port are both {self.port}. Change one.")
+
+    def _check_names(self) -> None:
+        names = self.model_names
+        if not all(names):
+            raise StarSDError(f"the list of models has an empty name: {self.model!r}.")
+        if repeated := [name for name in names if names.count(name) > 1]:
+            raise StarSDError(f"the model {repeated[0]} is named twice.")
+        given = [name for name in _FOR_ONE_MODEL if getattr(self, name)]
+        if len(names) > 1 and given:
+            raise StarSDError(
+                f"--{given[0].replace('_', '-')} describes one model, and there are {len(names)}. "
+                "Save that model in a folder as you want it and name the folder, or serve it alone."
+            )

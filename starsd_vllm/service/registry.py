@@ -6,12 +6,10 @@ import logging
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
-from msgspec.structs import replace
-
 from starsd_vllm.logs import plain
 from starsd_vllm.memory.scopes import MAX_ENGINE_SCOPES, NO_SCOPE, Key
 from starsd_vllm.memory.shelves import Memory
-from starsd_vllm.models.window import SINK_LEN
+from starsd_vllm.models.window import DEFAULT_LENS, SINK_LEN
 from starsd_vllm.protocol import messages
 from starsd_vllm.protocol.messages import (
     Counters,
@@ -23,10 +21,11 @@ from starsd_vllm.protocol.messages import (
     Welcome,
 )
 from starsd_vllm.protocol.scopes import MAX_NAME_LEN as MAX_SCOPE_LEN
-from starsd_vllm.protocol.scopes import digest
+from starsd_vllm.protocol.scopes import MEMORY_ONLY, digest
 from starsd_vllm.recent import RecentSum
 from starsd_vllm.security.users import is_guest
-from starsd_vllm.sources.interface import Source
+from starsd_vllm.service.catalog import SEND_TOKENS, Catalog, Choice
+from starsd_vllm.sources.interface import Source, Translator
 from starsd_vllm.sources.ledger import MAX_ENGINES
 
 logger = logging.getLogger(__name__)
@@ -63,7 +62,10 @@ class Engine:
     step: str  # the kind that it uses
     index: int  # in the ledger
     met_at: float
-    has_model: bool  # whether the source drafts for it
+    model: str | None  # the one that drafts for it
+    translator: Translator | None  # if that model has another tokenizer
+    limits: Limits
+    warning: str  # as in `Welcome`
     scope: int  # its number in the memory, or 0
     scope_name: str
     ngram: bool
@@ -94,19 +96,12 @@ class Engine:
 class Registry:
     """An engine is known by its tenant and its own random tag, so it can reconnect and go on."""
 
-    def __init__(self, model: str, source: Source, memory: Memory, boot_id: bytes) -> None:
-        self.model = model[: messages.MAX_TEXT_LEN]
+    def __init__(self, catalog: Catalog, memory: Memory, boot_id: bytes) -> None:
+        self.all_models = (", ".join(catalog.sources) or MEMORY_ONLY)[: messages.MAX_TEXT_LEN]
         self.boot_id = boot_id
         self.draining = False
-        self.limits = Limits(
-            max_frame_bytes=messages.MAX_FRAME_BYTES,
-            max_model_len=source.max_len,
-            max_opening_len=source.max_len,
-            sink_len=SINK_LEN,
-            max_draft_len=min(messages.MAX_DRAFT_LEN, source.max_len // 8),
-            max_sessions=messages.MAX_SESSIONS_PER_ENGINE,
-        )
-        self._source, self._memory = source, memory
+        self._catalog = catalog
+        self._memory = memory
         # By tenant and identity, the longest silent first.
         self._engines: OrderedDict[tuple[str, bytes], Engine] = OrderedDict()
         self._by_peer: dict[tuple[str, bytes], Engine] = {}
@@ -115,59 +110,44 @@ class Registry:
         # For `starsd top`: the cause and the time of each peer's last refusal, the oldest first.
         self.refused: dict[str, tuple[str, float]] = {}
 
-    def greet(self, peer: bytes, tenant: str, hello: Hello, now: float) -> Welcome | Refusal:
+    def greet(self, peer: bytes, tenant: str, hello: Hello, now: float) -> Welcome | Refusal | None:
+        """None means that the catalog holds the hello back for now."""
         name = plain(hello.name, MAX_NAME_LEN)
-        engine = self._engines.get((tenant, hello.tag))
-        no_model = self._source.refusal(hello)
-        refusal = OTHER_USER if hello.scope and is_guest(tenant) else _check_drafts(hello, no_model)
-        if not refusal and self._by_peer.get((tenant, peer), engine) is not engine:
-            refusal = Refusal("protocol", "one connection carries one engine.")
-        if not refusal and engine is None and not self._make_room():
-            refusal = Refusal("full", f"it has {MAX_ENGINES} engines already. Add a replica.")
-        scope = NO_SCOPE
-        if not refusal and engine is None and hello.scope:
-            scope = self._memory.join(Key(tenant, hello.fingerprint.digest, digest(hello.scope)))
-            refusal = None if scope else _NO_ROOM_FOR_SCOPE
-            if scope:
-                self._memory.shelves[scope].name = hello.scope
-        if refusal:
-            self.log_refusal(f"engine {name}", refusal, now)
+        known = self._engines.get((tenant, hello.tag))
+        outcome: Engine | Refusal | None
+        if self._by_peer.get((tenant, peer), known) is not known:
+            outcome = Refusal("protocol", "one connection carries one engine.")
+        else:
+            outcome = known or self._admit(peer, tenant, hello, now)
+        if outcome is None or outcome is SEND_TOKENS:
+            return outcome
+        if isinstance(outcome, Refusal):
+            self.log_refusal(f"engine {name}", outcome, now)
             if hello.step != messages.CHECK:
-                self.note_refused(f"engine {name}", refusal, now)
-            return refusal
+                self.note_refused(f"engine {name}", outcome, now)
+            return outcome
+
+        engine = outcome
         self.refused.pop(f"engine {name}", None)
-        resumed = engine is not None
-        if engine is None:
-            engine = self._engines[tenant, hello.tag] = Engine(
-                tenant,
-                hello.tag,
-                name,
-                hello.weight,
-                hello.target,
-                plain(hello.step, 16),
-                index=self._free_indices.pop(),
-                met_at=now,
-                has_model=no_model is None,
-                scope=scope,
-                scope_name=hello.scope or "",
-                ngram=hello.ngram,
-            )
-            logger.info("Engine %s connected.", name)
         self._by_peer.pop((tenant, engine.peer), None)
-        self._by_peer[tenant, peer], engine.peer = engine, peer
+        self._by_peer[tenant, peer] = engine
+        engine.peer = peer
+        engine.serial = 0
+        engine.renew = None
         self.find(peer, tenant, now)
-        engine.serial, engine.renew = 0, None
+        source = None if engine.model is None else self._catalog.sources[engine.model]
         return Welcome(
-            messages.VERSION,
-            self.boot_id,
-            self.model,
-            self.limits_of(engine),
-            resumed,
-            self.draining,
-            wants_states=engine.has_model and self._source.state_reader is not None,
-            has_model=engine.has_model,
-            looks_ahead=self._source.looks_ahead,
-            warning=_warning(hello, no_model)[: messages.MAX_TEXT_LEN],
+            version=messages.VERSION,
+            boot_id=self.boot_id,
+            model=(engine.model or self.all_models)[: messages.MAX_TEXT_LEN],
+            limits=engine.limits,
+            resumed=known is not None,
+            draining=self.draining,
+            wants_states=bool(source and source.state_reader),
+            has_model=source is not None,
+            translates=engine.translator is not None,
+            looks_ahead=bool(source and source.looks_ahead),
+            warning=engine.warning,
         )
 
     def __len__(self) -> int:
@@ -212,12 +192,46 @@ class Registry:
         self._free_indices.append(engine.index)
         self._memory.leave(engine.scope)
 
-    def limits_of(self, engine: Engine) -> Limits:
-        """The index wants a whole history, and the model only its window."""
-        if not (engine.has_model and engine.ngram):
-            return self.limits
-        longest = max(self._source.blender.max_history_len, self._source.max_len)
-        return replace(self.limits, max_opening_len=longest)
+    def _admit(self, peer: bytes, tenant: str, hello: Hello, now: float) -> Engine | Refusal | None:
+        """Make a record for a new engine."""
+        if hello.scope and is_guest(tenant):
+            return OTHER_USER
+        if len(hello.scope or "") > MAX_SCOPE_LEN:
+            return Refusal("scope", f"a scope's name may have {MAX_SCOPE_LEN} characters at most.")
+        choice = self._catalog.choose(peer, tenant, hello)
+        if choice is None or (isinstance(choice, Refusal) and not _is_excused(choice, hello)):
+            return choice
+        if not self._make_room():
+            return Refusal("full", f"it has {MAX_ENGINES} engines already. Add a replica.")
+        scope = NO_SCOPE
+        if hello.scope:
+            scope = self._memory.join(Key(tenant, hello.fingerprint.digest, digest(hello.scope)))
+            if not scope:
+                return _NO_ROOM_FOR_SCOPE
+            self._memory.shelves[scope].name = hello.scope
+
+        model, translator = choice if isinstance(choice, Choice) else (None, None)
+        source = None if model is None else self._catalog.sources[model]
+        engine = self._engines[tenant, hello.tag] = Engine(
+            tenant=tenant,
+            identity=hello.tag,
+            name=plain(hello.name, MAX_NAME_LEN),
+            weight=hello.weight,
+            target=hello.target,
+            step=plain(hello.step, 16),
+            index=self._free_indices.pop(),
+            met_at=now,
+            model=model,
+            translator=translator,
+            limits=_limits(source, wants_whole=hello.ngram or translator is not None),
+            warning=_warning(hello, choice) if isinstance(choice, Refusal) else "",
+            scope=scope,
+            scope_name=hello.scope or "",
+            ngram=hello.ngram,
+        )
+        translated = f", and gets translated drafts from {model}" if translator else ""
+        logger.info("Engine %s connected%s.", engine.name, translated)
+        return engine
 
     def _make_room(self) -> bool:
         """An engine without sessions loses nothing by being forgotten."""
@@ -229,19 +243,31 @@ class Registry:
         return True
 
 
-def _check_drafts(hello: Hello, no_model: Refusal | None) -> Refusal | None:
-    """`no_model` is the source's refusal. Memory makes up for some of those."""
-    if len(hello.scope or "") > MAX_SCOPE_LEN:
-        return Refusal("scope", f"a scope's name may have {MAX_SCOPE_LEN} characters at most.")
-    excused = ("no_model", "tokenizer") if hello.scope else ("no_model",)
-    return no_model if no_model and no_model.code not in excused else None
-
-
-def _warning(hello: Hello, no_model: Refusal | None) -> str:
-    if no_model is None:
-        return ""
-    if not hello.scope:
-        return f"gives this engine no drafts: {no_model.message}"
-    return f"only passes on this scope's answers: {no_model.message}" * (
-        no_model.code == "tokenizer"
+def _limits(source: Source | None, *, wants_whole: bool) -> Limits:
+    """A model reads only its window. An index or a translator wants the whole history."""
+    max_len = source.max_len if source else DEFAULT_LENS[0]
+    max_history_len = source.blender.max_history_len if source and wants_whole else 0
+    return Limits(
+        max_frame_bytes=messages.MAX_FRAME_BYTES,
+        max_model_len=max_len,
+        max_opening_len=max(max_len, max_history_len),
+        sink_len=SINK_LEN,
+        max_draft_len=min(messages.MAX_DRAFT_LEN, max_len // 8),
+        max_sessions=messages.MAX_SESSIONS_PER_ENGINE,
     )
+
+
+def _is_excused(no_model: Refusal, hello: Hello) -> bool:
+    """Whether the engine is welcome without a model. A scope's answers make up for some causes."""
+    excused = ("no_model", "tokenizer", "draft_model") if hello.scope else ("no_model",)
+    return no_model.code in excused
+
+
+def _warning(hello: Hello, no_model: Refusal) -> str:
+    if not hello.scope:
+        warning = f"gives this engine no drafts: {no_model.message}"
+    elif no_model.code != "no_model":
+        warning = f"only passes on this scope's answers: {no_model.message}"
+    else:
+        warning = ""
+    return warning[: messages.MAX_TEXT_LEN]

@@ -46,7 +46,7 @@ class Saver:
         self,
         memory: Memory,
         store: Store,
-        adapters: Adapters | None = None,
+        adapters: Sequence[Adapters] = (),
         *,
         may_trim: bool = False,
     ) -> None:
@@ -122,14 +122,14 @@ class Saver:
 
     def _has_news(self) -> bool:
         has_text = self._num_saved_changes != self._memory.num_changes
-        return has_text or bool(self._erased or (self._adapters and self._adapters.has_news()))
+        return has_text or bool(self._erased) or any(each.has_news() for each in self._adapters)
 
     def _begin(self, now: float) -> None:
         writes: list[Callable[[], None]] = [functools.partial(self._store.erase, self._erased)]
         # If the wall clock has been set back since the start, our calendar is ahead of it.
         ahead_s = self._memory.offset_s - clock.unix_offset_s()
         writes.append(functools.partial(self._write, self._memory.contents(), ahead_s))
-        writes += [self._adapters.saving()] if self._adapters else []
+        writes += [each.saving() for each in self._adapters]
         self._running = _Save(self._thread.submit(_save, writes), self._erased, self._waiters)
         self._erased, self._waiters = set(), []
         self._num_saved_changes = self._memory.num_changes

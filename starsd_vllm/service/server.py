@@ -9,7 +9,7 @@ import ipaddress
 import logging
 import os
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from starsd_vllm.memory.store import Store
 from starsd_vllm.models.options import OWN_GPU_SHARE
@@ -19,7 +19,7 @@ from starsd_vllm.service.http import StatusServer
 from starsd_vllm.service.loop import Loop
 from starsd_vllm.service.options import ServiceOptions
 from starsd_vllm.service.router import Router, resolve_host
-from starsd_vllm.service.saver import Saver
+from starsd_vllm.service.saver import Adapters, Saver
 from starsd_vllm.sources.interface import Source
 
 logger = logging.getLogger(__name__)
@@ -38,13 +38,14 @@ def started(options: ServiceOptions, load: Callable[[ServiceOptions], Source]) -
         store = None
         if options.state_dir:
             store = stack.enter_context(contextlib.closing(Store(options.state_dir)))
-        core = Core(load(options), options, clock.unix_offset_s())
+        sources = {str(each.model): load(each) for each in options.for_each_model()}
+        core = Core(sources, options, clock.unix_offset_s())
         if store:
-            adapters = None
-            if learning := core.source.learning:
-                from starsd_vllm.learning.files import AdapterFiles  # needs safetensors
+            adapters: Sequence[Adapters] = ()
+            if learnings := core.device.learnings:
+                from starsd_vllm.learning.files import files_of  # needs safetensors
 
-                adapters = AdapterFiles(store, learning, options.memory_max_age)
+                adapters = files_of(store, learnings, options.memory_max_age)
             core.saver = Saver(core.memory, store, adapters, may_trim=options.trim_state)
             core.forgetting.folder = store.identity
             stack.callback(core.saver.close)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Generator
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 
 from starsd_vllm.learning.interface import Learning
 from starsd_vllm.memory.indexer import Index
-from starsd_vllm.protocol.messages import Hello, Open, Refusal, States, Target
+from starsd_vllm.protocol.messages import Hello, Open, Refusal, States, Target, TokenBytes
 from starsd_vllm.protocol.scopes import Owner
 from starsd_vllm.sources.estimate import Estimate
 from starsd_vllm.sources.ledger import Ledger, Slots
@@ -31,12 +32,32 @@ class Wanted(NamedTuple):
     min_confidence: float
 
 
+class Commits(NamedTuple):
+    """Each session's history takes its count of the `tokens` that come before its end."""
+
+    tokens: NDArray[np.uint32]
+    counts: Counts
+    ends: Counts
+
+
 class Verifying(NamedTuple):
     """For each session, the part of `tokens` that its engine is verifying."""
 
     tokens: NDArray[np.uint32]
     starts: Counts
     lengths: Counts  # -1 if the engine has no draft yet
+
+
+class Translated(NamedTuple):
+    """An engine's step, in the model's tokens. It holds until the translator's next."""
+
+    slots: Slots  # which the other arrays follow
+    failed: Slots  # the rest, whose text was too long for one step
+    # The tokens that have settled: each session's count, and all of them joined.
+    counts: Counts
+    tokens: NDArray[np.uint32]
+    verifying: Verifying
+    k: int  # so many should make the engine's k
 
 
 class Quote(NamedTuple):
@@ -90,6 +111,27 @@ class StateReader(Protocol):
     def add_states(self, slot: int, record: States, states: bytes, target: Target) -> None: ...
 
 
+class Translator(Protocol):
+    """It stands between a source and the engines that have one other vocabulary."""
+
+    def translate_opening(self, opening: Open) -> tuple[Open, int]:
+        """Also return how many of its last tokens are loose, as in the ledger."""
+
+    def adopt(self, slot: int) -> None:
+        """The source has opened this session."""
+
+    def update(
+        self, slots: Slots, commits: Commits, verifying: Verifying, wanted: Wanted
+    ) -> Translated:
+        """It changes the ledger's windows, and tells the source of the commits."""
+
+    def guesses(self, slots: Slots) -> tuple[Counts, bytes, bytes]:
+        """As `Source.guesses`, in the engine's tokens."""
+
+    def new_index(self, now: float, capacity: int) -> Index:
+        """As `Blender.new_index`, for answers in the engine's tokens."""
+
+
 class Source(Protocol):
     """It is told of opens, commits and closes, says what its work costs, and runs it.
 
@@ -103,6 +145,7 @@ class Source(Protocol):
     # Whether `launch` returns while a device works.
     overlaps: bool
     looks_ahead: bool
+    untranslatable: str  # why it can draft for no other tokenizer, if it cannot
     details: dict[str, str]  # for /status
     learning: Learning | None
 
@@ -115,7 +158,10 @@ class Source(Protocol):
     def start(self, ledger: Ledger) -> None: ...
 
     def refusal(self, hello: Hello) -> Refusal | None:
-        """Why it cannot draft for this engine."""
+        """Why it cannot draft for this engine without a translator."""
+
+    def prepare(self, token_bytes: TokenBytes) -> Generator[None, None, Translator]:
+        """It yields after each millisecond or less of its work."""
 
     def join(self, engine: int) -> None:
         """A new engine has this index. Forget what was learned of the last one that had it."""
@@ -141,6 +187,9 @@ class Source(Protocol):
 
     def busy(self) -> NDArray[np.bool_]:
         """By an engine's index, whether it has work that is queued or running."""
+
+    def urgency(self) -> float:
+        """The highest value * weight / usage of any engine's next row, as in the ledger."""
 
     def has_likely_work(self) -> bool:
         """Whether more is queued than look-ahead for unlikely outcomes."""

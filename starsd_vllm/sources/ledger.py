@@ -25,6 +25,8 @@ WINDOW = np.dtype(
     [
         ("length", "i4"),  # of the sink and the tail
         ("num_skipped", "i4"),  # between them
+        ("num_committed", "i4"),  # the whole history's length, in its engine's tokens
+        ("num_loose", "i4"),  # its last tokens, which a translation may yet replace
     ]
 )
 STATUS = np.dtype(

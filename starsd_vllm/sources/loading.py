@@ -1,26 +1,14 @@
-"""Makes the source that `starsd serve` was asked for."""
+"""Makes the sources that `starsd serve` was asked for."""
 
 from __future__ import annotations
 
-from typing import cast
-
-import numpy as np
-from numpy.typing import NDArray
-
-from starsd_vllm.cost import Cost
 from starsd_vllm.errors import StarSDError
-from starsd_vllm.models.window import DEFAULT_LENS
-from starsd_vllm.protocol.messages import Hello, Refusal
-from starsd_vllm.sources.estimate import Estimate
-from starsd_vllm.sources.interface import TOTALS, Report, Source
-from starsd_vllm.sources.ledger import Ledger
+from starsd_vllm.sources.interface import Source
 from starsd_vllm.sources.options import SourceOptions
 
 
 def load_source(options: SourceOptions) -> Source:
-    """torch and the compiled loops take seconds to import, and so come after the ports."""
-    if options.memory_only:
-        return cast(Source, NoModel(options))
+    """`options` name one model. torch takes seconds to import, and so comes after the ports."""
     from starsd_vllm.models.eagle.loading import load_head, target_of
     from starsd_vllm.models.loading import load_model
 
@@ -49,35 +37,3 @@ def _load_learning(options: SourceOptions) -> Source:
         options, lambda lm, device: workspaces.append(Workspace(lm, device, options.max_adapters))
     )
     return LearningSource(model, vocabulary, workspaces[0], options)
-
-
-class NoModel:
-    """For `--memory-only`. It never has a session, and so needs no more of `Source` than this."""
-
-    overlaps = False
-    looks_ahead = False
-    learning = None
-    state_reader = None
-    num_slots = 1
-
-    def __init__(self, options: SourceOptions) -> None:
-        self.cost = Estimate(Cost(1e-9, 1e-9), max_rows=1, max_tokens=1)
-        self.max_len = options.max_model_len or DEFAULT_LENS[0]
-        self.details = {"device": "cpu", "path": "memory"}
-
-    def start(self, ledger: Ledger) -> None:
-        """It reads nothing."""
-
-    def refusal(self, hello: Hello) -> Refusal:
-        return Refusal(
-            "no_model", "it has no draft model, and passes on answers only within a `scope`."
-        )
-
-    def busy(self) -> NDArray[np.bool_]:
-        return np.zeros(0, np.bool_)
-
-    def launch(self, now: float) -> float:
-        return 0
-
-    def report(self) -> Report:
-        return Report(0, 0.0, dict.fromkeys(TOTALS, 0))

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Generator
+from weakref import WeakSet
+
 from starsd_vllm.models.batch import Batch
-from starsd_vllm.models.interface import DraftModel, Pass
-from starsd_vllm.protocol.messages import Open
+from starsd_vllm.models.interface import Candidates, DraftModel, Pass
+from starsd_vllm.protocol.messages import Open, TokenBytes
 from starsd_vllm.protocol.vocabulary import Vocabulary
-from starsd_vllm.sources.interface import Counts
+from starsd_vllm.sources.interface import Counts, Translator
 from starsd_vllm.sources.ledger import Slots
 from starsd_vllm.sources.options import SourceOptions
+from starsd_vllm.sources.translation.pair import Reader, pairing
+from starsd_vllm.sources.translation.translator import TreeTranslator
 from starsd_vllm.sources.trees import sessions
 from starsd_vllm.sources.trees.source import TreeSource
 
@@ -17,8 +22,18 @@ class ModelSource(TreeSource):
     def __init__(self, model: DraftModel, vocabulary: Vocabulary, options: SourceOptions) -> None:
         super().__init__(model.profile, vocabulary, options)
         self.overlaps = model.profile.device != "cpu"
-        self._model = model
         self.looks_ahead = options.lookahead
+        self._model = model
+        self._reader = Reader.of(vocabulary)
+        self._translators = WeakSet[TreeTranslator]()
+        self.untranslatable = vocabulary.untranslatable
+
+    def prepare(self, token_bytes: TokenBytes) -> Generator[None, None, Translator]:
+        assert self._reader is not None
+        pair = yield from pairing(token_bytes, self._reader)
+        translator = TreeTranslator(self, pair)
+        self._translators.add(translator)
+        return translator
 
     def open(self, slot: int, opening: Open, num_reusable: int) -> int:
         return self._begin(slot, num_reusable, opening.temperature, opening.seed)
@@ -31,3 +46,7 @@ class ModelSource(TreeSource):
 
     def _run(self, batch: Batch, tails: Counts) -> Pass:
         return self._model.launch(batch)
+
+    def _note_candidates(self, mixed: Candidates, own: Candidates) -> None:
+        for translator in self._translators:
+            translator.write_noise_keys(mixed.ids, own.ids)

@@ -25,6 +25,7 @@ BRIEF = {
     "log_cost": "--duration-s 3",
     "mailbox_step": "",
     "memory_pace": "traces.jsonl --concurrency 8",
+    "mixed_fleet": "--max-turns 4 --engines 1 --batch-sizes 2",
     "real_head": "real.jsonl",
     "resident_memory": "--thousands 1",
     "rollouts": "traces.jsonl --prompts 4",
@@ -33,6 +34,7 @@ BRIEF = {
     "scope_gain": "traces.jsonl",
     "scoreboard": "traces.jsonl --pairs llama --batch-sizes 4",
     "stand_in_head": "traces.jsonl",
+    "translation": "--answers 2 --characters 80 --steps 20",
     "two_cores": f"--rivals plain --target {DRAFT_MODEL} --num-prompts 1 --max-tokens 8",
     "window_length": "traces.jsonl --windows 64 --variants-at 64 --piece-len 16 --pieces 2",
 }

@@ -109,7 +109,7 @@ def test_opening_a_tag_again_voids_the_guesses_on_their_way():
     engine.open(0, [4, 5, 6])
     engine.step()
     assert engine.has_exact_drafts()
-    assert len(engine.world.core.sessions) == 1
+    assert len(engine.world.sessions) == 1
 
 
 class TestVocabulary:

@@ -15,7 +15,7 @@ from safetensors import safe_open
 
 from starsd_vllm import DraftClient, StarSDError
 from starsd_vllm.cli import main
-from starsd_vllm.learning.files import AdapterFiles
+from starsd_vllm.learning.files import files_of
 from starsd_vllm.memory.store import Store
 from starsd_vllm.protocol.scopes import digest
 from starsd_vllm.service.saver import Saver
@@ -33,7 +33,7 @@ TEXT = [WORDS[7 * i % len(WORDS)] for i in range(12)]
 def saving(folder, max_age_s=None, **options):
     world = LearningWorld(memory_tokens=1, **options)
     with contextlib.closing(Store(folder)) as store:
-        files = AdapterFiles(store, world.source.learning, max_age_s)
+        files = files_of(store, world.core.device.learnings, max_age_s)
         with contextlib.closing(Saver(world.core.memory, store, files)) as world.saver:
             yield world
 

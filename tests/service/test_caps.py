@@ -31,7 +31,7 @@ def test_an_engine_has_at_most_its_share_of_sessions():
     limit = messages.MAX_SESSIONS_PER_ENGINE
     replies_to(greedy, Step(opens=[opening(number) for number in range(1, limit + 1)]))
     replies_to(greedy, Step(opens=[opening(limit + 1)]))
-    assert len(world.core.sessions) == limit
+    assert len(world.sessions) == limit
     other.open(0, 5)
     other.step()
     assert other.has_exact_drafts()

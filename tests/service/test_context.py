@@ -126,13 +126,13 @@ class TestLoad:
         world = TimedWorld(lookahead=False, max_num_seqs=16)
         engine_with(world, [LONG] * 16, **EXACT).step()
         seconds = sum(each.seconds for each in world.timed)
-        assert world.core.fairness.load(world.now) == pytest.approx(seconds / MEMORY_S, rel=0.05)
+        assert world.core.device.load(world.now) == pytest.approx(seconds / MEMORY_S, rel=0.05)
 
     def test_counts_the_time_that_a_long_prompt_will_take(self):
         world = TimedWorld(pair_s=CONTEXT_S / 8)
         engine_with(world, []).open(0, LONG)
         world.sleep(0.001)
-        load = world.core.fairness.load(world.now)
+        load = world.core.device.load(world.now)
         world.sleep(1)
         seconds = sum(each.seconds for each in world.timed)
         assert load == pytest.approx(seconds / MEMORY_S, rel=0.05)

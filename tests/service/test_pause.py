@@ -37,7 +37,7 @@ def test_no_step_waits_and_no_token_travels_until_it_resumes():
     assert engine.counters.outcome_paused - before[0].outcome_paused == 120
     assert (world.totals.passes, world.core.memory.num_tokens) == before[1:]
     assert engine.wire.bytes_sent - sent < 600  # a few reports and renewals
-    assert not world.core.sessions
+    assert not world.sessions
     assert world.core.engine_totals.by_label["sim"].outcome_paused > 100
 
     order(world, False)

@@ -116,7 +116,7 @@ class Fleet(RuleBasedStateMachine):
         assert engine.has_exact_drafts()
         self.world.sleep(12)
         self.world.sleep(12)
-        assert not self.world.core.sessions
+        assert not self.world.sessions
         assert self.world.source.report().kv_cache_usage_perc == 0
 
 

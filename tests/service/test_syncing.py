@@ -61,7 +61,7 @@ def test_an_answer_in_flight_drafts_on_another_engine_two_steps_later():
         world.sleep(0.01)
         drafts.append(reader.say("b", []))
     assert drafts == [[], TEXT[1:5]]
-    assert (len(world.core.sessions), world.core.memory.shelves[1].indexer) == (0, None)
+    assert (world.core.device.num_sessions, world.core.memory.shelves[1].indexers) == (0, {})
     assert reader.counters.wait_seconds == 0
 
 

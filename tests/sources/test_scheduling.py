@@ -137,7 +137,7 @@ def test_a_thousand_long_sessions_are_rebuilt_within_a_budget_per_step():
         engine.step()
         world.sleep(0.05)
         assert engine.wire.bytes_sent - sent < REBUILD_BYTES + 2048 * 4 + 1000 * 100
-    assert len(world.core.sessions) == 1000
+    assert len(world.sessions) == 1000
 
 
 def test_a_request_that_copies_leaves_the_passes_to_one_that_needs_them():

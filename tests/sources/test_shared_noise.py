@@ -110,7 +110,7 @@ def test_a_token_that_only_the_index_offers_is_guessed_as_often_as_it_is_likely(
         engine.open("a", text + text[:33], seed=seed)
         engine.say("a", text[33:34], k=1)
         engine.sleep(0.1)
-        [slot] = engine.world.core.sessions.owners
+        [slot] = engine.world.sessions.owners
         trunk = state.guesses[state.sessions[slot]["trunk"]]
         return trunk["tokens"][0, 0], trunk["confidences"][0, 0] / 255
 

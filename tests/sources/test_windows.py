@@ -48,8 +48,9 @@ class TestALongHistory:
     @pytest.mark.parametrize("length", [300, 2000, 30_000, 100_000])
     def test_costs_the_model_about_half_a_window(self, length):
         engine = Engine(World(), **EXACT)
+        hello_bytes = engine.wire.bytes_sent
         assert 128 <= tokens_read(engine, length) < 144
-        assert engine.wire.bytes_sent < 256 * 4 + 700  # the rest is the hello and the steps
+        assert engine.wire.bytes_sent - hello_bytes < 256 * 4 + 500  # the rest is the steps
 
     @pytest.mark.parametrize("is_recurrent", [False, True])
     @pytest.mark.parametrize(("max_len", "k"), [(64, 4), (256, 4), (256, 32)])
@@ -71,7 +72,7 @@ class TestALongHistory:
         world.sleep(30)
         engine.say(0, [1] * 4)
         world.sleep(1)
-        assert world.core.fairness.load(world.now) > 0.5 * 112 * 0.001 / MEMORY_S
+        assert world.core.device.load(world.now) > 0.5 * 112 * 0.001 / MEMORY_S
 
     def test_is_all_in_the_services_index(self):
         """The passage has the model's second choices, and the engine has no drafter."""
@@ -215,7 +216,7 @@ class TestMoreSessionsThanSlots:
             engine.open(tag, 20)
         engine.rate(verify_s=0.05, steps=4)
         assert engine.has_exact_drafts()
-        assert (len(small.core.sessions), len(large.core.sessions)) == (4, 26)
+        assert (len(small.sessions), len(large.sessions)) == (4, 26)
 
     def test_a_silent_session_gives_up_its_slot_and_gets_one_again(self):
         engine = Engine(world := World(model={"num_slots": 1}), **EXACT)

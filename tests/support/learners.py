@@ -47,9 +47,9 @@ class LearningWorld(World):
         super()._turn(may_launch=False)
         core = self.core
         if core.launched_at is None and self.pass_ends_at <= self.now:
-            if core.may_learn():
-                self.slices.append((bool(core.sessions.waiting), self.source.busy().any()))
-                self.source.learning.run_slice()
+            if learning := core.next_learning():
+                self.slices.append((bool(self.sessions.waiting), self.source.busy().any()))
+                learning.run_slice()
                 core.note_slice(SLICE_S)
                 self.pass_ends_at = self.now + SLICE_S
             else:

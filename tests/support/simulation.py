@@ -28,7 +28,6 @@ from starsd_vllm.protocol.scopes import digest, salt_digest
 from starsd_vllm.protocol.tokens import pack, unpack
 from starsd_vllm.service import core as service_core
 from starsd_vllm.service.options import ServiceOptions
-from starsd_vllm.sources.loading import NoModel
 from tests.support import toy
 from tests.support.watched import WatchedModelSource
 
@@ -80,17 +79,23 @@ class World(simulated.SimulatedService):
     def totals(self):
         return SimpleNamespace(**self.core.all_totals())
 
+    @property
+    def sessions(self):
+        """Of its last model."""
+        return self.core.device.models[self._options.model_names[-1]].sessions
+
     def load(self, options, **model):
-        if options.memory_only:
-            return NoModel(options)
         self.model = toy.ToyModel(**model)
         return WatchedModelSource(self.model, toy.VOCABULARY, options)
 
     def restart(self):
         cost = Cost(self.fixed_s, self.token_s, self.context_s, pair_s=self.pair_s)
-        self.source = self.load(self._options, cost=cost, **self._model)
-        self.source.world, self.pass_ends_at = self, 0
-        self.core = service_core.Core(self.source, self._options, self.wall_offset_s)
+        self.pass_ends_at = 0
+        sources = {}
+        for options in self._options.for_each_model():
+            self.source = sources[options.model] = self.load(options, cost=cost, **self._model)
+            self.source.world = self
+        self.core = service_core.Core(sources, self._options, self.wall_offset_s)
         for wire in self.wires:
             wire.reset()
 
@@ -102,7 +107,7 @@ class World(simulated.SimulatedService):
 
     def note_pass(self, slots, lengths, contexts):
         """Each session has a number of tokens and a context."""
-        self.passes.append([self.core.sessions.owners[slot] for slot in slots])
+        self.passes.append([self.sessions.owners[slot] for slot in slots])
         attention_s = float(contexts @ np.maximum(self.context_s, lengths * self.pair_s))
         self.pass_ends_at = (
             self.now + self.fixed_s + int(lengths.sum()) * self.token_s + attention_s
@@ -128,11 +133,13 @@ class World(simulated.SimulatedService):
 
     def launch(self):
         has_work = super().launch()
-        assert has_work or not self.source.busy().any(), "the service would sleep with work to do"
+        assert has_work or not self.core.device.busy().any(), (
+            "the service would sleep with work to do"
+        )
         return has_work
 
     def check_accounts(self):
-        sessions, engines = self.core.sessions, self.core.registry.all_engines()
+        sessions, engines = self.sessions, self.core.registry.all_engines()
         self.source.check_accounts(set(sessions.owners))
         assert {slot: e for e in engines for slot in e.slots.values()} == sessions.owners
         awaited = np.flatnonzero(self.source.state.statuses["awaited"][:4096])

@@ -51,7 +51,7 @@ class World(simulation.World):
     def check_accounts(self):
         super().check_accounts()
         states = self.source._states
-        assert states.keys() == self.core.sessions.owners.keys()
+        assert states.keys() == self.sessions.owners.keys()
         assert self.source.num_unread_bytes == sum(len(own.unread) for own in states.values())
 
 

@@ -71,7 +71,9 @@ class Bench:
 
     def welcome(self) -> Welcome:
         """That of a replica with a draft model for this target, or else of any replica."""
-        hello = hello_of(ClientOptions(name="bench", scope=unshared_name()), self.vocabulary)
+        wanted = self.client_options.get("draft_model")
+        options = ClientOptions(name="bench", scope=unshared_name(), draft_model=wanted)
+        hello = hello_of(options, self.vocabulary)
         hello.step = CHECK
         greetings = greet_all(self._network(), hello, CONNECT_TIMEOUT_S)
         if not (welcomes := [each.welcome for each in greetings if each.welcome]):

@@ -52,7 +52,8 @@ def verdict_of(
             return None
         connect = functools.partial(bench.connect, **PATIENT, share_prefixes=True)
         scopes = {MIX if bench.scope else MODEL: bench.scope}
-        contenders.starts.update(model_starts(connect, scopes, connect_local=connect))
+        connect_local = None if bench.welcome().translates else connect
+        contenders.starts.update(model_starts(connect, scopes, connect_local))
     costs = Costs(
         num_gpus=options.tensor_parallel_size,
         step_ms=statistics.mean(options.verify_ms),

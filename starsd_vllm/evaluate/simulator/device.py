@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -35,15 +36,16 @@ class Replica(NamedTuple):
 
 class RecordedModel(NamedTuple):
     candidates: RecordedCandidates
-    vocabulary: Vocabulary
+    vocabulary: Vocabulary  # the target's
     window: int  # the most tokens of a history that it saw
+    own_vocabulary: Vocabulary | None = None  # if the model has other tokens than the target
 
 
 class Device:
     """It is a `DraftModel`, and its own running pass."""
 
     def __init__(self, model: RecordedModel, replica: Replica, clock: Callable[[], float]) -> None:
-        self.vocabulary = model.vocabulary
+        self.vocabulary = model.own_vocabulary or model.vocabulary
         self._candidates = model.candidates
         self._cost = replica.cost
         self._clock = clock
@@ -53,17 +55,19 @@ class Device:
         self.profile = Profile(
             num_slots=num_slots,
             max_len=replica.window,
-            vocab_size=model.vocabulary.size,
+            vocab_size=self.vocabulary.size,
             cost=measure_cost(self._seconds, replica.window, num_slots, "cuda"),
             device="cuda",
             path="simulated",
         )
         self.done_at = 0.0
+        self.simulating_s = 0.0  # the host's time in standing in for a GPU
         # These two are of the last pass.
         self.num_rows = 0
         self.num_seeded_rows = 0
 
     def launch(self, batch: Batch) -> Device:
+        started = time.thread_time()
         self.done_at = self._clock() + self._seconds(batch)
         self.num_rows = len(batch.slots)
         self._cache[batch.first_cells[batch.spans] + batch.cells_before(1)[0]] = batch.token_ids
@@ -73,6 +77,7 @@ class Device:
         cells = np.where(indices < batch.forks[spans], indices, indices + batch.shifts[spans])
         tails = self._cache[batch.first_cells[spans] + np.maximum(cells, 0)] * (indices >= 0)
         self._result = self._candidates.look_up(keys_of(tails, batch.positions[last]))
+        self.simulating_s += time.thread_time() - started
         return self
 
     def is_done(self) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +20,7 @@ from starsd_vllm.evaluate.simulator.timeline import Process, Timeline
 from starsd_vllm.evaluate.simulator.traffic import Request, Traffic
 from starsd_vllm.mailbox.__main__ import POLL_SHARE
 from starsd_vllm.protocol.messages import MAX_UPDATE_TOKENS
+from starsd_vllm.protocol.vocabulary import Vocabulary
 
 # A round trip between two machines, with the sockets' own time.
 ROUND_TRIP_S = 0.000_3
@@ -49,23 +50,44 @@ class Run(NamedTuple):
     totals: dict[str, float]  # of the service and its engines, over the measured time
 
 
+class Family(NamedTuple):
+    """Engines with one target."""
+
+    fleet: Fleet
+    traffic: Traffic
+    vocabulary: Vocabulary
+
+
 def simulate(
     fleet: Fleet, traffic: Traffic, model: RecordedModel, replica: Replica | None, num_steps: int
 ) -> Run:
     """Measure for the time of about this many steps. With no `replica`, the engines draft alone."""
+    return simulate_mixed([Family(fleet, traffic, model.vocabulary)], model, replica, num_steps)[0]
+
+
+def simulate_mixed(
+    families: Sequence[Family], model: RecordedModel, replica: Replica | None, num_steps: int
+) -> list[Run]:
+    """All families share the replica. Each gets a run of its own, with the totals of all."""
     with contextlib.ExitStack() as stack:
         timeline = Timeline()
         service = TimedService(timeline, model, replica)
-        targets = []
+        by_family: list[list[_Target]] = []
         couriers = []
-        for number in range(fleet.num_engines):
-            engine = SimulatedEngine(
-                model.vocabulary, fleet.k, fleet.options, fleet.num_requests, timeline.monotonic
-            )
-            stack.callback(engine.memory.close)
-            wire = Wire(service, delay_s=(ROUND_TRIP_S + fleet.link_s) / 2)
-            couriers.append(TimedCourier(timeline, engine, wire, POLL_SHARE * fleet.step_s / 2))
-            targets.append(_Target(timeline, fleet, engine, traffic, number, model.window))
+        for fleet, traffic, vocabulary in families:
+            by_family.append([])
+            for number in range(fleet.num_engines):
+                engine = SimulatedEngine(
+                    vocabulary, fleet.k, fleet.options, fleet.num_requests, timeline.monotonic
+                )
+                stack.callback(engine.memory.close)
+                wire = Wire(service, delay_s=(ROUND_TRIP_S + fleet.link_s) / 2)
+                poll_s = POLL_SHARE * fleet.step_s / 2
+                couriers.append(TimedCourier(timeline, engine, wire, poll_s))
+                target = _Target(timeline, fleet, engine, traffic, number, model.window)
+                by_family[-1].append(target)
+        targets = list(itertools.chain.from_iterable(by_family))
+        slowest = max((family.fleet for family in families), key=lambda each: each.step_s)
         stack.callback(timeline.close)
 
         def totals() -> dict[str, float]:
@@ -81,18 +103,22 @@ def simulate(
                 "couriers_measured_s": sum(each.host_time.measured_s for each in couriers),
             }
 
-        _let_it_read(timeline, service, fleet)
+        _let_it_read(timeline, service, slowest)
         for target in targets:
             target.is_held = False
-        _run_steps(timeline, fleet, targets, round(WARM_UP * num_steps))
+        _run_steps(timeline, slowest, targets, round(WARM_UP * num_steps))
         before = totals()
         for target in targets:
             target.steps.clear()
-        _run_steps(timeline, fleet, targets, num_steps)
+        _run_steps(timeline, slowest, targets, num_steps)
         change = {name: total - before[name] for name, total in totals().items()}
+    return [_run_of(own, change) for own in by_family]
+
+
+def _run_of(targets: list[_Target], totals: dict[str, float]) -> Run:
     steps = [step for target in targets for step in target.steps]
     places, num_tokens, gaps_s, waits_s = np.reshape(steps, (-1, 4)).T
-    return Run(places.astype(np.int64), num_tokens.astype(np.int64), gaps_s, waits_s, change)
+    return Run(places.astype(np.int64), num_tokens.astype(np.int64), gaps_s, waits_s, totals)
 
 
 def _let_it_read(timeline: Timeline, service: TimedService, fleet: Fleet) -> None:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 from starsd_vllm.evaluate.simulator.device import Device, RecordedModel, RecordedSource, Replica
 from starsd_vllm.evaluate.simulator.engine import SimulatedEngine
@@ -21,8 +21,6 @@ from starsd_vllm.mailbox.box import Mailbox
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
 from starsd_vllm.service.core import Core
 from starsd_vllm.service.options import ServiceOptions
-from starsd_vllm.sources.interface import Source
-from starsd_vllm.sources.loading import NoModel
 
 # Between two passes, while the device is idle: a fixed time, and a time for each row.
 PASS_S, ROW_S = 100e-6, 1.5e-6
@@ -32,6 +30,8 @@ SEEDED_ROW_S = 0.5e-6
 MESSAGE_S, SESSION_S = 100e-6, 3e-6
 # To enter one token of a new session's history in its index.
 INDEXED_TOKEN_S = 60e-9
+# What translation adds to the last three, as a part of each.
+TRANSLATION_SHARE = 0.25
 # A courier's time for a step, for each request in it, and for passing on a reply.
 STEP_S, REQUEST_S, REPLY_S = 400e-6, 10e-6, 150e-6
 
@@ -54,16 +54,17 @@ class TimedService(SimulatedService):
         self._timeline = timeline
         self._alarm = Alarm(timeline, self._ring)
         self._free_at = timeline.now
+        self._slowdown = 1 + TRANSLATION_SHARE * bool(replica and model.own_vocabulary)
         self._device = None
         if replica:
             options = ServiceOptions(
                 model="recorded", max_num_seqs=replica.max_num_seqs, lookahead=replica.looks_ahead
             )
             self._device = Device(model, replica, timeline.monotonic)
-            self.core = Core(RecordedSource(self._device, options), options)
+            self.core = Core({"recorded": RecordedSource(self._device, options)}, options)
         else:
             options = ServiceOptions(memory_only=True)
-            self.core = Core(cast(Source, NoModel(options)), options)
+            self.core = Core({}, options)
 
     def monotonic(self) -> float:
         return self._timeline.now
@@ -71,21 +72,25 @@ class TimedService(SimulatedService):
     def expect(self, at: float) -> None:
         self._alarm.set(max(at, self._free_at))
 
+    def _own_time(self) -> float:
+        return time.thread_time() - (self._device.simulating_s if self._device else 0.0)
+
     def _ring(self) -> None:
         core = self.core
         now = self._timeline.now
         before = [(len(wire.up), len(wire.down)) for wire in self.wires]
         num_bytes = core.totals.received_bytes
-        started = time.thread_time()
+        started = self._own_time()
         self.turn()
-        self.host_time.measured_s += time.thread_time() - started
+        self.host_time.measured_s += self._own_time() - started
 
         num_messages = sum(
             num_up - len(wire.up) + len(wire.down) - num_down
             for wire, (num_up, num_down) in zip(self.wires, before, strict=True)
         )
-        busy_s = num_messages * (MESSAGE_S + SESSION_S * len(core.sessions) / len(self.wires))
+        busy_s = num_messages * (MESSAGE_S + SESSION_S * core.device.num_sessions / len(self.wires))
         busy_s += (core.totals.received_bytes - num_bytes) / TOKEN_BYTES * INDEXED_TOKEN_S
+        busy_s *= self._slowdown
         due_at = min(self.next_arrival_at(), now + _IDLE_S)
         if self._device and core.launched_at is not None:
             if core.launched_at == now:

@@ -36,20 +36,20 @@ class SimulatedService:
         core = self.core
         now = self.monotonic()
         core.collect(now)
-        if not core.source.overlaps:
+        if not core.device.overlaps:
             self._send()
         for wire in self.wires:
             while wire.up and wire.up[0][0] <= now:
                 _, frames = wire.up.popleft()
                 core.receive(wire.peer, wire.tenant, list(frames), now)
-        if not core.source.overlaps:
+        if not core.device.overlaps:
             self._send()  # What needs no pass does not wait for one.
         if may_launch and core.launched_at is None:
             self.launch()
-        self._send()
         core.keep_up(now)
-        while core.memory.has_work:
-            core.memory.work()
+        while core.has_chores:
+            core.keep_up(now)
+        self._send()
 
     def launch(self) -> bool:
         """Return whether there was any work."""

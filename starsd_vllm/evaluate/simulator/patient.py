@@ -32,7 +32,7 @@ class _InstantService(SimulatedService):
         # The device's clock jumps a second whenever it is read, so each pass is done at once.
         device = Device(model, Replica(_NOMINAL_COST, model.window), itertools.count().__next__)
         source = RecordedSource(device, options)
-        self.core = Core(source, options, time.time() - time.monotonic())
+        self.core = Core({"recorded": source}, options, time.time() - time.monotonic())
 
     def monotonic(self) -> float:
         return time.monotonic()

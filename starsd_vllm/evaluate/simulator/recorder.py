@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,8 @@ from starsd_vllm.models.paths import max_len_of
 from starsd_vllm.models.window import SINK_LEN, num_skipped
 from starsd_vllm.protocol.tokenizer import load_tokenizer
 from starsd_vllm.protocol.vocabulary import Vocabulary
+from starsd_vllm.sources.translation.pair import Reader, finished, pairing
+from starsd_vllm.sources.translation.translator import translate_history
 from starsd_vllm.sources.trees.source import MIN_TEMPERATURE
 
 # The logits of this many positions are widened to float32 at a time.
@@ -88,6 +90,25 @@ class Recorder:
         ids = torch.cat([each.indices for each in best]).int()
         probs = torch.cat([each.values for each in best])
         return Candidates(ids.cpu().numpy(), probs.cpu().numpy())
+
+
+def translation_of(target: Vocabulary, model: Vocabulary) -> Callable[[Trace], Trace]:
+    """It gives the tokens that a service's translator would put in a session's window.
+
+    A step may end inside a word, where a session has other loose tokens than the whole text has.
+    Those have no record, so such a step counts as one in which the model was wrong.
+    """
+    reader = Reader.of(model)
+    assert reader
+    assert target.token_bytes
+    pair = finished(pairing(target.token_bytes, reader))
+
+    def translate(trace: Trace) -> Trace:
+        history = np.array(trace.prompt + trace.output, np.uint32)
+        tokens, _, prompt_len = translate_history(pair, history, num_cached=len(trace.prompt))
+        return Trace(tokens[:prompt_len].tolist(), tokens[prompt_len:].tolist())
+
+    return translate
 
 
 def _joined(traces: Iterable[Trace]) -> Iterator[tuple[list[int], NDArray[np.int64]]]:

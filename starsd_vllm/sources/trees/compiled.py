@@ -7,7 +7,7 @@ import numba
 from starsd_vllm.compiling import Compiler, by_reference
 from starsd_vllm.sources.trees.state import State
 
-_TYPES = {
+TYPES = {
     "State": by_reference(State.example()),  # by value it would be over a hundred words
     "Slots": numba.int64[::1],
     "Counts": numba.int64[::1],
@@ -18,8 +18,8 @@ _TYPES = {
     "NDArray[np.uint32]": numba.uint32[::1],
     "NDArray[np.uint8]": numba.uint8[::1],
 }
-_SOURCES = ["sources/*.py", "sources/trees/*.py", "protocol/*.py", "cost.py"]
-_SOURCES += ["models/batch.py", "models/interface.py", "models/window.py", "drafting/noise.py"]
+SOURCES = ["sources/*.py", "sources/trees/*.py", "protocol/*.py", "cost.py"]
+SOURCES += ["models/batch.py", "models/interface.py", "models/window.py", "drafting/noise.py"]
 
-_COMPILER = Compiler(_TYPES, _SOURCES, boundscheck=True)
+_COMPILER = Compiler(TYPES, SOURCES, boundscheck=True)
 inner, entry = _COMPILER.inner, _COMPILER.entry

@@ -55,8 +55,9 @@ def pack(
             per_span[SAVED_AT, span] = session.saved_at
             if state.common.is_recurrent and row.guess == session.trunk:
                 # A state cannot be rolled back, so it never includes a token that is only guessed.
-                num_committed = min(row.end, state.windows[slot].length)
-                saved_at = num_committed // STATE_INTERVAL * STATE_INTERVAL
+                window = state.windows[slot]
+                num_certain = min(row.end, window.length - window.num_loose)
+                saved_at = num_certain // STATE_INTERVAL * STATE_INTERVAL
                 per_span[SAVED_AT, span] = saved_at
 
             for index in range(row.start, row.end):
@@ -85,7 +86,8 @@ def _extend(
     state: State,
     slot: int,
     index: int,
-    ids: Record,  # These four are one row of `unpack`'s.
+    keys: Record,  # This is one row of `noise_keys`, and the next four are one of `unpack`'s.
+    ids: Record,
     probs: Record,
     model_ids: Record,
     model_probs: Record,
@@ -93,7 +95,9 @@ def _extend(
     guess = state.guesses[index]
     has_noise = state.sessions[slot].noise_scale > 0
     if has_noise:
-        shared_noise.describe(state, slot, index, ids, probs, model_ids, model_probs)
+        if not state.sessions[slot].translator:
+            shared_noise.write_keys(state, slot, index, keys, ids, model_ids)
+        shared_noise.describe(state, slot, index, keys, ids, probs, model_ids, model_probs)
     if has_noise and shared_noise.is_trusted(state, slot):
         shared_noise.rank_outcomes(state, slot, index)
     else:
@@ -130,7 +134,10 @@ def unpack(
             guess = state.guesses[row.guess]
             if row.predicts and guess.running:  # Otherwise an update has overtaken it.
                 at = num_logits
-                _extend(state, slot, row.guess, ids[at], probs[at], model_ids[at], model_probs[at])
+                keys = state.noise_keys[at]
+                _extend(
+                    state, slot, row.guess, keys, ids[at], probs[at], model_ids[at], model_probs[at]
+                )
                 has_news = True
             num_logits += row.predicts
             common.seeded_draft_tokens += row.predicts and state.sessions[slot].noise_scale > 0

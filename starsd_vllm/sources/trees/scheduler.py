@@ -112,10 +112,22 @@ def _serve(state: State, slot: int, room: float, now: float) -> None:
 
 
 @inner
-def _priority(state: State, engine: int, level: int) -> float:
+def _priority(state: State, engine: int, value: float) -> float:
     """Proportional fairness: the best value for an engine's weight and recent usage."""
     share = state.shares[engine]
-    return VALUES[level] * share.weight / (share.usage + MAX_CATCH_UP)
+    return value * share.weight / (share.usage + MAX_CATCH_UP)
+
+
+@entry
+def urgency(state: State) -> float:
+    """The highest priority that any engine's next row has, or 0 if there is no work."""
+    highest = 0.0
+    for engine in range(state.common.num_engines):
+        level = queues.best_level(state, engine, DRAFTS | PROMPTS | AHEAD)
+        if level != NONE:
+            value = AWAITED_VALUE if level < queues.PROMPT else VALUES[level]
+            highest = max(highest, _priority(state, engine, value))
+    return highest
 
 
 @inner
@@ -149,7 +161,8 @@ def _fill(state: State, kind: int, limit: float, break_even: int, now: float) ->
     for engine in range(common.num_engines):
         level = queues.best_level(state, engine, kind)
         if level != NONE:
-            heap[size].engine, heap[size].priority = engine, _priority(state, engine, level)
+            heap[size].engine = engine
+            heap[size].priority = _priority(state, engine, VALUES[level])
             size += 1
     for at in range(size // 2 - 1, -1, -1):
         _sift(heap, size, at, heap[at].engine, heap[at].priority)
@@ -170,7 +183,7 @@ def _fill(state: State, kind: int, limit: float, break_even: int, now: float) ->
             common.awaited_work += work * (level < queues.PROMPT)
             level = queues.best_level(state, engine, kind)
         if goes_on and level != NONE:
-            _sift(heap, size, 0, engine, _priority(state, engine, level))
+            _sift(heap, size, 0, engine, _priority(state, engine, VALUES[level]))
         else:
             size -= 1
             _sift(heap, size, 0, heap[size].engine, heap[size].priority)

@@ -27,6 +27,15 @@ def _rewind(state: State, slot: int, num_valid: int) -> None:
     session.saved_at = 0
 
 
+@inner
+def retract(state: State, slot: int, num_valid: int) -> None:
+    """Loose tokens have changed. A recurrent state includes none of those, so it stays valid."""
+    session = state.sessions[slot]
+    guesses.drop_branches(state, slot)
+    guesses.clear(state.guesses[session.trunk])
+    session.num_computed = min(session.num_computed, num_valid, state.windows[slot].length - 1)
+
+
 @entry
 def begin(
     state: State, slot: int, num_reusable: int, logit_scale: float, noise_scale: float, seed: int
@@ -46,6 +55,8 @@ def begin(
     session.logit_scale = logit_scale
     session.noise_scale = noise_scale
     session.seed = seed
+    session.translator = 0
+    session.overhang = 0
     session.k = 0
     session.need = 1
     session.needy_steps = 0

@@ -23,7 +23,7 @@ import numpy as np
 from starsd_vllm.drafting import noise
 from starsd_vllm.models.interface import NUM_CANDIDATES, NUM_TOP_TOKENS
 from starsd_vllm.sources.trees.compiled import inner
-from starsd_vllm.sources.trees.state import NUM_FEATURES, Record, State
+from starsd_vllm.sources.trees.state import NONE, NUM_FEATURES, Record, State
 
 # An outcome's features: the model's log-probability, what the n-gram index has added to that, the
 # noise, and whether it is the outcome that stands for any other token.
@@ -42,6 +42,8 @@ MIN_ODDS = 0.02
 MIN_PROBABILITY = 1e-5
 # The least chance of any other token, before the noise is known.
 MIN_REST = 1e-3
+# A token that the target's vocabulary lacks gets this number, whose noise is the mean.
+NEUTRAL_UNIFORM = 0.43
 
 
 def noise_scale(temperature: float) -> float:
@@ -103,10 +105,28 @@ def _set_features(outcomes: Record, model_prob: float, prob: float, least: float
 
 
 @inner
+def write_keys(
+    state: State, slot: int, index: int, keys: Record, ids: Record, model_ids: Record
+) -> None:
+    """For a session whose engine has the model's own tokens. A translator writes the others'."""
+    keys.index = state.windows[slot].num_committed + state.guesses[index].length
+    for rank in range(NUM_CANDIDATES):
+        keys.ids[rank] = ids[rank]
+    for rank in range(len(model_ids)):
+        keys.model_ids[rank] = model_ids[rank]
+
+
+@inner
+def _uniform(stream: int, token: int) -> float:
+    return NEUTRAL_UNIFORM if token == NONE else noise.uniform(stream, token)
+
+
+@inner
 def describe(
     state: State,
     slot: int,
     index: int,
+    keys: Record,
     ids: Record,  # The first NUM_CANDIDATES of these have had the n-gram index mixed in.
     probs: Record,
     model_ids: Record,  # The model's own, which may be more.
@@ -117,11 +137,9 @@ def describe(
     The device is idle meanwhile, so no logarithm is spent on a token that the noise has ruled out.
     """
     session = state.sessions[slot]
-    window = state.windows[slot]
-    place = state.guesses[index].length
-    outcomes = state.outcomes[index, place]
+    outcomes = state.outcomes[index, state.guesses[index].length]
     outcomes.num_tokens = 0
-    stream = noise.stream_of(session.seed, window.num_skipped + window.length + place)
+    stream = noise.stream_of(session.seed, keys.index)
     rest = 1.0
     model_rest = 1.0
     mixed = 0  # a bit for each of the model's tokens that is among the candidates
@@ -130,7 +148,7 @@ def describe(
         mixed |= 1 << at
         # A token that only the index offers is less likely than the model's last.
         model_prob = model_probs[at] if at < len(model_ids) else model_probs[-1] / 2
-        uniform = noise.uniform(stream, ids[rank])
+        uniform = _uniform(stream, keys.ids[rank])
         if rank == 0 or probs[rank] > MIN_ODDS * uniform:
             added = session.noise_scale * noise.gumbel(uniform)
             _add(outcomes, ids[rank], model_prob, probs[rank], added)
@@ -142,7 +160,7 @@ def describe(
     for at in range(len(model_ids)):
         if not mixed >> at & 1:
             prob = share * model_probs[at]
-            uniform = noise.uniform(stream, model_ids[at])
+            uniform = _uniform(stream, keys.model_ids[at])
             if prob > MIN_ODDS * uniform and outcomes.num_tokens < NUM_TOP_TOKENS:
                 added = session.noise_scale * noise.gumbel(uniform)
                 _add(outcomes, model_ids[at], model_probs[at], prob, added)

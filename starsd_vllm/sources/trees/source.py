@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Generator
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -9,8 +11,8 @@ from starsd_vllm.drafting.index import LONG_MATCH
 from starsd_vllm.learning.interface import Learning
 from starsd_vllm.logs import plain
 from starsd_vllm.models.batch import Batch
-from starsd_vllm.models.interface import Pass, Profile
-from starsd_vllm.protocol.messages import Hello, Refusal
+from starsd_vllm.models.interface import Candidates, Pass, Profile
+from starsd_vllm.protocol.messages import Hello, Refusal, TokenBytes
 from starsd_vllm.protocol.vocabulary import Vocabulary
 from starsd_vllm.sources.blending import Blender
 from starsd_vllm.sources.estimate import Estimate
@@ -22,6 +24,7 @@ from starsd_vllm.sources.interface import (
     Quote,
     Report,
     StateReader,
+    Translator,
     Verifying,
     Wanted,
 )
@@ -42,6 +45,7 @@ class TreeSource:
     learning: Learning | None = None
     state_reader: StateReader | None = None
     looks_ahead = False
+    untranslatable = "a head drafts only in its own target's tokens"
 
     def __init__(self, profile: Profile, vocabulary: Vocabulary, options: SourceOptions) -> None:
         on_cpu = profile.device == "cpu"
@@ -56,8 +60,8 @@ class TreeSource:
         self._profile, self._vocabulary = profile, vocabulary
         self._pass: Pass | None = None
         size = MAX_TABLES * GUESSES_PER_SLOT * (1 + MAX_GUESS_LEN)
-        self._table_tokens = preallocate((size,), np.uint32)
-        self._table_confidences = preallocate((size,), np.uint8)
+        self.table_tokens = preallocate((size,), np.uint32)
+        self.table_confidences = preallocate((size,), np.uint8)
 
     def start(self, ledger: Ledger) -> None:
         self.blender = Blender(self._profile.vocab_size, self.num_slots)
@@ -73,9 +77,11 @@ class TreeSource:
         return Refusal(
             "tokenizer",
             f"the engine's tokenizer ({plain(hello.tokenizer, 256)}) and the service's "
-            f"({self._vocabulary.name}) give tokens different ids. Serve a draft model of "
-            "the target's family.",
+            f"({self._vocabulary.name}) give tokens different ids.",
         )
+
+    def prepare(self, token_bytes: TokenBytes) -> Generator[None, None, Translator]:
+        raise NotImplementedError(self.untranslatable)
 
     def join(self, engine: int) -> None:
         for name in ("needy_steps", "weight_changes", "information", "noise_lead"):
@@ -96,6 +102,9 @@ class TreeSource:
     def busy(self) -> NDArray[np.bool_]:
         count = self.state.common["num_engines"]
         return np.logical_or(self._levels[:count], self._running[:count])
+
+    def urgency(self) -> float:
+        return scheduler.urgency(self.state)
 
     def has_likely_work(self) -> bool:
         return bool((self._levels[: self.state.common["num_engines"]] & queues.LIKELY).any())
@@ -137,7 +146,9 @@ class TreeSource:
     def collect(self) -> PassResult:
         assert self._pass is not None
         found = self._pass.result()
-        ids, probs = self.blender.blend(*self._predicted, found)
+        mixed = self.blender.blend(*self._predicted, found)
+        self._note_candidates(mixed, found)
+        ids, probs = mixed
         common = self.state.common
         guessed, completed = np.empty(len(ids), np.int64), np.empty(len(ids), np.int64)
         num_guessed, num_completed, num_engines = passes.unpack(
@@ -164,7 +175,7 @@ class TreeSource:
 
     def guesses(self, slots: Slots) -> tuple[Counts, bytes, bytes]:
         ends = np.empty(len(slots), np.int64)
-        tokens, confidences = self._table_tokens, self._table_confidences
+        tokens, confidences = self.table_tokens, self.table_confidences
         size = sessions.write_tables(self.state, slots, ends, tokens, confidences)
         return ends, tokens[:size].tobytes(), confidences[:size].tobytes()
 
@@ -189,3 +200,6 @@ class TreeSource:
     def _run(self, batch: Batch, tails: Counts) -> Pass:
         """`tails` is [LONG_MATCH, logits], with the last tokens of each span that predicts."""
         raise NotImplementedError
+
+    def _note_candidates(self, mixed: Candidates, own: Candidates) -> None:
+        """A pass has found these, with the index and without. They are about to become guesses."""

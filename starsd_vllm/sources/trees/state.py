@@ -54,6 +54,12 @@ OUTCOMES = _record(
     ("tokens", "u4", (NUM_TOP_TOKENS,)),
     ("features", "f4", (NUM_TOP_TOKENS + 1, NUM_FEATURES)),
 )
+# What the target's noise depends on, for one row's candidates. NONE is a token that it lacks.
+NOISE_KEYS = _record(
+    ("index", "i8"),  # of the next token, in the engine's history
+    ("ids", "i4", (NUM_CANDIDATES,)),
+    ("model_ids", "i4", (NUM_TOP_TOKENS,)),
+)
 SESSION = _record(
     ("is_open", "?"),
     ("begun", "?"),  # its awaited draft has had a row
@@ -73,6 +79,11 @@ SESSION = _record(
     ("seed", "i8"),
     ("k", "i4"),
     ("min_confidence", "f8"),
+    # These four are for `sources.translation`:
+    ("translator", "i8"),  # its pair's number, or 0 if the engine has the model's tokens
+    ("engine_k", "i4"),  # k in the engine's tokens
+    ("stretch", "f4"),  # how many of the model's tokens one of the engine's has lately become
+    ("overhang", "i4"),  # the bytes of the window's last token that are only guessed
     ("need", "f4"),  # for the model, as in `Blender.needs`
     ("needy_steps", "f4"),  # the sum of its needs so far
     ("draft_len", "i4"),  # of the draft that the engine is verifying, or NONE
@@ -149,6 +160,7 @@ class State(NamedTuple):
     # The newest pass's sessions, and their rows.
     running: Records
     rows: Records
+    noise_keys: Records  # for each of its rows that predicts
 
     @classmethod
     def of(cls, ledger: Ledger, profile: Profile, max_rows: int) -> State:
@@ -171,6 +183,7 @@ class State(NamedTuple):
             turns=np.zeros(MAX_ENGINES, TURN),
             running=np.zeros(max_rows, RUNNING),
             rows=np.zeros(max_rows, ROW),
+            noise_keys=np.zeros(max_rows, NOISE_KEYS),
         )
 
     @classmethod

@@ -1,0 +1,170 @@
+"""What translation keeps of a draft model's gain, and what it costs the service's host.
+
+The same answers are replayed twice: in the draft model's own tokens, and in another vocabulary's,
+which `LOG@NAME` names. No contender has earlier answers. Drafts that are waited for come from a
+real service and its real model. The other figures are from the simulator, with its recorded
+candidates. Under `--sampled`, the files are prompts for a real target to sample with shared noise.
+"""
+
+import logging
+import statistics
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from benchmarks import sampled
+from benchmarks.support import sampled_answers
+from benchmarks.support.common import DRAFT_MODEL, running_service, save, show
+from benchmarks.support.pairs import PAIRS, Sample, pair_arguments, renderer_of
+from starsd_vllm import DraftClient
+from starsd_vllm.client.options import ClientOptions
+from starsd_vllm.evaluate.conversation import Conversation, Turn
+from starsd_vllm.evaluate.logs.reader import read_logs
+from starsd_vllm.evaluate.replay import replay
+from starsd_vllm.evaluate.simulator.device import RecordedModel
+from starsd_vllm.evaluate.simulator.fleet import Fleet, simulate
+from starsd_vllm.evaluate.simulator.patient import PatientClient
+from starsd_vllm.evaluate.simulator.traffic import Answer, Traffic
+from starsd_vllm.evaluate.suffix import Suffix
+from starsd_vllm.evaluate.workload import Workload
+from starsd_vllm.protocol.tokens import pack, unpack
+
+K = 4
+# Engines, and the requests in each. The first fleet also gives the figure with no waits.
+FLEETS = (8, 16), (16, 64)
+DEFAULT_VOCABULARY = "llama3"
+
+
+class Side(NamedTuple):
+    """The answers in one vocabulary."""
+
+    turns: list[Turn]
+    model: RecordedModel
+    characters_per_token: float
+
+
+def turns_in(path, renderer, args):
+    """Answers from evenly spaced places in a log, each cut after so many characters."""
+    with read_logs([path], renderer) as logs:
+        places = set(np.linspace(0, logs.main.num_turns - 1, args.answers).round().tolist())
+        all_turns = (turn for conversation in logs.main for turn in conversation.turns())
+        turns = [turn for place, turn in enumerate(all_turns) if place in places]
+    tokenizer = renderer.tokenizer
+    for turn in turns:
+        text = tokenizer.decode(unpack(turn.outputs[0]), skip_special_tokens=True)
+        text = text[: args.characters]
+        output = tokenizer.encode(text, add_special_tokens=False)
+        yield Turn(turn.prompt, [pack(output)], {}), len(text)
+
+
+def side_of(path, vocabulary, args):
+    renderer = renderer_of(vocabulary, args)
+    turns, lengths = zip(*turns_in(path, renderer, args), strict=True)
+    # Only the second half of a sample is recorded, so the answers are given twice.
+    with sampled.spooled(turns * 2) as traffic:
+        name = f"{Path(path).name.partition('.')[0]}-pieces"
+        log = Sample(name, traffic, renderer.vocabulary(), args.recordings)
+        model = log.model(PAIRS["llama"].costs().window())
+    num_tokens = sum(len(unpack(turn.outputs[0])) for turn in turns)
+    return Side(list(turns), model, sum(lengths) / num_tokens)
+
+
+def suffix_alone(turns):
+    """Tokens per step. Each answer has an engine of its own."""
+    steps = [step for turn in turns for step in replay([Conversation.of([turn])], [Suffix()], K)]
+    return statistics.mean(len(step.tokens) for step in steps)
+
+
+def never_waiting(side, num_engines, num_requests, num_steps):
+    costs = PAIRS["llama"].costs()
+    step_s = costs.engine(num_requests, Workload()).step_ms(num_requests * K) / 1000
+    fleet = Fleet(num_engines, num_requests, K, step_s, options=ClientOptions(timeout_ms=0))
+    traffic = Traffic(Answer(turn.prompt, turn.outputs[0]) for turn in side.turns)
+    return simulate(fleet, traffic, side.model, costs.replica(side.model.window), num_steps)
+
+
+def compared(own, other, rates):
+    """`rates` are both sides' tokens per step."""
+    own_text = rates[0] * own.characters_per_token
+    return {
+        "tokens_per_step": rates[1],
+        "text_kept": rates[1] * other.characters_per_token / own_text,
+    }
+
+
+def measure(own, other, args):
+    sides = own, other
+    suffix = suffix_alone(other.turns)
+    yield "suffix", {"tokens_per_step": suffix}
+    if not args.simulated_only:
+        with running_service("--max-model-len", str(own.model.window)) as service:
+            clients = (
+                DraftClient(service.endpoint, each.model.vocabulary, **sampled.WAITING)
+                for each in sides
+            )
+            rates = list(map(sampled.waiting, clients, (own.turns, other.turns)))
+        yield "waited for", compared(own, other, rates) | {"over_suffix": rates[1] / suffix}
+    rates = [sampled.waiting(PatientClient(each.model), each.turns) for each in sides]
+    yield "waited for, as recorded", compared(own, other, rates)
+
+    for num_engines, num_requests in FLEETS:
+        num_steps = args.steps * FLEETS[0][1] // num_requests
+        runs = [never_waiting(each, num_engines, num_requests, num_steps) for each in sides]
+        host_us = [1e6 * run.totals["service_measured_s"] / run.totals["drafts"] for run in runs]
+        found = compared(own, other, [run.num_tokens.mean() for run in runs])
+        found |= {"host_us": host_us, "host_added": host_us[1] / host_us[0] - 1}
+        yield f"no waits, {num_engines * num_requests} sessions", found
+
+
+def noise_gains(path, args):
+    """The tokens per step of translated drafts, without the target's noise and with it."""
+    prompts = sampled_answers.prompts_of(path, 80)[1::2]
+    by_sampling = {
+        sampling: sampled_answers.answers_to(prompts, sampling, 256, args.recordings)
+        for sampling in sampled.SAMPLINGS
+    }
+    with running_service(model=args.sampled) as service:
+
+        def rate(answers, temperature, seed_of):
+            client = DraftClient(service.endpoint, sampled_answers.TARGET, **sampled.WAITING)
+            return sampled.waiting(client, sampled.turns_of(answers, temperature, seed_of))
+
+        for sampling, answers in by_sampling.items():
+            greedy = rate(answers, sampling.temperature, lambda answer: None)
+            noise = rate(answers, sampling.temperature, lambda answer: answer.seed)
+            yield str(sampling), {"greedy": greedy, "noise": noise, "ratio": noise / greedy}
+
+
+def main():
+    parser = pair_arguments(__doc__)
+    parser.add_argument("--answers", type=int, default=30, help="from each log")
+    parser.add_argument("--characters", type=int, default=2500, help="of each answer, at most")
+    parser.add_argument("--steps", type=int, default=240, help="of the first simulated fleet")
+    parser.add_argument("--simulated-only", action="store_true", help="start no real service")
+    parser.add_argument(
+        "--sampled", metavar="MODEL", help=f"a draft model with other tokens than {DRAFT_MODEL}"
+    )
+    args = parser.parse_args()
+    logging.getLogger("starsd_vllm").setLevel(logging.ERROR)
+    # The model records first, since starting a service leaves this process with one core.
+    cases = {}
+    for given in args.files:
+        path, _, vocabulary = given.partition("@")
+        if args.sampled:
+            cases[Path(path).name] = noise_gains(path, args)
+            continue
+        vocabulary = vocabulary or DEFAULT_VOCABULARY
+        own = side_of(path, None, args)
+        other = side_of(path, vocabulary, args)
+        cases[f"{Path(path).name}, {vocabulary}"] = measure(own, other, args)
+    results = {}
+    for name, figures in cases.items():
+        for case, found in figures:
+            results[f"{name}, {case}"] = found
+            show(f"{name}, {case}", found)
+    save(args, "translation", results)
+
+
+if __name__ == "__main__":
+    main()

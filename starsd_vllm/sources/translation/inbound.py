@@ -1,0 +1,288 @@
+"""From the target's tokens to the model's: prompts, steps, and a scope's answers."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import NDArray
+
+from starsd_vllm.protocol.messages import MAX_DRAFT_LEN, MAX_UPDATE_TOKENS
+from starsd_vllm.sources.interface import Counts
+from starsd_vllm.sources.ledger import Slots
+from starsd_vllm.sources.translation.encoder import (
+    LOOK_AHEAD,
+    Text,
+    Tokens,
+    encode,
+    length_of,
+    spell,
+)
+from starsd_vllm.sources.translation.pair import (
+    MAX_LOOSE,
+    MEAN_TOKEN_LEN,
+    SPARE_LEN,
+    Pair,
+    entry,
+    inner,
+    spell_all,
+)
+from starsd_vllm.sources.trees import guesses, sessions
+from starsd_vllm.sources.trees.state import NONE, Record, State
+
+# A session's `stretch` remembers about this many of the target's tokens.
+STRETCH_TOKENS = 24
+# The rows of the array that `update` fills.
+SETTLED_COUNTS, DRAFT_STARTS, DRAFT_LENGTHS, NUM_STEP_FIELDS = range(4)
+# The columns of the array that `translate_chunks` takes and changes.
+NUM_PROMPT, NUM_LEADING, NUM_TOKENS = range(3)
+
+
+@inner
+def _num_within(pair: Pair, tokens: Tokens, size: int) -> tuple[int, int]:
+    """How many of the model's tokens end within a text's first `size` bytes, and where they end."""
+    count = 0
+    end = 0
+    while count < len(tokens) and end + length_of(pair.model, tokens[count]) <= size:
+        end += length_of(pair.model, tokens[count])
+        count += 1
+    return count, end
+
+
+@entry
+def translate_history(
+    pair: Pair, history: Tokens, num_cached: int, text: Text, tokens: Tokens
+) -> tuple[int, int, int]:
+    """Fill `tokens`. Return their number, how many are loose, and how many stand for cached ones.
+
+    Of a history that does not fit in `text`, only the end is translated.
+    """
+    first = len(history)
+    size = 0
+    while first and size + length_of(pair.target, history[first - 1]) < len(text):
+        first -= 1
+        size += length_of(pair.target, history[first])
+    size = 0
+    cached_size = 0
+    for index in range(first, len(history)):
+        size = spell(pair.target, history[index], pair.model, text, size)
+        if index < num_cached:
+            cached_size = size
+
+    count, num_settled = encode(pair.model, text, size, tokens)
+    num_within = _num_within(pair, tokens[:count], cached_size - LOOK_AHEAD)[0]
+    return count, min(count - num_settled, MAX_LOOSE), num_within
+
+
+@inner
+def _loose_text(state: State, pair: Pair, slot: int) -> int:
+    """Put the committed bytes of the window's loose tokens in `pair.text`. Return their number."""
+    window = state.windows[slot]
+    size = 0
+    for index in range(window.length - window.num_loose, window.length):
+        size = spell(pair.model, state.tokens[slot, index], pair.model, pair.text, size)
+    return size - state.sessions[slot].overhang
+
+
+@inner
+def _num_kept(state: State, pair: Pair, slot: int, count: int) -> int:
+    """How many of the window's loose tokens are the first of the `count` in `pair.tokens`."""
+    window = state.windows[slot]
+    first = window.length - window.num_loose
+    for at in range(min(window.num_loose, count)):
+        if state.tokens[slot, first + at] != pair.tokens[at]:
+            return at
+    return min(window.num_loose, count)
+
+
+@inner
+def _token_with(state: State, slot: int, guess: Record, at: int) -> int:
+    """Counting from the window's first loose token, and going on with this guess."""
+    window = state.windows[slot]
+    place = at - window.num_loose
+    if place < 0:
+        return state.tokens[slot, window.length + place]
+    return guess.tokens[place, 0]
+
+
+@inner
+def _could_follow(pair: Pair, last: int, token: int, overhang: int) -> bool:
+    """Whether the target would have ended its `last` token, had this overhang been coming.
+
+    After " the", a guess of " they" is wrong. After " Pyth", " Pythagorean" may well be right.
+    """
+    size = spell(pair.target, last, pair.target, pair.spare_text, 0)
+    end = pair.model.starts[token + 1]
+    for byte in pair.model.joined[end - overhang : end]:
+        pair.spare_text[size] = byte
+        size += pair.target.rules.has_byte[byte]
+    count = encode(pair.target, pair.spare_text, size, pair.spare_tokens)[0]
+    return bool(count and pair.spare_tokens[0] == last)
+
+
+@inner
+def _cover(
+    state: State, pair: Pair, slot: int, guess: Record, size: int, num_settled: int
+) -> tuple[int, int]:
+    """How many tokens it takes this guess to spell `pair.text`, or NONE, and their overhang."""
+    num_known = state.windows[slot].num_loose + guess.length
+    offset = 0
+    for at in range(min(num_known, num_settled + MAX_LOOSE)):
+        token = _token_with(state, slot, guess, at)
+        length = length_of(pair.model, token)
+        if not length or (at < num_settled and token != pair.tokens[at]):
+            return NONE, 0
+        for byte in range(min(length, size - offset)):
+            if pair.model.joined[pair.model.starts[token] + byte] != pair.text[offset + byte]:
+                return NONE, 0
+        offset += length
+        if offset >= size:
+            return at + 1, offset - size
+    return NONE, 0
+
+
+@inner
+def _take_guess(
+    state: State, pair: Pair, slot: int, size: int, num_settled: int, last: int
+) -> tuple[int, int]:
+    """If a guess foresaw the text, put its tokens in `pair.tokens`. Return as `_cover` does.
+
+    The model may know better than the encoder how the end of a text will be split. And only with
+    the guess's own tokens can the session go on from that guess.
+    """
+    session = state.sessions[slot]
+    for branch in range(-1, session.num_branches):
+        guess = state.guesses[session.trunk if branch < 0 else session.branches[branch]]
+        count, overhang = _cover(state, pair, slot, guess, size, num_settled)
+        if count == NONE:
+            continue
+        if overhang:
+            token = _token_with(state, slot, guess, count - 1)
+            if not _could_follow(pair, last, token, overhang):
+                continue
+        for at in range(num_settled, count):
+            pair.tokens[at] = _token_with(state, slot, guess, at)
+        return count, overhang
+    return NONE, 0
+
+
+@inner
+def _commit(state: State, pair: Pair, slot: int, new: Tokens) -> int:
+    """Return how many of `pair.tokens` have settled, or NONE if they are too many for a step."""
+    window = state.windows[slot]
+    session = state.sessions[slot]
+    size, is_whole = spell_all(pair, new, pair.text, _loose_text(state, pair, slot))
+    count, num_settled = encode(pair.model, pair.text, size, pair.tokens)
+    num_settled = max(num_settled, count - MAX_LOOSE)
+    num_guessed, overhang = _take_guess(state, pair, slot, size, num_settled, new[-1])
+    if num_guessed != NONE:
+        count = num_guessed
+    if not is_whole or count > MAX_UPDATE_TOKENS:
+        return NONE
+
+    first = window.length - window.num_loose
+    old_length = window.length
+    num_valid = first + _num_kept(state, pair, slot, count)
+    for at in range(count):
+        state.tokens[slot, first + at] = pair.tokens[at]
+    window.length = first + count
+    window.num_loose = count - num_settled
+    window.num_committed += len(new)
+    session.overhang = overhang
+    num_added = window.length - old_length
+    session.stretch += (num_added - session.stretch * len(new)) / (STRETCH_TOKENS + len(new))
+    if num_valid < old_length:
+        sessions.retract(state, slot, num_valid)
+    elif num_added:
+        guesses.commit(state, slot, num_added)
+    return num_settled
+
+
+@inner
+def _translate_draft(state: State, pair: Pair, slot: int, draft: Tokens, out: Tokens) -> int:
+    """Return the length of `out`. A draft that changes the loose tokens agrees with no guess."""
+    size = spell_all(pair, draft, pair.text, _loose_text(state, pair, slot))[0]
+    count = encode(pair.model, pair.text, size, pair.tokens)[0]
+    num_loose = state.windows[slot].num_loose
+    if _num_kept(state, pair, slot, count) < num_loose:
+        return 0
+    length = min(count - num_loose, MAX_DRAFT_LEN)
+    for at in range(length):
+        out[at] = pair.tokens[num_loose + at]
+    return length
+
+
+@entry
+def update(
+    state: State,
+    pair: Pair,
+    slots: Slots,
+    k: int,
+    counts: Counts,  # Each history takes so many of `tokens`, which come before its end.
+    ends: Counts,
+    tokens: Tokens,
+    draft_starts: Counts,  # These three are as in `Verifying`.
+    draft_lengths: Counts,
+    drafts: Tokens,
+    per_session: NDArray[np.int64],  # out: [NUM_STEP_FIELDS, sessions]
+    settled: Tokens,  # out: all that have settled, one session's after another's
+    own_drafts: Tokens,  # out
+) -> tuple[int, int, float]:
+    """Return the length of `settled`, the number of sessions that failed, and the mean stretch."""
+    num_settled = 0
+    num_failed = 0
+    total_stretch = 0.0
+    for i, slot in enumerate(slots):
+        count = 0
+        if counts[i]:
+            count = _commit(state, pair, slot, tokens[ends[i] - counts[i] : ends[i]])
+        per_session[SETTLED_COUNTS, i] = count
+        if count == NONE:
+            num_failed += 1
+            continue
+        for at in range(count):
+            settled[num_settled] = pair.tokens[at]
+            num_settled += 1
+
+        state.sessions[slot].engine_k = k
+        total_stretch += state.sessions[slot].stretch
+        start = i * MAX_DRAFT_LEN
+        length = draft_lengths[i]
+        if length > 0:
+            draft = drafts[draft_starts[i] : draft_starts[i] + length]
+            length = _translate_draft(state, pair, slot, draft, own_drafts[start:])
+        per_session[DRAFT_STARTS, i] = start
+        per_session[DRAFT_LENGTHS, i] = length
+    return num_settled, num_failed, total_stretch / max(len(slots) - num_failed, 1)
+
+
+def text_len(num_tokens: int, num_parts: int = 1) -> int:
+    """The most bytes that `spell_all` gives for so many tokens, in so many calls."""
+    return num_tokens * MEAN_TOKEN_LEN + num_parts * SPARE_LEN + 1
+
+
+@entry
+def translate_chunks(
+    pair: Pair,
+    chunks: NDArray[np.int64],  # in and out: [chunks, 3]
+    tokens: Tokens,  # the chunks', joined
+    text: Text,  # scratch space
+    translated: Tokens,  # out
+) -> None:
+    """A chunk's new tokens become those that they settle, so a word counts once, and whole."""
+    first = 0
+    total = 0
+    for chunk in chunks:
+        own = tokens[first : first + chunk[NUM_TOKENS]]
+        first += len(own)
+        out = translated[total:]
+        prompt_size = spell_all(pair, own[: chunk[NUM_PROMPT]], text, 0)[0]
+        size, is_whole = spell_all(pair, own[: chunk[NUM_LEADING]], text, 0)
+        num_old = encode(pair.model, text, size, out)[1]
+        size = spell_all(pair, own[chunk[NUM_LEADING] :], text, size)[0]
+        count = encode(pair.model, text, size, out)[1] if is_whole else 0
+
+        # A token with any byte of the prompt may lead in, but must never become a draft.
+        num_prompt, end = _num_within(pair, out[:count], prompt_size)
+        num_prompt += end < prompt_size
+        chunk[NUM_LEADING] = min(max(num_old, num_prompt), count)
+        chunk[NUM_TOKENS] = count
+        total += count
