@@ -84,6 +84,11 @@ def never_waiting(side, num_engines, num_requests, num_steps):
     return simulate(fleet, traffic, side.model, costs.replica(side.model.window), num_steps)
 
 
+def host_us_of(run):
+    """The service's measured time for one request's step, without the simulated device's."""
+    return 1e6 * run.totals["service_measured_s"] / run.totals["drafts"]
+
+
 def compared(own, other, rates):
     """`rates` are both sides' tokens per step."""
     own_text = rates[0] * own.characters_per_token
@@ -110,10 +115,15 @@ def measure(own, other, args):
 
     for num_engines, num_requests in FLEETS:
         num_steps = args.steps * FLEETS[0][1] // num_requests
-        runs = [never_waiting(each, num_engines, num_requests, num_steps) for each in sides]
-        host_us = [1e6 * run.totals["service_measured_s"] / run.totals["drafts"] for run in runs]
-        found = compared(own, other, [run.num_tokens.mean() for run in runs])
-        found |= {"host_us": host_us, "host_added": host_us[1] / host_us[0] - 1}
+        # The sides take turns, since the host's times vary with the machine.
+        rounds = [
+            [never_waiting(each, num_engines, num_requests, num_steps) for each in sides]
+            for _ in range(args.rounds)
+        ]
+        found = compared(own, other, [run.num_tokens.mean() for run in rounds[0]])
+        host_us = np.array([list(map(host_us_of, runs)) for runs in rounds])
+        found["host_us"] = np.median(host_us, axis=0).tolist()
+        found["host_added"] = np.median(host_us[:, 1] / host_us[:, 0]) - 1
         yield f"no waits, {num_engines * num_requests} sessions", found
 
 
@@ -141,6 +151,7 @@ def main():
     parser.add_argument("--answers", type=int, default=30, help="from each log")
     parser.add_argument("--characters", type=int, default=2500, help="of each answer, at most")
     parser.add_argument("--steps", type=int, default=240, help="of the first simulated fleet")
+    parser.add_argument("--rounds", type=int, default=3, help="of each simulated fleet")
     parser.add_argument("--simulated-only", action="store_true", help="start no real service")
     parser.add_argument(
         "--sampled", metavar="MODEL", help=f"a draft model with other tokens than {DRAFT_MODEL}"

@@ -1,6 +1,7 @@
-"""`make demo`: one draft service, two vLLM engines, and chats with both. They share a scope.
+"""`make demo`: one draft service, and two vLLM engines of different families that use it at once.
 
-A plain engine answers the same chats first, to show that the output does not change.
+One target has the draft model's tokenizer, and the other gets translated drafts. Plain engines
+answer the same prompts first, to show that the output does not change.
 """
 
 import contextlib
@@ -14,19 +15,21 @@ from pathlib import Path
 
 from harness.launch import DRAFT_MODEL, TARGET_MODEL, Engine, Service, has_gpu
 
-CHATS = {
-    "engine-1": [
+TARGETS = {"smollm": TARGET_MODEL, "gpt2": "openai-community/gpt2"}
+PROMPTS = {
+    "smollm": [
         "Write a Python function that checks whether a number is prime.",
         "Why is the sky blue?",
     ],
-    "engine-2": [
-        "Give three tips for a good night's sleep.",
-        "What does a hash table do?",
+    "gpt2": [
+        "The best way to get a good night's sleep is",
+        "A hash table is a data structure that",
     ],
 }
+# GPT-2 has no chat template, so it only continues a text.
+CHATTING_ENGINE = "smollm"
 # A GPU engine uses the mailbox by default. On a CPU it must be asked to.
-MAILBOX_ENGINE = "engine-2"
-ASKED_TWICE = "Invent a strange holiday, and describe how people celebrate it."
+MAILBOX_ENGINE = "gpt2"
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -43,72 +46,81 @@ def wait_for(servers):
             reported = now
 
 
-def chat(engine, question):
-    reply = engine.client().chat.completions.create(
-        model=TARGET_MODEL,
-        messages=[{"role": "user", "content": question}],
-        temperature=0,
-        max_tokens=96,
-    )
-    return reply.choices[0].message.content
+def answer(engines, name, prompt):
+    client = engines[name].client()
+    options = {"model": TARGETS[name], "temperature": 0, "max_tokens": 96}
+    if name != CHATTING_ENGINE:
+        return client.completions.create(prompt=prompt, **options).choices[0].text
+    messages = [{"role": "user", "content": prompt}]
+    return client.chat.completions.create(messages=messages, **options).choices[0].message.content
 
 
-def plain_answers(questions, flags, logs, gpu, pool):
-    """This engine ends before the others start, since three would take too much memory."""
-    print("\nStarting an engine without speculation, for the answers to compare with.")
-    with Engine(TARGET_MODEL, None, *flags, log=logs / "plain.log", gpu=gpu) as engine:
-        wait_for({"plain engine": engine})
-        return list(pool.map(lambda question: chat(engine, question), questions))
+def answer_all(engines, asked, pool):
+    return list(pool.map(lambda pair: answer(engines, *pair), asked))
+
+
+def plain_answers(asked, flags, logs, gpu, pool):
+    """These engines end before the others start, since four would take too much memory."""
+    print("\nStarting both targets without speculation, for the answers to compare with.")
+    with contextlib.ExitStack() as stack:
+        engines = {}
+        for name, target in TARGETS.items():
+            engine = Engine(target, None, *flags, log=logs / f"plain-{name}.log", gpu=gpu)
+            engines[name] = stack.enter_context(engine)
+        wait_for({f"plain {name}": engine for name, engine in engines.items()})
+        return answer_all(engines, asked, pool)
 
 
 def run(stack, logs):
     gpu = has_gpu()
-    print(f"The target is {TARGET_MODEL}, on the {'GPU' if gpu else 'CPU'}.")
+    print(f"The targets are {' and '.join(TARGETS.values())}, on the {'GPU' if gpu else 'CPU'}.")
     print(f"The first run downloads the models. Logs: {logs}")
     flags = ["--max-model-len", "1024", "--max-num-seqs", "4"]
     if gpu:  # they share it
         flags += ["--gpu-memory-utilization", "0.3", "--kv-cache-memory-bytes", str(1 << 29)]
     else:  # a third of the smallest cache that can be asked for in bytes
         flags += ["--num-gpu-blocks-override", "33"]
-    asked = [(name, question) for name, questions in CHATS.items() for question in questions]
-    pool = ThreadPoolExecutor(len(asked) + 1)
+    asked = [(name, prompt) for name, prompts in PROMPTS.items() for prompt in prompts]
+    pool = ThreadPoolExecutor(len(asked))
     stack.callback(pool.shutdown, wait=False)
-    expected = plain_answers([*(q for _, q in asked), ASKED_TWICE], flags, logs, gpu, pool)
+    expected = plain_answers(asked, flags, logs, gpu, pool)
 
-    print(f"\nStarting a service ({DRAFT_MODEL}) and two engines.")
+    print(f"\nStarting a service ({DRAFT_MODEL}) and an engine for each target.")
     own_flags = ["--threads", "1", "--kv-cache-memory-bytes", "512M"]
     service = stack.enter_context(Service(DRAFT_MODEL, *own_flags, log=logs / "service.log"))
     speculative = {"method": "starsd", "model": service.endpoint, "num_speculative_tokens": 4}
     engines = {}
-    for name in CHATS:
-        log, env = logs / f"{name}.log", {"STARSD_NAME": name, "STARSD_SCOPE": "demo"}
+    for name, target in TARGETS.items():
+        env = {"STARSD_NAME": name, "STARSD_SCOPE": "demo"}
         if name == MAILBOX_ENGINE:
             env["STARSD_OVERLAP"] = "true"
-        engine = Engine(TARGET_MODEL, speculative, *flags, log=log, gpu=gpu, env=env)
+        engine = Engine(target, speculative, *flags, log=logs / f"{name}.log", gpu=gpu, env=env)
         engines[name] = stack.enter_context(engine)
     wait_for({"service": service, **engines})
 
-    print("\nSending two chats to each engine at once.")
-    answers = list(pool.map(lambda pair: chat(engines[pair[0]], pair[1]), asked))
-    for (name, question), answer in zip(asked, answers, strict=True):
-        print(f"\n[{name}] {question}\n{textwrap.indent(answer, '    ')}")
+    print("\nSending two prompts to each engine at once.")
+    answers = answer_all(engines, asked, pool)
+    for (name, prompt), text in zip(asked, answers, strict=True):
+        print(f"\n[{name}] {prompt}\n{textwrap.indent(text, '    ')}")
 
-    print()
+    print("\nPlain decoding makes 1 token per step.")
     status = service.status()
     for name, engine in engines.items():
-        rate, step = engine.tokens_per_step(), status["engine_steps"][name]
-        print(f"{name}: {rate:.2f} tokens per step in the {step} step (plain decoding makes 1)")
+        how = "translated" if name in status["translated_engines"] else "in its own tokens"
+        print(
+            f"{name}: {engine.tokens_per_step():.2f} in the {status['engine_steps'][name]} step. "
+            f"It accepted {status['engines'][name]['accepted_model']} of the service's, {how}."
+        )
     totals = status["totals"]
     print(f"service: {totals['shared_passes']} of {totals['passes']} passes served both engines")
 
-    print(f"\nAsking each engine in turn: {ASKED_TWICE}")
-    sources = ("the draft model", "the fleet's memory of the other engine's answer")
-    for (name, engine), source in zip(engines.items(), sources, strict=True):
-        before = engine.speculation()
-        answers.append(chat(engine, ASKED_TWICE))
-        print(f"{name}: {engine.tokens_per_step(since=before):.2f} tokens per step, from {source}")
+    name, prompt = asked[1]
+    print(f"\nAsking {name} again: {prompt}")
+    before = engines[name].speculation()
+    answers.append(answer(engines, name, prompt))
+    print(f"{name}: {engines[name].tokens_per_step(since=before):.2f}, from its scope's answers.")
 
-    pairs = zip(answers, [*expected, expected[-1]], strict=True)
+    pairs = zip(answers, [*expected, expected[1]], strict=True)
     num_same = sum(ours == plain for ours, plain in pairs)
     print(f"\n{num_same} of {len(answers)} answers are the same as plain decoding's.")
     if num_same < len(answers):

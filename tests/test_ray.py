@@ -43,7 +43,7 @@ def test_a_killed_replica_comes_back_at_its_endpoint(start_replicas, models):
     import ray
 
     with (
-        start_replicas(str(models / "draft"), 2, **OPTIONS) as replicas,
+        start_replicas([str(models / "stranger"), str(models / "draft")], 2, **OPTIONS) as replicas,
         DraftClient(
             replicas.endpoints, models / "target", ngram=False, min_confidence=0, timeout_ms=2000
         ) as client,
@@ -57,6 +57,7 @@ def test_a_killed_replica_comes_back_at_its_endpoint(start_replicas, models):
         client.wait_ready()
         expected, url = drafts(), replicas.http_urls[0]
         assert [len(draft) for draft in expected.values()] == [4] * 6
+        assert [each["engines"] for each in status(url)["models"].values()] == [0, 1]
         boot_id = status(url)["boot_id"]
         pid = ray.get(replicas.actors[0].__ray_call__.remote(lambda self: os.getpid()))
         os.kill(pid, signal.SIGKILL)

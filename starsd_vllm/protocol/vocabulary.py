@@ -85,9 +85,8 @@ class Vocabulary:
         if inner is not None and hasattr(inner, "id_to_piece"):
             # Pieces of a character all read as U+FFFD, and vLLM keeps the lowest such id.
             ids = {inner.id_to_piece(id_): id_ for id_ in reversed(range(inner.n_words))}
-            return cls(
-                name, ids, tokenizer.all_special_ids, getattr(inner, "id_to_byte_piece", None)
-            )
+            bytes_of = getattr(inner, "id_to_byte_piece", None)
+            return cls(name, ids, tokenizer.all_special_ids, bytes_of)
         if hasattr(tokenizer, "compile"):  # from `tokenizers` 1.0 on, only this form has ids
             tokenizer = tokenizer.compile()
         if hasattr(tokenizer, "added_tokens"):

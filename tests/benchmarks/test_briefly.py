@@ -34,7 +34,7 @@ BRIEF = {
     "scope_gain": "traces.jsonl",
     "scoreboard": "traces.jsonl --pairs llama --batch-sizes 4",
     "stand_in_head": "traces.jsonl",
-    "translation": "--answers 2 --characters 80 --steps 20",
+    "translation": "--answers 2 --characters 80 --steps 20 --rounds 1",
     "two_cores": f"--rivals plain --target {DRAFT_MODEL} --num-prompts 1 --max-tokens 8",
     "window_length": "traces.jsonl --windows 64 --variants-at 64 --piece-len 16 --pieces 2",
 }

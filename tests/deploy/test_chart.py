@@ -149,6 +149,13 @@ def test_the_pod_is_one_that_the_service_understands_and_the_rest_selects(family
     assert selectors == [pod["metadata"]["labels"]] * 4
 
 
+def test_a_list_of_models_reaches_the_service():
+    found = by_kind(render("qwen3", "keys.insecure=true,model={a/b,c}").stdout)
+    [container] = found["Deployment"]["spec"]["template"]["spec"]["containers"]
+    serve.add_arguments(parser := argparse.ArgumentParser())
+    assert serve.read_options(parser.parse_args(container["args"]), {}).model_names == ["a/b", "c"]
+
+
 @pytest.mark.parametrize(
     ("values", "message"),
     [

@@ -359,14 +359,13 @@ class TestAnotherServiceOnThePort:
         assert whole == streamed == text(expected)
 
     def test_with_another_tokenizer(self, rig, port, models):
+        """A random model's drafts mean nothing in other tokens, so they are checked to arrive."""
         with start_service(models, "stranger", rig.folder, port=port) as stranger:
             stranger.wait_healthy()
-            assert eventually(
-                lambda: rig.same(MIXED[0]) and "different ids" in rig.ours.log.read_text()
-            )
-            assert stranger.metric("starsd:passes_total") == 0
-        [line, *_] = [
-            line for line in rig.ours.log.read_text().splitlines() if "different ids" in line
-        ]
-        assert "padded-target" in line
-        assert "stranger" in line
+            assert eventually(lambda: rig.same(MIXED[0]) and stranger.status()["totals"]["passes"])
+            assert all(map(rig.same, MIXED))
+            assert rig.same(MIXED[1], temperature=1, seed=7)
+            assert stranger.metric("starsd:engine_outcomes_total", outcome="used")
+            assert stranger.metric("starsd:failed_passes_total") == 0
+        assert "stranger at" in rig.ours.log.read_text()
+        assert "so its drafts are translated" in rig.ours.log.read_text()

@@ -264,7 +264,27 @@ def test_with_a_draft_model_it_replays_that_models_own_drafts(evaluate, models):
     assert "at such a temperature the figures are low, both for" in found["verdict"]
     cold, _ = evaluate(traces, *flags, target=models / "target", temperature=0)
     assert "temperature" not in cold["verdict"]
-    assert "different ids" in evaluate(traces, "--draft", models / "target", status=1)[1]
+    refusal = evaluate(traces, "--draft", models / "target", status=1)[1]
+    assert "that of the target cannot be translated" in refusal
+
+
+@pytest.mark.slow
+def test_a_draft_model_with_another_tokenizer_is_translated_and_is_no_local_rival(evaluate):
+    from harness import vocabularies
+    from harness.launch import DRAFT_MODEL
+    from tests.support.reciter import CODE, PROSE, ids_of
+    from tests.translation.test_vocabularies import tokenizer_of
+
+    texts = [
+        ids_of(tokenizer_of("llama3"), text) for text in ("Hello, you.", "So. So.", PROSE, CODE)
+    ]
+    traces = [(ids[:2], ids[2:]) for ids in texts]
+    flags = ["--draft", DRAFT_MODEL, "--engines", 2, "--batch-size", 1]
+    found, _ = evaluate(traces, *flags, target=vocabularies.folder_of("llama3"))
+    rates = found["tokens_per_step"]
+    assert rates["model"] > 1.3 * rates["memory"]
+    assert "draft_model" not in rates
+    assert "because it has another tokenizer than the target" in found["verdict"]
 
 
 @pytest.mark.slow

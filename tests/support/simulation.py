@@ -107,7 +107,7 @@ class World(simulated.SimulatedService):
 
     def note_pass(self, slots, lengths, contexts):
         """Each session has a number of tokens and a context."""
-        self.passes.append([self.sessions.owners[slot] for slot in slots])
+        self.passes.append([self.core._running.sessions.owners[slot] for slot in slots])
         attention_s = float(contexts @ np.maximum(self.context_s, lengths * self.pair_s))
         self.pass_ends_at = (
             self.now + self.fixed_s + int(lengths.sum()) * self.token_s + attention_s

@@ -3,6 +3,7 @@
 `python -m tests.support.toy serve toy` runs the real service around it.
 """
 
+import os
 import sys
 import time
 
@@ -11,6 +12,7 @@ import numpy as np
 from starsd_vllm.cost import Cost
 from starsd_vllm.models.batch import REACH, RECENT_CELLS, STATES_PER_SLOT, slot_len
 from starsd_vllm.models.interface import Candidates, Profile
+from starsd_vllm.protocol.tokenizer import load_vocabulary
 from starsd_vllm.protocol.vocabulary import Vocabulary
 
 VOCAB_SIZE = 1000
@@ -119,6 +121,8 @@ def load(options):
         pass_s=0.005 if options.model == "slow-toy" else 0,
     )
     vocabulary = OTHER_VOCABULARY if options.model == "other-toy" else VOCABULARY
+    if os.path.isdir(options.model):  # which has a tokenizer
+        vocabulary = load_vocabulary(options.model)
     return ModelSource(model, vocabulary, options)
 
 

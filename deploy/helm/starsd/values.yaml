@@ -1,6 +1,5 @@
-# A draft model serves one tokenizer, so install a release for each model family.
-
 # The draft model: a Hugging Face name, or a folder in `extraVolumes`. Required, unless `memoryOnly`.
+# A list serves several. An engine whose tokenizer none of them has gets translated drafts.
 model: ""
 # Draft from the fleet's memory alone, for any tokenizers. See ../values-memory.yaml.
 memoryOnly: false

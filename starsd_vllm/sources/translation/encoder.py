@@ -99,7 +99,7 @@ class Encoder(NamedTuple):
         return cls(
             starts=np.zeros(num_tokens + 1, np.int32),
             joined=np.zeros(num_bytes, np.uint8),
-            table=preallocate((table_size,), np.int64),
+            table=np.zeros(table_size, np.int64),
             rules=preallocate((1,), RULES)[0],
         )
 

@@ -1,4 +1,4 @@
-"""From the target's tokens to the model's: prompts, steps, and a scope's answers."""
+"""From the target's tokens to the model's: prompts, steps, and the drafts being verified."""
 
 from __future__ import annotations
 
@@ -18,8 +18,6 @@ from starsd_vllm.sources.translation.encoder import (
 )
 from starsd_vllm.sources.translation.pair import (
     MAX_LOOSE,
-    MEAN_TOKEN_LEN,
-    SPARE_LEN,
     Pair,
     entry,
     inner,
@@ -32,19 +30,6 @@ from starsd_vllm.sources.trees.state import NONE, Record, State
 STRETCH_TOKENS = 24
 # The rows of the array that `update` fills.
 SETTLED_COUNTS, DRAFT_STARTS, DRAFT_LENGTHS, NUM_STEP_FIELDS = range(4)
-# The columns of the array that `translate_chunks` takes and changes.
-NUM_PROMPT, NUM_LEADING, NUM_TOKENS = range(3)
-
-
-@inner
-def _num_within(pair: Pair, tokens: Tokens, size: int) -> tuple[int, int]:
-    """How many of the model's tokens end within a text's first `size` bytes, and where they end."""
-    count = 0
-    end = 0
-    while count < len(tokens) and end + length_of(pair.model, tokens[count]) <= size:
-        end += length_of(pair.model, tokens[count])
-        count += 1
-    return count, end
 
 
 @entry
@@ -68,7 +53,11 @@ def translate_history(
             cached_size = size
 
     count, num_settled = encode(pair.model, text, size, tokens)
-    num_within = _num_within(pair, tokens[:count], cached_size - LOOK_AHEAD)[0]
+    num_within = 0
+    end = LOOK_AHEAD  # What follows a token helps to decide it, so that must be cached too.
+    for token in tokens[:count]:
+        end += length_of(pair.model, token)
+        num_within += end <= cached_size
     return count, min(count - num_settled, MAX_LOOSE), num_within
 
 
@@ -252,37 +241,3 @@ def update(
         per_session[DRAFT_STARTS, i] = start
         per_session[DRAFT_LENGTHS, i] = length
     return num_settled, num_failed, total_stretch / max(len(slots) - num_failed, 1)
-
-
-def text_len(num_tokens: int, num_parts: int = 1) -> int:
-    """The most bytes that `spell_all` gives for so many tokens, in so many calls."""
-    return num_tokens * MEAN_TOKEN_LEN + num_parts * SPARE_LEN + 1
-
-
-@entry
-def translate_chunks(
-    pair: Pair,
-    chunks: NDArray[np.int64],  # in and out: [chunks, 3]
-    tokens: Tokens,  # the chunks', joined
-    text: Text,  # scratch space
-    translated: Tokens,  # out
-) -> None:
-    """A chunk's new tokens become those that they settle, so a word counts once, and whole."""
-    first = 0
-    total = 0
-    for chunk in chunks:
-        own = tokens[first : first + chunk[NUM_TOKENS]]
-        first += len(own)
-        out = translated[total:]
-        prompt_size = spell_all(pair, own[: chunk[NUM_PROMPT]], text, 0)[0]
-        size, is_whole = spell_all(pair, own[: chunk[NUM_LEADING]], text, 0)
-        num_old = encode(pair.model, text, size, out)[1]
-        size = spell_all(pair, own[chunk[NUM_LEADING] :], text, size)[0]
-        count = encode(pair.model, text, size, out)[1] if is_whole else 0
-
-        # A token with any byte of the prompt may lead in, but must never become a draft.
-        num_prompt, end = _num_within(pair, out[:count], prompt_size)
-        num_prompt += end < prompt_size
-        chunk[NUM_LEADING] = min(max(num_old, num_prompt), count)
-        chunk[NUM_TOKENS] = count
-        total += count

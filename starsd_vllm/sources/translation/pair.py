@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Generator
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+import numba
 import numpy as np
 from numpy.typing import NDArray
 
 from starsd_vllm.compiling import Compiler, by_reference
 from starsd_vllm.protocol.messages import MAX_TOKEN_LEN, MAX_UPDATE_TOKENS, TokenBytes
+from starsd_vllm.protocol.scopes import CONTEXT_LEN
 from starsd_vllm.protocol.vocabulary import Vocabulary
 from starsd_vllm.sources.translation import encoder
 from starsd_vllm.sources.translation.encoder import ABSENT, SLICE_TOKENS, Encoder, Text, Tokens
@@ -23,7 +25,24 @@ MAX_LOOSE = 16
 # Real text has about four. So what an engine can make the service do follows from what it sends.
 MEAN_TOKEN_LEN = 16
 SPARE_LEN = 1024
-_SCRATCH_LEN = (MAX_LOOSE + 1) * MAX_TOKEN_LEN + MAX_UPDATE_TOKENS * MEAN_TOKEN_LEN + SPARE_LEN
+MAX_TAIL_BYTES = CONTEXT_LEN + MAX_LOOSE * MAX_TOKEN_LEN
+_SCRATCH_LEN = MAX_TAIL_BYTES + MAX_UPDATE_TOKENS * MEAN_TOKEN_LEN + SPARE_LEN + 1
+
+# The end of one of a scope's answers, as in answers.py.
+TAIL = np.dtype(
+    [
+        ("answer", "i8"),
+        ("seed", "i8"),  # its owner's, in the index
+        ("second", "i8"),  # as in the index's labels
+        ("end", "i8"),  # in the target's tokens
+        ("length", "i4"),
+        ("num_loose", "i4"),
+        ("num_prompt_bytes", "i4"),  # with which the loose tokens begin
+        ("tokens", "u4", (CONTEXT_LEN + MAX_LOOSE,)),
+    ],
+    align=True,
+)
+Tails = Any
 
 _numbers = itertools.count(1)
 
@@ -84,10 +103,16 @@ class Pair(NamedTuple):
 
 
 _EXAMPLE = Pair.of(Encoder.empty(1, 1), Reader(Encoder.empty(1, 1), start_id=0))
-_TYPES = compiled.TYPES | encoder.TYPES | {"Pair": by_reference(_EXAMPLE)}
+_TYPES = compiled.TYPES | encoder.TYPES
+_TYPES |= {"Pair": by_reference(_EXAMPLE), "Tails": numba.from_dtype(TAIL)[::1]}
 _COMPILER = Compiler(_TYPES, compiled.SOURCES + encoder.SOURCES, boundscheck=True)
 inner = _COMPILER.inner
 entry = _COMPILER.entry
+
+
+def text_len(num_tokens: int, num_parts: int = 1) -> int:
+    """The room that `spell_all` needs for so many tokens, in so many calls."""
+    return num_tokens * MEAN_TOKEN_LEN + num_parts * SPARE_LEN + 1
 
 
 @inner

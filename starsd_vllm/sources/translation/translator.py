@@ -22,7 +22,6 @@ guesses when they are translated back, so the look-ahead that followed it is not
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 from msgspec.structs import replace
@@ -30,18 +29,17 @@ from numpy.typing import NDArray
 
 from starsd_vllm.drafting.host import AnswerIndex
 from starsd_vllm.drafting.index import Labels
-from starsd_vllm.protocol.chunks import Chunk
 from starsd_vllm.protocol.messages import (
     MAX_DRAFT_LEN,
     MAX_SESSIONS_PER_ENGINE,
     MAX_UPDATE_TOKENS,
     Open,
 )
-from starsd_vllm.protocol.tokens import TOKEN_BYTES
 from starsd_vllm.sources.interface import Commits, Counts, Translated, Verifying, Wanted
 from starsd_vllm.sources.ledger import Slots, preallocate
 from starsd_vllm.sources.translation import inbound, outbound
-from starsd_vllm.sources.translation.pair import Pair
+from starsd_vllm.sources.translation.answers import TranslatedIndex
+from starsd_vllm.sources.translation.pair import Pair, text_len
 from starsd_vllm.sources.trees.source import TreeSource
 from starsd_vllm.sources.trees.state import NONE
 
@@ -57,7 +55,7 @@ def translate_history(
     pair: Pair, history: NDArray[np.uint32], num_cached: int
 ) -> tuple[NDArray[np.uint32], int, int]:
     """Return the model's tokens, how many are loose, and how many stand for the cached ones."""
-    size = min(inbound.text_len(len(history)), MAX_HISTORY_BYTES)
+    size = min(text_len(len(history)), MAX_HISTORY_BYTES)
     tokens = np.empty(1 + size, np.uint32)
     tokens[0] = pair.start_id
     text = np.empty(size, np.uint8)
@@ -139,43 +137,8 @@ class TreeTranslator:
         return ends, tokens[:size].tobytes(), confidences[:size].tobytes()
 
     def new_index(self, now: float, capacity: int) -> AnswerIndex:
-        return _TranslatedIndex(self, capacity, Labels(now))
+        return TranslatedIndex(self._pair, capacity, Labels(now))
 
     def write_noise_keys(self, ids: NDArray[np.int32], model_ids: NDArray[np.int32]) -> None:
         if self._has_seeds:
             outbound.write_noise_keys(self._source.state, self._pair, ids, model_ids)
-
-    def translate_chunks(self, chunks: Sequence[Chunk]) -> list[Chunk]:
-        """Only the tokens and `num_leading` change, since an index reads no positions."""
-        rows = np.array(
-            [
-                (max(each.num_leading - each.start, 0), each.num_leading, each.size)
-                for each in chunks
-            ],
-            np.int64,
-        )
-        rows[:, inbound.NUM_TOKENS] += rows[:, inbound.NUM_LEADING]
-        tokens = np.frombuffer(b"".join([each.tokens for each in chunks]), "<u4").astype(np.uint32)
-        size = inbound.text_len(len(tokens), num_parts=2 * len(chunks))
-        translated = np.empty(size, np.uint32)
-        inbound.translate_chunks(self._pair, rows, tokens, np.empty(size, np.uint8), translated)
-        data = translated[: rows[:, inbound.NUM_TOKENS].sum()].tobytes()
-        found = []
-        end = 0
-        for chunk, (_, num_leading, count) in zip(chunks, rows.tolist(), strict=True):
-            start = end
-            end += count * TOKEN_BYTES
-            found.append(replace(chunk, num_leading=num_leading, tokens=data[start:end]))
-        return found
-
-
-class _TranslatedIndex(AnswerIndex):
-    """A scope's log stays in the target's tokens. Only this index of it is in the model's."""
-
-    def __init__(self, translator: TreeTranslator, capacity: int, labels: Labels) -> None:
-        super().__init__(capacity, labels)
-        self._translator = translator
-
-    def add(self, chunks: Sequence[Chunk]) -> None:
-        if chunks:
-            super().add(self._translator.translate_chunks(chunks))

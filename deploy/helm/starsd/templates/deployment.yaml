@@ -1,7 +1,7 @@
 {{- if not (or .Values.keys.secretName .Values.keys.insecure) }}
 {{- fail "The service sees every prompt. Set keys.secretName (see `starsd keygen`), or keys.insecure=true." }}
 {{- end }}
-{{- if eq (.Values.memoryOnly | default false) (ne .Values.model "") }}
+{{- if eq (.Values.memoryOnly | default false) (not (empty .Values.model)) }}
 {{- fail "Set either model, or memoryOnly=true." }}
 {{- end }}
 {{- $hasState := (.Values.stateVolume).enabled }}
@@ -77,7 +77,13 @@ spec:
           {{- end }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           args:
+            {{- if kindIs "slice" (.Values.model | default "") }}
+            {{- range .Values.model }}
+            - {{ quote . }}
+            {{- end }}
+            {{- else }}
             - {{ .Values.model | default "--memory-only" | quote }}
+            {{- end }}
             - --drain-timeout-s={{ .Values.drainTimeoutSeconds }}
             - {{ ternary "--keys=/keys" "--insecure" (ne .Values.keys.secretName "") }}
             {{- if $hasState }}
