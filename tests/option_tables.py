@@ -36,6 +36,8 @@ def _metrics():
         ("{}", metrics.GAUGES),
         ("{}_total", metrics.COUNTERS),
         ("{}_bucket", metrics.HISTOGRAMS),
+        ("model_{}", metrics.MODEL_GAUGES),
+        ("model_{}_total", metrics.MODEL_COUNTERS),
         ("engine_{}", metrics.ENGINE_GAUGES),
         ("engine_{}_total", metrics.ENGINE_COUNTERS),
         (
