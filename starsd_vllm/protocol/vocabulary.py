@@ -64,7 +64,8 @@ class Vocabulary:
             spelled = {id_: _byte_level(bytes_of(id_)) for id_ in range(self.size)}
             self._byte_hashes = _hashes(zip(spelled.values(), spelled, strict=True), self.size)
             names = spelled | {id_: names[id_] for id_ in added & names.keys()}
-        self.start_id = next((ids[each] for each in _STARTS_OF_TEXTS if each in ids), 0)
+        starts = map(ids.get, _STARTS_OF_TEXTS)
+        self.start_id = next((id_ for id_ in starts if id_ in added), 0)  # Qwen's "<s>" is text.
         self.token_bytes: TokenBytes | None = None
         self.untranslatable = ""  # why it has no `token_bytes`
         visible = added.intersection(markers)
@@ -89,14 +90,14 @@ class Vocabulary:
             return cls(name, ids, tokenizer.all_special_ids, bytes_of)
         if hasattr(tokenizer, "compile"):  # from `tokenizers` 1.0 on, only this form has ids
             tokenizer = tokenizer.compile()
-        if hasattr(tokenizer, "added_tokens"):
-            added = list(tokenizer.added_tokens)
-        elif hasattr(tokenizer, "get_added_tokens_decoder"):
-            added = list(tokenizer.get_added_tokens_decoder())
+        if hasattr(tokenizer, "get_added_tokens_decoder"):
+            described = tokenizer.get_added_tokens_decoder()
+            added = list(described)
         else:
+            described = getattr(tokenizer, "added_tokens_decoder", {})
             added = [*tokenizer.get_added_vocab().values(), *tokenizer.all_special_ids]
         ids = {_byte_level(token): id_ for token, id_ in tokenizer.get_vocab().items()}
-        markers = [id_ for id_ in added if tokenizer.decode([id_], skip_special_tokens=True)]
+        markers = [id_ for id_, token in described.items() if not getattr(token, "special", True)]
         return cls(name, ids, added, markers=markers)
 
     @classmethod

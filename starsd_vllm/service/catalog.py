@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections import Counter
 from collections.abc import Generator, Mapping
 from dataclasses import dataclass, field
@@ -10,11 +11,14 @@ from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
 
+from starsd_vllm.errors import without_text
 from starsd_vllm.logs import plain
 from starsd_vllm.protocol.codec import ProtocolError
 from starsd_vllm.protocol.messages import UNKNOWN_TOKENS, Hello, Refusal
 from starsd_vllm.sources.interface import Source, Translator
 from starsd_vllm.sources.ledger import MAX_ENGINES
+
+logger = logging.getLogger(__name__)
 
 # The most that one tenant's engines may have at once. Each takes about 10 MB, and at most 30.
 MAX_TRANSLATORS = 16
@@ -54,13 +58,15 @@ class _Preparation:
 
 class Prepared(NamedTuple):
     greetings: list[Greeting]
-    # A translator lives only while something refers to it, so hold this until they are greeted.
-    outcome: Translator | Refusal
+    refusal: Refusal | None  # if it has failed
 
 
 class Catalog:
     def __init__(self, sources: Mapping[str, Source]) -> None:
         self.sources = sources
+        # A translator lives while an engine or an index has it. A tenant's newest is kept as well,
+        # or an engine that is refused for another reason would have it built again every second.
+        self._newest: dict[str, Translator] = {}
         self._translators = WeakValueDictionary[_Key, Translator]()
         self._preparations: dict[_Key, _Preparation] = {}  # They take turns, in this order.
 
@@ -84,6 +90,8 @@ class Catalog:
             refusal = self.sources[name].refusal(hello)
             if refusal is None:
                 return Choice(name)
+            if refusal.aux_layers is not None:  # The engine can put that right, and have its head.
+                return refusal
             refusals.append(refusal)
 
         translating = [name for name in names if not self.sources[name].untranslatable]
@@ -108,13 +116,17 @@ class Catalog:
             return None
         key = next(iter(self._preparations))
         preparation = self._preparations.pop(key)
-        outcome: Translator | Refusal
+        outcome: Refusal | None
         try:
             next(preparation.slices)
         except StopIteration as stop:
-            outcome = self._translators[key] = stop.value
+            self._translators[key] = self._newest[key.tenant] = stop.value
+            outcome = None
         except ProtocolError as error:
             outcome = Refusal("protocol", f"{error}.")
+        except Exception as error:  # such as a lack of memory
+            logger.error("Preparing a translator failed with %s", without_text(error))
+            outcome = Refusal("tokenizer", "it has failed to prepare a translator. See its log.")
         else:
             self._preparations[key] = preparation
             return None
@@ -123,6 +135,7 @@ class Catalog:
 
     def abandon(self, tenant: str) -> None:
         """One of its keys has been revoked, so no hello that is held back may be answered."""
+        self._newest.pop(tenant, None)
         for key in [key for key in self._preparations if key.tenant == tenant]:
             del self._preparations[key]
 

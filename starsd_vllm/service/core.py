@@ -78,7 +78,6 @@ class Core:
         self._learnings = list(self.device.learnings)  # The next is first.
         self._running: Intake | None = None  # the model of the newest pass
         self.launched_at: float | None = None  # of the running pass
-        self.num_failures = 0  # of passes, in a row
         self._session_timeout_s = options.session_timeout_s
         self._replies: list[tuple[bytes, ServiceMessage]] = []
         self._due_at = self._upkeep_at = 0.0
@@ -182,7 +181,8 @@ class Core:
             self._fail(model, error)
             return
         totals, seconds = self.totals, now - self.launched_at
-        self.launched_at, self.num_failures = None, 0
+        self.launched_at = None
+        model.num_failures = 0
         self._deaf_s = 0.0 if model.source.overlaps else seconds
         self._passes_s += seconds
         model.source.cost.observe(outcome.num_tokens, outcome.work, seconds)
@@ -276,8 +276,8 @@ class Core:
     def _prepare_translators(self, now: float) -> None:
         if prepared := self._catalog.work():
             for peer, tenant, hello in prepared.greetings:
-                if isinstance(prepared.outcome, Refusal):
-                    self._reply(peer, prepared.outcome)
+                if prepared.refusal:
+                    self._reply(peer, prepared.refusal)
                 else:
                     self._greet(peer, tenant, hello, now)
 
@@ -371,7 +371,8 @@ class Core:
     def _fail(self, model: Intake, error: Exception) -> None:
         logger.error("A pass failed with %s", without_text(error))
         self.totals.failed_passes += 1
-        self.launched_at, self.num_failures = None, self.num_failures + 1
+        self.launched_at = None
+        model.num_failures += 1
         for engine, slots in model.sessions.by_engine(model.source.abandon()).items():
             model.lose(engine, model.sessions.numbers[slots].tolist())
 

@@ -35,6 +35,11 @@ class Device:
     def num_sessions(self) -> int:
         return sum(len(model.sessions) for model in self.models.values())
 
+    @property
+    def num_failures(self) -> int:
+        """The most passes that any one model has failed in a row."""
+        return max((model.num_failures for model in self.models.values()), default=0)
+
     def kv_cache_usage(self) -> float:
         """That of the fullest model, since one model's sessions cannot use another's cache."""
         return max((source.report().kv_cache_usage_perc for source in self.sources), default=0.0)

@@ -43,6 +43,7 @@ class Intake:
         self.deadlines = Deadlines(source.cost)
         self.histories = Histories(ledger, source.max_len)
         self.pass_seconds = 0.0
+        self.num_failures = 0  # of passes, in a row
         self._free_slots = FreeSlots(ledger)
         self._lessons = source.learning and Lessons(ledger, memory, source.learning)
         self._memory = memory

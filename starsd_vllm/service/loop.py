@@ -70,7 +70,7 @@ class Loop:
     def state(self) -> str:
         if clock.now() - self._progress_at > STALL_S:
             return "stalled"
-        if self.core.num_failures >= MAX_FAILED_PASSES:
+        if self.core.device.num_failures >= MAX_FAILED_PASSES:
             return "failing"
         return "ready" if self._stop_at == math.inf else "draining"
 

@@ -7,6 +7,7 @@ import pytest
 from starsd_vllm import DraftClient, StarSDError
 from starsd_vllm.cli import main, serve
 from starsd_vllm.cost import Cost
+from starsd_vllm.protocol.messages import Refusal
 from starsd_vllm.service.core import Core
 from starsd_vllm.service.options import ServiceOptions
 from tests.support import toy
@@ -90,6 +91,12 @@ def test_a_name_that_the_service_lacks_is_refused_with_those_that_it_has():
     assert "toy, big/other-toy, reciter" in refusal
 
 
+def test_an_engine_is_told_how_to_get_its_own_head_before_it_gets_translated_drafts():
+    world = Models()
+    world.core.device.sources[0].refusal = lambda hello: Refusal("layers", "add them.", [2, 4])
+    assert engine_with(TARGET, world).replica.link.wanted_layers == [2, 4]
+
+
 @pytest.mark.parametrize(
     ("slowness", "weight", "num_others", "expected"),
     [(1, 1, 1, 1), (5, 1, 1, 1), (1, 3, 1, 3), (5, 1, 3, 1 / 3)],
@@ -142,7 +149,8 @@ def test_one_models_failed_pass_costs_no_other_its_sessions():
     other.open("a", 9)
     other.step()
     poisoned.answer([toy.POISON])
-    assert world.totals.failed_passes
+    other.step()
+    assert world.core.device.num_failures == world.totals.failed_passes > 0
     assert len(world.core.device.models["big/other-toy"].sessions) == 1
 
 

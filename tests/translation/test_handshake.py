@@ -2,6 +2,7 @@
 
 import gc
 import logging
+from unittest import mock
 
 import pytest
 from msgspec.structs import replace
@@ -9,6 +10,7 @@ from tokenizers import Tokenizer, models
 
 from starsd_vllm.client.link import hello_of
 from starsd_vllm.client.options import ClientOptions
+from starsd_vllm.memory.scopes import NO_SCOPE
 from starsd_vllm.protocol import codec
 from starsd_vllm.protocol.messages import (
     MAX_TRANSLATED_BYTES,
@@ -21,6 +23,7 @@ from starsd_vllm.protocol.messages import (
 from starsd_vllm.protocol.tokens import pack
 from starsd_vllm.protocol.vocabulary import Vocabulary
 from starsd_vllm.service.catalog import MAX_TRANSLATORS
+from starsd_vllm.sources.translation.encoder import Encoder
 from tests.support.reciter import (
     BYTES,
     PROSE,
@@ -118,6 +121,22 @@ def test_other_engines_get_drafts_while_the_largest_vocabulary_is_prepared():
     assert 60 < num_slices < 80
     assert [type(each) for each in replies(world)] == [Welcome]
     assert engine.say("a", []) == ids[9:13]
+
+
+def test_a_preparation_that_fails_costs_only_its_own_engines(monkeypatch):
+    world = RecitingWorld()
+    with monkeypatch.context() as patch:
+        patch.setattr(Encoder, "empty", mock.Mock(side_effect=MemoryError))
+        assert "failed to prepare" in greet(world, HELLO).message
+    assert greet(world, HELLO).translates
+
+
+def test_an_engine_that_is_refused_for_another_reason_sends_its_bytes_only_once(monkeypatch):
+    world = RecitingWorld()
+    monkeypatch.setattr(world.core.memory, "join", lambda key: NO_SCOPE)
+    assert greet(world, replace(HELLO, scope="a")).code == "scope"
+    gc.collect()
+    assert greet(world, replace(HELLO, scope="a", token_bytes=None)).code == "scope"
 
 
 def test_a_hello_that_was_held_back_is_not_answered_once_its_key_is_revoked():

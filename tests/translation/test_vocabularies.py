@@ -117,6 +117,22 @@ def test_two_tokenizers_that_differ_in_a_few_ids_give_right_drafts():
     assert recite(engine, text) == recite(engine_with(own, world), ids_of(own, PROSE)) > 4.5
 
 
+@pytest.mark.parametrize(
+    ("name", "first"),
+    [("llama3", "<|begin_of_text|>"), ("qwen", "<|endoftext|>"), ("sentencepiece", "<s>")],
+)
+def test_a_text_starts_with_the_models_own_first_token(name, first):
+    assert vocabulary_of(tokenizer_of(name)).start_id == tokenizer_of(name).token_to_id(first)
+
+
+@pytest.mark.parametrize("name", ["qwen", "sentencepiece"])
+def test_vllms_tokenizer_is_spelled_as_its_file_is(name):
+    from tests.models.test_loading import engines_vocabulary
+
+    ours = engines_vocabulary(vocabularies.folder_of(name)).token_bytes
+    assert ours == vocabulary_of(tokenizer_of(name)).token_bytes
+
+
 def test_tiktokens_own_encoding_is_spelled_as_its_conversion_is():
     from llama_models.llama3.tokenizer import Tokenizer
 

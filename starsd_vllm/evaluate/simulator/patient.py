@@ -41,7 +41,7 @@ class _InstantService(SimulatedService):
         self.turn()
         while self.core.launched_at is not None:
             self.turn()
-        if self.core.num_failures:
+        if self.core.device.num_failures:
             raise StarSDError("a pass of the draft model has failed, as logged above.")
 
 

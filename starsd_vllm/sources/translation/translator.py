@@ -43,8 +43,9 @@ from starsd_vllm.sources.translation.pair import Pair, text_len
 from starsd_vllm.sources.trees.source import TreeSource
 from starsd_vllm.sources.trees.state import NONE
 
-# Of a longer history, only the end is translated. This much holds the service up for about 20 ms.
-MAX_HISTORY_BYTES = 1 << 20
+# Of a longer history, only the end is translated. This much holds the service up for about 10 ms
+# if it is English, and for up to 50 ms if it is Chinese, whose pieces take many merges.
+MAX_HISTORY_BYTES = 1 << 19
 # A session's stretch starts here, which is usual for English.
 FIRST_STRETCH = 1.1
 # The model drafts this many tokens more than it needs on average, since the number varies.
