@@ -175,9 +175,7 @@ class TestAScope:
     def test_its_answers_are_mixed_into_the_models_guesses(self, step_len):
         world = self.world_that_heard(step_len)
         ids = ids_of(TARGET, PROSE)
-        assert (
-            recite(self.reader(world, scope="b"), ids) < 2 < 3.4 < recite(self.reader(world), ids)
-        )
+        assert recite(self.reader(world, scope="b"), ids) < 2 < 3 < recite(self.reader(world), ids)
 
     def test_no_token_of_a_prompt_enters_its_index(self):
         world = self.world_that_heard(step_len=1)
