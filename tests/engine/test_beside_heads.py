@@ -328,3 +328,14 @@ def test_a_head_may_draft_one_token_of_a_k_that_changes_with_the_batch(heads, tm
     answers = [[each] for each in greedy(target_of(heads, name), prompts, NUM_TOKENS)]
     assert found["batches"] == [answers[:count] for count in (3, 2, 1)]
     assert tokens_per_step(found) > 2
+
+
+def test_a_head_in_the_engine_takes_translated_guesses_too(models, heads, tmp_path):
+    with start_service(models, "stranger", tmp_path) as service:
+        options = {"endpoint": service.wait_healthy().endpoint, "timeout_ms": 3000}
+        ours = job(heads, "eagle3", tmp_path / "drafts", required=True, **options)
+        found = run_offline("0.36", tmp_path, translated=ours)("translated")
+        assert service.metric("starsd:model_translated_engines") == 1
+        assert service.metric("starsd:awaited_drafts_total") > 0
+    assert found["batches"] == [[greedy(heads / "target", [PROMPT], NUM_TOKENS)]]
+    assert "so its drafts are translated" in found["log"]
