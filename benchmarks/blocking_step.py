@@ -17,7 +17,8 @@ from starsd_vllm.engine.drafts import Drafts
 from starsd_vllm.engine.rows import RequestRows
 from tests.support import toy
 
-K, STEPS = 4, 25
+K = 4
+STEPS = 25
 
 
 def direct(client, histories):
@@ -86,12 +87,14 @@ def measure(service, adapter, num_sessions, length, pause_s):
         service.endpoint, toy.VOCABULARY, timeout_ms=60_000, min_confidence=0
     ) as client:
         client.wait_ready()
-        prepare, times = adapter(client, histories), []
+        prepare = adapter(client, histories)
+        times = []
         for _ in range(STEPS):
             new = [toy.continuation(history, rng.randint(1, K + 1)) for history in histories]
             for history, tokens in zip(histories, new, strict=True):
                 history += tokens
-            step, hits = prepare(new), client.stats()["hits"]
+            step = prepare(new)
+            hits = client.stats()["hits"]
             started = time.perf_counter()
             step()
             seconds = time.perf_counter() - started
@@ -104,7 +107,8 @@ def measure(service, adapter, num_sessions, length, pause_s):
 
 
 def main():
-    args, results = arguments(__doc__).parse_args(), {}
+    args = arguments(__doc__).parse_args()
+    results = {}
     torch.set_num_threads(1)
     flags = ("--max-model-len", "512", "--kv-cache-memory-bytes", "1M")
     with running_service(*flags, model="toy", module="tests.support.toy") as service:

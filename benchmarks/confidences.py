@@ -25,7 +25,8 @@ MIN_TOKENS = 400  # in a tenth of the scale. With fewer, chance alone may make i
 def judged_places(recording):
     """Their confidences, and whether they passed."""
     counted = slice(recording.first_counted, None)
-    advances, places = recording.advances[counted, None], np.arange(RECORDED_K)
+    advances = recording.advances[counted, None]
+    places = np.arange(RECORDED_K)
     goes_on = np.diff(recording.tags[counted], append=-1)[:, None] == 0
     is_judged = (places < advances) & goes_on & (recording.confidences > 0)
     passes = (places < advances - recording.ends_run[counted, None])[is_judged]
@@ -35,7 +36,8 @@ def judged_places(recording):
 def errors_by_tenth(chances, passes):
     """The share that passes, less the mean confidence, in points."""
     tenths = np.minimum(10 * chances, 9).astype(int)
-    counts, errors = np.bincount(tenths, None, 10), np.bincount(tenths, passes - chances, 10)
+    counts = np.bincount(tenths, None, 10)
+    errors = np.bincount(tenths, passes - chances, 10)
     return [
         round(100 * e / n, 1) if n >= MIN_TOKENS else None
         for e, n in zip(errors, counts, strict=True)
@@ -54,7 +56,8 @@ def main():
     parser.add_argument("--target", default=DRAFT_MODEL, help="for its tokenizer")
     parser.add_argument("--chat-template")
     parser.add_argument("--concurrency", type=int, default=AT_ONCE)
-    args, results = parser.parse_args(), {}
+    args = parser.parse_args()
+    results = {}
     for path in args.files:
         with read_logs([str(path)], renderer := Renderer(args.target, args.chat_template)) as logs:
             engines = [Engines(renderer.vocabulary().size)]

@@ -53,7 +53,8 @@ def step_us(endpoint, num_requests):
     """It reads the step, reports it, and later writes the service's look-ahead to the mailbox."""
     from tests.mailbox.rig import Rig
 
-    rng, times = random.Random(0), []
+    rng = random.Random(0)
+    times = []
     with Rig(num_requests, ring_len=256, ngram=False, timeout_ms=0) as rig:
         pool = Pool(open_network(endpoint, None), HELLO, rng)
         pool.wait_ready(10, time.monotonic)

@@ -41,7 +41,8 @@ class Ours:
         self._serve(Hello(VERSION, b"engine 1", "", 1, "", vocabulary.fingerprint()))
 
     def _serve(self, request):
-        frame, started = codec.encode(request), time.perf_counter()
+        frame = codec.encode(request)
+        started = time.perf_counter()
         self._core.receive(b"", "", [frame], started)
         while self._core.launch(time.perf_counter()):
             while self._core.launched_at is not None:
@@ -85,7 +86,8 @@ def transformers_seconds(model, rows, context, steps):
     for _ in range(1 + steps):
         started = time.perf_counter()
         output = model(tokens, past_key_values=cache, logits_to_keep=1)
-        tokens, cache = output.logits.argmax(-1), output.past_key_values
+        tokens = output.logits.argmax(-1)
+        cache = output.past_key_values
         tokens.tolist()
         times.append(time.perf_counter() - started)
     return times[0], statistics.mean(times[1:] or [0])

@@ -22,7 +22,9 @@ from starsd_vllm.evaluate.logs.reader import read_logs
 from starsd_vllm.evaluate.logs.rendering import Renderer
 from starsd_vllm.evaluate.replay import ReplayBatch
 
-K, NUM_LINES, NUM_EDITS = 16, 300, 5
+K = 16
+NUM_LINES = 300
+NUM_EDITS = 5
 LINE_NUMBER = re.compile(r"^ *\d+[\t:|] ?", re.MULTILINE)
 
 
@@ -47,7 +49,8 @@ def escaped(text):
 
 def forms(old, new):
     """By name: the prompt, the answer and the prediction."""
-    before, after = "".join(old), "".join(new)
+    before = "".join(old)
+    after = "".join(new)
     numbered = "".join(f"{number:6}\t{line}" for number, line in enumerate(old, 1))
     return {
         "predicted, and not in the prompt": ("Edit it.", after, before),
@@ -67,7 +70,8 @@ def tokens_per_step(client, requests, k=K):
         (batch := ReplayBatch(client, k)).add(0, prompt, answer, prediction=prediction)
         while batch.requests:
             for step in batch.verify():
-                num_tokens, num_steps = num_tokens + len(step.tokens), num_steps + 1
+                num_tokens = num_tokens + len(step.tokens)
+                num_steps = num_steps + 1
             batch.propose()
     return num_tokens / num_steps
 
@@ -111,7 +115,8 @@ def main():
     parser.add_argument("files", nargs="*", type=Path, help="logs")
     parser.add_argument("--chat-template")
     parser.add_argument("--conversations", type=int, help="only the first so many of each file")
-    args, tokenizer = parser.parse_args(), AutoTokenizer.from_pretrained(DRAFT_MODEL)
+    args = parser.parse_args()
+    tokenizer = AutoTokenizer.from_pretrained(DRAFT_MODEL)
     tokenizer.model_max_length = 1 << 30
     with starsd_vllm.DraftClient(None, tokenizer) as client:
         results = {"files": len(files()), "edits": of_edits(client, tokenizer)}

@@ -41,9 +41,14 @@ class Sampler:
 
     def __init__(self, outputs, share, model):
         self.samples = []  # kinds, strengths, and the right candidate or else the last row
-        self._outputs, self._share, self._model = outputs, share, model
-        self._drafter, self._answers = Drafter(NO_TOKEN), AnswerIndex(4 << 20, Labels(0, b"fit"))
-        self._requests, self._late, self._rng = {}, deque([] for _ in range(LAG)), random.Random(0)
+        self._outputs = outputs
+        self._share = share
+        self._model = model
+        self._drafter = Drafter(NO_TOKEN)
+        self._answers = AnswerIndex(4 << 20, Labels(0, b"fit"))
+        self._requests = {}
+        self._late = deque([] for _ in range(LAG))
+        self._rng = random.Random(0)
         self._kinds = np.zeros((loops.MAX_CANDIDATES, mixer.NUM_GROUPS + 1), np.int64)
         self._strengths = np.zeros((1, loops.MAX_CANDIDATES), np.float32)
         self._scratch = np.zeros(loops.SCRATCH_SHAPE, np.int64)
@@ -51,7 +56,8 @@ class Sampler:
     def open(self, tag, prompt, **options):
         answers = None if self._rng.random() < UNSCOPED_SHARE else self._answers
         slot = self._drafter.open(pack(prompt), True, answers, Owner())
-        output, opinions = self._outputs[tag], None
+        output = self._outputs[tag]
+        opinions = None
         if self._model and self._rng.random() < self._share:
             opinions = self._model(list(prompt[-MODEL_WINDOW // 2 :]), output[: MODEL_WINDOW // 2])
             if self._rng.random() < REPEATED_SHARE:
@@ -85,7 +91,8 @@ class Sampler:
         if count := loops.explain(self._drafter.readers, slot, *given):
             self._kinds[count, 1:] = 0  # which is the kind of an empty group, and has no weight
             right = [*self._scratch[loops.TOKENS, :count].tolist(), token].index(token)
-            kinds, strengths = self._kinds[: count + 1], self._strengths[0, : count + 1]
+            kinds = self._kinds[: count + 1]
+            strengths = self._strengths[0, : count + 1]
             self.samples.append((kinds.astype(np.int16), strengths.copy(), right))
 
 
@@ -131,9 +138,11 @@ def fit(files):
     kinds, strengths = (torch.tensor(np.concatenate([s[n] for s in samples])) for n in (0, 1))
     sizes = torch.tensor([len(sample[1]) for sample in samples])
     rights = sizes.cumsum(0) - sizes + torch.tensor([sample[2] for sample in samples])
-    owners, kinds = torch.repeat_interleave(sizes), kinds.int()
+    owners = torch.repeat_interleave(sizes)
+    kinds = kinds.int()
     shares = torch.cat([torch.full((len(each),), 1 / len(each) / len(files)) for each in files])
-    basis, has_weight = smooth_basis(), torch.ones(mixer.NUM_WEIGHTS)
+    basis = smooth_basis()
+    has_weight = torch.ones(mixer.NUM_WEIGHTS)
     has_weight[: mixer.LONGEST].view(mixer.VOTES_SHAPE)[:, 0] = 0
     smooth, rough = (torch.zeros(size, requires_grad=True) for size in basis.shape[::-1])
 
@@ -164,7 +173,8 @@ def main():
     parser.add_argument("--draft", help="a draft model")
     parser.add_argument("--samples", type=int, default=80_000, help="from each file, at most")
     parser.add_argument("--weights", type=Path, default=WEIGHTS, help="the file to write")
-    args, fitted = parser.parse_args(), json.loads(WEIGHTS.read_text())
+    args = parser.parse_args()
+    fitted = json.loads(WEIGHTS.read_text())
     model = args.draft and load_model(args.draft)
     files = [collect(path, args, model) for path in args.files]
     fitted["with_model" if model else "alone"] = fit(files)

@@ -38,7 +38,8 @@ from starsd_vllm.mailbox.layout import Layout, SharedMemory
 from starsd_vllm.protocol.chunks import Chunk
 from starsd_vllm.protocol.scopes import Owner
 
-STEP_S, GOAL = 0.010, 1.01
+STEP_S = 0.010
+GOAL = 1.01
 # A wait lengthens a step on purpose, so the cost of a step is measured without any.
 CONTENDERS = {
     "no speculator": None,
@@ -74,7 +75,8 @@ def kernel_costs(device, batch_size, length, num_slots=1024, max_len=1 << 17):
     from starsd_vllm.mailbox.device import Device
     from starsd_vllm.mailbox.feed import Feed
 
-    on_gpu, rng = device.type == "cuda", np.random.default_rng(0)
+    on_gpu = device.type == "cuda"
+    rng = np.random.default_rng(0)
     options = ClientOptions(scope="bench", **{} if on_gpu else {"memory_tokens": 1024})
     num_steps = 20 if on_gpu else 1
 
@@ -98,7 +100,8 @@ def kernel_costs(device, batch_size, length, num_slots=1024, max_len=1 << 17):
     tokens = torch.from_numpy(text(batch_size, length + 4 * num_steps + 8))
     tokens = tokens.pin_memory() if on_gpu else tokens
     lengths = torch.full((batch_size,), length, dtype=torch.int32, device=device)
-    slots, num_sampled = torch.arange(batch_size, device=device), lengths.clamp(max=1)
+    slots = torch.arange(batch_size, device=device)
+    num_sampled = lengths.clamp(max=1)
     before = torch.cuda.memory_allocated() if on_gpu else 0
     with contextlib.closing(SharedMemory(Layout.of(num_slots, K, max_len, True))) as memory:
         ours = Device(memory, options, *Drafts.zeros(num_slots, K, device), 100_000, max_len)
@@ -126,16 +129,20 @@ def head_costs(device, batch_size, samples, vocab_size, head_tokens=3, k=16):
     from starsd_vllm.mailbox.device import Device
     from starsd_vllm.mailbox.edits import Edits, Sampled
 
-    on_gpu, length = device.type == "cuda", 1024
+    on_gpu = device.type == "cuda"
+    length = 1024
     tokens = (1 + torch.arange(length, dtype=torch.int32) % 32).repeat(batch_size, 1)  # a cycle
     lengths = torch.full((batch_size,), length, dtype=torch.int32, device=device)
-    slots, num_sampled = torch.arange(batch_size, device=device), lengths.clamp(max=1)
+    slots = torch.arange(batch_size, device=device)
+    num_sampled = lengths.clamp(max=1)
     drafts, own = (Drafts.zeros(batch_size, k, device) for _ in range(2))
-    places, temperatures = torch.arange(k, device=device), samples * lengths / length
+    places = torch.arange(k, device=device)
+    temperatures = samples * lengths / length
     own.ids[:] = 1 + places  # as the head would go on from our logits
     dtype = torch.bfloat16 if on_gpu else torch.float32  # the interpreter has no bfloat16
     cache = torch.zeros((batch_size, k, vocab_size), dtype=dtype, device=device)
-    logits, edits = cache[:, 0].clone(), Edits(batch_size, k, head_tokens, device)
+    logits = cache[:, 0].clone()
+    edits = Edits(batch_size, k, head_tokens, device)
     with contextlib.closing(SharedMemory(Layout.of(batch_size, k, length, False))) as memory:
         ours = Device(memory, ClientOptions(), *drafts, vocab_size, length)
         histories = TokenTable(tokens.pin_memory() if on_gpu else tokens, lengths)
@@ -163,10 +170,8 @@ def head_costs(device, batch_size, samples, vocab_size, head_tokens=3, k=16):
             figures = {"host_us": 1e6 * host_s}
             if on_gpu:
                 torch.cuda.set_sync_debug_mode("default")
-                around_s, inside_s = (
-                    seconds_of(around_them, 20),
-                    seconds_of(as_graph(in_graphs), 20),
-                )
+                around_s = seconds_of(around_them, 20)
+                inside_s = seconds_of(as_graph(in_graphs), 20)
                 figures |= {
                     "device_us": 1e6 * (around_s + inside_s),
                     "in_graphs_us": 1e6 * inside_s,
@@ -190,14 +195,16 @@ def learning_costs(device):
 
 
 def main():
-    args, on_gpu = arguments(__doc__).parse_args(), torch.cuda.is_available()
+    args = arguments(__doc__).parse_args()
+    on_gpu = torch.cuda.is_available()
     if not on_gpu:
         os.environ["TRITON_INTERPRET"] = "1"
     device = torch.device("cuda" if on_gpu else "cpu")
     results = {"device": torch.cuda.get_device_name() if on_gpu else "none: Triton's interpreter"}
     sizes, num_rounds, num_steps = ((1, 32, 256), 3, 200) if on_gpu else ((2,), 1, 8)
     torch.set_num_threads(1)
-    forward, results["steps"] = Forward(device, STEP_S), {}
+    forward = Forward(device, STEP_S)
+    results["steps"] = {}
     flags = ("--max-model-len", "1024", "--kv-cache-memory-bytes", "1M")
     with running_service(*flags, model="toy", module="tests.support.toy") as service:
         os.sched_setaffinity(0, CPUS)  # the courier inherits this

@@ -32,9 +32,12 @@ from starsd_vllm.learning.workspace import Workspace
 from starsd_vllm.models.batch import Span, make_batch
 from starsd_vllm.models.paths import Settings, build_model
 
-CONTEXT, NUM_ADAPTERS = 128, 16
+CONTEXT = 128
+NUM_ADAPTERS = 16
 # Steps this short leave training a backlog, so nearly every request for drafts meets a slice.
-STEP_S, NUM_REQUESTS, TURN_STEPS = 0.003, 4, 10
+STEP_S = 0.003
+NUM_REQUESTS = 4
+TURN_STEPS = 10
 
 
 def timed(function, device):
@@ -47,7 +50,8 @@ def timed(function, device):
 
 def adapter_costs(model, settings, sizes, num_rounds):
     """The adapters are trained on random answers, which takes as long as on any others."""
-    workspace, rng = Workspace(model, settings.device, NUM_ADAPTERS), np.random.default_rng(0)
+    workspace = Workspace(model, settings.device, NUM_ADAPTERS)
+    rng = np.random.default_rng(0)
     cached = build_model(model, list(range(60)), replace(settings, max_model_len=CONTEXT))
     assert cached.profile.num_slots >= max(sizes)
     unconfirmed = Unconfirmed(workspace.base.hidden_size)
@@ -86,11 +90,14 @@ def adapter_costs(model, settings, sizes, num_rounds):
             "many_adapters": many,
         }
 
-    training, slices = Training(workspace, 0), collections.defaultdict(list)
+    training = Training(workspace, 0)
+    slices = collections.defaultdict(list)
     for _ in range(num_rounds + 1):
         keys = 1 + np.arange(BATCH_SIZE) % max(sizes)
         training.add(unconfirmed.confirm(keys, rng.integers(vocab_size, size=BATCH_SIZE))[1])
-        lesson, times, goes_on = training.lesson(PLAIN), [], True
+        lesson = training.lesson(PLAIN)
+        times = []
+        goes_on = True
         while goes_on:
             seconds, goes_on = timed(lambda own=lesson: next(own, 0) is None, settings.device)
             times.append(1e3 * seconds)
@@ -118,7 +125,8 @@ def waits(service, traces):
                 client.open(tag, tokens[:1])
             while all(request.position < 499 for request in requests.values()):
                 time.sleep(STEP_S)
-                new, started = {t: r.verify() for t, r in requests.items()}, time.perf_counter()
+                new = {t: r.verify() for t, r in requests.items()}
+                started = time.perf_counter()
                 for tag, draft in client.propose(new, 4).items():
                     requests[tag].draft = draft
                 yield time.perf_counter() - started

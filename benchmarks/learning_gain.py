@@ -70,9 +70,11 @@ def main():
     parser = arguments(__doc__)
     parser.add_argument("files", nargs="*", default=[BUILT_IN_CHATS], help="chats or traces")
     parser.add_argument("--chat-template", type=Path)
-    args, results = parser.parse_args(), {}
+    args = parser.parse_args()
+    results = {}
     workloads = {Path(f).stem: read_conversations(f, args.chat_template) for f in args.files}
-    first, last = next(iter(workloads)), next(reversed(workloads))
+    first = next(iter(workloads))
+    last = next(reversed(workloads))
     # The first file is also run at k=8, and the last one follows it, as a change of traffic.
     runs = [((first, last), 4), ((first,), 8)] * (first != last)
     runs += [((name,), 4) for name in workloads if name != first or first == last]

@@ -25,7 +25,8 @@ def main():
     parser = arguments(__doc__)
     parser.add_argument("files", nargs="*", default=[BUILT_IN_CHATS], help="chats or traces")
     parser.add_argument("--chat-template", type=Path)
-    args, results = parser.parse_args(), {}
+    args = parser.parse_args()
+    results = {}
     with running_service(model="--memory-only") as service:
         for path in map(Path, args.files):
             conversations = read_conversations(path, args.chat_template)

@@ -31,8 +31,12 @@ from starsd_vllm.protocol.messages import MAX_LIVE_BYTES, Sync, Synced
 from starsd_vllm.protocol.scopes import CONTEXT_LEN, Owner
 from starsd_vllm.protocol.tokens import TOKEN_BYTES, unpack
 
-SCOPE, VOCABULARY = "bench", recorded_logits.vocabulary()
-NUM_REQUESTS, ANSWER_LEN, STEP_S, WARM_UP_S = 24, 400, 0.025, 2
+SCOPE = "bench"
+VOCABULARY = recorded_logits.vocabulary()
+NUM_REQUESTS = 24
+ANSWER_LEN = 400
+STEP_S = 0.025
+WARM_UP_S = 2
 TEXT = (np.random.default_rng(0).zipf(1.2, 1 << 22) % VOCABULARY.size).astype("<u4").tobytes()
 
 
@@ -41,8 +45,11 @@ class Engine:
 
     def __init__(self, network, rate):
         [addresses] = network.addresses(0).values()
-        self.transport, self._rate = network.connect(addresses), rate
-        self.due_at, self.sent_at, self._cursor = None, time.monotonic(), None
+        self.transport = network.connect(addresses)
+        self._rate = rate
+        self.due_at = None
+        self.sent_at = time.monotonic()
+        self._cursor = None
         self._requests = [
             self._new(start) for start in np.random.randint(ANSWER_LEN, size=NUM_REQUESTS)
         ]
@@ -60,7 +67,8 @@ class Engine:
 
     def send(self, now):
         """Return how many tokens that was."""
-        seconds, chunks = now - self.sent_at, []
+        seconds = now - self.sent_at
+        chunks = []
         count = min(max(round(self._rate * seconds), 1), ANSWER_LEN)
         for at, (answer, began_at, start) in enumerate(self._requests):
             first = (answer % (1 << 21) + start) * TOKEN_BYTES
@@ -71,7 +79,8 @@ class Engine:
         budget = int(min(LIVE_BYTES_PER_S * seconds, MAX_LIVE_BYTES))
         message = Sync(1, b"", write_batch(chunks), cursor=self._cursor, max_live_bytes=budget)
         self.transport.send(codec.encode(message))
-        self.due_at, self.sent_at = None, now
+        self.due_at = None
+        self.sent_at = now
         return count * NUM_REQUESTS
 
     def _new(self, start):
@@ -79,17 +88,23 @@ class Engine:
 
 
 def run_fleet(service, num_engines, rate, goes_on):
-    network, poller = open_network(service.endpoint, None), zmq.Poller()
+    network = open_network(service.endpoint, None)
+    poller = zmq.Poller()
     engines = {
         each.transport.socket: each for each in (Engine(network, rate) for _ in range(num_engines))
     }
     for socket in engines:
         poller.register(socket, zmq.POLLIN)
-    process, counted_from, num_tokens, num_bytes = psutil.Process(service.process.pid), None, 0, 0
+    process = psutil.Process(service.process.pid)
+    counted_from = None
+    num_tokens = 0
+    num_bytes = 0
     started = time.monotonic() + WARM_UP_S
     while goes_on(seconds := (now := time.monotonic()) - started):
         if counted_from is None and seconds > 0:
-            counted_from, num_tokens, num_bytes = sum(process.cpu_times()[:2]), 0, 0
+            counted_from = sum(process.cpu_times()[:2])
+            num_tokens = 0
+            num_bytes = 0
         num_bytes += sum(engines[socket].hear() for socket, _ in poller.poll(2))
         num_tokens += sum(e.send(now) for e in engines.values() if e.due_at and e.due_at <= now)
     for engine in engines.values():
@@ -106,7 +121,8 @@ def real_engine(endpoint, duration_s):
     """Its thread's time for a step of 16 requests."""
     with DraftClient(endpoint, VOCABULARY, scope=SCOPE, memory_tokens="256k") as client:
         client.wait_ready()
-        tokens, times = itertools.cycle(unpack(TEXT[: 1 << 18])), []
+        tokens = itertools.cycle(unpack(TEXT[: 1 << 18]))
+        times = []
         for step in range(int((WARM_UP_S + duration_s) / STEP_S)):
             for tag in range(step % 160, 16, 160) if step else range(16):
                 client.open(tag, list(itertools.islice(tokens, 100)))
@@ -123,7 +139,8 @@ def main():
     parser = arguments(__doc__)
     parser.add_argument("--duration-s", type=float, default=10)
     parser.add_argument("--rate", type=float, default=90, help="tokens a second, of a request")
-    args, results = parser.parse_args(), {}
+    args = parser.parse_args()
+    results = {}
 
     def note(label, figures):
         results[label] = figures

@@ -15,7 +15,9 @@ from tests.support import absent_gpu
 from tests.support.fake_clock import make_speculator
 from tests.support.slots import Slots, new_request
 
-SIZES, ROUNDS, CALLS = (1, 256), 15, 500
+SIZES = (1, 256)
+ROUNDS = 15
+CALLS = 500
 
 
 def measure(drafter, steps):
@@ -35,7 +37,8 @@ def fail(error):
 
 
 def main():
-    args, results = arguments(__doc__).parse_args(), {}
+    args = arguments(__doc__).parse_args()
+    results = {}
     if os.environ.get("TRITON_INTERPRET"):
         raise SystemExit("Unset TRITON_INTERPRET.")
     absent_gpu.pretend(90, checks_widths=False)

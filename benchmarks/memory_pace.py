@@ -25,7 +25,8 @@ from starsd_vllm.evaluate.simulator.engine import DEVICE_S, SimulatedEngine
 from starsd_vllm.evaluate.suffix import Suffix
 from starsd_vllm.mailbox.supervisor import Supervisor
 
-NUM_ENGINES, K = 8, 4
+NUM_ENGINES = 8
+K = 4
 
 
 def stated_s(batch_size, k):
@@ -36,9 +37,13 @@ class Paced:
     """An engine's steps follow each other on the clock. One that is late delays the next."""
 
     def __init__(self, drafter, extra_s):
-        self.open, self.release = drafter.open, drafter.release
-        self._drafter, self._extra_s, self._due_at = drafter, extra_s, 0.0
-        self.step_s, self.gaps = 0.0, []
+        self.open = drafter.open
+        self.release = drafter.release
+        self._drafter = drafter
+        self._extra_s = extra_s
+        self._due_at = 0.0
+        self.step_s = 0.0
+        self.gaps = []
 
     def propose(self, new_tokens, k):
         time.sleep(max(0, self._due_at - time.monotonic()))
@@ -52,7 +57,8 @@ class Paced:
 
 def run(traffic, drafters, at_once):
     """Of the second half of the answers."""
-    counts, seconds = [], []
+    counts = []
+    seconds = []
     for drafter, tag, _, tokens in replay(traffic, drafters, K, at_once):
         if tag >= traffic.first_counted:
             counts.append(len(tokens))
@@ -68,8 +74,10 @@ class Stated:
     """`suffix` hears from nobody, so it needs no real time."""
 
     def __init__(self):
-        self._suffix, self.step_s = Suffix(), 0.0
-        self.open, self.release = self._suffix.open, self._suffix.release
+        self._suffix = Suffix()
+        self.step_s = 0.0
+        self.open = self._suffix.open
+        self.release = self._suffix.release
 
     def propose(self, new_tokens, k):
         self.step_s = stated_s(len(new_tokens), k)
@@ -89,7 +97,8 @@ def compare(traffic, vocabulary, at_once):
             stack.callback(courier.stop)
             assert not courier.start()
             engine.wake = courier.wake
-        started, paced = time.monotonic(), [Paced(each, DEVICE_S) for each in engines]
+        started = time.monotonic()
+        paced = [Paced(each, DEVICE_S) for each in engines]
         ours = run(traffic, paced, at_once)
         real_over_stated = (time.monotonic() - started) / max(sum(each.gaps) for each in paced)
     return {name: float(value / suffix[name]) for name, value in ours.items()} | {
@@ -103,7 +112,8 @@ def main():
     parser.add_argument("files", nargs="*", default=[BUILT_IN_CHATS], help="logs")
     parser.add_argument("--chat-template")
     parser.add_argument("--concurrency", type=int, default=128, help="in the whole fleet")
-    args, results = parser.parse_args(), {}
+    args = parser.parse_args()
+    results = {}
     for path in args.files:
         with read_logs([str(path)], renderer := Renderer(DRAFT_MODEL, args.chat_template)) as logs:
             name = Path(path).name.partition(".")[0]

@@ -12,7 +12,8 @@ import psutil
 
 
 def main():
-    command, peak = psutil.Popen(sys.argv[1:]), 0
+    command = psutil.Popen(sys.argv[1:])
+    peak = 0
     while True:
         total = 0
         for process in [command, *command.children(recursive=True)]:

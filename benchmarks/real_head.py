@@ -33,10 +33,17 @@ from starsd_vllm.evaluate.spool import ObjectFile, Spool
 from starsd_vllm.protocol.scopes import Owner
 from starsd_vllm.protocol.tokens import NO_TOKEN, num_common, pack
 
-HEAD_TOKENS, K, MOST_HEAD_TOKENS = 3, 16, 5
+HEAD_TOKENS = 3
+K = 16
+MOST_HEAD_TOKENS = 5
 # Llama-3.1-8B on an H100. The head's draft costs the same at any k, which favours the head alone.
-STEP_MS, TOKEN_MS, KV_MS, DRAFT_MS = 7.09, 0.021, 0.0000393, 2.14
-BATCH_SIZES, NUM_LANES, NUM_STEPS = (1, 2, 4, 8, 16, 64), 256, 1500
+STEP_MS = 7.09
+TOKEN_MS = 0.021
+KV_MS = 0.0000393
+DRAFT_MS = 2.14
+BATCH_SIZES = (1, 2, 4, 8, 16, 64)
+NUM_LANES = 256
+NUM_STEPS = 1500
 
 
 class Drafts(NamedTuple):
@@ -60,7 +67,10 @@ def read(path):
 
 def drafts_of(requests, head_tokens, head_chances):
     """The head's confidence is its usual rate at that place, which hides whether it is right."""
-    drafter, rng, passed, confidences = Drafter(NO_TOKEN), random.Random(0), [], []
+    drafter = Drafter(NO_TOKEN)
+    rng = random.Random(0)
+    passed = []
+    confidences = []
     for (prompt, output), runs in requests:
         slot = drafter.open(pack(prompt), True, None, Owner())
         for at in range(1, len(output)):
@@ -85,13 +95,15 @@ def drafts_of(requests, head_tokens, head_chances):
 class Answers:
     def __init__(self, requests):
         lengths = np.array([len(trace.output) - 1 for trace, _ in requests])
-        self._ends, self._starts = lengths.cumsum(), lengths.cumsum() - lengths
+        self._ends = lengths.cumsum()
+        self._starts = lengths.cumsum() - lengths
         self._contexts = np.concatenate([len(p) + np.arange(1, len(o)) for (p, o), _ in requests])
         left = np.repeat(self._ends, lengths) - np.arange(lengths.sum()) - 1
         self.head = Drafts(np.minimum(np.concatenate([runs[1:] for _, runs in requests]), left))
 
     def step_places(self, drafts, k):
-        places, passed = [0], np.minimum(drafts.passed, k).tolist()
+        places = [0]
+        passed = np.minimum(drafts.passed, k).tolist()
         while (place := places[-1] + passed[places[-1]] + 1) < len(passed):
             places.append(place)
         return np.array(places)
@@ -111,16 +123,23 @@ class Answers:
 
     def adapting(self, drafts, batch_size):
         """The same, with vLLM's budget. Each lane goes round all answers."""
-        load, count = self.load(batch_size, DRAFT_MS), len(drafts.passed)
+        load = self.load(batch_size, DRAFT_MS)
+        count = len(drafts.passed)
         places = np.random.default_rng(0).integers(count, size=NUM_LANES)
-        is_start, told = np.isin(np.arange(count), self._starts), for_budget(drafts.confidences)
-        stale, shape, tokens, ms = told[places], (-1, batch_size, K), 0, 0
+        is_start = np.isin(np.arange(count), self._starts)
+        told = for_budget(drafts.confidences)
+        stale = told[places]
+        shape = (-1, batch_size, K)
+        tokens = 0
+        ms = 0
         for _ in range(NUM_STEPS):
             stale[is_start[places]] = 1  # as vLLM has it for a new request
             lengths = adaptive.lengths(stale.reshape(shape), told[places].reshape(shape), load)
             advances = np.minimum(lengths.ravel(), drafts.passed[places]) + 1
-            tokens, ms = tokens + advances.sum(), ms + load.step_ms(lengths.sum(1)).sum()
-            stale, places = told[places], (places + advances) % count
+            tokens = tokens + advances.sum()
+            ms = ms + load.step_ms(lengths.sum(1)).sum()
+            stale = told[places]
+            places = (places + advances) % count
         return tokens / batch_size / ms
 
 
@@ -132,7 +151,8 @@ def rates_of(answers, k):
 
 def estimate_of(requests, rates):
     with ObjectFile.temporary() as objects:
-        traffic, own = Spool(objects), [Engines(NO_TOKEN, has_scope=False)]
+        traffic = Spool(objects)
+        own = [Engines(NO_TOKEN, has_scope=False)]
         for trace, _ in requests:
             traffic.append(conversation_of([trace]))
         return Estimate(record(traffic, own, AT_ONCE, ROUND_ROBIN, lambda part: None), rates)
@@ -142,9 +162,11 @@ def measure(requests):
     counted = requests[len(requests) // 2 :]
     answers = Answers(counted)
     rates = rates_of(answers, MOST_HEAD_TOKENS)
-    chances, counts = rates / np.append(1, rates[:-1]), range(1, MOST_HEAD_TOKENS + 1)
+    chances = rates / np.append(1, rates[:-1])
+    counts = range(1, MOST_HEAD_TOKENS + 1)
     by_count = {count: drafts_of(counted, count, chances) for count in counts}
-    ours, head = by_count[HEAD_TOKENS], answers.head
+    ours = by_count[HEAD_TOKENS]
+    head = answers.head
     speeds = {}
     for size in BATCH_SIZES:
         alone = {k: answers.at_fixed_k(head, size, k) for k in range(1, K + 1)}
@@ -156,8 +178,10 @@ def measure(requests):
             "by the safe schedule": answers.at_fixed_k(ours, size, safe_k) / alone[HEAD_TOKENS],
         }
 
-    estimate, loads = estimate_of(requests, rates), [answers.load(size) for size in (1, 16, 64)]
-    [steps], advice = estimate.num_steps(HEAD_TOKENS, [K]), {}
+    estimate = estimate_of(requests, rates)
+    loads = [answers.load(size) for size in (1, 16, 64)]
+    [steps] = estimate.num_steps(HEAD_TOKENS, [K])
+    advice = {}
     for load, advised in zip(loads, estimate.best(loads), strict=True):
         real = {
             (count, k): answers.at_fixed_k(by_count[count], load.batch_size, k, count * HEAD_MS)
@@ -188,7 +212,8 @@ def main():
     parser = arguments(__doc__)
     parser.add_argument("files", nargs="+", type=Path)
     parser.add_argument("--max-answer-tokens", type=int, default=1 << 20, help="drops longer ones")
-    args, results = parser.parse_args(), {}
+    args = parser.parse_args()
+    results = {}
     for path in args.files:
         results[path.stem] = measure(
             [each for each in read(path) if len(each[1]) <= args.max_answer_tokens]

@@ -19,7 +19,8 @@ def rss_mib(pid=None):
 
 def by_sessions():
     """Both loads hold more tokens than the cache does."""
-    started, rng = time.monotonic(), random.Random(0)
+    started = time.monotonic()
+    rng = random.Random(0)
     with running_service("--kv-cache-memory-bytes", f"{KV_MIB}M") as service:
         results = {"start_s": time.monotonic() - started, "idle_mib": rss_mib(service.process.pid)}
         for count, length in ((100, 250), (1000, 30)):
@@ -39,7 +40,8 @@ def by_sessions():
 
 def soak(total, batch=100):
     """With the toy model. A new client, with a new name, takes over after each tenth."""
-    rng, results = random.Random(0), {}
+    rng = random.Random(0)
+    results = {}
     with running_service(model="toy", module="tests.support.toy") as service:
         for done in range(total // 10, total + 1, total // 10):
             with DraftClient(

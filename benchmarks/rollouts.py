@@ -18,7 +18,8 @@ from starsd_vllm.evaluate.replay import ReplayBatch, sample_groups
 from starsd_vllm.evaluate.suffix import Suffix
 from starsd_vllm.protocol.tokens import NO_TOKEN
 
-NUM_ENGINES, MAX_K = 8, 16
+NUM_ENGINES = 8
+MAX_K = 16
 # By name: the k for a batch's size.
 FIXED = {f"k={k}": lambda size, k=k: k for k in (4, 8, 16)}
 SCHEDULES = {
@@ -31,7 +32,8 @@ def finish(answers, drafters, k_of, tags):
     batches = [ReplayBatch(drafter, MAX_K) for drafter in drafters]
     for batch, (prompt, output) in zip(itertools.cycle(batches), answers):
         batch.add(next(tags), prompt, output)
-    due, now = [(0.0, at) for at, batch in enumerate(batches) if batch.requests], 0.0
+    due = [(0.0, at) for at, batch in enumerate(batches) if batch.requests]
+    now = 0.0
     while due:
         now, at = heapq.heappop(due)
         (batch := batches[at]).verify()
@@ -57,7 +59,8 @@ def measure(warm_up, counted):
     def best(start, rules):
         times = {}
         for name, k_of in rules.items():
-            drafters, tags = start(), itertools.count()
+            drafters = start()
+            tags = itertools.count()
             for answers in warm_up:
                 finish(answers, drafters, FIXED["k=16"], tags)
             times[name] = sum(finish(answers, drafters, k_of, tags) for answers in counted)

@@ -42,7 +42,9 @@ SAMPLINGS = Sampling(0.6, 0.95), Sampling(1.0)
 # A poorly matched model is the real one, with normal errors of this size in its logits.
 POOR_MODELS_ERROR = 3.0
 # The fleet that never waits.
-NUM_ENGINES, NUM_REQUESTS, NUM_STEPS = 8, 16, 240
+NUM_ENGINES = 8
+NUM_REQUESTS = 16
+NUM_STEPS = 240
 WAITING = {"timeout_ms": 600_000, "min_confidence": 0, "required": True}
 
 

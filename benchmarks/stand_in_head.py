@@ -15,7 +15,8 @@ from benchmarks.support.conversations import read_conversations, replay
 from starsd_vllm.evaluate.bench.replay import BUILT_IN_CHATS
 from starsd_vllm.evaluate.engines import Engines
 
-NUM_ENGINES, HEAD_TOKENS = 8, 4
+NUM_ENGINES = 8
+HEAD_TOKENS = 4
 # A token that was not recorded is taken to lie this far below the last one that was.
 UNRECORDED_GAP = 2
 
@@ -25,10 +26,12 @@ class Fleet(Engines):
 
     def __init__(self, conversations, recording, rule, has_scope=True):
         super().__init__(recorded_logits.VOCAB_SIZE, has_scope=has_scope)
-        self._recording, self._rule = recording, rule
+        self._recording = recording
+        self._rule = rule
         engines = itertools.cycle([head_rule.Weights() for _ in range(NUM_ENGINES)])
         self._weights = [w for turns, w in zip(conversations, engines, strict=False) for _ in turns]
-        self._lengths, self._places = {}, {}
+        self._lengths = {}
+        self._places = {}
         self.judged = []  # of the counted places that have our confidence: that, and if it passed
 
     def propose(self, new_tokens, k):
@@ -47,15 +50,18 @@ class Fleet(Engines):
 
     def _draft(self, tag, k):
         """After a wrong token the recording is of another text, but the draft has failed anyway."""
-        at, slot = self._lengths[tag] - 1, self._sessions[tag].slot
+        at = self._lengths[tag] - 1
+        slot = self._sessions[tag].slot
         ids, log_probs = (each[at : at + HEAD_TOKENS] for each in self._recording[tag][1:])
         if self._rule == "alone":
             return ids[:, 0].tolist()
         if self._rule == "swap":
             return head_rule.swapped(self.drafter, slot, ids[:, 0].tolist(), k)[0]
-        tokens, places = [], self._places.setdefault(tag, [])
+        tokens = []
+        places = self._places.setdefault(tag, [])
         for recorded in zip(ids.tolist(), log_probs.tolist(), strict=True):
-            head, least = dict(zip(*recorded, strict=True)), recorded[1][-1] - UNRECORDED_GAP
+            head = dict(zip(*recorded, strict=True))
+            least = recorded[1][-1] - UNRECORDED_GAP
 
             def log_probs_of(ids, head=head, least=least):
                 return np.array([head.get(each, least) for each in ids.tolist()])
@@ -90,7 +96,8 @@ def main():
     parser.add_argument("--chat-template", type=Path)
     parser.add_argument("--recordings", type=Path, default=Path("build/recordings"))
     parser.add_argument("--conversations", type=int, help="only the first so many of each file")
-    args, results = parser.parse_args(), {}
+    args = parser.parse_args()
+    results = {}
     for path in map(Path, args.files):
         conversations = read_conversations(path, args.chat_template)[: args.conversations]
         traces = list(itertools.chain(*conversations))

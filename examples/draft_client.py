@@ -28,13 +28,16 @@ def main(endpoint="tcp://127.0.0.1:7400"):
     model = AutoModelForCausalLM.from_pretrained(TARGET, dtype=torch.float32)
     chat = [{"role": "user", "content": "Why do leaves change colour in autumn?"}]
     prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
-    output, draft, steps = [], [], 0
+    output = []
+    draft = []
+    steps = 0
     with DraftClient(endpoint, tokenizer=TARGET) as client:
         client.wait_ready(timeout_s=30)
         client.open("req-1", prompt)
         while len(output) < 32 and tokenizer.eos_token_id not in output:
             committed = verify(model, prompt + output, draft)
-            output, steps = output + committed, steps + 1
+            output = output + committed
+            steps = steps + 1
             draft = client.propose({"req-1": committed}, k=4)["req-1"]
         client.release("req-1")
     print(tokenizer.decode(output))

@@ -18,7 +18,8 @@ from transformers import AutoModelForCausalLM
 
 from starsd_vllm.ray import start_replicas
 
-NUM_ENGINES, SAMPLES_PER_ENGINE = 2, 2
+NUM_ENGINES = 2
+SAMPLES_PER_ENGINE = 2
 PROMPTS = ["The first ten prime numbers are", "def fibonacci(n):"]
 # From a batch's size to its k. As a batch drains, longer drafts cost it less.
 K_BY_BATCH_SIZE = [[1, 8, 16], [9, 16, 8], [17, 32, 4], [33, 64, 2], [65, 256, 1]]
@@ -53,7 +54,8 @@ class Engine:
 
         options = {"n": SAMPLES_PER_ENGINE, "temperature": 0.3, "max_tokens": 32}
         params = [SamplingParams(seed=seed, **options) for seed in seeds]
-        before, outputs = self._num_accepted(), self.llm.generate(prompts, params, use_tqdm=False)
+        before = self._num_accepted()
+        outputs = self.llm.generate(prompts, params, use_tqdm=False)
         answers = [list(each.token_ids) for output in outputs for each in output.outputs]
         return answers, self._num_accepted() - before
 
@@ -69,7 +71,8 @@ class Engine:
 
 def train(model, answers, folder):
     """Your trainer goes here. This one takes a small step towards the first answer."""
-    policy, tokens = AutoModelForCausalLM.from_pretrained(model), torch.tensor(answers[:1])
+    policy = AutoModelForCausalLM.from_pretrained(model)
+    tokens = torch.tensor(answers[:1])
     policy.float()(tokens, labels=tokens).loss.backward()
     torch.optim.SGD(policy.parameters(), lr=1e-4).step()
     policy.save_pretrained(folder)

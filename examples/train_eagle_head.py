@@ -68,10 +68,12 @@ def record(target, prompts, max_tokens, temperature=0, stop=None):
     for hook in hooks:
         hook.remove()
     inner = torch.cat([torch.cat(steps, 1) for steps in seen.values()], 2)
-    samples, width = [], padded.shape[1]
+    samples = []
+    width = padded.shape[1]
     for prompt, tokens, *states in zip(prompts, output, inner, torch.cat(finals, 1), strict=True):
         answer = tokens[width:].tolist()
-        start, end = width - len(prompt), width + [*answer[:-1], stop].index(stop) + 1
+        start = width - len(prompt)
+        end = width + [*answer[:-1], stop].index(stop) + 1
         kept = (each[start : end - 1].clone() for each in states)
         samples.append(Sample(tokens[start:end], len(prompt), *kept))
     return samples
@@ -102,7 +104,8 @@ def fit(target, samples, config, *, eagle3, epochs, vocab_size, log=print):
         optimizer, 2e-3, num_steps, pct_start=0.1, cycle_momentum=False
     )
     for epoch in range(epochs):
-        order, losses = random.Random(epoch).sample(samples, len(samples)), []
+        order = random.Random(epoch).sample(samples, len(samples))
+        losses = []
         for start in range(0, len(order), 4):
             loss = _loss(head, order[start : start + 4], output, eagle3)
             optimizer.zero_grad()
@@ -131,7 +134,8 @@ def _loss(head, batch, output, eagle3):
     in_answer = padded(torch.arange(2, len(s.tokens)) > s.prompt_len for s in batch).flatten()
     wanted = (padded(s.final[1:] for s in batch).flatten(0, 1)[in_answer] @ output.T).softmax(1)
     size, length = tokens.shape
-    causal, own = torch.ones(length, length).tril().bool(), torch.eye(length).bool()
+    causal = torch.ones(length, length).tril().bool()
+    own = torch.eye(length).bool()
     first = []
 
     def attend(layer, q, k, v, scale, window):
@@ -143,7 +147,8 @@ def _loss(head, batch, output, eagle3):
         heads = scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
         return heads.transpose(1, 2).flatten(0, 1)
 
-    features, loss = head.features(states.flatten(0, 1)), 0
+    features = head.features(states.flatten(0, 1))
+    loss = 0
     for weight in (0.6, 0.4):
         outputs = head.forward(
             tokens.flatten(), torch.arange(length).repeat(size), features, attend
@@ -154,7 +159,8 @@ def _loss(head, batch, output, eagle3):
 
 
 def save(folder, target, config, weights, layout="original"):
-    eagle3, described = "d2t" in weights, json.loads(config.to_json_string())
+    eagle3 = "d2t" in weights
+    described = json.loads(config.to_json_string())
     if eagle3:
         described["draft_vocab_size"] = len(weights["d2t"])
     if layout == "speculators":

@@ -53,7 +53,8 @@ class Server:
         self.log = Path(log)
         pin = ["taskset", "-c", ",".join(map(str, cpus))] if cpus else []
         self._command = [*pin, *map(str, command)]
-        self._env, self._cwd = env, cwd
+        self._env = env
+        self._cwd = cwd
         self.start()
 
     def start(self):
@@ -138,7 +139,8 @@ class Service(Server):
     def __init__(
         self, model, *flags, log, port=None, host="127.0.0.1", module="starsd_vllm.cli", **options
     ):
-        self.port, self.http_port = port or free_port(), free_port()
+        self.port = port or free_port()
+        self.http_port = free_port()
         self.endpoint = f"tcp://{host}:{self.port}"
         command = [sys.executable, "-m", module, "serve", model, "--host", host, *flags]
         command += ["--port", self.port, "--http-port", self.http_port]
@@ -154,7 +156,8 @@ class Engine(Server):
     def __init__(
         self, model, speculative_config, *flags, log, gpu=False, venv=None, env=(), **more
     ):
-        self.model, port = str(model), free_port()
+        self.model = str(model)
+        port = free_port()
         program = Path(venv or sys.prefix) / "bin/vllm"
         command = [program, "serve", model, "--host", "127.0.0.1", "--port", port]
         if speculative_config:

@@ -30,7 +30,8 @@ class Compiler:
 
         numba would notice changes to a function's own file only, so the cache is named after all.
         """
-        self._types, self._options = _SCALARS | dict(kinds), _OPTIONS | options
+        self._types = _SCALARS | dict(kinds)
+        self._options = _OPTIONS | options
         paths = [path for pattern in sources for path in Path(__file__).parent.glob(pattern)]
         digest = hashlib.sha256(
             b"".join(path.read_bytes() for path in sorted([*paths, Path(__file__)]))
@@ -42,7 +43,8 @@ class Compiler:
     def inner(self, function: Function) -> Function:
         """For functions that only compiled code calls."""
         dispatcher = numba.njit(no_cpython_wrapper=True, **self._options)(function)
-        declared, resolve = _annotations(function), dispatcher.get_call_template
+        declared = _annotations(function)
+        resolve = dispatcher.get_call_template
         # Or it would be compiled anew for each width of integer and for each constant.
         dispatcher.get_call_template = lambda given, keywords: resolve(
             list(map(self._types.get, declared, given)), keywords
@@ -52,7 +54,8 @@ class Compiler:
     def entry(self, function: Function) -> Function:
         """For functions that Python calls. They are compiled at import, and never while serving."""
         dispatcher = numba.njit(**self._options)(function)
-        theirs, numba.config.CACHE_DIR = numba.config.CACHE_DIR, self._folder
+        theirs = numba.config.CACHE_DIR
+        numba.config.CACHE_DIR = self._folder
         try:
             dispatcher.enable_caching()
         except RuntimeError:  # no folder is writable, so each start compiles

@@ -126,7 +126,8 @@ def _fetch(package: str, name: str, revision: str | None, folder: str | None, we
     except ImportError:
         needed = "modelscope" if package == "modelscope" else '"runai-model-streamer[s3,gcs,azure]"'
         raise StarSDError(f"to fetch {name}: pip install {needed}") from None
-    skipped, folder = None if weights else _WEIGHTS, folder and os.path.expanduser(folder)
+    skipped = None if weights else _WEIGHTS
+    folder = folder and os.path.expanduser(folder)
     try:
         if package == "modelscope":
             return str(client.snapshot_download(name, revision, folder, ignore_patterns=skipped))

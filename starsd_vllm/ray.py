@@ -80,7 +80,8 @@ def start_replicas(
     exposed = bool(common.keys or common.insecure)
     resources = {"num_cpus": num_cpus, "num_gpus": num_gpus}
     group = ray.util.placement_group([{"CPU": num_cpus, "GPU": num_gpus}] * num_replicas, "SPREAD")
-    replicas, deadline = Replicas(group), time.monotonic() + timeout_s
+    replicas = Replicas(group)
+    deadline = time.monotonic() + timeout_s
 
     def result(reference: Any) -> Any:
         try:

@@ -16,7 +16,8 @@ class RecentSum:
         self._at = 0.0
 
     def add(self, amount: float, now: float) -> None:
-        self._sum, self._at = self.value(now) + amount, now
+        self._sum = self.value(now) + amount
+        self._at = now
 
     def value(self, now: float) -> float:
         return self._sum * kept_after(now - self._at)

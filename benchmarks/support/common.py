@@ -17,7 +17,8 @@ from starsd_vllm.evaluate.logs.rendering import Renderer
 
 CPUS = sorted(os.sched_getaffinity(0))
 # The service gets the last core to itself, and the engines the first.
-SERVICE_CPUS, ENGINE_CPUS = CPUS[-1:], CPUS[:1]
+SERVICE_CPUS = CPUS[-1:]
+ENGINE_CPUS = CPUS[:1]
 
 
 def arguments(doc, traces=False):

@@ -22,15 +22,16 @@ class Figures(NamedTuple):
 
 class Timed:
     def __init__(self, drafter):
-        self.open, self.release, self.confidences = (
-            drafter.open,
-            drafter.release,
-            drafter.confidences,
-        )
-        self._drafter, self.seconds, self.num_drafts = drafter, 0, 0
+        self.open = drafter.open
+        self.release = drafter.release
+        self.confidences = drafter.confidences
+        self._drafter = drafter
+        self.seconds = 0
+        self.num_drafts = 0
 
     def propose(self, new_tokens, k):
-        started, drafts = time.perf_counter(), self._drafter.propose(new_tokens, k)
+        started = time.perf_counter()
+        drafts = self._drafter.propose(new_tokens, k)
         self.seconds += time.perf_counter() - started
         self.num_drafts += len(drafts)
         return drafts
@@ -48,8 +49,10 @@ def read_conversations(path, template):
 
 def replay(conversations, drafters, k):
     """Each drafter is one engine's, and has the calls of a `DraftClient`."""
-    timed, first_counted = list(map(Timed, drafters)), sum(map(len, conversations)) // 2
-    counted, committed = [], []
+    timed = list(map(Timed, drafters))
+    first_counted = sum(map(len, conversations)) // 2
+    counted = []
+    committed = []
     for _, tag, _, tokens in replaying.replay(map(conversation_of, conversations), timed, k):
         committed.append(len(tokens))
         if tag >= first_counted:

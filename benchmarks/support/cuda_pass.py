@@ -139,16 +139,19 @@ def attention_times(device):
 
     A share is of the device's peak bandwidth. The others read copies in their own layouts.
     """
-    on_gpu, results = device.type == "cuda", {}
+    on_gpu = device.type == "cuda"
+    results = {}
     sizes = [(1, 2048), (8, 2048), (128, 768), (256, 2048), (256, 128)] if on_gpu else [(1, 320)]
     for rows, context in sizes:
         layers = [_contenders(device, rows, context) for _ in range(16 if on_gpu else 1)]
-        num_bytes, expected = 2 * 2 * 8 * 64 * rows * context, layers[0]["torch"]().float()
+        num_bytes = 2 * 2 * 8 * 64 * rows * context
+        expected = layers[0]["torch"]().float()
         for name, first in layers[0].items():
             figures = {"error": (first().float() - expected).abs().max().item()}
             if on_gpu:
                 graph = as_graph(lambda: [layer[name]() for layer in layers])  # noqa: B023
-                seconds, own = seconds_of(graph, 20) / 16, torch.cuda.get_device_properties(device)
+                seconds = seconds_of(graph, 20) / 16
+                own = torch.cuda.get_device_properties(device)
                 peak = 2 * own.memory_clock_rate * 1000 * own.memory_bus_width / 8
                 figures |= {"us": 1e6 * seconds, "share": num_bytes / seconds / peak}
                 figures["goal_share"] = GOAL_SHARE

@@ -26,7 +26,8 @@ def continued(drafter, slot, tokens, k):
 
 def swapped(drafter, slot, head_tokens, k):
     """Beside a head whose logits are hidden: the draft, and our confidences, or else None."""
-    tokens, confidences = [], []
+    tokens = []
+    confidences = []
     for theirs in head_tokens:
         ours, sure = continued(drafter, slot, tokens, len(tokens) + 1)
         swaps = bool(sure) and sure[0] >= mixer.MIN_SWAP
@@ -58,17 +59,17 @@ class Weights:
         """The candidates that may follow these tokens. `log_probs_of` gives the head's opinion."""
         given = np.array(tokens, np.uint32), *_NO_MODEL, _KINDS, _SPARE, _SCRATCH
         count = loops.explain(drafter.readers, slot, *given)
-        ids, kinds = _SCRATCH[loops.TOKENS, :count].copy(), _KINDS[:count]
+        ids = _SCRATCH[loops.TOKENS, :count].copy()
+        kinds = _KINDS[:count]
         scores = np.append(mixer.ALONE[kinds].sum(1), mixer.ALONE[_KINDS[count, 0]])
         odds = mixer.ODDS[np.minimum(scores.max() - scores, len(mixer.ODDS) - 1)].astype(float)
         log_odds = np.log((odds[:-1] + 1) / (odds.sum() - odds[:-1] + 1))
         own, theirs = np.divmod(kinds[:, -1] - mixer.LONGEST, NUM_LEVELS)
         heads = log_probs_of(ids)
-        rest, is_absent = 1 - np.exp(heads).sum(), heads == -np.inf
-        heads, log_odds = (
-            np.maximum(heads, MIN_LOG_PROB),
-            log_odds.clip(-MAX_LOG_ODDS, MAX_LOG_ODDS),
-        )
+        rest = 1 - np.exp(heads).sum()
+        is_absent = heads == -np.inf
+        heads = np.maximum(heads, MIN_LOG_PROB)
+        log_odds = log_odds.clip(-MAX_LOG_ODDS, MAX_LOG_ODDS)
         columns = log_odds / 2, np.maximum(log_odds - 1, 0) / 2, -1 - heads / 2, is_absent
         features = np.stack([np.ones(count), *columns, own / 4, theirs / 4, np.zeros(count)], 1)
         odds = np.exp(log_probs := heads + features @ self.values)

@@ -23,7 +23,9 @@ def record(model_name, traces, path):
 
     model = AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.float32)
     assert model.config.vocab_size <= VOCAB_SIZE
-    cache, last, found = DynamicCache(), [], []
+    cache = DynamicCache()
+    last = []
+    found = []
     for prompt, output in traces:
         num_cached = len(list(itertools.takewhile(bool, map(operator.eq, last, prompt))))
         if num_cached < len(last):

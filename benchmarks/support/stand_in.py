@@ -17,14 +17,17 @@ from starsd_vllm.engine.verification import Verifier
 from tests.support import toy
 from tests.support.slots import Slots, new_request
 
-K, PROMPT_LEN, LIFE_STEPS = 4, 64, 100
+K = 4
+PROMPT_LEN = 64
+LIFE_STEPS = 100
 MAX_LEN = PROMPT_LEN + (K + 1) * (LIFE_STEPS + 1)
 HOST_S = 0.002  # vLLM's own work on the host in a step
 
 
 def make_texts(count):
     """Three of four tokens are those that the toy draft model expects."""
-    rng, texts = random.Random(0), []
+    rng = random.Random(0)
+    texts = []
     for _ in range(count):
         text = rng.choices(range(toy.VOCAB_SIZE), k=PROMPT_LEN)
         while len(text) < MAX_LEN:
@@ -71,7 +74,9 @@ def seconds_of(function, count):
 class StandIn:
     def __init__(self, forward, texts, batch_size, device, endpoint, options):
         """With `options` of None, it has no speculator."""
-        self._forward, self._texts, self._on_gpu = forward, texts, device.type == "cuda"
+        self._forward = forward
+        self._texts = texts
+        self._on_gpu = device.type == "cuda"
         self._pool = torch.tensor(texts, dtype=torch.int32, device=device)
         self._slots = Slots(batch_size, MAX_LEN, device)
         self._drafts = Drafts.zeros(batch_size, K, device)
@@ -83,7 +88,9 @@ class StandIn:
         self._num_sampled = torch.zeros(batch_size, dtype=torch.int32, device=device)
         self._num_tokens = torch.zeros((), dtype=torch.int64, device=device)
         self._run_model = as_graph(self._model) if self._on_gpu else self._model
-        self._steps, self._num_steps, self._num_requests = None, 0, 0
+        self._steps = None
+        self._num_steps = 0
+        self._num_requests = 0
         if options is not None:
             setup = Setup(endpoint, options, toy.VOCABULARY, toy.VOCAB_SIZE)
             self._steps = Steps(setup, self._slots, self._drafts, adaptive=False, reports_hits=True)
@@ -94,7 +101,9 @@ class StandIn:
 
     def run(self, num_steps):
         """The mean step, the host's median time in `propose`, and the rate of tokens."""
-        tokens, last, proposals = int(self._num_tokens), None, []
+        tokens = int(self._num_tokens)
+        last = None
+        proposals = []
         started = time.perf_counter()
         for _ in range(num_steps):
             self._schedule()
@@ -137,7 +146,8 @@ class StandIn:
             self._admit(slot)
 
     def _admit(self, slot):
-        slots, index = self._slots, self._num_requests % len(self._texts)
+        slots = self._slots
+        index = self._num_requests % len(self._texts)
         self._num_requests += 1
         slots.req_id_to_index.pop(self._batch.req_ids[slot], None)
         req_id = self._batch.req_ids[slot] = slots.index_to_req_id[slot] = str(self._num_requests)

@@ -97,7 +97,8 @@ def speed_up_interpreter() -> None:
         sanitize_overflow=False
     )
     # It would patch the language anew for each call within a kernel, where once is enough.
-    call, called = interpreter.InterpretedFunction.__call__, set()
+    call = interpreter.InterpretedFunction.__call__
+    called = set()
 
     def call_patched(function: Any, *args: Any, **kwargs: Any) -> Any:
         if function in called:
@@ -217,7 +218,8 @@ def _store(
     **kwargs: Any,
 ) -> None:
     real = (slots >= 0).nonzero().flatten()
-    blocks, offsets = slots[real] // key_cache.shape[2], slots[real] % key_cache.shape[2]
+    blocks = slots[real] // key_cache.shape[2]
+    offsets = slots[real] % key_cache.shape[2]
     key_cache[blocks, :, offsets] = key[real]
     value_cache[blocks, :, offsets] = value[real]
 
@@ -245,7 +247,8 @@ def _attend(
         raise NotImplementedError("patches/cpu-ops has plain attention only")
     starts = query_start_loc.tolist()
     for row, length in enumerate(seq_lens.tolist()):
-        first, end = starts[row], starts[row + 1]
+        first = starts[row]
+        end = starts[row + 1]
         if first == end:
             continue
         blocks = block_table[row, : -(-length // key_cache.shape[2])]

@@ -56,14 +56,16 @@ def run(args: argparse.Namespace) -> None:
         require("bench", "matplotlib")
     logging.getLogger("starsd_vllm.client").setLevel(logging.WARNING)
     client_options = from_environment(ClientOptions, os.environ) | from_flags(ClientOptions, args)
-    k, console = options.num_speculative_tokens, console_beside(options.json)
+    k = options.num_speculative_tokens
+    console = console_beside(options.json)
     with contextlib.ExitStack() as stack:
         new_bar = stack.enter_context(progress_bars())
         renderer = Renderer(options.target, options.chat_template, options)
         logs = stack.enter_context(
             read_logs([_log_of(options)], renderer, progress=new_bar("Reading"))
         )
-        traces, vocabulary = sample(logs.main, logs.main.num_turns), renderer.vocabulary()
+        traces = sample(logs.main, logs.main.num_turns)
+        vocabulary = renderer.vocabulary()
         bench = Bench(args.endpoint, vocabulary, traces, k, client_options, options.status_url)
         bench.service_totals()
         welcome = bench.welcome()
@@ -76,7 +78,8 @@ def run(args: argparse.Namespace) -> None:
 
         calibration = calibrate(scoped(not has_model), new_bar("Measuring acceptance and passes"))
         calibration["draft_model"] = plain(welcome.model)
-        fleets, runs = scoped(has_scope), []
+        fleets = scoped(has_scope)
+        runs = []
         if has_scope:
             fleets.warm_up()
         for size in options.engines:

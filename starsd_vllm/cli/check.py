@@ -70,7 +70,8 @@ def run(args: argparse.Namespace) -> None:
         raise StarSDError("name the method of --head-model, with --head-method.")
     endpoints = [] if args.endpoint is None else parse_endpoints(args.endpoint)
     given = from_environment(ClientOptions, os.environ) | from_flags(ClientOptions, args)
-    key_file, scope = given.get("key_file"), given.get("scope")
+    key_file = given.get("key_file")
+    scope = given.get("scope")
     head = find_head(options.target, options)
     if options.head_method not in (None, head and head.method):
         head = OwnHead(str(options.head_method), verifier=head and head.verifier)
@@ -78,7 +79,8 @@ def run(args: argparse.Namespace) -> None:
     # The flags describe the checkpoint that was named, and not the target that a head there names.
     hub = options if target == options.target else options.for_another_model()
     has_states = is_hybrid(target, hub)
-    welcomes, aux_layers = list["Welcome"](), None
+    welcomes = list["Welcome"]()
+    aux_layers = None
     if endpoints:
         welcomes, aux_layers = _greet(args.endpoint, ClientOptions(**given), target, hub, options)
     if not scope and any(welcome.model == MEMORY_ONLY for welcome in welcomes):
@@ -90,7 +92,8 @@ def run(args: argparse.Namespace) -> None:
     endpoint = ",".join(map(str, endpoints))
     variables = {"STARSD_KEY_FILE": key_file and os.path.abspath(os.path.expanduser(key_file))}
     more = {"speculator_options": {"aux_layers": aux_layers}} if aux_layers else {}
-    k, wants_states = options.num_speculative_tokens, any(w.wants_states for w in welcomes)
+    k = options.num_speculative_tokens
+    wants_states = any(w.wants_states for w in welcomes)
     variables["STARSD_SCOPE"] = scope
     variables["STARSD_DRAFT_MODEL"] = given.get("draft_model")
     for title, version in _versions():

@@ -91,7 +91,8 @@ def run(args: argparse.Namespace) -> None:
     from starsd_vllm.client.connection import open_network
     from starsd_vllm.security.keys import read_engine_key, read_operator_key
 
-    options, order = ControlOptions(**from_flags(ControlOptions, args)), args.order
+    options = ControlOptions(**from_flags(ControlOptions, args))
+    order = args.order
     is_switch = order in ("pause", "resume")
     if order == "load" and not options.scope:
         raise StarSDError("name the scope to load, with --scope.")
@@ -127,7 +128,8 @@ def _pause(network: Network, verb: str, options: ControlOptions) -> None:
     from starsd_vllm.client.control import Orders
     from starsd_vllm.protocol.messages import VERSION, Pause, Paused
 
-    order, problems = Pause(VERSION, verb == "pause", time.time_ns(), options.all_tenants), {}
+    order = Pause(VERSION, verb == "pause", time.time_ns(), options.all_tenants)
+    problems = {}
     replies = Orders(network, Paused, time.monotonic).tell_all(order, options.timeout_s)
     for label, reply in replies.items():
         if isinstance(reply, str):

@@ -56,7 +56,8 @@ def progress_bars() -> Iterator[Callable[[str], Callable[[float], None]]]:
     from rich.console import Console
     from rich.progress import Progress
 
-    console, due_at = Console(stderr=True), 0.0
+    console = Console(stderr=True)
+    due_at = 0.0
     with Progress(console=console, transient=True, disable=not console.is_terminal) as bars:
 
         def new_bar(label: str) -> Callable[[float], None]:

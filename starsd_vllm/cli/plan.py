@@ -168,8 +168,10 @@ def read_bench(path: str) -> Benched:
         results = json.loads(Path(path).read_bytes())
         if results["version"] != FORMAT_VERSION:
             raise StarSDError(f"{path} is from a newer release. This one reads version 1.")
-        ran, measured = results["options"], results["calibration"]
-        k, found = ran["num_speculative_tokens"], measured["tokens_per_step"]
+        ran = results["options"]
+        measured = results["calibration"]
+        k = ran["num_speculative_tokens"]
+        found = measured["tokens_per_step"]
         objection = measured_objection(results["runs"])
         values = {
             "acceptance": acceptance_of(found, k),

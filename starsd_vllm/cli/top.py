@@ -76,7 +76,8 @@ def run(args: argparse.Namespace) -> None:
         while True:
             live.refresh()
             time.sleep(options.interval_s)
-            before, last = last, {}
+            before = last
+            last = {}
             for url in args.urls:
                 try:
                     last[url] = _fetch(url)
@@ -121,7 +122,8 @@ def _view(replicas: dict[str, Status], before: dict[str, Status]) -> RenderableT
     titles = (OUTCOME_TITLES.get(each, each) for each in OUTCOMES)
     shares = _table("engine", *(f"from\n{each}" for each in ORIGINS), *titles, "kept")
     for name, (new, step, has_scope) in engines.items():
-        rates, gain = ["-"] * 3, _gain(new)
+        rates = ["-"] * 3
+        gain = _gain(new)
         if gain:
             rates = [f"{gain.ratio - 1:+.0%}", f"{gain.with_us:.2f}", f"{gain.without:.2f}"]
         wait = f"{1000 * new['wait_seconds'] / new['steps']:.1f}" if new["steps"] else "-"
@@ -277,7 +279,9 @@ def _adapters_view(adapters: list[Status]) -> RenderableType:
         "scope", "serves", "tokens\nlearned", "swaps", "plain\nright", "now\nright", "gain"
     )
     for adapter in adapters:
-        before, now, shares = adapter["plain_right"], adapter["served_right"], ["-"] * 3
+        before = adapter["plain_right"]
+        now = adapter["served_right"]
+        shares = ["-"] * 3
         if before is not None:
             shares = [f"{before:.0%}", f"{now:.0%}", f"{now / before - 1:+.0%}" if before else "-"]
         counts = (str(adapter[name]) for name in ("learned_tokens", "swaps"))

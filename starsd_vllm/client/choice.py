@@ -28,7 +28,9 @@ class Rules(NamedTuple):
 
 def choose(sessions: Iterable[Session], k: int, rules: Rules, drafter: Drafter | None) -> None:
     """Set each session's `draft`, `confidences`, `complete` and `origin`."""
-    sessions, length, least = list(sessions), min(k, rules.max_len), rules.min_confidence
+    sessions = list(sessions)
+    length = min(k, rules.max_len)
+    least = rules.min_confidence
     guesses = [_NO_GUESS if s.table is NO_TABLE else _guess(s, length) for s in sessions]
     predicted = _add_predictions(sessions, guesses, k)
     if drafter:
@@ -45,8 +47,10 @@ def choose(sessions: Iterable[Session], k: int, rules: Rules, drafter: Drafter |
         ) or (len(chances) == k and min(chances) >= SURE)
         if rules.trims:
             count = num_confident(chances, least)
-            tokens, chances = tokens[: count * TOKEN_BYTES], chances[:count]
-        session.draft, session.confidences = tokens, chances
+            tokens = tokens[: count * TOKEN_BYTES]
+            chances = chances[:count]
+        session.draft = tokens
+        session.confidences = chances
         session.origin = ORIGINS[origin] if tokens else Origin.ENGINE
         if session in predicted and session.origin is Origin.MODEL:
             session.origin = Origin.ENGINE
@@ -61,19 +65,22 @@ def _add_predictions(
         if session.prediction and (guess := session.prediction.guess(k))[0]:
             is_trusted = session.prediction.run >= TRUSTED_RUN
             if is_trusted or not guesses[row][0]:
-                guesses[row], predicted[session] = guess, is_trusted
+                guesses[row] = guess
+                predicted[session] = is_trusted
     return predicted
 
 
 def _guess(session: Session, length: int) -> tuple[bytes, bytes]:
     """The first that begins with all that has been committed since its table was made."""
     _, start, tokens, confidences = session.table
-    data, start = session.history, start * TOKEN_BYTES
+    data = session.history
+    start = start * TOKEN_BYTES
     lag = len(data) - start
     at = tokens.find(MARK + data[start:]) if 0 <= lag < _MAX_LAG_BYTES else -1
     if at % TOKEN_BYTES:
         return _NO_GUESS
     at += TOKEN_BYTES + lag
-    tokens, at = tokens[at : at + length * TOKEN_BYTES].partition(MARK)[0], at // TOKEN_BYTES
+    tokens = tokens[at : at + length * TOKEN_BYTES].partition(MARK)[0]
+    at = at // TOKEN_BYTES
     confidences = confidences[at : at + len(tokens) // TOKEN_BYTES]
     return tokens[: len(confidences) * TOKEN_BYTES], confidences

@@ -17,7 +17,8 @@ from starsd_vllm.protocol.tokens import TOKEN_BYTES, num_common
 
 # The requests that are followed at once. Each costs about one more draft in a step,
 # which is the engine's time in the blocking step, and only the courier's with the mailbox.
-BLOCKING_SAMPLE, MAILBOX_SAMPLE = 4, 16
+BLOCKING_SAMPLE = 4
+MAILBOX_SAMPLE = 16
 # The most that is kept of the engine's own answers, which it would draft from alone.
 MAX_OWN_TOKENS = 1 << 20
 
@@ -28,7 +29,8 @@ class Alone:
     """The drafter that the engine would have with no endpoint."""
 
     def __init__(self, options: ClientOptions, vocab_size: int, now: float) -> None:
-        self.drafter, self._reads_history = Drafter(vocab_size), options.ngram
+        self.drafter = Drafter(vocab_size)
+        self._reads_history = options.ngram
         capacity = min(options.memory_tokens, MAX_OWN_TOKENS)
         self.answers = AnswerIndex(capacity, Labels(now)) if options.scope else None
 
@@ -52,7 +54,8 @@ class Comparison:
     """
 
     def __init__(self, sample_size: int, alone: Alone | None = None) -> None:
-        self.alone, self._sample_size = alone, sample_size
+        self.alone = alone
+        self._sample_size = sample_size
         self._copies: dict[Session, _Copy] = {}
 
     def begin(self, session: Session) -> None:
@@ -97,23 +100,29 @@ class _Copy:
     """Alone, a request's steps would have begun at other tokens. So this takes steps of its own."""
 
     def __init__(self, session: Session, alone: Alone) -> None:
-        self.drafter, self.slot = alone.drafter, alone.open(session)
-        self._session, self._data = session, session.history
+        self.drafter = alone.drafter
+        self.slot = alone.open(session)
+        self._session = session
+        self._data = session.history
         # The real draft, and the tokens of a step that adaptive verification has cut into several.
-        self._real_draft, self._num_cut = b"", 0
+        self._real_draft = b""
+        self._num_cut = 0
         self.num_bytes = self._seen = len(self._data)  # of its own history, and of the real one
-        self.k, self.draft = 0, b""
+        self.k = 0
+        self.draft = b""
 
     def follow(self, k: int, counts: NamedCounts) -> None:
         if not (num_new := (len(self._data) - self._seen) // TOKEN_BYTES):
             return
         is_cut = self._real_draft.startswith(self._data[self._seen :])
-        self._seen, self._real_draft = len(self._data), self._session.draft
+        self._seen = len(self._data)
+        self._real_draft = self._session.draft
         counts["compared_drafts"] += k > 0
         if self.k and num_new <= self.k + 1:
             # The copy's drafts are verified whole, so the real ones count as if they were too.
             num_steps, rest = divmod(self._num_cut + num_new, self.k + 1)
-            num_steps, self._num_cut = num_steps + bool(rest and not is_cut), rest * is_cut
+            num_steps = num_steps + bool(rest and not is_cut)
+            self._num_cut = rest * is_cut
             counts["compared_drafts"] += num_steps - 1
             counts["compared_accepted_tokens"] += num_new - num_steps
             if not k:
@@ -149,7 +158,8 @@ def _catch_up(copies: Collection[_Copy], counts: NamedCounts, is_final: bool) ->
 
 
 def _commit(steps: dict[_Copy, bytearray]) -> None:
-    drafter, slots = next(iter(steps)).drafter, [copy.slot for copy in steps]
+    drafter = next(iter(steps)).drafter
+    slots = [copy.slot for copy in steps]
     drafter.append(slots, [*steps.values()])
     drafts = drafter.draft(slots, max(copy.k for copy in steps))
     for (copy, tokens), (draft, _, _) in zip(steps.items(), drafts, strict=True):

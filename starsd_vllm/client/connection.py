@@ -20,7 +20,8 @@ from starsd_vllm.security.keys import EngineKey, read_engine_key
 QUEUE_FRAMES = 256
 RETRY_SOCKET_S = 0.5
 # Plain ints: arithmetic on pyzmq's enums would show in a step's cost.
-_EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
+_EVENTS = int(zmq.EVENTS)
+_POLLIN = int(zmq.POLLIN)
 _WATCHED_EVENTS = (
     zmq.EVENT_DISCONNECTED
     | zmq.EVENT_HANDSHAKE_SUCCEEDED
@@ -152,7 +153,8 @@ class Connection:
             self._socket.close(linger_ms)
         self._socket = self._monitor = None
         self._pid = os.getpid()
-        self._failure, self._connected = 0, False
+        self._failure = 0
+        self._connected = False
 
     def _connect(self) -> None:
         try:

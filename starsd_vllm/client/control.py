@@ -44,7 +44,8 @@ _CANNOT_PROMISE = (
 class Orders(Generic[Reply]):
     def __init__(self, network: Network, kind: type[Reply], clock: Callable[[], float]) -> None:
         """`kind` is the type of reply that its orders expect."""
-        self._network, self._clock = network, clock
+        self._network = network
+        self._clock = clock
         self._kind: type[Reply] = kind
 
     def tell_all(self, order: Order, timeout_s: float) -> dict[str, Reply | str]:
@@ -52,7 +53,8 @@ class Orders(Generic[Reply]):
 
         The connections are new, so that no reply to an earlier order can pass for one to this.
         """
-        network, started = self._network, self._clock()
+        network = self._network
+        started = self._clock()
         transports: dict[str, Transport] = {}
         replies: dict[str, Reply | str] = {}
         sent_at: dict[str, float] = {}
@@ -217,4 +219,5 @@ class ForgetOrder:
 
     def _postpone(self, label: str, done_at: float) -> None:
         if done_at > self._done_at:
-            self._done_at, self._latest = done_at, label
+            self._done_at = done_at
+            self._latest = label

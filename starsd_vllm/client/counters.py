@@ -96,7 +96,8 @@ class StatsLog:
         if now < self._due_at or totals.drafts == self._last.drafts:
             return
         new = Counters(*(a - b for a, b in zip(astuple(totals), astuple(self._last), strict=True)))
-        self._last, self._due_at = copy.copy(totals), now + INTERVAL_S
+        self._last = copy.copy(totals)
+        self._due_at = now + INTERVAL_S
         rate = 1 + new.accepted_tokens / new.drafts
         parts = [f"Tokens per step: {rate:.2f}"]
         if gain := live_gain(new):

@@ -78,9 +78,12 @@ class DraftClient:
         network = self._open_network(endpoint)
         vocabulary = load_vocabulary(tokenizer)
         self._sessions: dict[Hashable, Session] = {}
-        self._closed, self._vocab_size = False, vocabulary.size
+        self._closed = False
+        self._vocab_size = vocabulary.size
         self._has_endpoint = has_endpoint = endpoint is not None
-        given, now, mirror = self._options, time.monotonic(), None
+        given = self._options
+        now = time.monotonic()
+        mirror = None
         lease = Lease(length_s=self._lease_s if has_endpoint else math.inf)
         if given.scope:
             answers = AnswerIndex(min(FIRST_CAPACITY, given.memory_tokens), Labels(now))

@@ -39,7 +39,8 @@ class AnswerEnd:
 
     def __init__(self, ending: Ending, prompt_len: int) -> None:
         self.length: int | None = None  # of the history at the end, once that has come
-        self._ending, self._num_read = ending, prompt_len
+        self._ending = ending
+        self._num_read = prompt_len
         self._tail = ""  # the answer's last characters, with which a stop string may begin
 
     def read(self, history: bytearray, spelling: Spelling) -> None:
@@ -47,7 +48,8 @@ class AnswerEnd:
         if self.length is not None:
             return
         max_len, stop_ids, stops, _ = self._ending
-        first, tokens = self._num_read, unpack(history[self._num_read * TOKEN_BYTES :])
+        first = self._num_read
+        tokens = unpack(history[self._num_read * TOKEN_BYTES :])
         self._num_read += len(tokens)
         if stops or self._num_read >= max_len or not stop_ids.isdisjoint(tokens):
             for length, token in enumerate(tokens, first + 1):

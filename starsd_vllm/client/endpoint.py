@@ -49,7 +49,8 @@ def parse_endpoint(text: object) -> Endpoint:
     if not isinstance(text, str):
         raise bad(example)
     scheme, _, address = text.strip().rpartition("://")
-    scheme, address = scheme.strip().lower() or "tcp", address.strip().rstrip("/")
+    scheme = scheme.strip().lower() or "tcp"
+    address = address.strip().rstrip("/")
     if scheme == "ipc":
         if not 0 < len(address.encode()) <= MAX_IPC_PATH:
             raise bad(f"a socket's path has 1 to {MAX_IPC_PATH} bytes")

@@ -13,7 +13,8 @@ from starsd_vllm.errors import without_text
 
 logger = logging.getLogger(__name__)
 
-IDLE_S, BUSY_S = 0.5, 0.002
+IDLE_S = 0.5
+BUSY_S = 0.002
 
 # A child must not inherit an owner that a keeper's thread has left half changed.
 _tending = threading.RLock()
@@ -53,7 +54,8 @@ class Keeper:
         is_busy = False
         while self._tend and self._tend():
             time.sleep(BUSY_S if is_busy else IDLE_S)
-            was_used, self._was_used = self._was_used, False
+            was_used = self._was_used
+            self._was_used = False
             is_busy = not was_used and self._tend_if_free()
 
     def _tend_if_free(self) -> bool:

@@ -101,7 +101,8 @@ class Link:
 
     def close(self) -> None:
         self.transport.close()
-        self.limits, self._was_welcome = None, False
+        self.limits = None
+        self._was_welcome = False
 
     def problem(self) -> str:
         if self.refusal:
@@ -122,12 +123,15 @@ class Link:
         """Yield what has arrived, then greet or reconnect if that is due."""
         if self._pid != os.getpid():
             self._take_identity()
-            self.limits, self._hello_at = None, now
+            self.limits = None
+            self._hello_at = now
         for _ in range(2 * QUEUE_FRAMES):
             if (frame := self.transport.receive()) is None:
                 break
-            self._unanswered_since, self._heard_at = None, now
-            self.responsive, self._cut = True, False
+            self._unanswered_since = None
+            self._heard_at = now
+            self.responsive = True
+            self._cut = False
             try:
                 message = codec.decode_from_service(frame)
             except codec.VersionError as error:
@@ -146,7 +150,8 @@ class Link:
         if self.limits is None and now >= self._hello_at and self.transport.send(self._frame):
             if not self._greeting:
                 self._unanswered_since = now
-            self._hello_at, self._greeting = now + REPEAT_HELLO_S, True
+            self._hello_at = now + REPEAT_HELLO_S
+            self._greeting = True
             self._may_send_tokens = True
         if self._unanswered_since is not None and now - self._unanswered_since > SILENCE_S:
             self.refusal = ""
@@ -166,7 +171,9 @@ class Link:
             logger.info("Drafting with %s at %s.%s", plain(welcome.model), self.label, how)
             if welcome.warning:
                 logger.warning("The draft service at %s %s", self.label, plain(welcome.warning))
-        self.limits, self._greeting, self._was_welcome = welcome.limits, False, True
+        self.limits = welcome.limits
+        self._greeting = False
+        self._was_welcome = True
         self.refusal = self._problem = ""
 
     def _on_refusal(self, refusal: Refusal, now: float) -> None:
@@ -176,18 +183,24 @@ class Link:
                 self._may_send_tokens = False
                 self.transport.send(codec.encode(self._hello))
         elif refusal.code != UNKNOWN_ENGINE:
-            self.refusal, self.wanted_layers = plain(refusal.message), refusal.aux_layers
+            self.refusal = plain(refusal.message)
+            self.wanted_layers = refusal.aux_layers
             self._reconnect(now, RETRY_REFUSED_S)
         elif self.limits is not None:
-            self.limits, self._hello_at = None, now
+            self.limits = None
+            self._hello_at = now
 
     def _reconnect(self, now: float, delay_s: float) -> None:
         self.warn(self.problem(), now)
         self.transport.reset()
-        self.limits, self._greeting, self._was_welcome = None, False, False
-        self._hello_at, self._unanswered_since = now + delay_s, None
+        self.limits = None
+        self._greeting = False
+        self._was_welcome = False
+        self._hello_at = now + delay_s
+        self._unanswered_since = None
 
     def warn(self, problem: str, now: float) -> None:
         if problem != self._problem or now - self._warned_at > REPEAT_WARNING_S:
             logger.warning("Trying again, since %s", problem)
-            self._problem, self._warned_at = problem, now
+            self._problem = problem
+            self._warned_at = now

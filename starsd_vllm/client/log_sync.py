@@ -27,11 +27,13 @@ from starsd_vllm.protocol.messages import MAX_LIVE_BYTES, Position, Renew, Renew
 
 # Whatever the fleet's size, an engine takes in no more live text than this: in a second, and in a
 # step. That is all that 8 engines of 64 requests write, at 15 ms a step.
-LIVE_BYTES_PER_S, STEP_BYTES = 2 << 20, 48 << 10
+LIVE_BYTES_PER_S = 2 << 20
+STEP_BYTES = 48 << 10
 # An engine that does not step asks this often.
 IDLE_S = 0.4
 # One that lists several replicas offers each a round this often, or after this many intervals.
-RELAY_S, RELAY_INTERVALS = 5.0, 200
+RELAY_S = 5.0
+RELAY_INTERVALS = 200
 RENEW_S = 1.0
 
 
@@ -50,7 +52,8 @@ class Round:
         self.is_over = following is None or not (had_news or self._may_skip)
         if following and not had_news:
             following = min(following, (oldest, 0, 0))
-        self.position, self._may_skip = following, had_news
+        self.position = following
+        self._may_skip = had_news
 
     def advance_whole(self, following: Position | None, oldest_wanted: float) -> None:
         """Go on, news or not, until the text is too old for the receiver to have room for it."""
@@ -60,9 +63,13 @@ class Round:
 
 class LogSync:
     def __init__(self, link: Link, renewals: Renewals, mirror: Mirror) -> None:
-        self._link, self._renewals, self._mirror = link, renewals, mirror
+        self._link = link
+        self._renewals = renewals
+        self._mirror = mirror
         self._serials = itertools.count(1)
-        self._interval_s, self._sent_at, self._asked_at = 0.0, -math.inf, -math.inf
+        self._interval_s = 0.0
+        self._sent_at = -math.inf
+        self._asked_at = -math.inf
         self._last_load: float | None = None  # after which a whole round has been read
         self.restart()
 
@@ -103,7 +110,8 @@ class LogSync:
     def hear(self, reply: Synced) -> None:
         """Keep a reply for `take_in`, which runs after any erasures that came with it."""
         if self._question and reply.serial == self._question.serial:
-            self._reply, self._interval_s = reply, min(reply.interval_s, SILENCE_S / 2)
+            self._reply = reply
+            self._interval_s = min(reply.interval_s, SILENCE_S / 2)
 
     def take_in(self, now: float) -> None:
         self._follow_erasures()
@@ -159,19 +167,23 @@ class LogSync:
         question = Sync(next(self._serials), self._checksum, cursor=self._cursor)
         question.max_live_bytes = int(budget)
         if not self._pull.is_over:
-            question.wants_backlog, question.position = True, self._pull.position
+            question.wants_backlog = True
+            question.position = self._pull.position
         if not self._push.is_over:
             text = self._mirror.log.newest_first(self._push.position)
             chunks, self._offered_until = take(text, FULL_BATCH_BYTES)
             question.backlog = write_batch(chunks, self._renewals.least_offset_s)
-            self._push.is_over, self._pushed_at = not chunks, now
-        self._question, self._asked_at = question, now
+            self._push.is_over = not chunks
+            self._pushed_at = now
+        self._question = question
+        self._asked_at = now
         self._deliver(question, now)
 
     def _deliver(self, message: Sync, now: float) -> None:
         horizon = self._mirror.retention.lease.horizon(now)
         unsent = (c for each in self._unsent.values() for c in each if c.time >= horizon)
-        listed, self._unsent = list(unsent), {}
+        listed = list(unsent)
+        self._unsent = {}
         chunks, _ = take(iter(listed), FULL_BATCH_BYTES)
         message.live = write_batch(chunks, self._renewals.least_offset_s)
         self._sent_at = now
@@ -185,7 +197,8 @@ class LogSync:
         if reply.checksum != self._checksum:
             self.restart()
             return
-        self._cursor, renewals = reply.cursor, self._renewals
+        self._cursor = reply.cursor
+        renewals = self._renewals
         self._arrived += reply.live
         if question.backlog:
             oldest = reply.oldest - renewals.least_offset_s
@@ -196,7 +209,8 @@ class LogSync:
             self._pull = Round()
 
     def _take_backlog(self, reply: Synced, now: float) -> None:
-        pull, mirror = self._pull, self._mirror
+        pull = self._pull
+        mirror = self._mirror
         if pull.position is None and reply.loaded_at != self._last_load:
             pull.load = reply.loaded_at
         pull.is_over = True  # in case its batch is malformed
@@ -235,18 +249,23 @@ class Renewals:
         self._due_at = -math.inf
         # Bounds on the replica's calendar minus our clock. Text is converted with whichever makes
         # it older, and a cutoff with the other.
-        self.least_offset_s, self.most_offset_s = -math.inf, math.inf
+        self.least_offset_s = -math.inf
+        self.most_offset_s = math.inf
 
     def replica_time(self, now: float) -> float | None:
         """`now` on the replica's calendar, or a little earlier. None before the first renewal."""
         return max(now + self.least_offset_s, 0.0) if self._theirs is not None else None
 
     def hear(self, renewal: Renewal, now: float) -> None:
-        self._theirs, self.renewed_at = renewal.checksum, renewal.asked_at
-        least, most = renewal.time - now, renewal.time - min(renewal.asked_at, now)
+        self._theirs = renewal.checksum
+        self.renewed_at = renewal.asked_at
+        least = renewal.time - now
+        most = renewal.time - min(renewal.asked_at, now)
         if least <= self.most_offset_s and self.least_offset_s <= most:  # or a clock has moved
-            least, most = max(least, self.least_offset_s), min(most, self.most_offset_s)
-        self.least_offset_s, self.most_offset_s = least, most
+            least = max(least, self.least_offset_s)
+            most = min(most, self.most_offset_s)
+        self.least_offset_s = least
+        self.most_offset_s = most
         self.retention.renew(self._link.label, renewal, least, now)
 
     def ask_if_due(self, now: float) -> None:

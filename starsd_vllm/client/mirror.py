@@ -23,7 +23,9 @@ MAX_FOLLOWED = 1 << 16
 
 class Mirror:
     def __init__(self, retention: Retention, index: Index, capacity: int) -> None:
-        self.retention, self.log, self.capacity = retention, Log(), capacity
+        self.retention = retention
+        self.log = Log()
+        self.capacity = capacity
         self.indexer = Indexer(self.log, index, capacity)
         self.num_erasures = 0  # After each, any other copy of the log's text must be dropped.
         self.has_overflowed = False  # whether it has lacked room since then

@@ -60,7 +60,8 @@ class _Acceptance:
     """Accepted tokens per draft. With little recent evidence it returns to its prior."""
 
     def __init__(self, prior: float, kept_without_news: float = 0.997) -> None:
-        self._prior, self._kept_without_news = prior, kept_without_news
+        self._prior = prior
+        self._kept_without_news = kept_without_news
         self._tokens = self._drafts = 0.0
         self.mean = prior
 

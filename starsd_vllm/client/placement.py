@@ -61,9 +61,12 @@ class Prefixes(Generic[Value]):
 
     def take_longest(self, text: memoryview) -> Value | None:
         """Remove the longest text that this one begins with, and return its value."""
-        found, checksum, start = None, 0, 0
+        found = None
+        checksum = 0
+        start = 0
         for size in sorted({size for size, _ in self._values if size <= len(text)}):
-            checksum, start = zlib.crc32(text[start:size], checksum), size
+            checksum = zlib.crc32(text[start:size], checksum)
+            start = size
             if (size, checksum) in self._values:
                 found = size, checksum
         return self._values.pop(found) if found else None

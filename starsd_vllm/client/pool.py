@@ -46,13 +46,16 @@ class Pool:
     ) -> None:
         self.replicas: list[Replica] = []
         self.network = network
-        self.mirror, self.retention = mirror, mirror.retention if mirror else None
+        self.mirror = mirror
+        self.retention = mirror.retention if mirror else None
         self.doubted: set[bytes] = set()  # names that may have been forgotten, for the stepper
-        self._hold_until, self._was_paused = math.inf, False
+        self._hold_until = math.inf
+        self._was_paused = False
         self._log_syncs: list[LogSync] = []  # with the replicas that take text
         self._rng = rng
         self._attachments_for = attachments_for
-        self._hello, self._known = hello, KnownPauses()
+        self._hello = hello
+        self._known = KnownPauses()
         self._placement = Placement(rng)
         self._addresses: Addresses = {}
 
@@ -114,7 +117,8 @@ class Pool:
         guessed: dict[Replica | None, set[Session]] = {}
         for replica in self.replicas:
             if replica.guessed:
-                guessed[replica], replica.guessed = replica.guessed, set()
+                guessed[replica] = replica.guessed
+                replica.guessed = set()
         return guessed
 
     def start_over(self, session: Session) -> None:
@@ -204,7 +208,8 @@ class Pool:
 
         So an engine that is new, or was cut off, gives them all a moment before it uses any.
         """
-        retention, changes = mirror.retention, mirror.keep_up(now)
+        retention = mirror.retention
+        changes = mirror.keep_up(now)
         self.doubted |= changes.forgotten
         if changes.has_lapsed or changes.has_woken:
             self.doubted.add(retention.name)

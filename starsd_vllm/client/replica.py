@@ -79,7 +79,8 @@ class Replica:
         attachments_for: AttachmentsFor | None,
     ) -> None:
         """Only an engine with a scope has a `mirror`."""
-        self.link, self._known = link, known
+        self.link = link
+        self._known = known
         self._pauses = NEVER_PAUSED  # as it knows them, or has been told
         self._retention = mirror.retention if mirror else None
         self.renewals = self.log_sync = None
@@ -108,7 +109,8 @@ class Replica:
         self._numbers = itertools.count(1)
         self._releases: list[int] = []
         self._boot_id = b""
-        self._is_flushed, self._is_flushing = True, False
+        self._is_flushed = True
+        self._is_flushing = False
         self._step = self._num_released = 0
         self._rebuild_bytes = REBUILD_BYTES
 
@@ -126,7 +128,8 @@ class Replica:
         return now < self._turned_away_at + FULL_S
 
     def begin_step(self) -> None:
-        self._step, self._num_released = self._step + 1, 0
+        self._step = self._step + 1
+        self._num_released = 0
         self._rebuild_bytes = REBUILD_BYTES
 
     def poll(self, now: float) -> tuple[list[Session], list[Session]]:
@@ -226,12 +229,14 @@ class Replica:
         return True
 
     def _deliver(self, step: Step, now: float) -> bool:
-        step.releases, step.counters = self._releases, self.counters
+        step.releases = self._releases
+        step.counters = self.counters
         step.pauses = self._known.newest
         step.time = self.renewals.replica_time(now) if self.renewals else None
         parts = self.attachments.seal(step) if self.attachments else ()
         if sent := self.link.send(step, parts, now):
-            self._releases, self.sent_at = [], now
+            self._releases = []
+            self.sent_at = now
         else:
             for opening in step.opens:
                 self._forget(self._sessions[opening.session])
@@ -249,7 +254,8 @@ class Replica:
         ):
             return False
         session.number, session.num_sent_bytes = next(self._numbers), len(session.history)
-        self._sessions[session.number], self._is_flushed = session, False
+        self._sessions[session.number] = session
+        self._is_flushed = False
         step.opens.append(session.opening(session.number, limits, self._retention, now))
         return True
 
@@ -270,8 +276,11 @@ class Replica:
         self.max_draft_len = min(welcome.limits.max_draft_len, MAX_DRAFT_LEN) * self.has_model
         if not welcome.resumed or welcome.boot_id != self._boot_id:
             self._forget_all()
-            self._releases, self.counters, self.load = [], Counters(), 0.0
-        self._boot_id, self._is_flushing = welcome.boot_id, False
+            self._releases = []
+            self.counters = Counters()
+            self.load = 0.0
+        self._boot_id = welcome.boot_id
+        self._is_flushing = False
         if self.renewals and self.log_sync:
             self.renewals.restart()
             self.log_sync.restart()
@@ -294,18 +303,22 @@ class Replica:
         if (paused := self._known.newest.is_paused) != self.link.paused:
             news = "is paused" if paused else "has resumed"
             logger.info("The draft service at %s %s.", self.link.label, news)
-            self.link.paused, self.num_welcomes = paused, self.num_welcomes + (not paused)
+            self.link.paused = paused
+            self.num_welcomes = self.num_welcomes + (not paused)
             for session in list(self._sessions.values()):
                 self.release(session)
 
     def _on_reply(self, reply: StepReply, guessed: list[Session], declined: list[Session]) -> None:
-        self.pass_s, self.overloaded = reply.pass_s or self.pass_s, reply.overloaded
-        self.load, self.retry_s = reply.load, reply.retry_s
+        self.pass_s = reply.pass_s or self.pass_s
+        self.overloaded = reply.overloaded
+        self.load = reply.load
+        self.retry_s = reply.retry_s
         if self.attachments:
             self.attachments.acknowledged = reply.serial
         self._note_draining(reply.draining)
         self._note_pauses(reply.pauses)
-        first, find = len(guessed), self._sessions.get
+        first = len(guessed)
+        find = self._sessions.get
         for table in columns.read_tables(reply.tables) if reply.tables else ():
             if (session := find(table[0])) is not None:
                 session.table = table

@@ -78,7 +78,8 @@ class Retention:
         return self._had_lapsed or not self._max_ages
 
     def advance(self, now: float) -> None:
-        changes, lease = self._changes, self.lease
+        changes = self._changes
+        lease = self.lease
         if self._wall_clock.has_jumped() and lease.length_s < math.inf:
             self._horizon = now
             self._woke_at = now
@@ -112,7 +113,8 @@ class Retention:
         self._max_ages.pop(label, None)
 
     def take_changes(self) -> Changes:
-        changes, self._changes = self._changes, Changes()
+        changes = self._changes
+        self._changes = Changes()
         return changes
 
 

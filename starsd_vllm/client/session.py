@@ -77,12 +77,15 @@ class Session:
 
         A first token waits for the second, since scoring and beam search ask for just one.
         """
-        data, request = self.history, self.admission
-        first, start = request.prompt_len, self.num_published
+        data = self.history
+        request = self.admission
+        first = request.prompt_len
+        start = self.num_published
         end = (self.end.length or self.num_tokens) - first
         if end <= max(start, 1):
             return []
-        self.num_published, count = end, min(CONTEXT_LEN, start + min(first, LEAD_IN))
+        self.num_published = end
+        count = min(CONTEXT_LEN, start + min(first, LEAD_IN))
         tokens = bytes(data[(first + start - count) * TOKEN_BYTES : (first + end) * TOKEN_BYTES])
         return Chunk(request.answer, start, count, tokens, request.began_at, request.owner).split()
 

@@ -16,7 +16,8 @@ from starsd_vllm.protocol.tokens import TOKEN_BYTES
 
 # What a step's own message may carry of prompts, so that a short one has its draft at once.
 INLINE_BYTES = 256 << 10
-MIN_CHUNK_BYTES, MAX_CHUNK_BYTES = 64 << 10, 4 << 20
+MIN_CHUNK_BYTES = 64 << 10
+MAX_CHUNK_BYTES = 4 << 20
 # ZeroMQ would queue far more messages than there is memory for.
 MAX_IN_FLIGHT = 8
 # If all unsent states exceed this, the sessions that hold the most lose their oldest.

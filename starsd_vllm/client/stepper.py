@@ -51,9 +51,11 @@ class Stepper:
         spelling: Spelling | None = None,
         has_endpoint: bool = True,
     ) -> None:
-        self._spelling, self._has_endpoint = spelling or Spelling(), has_endpoint
+        self._spelling = spelling or Spelling()
+        self._has_endpoint = has_endpoint
         self._sessions: set[Session] = set()
-        self._counters, self._comparison = EngineCounters(), comparison or Comparison(0)
+        self._counters = EngineCounters()
+        self._comparison = comparison or Comparison(0)
         self.counters = self._counters.totals
         self.pool = pool
         self._options = options
@@ -85,7 +87,8 @@ class Stepper:
             index = self.pool.mirror and self.pool.mirror.indexer.index
             assert isinstance(index, AnswerIndex | None)
             answers = index if Access.READS_ANSWERS in request.access else None
-            tokens, ngram = bytes(session.history), self._options.ngram
+            tokens = bytes(session.history)
+            ngram = self._options.ngram
             session.slot = self._drafter.open(tokens, ngram, answers, request.owner)
         if self.pool.mirror:
             self.pool.mirror.note_tokens([session])
@@ -140,7 +143,10 @@ class Stepper:
         now = self._began_at = self._clock()
         if self._options.timeout_ms == "auto":
             self._observe_gain(new_tokens)
-        self._k, self._untold, self._waits, self._rules = min(k, MAX_DRAFT_LEN), {}, {}, {}
+        self._k = min(k, MAX_DRAFT_LEN)
+        self._untold = {}
+        self._waits = {}
+        self._rules = {}
         accepted, drafts = [0, 0], [0, 0]  # of fallbacks, and of complete drafts
         by_origin: dict[tuple[str, Origin], int] = defaultdict(int)
         for session, tokens in new_tokens.items():
@@ -149,7 +155,8 @@ class Stepper:
                 if session.prediction:
                     right, wrong = session.prediction.follow(session.history)
                     self.count({"predicted_tokens": right, "mispredicted_tokens": wrong})
-                complete, drafted = session.complete, tokens[:-TOKEN_BYTES]
+                complete = session.complete
+                drafted = tokens[:-TOKEN_BYTES]
                 drafts[complete] += 1
                 if drafted and (session.draft.startswith(drafted) or session.is_drawn):
                     accepted[complete] += (count := len(drafted) // TOKEN_BYTES)
@@ -272,7 +279,8 @@ class Stepper:
     def _publish(self, ended: Collection[Session] | None = None, *, is_step: bool = True) -> None:
         if (mirror := self.pool.mirror) is None:
             return
-        chunks, now = mirror.publish(ended), self._clock()
+        chunks = mirror.publish(ended)
+        now = self._clock()
         self.pool.sync(chunks, now, is_step=is_step and ended is None)
         if alone := self._comparison.alone:
             is_erased = self._num_erasures != mirror.num_erasures

@@ -21,7 +21,8 @@ from starsd_vllm.protocol.scopes import Owner
 # The tokens that a block enters at once.
 BLOCK = 128
 # In a step that brings a long history, each has this many blocks, or the batch has that many.
-MIN_PARTS, MAX_BLOCKS = 8, 8192
+MIN_PARTS = 8
+MAX_BLOCKS = 8192
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,8 +57,10 @@ class DeviceDrafter:
         feed: Tensor | None,
     ) -> None:
         """`capacity` is for answers, or 0. They come from the `feed`, or else are its own."""
-        (num_slots, k), device = drafts.shape, drafts.device
-        self.labels, self.capacity = labels, capacity
+        (num_slots, k) = drafts.shape
+        device = drafts.device
+        self.labels = labels
+        self.capacity = capacity
         self.remembers = capacity > 0 and feed is None
         self.rooms = Rooms(num_slots, max_model_len)
         self._first_room = -(-(index.num_words(capacity) + capacity) // 16) * 16
@@ -70,7 +73,8 @@ class DeviceDrafter:
 
         self.words = zeros(self._first_room + index.num_history_words(self.rooms.size))
         self._readers = zeros(num_slots, kernels.READER_WORDS.value)
-        self._cursors, self._turn = zeros(2, dtype=torch.int32) + 1, 0
+        self._cursors = zeros(2, dtype=torch.int32) + 1
+        self._turn = 0
         self._num_entered = 0  # of answers' tokens, at most. 0 if there are none.
         self.sweep = Sweep(labels)
         # For `kernels.draft`, and its constants.
@@ -144,7 +148,8 @@ class DeviceDrafter:
         self, histories: TokenTable, slots: Tensor, n: int, first_fed: int, num_fed: int
     ) -> None:
         """A step's first launch. The kernel after it must set each reader's ENTERED."""
-        num_parts, tokens = 1, histories.tokens
+        num_parts = 1
+        tokens = histories.tokens
         if self._longest_new:
             num_parts = min(-(-self._longest_new // BLOCK), max(MIN_PARTS, MAX_BLOCKS // n))
             self._longest_new = 0
@@ -187,9 +192,11 @@ class DeviceDrafter:
         return address, size, 0
 
     def _note_entered(self, count: int) -> None:
-        self._turn, self._num_entered = 1 - self._turn, self._num_entered + count
+        self._turn = 1 - self._turn
+        self._num_entered = self._num_entered + count
         if self._num_entered > index.MAX_PLACES:
-            cursor, capacity = self._cursors[self._turn], self.capacity
+            cursor = self._cursors[self._turn]
+            capacity = self.capacity
             shift = (cursor // capacity - 1).clamp(min=0) * capacity
             buckets = self.words[capacity : index.num_words(capacity)].view(torch.int32)
             buckets.sub_(shift).clamp_(min=0)

@@ -22,7 +22,8 @@ Drafted = tuple[bytes, bytes, int]
 
 def entries_of(chunks: Sequence[Chunk], labels: Labels, capacity: int) -> Rows:
     """What these chunks add to an index of answers, in either form."""
-    seed, second = labels.seed, labels.second
+    seed = labels.seed
+    second = labels.second
     rows = np.array(
         [(seed(c.owner), second(c.time), c.num_leading, len(c.tokens) >> 2) for c in chunks],
         np.int64,
@@ -40,7 +41,8 @@ class AnswerIndex:
     room = 1 << 62  # as an `Index`
 
     def __init__(self, capacity: int, labels: Labels) -> None:
-        self.labels, self.words = labels, np.zeros(4, np.int64)
+        self.labels = labels
+        self.words = np.zeros(4, np.int64)
         self.clear(capacity)
 
     @property
@@ -84,7 +86,8 @@ class Drafter:
     ) -> None:
         """`capacities` are the least and the most for a history: powers of two."""
         self.readers = np.zeros((0, loops.READER_WORDS), np.int64)
-        self._vocab_size, self._capacities = vocab_size, capacities
+        self._vocab_size = vocab_size
+        self._capacities = capacities
         # What the readers' addresses point to.
         self._histories: dict[int, Ints] = {}
         self._answers: dict[int, AnswerIndex] = {}
@@ -132,7 +135,8 @@ class Drafter:
     ) -> list[Drafted]:
         """Each guess has the tokens and the confidences that a service expects to follow."""
         drafts, confidences, outcomes = self._draft(np.array(slots, np.int64), k, guesses)
-        ids, sure = drafts.tobytes(), confidences.tobytes()
+        ids = drafts.tobytes()
+        sure = confidences.tobytes()
         return [
             (ids[4 * at : 4 * (at + length)], sure[at : at + length], origin)
             for at, (length, origin) in zip(itertools.count(0, k), outcomes.tolist())
@@ -157,7 +161,8 @@ class Drafter:
         count = len(slots)
         tokens, chances = zip(*guesses, strict=True) if guesses else ((), ())
         lengths = np.array(list(map(len, chances)) or [0] * count, np.int64)
-        drafts, outcomes = np.empty((count, k), np.uint32), np.empty((count, 2), np.int64)
+        drafts = np.empty((count, k), np.uint32)
+        outcomes = np.empty((count, 2), np.int64)
         confidences = np.empty((count, k), np.uint8)
         guessed = np.frombuffer(b"".join(tokens), np.uint32), np.frombuffer(b"".join(chances), "u1")
         given = self.readers, slots, lengths, *guessed, self._vocab_size

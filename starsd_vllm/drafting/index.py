@@ -54,13 +54,15 @@ LAST_SECOND = (1 << SECOND_BITS) - 1
 MULTIPLIERS = tuple(random.Random(n).getrandbits(63) | 1 for n in range(LONG_MATCH))
 MIXER = 0x2545F4914F6CDD1D
 # These bits of a hash choose its bucket. Its print comes from those above.
-BUCKET_SHIFT, BUCKET_BITS = 13, 31
+BUCKET_SHIFT = 13
+BUCKET_BITS = 31
 
 # A request reads its engine's scope, its own scope within that, and its salt's part of that.
 NUM_SEEDS = 3
 # Places are 32 bits wide. After this many, an index of answers counts from its last lap again.
 MAX_PLACES = 1 << 30
-MIN_HISTORY_TOKENS, MAX_HISTORY_TOKENS = 1 << 10, 1 << 20
+MIN_HISTORY_TOKENS = 1 << 10
+MAX_HISTORY_TOKENS = 1 << 20
 # A history moves to a larger index once it has filled this part of its own.
 MAX_FILL = 0.75
 # An entry is what one token of an answer adds to an index: a record, a label and two words with a
@@ -99,7 +101,8 @@ class Labels:
     """Turns owners and times into the numbers that an index of answers has for them."""
 
     def __init__(self, now: float, key: bytes | None = None) -> None:
-        self.now, self.key = now, key or os.urandom(16)
+        self.now = now
+        self.key = key or os.urandom(16)
         self._origin = math.floor(now) - LAST_SECOND // 2  # which allows two years either way
         self.seed = functools.lru_cache(1024)(self._seed)
 
@@ -130,14 +133,18 @@ class Sweep:
 
     def __init__(self, labels: Labels) -> None:
         self.first_second = 1  # no earlier one votes
-        self._labels, self._horizon, self._place = labels, -math.inf, 0
+        self._labels = labels
+        self._horizon = -math.inf
+        self._place = 0
 
     def advance(self, horizon: float, capacity: int) -> list[slice]:
         """The places at which to erase what is from before `first_second`."""
         self.first_second = max(self._labels.first_allowed(horizon), self.first_second)
         if not horizon > self._horizon + SWEEP_S / 64:
             return []
-        part, self._horizon = min((horizon - self._horizon) / SWEEP_S, 1.0), horizon
-        start, stop = self._place, self._place + math.ceil(part * capacity)
+        part = min((horizon - self._horizon) / SWEEP_S, 1.0)
+        self._horizon = horizon
+        start = self._place
+        stop = self._place + math.ceil(part * capacity)
         self._place = stop % capacity
         return [slice(start, stop), *[slice(0, stop - capacity)] * (stop > capacity)]

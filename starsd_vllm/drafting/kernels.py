@@ -53,7 +53,8 @@ MAX_STOP_IDS = tl.constexpr(16)
 # Its prediction's address and length, and then the fields of a `Prediction`.
 PREDICTION, PREDICTION_LEN, FOLLOWED, RUN, CURSOR, ANCHOR = map(tl.constexpr, range(32, 38))
 # Beside a head: the history's length when the head last drafted, if its own tokens are known.
-HEAD_DRAFTED_AT, READER_WORDS = tl.constexpr(38), tl.constexpr(40)
+HEAD_DRAFTED_AT = tl.constexpr(38)
+READER_WORDS = tl.constexpr(40)
 
 # Where each part of `table` begins. The first four go by a context's length: its last token's
 # multiplier, and how its hash is shifted, masked and shifted back into a record.
@@ -62,7 +63,8 @@ _MULTIPLIERS, _RIGHT, _MASKS, _LEFT = (tl.constexpr(n * index.LONG_MATCH) for n 
 _LENGTHS = tl.constexpr(4 * index.LONG_MATCH)
 _LEVELS = tl.constexpr(_LENGTHS.value + mixer.NUM_GROUPS)
 _WEIGHTS = tl.constexpr(_LEVELS.value + mixer.NUM_GROUPS)
-_ODDS, _NUM_ODDS = tl.constexpr(_WEIGHTS.value + mixer.NUM_WEIGHTS), tl.constexpr(len(mixer.ODDS))
+_ODDS = tl.constexpr(_WEIGHTS.value + mixer.NUM_WEIGHTS)
+_NUM_ODDS = tl.constexpr(len(mixer.ODDS))
 
 
 def constants() -> list[int]:
@@ -70,7 +72,8 @@ def constants() -> list[int]:
     rights, masks, lefts = ([0] * index.LONG_MATCH for _ in range(3))
     for lower, length in enumerate(index.LENGTHS):
         bits = index.PRINT_BITS if lower else 64 - index.FIRST_PRINT_SHIFT
-        rights[length - 1], masks[length - 1] = 64 - bits, (1 << bits) - 1
+        rights[length - 1] = 64 - bits
+        masks[length - 1] = (1 << bits) - 1
         lefts[length - 1] = index.FIRST_PRINT_SHIFT - index.PRINT_BITS * lower
     levels = [*index.INDEXED] * 2
     by_group = [index.LENGTHS[level - 1] for level in levels] + levels
@@ -105,13 +108,17 @@ def enter_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     """Enter each history's new tokens. Any further blocks enter answers from the feed."""
-    block, lanes = tl.program_id(0), tl.arange(0, BLOCK)
+    block = tl.program_id(0)
+    lanes = tl.arange(0, BLOCK)
     if block < num_reqs * num_parts:
-        row, part = block // num_parts, block % num_parts
+        row = block // num_parts
+        part = block % num_parts
         slot = tl.load(slots + row).to(tl.int64)
-        reader, history = readers + slot * READER_WORDS, histories + slot * stride
+        reader = readers + slot * READER_WORDS
+        history = histories + slot * stride
         length = tl.minimum(tl.load(lengths + slot), stride).to(tl.int32)
-        records, capacity = words + tl.load(reader + ADDRESS), tl.load(reader + CAPACITY)
+        records = words + tl.load(reader + ADDRESS)
+        capacity = tl.load(reader + CAPACITY)
         start = tl.maximum(tl.load(reader + ENTERED), length - capacity).to(tl.int32) + part * BLOCK
         while start < length:
             places = start + lanes
@@ -130,9 +137,11 @@ def enter_kernel(
             if part == 0:
                 tl.store(spans + row, _take_span(reader, history, length, SPAN))
     elif FEED_LEN > 0:
-        at, cursor = (block - num_reqs * num_parts) * BLOCK + lanes, tl.load(cursors + turn)
+        at = (block - num_reqs * num_parts) * BLOCK + lanes
+        cursor = tl.load(cursors + turn)
         entries = feed + (first_fed + at) % FEED_LEN * ENTRY_WORDS
-        record, label = tl.load(entries), tl.load(entries + 1)
+        record = tl.load(entries)
+        label = tl.load(entries + 1)
         halves = (entries + 2).to(tl.pointer_type(tl.int32))[:, None] + tl.arange(0, NUM_INDEXED)
         ours = tl.minimum(tl.maximum(tl.load(halves), 0), (NUM_ANSWERS - 1) // TOKENS_PER_BUCKET)
         places = tl.where(at < num_fed, cursor + at, 0)
@@ -155,14 +164,18 @@ def remember_kernel(
     ROWS: tl.constexpr,
 ) -> None:
     """Enter the engine's own answers, in the order of its batch."""
-    row, rows, lanes = tl.program_id(0), tl.arange(0, ROWS), tl.arange(0, SPAN)
-    counts, cursor = tl.load(spans + rows, rows < num_reqs, other=0), tl.load(cursors + turn)
+    row = tl.program_id(0)
+    rows = tl.arange(0, ROWS)
+    lanes = tl.arange(0, SPAN)
+    counts = tl.load(spans + rows, rows < num_reqs, other=0)
+    cursor = tl.load(cursors + turn)
     end = cursor + tl.sum(counts)
     tl.store(cursors + 1 - turn, end)
     count = tl.load(spans + row)
     if count > 0:
         reader = readers + tl.load(slots + row).to(tl.int64) * READER_WORDS
-        at, seed = tl.load(reader + REMEMBERED) - count + lanes, tl.load(reader + WRITER)
+        at = tl.load(reader + REMEMBERED) - count + lanes
+        seed = tl.load(reader + WRITER)
         before = at[:, None] - 1 - tl.arange(0, CONTEXT_LEN)
         is_kept = before >= tl.load(reader + ANSWER) - LEAD_IN
         tails = tl.where(is_kept, tokens_at(words, reader, before), NO_TOKEN)
@@ -196,11 +209,15 @@ def draft(
     LANES: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """As `loops.draft`: the drafted words, and where the first came from."""
-    lanes, back = tl.arange(0, LANES), tl.arange(0, LONG_MATCH)
+    lanes = tl.arange(0, LANES)
+    back = tl.arange(0, LONG_MATCH)
     tail = tokens_at(words, reader, length - 1 - back)
-    drafted, origin, place = tl.full((LANES,), -1, tl.int32), k * 0 + FROM_HISTORY, k * 0
+    drafted = tl.full((LANES,), -1, tl.int32)
+    origin = k * 0 + FROM_HISTORY
+    place = k * 0
     while place < k:
-        word, came_from = tl.sum(tl.where(lanes == place, guess, 0)), k * 0 + FROM_GUESS
+        word = tl.sum(tl.where(lanes == place, guess, 0))
+        came_from = k * 0 + FROM_GUESS
         chance = tl.maximum(word, 0) >> ID_BITS
         if chance * GUESS_ADVANTAGE < 255:
             found, votes = find_votes(
@@ -212,7 +229,9 @@ def draft(
                 if (word >= 0) & (own & ID_MASK == word & ID_MASK):
                     word = tl.maximum(word, own)
                 elif (word < 0) | (own >> ID_BITS > chance * GUESS_ADVANTAGE):
-                    word, came_from, guess = own, own_origin, tl.full((LANES,), -1, tl.int32)
+                    word = own
+                    came_from = own_origin
+                    guess = tl.full((LANES,), -1, tl.int32)
         origin = tl.where((place == 0) & (word >= 0), came_from, origin)
         drafted = tl.where(lanes == place, word, drafted)
         tail = tl.gather(tail, tl.maximum(back - 1, 0), 0)
@@ -297,7 +316,8 @@ def _enter_answers(
     end: tl.tensor,  # of all that this launch enters
     NUM_ANSWERS: tl.constexpr,
 ) -> None:
-    lasts, at = (places > 0) & (places >= end - NUM_ANSWERS), places % NUM_ANSWERS
+    lasts = (places > 0) & (places >= end - NUM_ANSWERS)
+    at = places % NUM_ANSWERS
     tl.store(words + at, records, lasts)
     tl.store(words + _labels_at(NUM_ANSWERS) + at, labels, lasts)
     _insert(words + NUM_ANSWERS, buckets, places)
@@ -314,7 +334,8 @@ def _take_span(
     reader: tl.tensor, history: tl.tensor, length: tl.tensor, SPAN: tl.constexpr
 ) -> tl.tensor:
     """How many more of its answer's tokens to remember. A first one waits for the second."""
-    start, end = tl.load(reader + REMEMBERED), tl.load(reader + END)
+    start = tl.load(reader + REMEMBERED)
+    end = tl.load(reader + END)
     places = start + tl.arange(0, SPAN)
     is_said = places < tl.minimum(length, end)
     said = tl.load(history + places, is_said, other=-2)
@@ -341,22 +362,26 @@ def find_votes(
     VOCAB_SIZE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Both are [groups, ways]: each place's level and token, and whether it votes."""
-    groups, ways = tl.arange(0, NUM_GROUPS)[:, None], tl.arange(0, WAYS)[None, :]
-    in_history, num_seeds = groups < NUM_INDEXED, tl.load(reader + NUM_SEEDS)
+    groups = tl.arange(0, NUM_GROUPS)[:, None]
+    ways = tl.arange(0, WAYS)[None, :]
+    in_history = groups < NUM_INDEXED
+    num_seeds = tl.load(reader + NUM_SEEDS)
     records = words + tl.where(in_history, tl.load(reader + ADDRESS), 0)
     capacity = tl.where(in_history, tl.load(reader + CAPACITY), max(NUM_ANSWERS, 1)).to(tl.int32)
     first_place = tl.where(in_history, tl.maximum(length - capacity, 1), 1)
     recent = tl.gather(tail, tl.arange(0, CONTEXT_LEN), 0)
     tails = tl.broadcast_to(recent[None, :], (NUM_GROUPS, CONTEXT_LEN))
     long_bucket = _long_buckets(table, tail[None, :], tl.load(reader + CAPACITY))
-    found, n = tl.zeros((NUM_GROUPS, WAYS), tl.int32), num_seeds * 0
+    found = tl.zeros((NUM_GROUPS, WAYS), tl.int32)
+    n = num_seeds * 0
     while n < tl.maximum(num_seeds, 1):  # a narrower owner's places take a wider's ways
         seed = tl.where(in_history, 0, tl.load(reader + SEEDS + n))
         prints, buckets = _describe(table, tails, seed, capacity, NUM_GROUPS)
         first_bucket = (records + capacity).to(tl.pointer_type(tl.int32))
         is_read = tl.where(in_history, (n == 0) & READS_HISTORY, n < num_seeds)
         places = tl.load(first_bucket + tl.gather(buckets, groups, 1) * WAYS + ways, is_read, 0)
-        fits, at = places >= first_place, places % capacity
+        fits = places >= first_place
+        at = places % capacity
         record = tl.load(records + at, fits, other=0)
 
         # Any long matches replace the short ones, in all four of the history's groups.
@@ -369,7 +394,8 @@ def find_votes(
         record = tl.where(has_long, long_record, record)
 
         label = tl.load(words + _labels_at(NUM_ANSWERS) + at, fits & ~in_history, other=0)
-        difference, level = record ^ prints[:, None], tl.zeros((NUM_GROUPS, WAYS), tl.int32)
+        difference = record ^ prints[:, None]
+        level = tl.zeros((NUM_GROUPS, WAYS), tl.int32)
         for lower in tl.static_range(NUM_LEVELS - 1):
             level += (difference >> FIRST_PRINT_SHIFT - PRINT_BITS * lower == 0).to(tl.int32)
         is_ours = ((label ^ seed) >> SECOND_BITS == 0) & (label & LAST_SECOND >= first_second)
@@ -389,20 +415,24 @@ def weigh(
     highest level in the history, and in the answers.
     """
     sizes = tl.sum(votes.to(tl.int32), 1)
-    groups, ways = tl.arange(0, NUM_GROUPS)[:, None], tl.arange(0, WAYS)[None, :]
-    voters, one = tl.arange(0, NUM_VOTERS), tl.full((), 1, tl.int64)
+    groups = tl.arange(0, NUM_GROUPS)[:, None]
+    ways = tl.arange(0, WAYS)[None, :]
+    voters = tl.arange(0, NUM_VOTERS)
+    one = tl.full((), 1, tl.int64)
     is_latest = ways == tl.min(tl.where(votes, ways, WAYS), 1)[:, None]
     ballots = one << 4 * groups | tl.where(is_latest, one << groups + 4 * NUM_GROUPS, 0)
     ballots = tl.reshape(tl.where(votes, ballots, 0), (NUM_VOTERS,))
     found = tl.reshape(tl.where(votes, found, NO_TOKEN), (NUM_VOTERS,))
-    ids, levels = found & NO_TOKEN, found >> ID_BITS
+    ids = found & NO_TOKEN
+    levels = found >> ID_BITS
     in_history = tl.where(voters < NUM_VOTERS // 2, levels, 0)
     # Voters lie along the first axis, so that each thread adds up its candidates' votes alone.
     agree = ids[:, None] == ids[None, :]
     tally = tl.sum(tl.where(agree, ballots[:, None], 0), 0)
     leader = tl.max(tl.where(agree, (in_history * NUM_VOTERS + voters)[:, None], 0), 0)
     theirs = tl.max(tl.where(agree, (levels - in_history)[:, None], 0), 0)
-    own, is_candidate = leader // NUM_VOTERS, (leader % NUM_VOTERS == voters) & (ids != NO_TOKEN)
+    own = leader // NUM_VOTERS
+    is_candidate = (leader % NUM_VOTERS == voters) & (ids != NO_TOKEN)
 
     weights = table + _WEIGHTS
     kinds = (groups * (WAYS + 1) + sizes[:, None]) * (WAYS + 1) + (tally >> 4 * groups & 15)
@@ -410,7 +440,9 @@ def weigh(
     scores += tl.load(weights + LONGEST + own * NUM_LEVELS + theirs)
     other = tl.load(weights + OTHER + tl.max(own) * NUM_LEVELS + tl.max(theirs))
     top = tl.max(tl.where(is_candidate, scores, other))
-    top, by_gap, last = tl.maximum(top, other), table + _ODDS, _NUM_ODDS - 1
+    top = tl.maximum(top, other)
+    by_gap = table + _ODDS
+    last = _NUM_ODDS - 1
     odds = tl.load(by_gap + tl.minimum(top - scores, last), is_candidate, other=0).to(tl.int32)
     total = tl.sum(odds) + tl.load(by_gap + tl.minimum(top - other, last)).to(tl.int32)
     return tl.where(is_candidate, ids, -1), scores, odds, total, own, theirs

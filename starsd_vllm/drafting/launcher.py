@@ -22,7 +22,8 @@ class Launcher:
     """
 
     def __init__(self, kernel: Any, num_warps: int) -> None:
-        self._kernel, self._num_warps = kernel, num_warps
+        self._kernel = kernel
+        self._num_warps = num_warps
         self._compiled: dict[Hashable, Any] = {}  # None under the interpreter
 
     def __call__(self, num_programs: int, form: Hashable, *arguments: Any) -> None:

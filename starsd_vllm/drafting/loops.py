@@ -55,12 +55,17 @@ ADDRESS, CAPACITY, ENTERED = range(3)
 # Answers have a fourth: no place of an earlier second votes.
 FIRST_SECOND = 3
 # A reader is its history's index, and then these. ANSWERS is the address of those four words.
-READS_HISTORY, ANSWERS, SEEDS = 3, 4, 5
+READS_HISTORY = 3
+ANSWERS = 4
+SEEDS = 5
 READER_WORDS = SEEDS + NUM_SEEDS
 
-_LENGTHS, _INDEXED = np.array(index.LENGTHS), np.array(index.INDEXED)
-_MULTIPLIERS, _ODDS = np.array(index.MULTIPLIERS), mixer.ODDS
-_NUM_INDEXED, _NUM_PRINTS = len(index.INDEXED), len(index.LENGTHS)
+_LENGTHS = np.array(index.LENGTHS)
+_INDEXED = np.array(index.INDEXED)
+_MULTIPLIERS = np.array(index.MULTIPLIERS)
+_ODDS = mixer.ODDS
+_NUM_INDEXED = len(index.INDEXED)
+_NUM_PRINTS = len(index.LENGTHS)
 _HALF = (1 << 32) - 1
 _widened: Any = np.int64
 
@@ -84,17 +89,20 @@ _TYPES = {
     "NDArray[np.uint8]": numba.uint8[:, ::1],
 }
 _COMPILER = Compiler(_TYPES, ["drafting/*.py", "protocol/scopes.py", "protocol/tokens.py"])
-_inner, _entry = _COMPILER.inner, _COMPILER.entry
+_inner = _COMPILER.inner
+_entry = _COMPILER.entry
 
 
 # Each index is an array of its own and one call serves hundreds, so they are passed by address.
-_words, _halves = pointer_to(numba.int64), pointer_to(numba.int32)
+_words = pointer_to(numba.int64)
+_halves = pointer_to(numba.int32)
 
 
 @_inner
 def _parts(words: Any) -> tuple[Any, Any, Any, int]:
     """An index's records, buckets and labels, and how many buckets it has."""
-    address, capacity = words[ADDRESS], words[CAPACITY]
+    address = words[ADDRESS]
+    capacity = words[CAPACITY]
     count = (capacity + TOKENS_PER_BUCKET - 1) // TOKENS_PER_BUCKET
     buckets = address + 8 * capacity
     return _words(address), _halves(buckets), _words(buckets + 4 * WAYS * count), count
@@ -109,7 +117,9 @@ def _push(scratch: Rows, token: int) -> None:
 
 @_inner
 def _load_tail(scratch: Rows, reader: Any) -> None:
-    records, length, mask = _words(reader[ADDRESS]), reader[ENTERED], reader[CAPACITY] - 1
+    records = _words(reader[ADDRESS])
+    length = reader[ENTERED]
+    mask = reader[CAPACITY] - 1
     for back in range(LONG_MATCH):
         place = length - 1 - back
         scratch[_TAIL, back] = records[place & mask] & NO_TOKEN if place >= 0 else NO_TOKEN
@@ -193,7 +203,8 @@ def _look_up_long(scratch: Rows, reader: Any, prints: int, first_place: int) -> 
 def _look_up(scratch: Rows, words: Any, seed: int, first_second: int) -> None:
     """Each place that fits takes its way in `_FOUND`, as its level and its token."""
     records, buckets, labels, num_buckets = _parts(words)
-    prints, capacity = _prints(scratch, seed, num_buckets), np.uint32(words[CAPACITY])
+    prints = _prints(scratch, seed, num_buckets)
+    capacity = np.uint32(words[CAPACITY])
     # A history's places end where its ring does, so it does not matter which earlier ones it had.
     first_place = max(words[ENTERED] - words[CAPACITY], 1) if seed == 0 else 1
     if seed == 0 and _look_up_long(scratch, words, prints, first_place):
@@ -242,7 +253,8 @@ def _vote(scratch: Rows, reader: Any, vocab_size: int) -> int:
                 if reader[at] and answers[ADDRESS]:
                     _look_up(scratch, answers, reader[at], answers[FIRST_SECOND])
         for own in range(_NUM_INDEXED):
-            group, size = side * _NUM_INDEXED + own, 0
+            group = side * _NUM_INDEXED + own
+            size = 0
             for way in range(WAYS):
                 found = scratch[_FOUND, own * WAYS + way]
                 if found and found & _HALF < vocab_size:
@@ -294,7 +306,8 @@ def _odds(below: int) -> int:
 def _best(scratch: Rows, count: int, weights: Weights) -> tuple[int, int]:
     """The likeliest candidate, or the lowest id among equals, and its chance out of 255."""
     _score(scratch, count, weights)
-    best, scores = 0, scratch[_SCORES]
+    best = 0
+    scores = scratch[_SCORES]
     for column in range(1, count):
         is_lower = scratch[TOKENS, column] < scratch[TOKENS, best]
         if scores[column] + is_lower > scores[best]:
@@ -324,7 +337,8 @@ def append(
         _load_tail(scratch, reader)
         for at in range(first, first + counts[row]):
             _sum_tail(scratch)
-            place, token = reader[ENTERED], min(_widened(tokens[at]), NO_TOKEN)
+            place = reader[ENTERED]
+            token = min(_widened(tokens[at]), NO_TOKEN)
             records[place & reader[CAPACITY] - 1] = _prints(scratch, 0, num_buckets) | token
             if place and reader[READS_HISTORY]:
                 for group in range(_NUM_INDEXED):
@@ -363,7 +377,8 @@ def enter(answers: Ints, entries: Rows) -> None:
     for row in range(len(entries)):
         place = answers[ENTERED]
         at = place % answers[CAPACITY]
-        records[at], labels[at] = entries[row, 0], entries[row, 1]
+        records[at] = entries[row, 0]
+        labels[at] = entries[row, 1]
         for group in range(_NUM_INDEXED):
             _insert(buckets, entries[row, 2 + group // 2] >> group % 2 * 32 & _HALF, place)
         answers[ENTERED] += 1
@@ -385,11 +400,15 @@ def draft(
 ) -> None:
     first = 0
     for row in range(len(slots)):
-        reader, num_guessed = readers[slots[row]], guess_lens[row]
+        reader = readers[slots[row]]
+        num_guessed = guess_lens[row]
         _load_tail(scratch, reader)
-        outcomes[row, 0], outcomes[row, 1] = 0, FROM_HISTORY
+        outcomes[row, 0] = 0
+        outcomes[row, 1] = FROM_HISTORY
         for place in range(drafts.shape[1]):
-            token, chance, origin = -1, 0, FROM_GUESS
+            token = -1
+            chance = 0
+            origin = FROM_GUESS
             if place < num_guessed and guesses[first + place] < vocab_size:
                 token = _widened(guesses[first + place])
                 chance = _widened(guess_chances[first + place])
@@ -400,14 +419,18 @@ def draft(
                 if scratch[TOKENS, best] == token:
                     chance = max(chance, own_chance)
                 elif token < 0 or own_chance > chance * GUESS_ADVANTAGE:
-                    token, chance, num_guessed = scratch[TOKENS, best], own_chance, 0
+                    token = scratch[TOKENS, best]
+                    chance = own_chance
+                    num_guessed = 0
                     is_recalled = scratch[_HIGHEST + 1, best] > scratch[_HIGHEST, best]
                     origin = FROM_ANSWERS if is_recalled else FROM_HISTORY
             if token < 0:
                 break
             if place == 0:
                 outcomes[row, 1] = origin
-            drafts[row, place], chances[row, place], outcomes[row, 0] = token, chance, place + 1
+            drafts[row, place] = token
+            chances[row, place] = chance
+            outcomes[row, 0] = place + 1
             _push(scratch, token)
         first += guess_lens[row]
 
@@ -459,7 +482,8 @@ def blend(
             continue
         count, strength = _add_model(scratch, num_found, ids[row], probs[row], odds)
         _score(scratch, count, weights)
-        other, total = weights[_other_kind(scratch, count)] + weights[MODEL] * strength, 1.0
+        other = weights[_other_kind(scratch, count)] + weights[MODEL] * strength
+        total = 1.0
         for column in range(count):
             score = scratch[_SCORES, column] + weights[MODEL] * odds[column]
             odds[column] = math.exp((score - other) / SCALE)
@@ -469,7 +493,8 @@ def blend(
             for column in range(1, count):
                 if odds[column] > odds[best]:
                     best = column
-            ids[row, rank], probs[row, rank] = scratch[TOKENS, best], odds[best] / total
+            ids[row, rank] = scratch[TOKENS, best]
+            probs[row, rank] = odds[best] / total
             odds[best] = 0
 
 

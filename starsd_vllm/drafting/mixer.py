@@ -19,7 +19,8 @@ from numpy.typing import NDArray
 
 from starsd_vllm.drafting.index import INDEXED, LENGTHS, WAYS
 
-NUM_GROUPS, NUM_LEVELS = 2 * len(INDEXED), len(LENGTHS) + 1
+NUM_GROUPS = 2 * len(INDEXED)
+NUM_LEVELS = len(LENGTHS) + 1
 # By group: the places in it, those that vote for the candidate, and whether the latest one does.
 VOTES_SHAPE = (NUM_GROUPS, WAYS + 1, WAYS + 1, 2)
 # These two go by a level in the history and a level in the answers: the candidate's highest, and
@@ -54,9 +55,12 @@ MIN_CHANCE = 0.01
 # little, and a long match overrules a head, as EAGLE-3's recorded drafts advise.
 HEAD_WEIGHTS = (1.0, 0.6, 3.0, 1.1, 2.0, 0.0, 0.0, 0.0)
 # Neither is trusted to be surer than this.
-MIN_LOG_PROB, MAX_LOG_ODDS = -8.0, 6.0
+MIN_LOG_PROB = -8.0
+MAX_LOG_ODDS = 6.0
 # Adagrad's step, its first sum of squares, and how much of that sum a step keeps.
-HEAD_RATE, FIRST_SQUARES, SQUARES_KEPT = 0.3, 1.0, 0.999
+HEAD_RATE = 0.3
+FIRST_SQUARES = 1.0
+SQUARES_KEPT = 0.999
 # The requests of a batch that it learns from.
 NUM_TEACHERS = 16
 # The confidence, out of 255, from which our token replaces that of a head whose logits are hidden.

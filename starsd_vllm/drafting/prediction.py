@@ -23,9 +23,11 @@ FULL_RUN = len(CHANCES) - 1
 # From this run on, a prediction takes the place of a service's guess.
 TRUSTED_RUN = 3
 # A full run moves the anchor this far forward at most, and a long one anywhere.
-NEAR, LONG_RUN = 256, 32
+NEAR = 256
+LONG_RUN = 32
 # Each matching token is worth so many doublings of the way. A way back counts this many times.
-TOKEN_WORTH, BACK_COST = 5, 4
+TOKEN_WORTH = 5
+BACK_COST = 4
 # More new tokens than this are no step, but the answer so far of a request that was preempted.
 MAX_STEP = 64
 
@@ -55,7 +57,8 @@ def in_both_line_endings(text: str, encode: Callable[[str], list[int]]) -> list[
 class Prediction:
     def __init__(self, tokens: bytes, prompt_len: int) -> None:
         self.run = FULL_RUN
-        self._tokens, self._followed = tokens, prompt_len
+        self._tokens = tokens
+        self._followed = prompt_len
         self._cursor = self._anchor = 0
 
     def follow(self, history: bytearray) -> tuple[int, int]:
@@ -85,7 +88,8 @@ class Prediction:
     def _search(self, tail: list[int]) -> None:
         text = np.frombuffer(self._tokens, np.uint32)
         places = np.arange(len(text) + 1)
-        runs, matching = np.zeros_like(places), places
+        runs = np.zeros_like(places)
+        matching = places
         for back, token in enumerate(reversed(tail), 1):
             matching = matching[matching >= back]
             matching = matching[text[matching - back] == token]

@@ -34,17 +34,23 @@ def follow(
     words: tl.tensor, reader: tl.tensor, length: tl.tensor, LANES: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """The words of its guess, its run, and the new tokens that it foresaw and that it did not."""
-    size, guess = tl.load(reader + PREDICTION_LEN).to(tl.int32), tl.full((LANES,), -1, tl.int32)
-    run, agreed, num_new = size * 0, size * 0, size * 0
+    size = tl.load(reader + PREDICTION_LEN).to(tl.int32)
+    guess = tl.full((LANES,), -1, tl.int32)
+    run = size * 0
+    agreed = size * 0
+    num_new = size * 0
     if size > 0:
         text = tl.load(reader + PREDICTION).to(tl.pointer_type(tl.int32))
         cursor = tl.load(reader + CURSOR).to(tl.int32)
         anchor = tl.load(reader + ANCHOR).to(tl.int32)
-        start, at = tl.load(reader + FOLLOWED).to(tl.int32), tl.arange(0, MAX_STEP)
-        run, num_new = tl.load(reader + RUN).to(tl.int32), tl.maximum(length - start, 0)
+        start = tl.load(reader + FOLLOWED).to(tl.int32)
+        at = tl.arange(0, MAX_STEP)
+        run = tl.load(reader + RUN).to(tl.int32)
+        num_new = tl.maximum(length - start, 0)
         expected = tl.load(text + cursor + at, (at < num_new) & (cursor + at < size), other=-1)
         agreed = tl.min(tl.where(tokens_at(words, reader, start + at) == expected, MAX_STEP, at))
-        cursor, run = cursor + agreed, run + agreed
+        cursor = cursor + agreed
+        run = run + agreed
         if (num_new > 0) & ((agreed < num_new) | (run < FULL_RUN)):
             is_near = (run >= FULL_RUN) & (cursor >= anchor) & (cursor - anchor < NEAR)
             anchor = tl.where(is_near | (run >= LONG_RUN), cursor, anchor)
@@ -73,10 +79,12 @@ def _search(
     anchor: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The new cursor, and its run."""
-    best, first = tl.full((), -(1 << 62), tl.int64), size * 0
+    best = tl.full((), -(1 << 62), tl.int64)
+    first = size * 0
     while first <= size:
         places = first + tl.arange(0, SEARCH_BLOCK)
-        matches, runs = places <= size, places * 0
+        matches = places <= size
+        runs = places * 0
         for back in tl.static_range(1, FULL_RUN + 1):
             before = tl.load(text + places - back, (places >= back) & (places <= size), other=-1)
             matches &= before == tokens_at(words, reader, length - back)

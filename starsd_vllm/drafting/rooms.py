@@ -12,7 +12,8 @@ from starsd_vllm.drafting.index import (
 )
 
 # At 18 bytes a token: for a home of each slot's own, and for the histories that outgrow theirs.
-HOME_TOKENS, SHARED_TOKENS = 8 << 20, 16 << 20
+HOME_TOKENS = 8 << 20
+SHARED_TOKENS = 16 << 20
 
 
 class Rooms:
@@ -20,7 +21,8 @@ class Rooms:
         self._most = min(max(power_of_two(max_model_len), MIN_HISTORY_TOKENS), MAX_HISTORY_TOKENS)
         self.home = min(max(HOME_TOKENS // power_of_two(num_slots), MIN_HISTORY_TOKENS), self._most)
         shared = min(SHARED_TOKENS, power_of_two(num_slots) * self._most) * (self.home < self._most)
-        self.size, self._shared = shared + num_slots * self.home, shared
+        self.size = shared + num_slots * self.home
+        self._shared = shared
         self._free: defaultdict[int, set[int]] = defaultdict(set, {shared: {0}})  # by size
         self._taken: dict[int, tuple[int, int]] = {}
 
@@ -30,7 +32,8 @@ class Rooms:
 
     def fit(self, slot: int, length: int) -> bool:
         """Move it to a room that suits this length, or the largest free one. Return if it moved."""
-        wanted, largest = history_capacity(length, self.home, self._most), self._free_sizes()[-1]
+        wanted = history_capacity(length, self.home, self._most)
+        largest = self._free_sizes()[-1]
         if (wanted := min(wanted, largest)) <= self.of(slot)[1]:
             return False
         size = next(size for size in self._free_sizes() if size >= wanted)
@@ -47,7 +50,8 @@ class Rooms:
             start, size = self._taken.pop(slot)
             while start ^ size in self._free[size]:
                 self._free[size].remove(start ^ size)
-                start, size = start & ~size, 2 * size
+                start = start & ~size
+                size = 2 * size
             self._free[size].add(start)
 
     def _free_sizes(self) -> list[int]:

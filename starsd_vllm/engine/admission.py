@@ -43,7 +43,8 @@ def admit(
         num_cached = int(states.num_computed_prefill_tokens[slot])
     else:
         num_cached = int(states.prefill_len.np[slot]) if options.share_prefixes else 0
-    prompt_len, max_len = int(states.prompt_len.np[slot]), int(states.max_seq_len[slot])
+    prompt_len = int(states.prompt_len.np[slot])
+    max_len = int(states.max_seq_len[slot])
     if max_len - prompt_len <= 1:
         return KEPT_IN_ENGINE
     if data is None:

@@ -115,7 +115,8 @@ class BlockingStep:
             for req_id in new_tokens:
                 self._requests[req_id].length = 0
             raise
-        padding, drafts = [0] * self._k, np.zeros((2, len(proposed), self._k), np.int32)
+        padding = [0] * self._k
+        drafts = np.zeros((2, len(proposed), self._k), np.int32)
         drafts[0] = [(draft + padding)[: self._k] for draft in proposed.values()]
         drafts[0, drafts[0] >= self._vocab_size] = 0
         if self._adaptive:

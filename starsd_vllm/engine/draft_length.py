@@ -79,7 +79,8 @@ def within_graphs(k: int, head_tokens: int | None) -> dict[str, object]:
 def safe_schedule(head_tokens: int, k: int) -> list[list[int]]:
     """A `num_speculative_tokens_per_batch_size`. vLLM carries its last k on to larger batches."""
     sizes = [1 << power for power in range(SAFE_EXTRA_PLACES.bit_length() + 1)]
-    schedule, first = [], 1
+    schedule = []
+    first = 1
     for length, group in itertools.groupby(
         sizes, lambda size: min(head_tokens + SAFE_EXTRA_PLACES // size, k)
     ):
@@ -171,7 +172,8 @@ def _state_bytes(vllm_config: Any, k: int) -> int:
     config = copy.copy(vllm_config)
     config.speculative_config = copy.copy(config.speculative_config)
     config.speculative_config.num_speculative_tokens = k
-    model, parallel = config.model_config, config.parallel_config
+    model = config.model_config
+    parallel = config.parallel_config
     cls, _ = ModelRegistry.resolve_model_cls(model.architecture, model_config=model)
     shapes = cls.get_mamba_state_shape_from_config(config)
     dtypes = cls.get_mamba_state_dtype_from_config(config)

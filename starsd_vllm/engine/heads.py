@@ -41,7 +41,8 @@ class HeadSpec:
     """What is known of the engine's head before it is built."""
 
     def __init__(self, vllm_config: Any, num_tokens: int) -> None:
-        self._config, self.num_tokens = vllm_config, num_tokens
+        self._config = vllm_config
+        self.num_tokens = num_tokens
         spec = self._spec = vllm_config.speculative_config
         config = own_config(spec)
         self.cls = resolve_obj_by_qualname(config.speculator_class)
@@ -85,9 +86,11 @@ class HeadSpec:
         own = _Own(self.num_tokens, self._spec.num_speculative_tokens)
         if not self._steps and own.num_tokens < own.k:
             # Its pass has as many queries as its configuration has places.
-            config, spec = copy.copy(config), copy.copy(self._spec)
+            config = copy.copy(config)
+            spec = copy.copy(self._spec)
             config.__class__ = _ShortConfig
-            config.speculative_config, spec.num_speculative_tokens = spec, self.num_tokens
+            config.speculative_config = spec
+            spec.num_speculative_tokens = self.num_tokens
         mixed = type(
             f"StarSD{self.cls.__name__}", (overrides, _Shortened, self.cls), {"starsd_own": own}
         )
@@ -114,13 +117,15 @@ class _Own:
     confidences: Tensor
 
     def __init__(self, num_tokens: int, k: int) -> None:
-        self.num_tokens, self.k = num_tokens, k
+        self.num_tokens = num_tokens
+        self.k = k
         self.logits: Any = None
 
     @contextlib.contextmanager
     def lent_to(self, head: Any) -> Iterator[None]:
         runners = head.draft_token_confidence_probs, head.draft_logits
-        head.draft_token_confidence_probs, head.draft_logits = self.confidences, self.logits
+        head.draft_token_confidence_probs = self.confidences
+        head.draft_logits = self.logits
         try:
             yield
         finally:
@@ -135,7 +140,8 @@ class _Shortened(BaseSpeculator):
     def load_model(self, target_model: Any) -> None:
         super().load_model(target_model)
         own = self.starsd_own
-        self.num_speculative_steps, own.logits = own.num_tokens, self.draft_logits
+        self.num_speculative_steps = own.num_tokens
+        own.logits = self.draft_logits
         if own.logits and (narrow := own.logits.values).shape[1] < own.k:
             # The copy shares the tensors that say which rank has which row.
             self.draft_logits: Any = copy.copy(own.logits)
@@ -152,7 +158,8 @@ class _Shortened(BaseSpeculator):
             super().propose(input_batch, *args, **kwargs)
         if kwargs.get("dummy_run"):
             return None
-        estimator, sampled = self.acceptance_estimator, None
+        estimator = self.acceptance_estimator
+        sampled = None
         if cache := self.draft_logits:
             sampler = getattr(self, "candidate_sampler", None)  # DFlash2's
             clears = sampler.cached_candidate_ids if sampler and cache is own.logits else None

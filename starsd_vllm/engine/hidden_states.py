@@ -59,7 +59,8 @@ class HostStates:
 
     def __init__(self, table: Tensor, batch: Any, hidden: Sequence[Tensor], staging: Tensor):
         """`table` is int32, with a row for each request. `hidden` is by layer."""
-        count, num_tokens = len(table), batch.num_tokens
+        count = len(table)
+        num_tokens = batch.num_tokens
         starts = batch.query_start_loc
         spans = torch.stack((starts[:count], starts[1 : count + 1], batch.seq_lens[:count]), 1)
         table = torch.cat((spans.int(), table), 1)

@@ -34,7 +34,8 @@ class MailboxUnusableError(Exception):
 
 class MailboxStep:
     def __init__(self, setup: Setup, req_states: Any, drafts: Drafts) -> None:
-        options, tokens = setup.options, req_states.all_token_ids.gpu
+        options = setup.options
+        tokens = req_states.all_token_ids.gpu
         num_slots, k = drafts.ids.shape
         has_courier = setup.endpoint is not None
         layout = Layout.of(num_slots, k, tokens.shape[1], has_courier and bool(options.scope))
@@ -92,7 +93,8 @@ class MailboxStep:
             self.device.end(last_slot)
         if slot in self._holders:
             del self._slots[self._holders[slot]]
-        self._slots[req_id], self._holders[slot] = slot, req_id
+        self._slots[req_id] = slot
+        self._holders[slot] = req_id
         self.device.begin(slot, request, num_tokens)
         (self._kept.add if request.is_kept else self._kept.discard)(slot)
         self.device.mailbox.note_kept(request.is_kept and last_slot is None, len(self._kept))
@@ -113,7 +115,8 @@ class MailboxStep:
         self, setup: Setup, memory: SharedMemory, stack: contextlib.ExitStack
     ) -> str:
         """Return why no replica has welcomed it, if none has."""
-        options, labels = setup.options, self.device.drafter.labels
+        options = setup.options
+        labels = self.device.drafter.labels
         assert setup.endpoint is not None
         config = CourierConfig(
             endpoint=setup.endpoint,

@@ -20,7 +20,8 @@ class RemoteProposer:
             raise wrong_adapter()
         from vllm.distributed import get_tp_group
 
-        spec, model = vllm_config.speculative_config, vllm_config.model_config
+        spec = vllm_config.speculative_config
+        model = vllm_config.model_config
         # A mistake stops all ranks alike.
         _, options = read_settings(spec, vllm_config.additional_config)
         check_version(options, vllm_version(), has_lora=vllm_config.lora_config is not None)
@@ -36,7 +37,8 @@ class RemoteProposer:
         self._faults = FaultLog()
         self._rows: RequestRows | None = None
         if self._group.rank_in_group == 0:
-            setup, k = read_setup(vllm_config), spec.num_speculative_tokens
+            setup = read_setup(vllm_config)
+            k = spec.num_speculative_tokens
             log_blocking("the mailbox needs vLLM 0.34 or later")
             client = start_client(setup)
             self._rows = RequestRows(client, k, setup.vocab_size, bool(setup.options.scope))

@@ -111,13 +111,16 @@ class Drafting:
     """
 
     def __init__(self, vllm_config: Any, device: torch.device, req_states: Any) -> None:
-        self._config, self._states, spec = vllm_config, req_states, vllm_config.speculative_config
+        self._config = vllm_config
+        self._states = req_states
+        spec = vllm_config.speculative_config
         # A mistake stops all ranks alike.
         endpoint, options = read_settings(spec, vllm_config.additional_config)
         check_version(options, vllm_version(), has_lora=vllm_config.lora_config is not None)
         self._k: int = spec.num_speculative_tokens
         self._adapts: bool = spec.enable_adaptive_verification
-        self._ranks, self._faults = Ranks(device), FaultLog()
+        self._ranks = Ranks(device)
+        self._faults = FaultLog()
         self.verification = Verification(vllm_config, endpoint is not None, self._ranks.gather_all)
         self.drafts = Drafts.zeros(vllm_config.scheduler_config.max_num_seqs, self._k, device)
         self._steps: Steps | None = None
@@ -152,7 +155,8 @@ class Drafting:
     ) -> None:
         if self._steps is None:
             return
-        k, step = self._k if k is None else min(k, self._k), self._steps.current
+        k = self._k if k is None else min(k, self._k)
+        step = self._steps.current
         self._has_begun = self._faults.guard(step.propose, batch, num_sampled, k, hidden)
         if not self._has_begun:
             self.drafts.ids.zero_()  # it holds the last step's, in which vLLM may have written -1
@@ -172,7 +176,8 @@ class Drafting:
             self.edits.edit(logits)
 
     def finish(self, batch: Any, proposal: heads.Proposal | None) -> None:
-        n, slots = batch.num_reqs, batch.idx_mapping
+        n = batch.num_reqs
+        slots = batch.idx_mapping
         if proposal is None or self.edits is None:
             for tensor in self.drafts[: 1 + self._adapts]:
                 self._ranks.broadcast(tensor[:n])
@@ -206,7 +211,8 @@ class Drafting:
         changes = head_changes(self._states, head.cls)
         self.edits = Edits(len(self.drafts.ids), self._k, head.num_tokens, self.drafts.ids.device)
         # Under prefill context parallelism, vLLM gives every rank the first one's drafts.
-        is_copy, problem = get_pcp_group().rank_in_group > 0, changes or head.problem
+        is_copy = get_pcp_group().rank_in_group > 0
+        problem = changes or head.problem
         if self._ranks.is_first and not (problem or is_copy):
             problem = self._start_beside(head, self.edits)
         problem = next(filter(None, self._ranks.gather(problem)), "")

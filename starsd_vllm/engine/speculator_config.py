@@ -98,7 +98,8 @@ class BesideHeadConfig(SpeculatorConfig):
         names = ("custom_method", "speculator_options", "subfolder")
         hidden = {name: getattr(spec, name, None) for name in names}
         try:
-            head_tokens, k = check_head(spec), spec.num_speculative_tokens
+            head_tokens = check_head(spec)
+            k = spec.num_speculative_tokens
             # A head's limits on k apply to the tokens that it drafts.
             vars(spec).update(dict.fromkeys(hidden), num_speculative_tokens=head_tokens or k)
             spec.__post_init__()

@@ -144,15 +144,18 @@ class FaultLog:
 
 def _target(vllm_config: Any, aux_layers: Sequence[int]) -> Target:
     model = vllm_config.model_config
-    config, dtype = model.hf_text_config.to_dict(), str(model.dtype).removeprefix("torch.")
+    config = model.hf_text_config.to_dict()
+    dtype = str(model.dtype).removeprefix("torch.")
     source = {"revision": model.revision, "cache_dir": vllm_config.load_config.download_dir}
     return describe(model.model, config, dtype, aux_layers, **source)
 
 
 def _log_through_vllm() -> None:
-    ours, theirs = logging.getLogger("starsd_vllm"), logging.getLogger("vllm")
+    ours = logging.getLogger("starsd_vllm")
+    theirs = logging.getLogger("vllm")
     if theirs.handlers and not ours.handlers:
-        ours.handlers, ours.propagate = list(theirs.handlers), False
+        ours.handlers = list(theirs.handlers)
+        ours.propagate = False
         ours.setLevel(theirs.getEffectiveLevel())
 
 
@@ -160,7 +163,8 @@ def read_tokenizer(model_config: Any, *, has_scope: bool) -> tuple[Vocabulary, S
     """The last two serve to cut the answers that are kept, so they take a scope."""
     from vllm.tokenizers import cached_tokenizer_from_config
 
-    config, name = copy.copy(model_config), model_config.tokenizer
+    config = copy.copy(model_config)
+    name = model_config.tokenizer
     config.skip_tokenizer_init = False
     try:
         tokenizer = cached_tokenizer_from_config(config)

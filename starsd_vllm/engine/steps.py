@@ -30,16 +30,20 @@ class Steps:
         self, setup: Setup, req_states: Any, drafts: Drafts, *, adaptive: bool, reports_hits: bool
     ) -> None:
         """`reports_hits`: a new request's count of computed tokens is the prefix cache's hit."""
-        self._setup, self._options = setup, setup.options
-        self._states, self._drafts = req_states, drafts
-        self._adaptive, self._reports_hits = adaptive, reports_hits
+        self._setup = setup
+        self._options = setup.options
+        self._states = req_states
+        self._drafts = drafts
+        self._adaptive = adaptive
+        self._reports_hits = reports_hits
         self._requests: dict[str, Admission] = {}
         self._has_met_head = False
         self._staging = None if setup.beside_head else staging_buffer(drafts.ids.device)
         self.current: MailboxStep | BlockingStep = self._start()
 
     def add(self, slot: int, data: Any, verifier: Verifier) -> None:
-        req_id, request = self._states.index_to_req_id[slot], KEPT_IN_ENGINE
+        req_id = self._states.index_to_req_id[slot]
+        request = KEPT_IN_ENGINE
         earlier = self._requests.get(req_id)  # if it was preempted
         try:
             self._follow_service()

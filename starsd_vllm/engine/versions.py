@@ -51,7 +51,8 @@ def selection(
 ) -> tuple[dict[str, str], str]:
     """The variables and the `--speculative-config` that select our plugin on this vLLM."""
     if version >= FIRST_WITH_SPECULATORS:
-        env, config = {}, {"method": "starsd", **({"model": endpoint} if endpoint else {})}
+        env = {}
+        config = {"method": "starsd", **({"model": endpoint} if endpoint else {})}
     else:
         env = {"STARSD_ENDPOINT": endpoint}
         config = {"method": "custom_class", "model": "starsd_vllm.RemoteProposer"}

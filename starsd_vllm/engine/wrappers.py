@@ -29,13 +29,16 @@ from starsd_vllm.protocol.scopes import salt_digest
 logger = logging.getLogger(__name__)
 
 # In `extra_args`, which vLLM may log. They hold no secret.
-_SEEN, _UNSTORED = "starsd_seen", "starsd_unstored"
+_SEEN = "starsd_seen"
+_UNSTORED = "starsd_unstored"
 _UNKNOWN_ROUTE = "starsd_unknown_route"
 # Attributes of `NewRequestData`. They are pickled with the rest, and no `repr` shows them.
-_SALT, _AGE = "starsd_salt", "starsd_age_s"
+_SALT = "starsd_salt"
+_AGE = "starsd_age_s"
 # In `extra_args` too: a prediction, which is there only where vLLM logs nothing, and before that a
 # key to the request that has it. `NewRequestData` gets it as an attribute.
-_PREDICTION, _PREDICTION_KEY = "starsd_prediction", "starsd_prediction_key"
+_PREDICTION = "starsd_prediction"
+_PREDICTION_KEY = "starsd_prediction_key"
 _PREDICTING = weakref.WeakValueDictionary[str, Any]()
 # A longer text is refused without being tokenized.
 MAX_PREDICTION_CHARS = 8 * prediction.MAX_TOKENS
@@ -54,7 +57,8 @@ class Carried(NamedTuple):
 
 def carried_by(data: Any) -> Carried:
     """What the wrappers have brought to the worker. `data` is vLLM's NewRequestData."""
-    marks, salt = data.sampling_params.extra_args or {}, getattr(data, _SALT, None)
+    marks = data.sampling_params.extra_args or {}
+    salt = getattr(data, _SALT, None)
     is_whole = salt is not None and _SEEN in marks
     return Carried(salt or b"", _UNSTORED not in marks, is_whole, getattr(data, _PREDICTION, None))
 

@@ -27,7 +27,8 @@ def lengths(stale: Floats, fresh: Floats, engine: EngineModel) -> Ints:
     chances = fresh.cumprod(axis=2).reshape(num_engines, -1)
     ranked = np.sort(chances)[:, ::-1]
     least = np.take_along_axis(ranked, np.maximum(budgets - 1, 0)[:, None], axis=1)
-    above, tied = chances > least, chances == least
+    above = chances > least
+    tied = chances == least
     taken = above | tied & (tied.cumsum(axis=1) <= (budgets - above.sum(axis=1))[:, None])
     return np.asarray(taken.reshape(fresh.shape).sum(axis=2))
 
@@ -39,11 +40,13 @@ def simulate(recording: Recording, engine: EngineModel, k: int) -> tuple[Floats,
     another's, uncounted, so that its batch stays full.
     """
     shape = max(1, NUM_LANES // engine.batch_size), engine.batch_size, k
-    count, total = shape[0] * shape[1], recording.ends[-1]
+    count = shape[0] * shape[1]
+    total = recording.ends[-1]
     runs = np.linspace(0, len(recording.run_ends), count + 1).astype(np.int64)
     bounds = np.append(0, recording.run_ends)[runs]
     lanes = np.random.default_rng(0).permutation(count)
-    places, ends = bounds[lanes], bounds[lanes + 1]
+    places = bounds[lanes]
+    ends = bounds[lanes + 1]
     is_start = np.zeros(total, np.bool_)
     is_start[recording.answer_starts()] = True
     before = recording.drafts_at((places - 1) % total)

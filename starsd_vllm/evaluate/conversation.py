@@ -50,7 +50,8 @@ class Conversation:
 
     @classmethod
     def of(cls, turns: Iterable[Turn]) -> Conversation:
-        stored, last = [], b""
+        stored = []
+        last = b""
         for turn in turns:
             size = min(len(last), len(turn.prompt))
             differs = _ids(last[:size]) != _ids(turn.prompt[:size])

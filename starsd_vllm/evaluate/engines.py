@@ -21,7 +21,8 @@ _FRACTIONS = [byte / 255 for byte in range(256)]
 
 class Engines:
     def __init__(self, vocab_size: int, *, has_scope: bool = True) -> None:
-        self.drafter, self._answers = Drafter(vocab_size), None
+        self.drafter = Drafter(vocab_size)
+        self._answers = None
         if has_scope:  # with a fixed key, so that a replay can be repeated
             self._answers = AnswerIndex(ClientOptions().memory_tokens, Labels(0, b"replay"))
         self._sessions: dict[int, Session] = {}

@@ -42,9 +42,11 @@ from starsd_vllm.evaluate.workload import Workload, counted_answers, workload_of
 from starsd_vllm.protocol.tokens import NO_TOKEN
 
 # For the report's plots, beside the values that were asked for.
-FLEET_SIZES, DRAFT_LENGTHS = (1, 4, 16, 64), (1, 2, 4, 8, 16)
+FLEET_SIZES = (1, 4, 16, 64)
+DRAFT_LENGTHS = (1, 2, 4, 8, 16)
 # A long log is replayed in larger batches, which is several times as fast.
-LONG_LOG_TOKENS, LONG_LOG_AT_ONCE = 200_000, 128
+LONG_LOG_TOKENS = 200_000
+LONG_LOG_AT_ONCE = 128
 ONE_ENGINE = Fleet(1, ROUND_ROBIN)
 # Our drafter with no scope and no model. It is the lower bound of others, and never advised.
 ALONE = "no scope"

@@ -45,8 +45,10 @@ class _Beside:
 
     def num_steps(self, head_tokens: int, ks: Sequence[int]) -> Iterator[Floats]:
         """Each group's steps at each k, scaled so that the head alone has its given rates."""
-        runs, count = np.minimum(self._runs, head_tokens), len(self._runs)
-        passed, is_alive = np.zeros_like(runs), np.ones(count, np.bool_)
+        runs = np.minimum(self._runs, head_tokens)
+        count = len(self._runs)
+        passed = np.zeros_like(runs)
+        is_alive = np.ones(count, np.bool_)
         for depth in range(max(ks)):
             at = slice(depth, depth + count)
             # Once the head has missed, a draft that still lives is ours.
@@ -74,11 +76,14 @@ class _Beside:
 
     def _walk(self, passed: Ints) -> Floats:
         """Count each group's steps, given how many tokens would pass from each place."""
-        places, ends, is_start = self._starts, self._ends, np.zeros(len(passed), np.bool_)
+        places = self._starts
+        ends = self._ends
+        is_start = np.zeros(len(passed), np.bool_)
         while len(places):
             is_start[places] = True
             goes_on = (places := places + passed[places] + 1) < ends
-            places, ends = places[goes_on], ends[goes_on]
+            places = places[goes_on]
+            ends = ends[goes_on]
         return self._recording.by_group(np.flatnonzero(is_start), None)
 
 
@@ -119,7 +124,8 @@ class BesideDraftModel(_Beside):
 
 def _draw_runs(lifts: Floats, rates: Sequence[float], count: int) -> Ints:
     """How many tokens the head has right, from each place on."""
-    rng, runs = np.random.default_rng(0), np.zeros(count, np.uint8)
+    rng = np.random.default_rng(0)
+    runs = np.zeros(count, np.uint8)
     alive = np.arange(count)
     for depth, rate in enumerate(rates):
         margins = lifts[alive + depth] + rng.logistic(size=len(alive))

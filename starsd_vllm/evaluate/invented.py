@@ -14,7 +14,9 @@ from starsd_vllm.models.interface import NUM_CANDIDATES, Candidates
 from starsd_vllm.protocol.tokens import pack
 from starsd_vllm.protocol.vocabulary import Vocabulary
 
-NUM_ANSWERS, ANSWER_LEN, MAX_PROMPT_LEN = 32, 256, 32_768
+NUM_ANSWERS = 32
+ANSWER_LEN = 256
+MAX_PROMPT_LEN = 32_768
 VOCAB_SIZE = 1 << 14
 # The model's confidences follow a beta distribution with this concentration. Where its best token
 # is wrong, these are the chances of its others. Both were chosen, not fitted. SmolLM2-135M on

@@ -13,14 +13,19 @@ from starsd_vllm.options import boolean, choice, number, option, several, text
 
 DEFAULT_ENGINES = 8
 # The requests in flight on each engine, by the name of the load.
-LIGHT, MEDIUM, HEAVY, GIVEN = "light", "medium", "heavy", "given"
+LIGHT = "light"
+MEDIUM = "medium"
+HEAVY = "heavy"
+GIVEN = "given"
 BATCH_SIZES = {LIGHT: 16, MEDIUM: 64, HEAVY: 256}
 # Without --gpu, a target's step takes this fixed time, and this for each token.
-STEP_MS, TOKEN_MS = 25.0, 0.06
+STEP_MS = 25.0
+TOKEN_MS = 0.06
 # Without --gpu, a draft model runs on this one.
 DEFAULT_GPU = "h100"
 # If only one of a draft model's two times is stated, this is the other.
-PASS_MS, ROW_MS = 2.0, 0.004
+PASS_MS = 2.0
+ROW_MS = 0.004
 # For each token that an engine's own head drafts. EAGLE-3 takes 2.14 ms for three on an H100.
 HEAD_MS = 0.7
 # With fewer tokens of answers, a log or a scope says little of what a memory would gain.

@@ -18,8 +18,10 @@ from starsd_vllm.evaluate.simulator.fleet import Fleet, Run, simulate
 from starsd_vllm.evaluate.simulator.traffic import Traffic
 
 # A run takes about this many requests' steps, where an engine's step counts as so many more.
-REQUEST_STEPS, ENGINE_OVERHEAD = 40_000, 8
-MIN_STEPS, MAX_STEPS = 60, 240
+REQUEST_STEPS = 40_000
+ENGINE_OVERHEAD = 8
+MIN_STEPS = 60
+MAX_STEPS = 240
 
 
 class Pace(NamedTuple):

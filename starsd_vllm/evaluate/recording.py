@@ -104,9 +104,15 @@ class Recording:
 def record(
     traffic: Spool, drafters: Sequence[Proposer], at_once: int, routing: str, progress: Progress
 ) -> Recording:
-    k, first_tag = RECORDED_K, traffic.first_counted
-    advances, wrong, tags, num_seen = bytearray(), bytearray(), array("i"), 0
-    chunks, chunk, zeros = bytearray(), list[float](), [0.0] * k
+    k = RECORDED_K
+    first_tag = traffic.first_counted
+    advances = bytearray()
+    wrong = bytearray()
+    tags = array("i")
+    num_seen = 0
+    chunks = bytearray()
+    chunk = list[float]()
+    zeros = [0.0] * k
     for drafter, tag, draft, tokens in replay(traffic, drafters, k, at_once, routing, num_extra=1):
         advances.append(len(tokens))
         wrong.append(draft[: len(tokens)] != tokens)
@@ -120,7 +126,8 @@ def record(
             progress(num_seen / traffic.num_answer_tokens)
     chunks += _bytes(chunk)
     ids = np.frombuffer(tags, np.int32)
-    order, counted = ids.argsort(kind="stable"), ids[ids >= first_tag]
+    order = ids.argsort(kind="stable")
+    counted = ids[ids >= first_tag]
     return Recording(
         advances=np.frombuffer(advances, np.uint8)[order],
         ends_run=np.frombuffer(wrong, np.bool_)[order] | (np.diff(ids[order], append=-1) != 0),

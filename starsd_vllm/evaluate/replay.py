@@ -24,7 +24,8 @@ class Request:
 
     def verify(self, k: int | None = None) -> list[int]:
         """Commit what the target would, of the draft's first k tokens."""
-        start, output = self.position, self.output
+        start = self.position
+        output = self.output
         end = start
         for token in self.draft[:k]:
             if end + 1 >= len(output) or output[end] != token:
@@ -60,7 +61,9 @@ class ReplayBatch:
 
     def __init__(self, drafter: Proposer, k: int, num_extra: int = 0) -> None:
         """Extra tokens are drafted past the k that are verified."""
-        self.drafter, self.k, self._num_extra = drafter, k, num_extra
+        self.drafter = drafter
+        self.k = k
+        self._num_extra = num_extra
         self.requests: dict[int, Request] = {}
         self._new_tokens: dict[int, list[int]] = {}
 
@@ -70,7 +73,8 @@ class ReplayBatch:
 
     def verify(self) -> list[Verified]:
         """An answer's first token comes from its prompt, and is no step."""
-        steps, self._new_tokens = [], {}
+        steps = []
+        self._new_tokens = {}
         for tag, request in self.requests.items():
             has_begun = request.position > 0
             self._new_tokens[tag] = tokens = request.verify(self.k)
@@ -116,12 +120,14 @@ def replay(
     """Each drafter is one engine's. An answer's tag is its place in the conversations' order."""
     batches = [ReplayBatch(each, k, num_extra) for each in drafters]
     route = router(routing, len(drafters))
-    groups, owners = sample_groups(conversations), dict[int, _Running]()
+    groups = sample_groups(conversations)
+    owners = dict[int, _Running]()
     num_tags = num_running = 0
 
     def begin_turn(running: _Running) -> bool:
         if turn := next(running.turns, None):
-            prompt, running.num_choices = turn.prompt_ids, len(turn.outputs)
+            prompt = turn.prompt_ids
+            running.num_choices = len(turn.outputs)
             for output in turn.outputs:
                 running.batch.add(running.next_tag, prompt, unpack(output), **turn.options)
                 owners[running.next_tag] = running
@@ -133,7 +139,8 @@ def replay(
             for each in group:
                 batch = batches[route(each.first_prompt, len(each))]
                 begin_turn(_Running(batch, each.turns(), num_tags))
-                num_tags, num_running = num_tags + len(each), num_running + 1
+                num_tags = num_tags + len(each)
+                num_running = num_running + 1
         if not num_running:
             return
         for batch in batches:

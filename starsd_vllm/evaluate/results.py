@@ -63,7 +63,9 @@ def skipped_first(logs: Logs) -> list[str]:
 
 
 def of_model(found: Evaluation, warnings: list[str]) -> Json:
-    traffic, main, fleet = found.traffic, found.main, found.fleets[0]
+    traffic = found.traffic
+    main = found.main
+    fleet = found.fleets[0]
     replayed = found.of(fleet)
 
     def rates(k: int = found.k, fleet: Fleet = fleet) -> dict[str, float]:
@@ -180,7 +182,9 @@ def _unprompted(traffic: Spool) -> list[str]:
 
 
 def _remarks(found: Evaluation) -> list[str]:
-    traffic, main, remarks = found.traffic, found.main, []
+    traffic = found.traffic
+    main = found.main
+    remarks = []
     for cause, count in traffic.kept_tokens.most_common():
         if (share := count / traffic.num_answer_tokens) > NOTABLE:
             remarks.append(

@@ -39,10 +39,12 @@ def replaying_suffix(
     if traffic.num_answer_tokens < MIN_TOKENS_FOR_PROCESSES:
         yield lambda fleet: _record(traffic, fleet, at_once)
         return
-    processes, lock = list[subprocess.Popen[bytes]](), threading.Lock()
+    processes = list[subprocess.Popen[bytes]]()
+    lock = threading.Lock()
 
     def in_a_process(fleet: Fleet) -> Recording:
-        pipe, command = subprocess.PIPE, [sys.executable, "-m", __name__]
+        pipe = subprocess.PIPE
+        command = [sys.executable, "-m", __name__]
         with lock:
             process = subprocess.Popen(
                 command, stdin=pipe, stdout=pipe, pass_fds=[traffic.objects.fd]

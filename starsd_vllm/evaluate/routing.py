@@ -8,13 +8,15 @@ from collections.abc import Callable
 
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
 
-ROUND_ROBIN, PREFIX = "round-robin", "prefix"
+ROUND_ROBIN = "round-robin"
+PREFIX = "prefix"
 # It is given each conversation's first prompt, packed, and its count of answers.
 Router = Callable[[bytes, int], int]
 
 # An engine with a matching prefix is passed over once it has had this many times the mean of the
 # answers, and this many more.
-MAX_IMBALANCE, SLACK = 1.25, 32
+MAX_IMBALANCE = 1.25
+SLACK = 32
 MAX_PREFIXES = 1 << 18
 _LENGTHS = sorted({int(8 * 1.2**power) * TOKEN_BYTES for power in range(72)})
 
@@ -34,7 +36,8 @@ class _ByPrefix:
         self._seen: dict[tuple[int, int], int] = {}  # by length and checksum: a bit for each engine
 
     def __call__(self, prompt: bytes, num_answers: int) -> int:
-        loads, engines = self._loads, range(len(self._loads))
+        loads = self._loads
+        engines = range(len(self._loads))
         lengths = [size for size in _LENGTHS if size < len(prompt) <= 2.4 * size] + [len(prompt)]
         shorter = [size for size in _LENGTHS if size < lengths[0]]
         keys = [(size, zlib.crc32(prompt[:size])) for size in shorter + lengths]

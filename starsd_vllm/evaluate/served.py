@@ -16,13 +16,15 @@ from starsd_vllm.evaluate.speed import Speed, at_each_k, fastest, score
 
 # The search for the number of replicas starts with this many sessions on each, and never gives one
 # more than the second figure, which would take all of its host thread's time.
-FIRST_SESSIONS, MAX_SESSIONS = 128, 1024
+FIRST_SESSIONS = 128
+MAX_SESSIONS = 1024
 # Nor does it give one more engines than this, each of which takes two threads to simulate.
 MAX_ENGINES = 128
 # Each token of a draft costs a pass, so a short k can pay under adaptive verification too.
 ADAPTIVE_KS = (2, 4, RECORDED_K)
 # The search for k starts where it would be best at this pace, and goes on to shorter ones.
-FIRST_PACE, PERFECT_PACE = Pace(0.6, 0.0), Pace(1.0, 0.0)
+FIRST_PACE = Pace(0.6, 0.0)
+PERFECT_PACE = Pace(1.0, 0.0)
 
 
 class Bounds(NamedTuple):

@@ -14,7 +14,8 @@ from starsd_vllm.evaluate.recording import RECORDED_K, Floats, Recording
 from starsd_vllm.evaluate.workload import Workload
 
 FIXED_KS = (1, 2, 3, 4, 5, 6, 8, 12, 16)
-NUM_RESAMPLES, MIN_GROUPS = 1000, 5
+NUM_RESAMPLES = 1000
+MIN_GROUPS = 5
 # Adaptive verification needs more of an engine, so it is chosen only for more than this.
 MIN_ADAPTIVE_GAIN = 1.005
 

@@ -36,7 +36,8 @@ class ObjectFile:
 
     def append(self, value: object) -> int:
         """Return its place."""
-        place, data = self.num_bytes, pickle.dumps(value)
+        place = self.num_bytes
+        data = pickle.dumps(value)
         with open(self.fd, "ab", closefd=False) as file:
             self.num_bytes += file.write(len(data).to_bytes(_SIZE_BYTES) + data)
         self.count += 1

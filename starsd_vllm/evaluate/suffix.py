@@ -19,12 +19,17 @@ from starsd_vllm.sources.ledger import preallocate
 
 HASH_SHIFT = 32
 
-DEPTH, LEAD_IN, CORPUS_TOKENS = 24, 3, 1 << 20
+DEPTH = 24
+LEAD_IN = 3
+CORPUS_TOKENS = 1 << 20
 # A bucket holds the places that followed a key, one for each of the last WAYS answers.
-WAYS, KEY_LENGTHS, NUM_BUCKETS = 8, (2, 4), 1 << 19
+WAYS = 8
+KEY_LENGTHS = (2, 4)
+NUM_BUCKETS = 1 << 19
 # Its confidences are the shares that have passed at each place, for matches of each kind: from the
 # history or the corpus, and of up to each of these lengths. The half-life is in steps.
-MATCH_LENGTHS, HALF_LIFE = (1, 2, 3, 4, 5, 6, 10, 20), 1024
+MATCH_LENGTHS = (1, 2, 3, 4, 5, 6, 10, 20)
+HALF_LIFE = 1024
 
 _END = b"\xff" * TOKEN_BYTES  # of an answer
 _CHARACTERS = (1 << 20) - 1  # no vocabulary is larger
@@ -36,7 +41,9 @@ class Suffix:
     def __init__(self) -> None:
         self._requests: dict[int, tuple[bytearray, int]] = {}
         self._texts: dict[int, str] = {}  # each history again, since text is searched faster
-        self._corpus, self._num_dropped, self._num_answers = bytearray(_END), 0, 0
+        self._corpus = bytearray(_END)
+        self._num_dropped = 0
+        self._num_answers = 0
         self._buckets = preallocate((NUM_BUCKETS, WAYS), np.uint32)
         self._num_steps = 0
         self._counts: dict[tuple[bool, int], _Counts] = {}
@@ -54,7 +61,8 @@ class Suffix:
         text = history[max(0, prompt_len - LEAD_IN) * TOKEN_BYTES :]
         tokens = np.frombuffer(text, "<u4").astype(np.int64)
         first = self._num_dropped + len(self._corpus) // TOKEN_BYTES
-        hashes, places = np.zeros_like(tokens), np.arange(first, first + len(tokens))
+        hashes = np.zeros_like(tokens)
+        places = np.arange(first, first + len(tokens))
         for n, multiplier in enumerate(MULTIPLIERS[: max(KEY_LENGTHS)], 1):
             hashes[n:] += (tokens[:-n] + 1) * multiplier
             if n in KEY_LENGTHS:
@@ -81,7 +89,8 @@ class Suffix:
             if length < DEPTH and (found := self._matches(tail, k)) and max(found)[0] > length:
                 voted_length, voted = _vote(found)
                 if is_voted := voted_length > length:
-                    length, draft = voted_length, voted
+                    length = voted_length
+                    draft = voted
             if (kind := (is_voted, bisect.bisect_left(MATCH_LENGTHS, length))) not in self._counts:
                 self._counts[kind] = [0] * MAX_DRAFT_LEN, [0] * MAX_DRAFT_LEN
             self._last[tag] = self._counts[kind], len(draft)
@@ -107,7 +116,9 @@ class Suffix:
 
     def _matches(self, tail: bytearray, k: int) -> list[tuple[int, bytes]]:
         """Each one's length and what followed it, the newest first."""
-        last, corpus, places = unpack(tail[-max(KEY_LENGTHS) * TOKEN_BYTES :]), self._corpus, set()
+        last = unpack(tail[-max(KEY_LENGTHS) * TOKEN_BYTES :])
+        corpus = self._corpus
+        places = set()
         terms = list(map(operator.mul, [token + 1 for token in reversed(last)], MULTIPLIERS))
         for n in KEY_LENGTHS:
             places.update(self._buckets[sum(terms[:n]) >> HASH_SHIFT & NUM_BUCKETS - 1].tolist())
@@ -129,12 +140,15 @@ def _vote(found: list[tuple[int, bytes]]) -> tuple[int, list[int]]:
     best: tuple[float, int, list[int]] = (0, 0, [])
     for least in {length for length, _ in texts}:
         voters = [tokens for length, tokens in texts if length >= least]
-        at, num_votes, num_voters = 0, 0, len(voters)
+        at = 0
+        num_votes = 0
+        num_voters = len(voters)
         while voters.count(voters[0]) < len(voters):
             votes = [tokens[at] for tokens in voters if len(tokens) > at]
             winner = [max(votes, key=votes.count)]
             voters = [tokens for tokens in voters if tokens[at : at + 1] == winner]
-            at, num_votes = at + 1, num_votes + len(voters)
+            at = at + 1
+            num_votes = num_votes + len(voters)
         num_votes += len(voters) * (len(voters[0]) - at)
         best = max(best, (num_votes / num_voters, least, voters[0]))
     return best[1:]
@@ -147,7 +161,8 @@ def _as_text(packed: bytes) -> str:
 
 def _longest_match(history: bytearray, text: str, tail: bytearray, k: int) -> tuple[int, list[int]]:
     """Each search goes on backwards, for one token more than the last one found."""
-    length, end = 0, len(text)
+    length = 0
+    end = len(text)
     while length < min(DEPTH, end) and (at := text.rfind(text[-length - 1 :], 0, end - 1)) >= 0:
         end = at + length + 1
         length = max(length + 1, common_suffix(tail, history, end * TOKEN_BYTES))

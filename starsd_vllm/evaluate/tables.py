@@ -39,7 +39,9 @@ def by_contender(results: Json) -> Rows:
 def by_case(results: Json) -> Rows:
     rows = [["engines", "load", "run", "ours over rival", "GPUs saved"]]
     for case in results["cases"]:
-        gain, advised, size = case["gain"], case["advised"], case["engines"]
+        gain = case["gain"]
+        advised = case["advised"]
+        size = case["engines"]
         bounds = " ({:.2f}-{:.2f})".format(*gain["interval"]) if gain["interval"] else ""
         rows.append(
             [
@@ -73,7 +75,8 @@ def method(results: Json) -> str:
 
 
 def _load(case: Json) -> str:
-    name, size = case["load"]["name"], case["load"]["batch_size"]
+    name = case["load"]["name"]
+    size = case["load"]["batch_size"]
     return f"batch of {size}" if name == GIVEN else f"{name} ({size})"
 
 

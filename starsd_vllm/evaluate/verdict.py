@@ -15,7 +15,8 @@ from starsd_vllm.evaluate.routing import PREFIX
 from starsd_vllm.evaluate.speed import Speed
 
 PLAIN, SUFFIX, HEAD, DRAFT_MODEL = RIVALS = "plain", "suffix", "head", "draft_model"
-MEMORY, NOTHING = "memory", "nothing"
+MEMORY = "memory"
+NOTHING = "nothing"
 MODEL, MIX = SERVED = "model", "model+memory"
 # Each of these pairs is without a scope, and with one.
 WITH_HEAD = "history beside the head", "memory beside the head"

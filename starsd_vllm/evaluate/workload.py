@@ -17,7 +17,8 @@ from starsd_vllm.evaluate.spool import Spool
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
 
 # Between conversations, an engine's prefix cache is taken to keep this many blocks of this size.
-CACHE_BLOCKS, BLOCK_TOKENS = 4096, 64
+CACHE_BLOCKS = 4096
+BLOCK_TOKENS = 64
 
 
 class Workload(NamedTuple):

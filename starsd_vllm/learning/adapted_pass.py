@@ -43,7 +43,8 @@ def adapt(
     if bank.in_torch:
         return _DevicePass(found, logit_scales, bank, places, sampled, finish)
     hidden, ids, probs = (each.numpy() for each in (found.hidden.float(), *found[1:]))
-    hidden, plain = hidden * logit_scales[:, None], Candidates(ids, probs)
+    hidden = hidden * logit_scales[:, None]
+    plain = Candidates(ids, probs)
     return finish(hidden[sampled], plain, bank.rerank_on_cpu(hidden, plain, places))
 
 
@@ -62,7 +63,8 @@ class _DevicePass(Download):
         device = plain.hidden.device
         hidden = plain.hidden * upload(logit_scales[:, None], device)
         kept = hidden.index_select(0, upload(sampled, device)).to(torch.float16)
-        self._is_adapted, self._finish = places != PLAIN, finish
+        self._is_adapted = places != PLAIN
+        self._finish = finish
         rows = PlainRows(hidden, plain.ids, plain.probs)
         adapted = bank.rerank(rows, places) if self._is_adapted.any() else ()
         super().__init__(kept, plain.ids, plain.probs, *adapted)

@@ -15,7 +15,8 @@ from torch import Tensor
 from torch.nn.functional import embedding
 
 # On docstrings, code and JSON, rank 64 drafted 2% less, and rank 256 or more favourites no more.
-RANK, NUM_FAVOURITES = 128, 256
+RANK = 128
+NUM_FAVOURITES = 256
 MIN_PROBABILITY = 1e-9
 
 

@@ -21,7 +21,8 @@ PLAIN = -1  # in place of a place: no adapter
 class Bank:
     def __init__(self, output: Tensor, num_places: int, *, in_torch: bool) -> None:
         """`output` is in bfloat16. A GPU's passes are adapted `in_torch`, and a CPU's need not."""
-        self.in_torch, self._output = in_torch, output
+        self.in_torch = in_torch
+        self._output = output
         self._stacks = Adapter.zeros(output, num_places)
         # The favourites' rows of `output`.
         shape = (*self._stacks.favourites.shape, output.shape[1])

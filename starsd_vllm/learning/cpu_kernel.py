@@ -39,10 +39,14 @@ def _widen(out: Floats, bfloat16: NDArray[np.uint16]) -> Floats:
 @_compiled
 def _times(x: Floats, matrix: Floats) -> Floats:
     """Four of the matrix's rows at a time, which stay in the nearest cache for all of x's."""
-    out, whole = np.zeros((len(x), matrix.shape[1]), np.float32), len(matrix) - len(matrix) % 4
+    out = np.zeros((len(x), matrix.shape[1]), np.float32)
+    whole = len(matrix) - len(matrix) % 4
     for i in range(0, whole, 4):
         for row in range(len(x)):
-            a, b, c, d = x[row, i], x[row, i + 1], x[row, i + 2], x[row, i + 3]
+            a = x[row, i]
+            b = x[row, i + 1]
+            c = x[row, i + 2]
+            d = x[row, i + 3]
             for j in range(out.shape[1]):
                 first = a * matrix[i, j] + b * matrix[i + 1, j]
                 out[row, j] += first + c * matrix[i + 2, j] + d * matrix[i + 3, j]
@@ -63,9 +67,11 @@ def _keep_best(
         if score > probs[-1]:
             rank = len(ids) - 1
             while rank and score > probs[rank - 1]:
-                ids[rank], probs[rank] = ids[rank - 1], probs[rank - 1]
+                ids[rank] = ids[rank - 1]
+                probs[rank] = probs[rank - 1]
                 rank -= 1
-            ids[rank], probs[rank] = tokens[i], score
+            ids[rank] = tokens[i]
+            probs[rank] = score
     peak = probs[0]
     total = math.exp(other - peak)
     for score in scores:
@@ -88,7 +94,8 @@ def rerank(
     favourites: NDArray[np.int64],
     vectors: NDArray[np.uint16],  # the favourites' rows of `output`
 ) -> None:
-    num_own, vector = ids.shape[1], np.empty(hidden.shape[1], np.float32)
+    num_own = ids.shape[1]
+    vector = np.empty(hidden.shape[1], np.float32)
     tokens = np.empty(num_own + favourites.shape[1], np.int32)
     for place in range(places.max() + 1):
         rows = np.flatnonzero(places == place)
@@ -110,9 +117,11 @@ def rerank(
             for at in range(len(rows)):
                 scores[at, num_own + i] = _dot(states[at], vector)
         for at, row in enumerate(rows):
-            own, others = scores[at], 1.0
+            own = scores[at]
+            others = 1.0
             for rank in range(num_own - 1, -1, -1):  # so that `vector` ends as the best one's
-                token, others = ids[row, rank], others - probs[row, rank]
+                token = ids[row, rank]
+                others = others - probs[row, rank]
                 log_prob = math.log(max(probs[row, rank], MIN_PROBABILITY))
                 own[rank] = log_prob + _dot(corrections[at], _widen(vector, output[token]))
                 tokens[rank] = token

@@ -59,7 +59,9 @@ class AdapterFiles:
         `served` has the identities of all the service's draft models.
         """
         self._served = served
-        self._store, self._learning, self._base = store, learning, learning.base
+        self._store = store
+        self._learning = learning
+        self._base = learning.base
         if max_age_s:
             store.expire(time.time() - max_age_s)
         found = self._read_all()

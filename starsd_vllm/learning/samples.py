@@ -43,7 +43,9 @@ class Unconfirmed:
         served: NDArray[np.int32],
     ) -> None:
         new = np.zeros(len(keys), self._records.dtype)
-        new["key"], new["hidden"], new["served"] = keys, hidden, served
+        new["key"] = keys
+        new["hidden"] = hidden
+        new["served"] = served
         new["ids"], new["probs"] = plain
         self._records[keys % NUM_UNCONFIRMED] = new
 
@@ -77,7 +79,8 @@ class Samples:
         self._first_fresh = max(self._first_fresh, self._end - MAX_FRESH)
 
     def take_fresh(self, count: int) -> Records:
-        start, self._first_fresh = self._first_fresh, min(self._first_fresh + count, self._end)
+        start = self._first_fresh
+        self._first_fresh = min(self._first_fresh + count, self._end)
         return self._records[self._span(start, self._first_fresh)]
 
     def draw(self, count: int) -> Records:

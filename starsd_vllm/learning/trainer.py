@@ -16,7 +16,8 @@ from torch.nn.functional import cross_entropy, gelu, pad
 from starsd_vllm.learning.adapter import Adapter, PlainRows, score
 from starsd_vllm.models.transfer import upload
 
-LEARNING_RATE, BETAS = 1e-3, (0.9, 0.99)
+LEARNING_RATE = 1e-3
+BETAS = (0.9, 0.99)
 AVERAGED_STEPS = 50
 # A candidate gives this part of the correction. The whole is too sure of what it was trained on,
 # and memory, which knows the same text, would count that twice.
@@ -47,12 +48,15 @@ class Trainer:
                 tensor.zero_()
         first = like or Adapter.zeros(self._output)
         if like is None:
-            size, generator = len(first.down), torch.Generator(first.down.device).manual_seed(0)
+            size = len(first.down)
+            generator = torch.Generator(first.down.device).manual_seed(0)
             first.down.normal_(std=size**-0.5, generator=generator)
         for weight, average, value in zip(self._weights, self._averages, first, strict=False):
             average.copy_(weight.copy_(value))
-        self._is_new, self._num_looks = like is None, 0
-        self._mean, self._spread = torch.zeros_like(first.up[0]), torch.ones_like(first.up[0])
+        self._is_new = like is None
+        self._num_looks = 0
+        self._mean = torch.zeros_like(first.up[0])
+        self._spread = torch.ones_like(first.up[0])
         self._misses = first.favourites.cpu().numpy().copy() if like else np.zeros(0, np.int64)
         self._choose_favourites()
 

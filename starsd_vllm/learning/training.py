@@ -20,7 +20,8 @@ from starsd_vllm.models.transfer import upload
 logger = logging.getLogger(__name__)
 
 # A lesson takes one batch of fresh samples, and then draws so many more from the older ones.
-BATCH_SIZE, NUM_DRAWS = 64, 3
+BATCH_SIZE = 64
+NUM_DRAWS = 3
 
 
 class Training:
@@ -31,7 +32,8 @@ class Training:
         # How often the plain model was right lately, and how often what served.
         self.shares_right: tuple[float, float] | None = None
         self.num_learned = self.num_swaps = 0
-        self._workspace, self._bank = workspace, workspace.bank
+        self._workspace = workspace
+        self._bank = workspace.bank
         self._trainer = workspace.trainers[place]
         self._watch = Trial()
         self.start_over(like)
@@ -107,7 +109,8 @@ class Training:
     def _nominate(self) -> None:
         candidate = self._trainer.candidate()
         if torch.stack([tensor.sum() for tensor in candidate[:3]]).isfinite().all():
-            self._bank[self._candidate], self._trial = candidate, Trial()
+            self._bank[self._candidate] = candidate
+            self._trial = Trial()
         else:
             logger.warning("A candidate adapter is not finite, and is dropped with its samples.")
             self.start_over(self.place if self.serving else PLAIN)
@@ -117,12 +120,14 @@ class Training:
             self._bank[self.place] = adapter
             self.serving = {k: v.to("cpu", copy=True).numpy() for k, v in adapter._asdict().items()}
         elif self.serving:
-            self.serving, self._watch = None, Trial()
+            self.serving = None
+            self._watch = Trial()
         else:
             return
         self.num_swaps += 1
 
     def _on_device(self, samples: Records) -> tuple[PlainRows, Tensor]:
-        names, device = ("hidden", "ids", "probs", "token"), self._workspace.device
+        names = ("hidden", "ids", "probs", "token")
+        device = self._workspace.device
         hidden, ids, probs, said = (upload(samples[name].copy(), device) for name in names)
         return PlainRows(hidden.float(), ids, probs), said

@@ -11,7 +11,8 @@ from numpy.typing import ArrayLike
 # Harm is found by the end of the next trial, so in twice this many tokens.
 NUM_TOKENS = 512
 # A clear lead is this many tokens, and this many standard deviations of a lead by luck.
-CLEAR_TOKENS, CLEAR_DEVIATIONS = 12, 2.5
+CLEAR_TOKENS = 12
+CLEAR_DEVIATIONS = 2.5
 # The plain model is the safe choice, so it needs only more than a few lucky guesses.
 PLAIN_TOKENS = 4
 

@@ -23,7 +23,8 @@ class Workspace:
         output = output.to(device, torch.bfloat16, copy=True)
         shapes = {name: tuple(v.shape) for name, v in Adapter.zeros(output)._asdict().items()}
         self.base = Base(identity_of(model), len(output), output.shape[1], shapes)
-        self.device, self.num_places = device, num_places
+        self.device = device
+        self.num_places = num_places
         # Those that serve, and then the candidates.
         self.bank = Bank(output, 2 * num_places, in_torch=device.type != "cpu")
         self.trainers = [Trainer(output) for _ in range(num_places)]

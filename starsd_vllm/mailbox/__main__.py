@@ -33,10 +33,13 @@ from starsd_vllm.options import from_mapping
 
 # A device cannot wake a process, so the mailbox is polled: after this part of the time since the
 # last step, within these bounds. A step is then seen within 2% of its length.
-POLL_SHARE, MIN_POLL_S, MAX_POLL_S = 0.02, 0.0001, 0.05
+POLL_SHARE = 0.02
+MIN_POLL_S = 0.0001
+MAX_POLL_S = 0.05
 # An idle engine with a scope must renew its lease. One whose requests all stay in the engine must
 # not look silent.
-IDLE_POLL_S, CATCH_UP_POLL_S = 0.5, 0.001
+IDLE_POLL_S = 0.5
+CATCH_UP_POLL_S = 0.001
 _PR_SET_PDEATHSIG = 1
 
 
@@ -79,9 +82,11 @@ def courier_of(
 def _serve(config: CourierConfig) -> None:
     options = ClientOptions(**from_mapping(ClientOptions, config.options))
     arrays = SharedMemory(config.layout, config.memory_fd).arrays
-    mailbox, network = Mailbox(arrays), open_network(config.endpoint, options.key_file)
+    mailbox = Mailbox(arrays)
+    network = open_network(config.endpoint, options.key_file)
     courier = courier_of(config, options, arrays, mailbox, network, time.monotonic)
-    pool, problem = courier.pool, ""
+    pool = courier.pool
+    problem = ""
     try:
         pool.wait_ready(config.greeting_timeout_s, time.monotonic)
     except StarSDError as error:

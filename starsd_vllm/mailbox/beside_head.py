@@ -31,14 +31,19 @@ class BesideHead:
     """A step is `begin`, a `mix` for each of the head's places if it `mixes`, and `finish`."""
 
     def __init__(self, device: Device, head: HeadTraits, edits: Edits) -> None:
-        self.device, self.head, self.edits = device, head, edits
-        (num_slots, k), where = edits.words.shape, edits.words.device
-        lanes, num_features = device.offers.shape[1], kernels.NUM_FEATURES.value
+        self.device = device
+        self.head = head
+        self.edits = edits
+        (num_slots, k) = edits.words.shape
+        where = edits.words.device
+        lanes = device.offers.shape[1]
+        num_features = kernels.NUM_FEATURES.value
 
         def zeros(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
             return torch.zeros(shape, dtype=dtype, device=where)
 
-        first, squares = mixer.HEAD_WEIGHTS, (mixer.FIRST_SQUARES,) * num_features
+        first = mixer.HEAD_WEIGHTS
+        squares = (mixer.FIRST_SQUARES,) * num_features
         self.weights = torch.tensor([first, first, squares], device=where)
         self._teachers = zeros(mixer.NUM_TEACHERS, 3, dtype=torch.int64)
         shape = mixer.NUM_TEACHERS, lanes, NUM_VOTERS.value
@@ -65,7 +70,8 @@ class BesideHead:
             *(self._teachers, self.weights, *lessons),
             *(device.claims, words, readers, lanes),
         )
-        self._sum, self._mix = Launcher(kernels.sum_kernel, 4), Launcher(kernels.mix_kernel, 1)
+        self._sum = Launcher(kernels.sum_kernel, 4)
+        self._mix = Launcher(kernels.mix_kernel, 1)
         self._finish = Launcher(kernels.finish_kernel, num_warps=1)
         self._learn = Launcher(kernels.learn_kernel, num_warps=8)
 
@@ -82,8 +88,10 @@ class BesideHead:
         self, logits: Tensor, slots: Tensor, drafts: Tensor, temperatures: Tensor, place: Tensor
     ) -> None:
         """A CUDA graph may record this, so all that changes between steps is on the device."""
-        n, stride = len(logits), logits.stride(0)
-        form, given = (logits.dtype, stride, slots.dtype), (logits, stride, slots)
+        n = len(logits)
+        stride = logits.stride(0)
+        form = (logits.dtype, stride, slots.dtype)
+        given = (logits, stride, slots)
         self._sum(n * self._parts, form, *given, self._sums, self.head.vocab_size, self._parts)
         self._mix(
             *(n, form, *given, drafts, drafts.stride(0), temperatures, place),

@@ -61,10 +61,14 @@ class Mailbox:
     """The host's view of the shared memory. `exchange_kernels` is the device's."""
 
     def __init__(self, arrays: Mapping[str, Words]) -> None:
-        self._control, self._descriptors = arrays["control"], arrays["descriptors"]
-        self._headers, self._records = arrays["headers"], arrays["records"]
-        self._verdicts, self._guesses = arrays["verdicts"][:, 0], arrays["guesses"]
-        self._tokens, self._acks = arrays["tokens"], arrays["acks"]
+        self._control = arrays["control"]
+        self._descriptors = arrays["descriptors"]
+        self._headers = arrays["headers"]
+        self._records = arrays["records"]
+        self._verdicts = arrays["verdicts"][:, 0]
+        self._guesses = arrays["guesses"]
+        self._tokens = arrays["tokens"]
+        self._acks = arrays["acks"]
         self._tallies = arrays["tallies"]
         self._floats = self._control.view(np.float64)
         self._k: int = (self._records.shape[2] - 2) // 2
@@ -88,7 +92,8 @@ class Mailbox:
     ) -> bool:
         """Return whether the step may wait. The device decides, by the terms that it then finds."""
         limit_us = self._control.item(lay.TERMS) & lay.MAX_LIMIT_US if k and has_model else 0
-        may_wait, stamped = limit_us > 0, stamp(number) << STAMP_SHIFT
+        may_wait = limit_us > 0
+        stamped = stamp(number) << STAMP_SHIFT
         header = stamped | beside_head << 25 | may_wait << 24 | k << 16 | num_reqs
         self._headers[number % lay.NUM_STEPS] = header
         self._control[lay.LAUNCHED] = number
@@ -154,8 +159,10 @@ class Mailbox:
 
     def read_step(self, number: int) -> PostedStep | None:
         """The step of that number, or None until the device has written all of it."""
-        index, expected = number % lay.NUM_STEPS, stamp(number)
-        header, verdict = self._headers.item(index), self._verdicts.item(index)
+        index = number % lay.NUM_STEPS
+        expected = stamp(number)
+        header = self._headers.item(index)
+        verdict = self._verdicts.item(index)
         if not header >> 24 & 1:
             verdict = expected << STAMP_SHIFT
         first = self._records.item(index, 0, 0)
@@ -206,14 +213,16 @@ class Mailbox:
         scaled = int(rules.min_confidence * lay.CONFIDENCE_SCALE)
         self._control[lay.RULES + slots] = scaled << 8 | max(rules.max_len - 1, 0)
         firsts, sizes = np.array([starts, [*map(len, confidences)]])
-        ids, chances = b"".join(tokens), np.frombuffer(b"".join(confidences), np.uint8)
+        ids = b"".join(tokens)
+        chances = np.frombuffer(b"".join(confidences), np.uint8)
         loops.write_guesses(
             self._guesses, slots, generations, firsts, sizes, np.frombuffer(ids, "u4"), chances
         )
 
     def post_lease(self, lease: Lease) -> None:
         """The worker acts on it by its own clock, so a lease runs out even if its courier hangs."""
-        self._floats[lay.RENEWED_AT], self._floats[lay.MAX_AGE] = lease.renewed_at, lease.max_age_s
+        self._floats[lay.RENEWED_AT] = lease.renewed_at
+        self._floats[lay.MAX_AGE] = lease.max_age_s
 
     def post_terms(self, number: int, terms: Terms, has_model: bool = True) -> None:
         """They hold for that step only, so a courier that has stopped costs at most one wait."""

@@ -33,7 +33,9 @@ class Courier:
     """It knows only the requests that may leave the engine, and can be replaced at any time."""
 
     def __init__(self, mailbox: Mailbox, stepper: Stepper, clock: Callable[[], float]) -> None:
-        self._mailbox, self._stepper, self._clock = mailbox, stepper, clock
+        self._mailbox = mailbox
+        self._stepper = stepper
+        self._clock = clock
         self.pool = stepper.pool
         self._requests: dict[int, _Request] = {}  # by slot
         self._slots: dict[Session, int] = {}
@@ -42,7 +44,8 @@ class Courier:
         self._batch_size = 1
         self.is_behind = False  # with its scope's log
         self._started_at = clock()
-        self._num_kept, self._tallies = mailbox.num_kept, mailbox.tallies()
+        self._num_kept = mailbox.num_kept
+        self._tallies = mailbox.tallies()
         mailbox.forget_tokens()
         mailbox.forget_guesses()
 
@@ -57,7 +60,9 @@ class Courier:
 
     def turn(self) -> bool:
         """Do what there is to do. Return whether that included a step."""
-        mailbox, stepper, launched = self._mailbox, self._stepper, self._mailbox.launched
+        mailbox = self._mailbox
+        stepper = self._stepper
+        launched = self._mailbox.launched
         numbers = range(max(self._number, launched - NUM_STEPS) + 1, launched + 1)
         steps = [step for step in map(mailbox.read_step, numbers) if step]
         for step in steps:
@@ -79,7 +84,8 @@ class Courier:
 
     def _follow_slots(self, before: PostedStep | None = None) -> None:
         """A request that has ended stays for a step that has its last tokens."""
-        generations, ended = self._mailbox.generations(), []
+        generations = self._mailbox.generations()
+        ended = []
         has_changed = generations != self._generations
         if not np.count_nonzero(has_changed):
             return
@@ -100,14 +106,17 @@ class Courier:
                     admission = admission.unwritten()
                 session = Session(bytearray(), admission)
                 session.has_prediction = has_prediction
-                self._requests[slot], self._slots[session] = _Request(session, num_tokens), slot
+                self._requests[slot] = _Request(session, num_tokens)
+                self._slots[session] = slot
         if ended:
             self._stepper.release(ended)
 
     def _handle(self, step: PostedStep, is_current: bool) -> None:
         """A step that another has followed already is only committed."""
-        stepper, seen_at = self._stepper, self._clock()
-        self._number, self._batch_size = step.number, len(step.slots)
+        stepper = self._stepper
+        seen_at = self._clock()
+        self._number = step.number
+        self._batch_size = len(step.slots)
         rows = self._commit(step)
         _adopt(step.picks, rows.items())
         missing = {s: row for s, row in rows.items() if step.limit_s and not s.complete}
@@ -126,14 +135,16 @@ class Courier:
         if step.limit_s or step.beside_head:
             picked = rows if step.beside_head else missing
             self._take_second_picks(step, picked, SECOND_PICK_TIMEOUT_S * is_current)
-        before, self._tallies = self._tallies, self._mailbox.tallies()
+        before = self._tallies
+        self._tallies = self._mailbox.tallies()
         stepper.count({name: self._tallies[name] - before[name] for name in before.keys() - _OURS})
         stepper.report(stalled_s, timed_out=0 < step.limit_s <= stalled_s)
 
     def _commit(self, step: PostedStep) -> dict[Session, int]:
         """Return the sessions that have a whole history and a draft, each with its row."""
         ours = (step.generations == self._generations[step.slots]) & (step.generations > 0)
-        slots, lengths = step.slots[ours], step.lengths[ours]
+        slots = step.slots[ours]
+        lengths = step.lengths[ours]
         requests = [self._requests[slot] for slot in slots.tolist()]
         starts = np.array([request.session.num_tokens for request in requests], np.int64)
         arrived = self._mailbox.take_tokens(slots, step.generations[ours], starts, lengths)
@@ -155,7 +166,8 @@ class Courier:
     def _take_second_picks(
         self, step: PostedStep, rows: dict[Session, int], timeout_s: float
     ) -> bool:
-        deadline, wanted = self._clock() + timeout_s, list(rows.values())
+        deadline = self._clock() + timeout_s
+        wanted = list(rows.values())
         while (picks := self._mailbox.read_second_picks(step.number, wanted)) is None:
             if self._clock() >= deadline:
                 return False
@@ -170,7 +182,8 @@ class Courier:
     def _pass_on_guesses(self) -> None:
         for replica, sessions in self._stepper.take_guesses().items():
             slots = np.array([self._slots[session] for session in sessions])
-            tables, rules = [session.table for session in sessions], self._stepper.rules(replica)
+            tables = [session.table for session in sessions]
+            rules = self._stepper.rules(replica)
             self._mailbox.write_guesses(slots, self._generations[slots], tables, rules)
         if retention := self._stepper.pool.retention:
             self._mailbox.post_lease(retention.lease)
@@ -179,5 +192,6 @@ class Courier:
 def _adopt(picks: Picks, rows: Iterable[tuple[Session, int]]) -> None:
     drafts, complete, origins = picks
     for session, row in rows:
-        session.draft, session.complete = drafts[row], complete[row]
+        session.draft = drafts[row]
+        session.complete = complete[row]
         session.origin = ORIGINS[origins[row]]

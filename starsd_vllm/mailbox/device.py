@@ -25,7 +25,8 @@ from starsd_vllm.protocol.cutoffs import LEASE_S
 from starsd_vllm.protocol.messages import MAX_DRAFT_LEN, Counters
 
 # The lease is looked at this often, and the histories' lengths after this many steps.
-LEASE_INTERVAL_S, GROWTH_STEPS = 0.25, 64
+LEASE_INTERVAL_S = 0.25
+GROWTH_STEPS = 64
 _PORTABLE_AND_MAPPED = 3  # cudaHostRegister's flags
 
 
@@ -40,22 +41,30 @@ class Device:
         max_model_len: int,
         has_courier: bool = True,
     ) -> None:
-        layout, device = memory.layout, drafts.device
+        layout = memory.layout
+        device = drafts.device
         shared = {name: torch.from_numpy(array) for name, array in memory.arrays.items()}
-        self.mailbox, self.drafts, self.confidences = Mailbox(memory.arrays), drafts, confidences
-        capacity, labels = options.memory_tokens * bool(options.scope), Labels(time.monotonic())
+        self.mailbox = Mailbox(memory.arrays)
+        self.drafts = drafts
+        self.confidences = confidences
+        capacity = options.memory_tokens * bool(options.scope)
+        labels = Labels(time.monotonic())
         feed = shared["feed"] if has_courier else None
         self.drafter = drafter = DeviceDrafter(
             drafts, max_model_len, options.ngram, capacity, labels, feed
         )
-        self._has_courier, self._feed_len = has_courier, layout.feed_len
+        self._has_courier = has_courier
+        self._feed_len = layout.feed_len
         self._generations = [0] * layout.num_slots
         self.claims = torch.zeros(layout.num_slots, dtype=torch.int64, device=device)
-        self._number, self._checked_at, self._stepped_at = 0, -math.inf, math.inf
+        self._number = 0
+        self._checked_at = -math.inf
+        self._stepped_at = math.inf
         self._wall_clock = WallClock()
         self._woke_at = -math.inf
         # How far the feed has been taken, in FED's form. Nothing is taken until a request reads it.
-        self._taken, self._has_reader = 0, False
+        self._taken = 0
+        self._has_reader = False
         self._stream = self._current_stream()
         self.mailbox.post_lease(Lease())
         self._is_fed = has_courier and capacity > 0
@@ -89,7 +98,8 @@ class Device:
         """Give a slot to a request, which has this many tokens."""
         self.mailbox.vacate(slot)
         self._generations[slot] += 1
-        generation, access = stamp(self._generations[slot]), request.access
+        generation = stamp(self._generations[slot])
+        access = request.access
         # In the stream's order, since the device may still be running the slot's last request.
         flags = int(access) | SAMPLES.value * (request.temperature > 0)
         self.claims[slot].fill_(generation << STAMP_SHIFT | flags << ACCESS_SHIFT.value)
@@ -130,11 +140,14 @@ class Device:
         beside_head: bool = False,
     ) -> None:
         """Fill the first n rows of `drafts` with up to k tokens, unless a head comes next."""
-        drafter, mailbox, tokens = self.drafter, self.mailbox, histories.tokens
+        drafter = self.drafter
+        mailbox = self.mailbox
+        tokens = histories.tokens
         number = self._number = self._number + 1
         if not number % GROWTH_STEPS:
             self._grow()
-        k, index = min(k, MAX_DRAFT_LEN), number % NUM_STEPS
+        k = min(k, MAX_DRAFT_LEN)
+        index = number % NUM_STEPS
         with self._keeper:
             if not self._checked_at <= time.time() < self._checked_at + LEASE_INTERVAL_S:
                 self._check_guesses()
@@ -173,14 +186,16 @@ class Device:
         if not self._has_reader:
             return 0, 0
         count = min(self._follow_epoch() - self._taken, STEP_TOKENS)
-        first, self._taken = (self._taken & FIELDS_MASK) % self._feed_len, self._taken + count
+        first = (self._taken & FIELDS_MASK) % self._feed_len
+        self._taken = self._taken + count
         return first, count
 
     def _follow_epoch(self) -> int:
         """Return the control word FED."""
         fed = self.mailbox.fed
         if (fed ^ self._taken) >> STAMP_SHIFT:
-            self._taken, self._woke_at = fed & ~FIELDS_MASK, -math.inf
+            self._taken = fed & ~FIELDS_MASK
+            self._woke_at = -math.inf
             self.drafter.clear()
             self._follow_lease()
         return fed
@@ -197,7 +212,8 @@ class Device:
         """Drop the guesses after a long freeze, since their scope may have been forgotten."""
         if (now := time.monotonic()) > self._stepped_at + LEASE_S:
             self.mailbox.forget_guesses()
-        self._stepped_at, self._checked_at = now, time.time()
+        self._stepped_at = now
+        self._checked_at = time.time()
 
     def _tend(self) -> None:
         """Carry out erasures while the engine is idle. This runs on the keeper's thread."""

@@ -15,7 +15,8 @@ from starsd_vllm.drafting.launcher import Launcher
 
 # A place's word is KEEP, or our confidence (8 bits) and token (22). With DRAWN above those, the
 # head drew the token from logits that we had set, and only the confidence is ours.
-KEEP, DRAWN = tl.constexpr(-1), tl.constexpr(1 << 30)
+KEEP = tl.constexpr(-1)
+DRAWN = tl.constexpr(1 << 30)
 LOGITS_BLOCK = tl.constexpr(8192)
 
 
@@ -33,8 +34,10 @@ class Edits:
         # For the place at hand: -1, or a token (32 bits) and its new logit, as a float32.
         self.logits = torch.full((num_slots, NUM_VOTERS.value), -1, device=device)
         self.words = torch.zeros((num_slots, k), dtype=torch.int32, device=device)
-        self._k, self._head_tokens = k, head_tokens
-        self._edit, self._apply = Launcher(edit_kernel, 1), Launcher(apply_kernel, 1)
+        self._k = k
+        self._head_tokens = head_tokens
+        self._edit = Launcher(edit_kernel, 1)
+        self._apply = Launcher(apply_kernel, 1)
         self._write_rows = Launcher(rows_kernel, num_warps=4)
         self.clear()
 
@@ -63,7 +66,8 @@ class Edits:
 
     def write_rows(self, slots: Tensor, n: int, temperatures: Tensor, sampled: Sampled) -> None:
         logits, heads, rows, candidates = sampled
-        size, count = logits.shape[2], 0 if candidates is None else candidates.shape[2]
+        size = logits.shape[2]
+        count = 0 if candidates is None else candidates.shape[2]
         parts = -(-size // LOGITS_BLOCK.value)
         self._write_rows(
             *(n * self._k * parts, (slots.dtype,), slots, temperatures, self.words),
@@ -97,10 +101,13 @@ def apply_kernel(
     HEAD_WIDTH: tl.constexpr,
     NUM_PREDICTED: tl.constexpr,
 ) -> None:
-    row, lanes = tl.program_id(0), tl.arange(0, LANES)
-    at, heads = row * K + lanes, row * HEAD_WIDTH + lanes
+    row = tl.program_id(0)
+    lanes = tl.arange(0, LANES)
+    at = row * K + lanes
+    heads = row * HEAD_WIDTH + lanes
     word = tl.load(words + at, lanes < K, other=0)
-    is_ours, is_kept = word & DRAWN == 0, word == KEEP
+    is_ours = word & DRAWN == 0
+    is_kept = word == KEEP
     tokens = tl.where(is_ours, word & ID_MASK, tl.load(head_drafts + heads, ~is_ours))
     tl.store(drafts + at, tokens, lanes < K)
     chances = tl.where(
@@ -128,12 +135,16 @@ def rows_kernel(
     NUM_CANDIDATES: tl.constexpr,
 ) -> None:
     """A token of ours was certain. Each row is written whole, since sleep may have lost it."""
-    at, part = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS
-    slot, place, word = tl.load(slots + at // K), at % K, tl.load(words + at)
+    at = tl.program_id(0) // PARTS
+    part = tl.program_id(0) % PARTS
+    slot = tl.load(slots + at // K)
+    place = at % K
+    word = tl.load(words + at)
     row = (slot if rows is None else tl.load(rows + slot)).to(tl.int64)
     if (row >= 0) & (tl.load(temperatures + slot) > 0):
         ids = part * LOGITS_BLOCK + tl.arange(0, LOGITS_BLOCK)
-        out, heads_row = logits + (row * K + place) * VOCAB_SIZE + ids, row * HEAD_WIDTH + place
+        out = logits + (row * K + place) * VOCAB_SIZE + ids
+        heads_row = row * HEAD_WIDTH + place
         if word & DRAWN == 0:
             tl.store(out, tl.where(ids == word & ID_MASK, 0.0, -math.inf), ids < VOCAB_SIZE)
             if candidates is not None:

@@ -110,17 +110,22 @@ def exchange_kernel(
     RING_LEN: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    row, stamped = tl.program_id(0), stamp.to(tl.int64) << STAMP_SHIFT
+    row = tl.program_id(0)
+    stamped = stamp.to(tl.int64) << STAMP_SHIFT
     goes_on = again == 0
     if again != 0:
         goes_on = _wait(control, verdicts, terms, notes, stamp, ROWS)
     if goes_on:
-        slot, lanes = tl.load(slots + row).to(tl.int64), tl.arange(0, LANES)
+        slot = tl.load(slots + row).to(tl.int64)
+        lanes = tl.arange(0, LANES)
         length = tl.minimum(tl.load(lengths + slot), stride).to(tl.int32)
         count = tl.where(tl.load(num_sampled + row) > 0, k, 0)
-        claim, reader = tl.load(claims + slot), readers + slot * READER_WORDS
-        generation, remote = claim >> STAMP_SHIFT, claim >> ACCESS_SHIFT & SERVICE != 0
-        asks, record = remote & (count > 0) & (has_model != 0), records + row * (2 + 2 * K)
+        claim = tl.load(claims + slot)
+        reader = readers + slot * READER_WORDS
+        generation = claim >> STAMP_SHIFT
+        remote = claim >> ACCESS_SHIFT & SERVICE != 0
+        asks = remote & (count > 0) & (has_model != 0)
+        record = records + row * (2 + 2 * K)
         ack = tl.load(acks + slot, remote, other=0, volatile=True)
         guess, complete = _read_guess(
             control, guesses, words, reader, slot, generation, length, count, asks,
@@ -143,7 +148,8 @@ def exchange_kernel(
         tl.store(note + IS_COMPLETE, complete.to(tl.int32))
         tl.store(note + IS_PREDICTED, is_predicted.to(tl.int32))
         # vLLM verifies an empty place too, so it needs a valid id.
-        filled, at = tl.maximum(drafted, 0), row * K + lanes
+        filled = tl.maximum(drafted, 0)
+        at = row * K + lanes
         tl.store(drafts + at, filled & ID_MASK, lanes < K)
         tl.store(confidences + at, for_budget((filled >> ID_BITS) / 255, lanes), lanes < K)
         if again == 0:
@@ -192,7 +198,9 @@ def _tally(
     LANES: tl.constexpr,
 ) -> None:
     """In the order of `layout.TALLIES`. The new tokens judge the head's own draft too."""
-    lanes, kinds, start = tl.arange(0, LANES), tl.arange(0, TALLY_WORDS), length - num_new
+    lanes = tl.arange(0, LANES)
+    kinds = tl.arange(0, TALLY_WORDS)
+    start = length - num_new
     is_right = (lanes < num_new) & (tokens_at(words, reader, start + lanes) == choices)
     counts = tl.where(kinds == 4, count_while(is_right, lanes, LANES), 1)
     counts = tl.where((kinds == 1) | (kinds == 3), num_new - 1, counts)
@@ -225,11 +233,13 @@ def _read_guess(
 ) -> tuple[tl.tensor, tl.tensor]:
     """As in `choice.choose`: the guess's words, and whether it is complete."""
     lanes = tl.arange(0, LANES)
-    guess, complete = tl.full((LANES,), -1, tl.int32), asks & ~asks
+    guess = tl.full((LANES,), -1, tl.int32)
+    complete = asks & ~asks
     if asks:
         rows = slot * NUM_GUESS_ROWS + tl.arange(0, NUM_GUESS_ROWS)[:, None]
         at = guesses + rows * GUESS_LEN + tl.arange(0, GUESS_LEN)[None, :]
-        offered, rules = tl.load(at, volatile=True), tl.load(control + RULES + slot, volatile=True)
+        offered = tl.load(at, volatile=True)
+        rules = tl.load(control + RULES + slot, volatile=True)
         guess = _find(offered, words, reader, generation, length, LANES, GUESS_LEN)
         wanted = tl.minimum(k, (rules & 255) + 1)
         fits = (lanes < wanted) & (guess >= 0) & (guess & ID_MASK < VOCAB_SIZE)
@@ -281,7 +291,8 @@ def _find(
     GUESS_LEN: tl.constexpr,
 ) -> tl.tensor:
     """The words of the first guess that has foreseen the history and goes on, or -1."""
-    rows, columns = tl.arange(0, NUM_GUESS_ROWS), tl.arange(0, GUESS_LEN)
+    rows = tl.arange(0, NUM_GUESS_ROWS)
+    columns = tl.arange(0, GUESS_LEN)
     guess = tl.full((LANES,), -1, tl.int32)
     first = tl.sum(tl.where((rows[:, None] == 0) & (columns[None, :] == 0), offered, 0))
     # The tokens committed since the table's start.
@@ -318,7 +329,8 @@ def _wait(
     ROWS: tl.constexpr,
 ) -> tl.tensor:
     """All blocks come to the same verdict. Return whether this one has waited for its draft."""
-    rows, offer = tl.arange(0, ROWS), tl.load(terms)
+    rows = tl.arange(0, ROWS)
+    offer = tl.load(terms)
     missing = notes + IS_MISSING
     num_missing = tl.sum(tl.load(missing + rows * NOTE_WORDS, rows < tl.num_programs(0), other=0))
     met = (offer >> STAMP_SHIFT == stamp) & (num_missing >= offer >> LIMIT_BITS & MAX_SLOTS)

@@ -25,19 +25,24 @@ class Feed:
         self, arrays: Mapping[str, Words], capacity: int, labels: Labels, lease: Lease
     ) -> None:
         self._mailbox = Mailbox(arrays)
-        self._control, self._ring = arrays["control"], arrays["feed"]
-        self.capacity, self._labels, self._lease = capacity, labels, lease
+        self._control = arrays["control"]
+        self._ring = arrays["feed"]
+        self.capacity = capacity
+        self._labels = labels
+        self._lease = lease
         self._oldest = LAST_SECOND + 1  # of the seconds in the ring
         self.clear(capacity)
 
     @property
     def room(self) -> int:
-        fed, taken = self._control.item(FED), self._control.item(TAKEN)
+        fed = self._control.item(FED)
+        taken = self._control.item(TAKEN)
         is_current = fed >> STAMP_SHIFT == taken >> STAMP_SHIFT
         return len(self._ring) - (fed - taken if is_current else fed & FIELDS_MASK)
 
     def add(self, chunks: Sequence[Chunk]) -> None:
-        entries, fed = entries_of(chunks, self._labels, self.capacity), self._control.item(FED)
+        entries = entries_of(chunks, self._labels, self.capacity)
+        fed = self._control.item(FED)
         self._ring[((fed & FIELDS_MASK) + np.arange(len(entries))) % len(self._ring)] = entries
         self._control[FED] = fed + len(entries)
         self._oldest = min(self._oldest, int((entries[:, 1] & LAST_SECOND).min()))

@@ -74,12 +74,14 @@ def sum_kernel(
     PARTS: tl.constexpr,
 ) -> None:
     """Of each block of the logits: the highest, its token, and the sum of the odds over its own."""
-    row, part = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS
+    row = tl.program_id(0) // PARTS
+    part = tl.program_id(0) % PARTS
     if tl.load(slots + row) >= 0:
         ids = part * SUM_BLOCK + tl.arange(0, SUM_BLOCK)
         block = tl.load(logits + row.to(tl.int64) * stride + ids, ids < WIDTH, other=-math.inf)
         block = tl.maximum(block.to(tl.float32), -1e30, tl.PropagateNan.ALL)
-        best, out = tl.max(block), sums + row * 3 * PARTS + part
+        best = tl.max(block)
+        out = sums + row * 3 * PARTS + part
         tl.store(out, best)
         tl.store(out + PARTS, tl.min(tl.where(block == best, ids, WIDTH)).to(tl.float32))
         tl.store(out + 2 * PARTS, tl.sum(tl.exp(block - best)))
@@ -120,11 +122,16 @@ def mix_kernel(
     PADDED_PARTS: tl.constexpr,
 ) -> None:
     """Set the logits of our candidates for one place. This is part of the head's CUDA graphs."""
-    row, lanes, voters = tl.program_id(0), tl.arange(0, LANES), tl.arange(0, NUM_VOTERS)
-    slot, place = tl.load(slots + row).to(tl.int64), tl.load(current_place).to(tl.int32)
-    own_logits, edited = logits + row.to(tl.int64) * stride, tl.full((NUM_VOTERS,), -1, tl.int64)
+    row = tl.program_id(0)
+    lanes = tl.arange(0, LANES)
+    voters = tl.arange(0, NUM_VOTERS)
+    slot = tl.load(slots + row).to(tl.int64)
+    place = tl.load(current_place).to(tl.int32)
+    own_logits = logits + row.to(tl.int64) * stride
+    edited = tl.full((NUM_VOTERS,), -1, tl.int64)
     if slot >= 0:
-        access, note = tl.load(claims + slot) >> ACCESS_SHIFT & 255, notes + row * NOTE_WORDS
+        access = tl.load(claims + slot) >> ACCESS_SHIFT & 255
+        note = notes + row * NOTE_WORDS
         if place < _count(note, access, temperatures + slot, SHOWS_SEEDS, WATERMARKS):
             before = tl.load(head_drafts + row * head_stride + lanes, lanes < place, other=-1)
             guess = _guess_after(before, place, tl.load(offers + row * LANES + lanes), lanes)
@@ -138,7 +145,8 @@ def mix_kernel(
             heads = tl.load(own_logits + ids, ids >= 0, other=0).to(tl.float32) - log_total
             heads = tl.where(ids >= 0, heads, -math.inf)
             features = _features(log_odds, heads, own, theirs, is_guess)
-            rest, heads = 1 - tl.sum(tl.exp(heads)), tl.maximum(heads, MIN_LOG_PROB)
+            rest = 1 - tl.sum(tl.exp(heads))
+            heads = tl.maximum(heads, MIN_LOG_PROB)
             # A request with no access may be seeded, and then no other may shape its drafts.
             which = tl.where(access & SAMPLES - 1 == 0, FIXED, FITTED) * NUM_FEATURES
             own_weights = tl.load(weights + which + tl.arange(0, NUM_FEATURES))
@@ -148,7 +156,8 @@ def mix_kernel(
             bits = (log_probs + log_total).to(tl.uint32, bitcast=True).to(tl.int64)
             edited = tl.where(ids >= 0, ids.to(tl.int64) << 32 | bits, -1)
 
-            leads, out = found > 0.5, mixed + row * 3 * LANES + place
+            leads = found > 0.5
+            out = mixed + row * 3 * LANES + place
             word = DRAWN | (255 * found + 0.5).to(tl.int32) << ID_BITS | ids
             origin = tl.where(is_guess, FROM_GUESS, (theirs > own).to(tl.int32))
             tl.store(out + WORDS * LANES, tl.max(tl.where(leads, word, KEEP)))
@@ -200,19 +209,27 @@ def finish_kernel(
     HEAD_SAMPLES: tl.constexpr,
 ) -> None:
     """Go on from the head's last token, and tell the courier of the whole draft."""
-    row, lanes = tl.program_id(0), tl.arange(0, LANES)
-    slot, note = tl.load(slots + row).to(tl.int64), notes + row * NOTE_WORDS
-    claim, reader = tl.load(claims + slot), readers + slot * READER_WORDS
-    access, length = claim >> ACCESS_SHIFT & 255, tl.load(reader + ENTERED).to(tl.int32)
+    row = tl.program_id(0)
+    lanes = tl.arange(0, LANES)
+    slot = tl.load(slots + row).to(tl.int64)
+    note = notes + row * NOTE_WORDS
+    claim = tl.load(claims + slot)
+    reader = readers + slot * READER_WORDS
+    access = claim >> ACCESS_SHIFT & 255
+    length = tl.load(reader + ENTERED).to(tl.int32)
     count = _count(note, access, temperatures + slot, SHOWS_SEEDS, WATERMARKS)
-    offer, first_second = tl.load(offers + row * LANES + lanes), tl.load(note + FIRST_SECOND)
+    offer = tl.load(offers + row * LANES + lanes)
+    first_second = tl.load(note + FIRST_SECOND)
     is_heads = (lanes < HEAD_TOKENS) & (lanes < tl.load(note + COUNT))
     tokens = tl.load(head_drafts + row * head_stride + lanes, is_heads, other=-1).to(tl.int32)
-    ours, choices = tl.full((LANES,), KEEP, tl.int32), tokens
-    end, origin = count * 0 + HEAD_TOKENS, count * 0 + FROM_HEAD
+    ours = tl.full((LANES,), KEEP, tl.int32)
+    choices = tokens
+    end = count * 0 + HEAD_TOKENS
+    origin = count * 0 + FROM_HEAD
 
     if MIXES:
-        own_mixed, num_mixed = mixed + row * 3 * LANES, tl.minimum(count, HEAD_TOKENS)
+        own_mixed = mixed + row * 3 * LANES
+        num_mixed = tl.minimum(count, HEAD_TOKENS)
         ours = tl.load(own_mixed + WORDS * LANES + lanes, lanes < num_mixed, other=KEEP)
         choices = tl.load(own_mixed + CHOICES * LANES + lanes, lanes < num_mixed, other=tokens)
         origin = tl.load(own_mixed + ORIGIN * LANES, count > 0, other=-1)
@@ -275,12 +292,16 @@ def learn_kernel(
     LANES: tl.constexpr,
 ) -> None:
     """One step of Adagrad, on what the target said at the last step's places. It is one block."""
-    rows, kinds = tl.arange(0, NUM_TEACHERS), tl.arange(0, NUM_FEATURES)
-    slots, then = tl.load(teachers + 3 * rows + 1), tl.load(teachers + 3 * rows + 2)
-    own_readers, starts = readers + slots * READER_WORDS, then & COUNT_MASK
+    rows = tl.arange(0, NUM_TEACHERS)
+    kinds = tl.arange(0, NUM_FEATURES)
+    slots = tl.load(teachers + 3 * rows + 1)
+    then = tl.load(teachers + 3 * rows + 2)
+    own_readers = readers + slots * READER_WORDS
+    starts = then & COUNT_MASK
     counts = tl.minimum(tl.load(teachers + 3 * rows), tl.load(own_readers + ENTERED) - starts)
     counts = tl.where((tl.load(claims + slots) ^ then) >> STAMP_SHIFT == 0, counts, 0).to(tl.int32)
-    gradient, place = tl.zeros((NUM_FEATURES,), tl.float32), tl.max(counts) - 1
+    gradient = tl.zeros((NUM_FEATURES,), tl.float32)
+    place = tl.max(counts) - 1
     while place >= 0:
         at = (rows * LANES + place)[:, None] * NUM_VOTERS + tl.arange(0, NUM_VOTERS)
         said = tokens_at(words, own_readers, starts + place)
@@ -343,7 +364,8 @@ def _candidates(
     VOCAB_SIZE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """By voter: a candidate or -1, its log-odds, its two levels, and whether it is the guess."""
-    length, at = tl.load(reader + ENTERED).to(tl.int32), place - 1 - tl.arange(0, LONG_MATCH)
+    length = tl.load(reader + ENTERED).to(tl.int32)
+    at = place - 1 - tl.arange(0, LONG_MATCH)
     drafted = clamp(tl.gather(guess, tl.maximum(at, 0), 0) & ID_MASK)
     tail = tl.where(at >= 0, drafted, tokens_at(words, reader, length + at))
     found, votes = find_votes(
@@ -353,15 +375,18 @@ def _candidates(
     log_odds = tl.log((odds + 1.0) / (total - odds + 1.0))
 
     # A guess that no place votes for takes the last lane that has no candidate.
-    word, voters = tl.sum(tl.where(lanes == place, guess, 0)), tl.arange(0, NUM_VOTERS)
+    word = tl.sum(tl.where(lanes == place, guess, 0))
+    voters = tl.arange(0, NUM_VOTERS)
     lane = tl.max(
         tl.where(ids == word & ID_MASK, voters + NUM_VOTERS, tl.where(ids < 0, voters, 0))
     )
     is_guess = (voters == lane % NUM_VOTERS) & (word >= 0) & (word & ID_MASK < VOCAB_SIZE)
     chance = tl.maximum(word, 0) >> ID_BITS
     guessed = tl.maximum(tl.log((chance + 0.5) / (255.5 - chance)), log_odds)
-    own, theirs = tl.where(ids >= 0, own, 0), tl.where(ids >= 0, theirs, 0)
-    ids, log_odds = tl.where(is_guess, word & ID_MASK, ids), tl.where(is_guess, guessed, log_odds)
+    own = tl.where(ids >= 0, own, 0)
+    theirs = tl.where(ids >= 0, theirs, 0)
+    ids = tl.where(is_guess, word & ID_MASK, ids)
+    log_odds = tl.where(is_guess, guessed, log_odds)
     return ids, tl.clamp(log_odds, -MAX_LOG_ODDS, MAX_LOG_ODDS), own, theirs, is_guess
 
 
@@ -372,7 +397,8 @@ def _total(
     """The logarithm of the sum of all odds, and the likeliest token."""
     parts = tl.arange(0, PADDED_PARTS)
     bests = tl.load(sums + parts, parts < PARTS, other=-math.inf)
-    best, ids = tl.max(bests), tl.load(sums + PARTS + parts, parts < PARTS, other=0)
+    best = tl.max(bests)
+    ids = tl.load(sums + PARTS + parts, parts < PARTS, other=0)
     total = tl.sum(tl.load(sums + 2 * PARTS + parts, parts < PARTS, other=0) * tl.exp(bests - best))
     return best + tl.log(total), tl.min(tl.where(bests == best, ids.to(tl.int32), ID_MASK))
 
@@ -382,7 +408,9 @@ def _features(
     log_odds: tl.tensor, heads: tl.tensor, own: tl.tensor, theirs: tl.tensor, is_guess: tl.tensor
 ) -> tl.tensor:
     """[voters, NUM_FEATURES]. They have about the same size, so that one rate suits all."""
-    kinds, log_odds, heads = tl.arange(0, NUM_FEATURES)[None, :], log_odds[:, None], heads[:, None]
+    kinds = tl.arange(0, NUM_FEATURES)[None, :]
+    log_odds = log_odds[:, None]
+    heads = heads[:, None]
     features = tl.where(kinds == 1, log_odds / 2, 1.0)
     features = tl.where(kinds == 2, tl.maximum(log_odds - 1, 0) / 2, features)
     features = tl.where(kinds == 3, -1 - tl.maximum(heads, MIN_LOG_PROB) / 2, features)

@@ -40,8 +40,10 @@ STAMP_MASK = (1 << 23) - 1
 ID_BITS = 22
 ID_MASK = (1 << ID_BITS) - 1
 LAP_MASK = (1 << 18) - 1
-POSITION_SHIFT, POSITION_MASK = 30, (1 << 10) - 1
-FILLED, COMPLETE = 1 << ID_BITS, 2 << ID_BITS
+POSITION_SHIFT = 30
+POSITION_MASK = (1 << 10) - 1
+FILLED = 1 << ID_BITS
+COMPLETE = 2 << ID_BITS
 ORIGIN_SHIFT = ID_BITS + 2  # an origin is its place in `ORIGINS`
 SLOT_SHIFT = 24
 MAX_SLOTS = (1 << 16) - 1
@@ -130,7 +132,8 @@ class SharedMemory:
 
     def __init__(self, layout: Layout, fd: int | None = None) -> None:
         """New memory, or that which a parent passed on as `fd`."""
-        starts, size = {}, 0
+        starts = {}
+        size = 0
         for name, shape in layout.shapes.items():
             starts[name] = size
             size += math.ceil(math.prod(shape) / _ALIGNMENT_WORDS) * _ALIGNMENT_WORDS

@@ -69,15 +69,21 @@ def take_tokens(
     counts: Ints,  # the most for each slot. Out: where its tokens end in `ids`.
     ids: Ids,  # out
 ) -> None:
-    end, ring_len = 0, rings.shape[1]
+    end = 0
+    ring_len = rings.shape[1]
     for row in range(len(slots)):
-        at, ring = starts[row], rings[slots[row]]
+        at = starts[row]
+        ring = rings[slots[row]]
         while at < starts[row] + counts[row]:
-            word, lap = ring[at % ring_len], at // ring_len & LAP_MASK
+            word = ring[at % ring_len]
+            lap = at // ring_len & LAP_MASK
             if word >> ID_BITS != generations[row] << STAMP_SHIFT - ID_BITS | lap:
                 break
-            ids[end], end, at = word & ID_MASK, end + 1, at + 1
-        acks[slots[row]], counts[row] = generations[row] << STAMP_SHIFT | at, end
+            ids[end] = word & ID_MASK
+            end = end + 1
+            at = at + 1
+        acks[slots[row]] = generations[row] << STAMP_SHIFT | at
+        counts[row] = end
 
 
 @_entry
@@ -91,9 +97,11 @@ def write_guesses(
     chances: Chances,
 ) -> None:
     """Each guess goes in a row of its slot, as far as it fits."""
-    at, (_, num_rows, width) = 0, guesses.shape
+    at = 0
+    (_, num_rows, width) = guesses.shape
     for n in range(len(slots)):
-        table, end = guesses[slots[n]], at + sizes[n]
+        table = guesses[slots[n]]
+        end = at + sizes[n]
         for row in range(num_rows):
             while at < end and ids[at] != MARK_ID:
                 at += 1
@@ -103,6 +111,7 @@ def write_guesses(
                 if at < end and ids[at] <= ID_MASK:
                     position = starts[n] + column & POSITION_MASK
                     word = generations[n] << STAMP_SHIFT | position << POSITION_SHIFT
-                    word, at = word | np.int64(chances[at]) << ID_BITS | np.int64(ids[at]), at + 1
+                    word = word | np.int64(chances[at]) << ID_BITS | np.int64(ids[at])
+                    at = at + 1
                 table[row, column] = word
         at = end

@@ -28,11 +28,15 @@ from starsd_vllm.protocol.messages import MAX_DRAFT_LEN
 from starsd_vllm.protocol.scopes import Owner
 from starsd_vllm.protocol.tokens import pack, unpack
 
-HISTORY, GUESS = [1, 2, 3], 4
-UNANSWERED_WAIT_S, ANSWERED_WAIT_S = 0.001, 5.0
+HISTORY = [1, 2, 3]
+GUESS = 4
+UNANSWERED_WAIT_S = 0.001
+ANSWERED_WAIT_S = 5.0
 # The two forms draft after these many of a text's tokens, of which so many are its prompt. It has
 # few words, so that its blocks' entries contend for the same buckets.
-LENGTHS, PROMPT_LEN, NUM_WORDS = (300, 304), 298, 3
+LENGTHS = (300, 304)
+PROMPT_LEN = 298
+NUM_WORDS = 3
 
 
 class CheckFailedError(Exception):
@@ -50,7 +54,9 @@ def check(device: Device, memory: SharedMemory, vocab_size: int, has_courier: bo
 
 def check_beside_head(beside: BesideHead) -> None:
     """A head that has no opinion must be overruled with the next token of a cycle."""
-    device, head, edits = beside.device, beside.head, beside.edits
+    device = beside.device
+    head = beside.head
+    edits = beside.edits
     cycle = [1 + at % NUM_WORDS for at in range(60)]
     histories, slots, num_sampled = _batch_of(device, cycle)
     own = torch.zeros_like(device.drafts), torch.zeros_like(device.confidences)
@@ -87,7 +93,8 @@ def _step(device: Device, history: list[int], k: int) -> tuple[list[int], list[f
 
 
 def _compare_forms(device: Device, memory: SharedMemory, vocab_size: int) -> None:
-    ours, k = device.drafter, min(device.drafts.shape[1], MAX_DRAFT_LEN, 4)
+    ours = device.drafter
+    k = min(device.drafts.shape[1], MAX_DRAFT_LEN, 4)
     text: list[int] = np.random.default_rng(0).integers(NUM_WORDS, size=LENGTHS[-1]).tolist()
     owner = Owner(salt=b"check")
     request = Admission(0, 0.0, Access.ALL & ~Access.SERVICE, PROMPT_LEN, owner)

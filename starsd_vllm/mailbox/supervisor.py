@@ -29,7 +29,8 @@ logger = logging.getLogger(__name__)
 START_TIMEOUT_S = 60.0
 STOP_TIMEOUT_S = 2.0
 # A courier that keeps dying is replaced less and less often.
-MIN_RESTART_DELAY_S, MAX_RESTART_DELAY_S = 0.1, 30.0
+MIN_RESTART_DELAY_S = 0.1
+MAX_RESTART_DELAY_S = 30.0
 
 
 class CourierConfig(Struct):
@@ -70,7 +71,8 @@ class Supervisor:
 
     def __init__(self, config: CourierConfig, after_exit: Callable[[], None]) -> None:
         self.wants_states = False
-        self._config, self._after_exit = config, after_exit
+        self._config = config
+        self._after_exit = after_exit
         self._first_news: queue.SimpleQueue[Ready | OSError] = queue.SimpleQueue()
         self._was_ready = False
         self._stopping = threading.Event()

@@ -38,7 +38,8 @@ class Index(Protocol):
 class Indexer:
     def __init__(self, log: Log, index: Index, max_capacity: int) -> None:
         """The index grows with the log, from the capacity that it has now."""
-        self.index, self._log = index, log
+        self.index = index
+        self._log = log
         self._capacities = index.capacity, max_capacity
         self._waiting: deque[Chunk] = deque()
         self._oldest_waiting = math.inf
@@ -72,10 +73,12 @@ class Indexer:
 
     def work(self, max_tokens: int) -> None:
         """Enter about that many tokens, after resizing the index if its log calls for that."""
-        size, capacity = self._log.num_tokens, self.index.capacity
+        size = self._log.num_tokens
+        capacity = self.index.capacity
         if not capacity // 4 <= size <= capacity and self._fitting_capacity() != capacity:
             self.rebuild()
-        chunks, room = [], min(max_tokens, self.index.room - MAX_CHUNK_TOKENS + 1)
+        chunks = []
+        room = min(max_tokens, self.index.room - MAX_CHUNK_TOKENS + 1)
         while self._waiting and room > 0:
             chunks.append(chunk := self._waiting.popleft())
             room -= chunk.size

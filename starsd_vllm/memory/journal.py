@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 # An idle engine reads more often than this.
 KEPT_S = 3.0
-MAX_BYTES, MAX_BATCHES = 16 << 20, 4096
+MAX_BYTES = 16 << 20
+MAX_BATCHES = 4096
 
 
 class _Entry(NamedTuple):
@@ -66,4 +67,5 @@ class Journal:
             self._num_bytes = sum(len(entry.batch) for entry in self._entries)
 
     def clear(self) -> None:
-        self._entries, self._num_bytes = deque(), 0
+        self._entries = deque()
+        self._num_bytes = 0

@@ -18,7 +18,8 @@ OLDEST: Position = (-math.inf, 0, 0)
 _START = operator.attrgetter("start")
 # An answer takes about 600 bytes beside its tokens. So a log holds one for every so many tokens of
 # its capacity, or else this many, and then takes under 60 bytes for each of those tokens.
-TOKENS_PER_ANSWER, MIN_ANSWERS = 16, 4096
+TOKENS_PER_ANSWER = 16
+MIN_ANSWERS = 4096
 # A log remembers this many owners whose text it no longer has.
 MAX_PAST_OWNERS = 1 << 16
 
@@ -107,7 +108,8 @@ class Log:
         order = (self._all if owner is None else self.parts[owner]).order
         while count > 0 and order:
             first, *others = pieces = self._answers[order[0][1]]
-            gone, count = min(first.size, count), count - first.size
+            gone = min(first.size, count)
+            count = count - first.size
             if count >= 0 and not others:
                 self._remove(first.answer)
             else:
@@ -164,7 +166,9 @@ class Log:
 
     def _fill(self, pieces: list[Chunk], chunk: Chunk) -> list[Chunk]:
         """Add those of its parts that fall between the pieces, or after them."""
-        start, end, news = chunk.start, chunk.end, []
+        start = chunk.start
+        end = chunk.end
+        news = []
         at = bisect.bisect(pieces, start, key=_START)
         while (start := max(start, pieces[at - 1].end if at else 0)) < end:
             if start < (stop := min(end, pieces[at].start) if at < len(pieces) else end):

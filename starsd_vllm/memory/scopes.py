@@ -77,7 +77,8 @@ class Scopes:
         scope = self.numbers[key] = free.pop()
         self.keys[scope] = key
         self._outers[scope] = self.hold(outer) or scope
-        self._tenants[scope], self._salted[scope] = self._tenant_number(key), bool(key.salt)
+        self._tenants[scope] = self._tenant_number(key)
+        self._salted[scope] = bool(key.salt)
         return scope
 
     def outer_of(self, scope: int) -> int:
@@ -92,7 +93,8 @@ class Scopes:
         self._num_holders[scope] -= 1
         if scope and not self._num_holders[scope]:
             del self.numbers[self.keys.pop(scope)]
-            outer, self._outers[scope] = self._outers.item(scope), NO_SCOPE
+            outer = self._outers.item(scope)
+            self._outers[scope] = NO_SCOPE
             (self._free_outer if outer == scope else self._free_inner).append(scope)
             if outer != scope:
                 self.release(outer)
@@ -127,7 +129,8 @@ class Scopes:
 
         Tenants share equally, then a tenant's engines' scopes, and then those within one.
         """
-        members, share = np.flatnonzero(sizes), capacity
+        members = np.flatnonzero(sizes)
+        share = capacity
         for level in (self._tenants, self._outers, np.arange(NUM_SCOPES)):
             totals = np.bincount(groups := level[members], sizes[members])
             share //= int(np.count_nonzero(totals))

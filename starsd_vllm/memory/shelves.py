@@ -57,12 +57,14 @@ class Memory:
         self.on_clearing: list[Callable[[list[int]], None]] = []
         # It must make the engines of this scope leave.
         self.on_eviction: Callable[[int], None] = lambda scope: None
-        self.max_age_s, self.offset_s = options.memory_max_age, offset_s
+        self.max_age_s = options.memory_max_age
+        self.offset_s = offset_s
         self.num_tokens = self.num_changes = 0  # any thread may read them
         self.capacity = options.memory_tokens
         self.has_overflowed = False  # whether it has ever erased text for lack of room
         # By the number of any scope. Text holds that number.
-        self._sizes, self._oldest = np.zeros(NUM_SCOPES, np.int64), np.full(NUM_SCOPES, math.inf)
+        self._sizes = np.zeros(NUM_SCOPES, np.int64)
+        self._oldest = np.full(NUM_SCOPES, math.inf)
         self._num_answers = np.zeros(NUM_SCOPES, np.int64)
         self._indexing: dict[Indexer, None] = {}  # those that may have work, in turn
 
@@ -89,7 +91,10 @@ class Memory:
 
     def add(self, scope: int, chunks: list[Chunk], *, may_evict: bool = True) -> list[Chunk]:
         """`scope` is their engine's. Return those that are new."""
-        shelf, by_owner, news, grown = self.shelves[scope], dict[Owner, list[Chunk]](), [], set()
+        shelf = self.shelves[scope]
+        by_owner = dict[Owner, list[Chunk]]()
+        news = []
+        grown = set()
         for chunk in chunks:
             by_owner.setdefault(chunk.owner, []).append(chunk)
         for owner, own in by_owner.items():
@@ -218,9 +223,11 @@ class Memory:
         log, owner = self._text_of(scope)
         size = log.parts[owner].num_tokens if owner in log.parts else 0
         if change := size - self._sizes.item(scope):
-            self.num_tokens, self.num_changes = self.num_tokens + change, self.num_changes + 1
+            self.num_tokens = self.num_tokens + change
+            self.num_changes = self.num_changes + 1
             self._num_answers[scope] = len(log.parts[owner].order) if size else 0
-            self._sizes[scope], self._oldest[scope] = size, log.oldest(owner) if size else math.inf
+            self._sizes[scope] = size
+            self._oldest[scope] = log.oldest(owner) if size else math.inf
             if size == change:
                 self.scopes.hold(scope)
             elif not size:

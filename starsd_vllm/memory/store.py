@@ -116,7 +116,8 @@ class _Batch(Struct):
 class Store:
     def __init__(self, folder: str) -> None:
         self.folder = Path(folder).expanduser()
-        self._path, self.adapters = self.folder / FILE_NAME, self.folder / "adapters"
+        self._path = self.folder / FILE_NAME
+        self.adapters = self.folder / "adapters"
         try:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._lock = private(self.folder / "lock", os.O_RDWR | os.O_CREAT)
@@ -227,10 +228,12 @@ class Store:
                 f"{self._path} has format version {first['version']}, and this release reads "
                 f"up to {FORMAT_VERSION}. Upgrade, or name another --state-dir."
             )
-        header, texts = msgspec.convert(first, _Header), dict[Key, list[Chunk]]()
+        header = msgspec.convert(first, _Header)
+        texts = dict[Key, list[Chunk]]()
         seen = Counter[bytes]()
         for batch in (msgspec.convert(each, _Batch) for each in unpacker):
-            chunks, owner = texts.setdefault(batch.scope, []), batch.scope.owner
+            chunks = texts.setdefault(batch.scope, [])
+            owner = batch.scope.owner
             for p in batch.pieces:
                 answer = id_by_text(owner, p.tokens, seen) if p.answer is None else p.answer
                 chunk = Chunk(answer, p.start, p.num_leading, p.tokens, p.time, owner)

@@ -32,7 +32,10 @@ class Loader:
     def __init__(
         self, config: Any, device: torch.device, dtype: torch.dtype, quantize: Quantize | None
     ) -> None:
-        self.config, self.device, self.dtype, self._quantize = config, device, dtype, quantize
+        self.config = config
+        self.device = device
+        self.dtype = dtype
+        self._quantize = quantize
         self.eps: float = first_of(config, "rms_norm_eps", "norm_eps")
         self.slabs: list[Slab] = []
         self.newest_kv: dict[int, int] = {}  # the slab of the last layer with each window
@@ -42,7 +45,8 @@ class Loader:
 
     def linear(self, *parts: Any, order: Tensor | slice = slice(None)) -> Linear:
         stacked = Projection(list(parts))
-        weight, bias = stacked.weight[order], stacked.bias
+        weight = stacked.weight[order]
+        bias = stacked.bias
         bias = None if bias is None else self.own(bias[order])
         if self._quantize:
             return self._quantize(weight, bias).forward
@@ -67,8 +71,11 @@ class Loader:
 
 class SelfAttention:
     def __init__(self, module: Any, rotary: Rotary, load: Loader) -> None:
-        num_heads, dim, window = load.config.num_attention_heads, module.head_dim, window_of(module)
-        parts, norms = [module.q_proj], [(first_of(module, "q_norm", "q_layernorm"), num_heads)]
+        num_heads = load.config.num_attention_heads
+        dim = module.head_dim
+        window = window_of(module)
+        parts = [module.q_proj]
+        norms = [(first_of(module, "q_norm", "q_layernorm"), num_heads)]
         # Gemma 4's later layers read the keys and values of the last earlier one of their kind.
         if not getattr(module, "is_kv_shared_layer", False):
             num_kv_heads = module.k_proj.out_features // dim
@@ -87,7 +94,8 @@ class SelfAttention:
         queries, kv = rows.tensor_split((module.q_proj.out_features,))
         queries = queries.view(num_heads, -1)
         order = torch.cat((queries[:, :dim].flatten(), kv, queries[:, dim:].flatten()))
-        self._width, self._head_dim = num_heads * dim + len(kv), dim
+        self._width = num_heads * dim + len(kv)
+        self._head_dim = dim
         self._heads = load.linear(*parts, order=order)
         self._out = load.linear(first_of(module, "o_proj", "out_proj"))
 
@@ -101,7 +109,8 @@ class ShortConvolution:
     """LFM2's."""
 
     def __init__(self, module: Any, load: Loader) -> None:
-        self._in, self._out = load.linear(module.in_proj), load.linear(module.out_proj)
+        self._in = load.linear(module.in_proj)
+        self._out = load.linear(module.out_proj)
         self._layer = load.convolution(module.conv, "identity")
 
     def __call__(self, x: Tensor, ops: Ops) -> Tensor:
@@ -115,7 +124,8 @@ class GatedDelta:
 
     def __init__(self, module: Any, load: Loader) -> None:
         parts = module.in_proj_qkv, module.in_proj_z, module.in_proj_b, module.in_proj_a
-        self._in, self._out = load.linear(*parts), load.linear(module.out_proj)
+        self._in = load.linear(*parts)
+        self._out = load.linear(module.out_proj)
         self._sizes = [module.conv_dim, module.value_dim, 2 * module.num_v_heads]
         self._convolution = load.convolution(module.conv1d, module.activation)
         log_width = module.key_dim + sum(self._sizes[1:])
@@ -137,8 +147,10 @@ class GatedDelta:
 
 class FeedForward:
     def __init__(self, module: Any, activation: str, load: Loader) -> None:
-        gate, up = first_of(module, "gate_proj", "w1"), first_of(module, "up_proj", "w3")
-        self._gate_up, self._activation = load.linear(gate, up), activation
+        gate = first_of(module, "gate_proj", "w1")
+        up = first_of(module, "up_proj", "w3")
+        self._gate_up = load.linear(gate, up)
+        self._activation = activation
         self._down = load.linear(first_of(module, "down_proj", "w2"))
 
     def __call__(self, x: Tensor, ops: Ops) -> Tensor:

@@ -71,7 +71,8 @@ class _Block:
     ) -> tuple[Tensor, Tensor]:
         """Each sum is normed for its next reader at once. `own` is this layer's embedding."""
         x, normed = ops.add_norm(x, self._mixer(normed, ops), self._after_mixer, 1, self._mlp_norm)
-        out, after = self._mlp(normed, ops), self._after_mlp
+        out = self._mlp(normed, ops)
+        after = self._after_mlp
         if own is not None:
             x, _ = ops.add_norm(x, out, after, 1, None)
             out = self._own_out(ops.gated(self._activation, self._own_gate(x), own))
@@ -84,7 +85,8 @@ class FusedModel:
         self, model: Any, device: torch.device, dtype: torch.dtype, quantize: Quantize | None = None
     ) -> None:
         """`model` is a `transformers` causal LM. Of a multimodal one, this is the text alone."""
-        config, body = model.config.get_text_config(), model.get_decoder()
+        config = model.config.get_text_config()
+        body = model.get_decoder()
         load = Loader(config, device, dtype, quantize)
 
         @functools.cache

@@ -51,7 +51,8 @@ class Projection:
 
 class LayerWeights:
     def __init__(self, layer: Any) -> None:
-        attention, mlp = layer.self_attn, layer.mlp
+        attention = layer.self_attn
+        mlp = layer.mlp
         self.qkv = Projection([attention.q_proj, attention.k_proj, attention.v_proj])
         self.out = Projection([attention.o_proj])
         self.gate_up = Projection([mlp.gate_proj, mlp.up_proj])
@@ -71,7 +72,8 @@ class LlamaWeights:
     """A view of a `transformers` model. Its tensors are copied only when they are read."""
 
     def __init__(self, model: Any) -> None:
-        config, body = model.config, model.model
+        config = model.config
+        body = model.model
         self.layers = [LayerWeights(layer) for layer in body.layers]
         self.embedding: Tensor = body.embed_tokens.weight.detach()
         self.final_norm: Tensor = body.norm.weight.detach()

@@ -91,7 +91,8 @@ def load_pretrained(
     name: str, given: dict[str, Any], options: HubOptions, dtype: torch.dtype
 ) -> Any:
     """The draft model as `transformers` runs it. `given` is from `read_config`."""
-    source, advice = options.pretrained(), quantized_format(given)
+    source = options.pretrained()
+    advice = quantized_format(given)
     overrides = options.hf_overrides or {}
     with explained(name, advice):
         config = transformers.AutoConfig.from_pretrained(

@@ -105,7 +105,9 @@ class NativeRunner:
 
     def _stage(self, batch: Batch) -> NDArray[np.float32]:
         """Point the C struct at `batch`, and return where its logits will be."""
-        c, model, layer = self._batch, self._model, self._layers[0]
+        c = self._batch
+        model = self._model
+        layer = self._layers[0]
         num_tokens = c.num_tokens = len(batch.token_ids)
         c.num_logits = len(batch.logit_scales)
         spans = batch.spans

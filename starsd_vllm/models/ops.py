@@ -23,7 +23,8 @@ class Rotary:
 
     def at(self, positions: Tensor, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
         """The rotation of [tokens, heads, head_dim], for tokens at these positions."""
-        angles, size = positions[:, None, None] * self.frequencies, len(self.frequencies)
+        angles = positions[:, None, None] * self.frequencies
+        size = len(self.frequencies)
         cos, sin = ((wave * self.scale).to(dtype) for wave in (angles.cos(), angles.sin()))
 
         def rotate(x: Tensor) -> Tensor:

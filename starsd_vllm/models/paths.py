@@ -99,7 +99,8 @@ def build_model(model: Any, sample: list[int], settings: Settings) -> CachedMode
 
 def _paths(model: Any, settings: Settings) -> Iterator[tuple[str, float, Callable[[], Runner]]]:
     """Each path's name, the self-check error that rounding explains, and how to make it."""
-    device, dtype = settings.device, settings.dtype
+    device = settings.device
+    dtype = settings.dtype
     kinds: dict[str, Callable[..., TorchModel]] = {"transformers": TransformersModel}
     if can_fuse(model.config.get_text_config()):
         kinds = {"fused": FusedModel, **kinds}

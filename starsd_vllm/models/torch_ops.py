@@ -27,7 +27,8 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 class TorchOps:
     def __init__(self, batch: Batch, cache: Cache) -> None:
-        self._batch, self._cache = batch, cache
+        self._batch = batch
+        self._cache = cache
         self.token_ids = upload(batch.token_ids, cache.device)
         self.positions = upload(batch.positions, cache.device)
         cells = batch.indices + (batch.first_cells + batch.shifts)[batch.spans]
@@ -94,7 +95,8 @@ def best_candidates(logits: Tensor, scales: Tensor) -> Tensor:
 
     Those are of the softmax once each row is scaled.
     """
-    logits, scales = logits.float(), scales[:, None]
+    logits = logits.float()
+    scales = scales[:, None]
     best, ids = logits.topk(NUM_TOP_TOKENS)
     probs = (best * scales - (logits * scales).logsumexp(1, keepdim=True)).exp()
     return torch.stack((ids.int(), probs.view(torch.int32)))

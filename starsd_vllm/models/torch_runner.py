@@ -42,7 +42,8 @@ class TorchRunner:
     cache: Cache
 
     def __init__(self, model: TorchModel) -> None:
-        self.slabs, self.model = model.slabs, model
+        self.slabs = model.slabs
+        self.model = model
 
     def allocate(self, size: CacheSize) -> None:
         self.cache = Cache(self.slabs, size, self.model.device)
@@ -54,7 +55,8 @@ class TorchRunner:
 
     @torch.no_grad()
     def launch_on_device(self, batch: Batch) -> DeviceCandidates:
-        outputs, count = self.step(batch), len(batch.logit_scales)
+        outputs = self.step(batch)
+        count = len(batch.logit_scales)
         ids, bits = outputs.candidates[:, :count]
         return DeviceCandidates(outputs.hidden[:count], ids, bits.view(torch.float32))
 

@@ -44,7 +44,8 @@ class TransformersModel:
         elif device.type != "cpu":
             self._model = copy.deepcopy(self._model).to(device)
         self._model.set_attn_implementation("starsd")
-        slabs, windows = [], set()
+        slabs = []
+        windows = set()
 
         def record(_: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int) -> Tensor:
             if k.shape != v.shape:

@@ -24,8 +24,10 @@ Result = TypeVar("Result")
 
 class TritonOps:
     def __init__(self, inputs: Inputs, cache: Cache) -> None:
-        self._inputs, self._cache = inputs, cache
-        self.token_ids, self.positions = inputs.token_ids, inputs.positions
+        self._inputs = inputs
+        self._cache = cache
+        self.token_ids = inputs.token_ids
+        self.positions = inputs.positions
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         return rowwise.add_norm(None, x.flatten(0, -2), None, 1.0, norm)[1].view(x.shape)
@@ -49,7 +51,8 @@ class TritonOps:
         return recurrent.convolve(log, self._inputs, layer)
 
     def delta_rule(self, qkv: Tensor, gates: Tensor, layer: DeltaRule) -> Tensor:
-        log, states = self._cache[layer.log_slab].flatten(0, 2), self._cache[layer.state_slab][0]
+        log = self._cache[layer.log_slab].flatten(0, 2)
+        states = self._cache[layer.state_slab][0]
         query, kv = qkv.tensor_split((layer.num_key_heads * states.shape[3],), 1)
         recurrent.store(kv, log, self._inputs)
         recurrent.store(gates, log[:, kv.shape[1] :], self._inputs)
@@ -105,7 +108,8 @@ class TritonRunner(TorchRunner):
         return self._output(hidden.index_select(0, inputs.logit_indices), inputs.logit_scales)
 
     def _body(self, inputs: Inputs) -> None:
-        hidden, count = self.model.forward(TritonOps(inputs, self.cache)), len(inputs.logit_scales)
+        hidden = self.model.forward(TritonOps(inputs, self.cache))
+        count = len(inputs.logit_scales)
         torch.index_select(hidden, 0, inputs.logit_indices, out=self._hidden[:count])
         self._scales[:count].copy_(inputs.logit_scales)
 

@@ -110,7 +110,8 @@ def read_batch(batch: bytes, offset_s: float, horizon: float, now: float) -> lis
         shift_s, chunks = _BATCHES.decode(batch) if batch else (0, [])
     except msgspec.DecodeError:
         raise ProtocolError("a batch of chunks is malformed") from None
-    shift_s, horizon = shift_s - offset_s, max(horizon, _EARLIEST)
+    shift_s = shift_s - offset_s
+    horizon = max(horizon, _EARLIEST)
     for chunk in chunks:
         size = chunk.size
         if len(chunk.tokens) % TOKEN_BYTES or not 0 < size <= MAX_CHUNK_TOKENS:

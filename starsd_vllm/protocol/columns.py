@@ -79,7 +79,8 @@ def read_updates(updates: Updates) -> UpdateArrays:
         raise ProtocolError(f"a history may have {MAX_HISTORY_LEN} tokens at most")
     if (known := updates.draft_lengths.replace(_WAITING, b"")) and max(known) > MAX_DRAFT_LEN:
         raise ProtocolError(f"a draft may have {MAX_DRAFT_LEN} tokens at most")
-    num_tokens, num_drafted = int(lengths.sum()), sum(known)
+    num_tokens = int(lengths.sum())
+    num_drafted = sum(known)
     if (len(updates.tokens), len(updates.drafts)) != (
         num_tokens * TOKEN_BYTES,
         num_drafted * TOKEN_BYTES,
@@ -108,7 +109,9 @@ def write_tables(
 
 def read_tables(tables: Tables) -> Iterator[ReadTable]:
     """Columns that don't fit each other have no tables."""
-    count, tokens, confidences = len(tables.starts) // 4, tables.tokens, tables.confidences
+    count = len(tables.starts) // 4
+    tokens = tables.tokens
+    confidences = tables.confidences
     sizes = len(tables.sessions), len(tables.starts), len(tables.ends), len(tokens)
     fits = sizes == (8 * count, 4 * count, 4 * count, TOKEN_BYTES * len(confidences))
     if not fits or count > MAX_SESSIONS_PER_ENGINE:

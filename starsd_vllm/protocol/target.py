@@ -15,7 +15,8 @@ from starsd_vllm.protocol.messages import Refusal, Target
 EMBEDDING = "embed_tokens.weight"
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 # The start of a common token's embedding tells models of one shape apart. Quantizing leaves it be.
-SAMPLE_ROW, SAMPLE_SIZE = 279, 32
+SAMPLE_ROW = 279
+SAMPLE_SIZE = 32
 
 
 def describe(

@@ -118,7 +118,9 @@ class Tenants:
         listing = self._list()
         if listing == self._listing:
             return set()
-        self._listing, before, self.by_key = listing, self.by_key, {}
+        self._listing = listing
+        before = self.by_key
+        self.by_key = {}
         is_whole = listing is not None
         for path, _ in listing or ():
             try:

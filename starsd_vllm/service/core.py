@@ -45,7 +45,8 @@ MAX_UPKEEP_DELAY_S = 1.0
 QUIET_S = 2.0
 # Learning may take this much time for each second of passes: while those look ahead for unlikely
 # outcomes, which can fill any idle time, and while they have better work.
-LEARNING_SHARE, BUSY_LEARNING_SHARE = 0.1, 0.02
+LEARNING_SHARE = 0.1
+BUSY_LEARNING_SHARE = 0.02
 
 _ROUTINE_REFUSALS = messages.UNKNOWN_ENGINE, messages.UNKNOWN_TOKENS
 _TOO_LARGE = (
@@ -65,9 +66,11 @@ class Core:
         self.forgetting = Forgetting(memory, registry, self._reply)
         self.pausing = Pausing(memory, registry.all_engines, self._follow_pause)
         self.saver: Saver | None = None  # under --state-dir
-        self.waits, self.log_lags = Histogram(), Histogram()
+        self.waits = Histogram()
+        self.log_lags = Histogram()
         memory.on_eviction = lambda scope: self._dismiss(lambda engine: engine.scope == scope)
-        self.totals, self.engine_totals = Totals(), EngineTotals(registry.all_engines)
+        self.totals = Totals()
+        self.engine_totals = EngineTotals(registry.all_engines)
         self._outbox = Outbox()
         self.device = Device(
             {
@@ -162,7 +165,9 @@ class Core:
 
     def note_slice(self, seconds: float) -> None:
         """Record a slice of learning, which has held up the steps that arrived meanwhile."""
-        self._deaf_s, self._slice_s, self._passes_s = seconds, seconds, 0.0
+        self._deaf_s = seconds
+        self._slice_s = seconds
+        self._passes_s = 0.0
 
     def remaining_s(self, now: float) -> float:
         """How much longer the running pass should take, by the model of costs."""
@@ -180,7 +185,8 @@ class Core:
         except Exception as error:
             self._fail(model, error)
             return
-        totals, seconds = self.totals, now - self.launched_at
+        totals = self.totals
+        seconds = now - self.launched_at
         self.launched_at = None
         model.num_failures = 0
         self._deaf_s = 0.0 if model.source.overlaps else seconds
@@ -200,20 +206,25 @@ class Core:
             self._outbox.hurry(engine, slots)
 
     def take_messages(self, now: float) -> list[tuple[bytes, ServiceMessage]]:
-        replies, self._replies = self._replies, []
+        replies = self._replies
+        self._replies = []
         if not self._outbox:
             return replies
         device = self.device
         next_guess_s = self.remaining_s(now) or device.shortest_pass_s()
         if due := self._outbox.take(device.busy(), next_guess_s, now):
-            load, draining = device.load(now), self.registry.draining
+            load = device.load(now)
+            draining = self.registry.draining
             for engine, news in due.items():
                 model = device.model_of(engine)
                 overloaded = device.is_overloaded(engine, now)
                 pass_s = model.fairness.pass_s(engine) if model else 0.0
                 for reply in self._step_replies(engine, news):
-                    reply.pass_s, reply.load, reply.overloaded = pass_s, load, overloaded
-                    reply.draining, reply.serial = draining, engine.serial
+                    reply.pass_s = pass_s
+                    reply.load = load
+                    reply.overloaded = overloaded
+                    reply.draining = draining
+                    reply.serial = engine.serial
                     reply.pauses = self.pausing.of(engine.tenant)
                     replies.append((engine.peer, reply))
         return replies
@@ -224,7 +235,8 @@ class Core:
         self._prepare_translators(now)
         if now < self._upkeep_at:
             return
-        self._upkeep_at, timeout_s = now + UPKEEP_INTERVAL_S, self._session_timeout_s
+        self._upkeep_at = now + UPKEEP_INTERVAL_S
+        timeout_s = self._session_timeout_s
         self.memory.keep_up(now)
         for learning in self.device.learnings:
             learning.keep_up(self.memory.time(now))
@@ -361,7 +373,8 @@ class Core:
 
     def _on_sync(self, engine: Engine, message: messages.Sync, now: float) -> None:
         is_paused = self.pausing.of(engine.tenant).is_paused
-        journal, time = self.memory.shelves[engine.scope].journal, self.memory.time(now)
+        journal = self.memory.shelves[engine.scope].journal
+        time = self.memory.time(now)
         if message.cursor is not None and (lag_s := journal.lag_s(message.cursor, time)):
             self.log_lags.observe(lag_s)
         reply = sync(self.memory, engine, message, self.registry, now, is_paused=is_paused)
@@ -382,7 +395,8 @@ class Core:
             list(itertools.islice(numbers, messages.MAX_SESSIONS_PER_ENGINE))
             for numbers in (news.declined, news.lost, news.no_room)
         )
-        slots, found = np.fromiter(news.guessed, np.int64, len(news.guessed)), []
+        slots = np.fromiter(news.guessed, np.int64, len(news.guessed))
+        found = []
         if model := self.device.model_of(engine):
             try:
                 for first in range(0, len(slots), MAX_TABLES):

@@ -13,8 +13,10 @@ from starsd_vllm.sources.ledger import MAX_ENGINES, Ledger, Slots
 
 class Fairness:
     def __init__(self, ledger: Ledger, cost: Estimate) -> None:
-        self._shares, self._cost = ledger.shares, cost
-        self._weights, self._usage = ledger.shares["weight"], ledger.shares["usage"]
+        self._shares = ledger.shares
+        self._cost = cost
+        self._weights = ledger.shares["weight"]
+        self._usage = ledger.shares["usage"]
         self._contexts = ledger.windows["length"]
         self._mean_contexts = [0.0] * MAX_ENGINES  # of each engine's last step
         # What full drafts for every step would have taken. This and each engine's demand count

@@ -48,7 +48,8 @@ class KeyGate(Gate):
     def __init__(self, router: zmq.Socket[bytes], tenants: Tenants) -> None:
         super().__init__(router.context)
         self._tenants = tenants
-        router.curve_server, router.curve_secretkey = 1, tenants.secret_key.encode()
+        router.curve_server = 1
+        router.curve_secretkey = tenants.secret_key.encode()
 
     def tenant_of(self, frame: zmq.Frame) -> str | None:
         return self._tenants.holder_of(str(frame.get("User-Id")))

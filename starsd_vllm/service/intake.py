@@ -74,12 +74,14 @@ class Intake:
         self, engine: Engine, updates: UpdateArrays, wanted: Wanted, due_s: float, now: float
     ) -> None:
         """An update is for a session that is lost, or is further on already, or else it counts."""
-        source, histories = self.source, self.histories
+        source = self.source
+        histories = self.histories
         found = map(engine.slots.get, updates.sessions, itertools.repeat(-1))
         slots = np.fromiter(found, np.int64, len(updates.sessions))
         known_lengths = histories.lengths(slots)
         counts = updates.starts + updates.lengths - known_lengths
-        ends, draft_lengths = updates.lengths.cumsum(), updates.draft_lengths
+        ends = updates.lengths.cumsum()
+        draft_lengths = updates.draft_lengths
         draft_sizes = np.maximum(draft_lengths, 0)
         draft_starts = draft_sizes.cumsum() - draft_sizes
         is_lost = (slots < 0) | (updates.starts > known_lengths)

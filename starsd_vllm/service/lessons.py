@@ -17,8 +17,11 @@ _BACK = np.arange(-CONTEXT_LEN, 0)[:, None]
 
 class Lessons:
     def __init__(self, ledger: Ledger, memory: Memory, learning: Learning) -> None:
-        self._tokens, self._memory, self._learning = ledger.tokens, memory, learning
-        self._lengths, self._num_skipped = ledger.windows["length"], ledger.windows["num_skipped"]
+        self._tokens = ledger.tokens
+        self._memory = memory
+        self._learning = learning
+        self._lengths = ledger.windows["length"]
+        self._num_skipped = ledger.windows["num_skipped"]
         self._num_loose = ledger.windows["num_loose"]
         # By slot: the scopes that it holds, which are its engine's or its LoRA's, and its own.
         self._scopes = preallocate((MAX_SESSIONS, 2), np.int64)
@@ -30,7 +33,8 @@ class Lessons:
 
     def open(self, slot: int, opening: Open, scope: int, sent_at: float) -> None:
         """`scope` is its engine's, and `sent_at` is on the calendar."""
-        memory, (adapter, narrowed, salt) = self._memory, opening.owner
+        memory = self._memory
+        (adapter, narrowed, salt) = opening.owner
         key = memory.scopes.keys[scope].within(Owner(adapter, narrowed))
         self._scopes[slot, 0] = memory.join(key._replace(narrowed=b""))
         own = self._scopes[slot, 1] = memory.join(key)
@@ -61,7 +65,8 @@ class Lessons:
 
     def commit(self, slots: Slots, now: float) -> None:
         """A first token waits for the second."""
-        num_skipped, taught = self._num_skipped[slots], self._taught[slots]
+        num_skipped = self._num_skipped[slots]
+        taught = self._taught[slots]
         num_settled = self._lengths[slots] - self._num_loose[slots] + num_skipped
         lengths = np.minimum(num_settled, self._ends[slots])
         is_kept = (lengths - self._starts[slots] > 1) & (
@@ -72,7 +77,8 @@ class Lessons:
             return
         self._taught[slots] += counts
         places = np.arange(len(owners)) + (taught - num_skipped + counts - counts.cumsum())[owners]
-        slots, before = slots[owners], places + _BACK
+        slots = slots[owners]
+        before = places + _BACK
         tails = np.where(before >= 0, self._tokens[slots, before], NO_TOKEN).astype(np.int64)
         tokens = self._tokens[slots, places].astype(np.int64)
         self._learning.commit(slots, context_keys(tails), tokens, self._times[slots])

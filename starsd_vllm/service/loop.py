@@ -38,13 +38,16 @@ Result = TypeVar("Result")
 
 class Loop:
     def __init__(self, core: Core, router: Router) -> None:
-        self.core, self._router = core, router
+        self.core = core
+        self._router = router
         self._progress_at = clock.now()  # when no pass was last running
-        self._stop_at, self._scan_at = math.inf, 0.0
+        self._stop_at = math.inf
+        self._scan_at = 0.0
         self._stats = StatsLog(core, self._progress_at)
 
     def run(self) -> None:
-        core, has_work = self.core, False
+        core = self.core
+        has_work = False
         while self._goes_on():
             # A poll may oversleep, so the last of a running pass is spent spinning.
             is_busy = has_work or core.has_chores
@@ -121,7 +124,8 @@ class Loop:
             self._router.send(peer, codec.encode(message))
 
     def _timed(self, function: Callable[..., Result], *arguments: object) -> Result:
-        started, result = clock.now(), function(*arguments)
+        started = clock.now()
+        result = function(*arguments)
         self.core.device.note_loop(clock.now() - started, started)
         return result
 
@@ -131,14 +135,17 @@ class StatsLog:
 
     def __init__(self, core: Core, now: float) -> None:
         self._core = core
-        self._last, self._last_at = core.all_totals(), now
+        self._last = core.all_totals()
+        self._last_at = now
         self._was_busy = False
 
     def note(self, now: float) -> None:
         if (seconds := now - self._last_at) < STATS_INTERVAL_S:
             return
-        core, last = self._core, self._last
-        totals, engines = core.all_totals(), core.registry.real_engines()
+        core = self._core
+        last = self._last
+        totals = core.all_totals()
+        engines = core.registry.real_engines()
         new = {name: total - last[name] for name, total in totals.items()}
         is_busy = new["received_bytes"] > 0
         if is_busy or self._was_busy:  # the last line shows that it has gone idle
@@ -155,4 +162,6 @@ class StatsLog:
                 100 * core.device.kv_cache_usage(),
                 new["declined_drafts"],
             )
-        self._last, self._last_at, self._was_busy = totals, now, is_busy
+        self._last = totals
+        self._last_at = now
+        self._was_busy = is_busy

@@ -179,7 +179,8 @@ def _adapters(core: Core, engines: list[Engine]) -> list[dict[str, Any]]:
         for standing in model.source.learning.standings()
     ]
     for model_name, standing in standings:
-        key, (plain_right, served_right) = standing.key, standing.shares_right or (None, None)
+        key = standing.key
+        (plain_right, served_right) = standing.shares_right or (None, None)
         parts = [names.get((key.tenant, key.name), key.name.hex()[:8])]
         parts += [f"LoRA {key.adapter.hex()[:8]}"] * bool(key.adapter)
         parts += [key.narrowed.hex()[:8]] * bool(key.narrowed)
@@ -209,7 +210,8 @@ class Collector:
             yield CounterMetricFamily(f"starsd:{name}", help, state["totals"][name])
         histograms = self._core.waits, self._core.log_lags
         for (name, help), each in zip(HISTOGRAMS.items(), histograms, strict=True):
-            bounds, counts = map(floatToGoString, each.BOUNDS_S), itertools.accumulate(each.counts)
+            bounds = map(floatToGoString, each.BOUNDS_S)
+            counts = itertools.accumulate(each.counts)
             buckets = list(zip(bounds, counts, strict=True))
             yield HistogramMetricFamily(f"starsd:{name}", help, buckets, each.sum_s)
         yield from _labelled("model", state["models"], MODEL_GAUGES, MODEL_COUNTERS)

@@ -50,7 +50,9 @@ class Pausing:
         on_change: Callable[[Engine], None],
     ) -> None:
         self.secret = b""  # the service's key, which all of its replicas have
-        self._memory, self._all_engines, self._on_change = memory, all_engines, on_change
+        self._memory = memory
+        self._all_engines = all_engines
+        self._on_change = on_change
 
     def of(self, tenant: str) -> Pauses:
         """The service's own user pauses it for the other users too."""
@@ -67,7 +69,8 @@ class Pausing:
         if tenant != KEYLESS and order.all_tenants != (tenant == OPERATOR):
             return OPERATORS_KEY
         if order.all_tenants:
-            tenant, known = OPERATOR, [self.of(each).operators for each in self._memory.pauses]
+            tenant = OPERATOR
+            known = [self.of(each).operators for each in self._memory.pauses]
             number = _number_of(order, max(known, default=0))
             news = Pauses(0, number, self._seal(number))
         else:
@@ -111,7 +114,8 @@ def list_scopes(
     memory: Memory, engines: list[Engine], tenant: str, order: ListScopes, now: float
 ) -> ScopeList:
     """Salts are secrets, so their text is only added to that of their scopes."""
-    time, listed = memory.time(now), []
+    time = memory.time(now)
+    listed = []
     for number, shelf in memory.shelves.items():
         if shelf.key.tenant != tenant:
             continue

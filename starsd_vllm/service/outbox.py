@@ -55,7 +55,8 @@ class Outbox:
         """`due_s` is None for a message without updates."""
         timing = self._timing(engine)
         if due_s is not None:
-            timing.push_at, timing.interval_s = now + PUSH_AFTER * due_s, PUSH_INTERVAL * due_s
+            timing.push_at = now + PUSH_AFTER * due_s
+            timing.interval_s = PUSH_INTERVAL * due_s
         if now > timing.replied_at + ACKNOWLEDGE_S:
             self.news(engine)
 
@@ -83,7 +84,8 @@ class Outbox:
                 if held:
                     self.news(engine).guessed |= held
                     timing.push_at = max(timing.push_at, now) + timing.interval_s
-        news, self._news = self._news, {}
+        news = self._news
+        self._news = {}
         for engine in news:
             self._timing(engine).replied_at = now
         return news

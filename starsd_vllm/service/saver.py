@@ -18,7 +18,8 @@ from starsd_vllm.service import clock
 logger = logging.getLogger(__name__)
 
 # Saves are this far apart, or further, so that they take at most this part of the time.
-MIN_INTERVAL_S, MAX_BUSY = 5.0, 0.01
+MIN_INTERVAL_S = 5.0
+MAX_BUSY = 0.01
 RETRY_S = 60.0
 # Two readings of the same clocks differ by less than this.
 MIN_STEP_S = 0.1
@@ -51,7 +52,8 @@ class Saver:
         may_trim: bool = False,
     ) -> None:
         """It begins by restoring what was saved."""
-        self._memory, self._store = memory, store
+        self._memory = memory
+        self._store = store
         self._adapters = adapters
         contents = store.read()
         memory.restore(contents, clock.now())
@@ -77,7 +79,8 @@ class Saver:
         # What was too old or too much must leave the disk too, and so must times in the future.
         is_ahead = contents.newest_time() > memory.time(clock.now())
         is_whole = memory.num_tokens == num_saved and not is_ahead
-        self._num_saved_changes, self._due_at = memory.num_changes - (not is_whole), 0.0
+        self._num_saved_changes = memory.num_changes - (not is_whole)
+        self._due_at = 0.0
         self._sweep_at = 0.0 if memory.max_age_s else math.inf
 
     def when_saved(self, waiter: Waiter, *, only_erasures: bool) -> None:
@@ -131,7 +134,8 @@ class Saver:
         writes.append(functools.partial(self._write, self._memory.contents(), ahead_s))
         writes += [each.saving() for each in self._adapters]
         self._running = _Save(self._thread.submit(_save, writes), self._erased, self._waiters)
-        self._erased, self._waiters = set(), []
+        self._erased = set()
+        self._waiters = []
         self._num_saved_changes = self._memory.num_changes
 
     def _write(self, contents: Contents, ahead_s: float) -> None:
@@ -141,7 +145,8 @@ class Saver:
         """Wait for the running save. Return why it failed, or else nothing."""
         if self._running is None:
             return ""
-        (seconds, erased, waiters), self._running = self._running, None
+        (seconds, erased, waiters) = self._running
+        self._running = None
         try:
             problem, pause_s = "", max(MIN_INTERVAL_S, seconds.result() / MAX_BUSY)
             # Expired text must not stay on the disk for long, even if saving is slow.
@@ -152,7 +157,8 @@ class Saver:
             logger.error("The last saved memory stays, since %s", problem)
             self._erased |= erased
             self.num_failures += 1
-            self._num_saved_changes, self._due_at = -1, now + RETRY_S
+            self._num_saved_changes = -1
+            self._due_at = now + RETRY_S
         for waiter in waiters:
             waiter(problem)
         return problem

@@ -24,7 +24,8 @@ class Sessions:
         self.numbers = np.zeros(len(ledger.statuses), "<u8")  # that their engines gave them
         self.waiting: set[Engine] = set()  # with awaited sessions
         self._statuses = ledger.statuses
-        self._heard_at, self._awaited = ledger.statuses["heard_at"], ledger.statuses["awaited"]
+        self._heard_at = ledger.statuses["heard_at"]
+        self._awaited = ledger.statuses["awaited"]
         self._heard_at[:] = math.nan  # as for any slot that is closed
 
     def __len__(self) -> int:
@@ -39,7 +40,8 @@ class Sessions:
     def close(self, slot: int) -> None:
         engine = self.owners.pop(slot)
         del engine.slots[self.numbers.item(slot)]
-        self._heard_at[slot], self._awaited[slot] = math.nan, False
+        self._heard_at[slot] = math.nan
+        self._awaited[slot] = False
         self._stop_waiting(engine, [slot])
 
     def hear(self, engine: Engine, slots: Slots, now: float) -> None:

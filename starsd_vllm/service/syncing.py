@@ -9,7 +9,8 @@ from starsd_vllm.service.registry import Engine, Registry
 
 # Each further engine makes all of them wait this much longer between two messages. Their chunks
 # then grow, so that a large fleet takes no more messages than a small one.
-INTERVAL_S, NUM_UNPACED_ENGINES = 0.001, 8
+INTERVAL_S = 0.001
+NUM_UNPACED_ENGINES = 8
 
 
 def sync(
@@ -22,12 +23,14 @@ def sync(
     is_paused: bool,
 ) -> Synced:
     """Text passes only between ends that have carried out the same erasures."""
-    shelf, time = memory.shelves[engine.scope], memory.time(now)
+    shelf = memory.shelves[engine.scope]
+    time = memory.time(now)
     checksum = memory.erasures.tables[engine.tenant].checksum
     interval_s = INTERVAL_S * max(len(registry) - NUM_UNPACED_ENGINES, 0)
     if is_paused or message.checksum != checksum:
         return Synced(message.serial, None, interval_s)
-    reply, journal = Synced(message.serial, checksum, interval_s), shelf.journal
+    reply = Synced(message.serial, checksum, interval_s)
+    journal = shelf.journal
     live, backlog = (
         read_batch(batch, 0.0, memory.horizon(now), time)
         for batch in (message.live, message.backlog)
@@ -44,7 +47,8 @@ def sync(
         journal.add(engine.index, write_batch(chunks), min(chunk.time for chunk in chunks), time)
     if message.backlog:
         reply.is_whole = all(map(shelf.log.has, backlog))
-        reply.had_news, reply.oldest = bool(news), min(shelf.log.oldest(), time)
+        reply.had_news = bool(news)
+        reply.oldest = min(shelf.log.oldest(), time)
     if message.cursor is not None:
         reply.live = journal.read(engine.index, message.cursor, message.max_live_bytes)
     if message.wants_backlog:

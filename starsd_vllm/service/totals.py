@@ -38,7 +38,8 @@ class Histogram:
     BOUNDS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, math.inf)
 
     def __init__(self) -> None:
-        self.counts, self.sum_s = [0] * len(self.BOUNDS_S), 0.0
+        self.counts = [0] * len(self.BOUNDS_S)
+        self.sum_s = 0.0
 
     def observe(self, seconds: float) -> None:
         self.counts[bisect.bisect_left(self.BOUNDS_S, seconds)] += 1
@@ -64,4 +65,5 @@ class EngineTotals:
         """An engine reports its totals, and what has grown since its last report is added."""
         each = astuple(self.by_label[engine.label]), astuple(engine.counters), astuple(counters)
         sums = [total + max(new - old, 0) for total, old, new in zip(*each, strict=True)]
-        self.by_label[engine.label], engine.counters = Counters(*sums), counters
+        self.by_label[engine.label] = Counters(*sums)
+        engine.counters = counters

@@ -36,7 +36,8 @@ logger = logging.getLogger(__name__)
 
 
 # A scope keeps its place through this much silence: if its adapter serves, and if it does not.
-SERVING_GRACE_S, TRAINING_GRACE_S = 86400.0, 600.0
+SERVING_GRACE_S = 86400.0
+TRAINING_GRACE_S = 600.0
 
 
 @dataclass(slots=True)
@@ -50,9 +51,12 @@ class _Seat:
 
 class Learner:
     def __init__(self, model: CachedModel, workspace: Workspace, max_age_s: float | None) -> None:
-        self.base, self.totals = workspace.base, dict.fromkeys(TOTALS, 0)
+        self.base = workspace.base
+        self.totals = dict.fromkeys(TOTALS, 0)
         self.num_changes = 0
-        self._model, self._workspace, self._max_age_s = model, workspace, max_age_s or math.inf
+        self._model = model
+        self._workspace = workspace
+        self._max_age_s = max_age_s or math.inf
         self._seats: dict[int, _Seat] = {}  # by scope, whose number they hold. The next is first.
         self._free = list(reversed(range(workspace.num_places)))
         self._serving = np.full(NUM_SCOPES, PLAIN)  # each scope's place
@@ -66,17 +70,20 @@ class Learner:
         self._time = 0.0
 
     def start(self, scopes: Scopes, join: Callable[[Key], int]) -> None:
-        self._scopes, self._join = scopes, join
+        self._scopes = scopes
+        self._join = join
 
     def assign(self, slot: int, shared: int, own: int, trains: bool) -> None:
-        self._shared[slot], self._own[slot] = shared, own
+        self._shared[slot] = shared
+        self._own[slot] = own
         self._nonces[slot] = secrets.randbits(62) * trains
 
     def launch(self, batch: Batch, slots: Slots, tails: Counts) -> Pass:
         """The last two are for the spans that want logits."""
         if not (shared := self._shared[slots]).any():
             return self._model.launch(batch)
-        plain, own = self._model.launch_on_device(batch), self._own[slots]
+        plain = self._model.launch_on_device(batch)
+        own = self._own[slots]
         places = np.where((places := self._serving[own]) == PLAIN, self._serving[shared], places)
         nonces = self._nonces[slots]
         keys = (context_keys(tails[-CONTEXT_LEN:]) + nonces) * (nonces != 0)
@@ -105,7 +112,8 @@ class Learner:
         self._erase(scopes)
 
     def keep_up(self, time: float) -> None:
-        self._time, oldest = time, time - self._max_age_s
+        self._time = time
+        oldest = time - self._max_age_s
         if expired := [scope for scope, seat in self._seats.items() if seat.learned_since < oldest]:
             self._erase(expired)
 
@@ -137,7 +145,8 @@ class Learner:
             if scope := outer and self._join(saved.key):
                 if self._free and (seat := self._admit(scope)):
                     seat.training.restore(saved.weights)
-                    seat.saved, seat.heard_at = saved, saved.time
+                    seat.saved = saved
+                    seat.heard_at = saved.time
                     seat.learned_since = saved.learned_since
                     self._serving[scope] = seat.training.place
                 self._scopes.release(scope)
@@ -155,7 +164,8 @@ class Learner:
         """Count what the training does meanwhile, and let the winner of a trial serve."""
         seat = self._seats[scope]
         training = seat.training
-        num_learned, num_swaps = training.num_learned, training.num_swaps
+        num_learned = training.num_learned
+        num_swaps = training.num_swaps
         try:
             yield training
         finally:

@@ -68,7 +68,8 @@ def time_passes(bench: Bench) -> dict[str, float]:
         one = [_draft_seconds(client, bench.traces[:1], 1, k) for k in (1, 9)]
         many = [_draft_seconds(client, bench.traces[:4], MANY_ROWS, k) for k in (1, 3)]
     # Further tokens take further passes, and no more round trips.
-    pass_s, many_s = max(one[1] - one[0], 8e-6) / 8, (many[1] - many[0]) / 2
+    pass_s = max(one[1] - one[0], 8e-6) / 8
+    many_s = (many[1] - many[0]) / 2
     return {
         "pass_ms": 1000 * pass_s,
         "row_ms": 1000 * min(max((many_s - pass_s) / (MANY_ROWS - 1), 1e-6), pass_s),

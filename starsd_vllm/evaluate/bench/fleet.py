@@ -39,7 +39,8 @@ logger = logging.getLogger(__name__)
 # This part of a run's duration passes first, unmeasured.
 WARM_UP = 0.25
 WARM_UP_TOKENS_PER_S = 50_000
-CONNECT_TIMEOUT_S, FORGET_TIMEOUT_S = 5.0, 10.0
+CONNECT_TIMEOUT_S = 5.0
+FORGET_TIMEOUT_S = 10.0
 
 
 class Member(NamedTuple):
@@ -178,7 +179,8 @@ class Bench:
                 client = stack.enter_context(
                     self.connect(links[spec.link_s], name=f"bench-{index}")
                 )
-            traces, options = self.traces, None
+            traces = self.traces
+            options = None
             if self.scope:
                 # Memory would simply recall an answer that comes twice. So the engines share the
                 # answers out, and each lap is in a new scope within the bench's.

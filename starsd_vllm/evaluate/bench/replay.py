@@ -95,7 +95,8 @@ class ReplayEngine:
             return False
 
         # The replay's own work is done within the target's time.
-        verified_at, steps = self.clock.monotonic() + step_s, batch.verify()
+        verified_at = self.clock.monotonic() + step_s
+        steps = batch.verify()
         num_drafted = sum(len(step.tokens) for step in steps)
         totals.tokens += num_drafted + len(batch.requests) - len(steps)
         totals.drafts += len(steps)
@@ -111,7 +112,9 @@ class ReplayEngine:
         return True
 
     def _propose(self, client: DraftClient) -> None:
-        totals, before, started = self.totals, client.stats(), self.clock.monotonic()
+        totals = self.totals
+        before = client.stats()
+        started = self.clock.monotonic()
         num_requests = len(self._batch.requests)
         self._batch.propose()
         totals.wait_s += self.clock.monotonic() - started

@@ -17,7 +17,8 @@ class UnusableError(Exception):
     """One record cannot be used. The reason never quotes its text, but `detail` may."""
 
     def __init__(self, reason: str, detail: str = "") -> None:
-        self.reason, self.detail = reason, detail
+        self.reason = reason
+        self.detail = detail
 
 
 class NoTrafficError(UnusableError):

@@ -78,7 +78,8 @@ def _halves(record: Json) -> tuple[Json, Any]:
     if record.keys() & {"traceId", "trace_id"} and {"type", "input"} <= record.keys():  # Langfuse
         if str(record["type"]).upper() != "GENERATION":
             raise NoTrafficError("it is part of a trace, but no generation")
-        given, response = decoded(record["input"]), _response(record.get("output"))
+        given = decoded(record["input"])
+        response = _response(record.get("output"))
         request = given if isinstance(given, dict) else {_key_for(given): given}
         if response is None:
             raise UnusableError("it has no answer")
@@ -217,7 +218,8 @@ def _completions(prompts: Any, response: Any, n: int) -> list[Exchange]:
     choices: list[Json] = [{"text": response}] if isinstance(response, str) else response["choices"]
     for at, choice in enumerate(choices):
         which = choice.get("index", at) // n if len(prompts) > 1 else 0
-        text, prompt = Messages().text(choice["text"]), prompts[which]
+        text = Messages().text(choice["text"])
+        prompt = prompts[which]
         _check_not_redacted([text, prompt])
         # With `echo`, the text repeats the prompt.
         texts[which].append(text.removeprefix(prompt) if isinstance(prompt, str) else text)

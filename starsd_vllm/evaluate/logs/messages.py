@@ -39,7 +39,9 @@ class Messages:
             if not isinstance(blocks := each.get("content"), list):
                 messages.append(self._message(each))
                 continue
-            message, results, others = {**each}, [], []
+            message = {**each}
+            results = []
+            others = []
             for block in blocks:
                 kind = block.get("type") if isinstance(block, dict) else None
                 if kind == "tool_result":
@@ -83,7 +85,8 @@ class Messages:
     def of_sharegpt(self, turns: list[Json]) -> list[Json]:
         messages: list[Json] = []
         for turn in turns:
-            role, value = turn.get("from") or turn["role"], turn.get("value", turn.get("content"))
+            role = turn.get("from") or turn["role"]
+            value = turn.get("value", turn.get("content"))
             if role == "function_call":
                 calls = calls if isinstance(calls := decoded(value), list) else [calls]
                 messages.append(

@@ -85,7 +85,8 @@ def read_logs(
     with contextlib.ExitStack() as stack:
         try:
             with ObjectFile.temporary() as objects:
-                threads, num_answers = defaultdict[str, Threads](Threads), 0
+                threads = defaultdict[str, Threads](Threads)
+                num_answers = 0
                 records = _records(paths, servers, lambda x: progress(x / 4))
                 for where, exchange in _exchanges(records, logs, model):
                     own = threads[exchange.model]
@@ -142,7 +143,8 @@ def _exchanges(
 
 
 def _records(paths: Sequence[str], servers: Servers, progress: Progress) -> Iterator[Record]:
-    sizes, done = files_of(paths), 0
+    sizes = files_of(paths)
+    done = 0
     total = max(sum(sizes.values()), 1)
     for path, size in sizes.items():
         records = read_records(path, lambda at: progress((done + at) / total))  # noqa: B023
@@ -185,8 +187,10 @@ class _Writer:
         limits: set[int | None],
         progress: Progress,
     ) -> None:
-        self._logs, self._objects = logs, objects
-        self._renderer, self._progress = renderer, progress
+        self._logs = logs
+        self._objects = objects
+        self._renderer = renderer
+        self._progress = progress
         self._limits = limits
         self._num_done = 0
 
@@ -197,7 +201,8 @@ class _Writer:
                 spool.append(conversation)
 
     def _turns(self, part: Part, spool: Spool | None) -> Iterator[Turn]:
-        (where, exchange), num_tokens = self._objects.load(part.place), 0
+        (where, exchange) = self._objects.load(part.place)
+        num_tokens = 0
         self._num_done += 1
         self._progress(self._num_done / self._objects.count)
         try:
@@ -249,7 +254,8 @@ class Batches:
             return record
         if has_request and not is_request:
             return record
-        name, execute = json.dumps(record["custom_id"]), self._waiting.execute
+        name = json.dumps(record["custom_id"])
+        execute = self._waiting.execute
         query = "select rowid, record from halves where id = ? and is_request = ?"
         if other := execute(query, (name, not is_request)).fetchone():
             execute("delete from halves where rowid = ?", other[:1])

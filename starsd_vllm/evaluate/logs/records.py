@@ -109,7 +109,8 @@ def read_records(path: str, on_read: Callable[[int], None]) -> Iterator[Record]:
                 zstd = _library(
                     "compression.zstd" if sys.version_info[1] > 13 else "backports.zstd"
                 )
-                data, damage = zstd.ZstdFile(raw), (*damage, zstd.ZstdError)
+                data = zstd.ZstdFile(raw)
+                damage = (*damage, zstd.ZstdError)
             elif magic == b"PAR1":
                 damage = (*damage, _library("pyarrow").ArrowException)
             for unit, number, value in _rows(raw) if magic == b"PAR1" else _texts(data):
@@ -178,12 +179,16 @@ def _values(file: TextIO) -> _Numbered:
 
     Streaming parsers stop for good at the first mistake.
     """
-    text, at, has_more, openings = "", 0, True, set[str]()
+    text = ""
+    at = 0
+    has_more = True
+    openings = set[str]()
 
     def fill() -> None:
         nonlocal text, at, has_more
         if has_more and len(text) - at <= MAX_RECORD_CHARS:
-            text, at = text[at:], 0
+            text = text[at:]
+            at = 0
             text += (more := file.read(MAX_RECORD_CHARS + 1))
             has_more = len(more) > MAX_RECORD_CHARS
 
@@ -198,7 +203,8 @@ def _values(file: TextIO) -> _Numbered:
         value, end = _value_at(text, at, has_more)
         yield "record", number, value
         if end is None:
-            following, at = re.compile("|".join(openings) or r"\{"), at + 1
+            following = re.compile("|".join(openings) or r"\{")
+            at = at + 1
             while not (found := following.search(text, at)) and has_more:
                 at = max(at, len(text) - 1024)
                 fill()

@@ -28,10 +28,12 @@ from starsd_vllm.protocol.vocabulary import Vocabulary
 
 # Each turn's prompt repeats the last one's, so texts are encoded in pieces, and those are kept.
 # A longer piece is cut, since a tokenizer takes 200 bytes for each character.
-NUM_KEPT_PIECES, MAX_PIECE_CHARS = 4096, 1 << 16
+NUM_KEPT_PIECES = 4096
+MAX_PIECE_CHARS = 1 << 16
 # Of a long chat's messages, the template is shown the first few, and at least this many last ones.
 WINDOW = 16
-_OPENS, _CLOSES = "<think>", "</think>"
+_OPENS = "<think>"
+_CLOSES = "</think>"
 _FIX = "Give --chat-template the file that you give to vLLM."
 
 
@@ -41,7 +43,9 @@ class Renderer:
     def __init__(
         self, target: str, template_file: str | None, options: HubOptions | None = None
     ) -> None:
-        self._target, self._template, self._options = target, None, options or HubOptions()
+        self._target = target
+        self._template = None
+        self._options = options or HubOptions()
         self._encode_kept = functools.lru_cache(NUM_KEPT_PIECES)(self._encode_piece)
         if template_file:
             try:
@@ -94,7 +98,10 @@ class Renderer:
         """
         messages = chat.messages
         places = [at for at, each in enumerate(messages) if at and each["role"] == "assistant"]
-        head, start, cut, settled = messages[: places[0]], places[0], 0, b""
+        head = messages[: places[0]]
+        start = places[0]
+        cut = 0
+        settled = b""
         for at in places[num_repeated:]:
             prompt, outputs = self._texts(chat, head + messages[start:at], [messages[at]])
             tokens = self._encode(prompt[:cut]) + settled + self._encode(prompt[cut:])
@@ -105,7 +112,8 @@ class Renderer:
                 size = len(prompt) - len(shorter)
                 for place in [cut] if cut else self._places_to_cut(prompt, shorter):
                     if prompt[:place] + prompt[place + size :] == shorter:
-                        start, cut = later, place
+                        start = later
+                        cut = place
                         settled += self._encode(prompt[cut : cut + size])
                         break
 
@@ -120,7 +128,8 @@ class Renderer:
             prompt = self._render(chat, before, continue_final_message=True)
             before, begun = before[:-1], before[-1]["content"]
         else:
-            prompt, begun = self._render(chat, before, add_generation_prompt=True), ""
+            prompt = self._render(chat, before, add_generation_prompt=True)
+            begun = ""
 
         def added(answer: Json) -> str:
             joined = {**answer, "content": begun + answer["content"]}

@@ -48,7 +48,8 @@ def _of_chunks(events: list[Json]) -> Json:
     choices: dict[int, Json] = defaultdict(lambda: {"message": {}})
     calls: dict[int, dict[int, Json]] = defaultdict(lambda: defaultdict(lambda: {"function": {}}))
     for chunk in (each for event in events for each in event.get("choices") or ()):
-        index, delta = chunk.get("index", 0), chunk.get("delta") or {}
+        index = chunk.get("index", 0)
+        delta = chunk.get("delta") or {}
         _extend(choices[index], chunk, "text")
         _extend(choices[index]["message"], delta, "content", "reasoning", "reasoning_content")
         legacy = [{"function": delta["function_call"]}] if delta.get("function_call") else []
@@ -63,7 +64,9 @@ def _of_chunks(events: list[Json]) -> Json:
 
 
 def _of_blocks(events: list[Json]) -> Json:
-    message, blocks, parts = {}, {}, defaultdict[int, Json](dict)
+    message = {}
+    blocks = {}
+    parts = defaultdict[int, Json](dict)
     for event in events:
         if (kind := event.get("type")) == "message_start":
             message = event["message"]

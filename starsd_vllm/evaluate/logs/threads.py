@@ -50,7 +50,8 @@ class _Entry:
         """The first that has no successor. If there is none, this is a branch."""
         while candidates and not self.follows:
             if (other := candidates.popleft()).successor is None:
-                other.successor, self.follows = self, True
+                other.successor = self
+                self.follows = True
 
 
 class Threads:
@@ -81,7 +82,8 @@ class Threads:
         seen = set[_Entry]()
         # The second round finds any that follow each other in a circle.
         for first in itertools.chain((each for each in entries if not each.follows), entries):
-            parts, entry = [], first
+            parts = []
+            entry = first
             while entry and entry not in seen:
                 seen.add(entry)
                 parts.append(Part(entry.place, entry.num_repeated))
@@ -146,7 +148,10 @@ def _by_time(entries: list[_Entry], times: list[float]) -> list[_Entry]:
 
 def _describe(entry: _Entry, chat: Chat) -> None:
     entry.is_transcript = not chat.choices
-    history, last, exact, nearby = b"", b"", [], []
+    history = b""
+    last = b""
+    exact = []
+    nearby = []
 
     def note(said: bytes) -> None:
         exact.append(int.from_bytes(_digest(history + said)))
@@ -157,12 +162,15 @@ def _describe(entry: _Entry, chat: Chat) -> None:
         said = _said(message)
         if at and message["role"] == "assistant":
             note(said)
-        history, last = _digest(history + said), said
+        history = _digest(history + said)
+        last = said
     count = len(exact) - entry.is_transcript
     for choice in chat.choices:
         note(_said({**choice, "content": prefill + choice["content"]}))
-    entry.earlier, entry.ends = array("Q", exact[:count]), tuple(exact[count:])
-    entry.earlier_nearby, entry.ends_nearby = tuple(nearby[:count][-2:]), tuple(nearby[count:])
+    entry.earlier = array("Q", exact[:count])
+    entry.ends = tuple(exact[count:])
+    entry.earlier_nearby = tuple(nearby[:count][-2:])
+    entry.ends_nearby = tuple(nearby[count:])
 
 
 def _said(message: Json) -> bytes:
@@ -180,7 +188,8 @@ def _digest(data: bytes) -> bytes:
 
 def _leave_examples_out(transcripts: list[_Entry]) -> None:
     """Answers that different transcripts begin with are examples, which no target wrote."""
-    following, forks = dict[int, int](), set[int]()
+    following = dict[int, int]()
+    forks = set[int]()
     for entry in transcripts:
         for key, after in itertools.pairwise(
             [*(entry.earlier or ())[entry.num_repeated :], *entry.ends]

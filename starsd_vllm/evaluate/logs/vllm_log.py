@@ -82,7 +82,8 @@ def with_vllms_lines(records: Iterator[Record], servers: Servers) -> Iterator[Re
     others = Counter[str]()
     example = dict[str, str]()
     for record in records:
-        where, line = record.where, cast(Any, record.value)
+        where = record.where
+        line = cast(Any, record.value)
         if isinstance(line, dict) and not line.keys() & {"messages", "request", "prompt", "input"}:
             line = line.get("log", line.get("message"))  # from Docker, or a JSON formatter
         if not isinstance(line, str):
@@ -154,7 +155,8 @@ class _Log:
         # Some routes number a request's prompts, and leave the number out of its answers.
         known = (each for each in (name, f"{name}-0", f"{name}_0") if each in self._pending)
         request = self._request(next(known, name), where, prefix)
-        ids, request.next_ids = _ids_of(rest) or request.next_ids, []
+        ids = _ids_of(rest) or request.next_ids
+        request.next_ids = []
         if text is None:
             request.next_ids = ids
             return

@@ -25,7 +25,8 @@ from starsd_vllm.protocol.vocabulary import Vocabulary
 # A round trip between two machines, with the sockets' own time.
 ROUND_TRIP_S = 0.000_3
 # Before the first step, the service may read the histories for this many rounds of so many steps.
-MAX_READING_ROUNDS, READING_STEPS = 40, 10
+MAX_READING_ROUNDS = 40
+READING_STEPS = 10
 # Then this part of a run's length passes unmeasured, in which engines learn whether waits pay.
 WARM_UP = 0.5
 

@@ -23,17 +23,21 @@ from starsd_vllm.service.core import Core
 from starsd_vllm.service.options import ServiceOptions
 
 # Between two passes, while the device is idle: a fixed time, and a time for each row.
-PASS_S, ROW_S = 100e-6, 1.5e-6
+PASS_S = 100e-6
+ROW_S = 1.5e-6
 # What ranking its candidates with the target's noise adds to a row.
 SEEDED_ROW_S = 0.5e-6
 # To take in a message or to send one: a fixed time, and a time for each session of its engine.
-MESSAGE_S, SESSION_S = 100e-6, 3e-6
+MESSAGE_S = 100e-6
+SESSION_S = 3e-6
 # To enter one token of a new session's history in its index.
 INDEXED_TOKEN_S = 60e-9
 # What translation adds to the last three, as a part of each.
 TRANSLATION_SHARE = 0.25
 # A courier's time for a step, for each request in it, and for passing on a reply.
-STEP_S, REQUEST_S, REPLY_S = 400e-6, 10e-6, 150e-6
+STEP_S = 400e-6
+REQUEST_S = 10e-6
+REPLY_S = 150e-6
 
 _IDLE_S = 0.05
 _DEVICE_POLL_S = 100e-6

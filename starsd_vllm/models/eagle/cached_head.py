@@ -25,7 +25,8 @@ class CachedHead:
     def __init__(self, checkpoint: Checkpoint, settings: Settings, state_bytes: int) -> None:
         """`state_bytes` is the size of one token's states in float32."""
         config, weights, _, token_ids = checkpoint
-        self._device, self._dtype = settings.device, settings.dtype
+        self._device = settings.device
+        self._dtype = settings.dtype
         weights = {name: weight.to(self._device, self._dtype) for name, weight in weights.items()}
         self._head = Head(config, weights, int8=settings.int8)
         self._token_ids = token_ids.to(self._device, torch.int32)

@@ -68,7 +68,8 @@ def read_checkpoint(
 
     offsets = weights.get("d2t")
     biases = [key.replace(".weight", ".bias") for key in shapes]
-    used, hub = {*shapes, *biases, EMBEDDING, OUTPUT}, options.for_another_model().hub()
+    used = {*shapes, *biases, EMBEDDING, OUTPUT}
+    hub = options.for_another_model().hub()
     if unused := [key for key in weights if key not in used and not key.endswith(_NEEDLESS)]:
         raise StarSDError(f"cannot run the head {name}: we have no use for its {unused[0]}.")
     weights = {key: weight for key, weight in weights.items() if key in used}
@@ -106,7 +107,8 @@ def _config(given: dict[str, Any], norms_heads: bool) -> Any:
             kinds = {name: "default" for name in ("type", "rope_type") if rope.get(name) == "mrope"}
             given[key] = {k: v for k, v in rope.items() if not k.startswith("mrope")} | kinds
     # `transformers` wants a Llama's heads to divide its hidden size, even if their size is given.
-    hidden, num_heads = given["hidden_size"], given["num_attention_heads"]
+    hidden = given["hidden_size"]
+    num_heads = given["num_attention_heads"]
     head_dim = given.get("head_dim") or hidden // num_heads
     config = transformers.AutoConfig.for_model(
         **given | {"head_dim": head_dim, "hidden_size": num_heads * head_dim}

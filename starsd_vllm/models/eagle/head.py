@@ -20,8 +20,11 @@ MAX_ACTIVATION = 1e4
 
 def weight_shapes(config: Any, *, eagle3: bool, num_aux: int) -> dict[str, tuple[int, ...]]:
     """All that a head of this configuration needs, less its embedding and output weights."""
-    hidden, inner, head_dim = config.hidden_size, config.intermediate_size, config.head_dim
-    queries, keys = config.num_attention_heads * head_dim, config.num_key_value_heads * head_dim
+    hidden = config.hidden_size
+    inner = config.intermediate_size
+    head_dim = config.head_dim
+    queries = config.num_attention_heads * head_dim
+    keys = config.num_key_value_heads * head_dim
     width = getattr(config, "target_hidden_size", None) or hidden
     shapes: dict[str, tuple[int, ...]] = {"norm": (hidden,)} if eagle3 else {}
     if num_aux or not eagle3:
@@ -92,7 +95,8 @@ class Head:
         self, token_ids: Tensor, positions: Tensor, features: Tensor, attend: Attend
     ) -> Tensor:
         """The next features: [tokens, hidden]."""
-        config, embedded = self.config, embedding(token_ids, self._embedding)
+        config = self.config
+        embedded = embedding(token_ids, self._embedding)
         rotate = self._rotary.at(positions, features.dtype)
         x = features
         if not self._is_eagle3:
@@ -106,7 +110,8 @@ class Head:
             else:
                 inputs = self._norm(f"{layer}.input_layernorm", x)
             q, k, v = (self._heads(f"{layer}.self_attn.{name}", inputs) for name in "qkv")
-            scale, window = config.head_dim**-0.5, self._window(index)
+            scale = config.head_dim**-0.5
+            window = self._window(index)
             attended = attend(index, rotate(q), rotate(k), v, scale, window)
             x = x + self._linears[f"{layer}.self_attn.o_proj"](attended.flatten(1))
             inputs = self._norm(f"{layer}.post_attention_layernorm", x)

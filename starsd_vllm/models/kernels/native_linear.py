@@ -43,7 +43,8 @@ class NativeLinear(torch.nn.Module):
 
     def __init__(self, isa: str, threads: int, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
-        self._project, self._threads = native.build(isa).project, threads
+        self._project = native.build(isa).project
+        self._threads = threads
         self._num_outputs, num_inputs = weight.shape
         room = host_zeros((padded(self._num_outputs) * padded(num_inputs),), torch.uint8)
         self._packed = Packed(weight[None], bias, room)
@@ -51,7 +52,8 @@ class NativeLinear(torch.nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         layer = self._packed.struct
         rows = pad(x, (0, layer.inputs - x.shape[-1])).contiguous()
-        count, y = rows.numel() // layer.inputs, x.new_empty((*x.shape[:-1], layer.outputs))
+        count = rows.numel() // layer.inputs
+        y = x.new_empty((*x.shape[:-1], layer.outputs))
         groups = x.new_empty(count * layer.inputs // native.GROUP * native.GROUP_BYTES // 4)
         self._project(layer, rows.data_ptr(), count, groups.data_ptr(), y.data_ptr(), self._threads)
         return y[..., : self._num_outputs]

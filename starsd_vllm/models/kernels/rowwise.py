@@ -40,7 +40,8 @@ def add_norm_kernel(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    row, d = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    row = tl.program_id(0).to(tl.int64)
+    d = tl.arange(0, BLOCK)
     exists = d < WIDTH
     x = tl.load(rows + row * row_stride + d, exists, 0.0).to(tl.float32)
     if before is not None:
@@ -88,14 +89,16 @@ def gated_kernel(
     ACTIVATION: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    row, d = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    row = tl.program_id(0).to(tl.int64)
+    d = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     gate = tl.load(gates + row * gate_stride + d, d < WIDTH, 0.0).to(tl.float32)
     x = tl.load(rows + row * row_stride + d, d < WIDTH, 0.0).to(tl.float32)
     tl.store(output + row * WIDTH + d, activate(gate, ACTIVATION) * x, d < WIDTH)
 
 
 def gated(activation: str, gate: Tensor, x: Tensor) -> Tensor:
-    output, (count, width) = x.new_empty(x.shape), x.shape
+    output = x.new_empty(x.shape)
+    (count, width) = x.shape
     gated_kernel[count, triton.cdiv(width, COLUMNS)](
         output, gate, x, gate.stride(0), x.stride(0), width, activation, COLUMNS
     )
@@ -161,7 +164,9 @@ def rotate_and_store(heads: Tensor, kv: Tensor, inputs: Inputs, layer: Attention
     num_tokens, num_heads, head_dim = heads.shape
     assert heads.stride()[1:] == (head_dim, 1)
     queries = heads.new_empty((num_tokens, layer.num_heads, head_dim))
-    norm, rotary, block_d = layer.norm, layer.rotary, triton.next_power_of_2(head_dim)
+    norm = layer.norm
+    rotary = layer.rotary
+    block_d = triton.next_power_of_2(head_dim)
     block_h = min(triton.next_power_of_2(num_heads), max(1, COLUMNS // block_d))
     rotate_and_store_kernel[num_tokens, triton.cdiv(num_heads, block_h)](
         queries,

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from starsd_vllm.models.interface import NUM_TOP_TOKENS
 
-BLOCK, BLOCKS_AT_ONCE = 128, 32
+BLOCK = 128
+BLOCKS_AT_ONCE = 32
 _BLOCK, _BLOCKS_AT_ONCE, _COUNT = map(tl.constexpr, (BLOCK, BLOCKS_AT_ONCE, NUM_TOP_TOKENS))
 _LOWEST = tl.constexpr(-1e30)
 
@@ -39,7 +40,8 @@ def summarize_kernel(
 def _best(x: tl.tensor, labels: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The highest values and their labels, best first. Of equals, the lowest label is first."""
     ranks = tl.arange(0, _COUNT)
-    values, found = tl.zeros([_COUNT], tl.float32), tl.zeros([_COUNT], tl.int32)
+    values = tl.zeros([_COUNT], tl.float32)
+    found = tl.zeros([_COUNT], tl.int32)
     for rank in range(_COUNT):
         value = tl.max(x)
         label = tl.min(tl.where(x == value, labels, 1 << 23))
@@ -60,8 +62,10 @@ def choose_kernel(
     NUM_BLOCKS: tl.constexpr,
     ALL_BLOCKS: tl.constexpr,
 ) -> None:
-    row, block = tl.program_id(0).to(tl.int64), tl.arange(0, ALL_BLOCKS)
-    own, scale = summaries + row * 2 * NUM_BLOCKS + block, tl.load(scales + row)
+    row = tl.program_id(0).to(tl.int64)
+    block = tl.arange(0, ALL_BLOCKS)
+    own = summaries + row * 2 * NUM_BLOCKS + block
+    scale = tl.load(scales + row)
     peaks = tl.load(own, block < NUM_BLOCKS, _LOWEST)
     totals = tl.load(own + NUM_BLOCKS, block < NUM_BLOCKS, 0.0)
     peak = tl.max(peaks)

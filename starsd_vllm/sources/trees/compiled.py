@@ -22,4 +22,5 @@ SOURCES = ["sources/*.py", "sources/trees/*.py", "protocol/*.py", "cost.py"]
 SOURCES += ["models/batch.py", "models/interface.py", "models/window.py", "drafting/noise.py"]
 
 _COMPILER = Compiler(TYPES, SOURCES, boundscheck=True)
-inner, entry = _COMPILER.inner, _COMPILER.entry
+inner = _COMPILER.inner
+entry = _COMPILER.entry

@@ -21,8 +21,10 @@ def after(links: Links, node: int) -> int:
 @inner
 def unlink(links: Links, node: int) -> None:
     """A node that is alone stays so."""
-    following, previous = node + links[node, 0], node + links[node, 1]
-    links[previous, 0], links[following, 1] = following - previous, previous - following
+    following = node + links[node, 0]
+    previous = node + links[node, 1]
+    links[previous, 0] = following - previous
+    links[following, 1] = previous - following
     links[node, 0] = links[node, 1] = 0
 
 
@@ -30,8 +32,10 @@ def unlink(links: Links, node: int) -> None:
 def push_front(links: Links, anchor: int, node: int) -> None:
     unlink(links, node)
     following = after(links, anchor)
-    links[anchor, 0], links[node, 1] = node - anchor, anchor - node
-    links[node, 0], links[following, 1] = following - node, node - following
+    links[anchor, 0] = node - anchor
+    links[node, 1] = anchor - node
+    links[node, 0] = following - node
+    links[following, 1] = node - following
 
 
 @inner

@@ -138,9 +138,11 @@ def _sift(heap: Records, size: int, at: int, engine: int, priority: float) -> No
         child += child + 1 < size and heap[child + 1].priority > heap[child].priority
         if heap[child].priority <= priority:
             break
-        heap[at].engine, heap[at].priority = heap[child].engine, heap[child].priority
+        heap[at].engine = heap[child].engine
+        heap[at].priority = heap[child].priority
         at = child
-    heap[at].engine, heap[at].priority = engine, priority
+    heap[at].engine = engine
+    heap[at].priority = priority
 
 
 @inner
@@ -157,7 +159,9 @@ def _may_look_ahead(state: State, slot: int, value: float, limit: float, break_e
 @inner
 def _fill(state: State, kind: int, limit: float, break_even: int, now: float) -> None:
     """Add rows of one kind, engine by engine, until the pass has `limit` work."""
-    common, heap, size = state.common, state.turns, 0
+    common = state.common
+    heap = state.turns
+    size = 0
     for engine in range(common.num_engines):
         level = queues.best_level(state, engine, kind)
         if level != NONE:

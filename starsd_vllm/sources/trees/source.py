@@ -57,7 +57,8 @@ class TreeSource:
         self.max_len = profile.max_len
         self.num_slots = profile.num_slots
         self.details = {"device": profile.device, "path": profile.path}
-        self._profile, self._vocabulary = profile, vocabulary
+        self._profile = profile
+        self._vocabulary = vocabulary
         self._pass: Pass | None = None
         size = MAX_TABLES * GUESSES_PER_SLOT * (1 + MAX_GUESS_LEN)
         self.table_tokens = preallocate((size,), np.uint32)
@@ -69,7 +70,8 @@ class TreeSource:
         self.state.common["max_tokens"] = self.cost.max_tokens
         self.state.common["looks_ahead"] = self.looks_ahead
         self._share_estimate()
-        self._levels, self._running = self.state.engines["levels"], self.state.engines["is_running"]
+        self._levels = self.state.engines["levels"]
+        self._running = self.state.engines["is_running"]
 
     def refusal(self, hello: Hello) -> Refusal | None:
         if self._vocabulary.accepts(hello.fingerprint):
@@ -150,7 +152,8 @@ class TreeSource:
         self._note_candidates(mixed, found)
         ids, probs = mixed
         common = self.state.common
-        guessed, completed = np.empty(len(ids), np.int64), np.empty(len(ids), np.int64)
+        guessed = np.empty(len(ids), np.int64)
+        completed = np.empty(len(ids), np.int64)
         num_guessed, num_completed, num_engines = passes.unpack(
             self.state, ids, probs, found.ids, found.probs, guessed, completed
         )
@@ -175,7 +178,8 @@ class TreeSource:
 
     def guesses(self, slots: Slots) -> tuple[Counts, bytes, bytes]:
         ends = np.empty(len(slots), np.int64)
-        tokens, confidences = self.table_tokens, self.table_confidences
+        tokens = self.table_tokens
+        confidences = self.table_confidences
         size = sessions.write_tables(self.state, slots, ends, tokens, confidences)
         return ends, tokens[:size].tobytes(), confidences[:size].tobytes()
 
