@@ -25,7 +25,9 @@ STEPS = 6
 
 def as_a_process(endpoint):
     """From its start to the service's welcome, with the mailbox of 1,024 requests."""
-    memory, runs = SharedMemory(layout := Layout.of(1024, 4, 1 << 17, False)), []
+    layout = Layout.of(1024, 4, 1 << 17, False)
+    memory = SharedMemory(layout)
+    runs = []
     orders = CourierConfig(
         endpoint,
         {},

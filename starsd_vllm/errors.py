@@ -10,7 +10,8 @@ class StarSDError(Exception):
 
 def first_line(error: Exception) -> str:
     """A library's complaint, short enough to quote. A line that ends in a colon goes on."""
-    return re.sub(r":\s*\n\s*", ": ", str(error).strip()).partition("\n")[0].rstrip(".")[:300]
+    joined = re.sub(r":\s*\n\s*", ": ", str(error).strip())
+    return joined.partition("\n")[0].rstrip(".")[:300] or type(error).__name__
 
 
 def without_text(error: Exception) -> str:

@@ -12,9 +12,11 @@ from urllib.parse import urlsplit
 def open_url(url: str, timeout_s: float) -> Any:
     """No proxy can reach this machine's loopback. If one is on the way, a failure names it."""
     parts = urlsplit(url)
-    is_local = (host := parts.hostname or "") == "localhost"
+    host = parts.hostname or ""
+    is_local = host == "localhost"
     with contextlib.suppress(ValueError):
-        is_local = (address := ipaddress.ip_address(host)).is_loopback or address.is_unspecified
+        address = ipaddress.ip_address(host)
+        is_local = address.is_loopback or address.is_unspecified
     proxies = {} if is_local or urllib.request.proxy_bypass(host) else urllib.request.getproxies()
     opener = urllib.request.build_opener(urllib.request.ProxyHandler(proxies))
     try:

@@ -116,7 +116,7 @@ def _view(replicas: dict[str, Status], before: dict[str, Status]) -> RenderableT
 
     engines = _engines(replicas, before)
     gains = _table(
-        *("engine", "gain", "with\nus", "alone", "wait\nms", "reqs", "scope's\ntokens", "step")
+        "engine", "gain", "with\nus", "alone", "wait\nms", "reqs", "scope's\ntokens", "step"
     )
     gains.add_column("why not", no_wrap=True)
     titles = (OUTCOME_TITLES.get(each, each) for each in OUTCOMES)

@@ -162,7 +162,8 @@ class ForgetOrder:
         """Wait out the lease. A replica may be away meanwhile, but must confirm at the end."""
         give_up_at = self._clock() + MAX_WAITS * WAIT_S
         while True:
-            left_s = self._done_at - (asked_at := self._clock())
+            asked_at = self._clock()
+            left_s = self._done_at - asked_at
             on_progress(max(0.0, 1 - left_s / WAIT_S))
             self._tell(timeout_s if left_s <= 0 else min(timeout_s, INTERVAL_S))
             if asked_at >= self._done_at:

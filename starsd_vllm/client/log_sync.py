@@ -1,8 +1,29 @@
 """Passes text between an engine's log and one replica's.
 
-*Live* text is what requests are committing now, and goes as it comes. A *backlog* is whatever else
-one end lacks. It goes in a *round*: from the newest text back, for as long as that is news.
-A load puts text anywhere in a replica's log, so after one the engine reads a *whole* round.
+Both ends hold a copy of the scope's answers, and either may restart or miss messages. There are no
+acknowledgements of single chunks. A log drops the chunks that it already has, so an end that is in
+doubt simply offers its text again. Text travels in two ways:
+
+*Live* text is what requests are committing now. The engine sends its own as it comes. It asks for
+the other engines' with a cursor into the replica's journal of recent batches.
+
+A *backlog* is whatever else one end lacks. It travels in a *round* of batches, from the newest text
+back. An end that was away lacks only the newest text, so a round stops at the first batch that held
+no news. It then tries once more, at the time where the receiver's own text begins. The engine runs
+one round to pull and one to push, and starts both again after any lost message. `control load` can
+put text anywhere in a replica's log, so after a load the engine pulls a *whole* round, which does
+not stop early.
+
+Forgotten text must not come back from a copy. Two rules see to that:
+
+Each `Sync` has the checksum of its sender's cutoffs (`protocol/cutoffs.py`), and text passes only
+where both ends' checksums are equal. When the engine learns of an erasure, it drops all text that
+is on its way, in either direction, and starts over.
+
+An engine that is cut off could miss an order to forget. So it holds a *lease*, which `Renewals`
+renews every second, and which is also how the two ends exchange their cutoffs. Once no replica has
+renewed it for a lease's length, the engine keeps only answers that began within that length. That
+is why `forget` waits a minute before it promises that the text is gone everywhere.
 """
 
 from __future__ import annotations
@@ -120,7 +141,8 @@ class LogSync:
                 self._take_reply(self._question, self._reply, now)
             room = STEP_BYTES
             while self._arrived and room > 0:
-                room -= len(batch := self._arrived.popleft())
+                batch = self._arrived.popleft()
+                room -= len(batch)
                 self._mirror.add_live(self._read(batch, now))
         except ProtocolError as error:
             self._link.warn(f"the draft service at {self._link.label} is faulty: {error}.", now)
@@ -247,8 +269,8 @@ class Renewals:
         self._theirs: bytes | None = None  # the checksum of its cutoffs
         self._told: tuple[bytes, bool, int] | None = None  # what our last `Renew` said
         self._due_at = -math.inf
-        # Bounds on the replica's calendar minus our clock. Text is converted with whichever makes
-        # it older, and a cutoff with the other.
+        # Bounds on the replica's wall clock minus our monotonic clock. A text's time is converted
+        # with whichever bound makes it older, and a cutoff with the one that makes it later.
         self.least_offset_s = -math.inf
         self.most_offset_s = math.inf
 

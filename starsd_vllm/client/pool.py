@@ -71,7 +71,8 @@ class Pool:
         for replica in self.replicas:
             replica.link.refusal = ""
         while True:
-            self.poll(now := clock())
+            now = clock()
+            self.poll(now)
             links = [replica.link for replica in self.replicas]
             welcome = any(link.limits for link in links)
             is_settled = all(r.takes_text or r.link.refusal for r in self.replicas)

@@ -253,7 +253,8 @@ class Replica:
             or len(self._sessions) >= min(limits.max_sessions, MAX_SESSIONS_PER_ENGINE)
         ):
             return False
-        session.number, session.num_sent_bytes = next(self._numbers), len(session.history)
+        session.number = next(self._numbers)
+        session.num_sent_bytes = len(session.history)
         self._sessions[session.number] = session
         self._is_flushed = False
         step.opens.append(session.opening(session.number, limits, self._retention, now))

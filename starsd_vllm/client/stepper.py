@@ -147,7 +147,9 @@ class Stepper:
         self._untold = {}
         self._waits = {}
         self._rules = {}
-        accepted, drafts = [0, 0], [0, 0]  # of fallbacks, and of complete drafts
+        # Each has a count for the fallbacks, and one for the complete drafts.
+        accepted = [0, 0]
+        drafts = [0, 0]
         by_origin: dict[tuple[str, Origin], int] = defaultdict(int)
         for session, tokens in new_tokens.items():
             if tokens:
@@ -159,7 +161,8 @@ class Stepper:
                 drafted = tokens[:-TOKEN_BYTES]
                 drafts[complete] += 1
                 if drafted and (session.draft.startswith(drafted) or session.is_drawn):
-                    accepted[complete] += (count := len(drafted) // TOKEN_BYTES)
+                    count = len(drafted) // TOKEN_BYTES
+                    accepted[complete] += count
                     by_origin[session.placed_at, session.origin] += count
             session.draft = session.confidences = b""
             session.complete = session.declined = session.is_drawn = False
@@ -348,7 +351,8 @@ class Stepper:
         if replica and replica.has_model:
             message = self._message(replica, self._pacing.step_s)
             message.waited_s = waited_s
-            untold = wait.untold() if (wait := self._waits.get(replica)) else sessions
+            wait = self._waits.get(replica)
+            untold = wait.untold() if wait else sessions
             replica.send(message, untold, (), self._clock())
 
     def _message(self, replica: Replica, due_s: float) -> Step:
@@ -386,7 +390,8 @@ class Wait:
     def receive(self, now: float, choose: Callable[[Iterable[Session], Replica], None]) -> None:
         num_welcomes = self.replica.num_welcomes
         guessed, declined = self.replica.poll(now)
-        choose(arrived := self.awaited.intersection(guessed), self.replica)
+        arrived = self.awaited.intersection(guessed)
+        choose(arrived, self.replica)
         self.awaited.difference_update([s for s in arrived if s.complete], declined)
         if declined:
             self.retry_s = self.replica.retry_s

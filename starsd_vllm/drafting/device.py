@@ -86,8 +86,13 @@ class DeviceDrafter:
         self._enter = Launcher(kernels.enter_kernel, num_warps=4)
         self._remember = Launcher(kernels.remember_kernel, num_warps=1)
         self._enter_arguments = (
-            *(feed if feed_len else self.words, *own),
-            *(reads_history, capacity, feed_len, self._span, BLOCK),
+            feed if feed_len else self.words,
+            *own,
+            reads_history,
+            capacity,
+            feed_len,
+            self._span,
+            BLOCK,
         )
         self._remember_arguments = *own, capacity, self._span, max(2, power_of_two(num_slots))
         self._readers[:, kernels.ADDRESS.value] = self._first_room  # a slot that is never begun
@@ -154,9 +159,18 @@ class DeviceDrafter:
             num_parts = min(-(-self._longest_new // BLOCK), max(MIN_PARTS, MAX_BLOCKS // n))
             self._longest_new = 0
         self._enter(
-            *(n * num_parts - -num_fed // BLOCK, (slots.dtype,)),
-            *(tokens, tokens.stride(0), histories.lengths, slots, n, num_parts),
-            *(first_fed, num_fed, self._turn, *self._enter_arguments),
+            n * num_parts - -num_fed // BLOCK,
+            (slots.dtype,),
+            tokens,
+            tokens.stride(0),
+            histories.lengths,
+            slots,
+            n,
+            num_parts,
+            first_fed,
+            num_fed,
+            self._turn,
+            *self._enter_arguments,
         )
         if num_fed:
             self._note_entered(num_fed)
@@ -181,7 +195,8 @@ class DeviceDrafter:
         if self._num_entered:
             self.words[: self._first_room].zero_()
             self._cursors.fill_(1)
-        self._num_entered, self.sweep = 0, Sweep(self.labels)
+        self._num_entered = 0
+        self.sweep = Sweep(self.labels)
 
     def _empty_room(self, slot: int, length: int) -> tuple[int, int, int]:
         """Return the first three words of its reader."""

@@ -56,7 +56,8 @@ class AnswerIndex:
         self.words[:] = words.ctypes.data, capacity, 1, 1
         records, buckets, labels = np.split(words, [capacity, -capacity])
         self._text = records, labels
-        self._buckets, self._sweep = buckets.view(np.int32), Sweep(self.labels)
+        self._buckets = buckets.view(np.int32)
+        self._sweep = Sweep(self.labels)
 
     def add(self, chunks: Sequence[Chunk]) -> None:
         if not chunks:
@@ -151,8 +152,15 @@ class Drafter:
         """Mix a model's likeliest tokens after each tail with what the indices say, in place."""
         assert len(tails) == index.LONG_MATCH, "the loop does not check its indices"
         loops.blend(
-            *(self.readers, slots, tails, self._vocab_size, mixer.WITH_MODEL),
-            *(ids, probs, self._spare, self._scratch),
+            self.readers,
+            slots,
+            tails,
+            self._vocab_size,
+            mixer.WITH_MODEL,
+            ids,
+            probs,
+            self._spare,
+            self._scratch,
         )
 
     def _draft(

@@ -249,7 +249,8 @@ def _vote(scratch: Rows, reader: Any, vocab_size: int) -> int:
             _look_up(scratch, reader, 0, 0)
         if side == 1 and reader[ANSWERS]:
             answers = _words(reader[ANSWERS])
-            for at in range(SEEDS, SEEDS + NUM_SEEDS):  # a narrower owner's take a wider's ways
+            # Matches from a request's own scope replace its engine's at the same bucket entry.
+            for at in range(SEEDS, SEEDS + NUM_SEEDS):
                 if reader[at] and answers[ADDRESS]:
                     _look_up(scratch, answers, reader[at], answers[FIRST_SECOND])
         for own in range(_NUM_INDEXED):

@@ -79,7 +79,8 @@ class Prediction:
 
     def guess(self, k: int) -> tuple[bytes, bytes]:
         """Its next tokens, and their confidences."""
-        runs = range(self.run, self.run + len(tokens := self._ahead(k)) // TOKEN_BYTES)
+        tokens = self._ahead(k)
+        runs = range(self.run, self.run + len(tokens) // TOKEN_BYTES)
         return tokens, bytes([CHANCES[min(run, FULL_RUN)] for run in runs])
 
     def _ahead(self, count: int) -> bytes:

@@ -37,7 +37,8 @@ class Rooms:
         if (wanted := min(wanted, largest)) <= self.of(slot)[1]:
             return False
         size = next(size for size in self._free_sizes() if size >= wanted)
-        self._free[size].remove(start := min(self._free[size]))
+        start = min(self._free[size])
+        self._free[size].remove(start)
         while size > wanted:
             size //= 2
             self._free[size].add(start + size)

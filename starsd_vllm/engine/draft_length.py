@@ -84,7 +84,8 @@ def safe_schedule(head_tokens: int, k: int) -> list[list[int]]:
     for length, group in itertools.groupby(
         sizes, lambda size: min(head_tokens + SAFE_EXTRA_PLACES // size, k)
     ):
-        schedule.append([first, last := max(group), length])
+        last = max(group)
+        schedule.append([first, last, length])
         first = last + 1
     return schedule
 

@@ -154,7 +154,8 @@ class _Shortened(BaseSpeculator):
     def propose(self, input_batch: Any, *args: Any, **kwargs: Any) -> Proposal | None:
         from starsd_vllm.mailbox.edits import Sampled
 
-        with (own := self.starsd_own).lent_to(self):
+        own = self.starsd_own
+        with own.lent_to(self):
             super().propose(input_batch, *args, **kwargs)
         if kwargs.get("dummy_run"):
             return None

@@ -59,7 +59,7 @@ class MailboxStep:
                 self_check.check(self.device, memory, setup.vocab_size, has_courier)
                 problem = self._start_courier(setup, memory, stack) if has_courier else ""
             except Exception as error:  # a driver or a compiler may raise anything
-                cause = first_line(error) or type(error).__name__
+                cause = first_line(error)
                 raise MailboxUnusableError(f"its start-up check failed ({cause})") from error
             if self.wants_states:
                 raise MailboxUnusableError(SERVES_A_HEAD)

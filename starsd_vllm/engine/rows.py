@@ -129,9 +129,8 @@ class RequestRows:
                 self._lost.put(request.history, request.began_at)
 
     def _release(self, seen_before: int) -> None:
-        self._lose_sight_of(
-            gone := [r for r in self._requests.values() if r.seen_step < seen_before]
-        )
+        gone = [r for r in self._requests.values() if r.seen_step < seen_before]
+        self._lose_sight_of(gone)
         for request in gone:
             del self._requests[request.tag]
             self._client.release(request.tag)

@@ -242,7 +242,7 @@ class Drafting:
         except StarSDError:  # such as a service that is `required`
             raise
         except Exception as error:  # a driver or a compiler may raise anything
-            return f"our start-up check failed ({first_line(error) or type(error).__name__})"
+            return f"our start-up check failed ({first_line(error)})"
         return ""
 
 

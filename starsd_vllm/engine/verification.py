@@ -145,7 +145,7 @@ def _install(runner: Any, vllm_config: Any) -> tuple[str, bool]:
         finally:
             _set_sampling(runner.sampler, temperature=0)  # as vLLM's dummy runs expect of the slot
     except Exception as error:  # A driver, a compiler or another vLLM may raise anything.
-        return first_line(error) or type(error).__name__, False
+        return first_line(error), False
 
 
 def _check(runner: Any, vllm_config: Any) -> bool:

@@ -76,7 +76,8 @@ class Conversation:
     def turns(self) -> Iterator[Turn]:
         last = b""
         for size, turn in self.stored:
-            yield (turn := turn._replace(prompt=last[:size] + turn.prompt))
+            turn = turn._replace(prompt=last[:size] + turn.prompt)
+            yield turn
             last = turn.prompt + turn.outputs[0]
 
 

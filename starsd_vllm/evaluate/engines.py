@@ -30,17 +30,20 @@ class Engines:
 
     def open(self, tag: int, prompt: Sequence[int], /, **options: Any) -> None:
         request = admitted(len(prompt), **options)
-        session = self._sessions[tag] = Session(bytearray(tokens := pack(prompt)), request)
+        tokens = pack(prompt)
+        session = self._sessions[tag] = Session(bytearray(tokens), request)
         answers = self._answers if Access.READS_ANSWERS in request.access else None
         session.slot = self.drafter.open(tokens, True, answers, request.owner)
 
     def propose(self, new_tokens: Mapping[int, list[int]], k: int, /) -> dict[int, list[int]]:
         sessions = [self._sessions[tag] for tag in new_tokens]
         packed = pack_each(new_tokens.values())
-        self.drafter.append(slots := [session.slot for session in sessions], packed)
+        slots = [session.slot for session in sessions]
+        self.drafter.append(slots, packed)
         if self._answers:
             self._answers.add(self.on_the_way.popleft())
-            self.on_the_way.append(chunks := list[Chunk]())
+            chunks = list[Chunk]()
+            self.on_the_way.append(chunks)
             for session, tokens in zip(sessions, packed, strict=True):
                 if Access.WRITES in session.admission.access:
                     session.history += tokens

@@ -81,7 +81,8 @@ class _Beside:
         is_start = np.zeros(len(passed), np.bool_)
         while len(places):
             is_start[places] = True
-            goes_on = (places := places + passed[places] + 1) < ends
+            places = places + passed[places] + 1
+            goes_on = places < ends
             places = places[goes_on]
             ends = ends[goes_on]
         return self._recording.by_group(np.flatnonzero(is_start), None)

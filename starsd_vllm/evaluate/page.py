@@ -109,5 +109,6 @@ def _plot(curves: dict[str, list[tuple[int, float]]], label: str, *, is_doubling
     axes.grid(alpha=0.3)
     figure.legend(loc="outside right upper")
     no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
-    figure.savefig(svg := io.StringIO(), format="svg", metadata=no_metadata)
+    svg = io.StringIO()
+    figure.savefig(svg, format="svg", metadata=no_metadata)
     return "<svg" + svg.getvalue().partition("<svg")[2]

@@ -86,7 +86,8 @@ class ReplayBatch:
         """Return the tags of the requests that have ended."""
         ended = []
         for tag, draft in self.drafter.propose(self._new_tokens, self.k + self._num_extra).items():
-            (request := self.requests[tag]).draft = draft
+            request = self.requests[tag]
+            request.draft = draft
             if request.position == len(request.output):
                 ended.append(tag)
         for tag in ended:

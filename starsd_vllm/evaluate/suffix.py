@@ -51,7 +51,8 @@ class Suffix:
 
     def open(self, tag: int, prompt: Sequence[int], /, **options: Any) -> None:
         """It knows no scopes, and no request can stay out of it."""
-        self._requests[tag] = bytearray(packed := pack(prompt)), len(prompt)
+        packed = pack(prompt)
+        self._requests[tag] = bytearray(packed), len(prompt)
         self._texts[tag] = _as_text(packed)
 
     def release(self, tag: int) -> None:

@@ -51,7 +51,8 @@ class Bank:
         Every adapter from the lowest place to the highest multiplies every row, so the number of
         launches is fixed. What comes out for a PLAIN row means nothing.
         """
-        used = slice(first := int(places[places != PLAIN].min()), int(places.max()) + 1)
+        first = int(places[places != PLAIN].min())
+        used = slice(first, int(places.max()) + 1)
         own = upload(np.maximum(places - first, 0), self._output.device)
         down, bias, up, favourites = (stack[used] for stack in self._stacks)
 

@@ -54,7 +54,8 @@ class Unconfirmed:
     ) -> tuple[NDArray[np.bool_], Records]:
         """Whether each key has a row, and those rows as samples."""
         at = keys % NUM_UNCONFIRMED
-        samples = self._records[at[found := self._records["key"][at] == keys]]
+        found = self._records["key"][at] == keys
+        samples = self._records[at[found]]
         samples["token"] = tokens[found]
         return found, samples
 

@@ -27,7 +27,9 @@ NUM_DRAWS = 3
 class Training:
     def __init__(self, workspace: Workspace, place: int, like: int = PLAIN) -> None:
         """Training starts from the adapter at the place `like`."""
-        self.place, self._candidate = place, place + workspace.num_places  # in the bank
+        # Both are places in the bank.
+        self.place = place
+        self._candidate = place + workspace.num_places
         self.serving: Weights | None = None  # a copy of what its place holds, if that serves
         # How often the plain model was right lately, and how often what served.
         self.shares_right: tuple[float, float] | None = None
@@ -94,14 +96,16 @@ class Training:
         self, trial: Trial, samples: Records, rows: PlainRows, fallback: int
     ) -> Iterator[None]:
         """The candidate was fixed before any of these samples was taken."""
-        best = [plain := samples["ids"][:, 0]]
+        plain = samples["ids"][:, 0]
+        best = [plain]
         for place in (self.place if self.serving else fallback, self._candidate):
             yield
             best.append(plain if place == PLAIN else self._bank.best(rows, place))
         trial.add(*(np.array(best) == samples["token"]))
         yield
         if trial.is_over:
-            self._trial, winner = None, trial.winner(succeeds=bool(self.serving))
+            winner = trial.winner(succeeds=bool(self.serving))
+            self._trial = None
             if winner != Entrant.SERVING:
                 self._serve(self._bank[self._candidate] if winner == Entrant.CANDIDATE else None)
                 yield

@@ -63,7 +63,8 @@ def courier_of(
 ) -> Courier:
     mirror = None
     if options.scope:
-        feed = Feed(arrays, options.memory_tokens, Labels(*config.labels), lease := Lease())
+        lease = Lease()
+        feed = Feed(arrays, options.memory_tokens, Labels(*config.labels), lease)
         mirror = Mirror(Retention(options.scope, lease), feed, options.memory_tokens)
     pool = Pool(network, config.hello, random.Random(), mirror)
     alone = None if config.beside_head else Alone(options, config.vocab_size, clock())

@@ -53,22 +53,46 @@ class BesideHead:
         self.mixed = zeros(num_slots, 3, lanes, dtype=torch.int32) - 1
         words, _, readers = device.drafter.tensors
         shared = (
-            *(self.mixed, device.claims, device.notes),
-            *(device.offers, *device.drafter.tensors, lanes, *device.drafter.constants),
-            *(head.vocab_size, head.shows_seeds, head.watermarks),
+            self.mixed,
+            device.claims,
+            device.notes,
+            device.offers,
+            *device.drafter.tensors,
+            lanes,
+            *device.drafter.constants,
+            head.vocab_size,
+            head.shows_seeds,
+            head.watermarks,
         )
         self._mix_arguments = (
-            *(self._sums, self.weights, *lessons, edits.logits, *shared),
-            *(parts, max(2, power_of_two(parts))),
+            self._sums,
+            self.weights,
+            *lessons,
+            edits.logits,
+            *shared,
+            parts,
+            max(2, power_of_two(parts)),
         )
         min_swap = mixer.MIN_SWAP if head.may_swap else 256  # which no confidence reaches
         self._finish_arguments = (
-            *(self._teachers, edits.words, device.head_choices, *shared),
-            *(k, head.num_tokens, head.mixes, min_swap, head.samples),
+            self._teachers,
+            edits.words,
+            device.head_choices,
+            *shared,
+            k,
+            head.num_tokens,
+            head.mixes,
+            min_swap,
+            head.samples,
         )
         self._learn_arguments = (
-            *(self._teachers, self.weights, *lessons),
-            *(device.claims, words, readers, lanes),
+            self._teachers,
+            self.weights,
+            *lessons,
+            device.claims,
+            words,
+            readers,
+            lanes,
         )
         self._sum = Launcher(kernels.sum_kernel, 4)
         self._mix = Launcher(kernels.mix_kernel, 1)
@@ -94,12 +118,24 @@ class BesideHead:
         given = (logits, stride, slots)
         self._sum(n * self._parts, form, *given, self._sums, self.head.vocab_size, self._parts)
         self._mix(
-            *(n, form, *given, drafts, drafts.stride(0), temperatures, place),
+            n,
+            form,
+            *given,
+            drafts,
+            drafts.stride(0),
+            temperatures,
+            place,
             *self._mix_arguments,
         )
 
     def finish(self, slots: Tensor, n: int, drafts: Tensor, temperatures: Tensor) -> None:
         self._finish(
-            *(n, (slots.dtype,), slots, drafts, drafts.stride(0), temperatures),
-            *(*self.device.record, *self._finish_arguments),
+            n,
+            (slots.dtype,),
+            slots,
+            drafts,
+            drafts.stride(0),
+            temperatures,
+            *self.device.record,
+            *self._finish_arguments,
         )

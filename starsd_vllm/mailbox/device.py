@@ -84,11 +84,27 @@ class Device:
         self._records = list(shared["records"])
         self._exchange_arguments = [
             (
-                *(shared["tokens"], shared["acks"], verdict, shared["control"], shared["guesses"]),
-                *(*self._tallies, self.head_choices),
-                *(self.claims, self.notes, self.offers, *drafter.tensors, terms, drafts),
-                *(confidences, layout.k, lanes, layout.guess_len, *drafter.constants, vocab_size),
-                *(layout.ring_len, max(2, power_of_two(layout.num_slots))),
+                shared["tokens"],
+                shared["acks"],
+                verdict,
+                shared["control"],
+                shared["guesses"],
+                *self._tallies,
+                self.head_choices,
+                self.claims,
+                self.notes,
+                self.offers,
+                *drafter.tensors,
+                terms,
+                drafts,
+                confidences,
+                layout.k,
+                lanes,
+                layout.guess_len,
+                *drafter.constants,
+                vocab_size,
+                layout.ring_len,
+                max(2, power_of_two(layout.num_slots)),
             )
             for verdict in shared["verdicts"]
         ]
@@ -158,8 +174,17 @@ class Device:
             has_model = mailbox.has_model
             may_wait = mailbox.announce(number, n, k, beside_head, has_model)
             step = (
-                *(tokens, tokens.stride(0), histories.lengths, slots, num_sampled, stamp(number)),
-                *(k, has_model, drafter.sweep.first_second, self._records[index], int(beside_head)),
+                tokens,
+                tokens.stride(0),
+                histories.lengths,
+                slots,
+                num_sampled,
+                stamp(number),
+                k,
+                has_model,
+                drafter.sweep.first_second,
+                self._records[index],
+                int(beside_head),
             )
             dtypes = slots.dtype, num_sampled.dtype
             self._exchange(n, dtypes, *step, self._taken, 0, *self._exchange_arguments[index])

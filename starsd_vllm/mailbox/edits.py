@@ -60,8 +60,16 @@ class Edits:
         """Both pairs are tokens and confidences. vLLM grades its estimator by `predictions`."""
         widths = head[0].shape[1], 0 if predictions is None else predictions.shape[1]
         self._apply(
-            *(n, (slots.dtype, widths), slots, self.words, *head, *out, predictions),
-            *(self._k, max(2, power_of_two(self._k)), *widths),
+            n,
+            (slots.dtype, widths),
+            slots,
+            self.words,
+            *head,
+            *out,
+            predictions,
+            self._k,
+            max(2, power_of_two(self._k)),
+            *widths,
         )
 
     def write_rows(self, slots: Tensor, n: int, temperatures: Tensor, sampled: Sampled) -> None:
@@ -70,8 +78,20 @@ class Edits:
         count = 0 if candidates is None else candidates.shape[2]
         parts = -(-size // LOGITS_BLOCK.value)
         self._write_rows(
-            *(n * self._k * parts, (slots.dtype,), slots, temperatures, self.words),
-            *(logits, heads, rows, candidates, self._k, heads.shape[1], size, parts, count),
+            n * self._k * parts,
+            (slots.dtype,),
+            slots,
+            temperatures,
+            self.words,
+            logits,
+            heads,
+            rows,
+            candidates,
+            self._k,
+            heads.shape[1],
+            size,
+            parts,
+            count,
         )
 
 

@@ -66,7 +66,14 @@ IS_MISSING, COUNT, IS_COMPLETE, FIRST_SECOND, IS_PREDICTED, NOTE_WORDS = map(tl.
 
 @triton.jit(
     do_not_specialize=[
-        *("stride", "stamp", "k", "has_model", "first_second", "beside_head", "taken", "again")
+        "stride",
+        "stamp",
+        "k",
+        "has_model",
+        "first_second",
+        "beside_head",
+        "taken",
+        "again",
     ],
     do_not_specialize_on_alignment=["histories", "lengths", "slots", "num_sampled", "records"],
 )

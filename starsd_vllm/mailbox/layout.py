@@ -1,8 +1,20 @@
 """What the mailbox holds, word by word.
 
-Nobody locks it, and a reader may see any mix of old and new words. So each 64-bit word carries,
-in its top bits, a stamp that says which step or which of a slot's requests it belongs to. A word
-with another stamp counts as not written yet. Fields are listed from the top bits down:
+The host, the device and the courier all use it at once, and none of them may wait for a lock. Nor
+can we rely on the order in which one party's stores reach another, since some of them cross the
+PCIe bus. So a reader may see any mix of old and new words. We rely on one thing only: an aligned
+64-bit word is read whole, either old or new.
+
+Each word therefore proves by itself that it is current. Its top bits hold a *stamp*, which names
+either its step or its *generation*. A generation counts the requests that one slot has had. A
+reader knows which stamp it expects, and takes a word with any other as not written yet. For
+example, the courier reads a step only once every word of its records has that step's stamp. A word
+in a ring also says which lap it is from, and a word of a guess says which position it is for.
+
+A table of guesses may be read while the courier is replacing it, and can then have tokens of both
+versions. That is harmless, because the target verifies every draft.
+
+Fields are listed from the top bits down, with their widths in bits:
 
 array        writer   stamp       fields
 descriptors  host     generation  a length, and then a `Description` in MessagePack, 5 bytes a word
@@ -55,19 +67,30 @@ CONFIDENCE_SCALE = 1 << 16
 LAUNCHED = 0  # host: the number of the newest step
 TERMS = 1  # courier: the drafts that must be missing (16), and the longest wait (24)
 RELEASED = 2  # courier: the stamp of the step whose wait is over
-KEPT, KEPT_RUNNING = 3, 4  # host: the requests that have stayed in the engine, and those that run
-RENEWED_AT, MAX_AGE = 5, 6  # courier: as in `Lease`, in float64
+KEPT = 3  # host: how many requests have stayed in the engine
+KEPT_RUNNING = 4  # host: how many of those are running
+RENEWED_AT = 5  # courier: this and the next are as in `Lease`, in float64
+MAX_AGE = 6
 HAS_MODEL = 7  # courier: whether guesses may come
-FED, TAKEN = 8, 9  # courier and device: how many entries have gone into the feed, and out of it
+FED = 8  # courier: how many entries have gone into the feed
+TAKEN = 9  # device: how many have come out of it
 # Courier, one for each slot: `min_confidence` in CONFIDENCE_SCALE, `max_len` - 1 (8).
 RULES = 16
 
 # What the worker counts, by the names of `Counters`. It compares only beside a head.
 TALLIES = (
-    *("drafts", "accepted_tokens"),
-    *("compared_drafts", "compared_accepted_tokens", "alone_accepted_tokens"),
-    *("predicted_tokens", "mispredicted_tokens", "predictions", "refused_predictions"),
-    *("aided_drafts", "unaided_drafts", "unaided_accepted_tokens"),
+    "drafts",
+    "accepted_tokens",
+    "compared_drafts",
+    "compared_accepted_tokens",
+    "alone_accepted_tokens",
+    "predicted_tokens",
+    "mispredicted_tokens",
+    "predictions",
+    "refused_predictions",
+    "aided_drafts",
+    "unaided_drafts",
+    "unaided_accepted_tokens",
 )
 TALLY_WORDS = power_of_two(len(TALLIES))
 

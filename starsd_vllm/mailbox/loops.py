@@ -80,8 +80,8 @@ def take_tokens(
             if word >> ID_BITS != generations[row] << STAMP_SHIFT - ID_BITS | lap:
                 break
             ids[end] = word & ID_MASK
-            end = end + 1
-            at = at + 1
+            end += 1
+            at += 1
         acks[slots[row]] = generations[row] << STAMP_SHIFT | at
         counts[row] = end
 
@@ -98,7 +98,7 @@ def write_guesses(
 ) -> None:
     """Each guess goes in a row of its slot, as far as it fits."""
     at = 0
-    (_, num_rows, width) = guesses.shape
+    _, num_rows, width = guesses.shape
     for n in range(len(slots)):
         table = guesses[slots[n]]
         end = at + sizes[n]
@@ -112,6 +112,6 @@ def write_guesses(
                     position = starts[n] + column & POSITION_MASK
                     word = generations[n] << STAMP_SHIFT | position << POSITION_SHIFT
                     word = word | np.int64(chances[at]) << ID_BITS | np.int64(ids[at])
-                    at = at + 1
+                    at += 1
                 table[row, column] = word
         at = end

@@ -106,10 +106,12 @@ def _compare_forms(device: Device, memory: SharedMemory, vocab_size: int) -> Non
     session = Session(bytearray(pack(text[:PROMPT_LEN])), request)
     if answers and not ours.remembers:
         other = Session(bytearray(pack(text[::-1])), request._replace(prompt_len=1, owner=Owner()))
-        answers.add(chunks := other.take_chunks())
+        chunks = other.take_chunks()
+        answers.add(chunks)
         Feed(memory.arrays, ours.capacity, ours.labels, Lease(math.inf)).add(chunks)
     for length in LENGTHS:
-        host.append([slot], [new := pack(text[session.num_tokens : length])])
+        new = pack(text[session.num_tokens : length])
+        host.append([slot], [new])
         session.history += new
         [(tokens, confidences, _)] = host.draft([slot], k)
         padding = [0] * (k - len(confidences))

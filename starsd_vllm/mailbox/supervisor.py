@@ -82,7 +82,8 @@ class Supervisor:
 
     @property
     def pid(self) -> int | None:
-        return process.pid if (process := self._process) else None
+        process = self._process
+        return process.pid if process else None
 
     def start(self) -> str:
         """Return why no replica has welcomed the courier, if none has. Raises OSError."""

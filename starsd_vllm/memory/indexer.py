@@ -80,7 +80,8 @@ class Indexer:
         chunks = []
         room = min(max_tokens, self.index.room - MAX_CHUNK_TOKENS + 1)
         while self._waiting and room > 0:
-            chunks.append(chunk := self._waiting.popleft())
+            chunk = self._waiting.popleft()
+            chunks.append(chunk)
             room -= chunk.size
         if self._position and room > 0:
             more, self._position = take(self._log.oldest_first(self._position), room * TOKEN_BYTES)

@@ -172,7 +172,8 @@ class Log:
         at = bisect.bisect(pieces, start, key=_START)
         while (start := max(start, pieces[at - 1].end if at else 0)) < end:
             if start < (stop := min(end, pieces[at].start) if at < len(pieces) else end):
-                pieces.insert(at, part := chunk.part(start, stop))
+                part = chunk.part(start, stop)
+                pieces.insert(at, part)
                 self._count(chunk.owner, stop - start)
                 news.append(part)
             at += 1

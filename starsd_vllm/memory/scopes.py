@@ -132,7 +132,8 @@ class Scopes:
         members = np.flatnonzero(sizes)
         share = capacity
         for level in (self._tenants, self._outers, np.arange(NUM_SCOPES)):
-            totals = np.bincount(groups := level[members], sizes[members])
+            groups = level[members]
+            totals = np.bincount(groups, sizes[members])
             share //= int(np.count_nonzero(totals))
             above = members[totals[groups] > share]
             members = members[groups == level[above[oldest[above].argmin()]]]

@@ -7,7 +7,17 @@ import bisect
 # The layers have a graph for each of these numbers of tokens. A large pass pays for every token of
 # padding, so from 256 tokens on, padding is less than a fifth of a pass.
 GRAPH_SIZES = (
-    *(1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192),
+    1,
+    2,
+    4,
+    8,
+    16,
+    32,
+    48,
+    64,
+    96,
+    128,
+    192,
     *range(256, 1024, 64),
     *range(1024, 2048 + 1, 128),
 )

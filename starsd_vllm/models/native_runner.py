@@ -158,6 +158,7 @@ class NativeRunner:
         self, projection: Projection, num_halves: int = 1, padding_bias: float = 0
     ) -> native.Linear:
         halves = projection.weight.unflatten(0, (num_halves, -1))
-        self._packed.append(packed := Packed(halves, projection.bias, self._unused, padding_bias))
+        packed = Packed(halves, projection.bias, self._unused, padding_bias)
+        self._packed.append(packed)
         self._unused = self._unused[len(packed.values) :]
         return packed.struct

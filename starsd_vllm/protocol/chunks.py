@@ -101,7 +101,8 @@ def take(chunks: Iterator[Chunk], num_bytes: int) -> tuple[list[Chunk], Position
 
 def write_batch(chunks: Iterable[Chunk], offset_s: float = 0.0) -> bytes:
     """The replica's calendar is `offset_s` later than the chunks' clock."""
-    return msgspec.msgpack.encode((offset_s, listed)) if (listed := list(chunks)) else b""
+    listed = list(chunks)
+    return msgspec.msgpack.encode((offset_s, listed)) if listed else b""
 
 
 def read_batch(batch: bytes, offset_s: float, horizon: float, now: float) -> list[Chunk]:

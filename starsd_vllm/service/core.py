@@ -127,7 +127,8 @@ class Core:
             elif engine.scope and isinstance(message, messages.Sync):
                 self._on_sync(engine, message, now)
         except VersionError as error:
-            self._reply(peer, refusal := Refusal("version", f"{error}."))
+            refusal = Refusal("version", f"{error}.")
+            self._reply(peer, refusal)
             self.registry.log_refusal(UNNAMED, refusal, now)
             self.registry.note_refused(UNNAMED, refusal, now)
         except ProtocolError as error:

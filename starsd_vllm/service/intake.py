@@ -112,7 +112,8 @@ class Intake:
             if self._lessons and engine.scope:
                 self._lessons.commit(slots, now)
         # Look-ahead reaches past the engine's draft and the target's own token, by another draft.
-        for slot in histories.too_long(slots, room := 2 * wanted.k + 1):
+        room = 2 * wanted.k + 1
+        for slot in histories.too_long(slots, room):
             histories.slide(slot, room)
             self.fairness.note_prompt(slot, source.slide(slot), now)
         if len(waiting := slots[verifying.lengths < 0]):

@@ -52,7 +52,8 @@ class Loop:
             # A poll may oversleep, so the last of a running pass is spent spinning.
             is_busy = has_work or core.has_chores
             self._receive(core.remaining_s(clock.now()) / 2 if is_busy else IDLE_POLL_S)
-            core.collect(now := clock.now())
+            now = clock.now()
+            core.collect(now)
             if core.launched_at is None:
                 self._progress_at = now
                 if not core.device.overlaps:

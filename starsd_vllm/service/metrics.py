@@ -120,6 +120,7 @@ def snapshot(core: Core) -> dict[str, Any]:
         values["scope_tokens"] = shelf.log.num_tokens if shelf else 0
         values["silent_seconds"] = min(values.get("silent_seconds", silence), silence)
     newest = {engine.label: engine for engine in known if engine.label in engines}
+    paused = core.pausing.paused()
     return {
         **{name: first[name] for name in _NO_MODEL},
         "protocol": VERSION,
@@ -131,7 +132,7 @@ def snapshot(core: Core) -> dict[str, Any]:
         "load": core.device.load(now),
         "num_sessions": core.device.num_sessions,
         "max_sessions": sum(each["max_sessions"] for each in models.values()),
-        "paused": (paused := core.pausing.paused()),
+        "paused": paused,
         "num_paused_tenants": len(paused),
         "kv_cache_usage_perc": core.device.kv_cache_usage(),
         "memory_tokens": core.memory.num_tokens,

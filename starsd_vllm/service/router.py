@@ -52,7 +52,8 @@ class Router:
         router.linger = 0
         router.sndhwm = router.rcvhwm = QUEUE_FRAMES
         router.maxmsgsize = MAX_FRAME_BYTES
-        router.tcp_keepalive, router.tcp_keepalive_idle = 1, 60  # frees half-open connections
+        router.tcp_keepalive = 1  # This frees half-open connections.
+        router.tcp_keepalive_idle = 60
         router.backlog = 1024
         router.ipv6 = ":" in host
         self._poller = zmq.Poller()

@@ -148,7 +148,8 @@ class Saver:
         (seconds, erased, waiters) = self._running
         self._running = None
         try:
-            problem, pause_s = "", max(MIN_INTERVAL_S, seconds.result() / MAX_BUSY)
+            pause_s = max(MIN_INTERVAL_S, seconds.result() / MAX_BUSY)
+            problem = ""
             # Expired text must not stay on the disk for long, even if saving is slow.
             pause_s = min(pause_s, max(MIN_INTERVAL_S, (self._memory.max_age_s or math.inf) / 100))
             self._due_at = now if self._erased else now + pause_s

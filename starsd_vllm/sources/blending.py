@@ -49,7 +49,9 @@ class Blender:
 
         That takes the drafter to go wrong soon, and the model, which is mixed with it, to differ.
         """
-        needs, reads = np.ones(len(slots)), (readers := self._readers[slots]) >= 0
+        readers = self._readers[slots]
+        reads = readers >= 0
+        needs = np.ones(len(slots))
         if reads.any():
             needs[reads] -= self._drafter.chances(readers[reads], COPIED_TOKENS)
         return needs**2

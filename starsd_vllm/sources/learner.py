@@ -84,7 +84,8 @@ class Learner:
             return self._model.launch(batch)
         plain = self._model.launch_on_device(batch)
         own = self._own[slots]
-        places = np.where((places := self._serving[own]) == PLAIN, self._serving[shared], places)
+        places = self._serving[own]
+        places = np.where(places == PLAIN, self._serving[shared], places)
         nonces = self._nonces[slots]
         keys = (context_keys(tails[-CONTEXT_LEN:]) + nonces) * (nonces != 0)
         bank = self._workspace.bank

@@ -117,7 +117,8 @@ def _answer_field(record: Json) -> Any:
             return record[name]
     if "choices" in record:
         return record
-    return record if isinstance(output := record.get("output"), list) else output
+    output = record.get("output")
+    return record if isinstance(output, list) else output
 
 
 def _response(given: Any) -> Any:

@@ -88,7 +88,8 @@ class Messages:
             role = turn.get("from") or turn["role"]
             value = turn.get("value", turn.get("content"))
             if role == "function_call":
-                calls = calls if isinstance(calls := decoded(value), list) else [calls]
+                calls = decoded(value)
+                calls = calls if isinstance(calls, list) else [calls]
                 messages.append(
                     {"role": "assistant", "tool_calls": [{"function": c} for c in calls]}
                 )

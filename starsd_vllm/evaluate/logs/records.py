@@ -145,7 +145,8 @@ def _rows(file: io.BufferedReader) -> _Numbered:
 
 
 def _texts(data: io.BufferedReader) -> _Numbered:
-    encoding = json.detect_encoding(head := data.peek(256)[:256])
+    head = data.peek(256)[:256]
+    encoding = json.detect_encoding(head)
     is_lines = not re.match(r"\[\s*[{\]]|\{\s*\n", head.decode(encoding, "ignore").lstrip())
     file = io.TextIOWrapper(data, encoding, "surrogateescape")
     return _lines(file) if is_lines else _values(file)
@@ -189,7 +190,8 @@ def _values(file: TextIO) -> _Numbered:
         if has_more and len(text) - at <= MAX_RECORD_CHARS:
             text = text[at:]
             at = 0
-            text += (more := file.read(MAX_RECORD_CHARS + 1))
+            more = file.read(MAX_RECORD_CHARS + 1)
+            text += more
             has_more = len(more) > MAX_RECORD_CHARS
 
     for number in itertools.count(1):

@@ -126,7 +126,8 @@ class Renderer:
     def _texts(self, chat: Chat, before: list[Json], answers: list[Json]) -> tuple[str, list[str]]:
         if chat.is_prefilled:
             prompt = self._render(chat, before, continue_final_message=True)
-            before, begun = before[:-1], before[-1]["content"]
+            begun = before[-1]["content"]
+            before = before[:-1]
         else:
             prompt = self._render(chat, before, add_generation_prompt=True)
             begun = ""

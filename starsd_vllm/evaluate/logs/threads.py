@@ -63,7 +63,8 @@ class Threads:
         self._by_end: dict[int, deque[_Entry]] = {}
 
     def add(self, exchange: Exchange, place: int) -> None:
-        self._entries.append(entry := _Entry(place, exchange.time))
+        entry = _Entry(place, exchange.time)
+        self._entries.append(entry)
         if isinstance(exchange, Chat):
             _describe(entry, exchange)
         for key in entry.ends:

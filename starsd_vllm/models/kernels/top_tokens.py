@@ -80,7 +80,8 @@ def choose_kernel(
 
 def best_candidates(logits: Tensor, scales: Tensor) -> Tensor:
     """As in `torch_ops`."""
-    logits, (num_rows, vocab_size) = logits.contiguous(), logits.shape
+    logits = logits.contiguous()
+    num_rows, vocab_size = logits.shape
     num_blocks = triton.cdiv(vocab_size, BLOCK)
     summaries = scales.new_empty((num_rows, 2, num_blocks))
     candidates = scales.new_empty((2, num_rows, NUM_TOP_TOKENS), dtype=torch.int32)
