@@ -115,15 +115,15 @@ def measure(own, other, args):
 
     for num_engines, num_requests in FLEETS:
         num_steps = args.steps * FLEETS[0][1] // num_requests
-        # The sides take turns, since the host's times vary with the machine.
+        # The sides take turns, and each one's fastest round counts, since noise only adds time.
         rounds = [
             [never_waiting(each, num_engines, num_requests, num_steps) for each in sides]
             for _ in range(args.rounds)
         ]
         found = compared(own, other, [run.num_tokens.mean() for run in rounds[0]])
-        host_us = np.array([list(map(host_us_of, runs)) for runs in rounds])
-        found["host_us"] = np.median(host_us, axis=0).tolist()
-        found["host_added"] = np.median(host_us[:, 1] / host_us[:, 0]) - 1
+        host_us = np.min([list(map(host_us_of, runs)) for runs in rounds], axis=0).tolist()
+        found["host_us"] = host_us
+        found["host_added"] = host_us[1] / host_us[0] - 1
         yield f"no waits, {num_engines * num_requests} sessions", found
 
 
@@ -151,7 +151,7 @@ def main():
     parser.add_argument("--answers", type=int, default=30, help="from each log")
     parser.add_argument("--characters", type=int, default=2500, help="of each answer, at most")
     parser.add_argument("--steps", type=int, default=240, help="of the first simulated fleet")
-    parser.add_argument("--rounds", type=int, default=3, help="of each simulated fleet")
+    parser.add_argument("--rounds", type=int, default=5, help="of each simulated fleet")
     parser.add_argument("--simulated-only", action="store_true", help="start no real service")
     parser.add_argument(
         "--sampled", metavar="MODEL", help=f"a draft model with other tokens than {DRAFT_MODEL}"

@@ -20,8 +20,8 @@ from starsd_vllm.models.paths import max_len_of
 from starsd_vllm.models.window import SINK_LEN, num_skipped
 from starsd_vllm.protocol.tokenizer import load_tokenizer
 from starsd_vllm.protocol.vocabulary import Vocabulary
+from starsd_vllm.sources.translation.history import translate_history
 from starsd_vllm.sources.translation.pair import Reader, finished, pairing
-from starsd_vllm.sources.translation.translator import translate_history
 from starsd_vllm.sources.trees.source import MIN_TEMPERATURE
 
 # The logits of this many positions are widened to float32 at a time.

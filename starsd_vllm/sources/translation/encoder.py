@@ -202,6 +202,14 @@ def _splits(encoder: Encoder, text: Text, start: int, at: int, size: int) -> boo
 
 
 @_inner
+def always_splits(encoder: Encoder, left: int, right: int) -> bool:
+    """Whether the texts before and after these two bytes can be encoded apart."""
+    rules = encoder.rules
+    are_known = rules.has_byte[left] and rules.has_byte[right]
+    return bool(are_known and not rules.joins[left, right] and _KINDS[left] < SPACE)
+
+
+@_inner
 def _piece_end(encoder: Encoder, text: Text, start: int, size: int) -> tuple[int, bool]:
     """Where the piece ends, and whether a marker may yet turn out to start in it."""
     rules = encoder.rules
@@ -333,7 +341,6 @@ def _add_tokens(encoder: Encoder, first: int, stop: int, is_marker: Text) -> Non
         encoder.table[place] = hashed << _ID_BITS | token + 1
         if is_marker[token]:
             _add_marker(encoder, token)
-            continue
         if end - start == 1:
             rules.has_byte[text[start]] = True
         num_digits = 0

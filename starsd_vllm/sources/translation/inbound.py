@@ -1,4 +1,4 @@
-"""From the target's tokens to the model's: prompts, steps, and the drafts being verified."""
+"""From the target's tokens to the model's: each step's new tokens, and its drafts."""
 
 from __future__ import annotations
 
@@ -9,8 +9,6 @@ from starsd_vllm.protocol.messages import MAX_DRAFT_LEN, MAX_UPDATE_TOKENS
 from starsd_vllm.sources.interface import Counts
 from starsd_vllm.sources.ledger import Slots
 from starsd_vllm.sources.translation.encoder import (
-    LOOK_AHEAD,
-    Text,
     Tokens,
     encode,
     length_of,
@@ -19,6 +17,7 @@ from starsd_vllm.sources.translation.encoder import (
 from starsd_vllm.sources.translation.pair import (
     MAX_LOOSE,
     Pair,
+    always_splits,
     entry,
     inner,
     spell_all,
@@ -30,35 +29,6 @@ from starsd_vllm.sources.trees.state import NONE, Record, State
 STRETCH_TOKENS = 24
 # The rows of the array that `update` fills.
 SETTLED_COUNTS, DRAFT_STARTS, DRAFT_LENGTHS, NUM_STEP_FIELDS = range(4)
-
-
-@entry
-def translate_history(
-    pair: Pair, history: Tokens, num_cached: int, text: Text, tokens: Tokens
-) -> tuple[int, int, int]:
-    """Fill `tokens`. Return their number, how many are loose, and how many stand for cached ones.
-
-    Of a history that does not fit in `text`, only the end is translated.
-    """
-    first = len(history)
-    size = 0
-    while first and size + length_of(pair.target, history[first - 1]) < len(text):
-        first -= 1
-        size += length_of(pair.target, history[first])
-    size = 0
-    cached_size = 0
-    for index in range(first, len(history)):
-        size = spell(pair.target, history[index], pair.model, text, size)
-        if index < num_cached:
-            cached_size = size
-
-    count, num_settled = encode(pair.model, text, size, tokens)
-    num_within = 0
-    end = LOOK_AHEAD  # What follows a token helps to decide it, so that must be cached too.
-    for token in tokens[:count]:
-        end += length_of(pair.model, token)
-        num_within += end <= cached_size
-    return count, min(count - num_settled, MAX_LOOSE), num_within
 
 
 @inner
@@ -176,6 +146,7 @@ def _commit(state: State, pair: Pair, slot: int, new: Tokens) -> int:
     window.num_loose = count - num_settled
     window.num_committed += len(new)
     session.overhang = overhang
+    session.last_token = new[-1]
     num_added = window.length - old_length
     session.stretch += (num_added - session.stretch * len(new)) / (STRETCH_TOKENS + len(new))
     if num_valid < old_length:
@@ -188,10 +159,13 @@ def _commit(state: State, pair: Pair, slot: int, new: Tokens) -> int:
 @inner
 def _translate_draft(state: State, pair: Pair, slot: int, draft: Tokens, out: Tokens) -> int:
     """Return the length of `out`. A draft that changes the loose tokens agrees with no guess."""
-    size = spell_all(pair, draft, pair.text, _loose_text(state, pair, slot))[0]
+    session = state.sessions[slot]
+    stands_alone = not session.overhang and always_splits(pair, session.last_token, draft[0])
+    size = 0 if stands_alone else _loose_text(state, pair, slot)
+    size = spell_all(pair, draft, pair.text, size)[0]
     count = encode(pair.model, pair.text, size, pair.tokens)[0]
-    num_loose = state.windows[slot].num_loose
-    if _num_kept(state, pair, slot, count) < num_loose:
+    num_loose = 0 if stands_alone else state.windows[slot].num_loose
+    if num_loose and _num_kept(state, pair, slot, count) < num_loose:
         return 0
     length = min(count - num_loose, MAX_DRAFT_LEN)
     for at in range(length):

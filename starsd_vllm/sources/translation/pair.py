@@ -116,6 +116,16 @@ def text_len(num_tokens: int, num_parts: int = 1) -> int:
 
 
 @inner
+def always_splits(pair: Pair, left: int, right: int) -> bool:
+    """Whether the model's tokenizer splits between these tokens of the target's, in any text."""
+    if not (encoder.length_of(pair.target, left) and encoder.length_of(pair.target, right)):
+        return False
+    last = pair.target.joined[pair.target.starts[left + 1] - 1]
+    first = pair.target.joined[pair.target.starts[right]]
+    return encoder.always_splits(pair.model, last, first)
+
+
+@inner
 def spell_all(pair: Pair, tokens: Tokens, text: Text, size: int) -> tuple[int, bool]:
     """Add the target's tokens to a text. Return its new size, and whether all of them fitted."""
     limit = size + len(tokens) * MEAN_TOKEN_LEN + SPARE_LEN

@@ -35,35 +35,20 @@ from starsd_vllm.protocol.messages import (
     MAX_UPDATE_TOKENS,
     Open,
 )
+from starsd_vllm.protocol.tokens import NO_TOKEN
 from starsd_vllm.sources.interface import Commits, Counts, Translated, Verifying, Wanted
 from starsd_vllm.sources.ledger import Slots, preallocate
 from starsd_vllm.sources.translation import inbound, outbound
 from starsd_vllm.sources.translation.answers import TranslatedIndex
-from starsd_vllm.sources.translation.pair import Pair, text_len
+from starsd_vllm.sources.translation.history import translate_history
+from starsd_vllm.sources.translation.pair import Pair
 from starsd_vllm.sources.trees.source import TreeSource
 from starsd_vllm.sources.trees.state import NONE
 
-# Of a longer history, only the end is translated. This much holds the service up for about 10 ms
-# if it is English, and for up to 50 ms if it is Chinese, whose pieces take many merges.
-MAX_HISTORY_BYTES = 1 << 19
 # A session's stretch starts here, which is usual for English.
 FIRST_STRETCH = 1.1
 # The model drafts this many tokens more than it needs on average, since the number varies.
 EXTRA_TOKENS = 0.5
-
-
-def translate_history(
-    pair: Pair, history: NDArray[np.uint32], num_cached: int
-) -> tuple[NDArray[np.uint32], int, int]:
-    """Return the model's tokens, how many are loose, and how many stand for the cached ones."""
-    size = min(text_len(len(history)), MAX_HISTORY_BYTES)
-    tokens = np.empty(1 + size, np.uint32)
-    tokens[0] = pair.start_id
-    text = np.empty(size, np.uint8)
-    count, num_loose, num_cached = inbound.translate_history(
-        pair, history, num_cached, text, tokens[1:]
-    )
-    return tokens[: 1 + count], num_loose, 1 + num_cached
 
 
 class TreeTranslator:
@@ -89,6 +74,7 @@ class TreeTranslator:
         session = self._source.state.sessions[slot]
         session["translator"] = self._pair.number
         session["stretch"] = FIRST_STRETCH
+        session["last_token"] = NO_TOKEN
         self._has_seeds |= bool(session["noise_scale"])
 
     def update(

@@ -79,11 +79,12 @@ SESSION = _record(
     ("seed", "i8"),
     ("k", "i4"),
     ("min_confidence", "f8"),
-    # These four are for `sources.translation`:
+    # These five are for `sources.translation`:
     ("translator", "i8"),  # its pair's number, or 0 if the engine has the model's tokens
     ("engine_k", "i4"),  # k in the engine's tokens
     ("stretch", "f4"),  # how many of the model's tokens one of the engine's has lately become
     ("overhang", "i4"),  # the bytes of the window's last token that are only guessed
+    ("last_token", "u4"),  # that the engine has committed in a step
     ("need", "f4"),  # for the model, as in `Blender.needs`
     ("needy_steps", "f4"),  # the sum of its needs so far
     ("draft_len", "i4"),  # of the draft that the engine is verifying, or NONE
