@@ -10,6 +10,7 @@ import sys
 import tempfile
 import textwrap
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -106,10 +107,11 @@ def run(stack, logs):
     print("\nPlain decoding makes 1 token per step.")
     status = service.status()
     for name, engine in engines.items():
-        how = "translated" if name in status["translated_engines"] else "in its own tokens"
+        how = "translated" if name in status["translated_engines"] else "with no translation"
+        num_accepted = status["engines"][name]["accepted_model"]
         print(
             f"{name}: {engine.tokens_per_step():.2f} in the {status['engine_steps'][name]} step. "
-            f"It accepted {status['engines'][name]['accepted_model']} of the service's, {how}."
+            f"It accepted {num_accepted} tokens that the service drafted, {how}."
         )
     totals = status["totals"]
     print(f"service: {totals['shared_passes']} of {totals['passes']} passes served both engines")
@@ -136,6 +138,7 @@ def ignore_stop_signals():
 
 def main():
     sys.stdout.reconfigure(line_buffering=True)
+    warnings.filterwarnings("ignore", "^deprecated$")  # OpenAI's client says so of /v1/completions.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.default_int_handler)
     try:
