@@ -59,7 +59,7 @@ class Vocabulary:
         added = {id_ for id_ in special_ids if id_ < self.size}
         self._special[list(added)] = True
 
-        names = {id_: token for token, id_ in ids.items()}
+        names = {id_: _byte_level(token) for token, id_ in ids.items()}
         if bytes_of:
             spelled = {id_: _byte_level(bytes_of(id_)) for id_ in range(self.size)}
             self._byte_hashes = _hashes(zip(spelled.values(), spelled, strict=True), self.size)
@@ -96,9 +96,8 @@ class Vocabulary:
         else:
             described = getattr(tokenizer, "added_tokens_decoder", {})
             added = [*tokenizer.get_added_vocab().values(), *tokenizer.all_special_ids]
-        ids = {_byte_level(token): id_ for token, id_ in tokenizer.get_vocab().items()}
         markers = [id_ for id_, token in described.items() if not getattr(token, "special", True)]
-        return cls(name, ids, added, markers=markers)
+        return cls(name, tokenizer.get_vocab(), added, markers=markers)
 
     @classmethod
     def _of_tiktoken(cls, encoding: Any) -> Vocabulary:

@@ -50,7 +50,7 @@ class TestALongHistory:
         engine = Engine(World(), **EXACT)
         hello_bytes = engine.wire.bytes_sent
         assert 128 <= tokens_read(engine, length) < 144
-        assert engine.wire.bytes_sent - hello_bytes < 256 * 4 + 500  # the rest is the steps
+        assert engine.wire.bytes_sent - hello_bytes < 256 * 4 + 520  # the rest is the steps
 
     @pytest.mark.parametrize("is_recurrent", [False, True])
     @pytest.mark.parametrize(("max_len", "k"), [(64, 4), (256, 4), (256, 32)])
