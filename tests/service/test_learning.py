@@ -74,7 +74,7 @@ def test_an_adapter_that_has_become_harmful_is_withdrawn_within_2000_tokens(taug
     plain = speaker(world, scope=None)
     texts = [[first, *plain.answer([], prompt=[first], k=17)] for first in range(260, 292)]
     if not has_time:
-        world.core.may_learn = lambda: False
+        world.core.next_learning = lambda: None
     speak(engine, 1536, lambda count, rng: rng.choice(texts))
     assert not world.standings()[False].is_serving
     speak(engine, 1024, lambda count, rng: rng.choice(texts))  # for a whole trial without it
@@ -156,7 +156,7 @@ def test_an_adapter_in_use_and_one_that_began_from_it_expire_with_their_oldest_t
 
 def test_forgetting_a_customer_in_mid_lesson_spares_the_wider_adapter(taught):
     world, engine = taught
-    world.core.may_learn = lambda: False
+    world.core.next_learning = lambda: None
     speak(engine, 512, scope="customer")
     for _ in range(5):
         world.source.learning.run_slice()

@@ -76,10 +76,17 @@ def test_drafts_equal_the_greedy_continuation_of_their_windows_across_rejections
     assert eventually(lambda: service.metric("starsd:kv_cache_usage_perc") == 0)
 
 
-def test_another_tokenizer_is_refused_with_both_names(service):
+def test_a_client_with_another_tokenizer_gets_drafts_in_its_own_tokens(service):
+    tokenizer = AutoTokenizer.from_pretrained("openai-community/gpt2")
+    with DraftClient(service.endpoint, tokenizer, required=True, **EXACT) as client:
+        client.open("a", tokenizer.encode("Monday, Tuesday, Wednesday,"))
+        assert client.propose({"a": []}, 4)["a"] == tokenizer.encode(" Thursday, Friday,")
+
+
+def test_a_tokenizer_that_cannot_be_translated_is_refused_with_both_names(service):
     with (
-        DraftClient(service.endpoint, tokenizer="openai-community/gpt2") as client,
-        pytest.raises(StarSDError, match=rf"openai-community/gpt2.*{DRAFT_MODEL}"),
+        DraftClient(service.endpoint, tokenizer="google-bert/bert-base-uncased") as client,
+        pytest.raises(StarSDError, match=rf"bert-base-uncased.*{DRAFT_MODEL}.*byte-level"),
     ):
         client.wait_ready()
 
