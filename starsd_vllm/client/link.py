@@ -84,6 +84,7 @@ class Link:
         self._problem = ""
         self._warned_at = -math.inf
         self._was_welcome = False
+        self._offer = "", False, ""  # as it was last logged
         # Whether the service has answered anything since the engine last waited in vain.
         self.responsive = False
         self.paused = False  # as in `Welcome`
@@ -166,7 +167,10 @@ class Link:
         self._pid = os.getpid()
 
     def _on_welcome(self, welcome: Welcome) -> None:
-        if self._problem or not self._was_welcome:
+        # A service may be replaced so quickly that the link is never seen to be down.
+        offer = welcome.model, welcome.translates, welcome.warning
+        if self._problem or not self._was_welcome or offer != self._offer:
+            self._offer = offer
             how = " It has another tokenizer, so its drafts are translated." * welcome.translates
             logger.info("Drafting with %s at %s.%s", plain(welcome.model), self.label, how)
             if welcome.warning:

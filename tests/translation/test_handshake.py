@@ -75,6 +75,16 @@ def test_an_engine_sends_them_again_to_a_service_that_has_restarted():
     assert recite(engine, ids_of(TARGET, PROSE), verify_s=0.1) > 2.5
 
 
+def test_an_engine_logs_that_the_service_which_replaced_its_own_translates(caplog):
+    caplog.set_level(logging.INFO)
+    world = RecitingWorld(TARGET)
+    engine = engine_with(TARGET, world)
+    world.tokenizer = small_tokenizer("model")
+    world.restart()
+    recite(engine, ids_of(TARGET, PROSE[:80]), verify_s=0.1)
+    assert caplog.text.count("so its drafts are translated") == 1
+
+
 def test_no_tenant_gets_what_another_has_sent_under_the_same_digest():
     world = RecitingWorld()
     assert greet(world, HELLO, tenant="a").translates
