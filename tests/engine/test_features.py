@@ -364,7 +364,7 @@ class TestAnotherServiceOnThePort:
             stranger.wait_healthy()
             assert eventually(lambda: rig.same(MIXED[0]) and stranger.status()["totals"]["passes"])
             assert all(map(rig.same, MIXED))
-            assert rig.same(MIXED[1], temperature=1, seed=7)
+            assert rig.same(MIXED[1], **rig.seeded)
             assert stranger.metric("starsd:engine_outcomes_total", outcome="used")
             assert stranger.metric("starsd:failed_passes_total") == 0
         assert "stranger at" in rig.ours.log.read_text()

@@ -13,6 +13,7 @@ from tests.support import toy
 from tests.support.learners import TO_WIN, WORDS, LearningWorld, jargon, speak, speaker
 from tests.support.reciter import BYTES
 
+pytestmark = pytest.mark.slow
 # The toy's ids are these words, and then the bytes. The target has each word one id later.
 _NAMES = [f"Ġ{chr(97 + n // 676)}{chr(97 + n // 26 % 26)}{chr(97 + n % 26)}" for n in range(744)]
 OWN = Vocabulary("own", {name: id_ for id_, name in enumerate([*_NAMES, *BYTES])})
