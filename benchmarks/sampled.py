@@ -107,15 +107,15 @@ def waiting(client, turns):
         return float(np.mean([len(step.tokens) for step in steps]))
 
 
-def never_waiting(turns, drafts):
-    """Tokens per step, in the scoreboard's fleet of Llama engines, on one replica."""
+def never_waiting(
+    turns, model, num_engines=NUM_ENGINES, num_requests=NUM_REQUESTS, num_steps=NUM_STEPS
+):
+    """A run of the scoreboard's fleet of Llama engines, on one replica."""
     costs = PAIRS["llama"].costs()
-    step_s = costs.engine(NUM_REQUESTS, Workload()).step_ms(NUM_REQUESTS * K) / 1000
-    fleet = Fleet(NUM_ENGINES, NUM_REQUESTS, K, step_s, options=ClientOptions(timeout_ms=0))
+    step_s = costs.engine(num_requests, Workload()).step_ms(num_requests * K) / 1000
+    fleet = Fleet(num_engines, num_requests, K, step_s, options=ClientOptions(timeout_ms=0))
     traffic = Traffic(Answer(turn.prompt, turn.outputs[0], 0, turn.options) for turn in turns)
-    window = costs.window()
-    run = simulate(fleet, traffic, drafts.model(window), costs.replica(window), NUM_STEPS)
-    return float(run.num_tokens.mean())
+    return simulate(fleet, traffic, model, costs.replica(model.window), num_steps)
 
 
 def gains(answers, temperature, drafts, service):
@@ -131,9 +131,12 @@ def gains(answers, temperature, drafts, service):
     def recorded(turns, error=0.0):
         return waiting(PatientClient(drafts.model(window, error)), turns)
 
+    def without_waits(turns):
+        return float(never_waiting(turns, drafts.model(window)).num_tokens.mean())
+
     found = {
         "each draft waited for": [real(each) for each in (greedy, seeded)],
-        "with no waits": [never_waiting(each, drafts) for each in (greedy, seeded)],
+        "with no waits": [without_waits(each) for each in (greedy, seeded)],
         "a poorly matched model": [recorded(each, POOR_MODELS_ERROR) for each in (greedy, seeded)],
         "the wrong seed": [recorded(each) for each in (greedy, misled)],
     }

@@ -18,19 +18,14 @@ from benchmarks.support import sampled_answers
 from benchmarks.support.common import DRAFT_MODEL, running_service, save, show
 from benchmarks.support.pairs import PAIRS, Sample, pair_arguments, renderer_of
 from starsd_vllm import DraftClient
-from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.evaluate.conversation import Conversation, Turn
 from starsd_vllm.evaluate.logs.reader import read_logs
 from starsd_vllm.evaluate.replay import replay
 from starsd_vllm.evaluate.simulator.device import RecordedModel
-from starsd_vllm.evaluate.simulator.fleet import Fleet, simulate
 from starsd_vllm.evaluate.simulator.patient import PatientClient
-from starsd_vllm.evaluate.simulator.traffic import Answer, Traffic
 from starsd_vllm.evaluate.suffix import Suffix
-from starsd_vllm.evaluate.workload import Workload
 from starsd_vllm.protocol.tokens import pack, unpack
 
-K = 4
 # Engines, and the requests in each. The first fleet also gives the figure with no waits.
 FLEETS = (8, 16), (16, 64)
 DEFAULT_VOCABULARY = "llama3"
@@ -72,16 +67,10 @@ def side_of(path, vocabulary, args):
 
 def suffix_alone(turns):
     """Tokens per step. Each answer has an engine of its own."""
-    steps = [step for turn in turns for step in replay([Conversation.of([turn])], [Suffix()], K)]
+    steps = [
+        step for turn in turns for step in replay([Conversation.of([turn])], [Suffix()], sampled.K)
+    ]
     return statistics.mean(len(step.tokens) for step in steps)
-
-
-def never_waiting(side, num_engines, num_requests, num_steps):
-    costs = PAIRS["llama"].costs()
-    step_s = costs.engine(num_requests, Workload()).step_ms(num_requests * K) / 1000
-    fleet = Fleet(num_engines, num_requests, K, step_s, options=ClientOptions(timeout_ms=0))
-    traffic = Traffic(Answer(turn.prompt, turn.outputs[0]) for turn in side.turns)
-    return simulate(fleet, traffic, side.model, costs.replica(side.model.window), num_steps)
 
 
 def host_us_of(run):
@@ -117,7 +106,10 @@ def measure(own, other, args):
         num_steps = args.steps * FLEETS[0][1] // num_requests
         # The sides take turns, and each one's fastest round counts, since noise only adds time.
         rounds = [
-            [never_waiting(each, num_engines, num_requests, num_steps) for each in sides]
+            [
+                sampled.never_waiting(each.turns, each.model, num_engines, num_requests, num_steps)
+                for each in sides
+            ]
             for _ in range(args.rounds)
         ]
         found = compared(own, other, [run.num_tokens.mean() for run in rounds[0]])

@@ -215,15 +215,15 @@ class Core:
         next_guess_s = self.remaining_s(now) or device.shortest_pass_s()
         if due := self._outbox.take(device.busy(), next_guess_s, now):
             load = device.load(now)
+            overloaded = device.overloaded(due, now)
             draining = self.registry.draining
             for engine, news in due.items():
                 model = device.model_of(engine)
-                overloaded = device.is_overloaded(engine, now)
                 pass_s = model.fairness.pass_s(engine) if model else 0.0
                 for reply in self._step_replies(engine, news):
                     reply.pass_s = pass_s
                     reply.load = load
-                    reply.overloaded = overloaded
+                    reply.overloaded = engine in overloaded
                     reply.draining = draining
                     reply.serial = engine.serial
                     reply.pauses = self.pausing.of(engine.tenant)

@@ -8,7 +8,7 @@ seconds. So an engine's share of a busy device follows from its weight, whicheve
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 from numpy.typing import NDArray
@@ -79,16 +79,20 @@ class Device:
         device_load = sum(model.fairness.load(now) for model in self.models.values())
         return max(device_load, self._loop_s.per_second(now))
 
-    def is_overloaded(self, engine: Engine, now: float) -> bool:
+    def overloaded(self, engines: Iterable[Engine], now: float) -> set[Engine]:
         """Prompts don't count here, since they yield to the drafts that engines wait for."""
-        own = self.model_of(engine)
         models = self.models.values()
-        if own is None or sum(model.fairness.draft_load(now) for model in models) <= OVERLOAD:
-            return False
-        weights = engine.weight
-        for model in models:
-            weights += model.fairness.weight_of_others(engine, model.source.busy())
-        return bool(own.fairness.draft_load(now, engine) * weights > OVERLOAD * engine.weight)
+        if sum(model.fairness.draft_load(now) for model in models) <= OVERLOAD:
+            return set()
+        busy = [(model.fairness, model.source.busy()) for model in models]
+        found = set()
+        for engine in engines:
+            own = self.model_of(engine)
+            load = own.fairness.draft_load(now, engine) if own else 0.0
+            others = sum(fairness.weight_of_others(engine, each) for fairness, each in busy)
+            if load * (engine.weight + others) > OVERLOAD * engine.weight:
+                found.add(engine)
+        return found
 
     def share_for(self, engine: Engine) -> float:
         """The part of the device that the engine's model gets, if the engine now waits too."""

@@ -24,6 +24,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from starsd_vllm.compiling import Compiler, by_reference
+from starsd_vllm.drafting.index import MIXER
 from starsd_vllm.protocol.codec import ProtocolError
 from starsd_vllm.protocol.messages import TokenBytes
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
@@ -50,7 +51,6 @@ SLICE_TOKENS = 8192
 LETTER, DIGIT, PUNCTUATION, SPACE, NEWLINE = range(5)
 _ID_BITS = 20
 _ID_MASK = (1 << _ID_BITS) - 1
-_MULTIPLIER = 0x2545F4914F6CDD1D
 _NO_MERGE = 1 << _ID_BITS
 _widened: Any = np.int64
 
@@ -109,7 +109,7 @@ TYPES = {
     "Text": numba.uint8[::1],
     "Tokens": numba.uint32[::1],
 }
-SOURCES = ["sources/translation/*.py"]
+SOURCES = ["sources/translation/*.py", "drafting/index.py"]
 _COMPILER = Compiler(TYPES, SOURCES, boundscheck=True)
 _inner = _COMPILER.inner
 
@@ -123,13 +123,22 @@ def length_of(encoder: Encoder, token: int) -> int:
 
 
 @_inner
-def spell(source: Encoder, token: int, reader: Encoder, text: Text, size: int) -> int:
-    """Add the token's bytes to a text, less any that its reader lacks. Return the new size."""
-    if token + 1 < len(source.starts):
-        for at in range(source.starts[token], source.starts[token + 1]):
+def spell_end(
+    source: Encoder, token: int, count: int, reader: Encoder, text: Text, size: int
+) -> int:
+    """As `spell`, for the token's last `count` bytes."""
+    if count:
+        end = source.starts[token + 1]
+        for at in range(end - count, end):
             text[size] = source.joined[at]
             size += reader.rules.has_byte[source.joined[at]]
     return size
+
+
+@_inner
+def spell(source: Encoder, token: int, reader: Encoder, text: Text, size: int) -> int:
+    """Add the token's bytes to a text, less any that its reader lacks. Return the new size."""
+    return spell_end(source, token, length_of(source, token), reader, text, size)
 
 
 @_inner
@@ -137,8 +146,8 @@ def _place_of(encoder: Encoder, text: Text, start: int, end: int) -> tuple[int, 
     """Where the table has these bytes, or would have them, and their hash."""
     hashed = 0
     for at in range(start, end):
-        hashed = (hashed + text[at] + 1) * _MULTIPLIER
-    hashed = (hashed ^ hashed >> 32) * _MULTIPLIER >> _ID_BITS
+        hashed = (hashed + text[at] + 1) * MIXER
+    hashed = (hashed ^ hashed >> 32) * MIXER >> _ID_BITS
     mask = len(encoder.table) - 1
     for probe in range(MAX_PROBES):
         place = (hashed >> _ID_BITS) + probe & mask

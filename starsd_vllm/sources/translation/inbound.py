@@ -13,6 +13,7 @@ from starsd_vllm.sources.translation.encoder import (
     encode,
     length_of,
     spell,
+    spell_end,
 )
 from starsd_vllm.sources.translation.pair import (
     MAX_LOOSE,
@@ -69,10 +70,7 @@ def _could_follow(pair: Pair, last: int, token: int, overhang: int) -> bool:
     After " the", a guess of " they" is wrong. After " Pyth", " Pythagorean" may well be right.
     """
     size = spell(pair.target, last, pair.target, pair.spare_text, 0)
-    end = pair.model.starts[token + 1]
-    for byte in pair.model.joined[end - overhang : end]:
-        pair.spare_text[size] = byte
-        size += pair.target.rules.has_byte[byte]
+    size = spell_end(pair.model, token, overhang, pair.target, pair.spare_text, size)
     count = encode(pair.target, pair.spare_text, size, pair.spare_tokens)[0]
     return bool(count and pair.spare_tokens[0] == last)
 
@@ -107,9 +105,8 @@ def _take_guess(
     The model may know better than the encoder how the end of a text will be split. And only with
     the guess's own tokens can the session go on from that guess.
     """
-    session = state.sessions[slot]
-    for branch in range(-1, session.num_branches):
-        guess = state.guesses[session.trunk if branch < 0 else session.branches[branch]]
+    for number in range(1 + state.sessions[slot].num_branches):
+        guess = guesses.numbered(state, slot, number)
         count, overhang = _cover(state, pair, slot, guess, size, num_settled)
         if count == NONE:
             continue

@@ -10,7 +10,7 @@ from starsd_vllm.protocol.guesses import MARK_ID
 from starsd_vllm.protocol.tokens import NO_TOKEN
 from starsd_vllm.sources.interface import Counts
 from starsd_vllm.sources.ledger import Slots
-from starsd_vllm.sources.translation.encoder import ABSENT, encode, length_of, spell
+from starsd_vllm.sources.translation.encoder import ABSENT, encode, length_of, spell, spell_end
 from starsd_vllm.sources.translation.pair import SPARE_LEN, Pair, entry, inner
 from starsd_vllm.sources.trees import guesses
 from starsd_vllm.sources.trees.state import MAX_GUESS_LEN, NONE, Record, State
@@ -22,13 +22,8 @@ FINISHING_CHANCE = 0.9
 @inner
 def _encode_guess(state: State, pair: Pair, slot: int, guess: Record) -> int:
     """Put the overhang and the guess in `pair.tokens`, as the target's. Return their number."""
-    size = 0
-    overhang = state.sessions[slot].overhang
-    if overhang:
-        end = pair.model.starts[state.tokens[slot, state.windows[slot].length - 1] + 1]
-        for byte in pair.model.joined[end - overhang : end]:
-            pair.text[size] = byte
-            size += pair.target.rules.has_byte[byte]
+    last = state.tokens[slot, state.windows[slot].length - 1]
+    size = spell_end(pair.model, last, state.sessions[slot].overhang, pair.target, pair.text, 0)
     for place in range(guess.length):
         pair.token_starts[place] = size
         if size < SPARE_LEN:
@@ -73,24 +68,23 @@ def _least_trunk_len(state: State, slot: int) -> int:
 @entry
 def write_tables(
     state: State,
-    pair: Pair,
     slots: Slots,
     ends: Counts,
     tokens: NDArray[np.uint32],
     confidences: NDArray[np.uint8],
+    pair: Pair,
 ) -> int:
     """As `trees.sessions.write_tables`, in the target's tokens."""
     at = 0
     for i, slot in enumerate(slots):
-        session = state.sessions[slot]
-        for branch in range(-1, session.num_branches):
-            guess = state.guesses[session.trunk if branch < 0 else session.branches[branch]]
+        for number in range(1 + state.sessions[slot].num_branches):
+            guess = guesses.numbered(state, slot, number)
             tokens[at] = MARK_ID
             confidences[at] = 0
             at += 1
             count = _write_guess(state, pair, slot, guess, tokens[at:], confidences[at:])
             at += count
-            if branch < 0:
+            if number == 0:
                 for _ in range(count, _least_trunk_len(state, slot)):
                     tokens[at] = NO_TOKEN  # From here on, the engine's own drafter goes on.
                     confidences[at] = 0

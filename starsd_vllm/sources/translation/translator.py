@@ -116,12 +116,7 @@ class TreeTranslator:
         )
 
     def guesses(self, slots: Slots) -> tuple[Counts, bytes, bytes]:
-        source = self._source
-        ends = np.empty(len(slots), np.int64)
-        tokens = source.table_tokens
-        confidences = source.table_confidences
-        size = outbound.write_tables(source.state, self._pair, slots, ends, tokens, confidences)
-        return ends, tokens[:size].tobytes(), confidences[:size].tobytes()
+        return self._source.tables(slots, outbound.write_tables, self._pair)
 
     def new_index(self, now: float, capacity: int) -> AnswerIndex:
         return TranslatedIndex(self._pair, capacity, Labels(now))

@@ -44,6 +44,19 @@ def drop_branches(state: State, slot: int) -> None:
 
 
 @inner
+def withdraw_all(state: State, slot: int) -> None:
+    drop_branches(state, slot)
+    clear(state.guesses[state.sessions[slot].trunk])
+
+
+@inner
+def numbered(state: State, slot: int, number: int) -> Record:
+    """One of the session's live guesses: 0 is its trunk, and its branches follow."""
+    session = state.sessions[slot]
+    return state.guesses[session.branches[number - 1] if number else session.trunk]
+
+
+@inner
 def num_unread(state: State, slot: int) -> int:
     """The trunk's tokens that no pass has read. The last waits until the next is wanted."""
     session = state.sessions[slot]

@@ -21,8 +21,7 @@ ANSWER_WEIGHT = 0.05
 def _rewind(state: State, slot: int, num_valid: int) -> None:
     """Withdraw all guesses. No more than the first `num_valid` cells still hold the text."""
     session = state.sessions[slot]
-    guesses.drop_branches(state, slot)
-    guesses.clear(state.guesses[session.trunk])
+    guesses.withdraw_all(state, slot)
     session.num_computed = 0 if state.common.is_recurrent else min(session.num_computed, num_valid)
     session.saved_at = 0
 
@@ -31,8 +30,7 @@ def _rewind(state: State, slot: int, num_valid: int) -> None:
 def retract(state: State, slot: int, num_valid: int) -> None:
     """Loose tokens have changed. A recurrent state includes none of those, so it stays valid."""
     session = state.sessions[slot]
-    guesses.drop_branches(state, slot)
-    guesses.clear(state.guesses[session.trunk])
+    guesses.withdraw_all(state, slot)
     session.num_computed = min(session.num_computed, num_valid, state.windows[slot].length - 1)
 
 
@@ -166,9 +164,8 @@ def write_tables(
     """Fill the last three, as those of `Tables`. Return the length of the last two."""
     at = 0
     for i, slot in enumerate(slots):
-        session = state.sessions[slot]
-        for branch in range(-1, session.num_branches):
-            guess = state.guesses[session.trunk if branch < 0 else session.branches[branch]]
+        for number in range(1 + state.sessions[slot].num_branches):
+            guess = guesses.numbered(state, slot, number)
             tokens[at] = MARK_ID
             confidences[at] = 0
             for place in range(guess.length):

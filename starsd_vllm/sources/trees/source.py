@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -61,8 +61,8 @@ class TreeSource:
         self._vocabulary = vocabulary
         self._pass: Pass | None = None
         size = MAX_TABLES * GUESSES_PER_SLOT * (1 + MAX_GUESS_LEN)
-        self.table_tokens = preallocate((size,), np.uint32)
-        self.table_confidences = preallocate((size,), np.uint8)
+        self._table_tokens = preallocate((size,), np.uint32)
+        self._table_confidences = preallocate((size,), np.uint8)
 
     def start(self, ledger: Ledger) -> None:
         self.blender = Blender(self._profile.vocab_size, self.num_slots)
@@ -177,10 +177,16 @@ class TreeSource:
         return involved
 
     def guesses(self, slots: Slots) -> tuple[Counts, bytes, bytes]:
+        return self.tables(slots, sessions.write_tables)
+
+    def tables(
+        self, slots: Slots, write: Callable[..., int], *more: object
+    ) -> tuple[Counts, bytes, bytes]:
+        """`write` is like `sessions.write_tables`, and takes any further arguments last."""
         ends = np.empty(len(slots), np.int64)
-        tokens = self.table_tokens
-        confidences = self.table_confidences
-        size = sessions.write_tables(self.state, slots, ends, tokens, confidences)
+        tokens = self._table_tokens
+        confidences = self._table_confidences
+        size = write(self.state, slots, ends, tokens, confidences, *more)
         return ends, tokens[:size].tobytes(), confidences[:size].tobytes()
 
     def report(self) -> Report:
