@@ -10,11 +10,11 @@ import numpy as np
 import torch
 
 from benchmarks.support.common import CPUS, arguments, running_service, save, show
-from starsd_vllm.client.access import Access, Admission
-from starsd_vllm.client.engine_client import EngineClient
+from starsd_vllm.client.draft_client import EngineClient
+from starsd_vllm.client.session import Access, Admission
 from starsd_vllm.engine.blocking_step import BlockingStep
 from starsd_vllm.engine.drafts import Drafts
-from starsd_vllm.engine.rows import RequestRows
+from starsd_vllm.engine.proposer import RequestRows
 from tests.support import toy
 
 K = 4

@@ -9,15 +9,14 @@ import numpy as np
 
 from benchmarks.support.common import DRAFT_MODEL, arguments, save, show
 from starsd_vllm.evaluate import speed
-from starsd_vllm.evaluate.bench.replay import BUILT_IN_CHATS
+from starsd_vllm.evaluate.bench.fleet import BUILT_IN_CHATS
+from starsd_vllm.evaluate.contenders import Engines
 from starsd_vllm.evaluate.costs import Costs
-from starsd_vllm.evaluate.engines import Engines
+from starsd_vllm.evaluate.engine_model import Workload
 from starsd_vllm.evaluate.logs.reader import read_logs
 from starsd_vllm.evaluate.logs.rendering import Renderer
-from starsd_vllm.evaluate.recording import RECORDED_K, record
-from starsd_vllm.evaluate.replay import AT_ONCE
+from starsd_vllm.evaluate.replay import AT_ONCE, RECORDED_K, record
 from starsd_vllm.evaluate.routing import ROUND_ROBIN
-from starsd_vllm.evaluate.workload import Workload
 
 MIN_TOKENS = 400  # in a tenth of the scale. With fewer, chance alone may make it 5 points off.
 

@@ -23,7 +23,7 @@ from benchmarks.support.published_configs import CONFIGS
 from starsd_vllm.cost import Cost
 from starsd_vllm.evaluate.hardware import passes
 from starsd_vllm.evaluate.hardware.gpus import GPUS, Gpu
-from starsd_vllm.evaluate.hardware.parts import (
+from starsd_vllm.evaluate.hardware.shapes import (
     BF16,
     FP8,
     MXFP4,
@@ -31,8 +31,9 @@ from starsd_vllm.evaluate.hardware.parts import (
     Experts,
     Matrix,
     Recurrence,
+    Shape,
+    UnknownShape,
 )
-from starsd_vllm.evaluate.hardware.shapes import Shape, UnknownShape
 
 PACKAGE = "aic-core/src/aiconfigurator_core"
 VERSIONS = {"h100": "0.24.0", "a100": "0.14.0", "h200": "0.24.0", "b200": "0.24.0"}

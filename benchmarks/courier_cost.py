@@ -9,10 +9,10 @@ import psutil
 
 from benchmarks.support.common import CPUS, arguments, running_service, save, show
 from starsd_vllm.client.connection import open_network
-from starsd_vllm.client.ending import Spelling
 from starsd_vllm.client.link import hello_of
 from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.client.pool import Pool
+from starsd_vllm.client.session import Spelling
 from starsd_vllm.client.stepper import Stepper
 from starsd_vllm.mailbox.courier import Courier
 from starsd_vllm.mailbox.layout import Layout, SharedMemory

@@ -13,16 +13,15 @@ import numpy as np
 
 from benchmarks.support.common import save, show
 from benchmarks.support.pairs import PAIRS, pair_arguments, sample
-from starsd_vllm.evaluate.engines import Engines
+from starsd_vllm.evaluate.contenders import Engines
+from starsd_vllm.evaluate.engine_model import workload_of
 from starsd_vllm.evaluate.evaluation import ALONE, pacer_of
-from starsd_vllm.evaluate.recording import record
-from starsd_vllm.evaluate.replay import AT_ONCE
-from starsd_vllm.evaluate.rival import Fleet
+from starsd_vllm.evaluate.replay import AT_ONCE, record
 from starsd_vllm.evaluate.routing import ROUND_ROBIN
-from starsd_vllm.evaluate.served import Bounds, Service
+from starsd_vllm.evaluate.shared_model import Bounds, Service
 from starsd_vllm.evaluate.speed import at_fixed_k, ratio
+from starsd_vllm.evaluate.suffix import Fleet
 from starsd_vllm.evaluate.verdict import MODEL
-from starsd_vllm.evaluate.workload import workload_of
 
 
 def measure(service, bounds, num_engines):

@@ -29,10 +29,10 @@ from benchmarks.support.stand_in import (
     make_texts,
     seconds_of,
 )
-from starsd_vllm.client.access import Access, Admission
-from starsd_vllm.client.mirror import STEP_TOKENS
+from starsd_vllm.client.local_log import STEP_TOKENS
 from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.client.retention import Lease
+from starsd_vllm.client.session import Access, Admission
 from starsd_vllm.engine.drafts import Drafts
 from starsd_vllm.mailbox.layout import Layout, SharedMemory
 from starsd_vllm.protocol.chunks import Chunk
@@ -72,8 +72,8 @@ def compare(forward, endpoint, device, batch_size, num_rounds, num_steps):
 def kernel_costs(device, batch_size, length, num_slots=1024, max_len=1 << 17):
     """The device's time in a step's kernels, with a full index of answers and whole drafts."""
     from starsd_vllm.drafting.device import TokenTable
+    from starsd_vllm.mailbox.courier import Feed
     from starsd_vllm.mailbox.device import Device
-    from starsd_vllm.mailbox.feed import Feed
 
     on_gpu = device.type == "cuda"
     rng = np.random.default_rng(0)

@@ -12,7 +12,7 @@ from pydoc_data.topics import topics
 from benchmarks.support.common import DRAFT_MODEL, arguments, running_service, save, show
 from starsd_vllm import DraftClient
 from starsd_vllm.hub import HubOptions
-from starsd_vllm.protocol.tokenizer import load_tokenizer
+from starsd_vllm.protocol.vocabulary import load_tokenizer
 
 K = 4
 TOKENS_PER_STEP = 3

@@ -24,11 +24,10 @@ from benchmarks.support.common import (
 from benchmarks.support.conversations import WAITING
 from starsd_vllm import DraftClient
 from starsd_vllm.evaluate.replay import Request
-from starsd_vllm.learning.adapted_pass import adapt
-from starsd_vllm.learning.bank import PLAIN
+from starsd_vllm.learning.bank import PLAIN, adapt
 from starsd_vllm.learning.samples import Unconfirmed
+from starsd_vllm.learning.trainer import Workspace
 from starsd_vllm.learning.training import BATCH_SIZE, Training
-from starsd_vllm.learning.workspace import Workspace
 from starsd_vllm.models.batch import Span, make_batch
 from starsd_vllm.models.paths import Settings, build_model
 

@@ -14,7 +14,7 @@ import numpy as np
 from benchmarks.support.common import CPUS, DRAFT_MODEL, arguments, running_service, save, show
 from benchmarks.support.conversations import WAITING, read_conversations, replay
 from starsd_vllm import DraftClient
-from starsd_vllm.evaluate.bench.replay import BUILT_IN_CHATS
+from starsd_vllm.evaluate.bench.fleet import BUILT_IN_CHATS
 
 STEP_S = 0.04
 CONTENDERS = {"plain": (), "learning": ("--learn",)}

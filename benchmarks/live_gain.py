@@ -7,7 +7,7 @@ from pathlib import Path
 from benchmarks.support.common import DRAFT_MODEL, arguments, running_service, save, show
 from benchmarks.support.conversations import WAITING, read_conversations, replay
 from starsd_vllm import DraftClient
-from starsd_vllm.evaluate.bench.replay import BUILT_IN_CHATS
+from starsd_vllm.evaluate.bench.fleet import BUILT_IN_CHATS
 
 
 def totals(conversations, endpoint, num_engines, **options):

@@ -19,11 +19,11 @@ from msgspec.structs import replace
 from benchmarks.support import recorded_logits
 from benchmarks.support.common import arguments, running_service, save, show
 from starsd_vllm import DraftClient
-from starsd_vllm.client.access import new_answer_id
 from starsd_vllm.client.connection import open_network
 from starsd_vllm.client.link import hello_of
 from starsd_vllm.client.log_sync import LIVE_BYTES_PER_S
 from starsd_vllm.client.options import ClientOptions
+from starsd_vllm.client.session import new_answer_id
 from starsd_vllm.memory.options import MemoryOptions
 from starsd_vllm.protocol import codec
 from starsd_vllm.protocol.chunks import Chunk, write_batch
@@ -158,7 +158,7 @@ def main():
             started = time.monotonic()
             with DraftClient(service.endpoint, VOCABULARY, scope=SCOPE) as client:
                 client.wait_ready()
-                held = client._pool.mirror.log.num_tokens
+                held = client._pool.local_log.log.num_tokens
             note("a new engine", {"tokens": held, "s": time.monotonic() - started})
         started = time.monotonic()
         with running_service(*flags, model="--memory-only") as service:

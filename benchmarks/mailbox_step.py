@@ -9,7 +9,7 @@ import time
 from unittest import mock
 
 from benchmarks.support.common import arguments, save, show
-from starsd_vllm.client.pacing import NO_WAIT, Terms
+from starsd_vllm.client.pacing import NO_WAIT, WaitRule
 from starsd_vllm.mailbox import self_check
 from tests.support import absent_gpu
 from tests.support.fake_clock import make_speculator
@@ -50,8 +50,8 @@ def main():
     for tag in map(str, range(max(SIZES))):
         drafter.add_request(slots.add(tag, [1, 2]), new_request([1, 2]))
     steps = {size: slots.commit({str(tag): [3] for tag in range(size)}) for size in SIZES}
-    for kind, terms in (("a step", NO_WAIT), ("a step that may wait", Terms(1, 0.001))):
-        step.device.mailbox.post_terms(0, terms)
+    for kind, wait_rule in (("a step", NO_WAIT), ("a step that may wait", WaitRule(1, 0.001))):
+        step.device.mailbox.post_wait_rule(0, wait_rule)
         results[kind] = measure(drafter, steps)
     drafter.shutdown()
     for label, figures in results.items():

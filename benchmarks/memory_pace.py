@@ -15,8 +15,8 @@ import numpy as np
 from benchmarks.support.common import CPUS, DRAFT_MODEL, arguments, running_service, save, show
 from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.cost import Cost
-from starsd_vllm.evaluate.bench.replay import BUILT_IN_CHATS
-from starsd_vllm.evaluate.engines import Engines
+from starsd_vllm.evaluate.bench.fleet import BUILT_IN_CHATS
+from starsd_vllm.evaluate.contenders import Engines
 from starsd_vllm.evaluate.logs.reader import read_logs
 from starsd_vllm.evaluate.logs.rendering import Renderer
 from starsd_vllm.evaluate.options import STEP_MS, TOKEN_MS

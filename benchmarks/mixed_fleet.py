@@ -13,20 +13,19 @@ from benchmarks.support.common import arguments, save, show
 from benchmarks.support.pairs import PAIRS, sample
 from benchmarks.support.published_configs import CONFIGS
 from starsd_vllm.evaluate import speed
-from starsd_vllm.evaluate.bench.replay import BUILT_IN_CHATS
+from starsd_vllm.evaluate.bench.fleet import BUILT_IN_CHATS
 from starsd_vllm.evaluate.contenders import with_model
 from starsd_vllm.evaluate.costs import Costs
+from starsd_vllm.evaluate.engine_model import workload_of
 from starsd_vllm.evaluate.evaluation import pacer_of, replay_each
 from starsd_vllm.evaluate.hardware.shapes import Shape
-from starsd_vllm.evaluate.pace import MAX_STEPS
 from starsd_vllm.evaluate.replay import AT_ONCE
-from starsd_vllm.evaluate.rival import Fleet, replaying_suffix
 from starsd_vllm.evaluate.routing import ROUND_ROBIN
-from starsd_vllm.evaluate.served import FIRST_PACE, Service, bounds_of
-from starsd_vllm.evaluate.simulator.candidates import RecordedCandidates
+from starsd_vllm.evaluate.shared_model import FIRST_PACE, MAX_STEPS, Service, bounds_of
+from starsd_vllm.evaluate.simulator.device import RecordedCandidates
 from starsd_vllm.evaluate.simulator.fleet import Family, simulate_mixed
+from starsd_vllm.evaluate.suffix import Fleet, replaying_suffix
 from starsd_vllm.evaluate.verdict import DRAFT_MODEL, MEMORY, MIX, SUFFIX
-from starsd_vllm.evaluate.workload import workload_of
 from starsd_vllm.models.interface import Candidates
 
 SERVICE = PAIRS["llama"].costs()

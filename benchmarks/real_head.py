@@ -19,17 +19,14 @@ from starsd_vllm.cost import Cost
 from starsd_vllm.drafting.host import Drafter
 from starsd_vllm.drafting.mixer import for_budget
 from starsd_vllm.engine.draft_length import safe_schedule
-from starsd_vllm.evaluate import adaptive
-from starsd_vllm.evaluate.conversation import Trace, conversation_of
+from starsd_vllm.evaluate.contenders import Engines
+from starsd_vllm.evaluate.conversation import ObjectFile, Spool, Trace, conversation_of
 from starsd_vllm.evaluate.engine_model import EngineModel
-from starsd_vllm.evaluate.engines import Engines
 from starsd_vllm.evaluate.head import Estimate
 from starsd_vllm.evaluate.options import HEAD_MS
-from starsd_vllm.evaluate.recording import record
-from starsd_vllm.evaluate.replay import AT_ONCE
+from starsd_vllm.evaluate.replay import AT_ONCE, record
 from starsd_vllm.evaluate.routing import ROUND_ROBIN
-from starsd_vllm.evaluate.speed import FIXED_KS
-from starsd_vllm.evaluate.spool import ObjectFile, Spool
+from starsd_vllm.evaluate.speed import FIXED_KS, adaptive_lengths
 from starsd_vllm.protocol.scopes import Owner
 from starsd_vllm.protocol.tokens import NO_TOKEN, num_common, pack
 
@@ -134,7 +131,7 @@ class Answers:
         ms = 0
         for _ in range(NUM_STEPS):
             stale[is_start[places]] = 1  # as vLLM has it for a new request
-            lengths = adaptive.lengths(stale.reshape(shape), told[places].reshape(shape), load)
+            lengths = adaptive_lengths(stale.reshape(shape), told[places].reshape(shape), load)
             advances = np.minimum(lengths.ravel(), drafts.passed[places]) + 1
             tokens = tokens + advances.sum()
             ms = ms + load.step_ms(lengths.sum(1)).sum()

@@ -22,7 +22,7 @@ from benchmarks.support.common import DRAFT_MODEL, arguments, save, show
 from benchmarks.support.contender import ON_CPU, Contender, EngineError
 from harness.launch import FRUGAL, Service, cpu_environment
 from starsd_vllm.client.options import unshared_name
-from starsd_vllm.evaluate.bench.replay import BUILT_IN_CHATS
+from starsd_vllm.evaluate.bench.fleet import BUILT_IN_CHATS
 from starsd_vllm.evaluate.conversation import Trace, conversation_of
 from starsd_vllm.evaluate.logs.reader import read_logs
 from starsd_vllm.evaluate.logs.rendering import Renderer

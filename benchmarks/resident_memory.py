@@ -7,7 +7,7 @@ import psutil
 
 from benchmarks.support.common import DRAFT_MODEL, arguments, running_service, save, show
 from starsd_vllm import DraftClient
-from starsd_vllm.evaluate.bench.calibration import PATIENT
+from starsd_vllm.evaluate.bench.results import PATIENT
 from tests.support import toy
 
 KV_MIB = 512

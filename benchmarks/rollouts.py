@@ -9,8 +9,8 @@ import itertools
 from collections import deque
 
 from benchmarks.support.common import DRAFT_MODEL, arguments, save, show
-from starsd_vllm.evaluate.bench.replay import BUILT_IN_CHATS
-from starsd_vllm.evaluate.engines import LAG_STEPS, Engines
+from starsd_vllm.evaluate.bench.fleet import BUILT_IN_CHATS
+from starsd_vllm.evaluate.contenders import LAG_STEPS, Engines
 from starsd_vllm.evaluate.logs.reader import read_logs
 from starsd_vllm.evaluate.logs.rendering import Renderer
 from starsd_vllm.evaluate.options import STEP_MS, TOKEN_MS

@@ -19,22 +19,20 @@ from starsd_vllm import DraftClient
 from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.evaluate import speed
 from starsd_vllm.evaluate.contenders import with_model
-from starsd_vllm.evaluate.conversation import Conversation, Turn
+from starsd_vllm.evaluate.conversation import Conversation, ObjectFile, Spool, Turn
+from starsd_vllm.evaluate.engine_model import Workload
 from starsd_vllm.evaluate.evaluation import evaluate
 from starsd_vllm.evaluate.options import EvalOptions
 from starsd_vllm.evaluate.replay import replay
 from starsd_vllm.evaluate.routing import ROUND_ROBIN
-from starsd_vllm.evaluate.simulator.candidates import RecordedCandidates, keys_in
-from starsd_vllm.evaluate.simulator.device import RecordedModel
+from starsd_vllm.evaluate.simulator.device import RecordedCandidates, RecordedModel, keys_in
 from starsd_vllm.evaluate.simulator.fleet import Fleet, simulate
-from starsd_vllm.evaluate.simulator.patient import PatientClient
+from starsd_vllm.evaluate.simulator.network import PatientClient
 from starsd_vllm.evaluate.simulator.traffic import Answer, Traffic
-from starsd_vllm.evaluate.spool import ObjectFile, Spool
 from starsd_vllm.evaluate.verdict import MIX, MODEL, PLAIN, SUFFIX
-from starsd_vllm.evaluate.workload import Workload
 from starsd_vllm.models.interface import NUM_TOP_TOKENS, Candidates
-from starsd_vllm.protocol.tokenizer import load_vocabulary
 from starsd_vllm.protocol.tokens import pack
+from starsd_vllm.protocol.vocabulary import load_vocabulary
 from starsd_vllm.sources.trees.source import MIN_TEMPERATURE
 
 K = 4

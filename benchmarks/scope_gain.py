@@ -4,10 +4,9 @@ import contextlib
 from pathlib import Path
 
 from benchmarks.support.common import DRAFT_MODEL, arguments, save
-from starsd_vllm.evaluate.bench.replay import BUILT_IN_CHATS
-from starsd_vllm.evaluate.contenders import Contenders, without_model
+from starsd_vllm.evaluate.bench.fleet import BUILT_IN_CHATS
+from starsd_vllm.evaluate.contenders import Contenders, Engines, without_model
 from starsd_vllm.evaluate.costs import Costs
-from starsd_vllm.evaluate.engines import Engines
 from starsd_vllm.evaluate.evaluation import ALONE, evaluate
 from starsd_vllm.evaluate.logs.reader import read_logs
 from starsd_vllm.evaluate.logs.rendering import Renderer

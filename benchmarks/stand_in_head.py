@@ -12,8 +12,8 @@ from benchmarks.confidences import errors_by_tenth
 from benchmarks.support import head_rule, recorded_logits
 from benchmarks.support.common import arguments, save, show
 from benchmarks.support.conversations import read_conversations, replay
-from starsd_vllm.evaluate.bench.replay import BUILT_IN_CHATS
-from starsd_vllm.evaluate.engines import Engines
+from starsd_vllm.evaluate.bench.fleet import BUILT_IN_CHATS
+from starsd_vllm.evaluate.contenders import Engines
 
 NUM_ENGINES = 8
 HEAD_TOKENS = 4

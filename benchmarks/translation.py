@@ -22,7 +22,7 @@ from starsd_vllm.evaluate.conversation import Conversation, Turn
 from starsd_vllm.evaluate.logs.reader import read_logs
 from starsd_vllm.evaluate.replay import replay
 from starsd_vllm.evaluate.simulator.device import RecordedModel
-from starsd_vllm.evaluate.simulator.patient import PatientClient
+from starsd_vllm.evaluate.simulator.network import PatientClient
 from starsd_vllm.evaluate.suffix import Suffix
 from starsd_vllm.protocol.tokens import pack, unpack
 

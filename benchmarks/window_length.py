@@ -12,10 +12,10 @@ import numpy as np
 from benchmarks.support.common import DRAFT_MODEL, arguments, save, show
 from starsd_vllm.drafting.host import Drafter
 from starsd_vllm.drafting.index import LONG_MATCH
-from starsd_vllm.evaluate.bench.replay import BUILT_IN_CHATS
+from starsd_vllm.evaluate.bench.fleet import BUILT_IN_CHATS
 from starsd_vllm.evaluate.logs.reader import read_logs
 from starsd_vllm.evaluate.logs.rendering import Renderer
-from starsd_vllm.evaluate.recording import steps_of_runs
+from starsd_vllm.evaluate.replay import steps_of_runs
 from starsd_vllm.evaluate.simulator.recorder import Recorder
 from starsd_vllm.hub import HubOptions
 from starsd_vllm.models.window import SINK_LEN

@@ -32,7 +32,11 @@ class Compiler:
         """
         self._types = _SCALARS | dict(kinds)
         self._options = _OPTIONS | options
-        paths = [path for pattern in sources for path in Path(__file__).parent.glob(pattern)]
+        paths = []
+        for pattern in sources:
+            matches = list(Path(__file__).parent.glob(pattern))
+            assert matches, f"{pattern} matches no file, so a change to it would go unnoticed"
+            paths += matches
         digest = hashlib.sha256(
             b"".join(path.read_bytes() for path in sorted([*paths, Path(__file__)]))
         )

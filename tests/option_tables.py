@@ -9,9 +9,7 @@ from starsd_vllm.cli.control import ControlOptions
 from starsd_vllm.cli.flags import flag_of
 from starsd_vllm.cli.top import TopOptions
 from starsd_vllm.client.options import ClientOptions
-from starsd_vllm.evaluate.bench.options import BenchOptions
-from starsd_vllm.evaluate.capacity.options import PlanOptions
-from starsd_vllm.evaluate.options import EvalOptions
+from starsd_vllm.evaluate.options import BenchOptions, EvalOptions, PlanOptions
 from starsd_vllm.hub import HubOptions
 from starsd_vllm.service import metrics
 from starsd_vllm.service.options import ServiceOptions

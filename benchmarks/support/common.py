@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 from harness.launch import DRAFT_MODEL, Service
-from starsd_vllm.evaluate.bench.replay import BUILT_IN_CHATS
+from starsd_vllm.evaluate.bench.fleet import BUILT_IN_CHATS
 from starsd_vllm.evaluate.logs.reader import read_logs
 from starsd_vllm.evaluate.logs.rendering import Renderer
 

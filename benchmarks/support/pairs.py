@@ -14,18 +14,16 @@ import numpy as np
 from benchmarks.support.common import DRAFT_MODEL, arguments
 from benchmarks.support.published_configs import CONFIGS
 from harness import vocabularies
-from starsd_vllm.evaluate.bench.replay import BUILT_IN_CHATS
+from starsd_vllm.evaluate.bench.fleet import BUILT_IN_CHATS
 from starsd_vllm.evaluate.contenders import DraftModel, with_model
+from starsd_vllm.evaluate.conversation import Spool
 from starsd_vllm.evaluate.costs import Costs
 from starsd_vllm.evaluate.hardware.shapes import Shape
 from starsd_vllm.evaluate.logs.reader import read_logs
 from starsd_vllm.evaluate.logs.rendering import Renderer
-from starsd_vllm.evaluate.simulator.candidates import RecordedCandidates
-from starsd_vllm.evaluate.simulator.device import RecordedModel
-from starsd_vllm.evaluate.spool import Spool
+from starsd_vllm.evaluate.simulator.device import RecordedCandidates, RecordedModel
 from starsd_vllm.hub import HubOptions
-from starsd_vllm.protocol.tokenizer import load_vocabulary
-from starsd_vllm.protocol.vocabulary import Vocabulary
+from starsd_vllm.protocol.vocabulary import Vocabulary, load_vocabulary
 
 
 class Pair(NamedTuple):

@@ -20,7 +20,7 @@ from starsd_vllm.cli.output import (
 from starsd_vllm.client.endpoint import parse_endpoints
 from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.errors import StarSDError
-from starsd_vllm.evaluate.bench.options import BenchOptions
+from starsd_vllm.evaluate.options import BenchOptions
 from starsd_vllm.logs import plain
 from starsd_vllm.options import from_environment
 
@@ -40,11 +40,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from starsd_vllm.evaluate.bench import report
-    from starsd_vllm.evaluate.bench.calibration import MAX_PROMPT_TOKENS, MAX_TOKENS, calibrate
-    from starsd_vllm.evaluate.bench.fleet import Bench
-    from starsd_vllm.evaluate.bench.replay import sample
-    from starsd_vllm.evaluate.bench.verdict import held_to, verdict_of
+    from starsd_vllm.evaluate.bench.fleet import Bench, sample
+    from starsd_vllm.evaluate.bench.results import (
+        LABELS,
+        MAX_PROMPT_TOKENS,
+        MAX_TOKENS,
+        calibrate,
+        held_to,
+        plot,
+        rows,
+        verdict_of,
+    )
     from starsd_vllm.evaluate.logs.reader import read_logs
     from starsd_vllm.evaluate.logs.rendering import Renderer
 
@@ -102,7 +108,7 @@ def run(args: argparse.Namespace) -> None:
                 MAX_TOKENS, MAX_PROMPT_TOKENS, k=k, **calibration
             )
         )
-    console.print(table_of(report.rows(runs)))
+    console.print(table_of(rows(runs)))
     for each in runs:
         if service := each["starsd"].get("service"):
             console.print(
@@ -123,10 +129,9 @@ def run(args: argparse.Namespace) -> None:
     write_json(options.json, results)
     if options.plot:
         curves = {
-            label: [each[mode]["tokens_per_s"] for each in runs]
-            for mode, label in report.LABELS.items()
+            label: [each[mode]["tokens_per_s"] for each in runs] for mode, label in LABELS.items()
         }
-        report.plot(options.plot, options.engines, curves, "Replayed targets on one service")
+        plot(options.plot, options.engines, curves, "Replayed targets on one service")
 
 
 def _specs(options: BenchOptions, size: int) -> list[Member]:
@@ -145,7 +150,7 @@ def _specs(options: BenchOptions, size: int) -> list[Member]:
 
 
 def _log_of(options: BenchOptions) -> str:
-    from starsd_vllm.evaluate.bench.replay import BUILT_IN_CHATS
+    from starsd_vllm.evaluate.bench.fleet import BUILT_IN_CHATS
 
     if options.traces and options.requests:
         raise StarSDError("give --traces or --requests, not both.")

@@ -15,8 +15,13 @@ from starsd_vllm.cli.flags import add_flags, from_flags
 from starsd_vllm.client.endpoint import parse_endpoints
 from starsd_vllm.client.options import ClientOptions, unshared_name
 from starsd_vllm.engine import versions
-from starsd_vllm.engine.draft_length import adaptive_k_alone, advice_beside
-from starsd_vllm.engine.target_traits import OwnHead, find_head, is_hybrid
+from starsd_vllm.engine.draft_length import (
+    OwnHead,
+    adaptive_k_alone,
+    advice_beside,
+    find_head,
+    is_hybrid,
+)
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.hub import HubOptions
 from starsd_vllm.logs import plain
@@ -135,10 +140,9 @@ def _greet(
 ) -> tuple[list[Welcome], list[int] | None]:
     """Report on each replica. Return their welcomes, and the layers that a head there wants."""
     from starsd_vllm.client.connection import open_network
-    from starsd_vllm.client.link import hello_of
-    from starsd_vllm.client.probe import Greeting, greet_all
+    from starsd_vllm.client.link import Greeting, greet_all, hello_of
     from starsd_vllm.protocol.messages import CHECK
-    from starsd_vllm.protocol.tokenizer import load_vocabulary
+    from starsd_vllm.protocol.vocabulary import load_vocabulary
 
     key_file = engine.key_file
     scope = engine.scope

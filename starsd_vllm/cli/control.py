@@ -178,8 +178,8 @@ def _show_scopes(lists: dict[str, ScopeList]) -> None:
 
 def _load(network: Network, paths: list[str], options: ControlOptions) -> None:
     """Nothing is sent until the logs have been read to their ends, and found to fit."""
+    from starsd_vllm.client.control import NO_ROOM, Loader
     from starsd_vllm.client.link import hello_of
-    from starsd_vllm.client.loader import NO_ROOM, Loader
     from starsd_vllm.evaluate.logs.reader import read_logs
     from starsd_vllm.evaluate.logs.rendering import Renderer
     from starsd_vllm.evaluate.seeding import Seeding

@@ -38,8 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from starsd_vllm.evaluate import page
-    from starsd_vllm.evaluate.commands import lines_to_run
+    from starsd_vllm.evaluate import report
+    from starsd_vllm.evaluate.verdict import lines_to_run
 
     options = _checked(EvalOptions(**from_flags(EvalOptions, args)), args.logs)
     logging.getLogger("starsd_vllm").setLevel(logging.ERROR)  # for the simulated fleets
@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> None:
         console.print("", *lines, sep="\n", soft_wrap=True)
     write_json(options.json, results)
     if options.report:
-        write(options.report, page.render(results, lines))
+        write(options.report, report.render(results, lines))
 
 
 def _checked(options: EvalOptions, logs: list[str]) -> EvalOptions:
@@ -73,7 +73,7 @@ def _checked(options: EvalOptions, logs: list[str]) -> EvalOptions:
 
 
 def _costs(options: EvalOptions) -> Costs:
-    from starsd_vllm.engine.target_traits import OwnHead, find_head, is_hybrid
+    from starsd_vllm.engine.draft_length import OwnHead, find_head, is_hybrid
     from starsd_vllm.evaluate.costs import Costs, read_shape
 
     target = str(options.target)
@@ -152,15 +152,15 @@ def _evaluate(options: EvalOptions, paths: list[str]) -> tuple[dict[str, Any], l
 
 def _show(console: Console, results: dict[str, Any], notes: list[str]) -> None:
     """The most used model comes last, next to the lines that are for it."""
-    from starsd_vllm.evaluate import tables
+    from starsd_vllm.evaluate import report
 
     for note in notes:
         console.print(note)
     for name, found in reversed(results["by_model"].items()):
         if len(results["by_model"]) > 1:
             console.print(f"\nFor {name or 'the records without a model'}:")
-        console.print(tables.method(found), tables.LEGEND)
-        console.print(table_of(tables.by_contender(found)))
+        console.print(report.method(found), report.LEGEND)
+        console.print(table_of(report.by_contender(found)))
         if len(found["cases"]) > 1:
-            console.print(table_of(tables.by_case(found)))
+            console.print(table_of(report.by_case(found)))
         console.print(found["verdict"])

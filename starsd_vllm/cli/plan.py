@@ -13,13 +13,13 @@ from starsd_vllm.cli.bench import FORMAT_VERSION
 from starsd_vllm.cli.flags import add_flags, flag_of, from_flags
 from starsd_vllm.cli.output import console_beside, progress_bars, table_of
 from starsd_vllm.errors import StarSDError
-from starsd_vllm.evaluate.capacity.options import PlanOptions
+from starsd_vllm.evaluate.options import PlanOptions
 from starsd_vllm.hub import HubOptions
 from starsd_vllm.options import from_mapping
 
 if TYPE_CHECKING:
-    from starsd_vllm.evaluate.capacity.paper import Round
     from starsd_vllm.evaluate.costs import Costs
+    from starsd_vllm.evaluate.plan import Round
 
 Json = dict[str, Any]
 
@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from starsd_vllm.evaluate.capacity.plan import Plan
+    from starsd_vllm.evaluate.plan import Plan
     from starsd_vllm.evaluate.results import of_case, price_remarks
     from starsd_vllm.evaluate.verdict import SERVED, text_of
 
@@ -161,8 +161,8 @@ def _costs(options: PlanOptions) -> Costs:
 
 
 def read_bench(path: str) -> Benched:
-    from starsd_vllm.evaluate.bench.verdict import measured_objection
-    from starsd_vllm.evaluate.invented import acceptance_of
+    from starsd_vllm.evaluate.bench.results import measured_objection
+    from starsd_vllm.evaluate.synthetic import acceptance_of
 
     try:
         results = json.loads(Path(path).read_bytes())

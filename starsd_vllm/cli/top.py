@@ -17,8 +17,8 @@ from starsd_vllm.errors import StarSDError
 from starsd_vllm.evaluate.options import ENOUGH_TOKENS
 from starsd_vllm.logs import plain
 from starsd_vllm.options import boolean, number, option
-from starsd_vllm.protocol.gain import Gain, live_gain
-from starsd_vllm.protocol.messages import VERSION, Counters
+from starsd_vllm.protocol.counters import Counters, Gain, live_gain
+from starsd_vllm.protocol.messages import VERSION
 
 if TYPE_CHECKING:
     from rich.console import RenderableType

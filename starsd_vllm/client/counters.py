@@ -11,8 +11,7 @@ from msgspec.structs import astuple
 
 from starsd_vllm.client.replica import Replica
 from starsd_vllm.client.session import Origin, Session
-from starsd_vllm.protocol.gain import live_gain
-from starsd_vllm.protocol.messages import Counters
+from starsd_vllm.protocol.counters import Counters, live_gain
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
 
 logger = logging.getLogger(__name__)

@@ -1,44 +1,107 @@
-"""The client that any engine can use."""
+"""An idle engine makes no calls, but it must still hear of erasures, and carry them out.
+
+The client that any engine can use.
+
+The client of a vLLM engine, which knows more of its requests than `DraftClient.open` takes.
+"""
 
 from __future__ import annotations
 
 import functools
 import logging
 import math
+import os
 import random
 import struct
+import threading
 import time
-from collections.abc import Hashable, Mapping, Sequence, Sized
+import weakref
+from collections.abc import Callable, Hashable, Mapping, Sequence, Sized
 from numbers import Integral
 from typing import Any, Self, TypeVar
 
 from msgspec.structs import asdict
 
-from starsd_vllm.client.access import Admission, admitted
-from starsd_vllm.client.comparison import BLOCKING_SAMPLE, Alone, Comparison
 from starsd_vllm.client.connection import Network, open_network
-from starsd_vllm.client.ending import Ending, Spelling
-from starsd_vllm.client.keeper import Keeper
 from starsd_vllm.client.link import hello_of
-from starsd_vllm.client.mirror import FIRST_CAPACITY, Mirror
+from starsd_vllm.client.live_gain import BLOCKING_SAMPLE, Alone, GainSampler
+from starsd_vllm.client.local_log import FIRST_CAPACITY, LocalLog
 from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.client.pool import Pool
 from starsd_vllm.client.replica import AttachmentsFor
 from starsd_vllm.client.retention import Lease, Retention
-from starsd_vllm.client.session import Session
+from starsd_vllm.client.session import Access, Admission, Ending, Session, Spelling, admitted
 from starsd_vllm.client.stepper import Stepper
 from starsd_vllm.drafting.host import AnswerIndex, Drafter
 from starsd_vllm.drafting.index import Labels
 from starsd_vllm.drafting.prediction import packed
-from starsd_vllm.errors import StarSDError
+from starsd_vllm.errors import StarSDError, without_text
 from starsd_vllm.options import from_mapping
 from starsd_vllm.protocol.cutoffs import LEASE_S
 from starsd_vllm.protocol.messages import MAX_DRAFT_LEN, MAX_HISTORY_LEN, MAX_SEED, MIN_SEED, Hello
-from starsd_vllm.protocol.tokenizer import load_vocabulary
 from starsd_vllm.protocol.tokens import TOKEN_BYTES, pack, pack_each, unpack_each
-from starsd_vllm.protocol.vocabulary import Vocabulary
+from starsd_vllm.protocol.vocabulary import Vocabulary, load_vocabulary
 
 logger = logging.getLogger(__name__)
+
+IDLE_S = 0.5
+BUSY_S = 0.002
+
+# A child must not inherit an owner that a keeper's thread has left half changed.
+_tending = threading.RLock()
+os.register_at_fork(
+    before=_tending.acquire, after_in_parent=_tending.release, after_in_child=_tending.release
+)
+
+
+class IdlePoller:
+    """Its owner enters it for each call. While the owner is idle, a thread calls `tend`.
+
+    `tend` is a method of the owner, or None for no thread. It returns whether it has more to do.
+    The thread ends with the owner.
+    """
+
+    def __init__(self, tend: Callable[[], object] | None) -> None:
+        self._tend = tend and weakref.WeakMethod(tend)
+        self._lock = threading.RLock()
+        self._was_used = False
+        self._thread: threading.Thread | None = None
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+        self._was_used = True
+        if self._tend and not (self._thread and self._thread.is_alive()):  # none survives a fork
+            self._thread = threading.Thread(target=self._run, name="starsd-keeper", daemon=True)
+            self._thread.start()
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._lock.release()
+
+    def close(self) -> None:
+        with self._lock:
+            self._tend = None
+
+    def _run(self) -> None:
+        is_busy = False
+        while self._tend and self._tend():
+            time.sleep(BUSY_S if is_busy else IDLE_S)
+            was_used = self._was_used
+            self._was_used = False
+            is_busy = not was_used and self._tend_if_free()
+
+    def _tend_if_free(self) -> bool:
+        with _tending:
+            if not self._lock.acquire(blocking=False):
+                return False
+            try:
+                tend = self._tend and self._tend()
+                return bool(tend and tend())
+            except Exception as error:
+                logger.error("Output is unaffected, but upkeep failed with %s", without_text(error))
+                return False
+            finally:
+                self._lock.release()
+
 
 REQUIRED_TIMEOUT_S = 10.0
 _BAD_IDS = "token ids must be a sequence of integers, 0 or more."
@@ -83,13 +146,13 @@ class DraftClient:
         self._has_endpoint = has_endpoint = endpoint is not None
         given = self._options
         now = time.monotonic()
-        mirror = None
+        local_log = None
         lease = Lease(length_s=self._lease_s if has_endpoint else math.inf)
         if given.scope:
             answers = AnswerIndex(min(FIRST_CAPACITY, given.memory_tokens), Labels(now))
-            mirror = Mirror(Retention(given.scope, lease), answers, given.memory_tokens)
+            local_log = LocalLog(Retention(given.scope, lease), answers, given.memory_tokens)
         hello = self._hello(vocabulary)
-        self._pool = Pool(network, hello, random.Random(), mirror, self._attachments_for)
+        self._pool = Pool(network, hello, random.Random(), local_log, self._attachments_for)
         sample_size = self._sample_size * has_endpoint
         alone = Alone(given, vocabulary.size, now) if sample_size else None
         self._stepper = Stepper(
@@ -98,12 +161,14 @@ class DraftClient:
             time.monotonic,
             drafter=Drafter(vocabulary.size),
             num_in_lockstep=self._num_in_lockstep,
-            comparison=Comparison(sample_size, alone),
+            comparison=GainSampler(sample_size, alone),
             spelling=self._spelling,
             has_endpoint=has_endpoint,
         )
-        self._keeper = Keeper(self._tend if mirror and lease.length_s < math.inf else None)
-        with self._keeper:
+        self._idle_poller = IdlePoller(
+            self._tend if local_log and lease.length_s < math.inf else None
+        )
+        with self._idle_poller:
             self._pool.poll(time.monotonic())  # starts to connect
         if self._options.required:
             try:
@@ -120,7 +185,7 @@ class DraftClient:
         self._check_open()
         if self._has_endpoint:
             deadline = time.monotonic() + timeout_s
-            with self._keeper:
+            with self._idle_poller:
                 self._pool.wait_ready(timeout_s, time.monotonic)
                 self._pool.catch_up(deadline, time.monotonic)
 
@@ -197,7 +262,7 @@ class DraftClient:
             raise StarSDError(f"no session has the tag {error}. Call open() first.") from None
         except (struct.error, TypeError):
             raise StarSDError(_BAD_IDS) from None
-        with self._keeper:
+        with self._idle_poller:
             self._stepper.step(dict(zip(sessions, new_tokens, strict=True)), k)
         drafts = unpack_each([session.draft for session in sessions])
         return dict(zip(new_token_ids, drafts, strict=True))
@@ -214,13 +279,13 @@ class DraftClient:
     def release(self, tag: Hashable) -> None:
         """End a session. An unknown tag is ignored."""
         if (session := self._sessions.pop(tag, None)) is not None:
-            with self._keeper:
+            with self._idle_poller:
                 self._stepper.release([session])
 
     def close(self) -> None:
         if self._closed:
             return
-        self._keeper.close()
+        self._idle_poller.close()
         self._stepper.release(self._sessions.values())
         self._sessions.clear()
         self._pool.close(time.monotonic)
@@ -236,7 +301,7 @@ class DraftClient:
     def _begin(self, tag: Hashable, tokens: bytes, request: Admission) -> None:
         self.release(tag)
         session = self._sessions[tag] = Session(bytearray(tokens), request)
-        with self._keeper:
+        with self._idle_poller:
             self._stepper.open(session)
             if request.is_kept:
                 self._stepper.note_kept(1)
@@ -254,3 +319,30 @@ class DraftClient:
     def _check_open(self) -> None:
         if self._closed:
             raise StarSDError("this DraftClient is closed.")
+
+
+class EngineClient(DraftClient):
+    def __init__(
+        self,
+        endpoint: str | Sequence[str] | None,
+        tokenizer: Any,
+        *,
+        num_in_lockstep: int = 1,
+        spelling: Spelling = DraftClient._spelling,
+        ending: Ending = DraftClient._ending,
+        **options: Any,
+    ) -> None:
+        self._num_in_lockstep = num_in_lockstep
+        self._spelling = spelling
+        self._ending = ending
+        super().__init__(endpoint, tokenizer, **options)
+
+    def admit(self, tag: Hashable, tokens: Sequence[int], request: Admission) -> None:
+        """Start a session. After a preemption, the tokens include the start of the answer."""
+        self._begin(tag, pack(tokens), request)
+
+    def resume(self, tag: Hashable, tokens: Sequence[int], began_at: float) -> None:
+        """Start a session for what may be the rest of a request that began at that time."""
+        num_cached = len(tokens) * self._options.share_prefixes
+        request = Admission(num_cached, 0.0, Access.ALL, len(tokens), ending=self._ending)
+        self.admit(tag, tokens, request._replace(began_at=began_at))

@@ -33,7 +33,7 @@ import math
 from collections import deque
 
 from starsd_vllm.client.link import SILENCE_S, Link
-from starsd_vllm.client.mirror import Mirror
+from starsd_vllm.client.local_log import LocalLog
 from starsd_vllm.client.retention import Retention
 from starsd_vllm.protocol.chunks import (
     FULL_BATCH_BYTES,
@@ -83,10 +83,10 @@ class Round:
 
 
 class LogSync:
-    def __init__(self, link: Link, renewals: Renewals, mirror: Mirror) -> None:
+    def __init__(self, link: Link, renewals: Renewals, local_log: LocalLog) -> None:
         self._link = link
         self._renewals = renewals
-        self._mirror = mirror
+        self._local_log = local_log
         self._serials = itertools.count(1)
         self._interval_s = 0.0
         self._sent_at = -math.inf
@@ -143,7 +143,7 @@ class LogSync:
             while self._arrived and room > 0:
                 batch = self._arrived.popleft()
                 room -= len(batch)
-                self._mirror.add_live(self._read(batch, now))
+                self._local_log.add_live(self._read(batch, now))
         except ProtocolError as error:
             self._link.warn(f"the draft service at {self._link.label} is faulty: {error}.", now)
 
@@ -173,12 +173,12 @@ class LogSync:
 
     @property
     def _checksum(self) -> bytes:
-        return self._mirror.retention.cutoffs.checksum
+        return self._local_log.retention.cutoffs.checksum
 
     @property
     def _erasures(self) -> tuple[bytes, int]:
         """When this changes, text on its way in either direction may have been forgotten."""
-        return self._checksum, self._mirror.num_erasures
+        return self._checksum, self._local_log.num_erasures
 
     def _follow_erasures(self) -> None:
         if self._erasures_seen != self._erasures:
@@ -192,7 +192,7 @@ class LogSync:
             question.wants_backlog = True
             question.position = self._pull.position
         if not self._push.is_over:
-            text = self._mirror.log.newest_first(self._push.position)
+            text = self._local_log.log.newest_first(self._push.position)
             chunks, self._offered_until = take(text, FULL_BATCH_BYTES)
             question.backlog = write_batch(chunks, self._renewals.least_offset_s)
             self._push.is_over = not chunks
@@ -202,7 +202,7 @@ class LogSync:
         self._deliver(question, now)
 
     def _deliver(self, message: Sync, now: float) -> None:
-        horizon = self._mirror.retention.lease.horizon(now)
+        horizon = self._local_log.retention.lease.horizon(now)
         unsent = (c for each in self._unsent.values() for c in each if c.time >= horizon)
         listed = list(unsent)
         self._unsent = {}
@@ -232,21 +232,21 @@ class LogSync:
 
     def _take_backlog(self, reply: Synced, now: float) -> None:
         pull = self._pull
-        mirror = self._mirror
+        local_log = self._local_log
         if pull.position is None and reply.loaded_at != self._last_load:
             pull.load = reply.loaded_at
         pull.is_over = True  # in case its batch is malformed
-        had_news = mirror.add_backlog(self._read(reply.backlog, now))
-        oldest = min(mirror.log.oldest(), now) + self._renewals.most_offset_s
+        had_news = local_log.add_backlog(self._read(reply.backlog, now))
+        oldest = min(local_log.log.oldest(), now) + self._renewals.most_offset_s
         if pull.load is None:
             pull.advance(reply.position, had_news, oldest)
             return
-        pull.advance_whole(reply.position, oldest if mirror.has_overflowed else -math.inf)
+        pull.advance_whole(reply.position, oldest if local_log.has_overflowed else -math.inf)
         if pull.is_over:
             self._last_load = pull.load
 
     def _read(self, batch: bytes, now: float) -> list[Chunk]:
-        horizon = self._mirror.retention.lease.horizon(now)
+        horizon = self._local_log.retention.lease.horizon(now)
         return read_batch(batch, self._renewals.most_offset_s, horizon, now)
 
 

@@ -1,6 +1,6 @@
 """Decides whether a step waits for its missing drafts, and for how long.
 
-`Pacing.terms` is the only rule. A device must know it before its step begins, so it gives `Terms`
+`Pacing.wait_rule` is the only rule. A device must know it before its step begins, so it gives `WaitRule`
 that hold for any number of missing drafts. The blocking step and the device only apply them.
 
 A wait stalls the whole batch. It breaks even when the drafts that it brings add as many tokens as
@@ -46,14 +46,14 @@ TYPICAL_CONFIDENCE = 0.75
 LATENCY_KEPT = 0.997
 
 
-class Terms(NamedTuple):
+class WaitRule(NamedTuple):
     """A step waits, for at most `limit_s`, if it lacks at least `min_missing` drafts."""
 
     min_missing: int
     limit_s: float
 
 
-NO_WAIT = Terms(0, 0.0)
+NO_WAIT = WaitRule(0, 0.0)
 
 
 class _Acceptance:
@@ -97,12 +97,12 @@ class Pacing:
         self._pause_steps = 0
         self._was_reading = False
 
-    def terms(self, batch_size: int, *, responsive: bool, overloaded: bool) -> Terms:
+    def wait_rule(self, batch_size: int, *, responsive: bool, overloaded: bool) -> WaitRule:
         """The next step's terms. `responsive`: the service has answered since the last wait."""
         if self._pause_steps or (self._strikes >= STRIKES_TO_PAUSE and not responsive):
             return NO_WAIT
         if self._timeout_ms != "auto":
-            return Terms(1, self._timeout_ms / 1000)
+            return WaitRule(1, self._timeout_ms / 1000)
         if overloaded:
             return NO_WAIT
         min_missing = bisect.bisect(
@@ -114,7 +114,7 @@ class Pacing:
             return NO_WAIT
         # One limit serves for any number of missing drafts, so it is set for the likeliest.
         num_expected = max(min_missing, self._missing_share * batch_size)
-        return Terms(min_missing, self._worth_s(num_expected, batch_size))
+        return WaitRule(min_missing, self._worth_s(num_expected, batch_size))
 
     def patience_s(self, num_awaited: int) -> float:
         """How much longer a wait that has begun may go on, if only these drafts can still come."""

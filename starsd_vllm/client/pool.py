@@ -1,26 +1,93 @@
-"""An engine's replicas, and which of them has each session."""
+"""Chooses a session's replica: that of its chat's last turn, or else the least loaded.
+
+An engine's replicas, and which of them has each session.
+"""
 
 from __future__ import annotations
 
 import logging
 import math
 import random
+import zlib
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable
+from typing import Generic, TypeVar
 
 from starsd_vllm.client.connection import Network
 from starsd_vllm.client.endpoint import Addresses
 from starsd_vllm.client.link import SILENCE_S, Link
+from starsd_vllm.client.local_log import STEP_TOKENS, LocalLog
 from starsd_vllm.client.log_sync import LogSync
-from starsd_vllm.client.mirror import STEP_TOKENS, Mirror
-from starsd_vllm.client.placement import Placement
 from starsd_vllm.client.replica import AttachmentsFor, KnownPauses, Replica
 from starsd_vllm.client.session import Session
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.protocol.chunks import Chunk
 from starsd_vllm.protocol.columns import NO_TABLE
 from starsd_vllm.protocol.messages import ACKNOWLEDGE_S, Hello
+from starsd_vllm.protocol.tokens import TOKEN_BYTES
 
 logger = logging.getLogger(__name__)
+
+# The load that a session is taken to add, until its replica's reports show it.
+SESSION_LOAD = 0.02
+# Engines see the same reports. Without some noise, they would all pick the same replica.
+JITTER = 0.15
+# A next turn goes back unless that replica is full, and this much busier than another.
+MAX_EXTRA_LOAD = 0.5
+# Some chat templates end a prompt with tokens that the next turn leaves out.
+UNSTABLE_TOKENS = 4
+MAX_TEXTS = 1024
+
+Value = TypeVar("Value")
+
+
+class Placement:
+    """A turn is known by its whole prompt, and draws at most one later turn to its replica.
+
+    So a system prompt that all share draws nobody.
+    """
+
+    def __init__(self, rng: random.Random) -> None:
+        self._rng = rng
+        self._turns = Prefixes[Replica]()
+
+    def choose(self, session: Session, replicas: list[Replica], now: float) -> Replica:
+        loads = {r: r.load + SESSION_LOAD * (1 + r.placed.value(now)) for r in replicas}
+        best = min(replicas, key=lambda r: loads[r] * self._rng.uniform(1 - JITTER, 1 + JITTER))
+        with memoryview(session.history) as history:
+            prompt = history[: session.admission.prompt_len * TOKEN_BYTES]
+            last = self._turns.take_longest(prompt[: -(UNSTABLE_TOKENS + 1) * TOKEN_BYTES])
+            if last in loads and loads[last] < max(1, loads[best] + MAX_EXTRA_LOAD):
+                best = last
+            if stable := prompt[: -UNSTABLE_TOKENS * TOKEN_BYTES]:
+                self._turns.put(stable, best)
+        best.placed.add(1, now)
+        return best
+
+
+class Prefixes(Generic[Value]):
+    """Finds the earlier text that a new one goes on from. It keeps only lengths and checksums."""
+
+    def __init__(self) -> None:
+        self._values: OrderedDict[tuple[int, int], Value] = OrderedDict()
+
+    def put(self, text: bytes | bytearray | memoryview, value: Value) -> None:
+        self._values[len(text), zlib.crc32(text)] = value
+        if len(self._values) > MAX_TEXTS:
+            self._values.popitem(last=False)
+
+    def take_longest(self, text: memoryview) -> Value | None:
+        """Remove the longest text that this one begins with, and return its value."""
+        found = None
+        checksum = 0
+        start = 0
+        for size in sorted({size for size, _ in self._values if size <= len(text)}):
+            checksum = zlib.crc32(text[start:size], checksum)
+            start = size
+            if (size, checksum) in self._values:
+                found = size, checksum
+        return self._values.pop(found) if found else None
+
 
 # After one replica's welcome, the others get this long, so that the first sessions are spread.
 STRAGGLER_TIMEOUT_S = 0.25
@@ -41,13 +108,13 @@ class Pool:
         network: Network,
         hello: Hello,
         rng: random.Random,
-        mirror: Mirror | None = None,
+        local_log: LocalLog | None = None,
         attachments_for: AttachmentsFor | None = None,
     ) -> None:
         self.replicas: list[Replica] = []
         self.network = network
-        self.mirror = mirror
-        self.retention = mirror.retention if mirror else None
+        self.local_log = local_log
+        self.retention = local_log.retention if local_log else None
         self.doubted: set[bytes] = set()  # names that may have been forgotten, for the stepper
         self._hold_until = math.inf
         self._was_paused = False
@@ -62,7 +129,7 @@ class Pool:
     @property
     def is_behind(self) -> bool:
         """Whether `sync` has work that should not wait for the next step."""
-        is_indexing = bool(self.mirror and self.mirror.indexer.has_work)
+        is_indexing = bool(self.local_log and self.local_log.indexer.has_work)
         return is_indexing or any(log_sync.is_behind for log_sync in self._log_syncs)
 
     def wait_ready(self, timeout_s: float, clock: Callable[[], float]) -> None:
@@ -98,10 +165,10 @@ class Pool:
 
     def take_in(self, now: float) -> None:
         """After `poll`: index a step's share of the text that has come."""
-        if self.mirror:
+        if self.local_log:
             for log_sync in self._log_syncs:
                 log_sync.take_in(now)
-            self.mirror.indexer.work(STEP_TOKENS)
+            self.local_log.indexer.work(STEP_TOKENS)
 
     def sync(self, chunks: list[Chunk], now: float, *, is_step: bool) -> None:
         """Publish the engine's new text, and ask for the others'."""
@@ -134,7 +201,7 @@ class Pool:
             known = {replica.link.label for replica in self.replicas}
             for label in [label for label in addresses if label not in known]:
                 link = Link(label, self.network.connect(addresses[label]), self._hello, now)
-                replica = Replica(link, self.mirror, self._known, self._attachments_for)
+                replica = Replica(link, self.local_log, self._known, self._attachments_for)
                 self.replicas = [*self.replicas, replica]
         for replica in self.replicas:
             replica.poll(now)
@@ -144,8 +211,8 @@ class Pool:
                 self.replicas = [other for other in self.replicas if other is not replica]
                 if self.retention:
                     self.retention.unlist(replica.link.label)
-        if self.mirror:
-            self._keep_up(self.mirror, now)
+        if self.local_log:
+            self._keep_up(self.local_log, now)
 
     def assign(self, sessions: Collection[Session], now: float) -> Groups:
         """A session moves only when its replica is down or has no room, and another can take it."""
@@ -204,13 +271,13 @@ class Pool:
         for replica in self.replicas:
             replica.close()
 
-    def _keep_up(self, mirror: Mirror, now: float) -> None:
+    def _keep_up(self, local_log: LocalLog, now: float) -> None:
         """A replica that was away may have missed an erasure that only another one knows of.
 
         So an engine that is new, or was cut off, gives them all a moment before it uses any.
         """
-        retention = mirror.retention
-        changes = mirror.keep_up(now)
+        retention = local_log.retention
+        changes = local_log.keep_up(now)
         self.doubted |= changes.forgotten
         if changes.has_lapsed or changes.has_woken:
             self.doubted.add(retention.name)
@@ -230,7 +297,7 @@ class Pool:
         welcoming = [replica.link for replica in self.replicas if replica.link.limits]
         is_paused = all(link.paused for link in welcoming) if welcoming else self._was_paused
         if is_paused and not self._was_paused:  # so that the engine drafts as it would alone
-            mirror.clear()
+            local_log.clear()
         self._was_paused = is_paused
         self._choose_log_syncs()
 

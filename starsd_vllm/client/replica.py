@@ -10,16 +10,16 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from starsd_vllm.client.link import Link
+from starsd_vllm.client.local_log import LocalLog
 from starsd_vllm.client.log_sync import LogSync, Renewals
-from starsd_vllm.client.mirror import Mirror
 from starsd_vllm.client.session import Session
 from starsd_vllm.protocol import columns
+from starsd_vllm.protocol.counters import Counters
 from starsd_vllm.protocol.messages import (
     MAX_DRAFT_LEN,
     MAX_SESSIONS_PER_ENGINE,
     MAX_UPDATE_TOKENS,
     NEVER_PAUSED,
-    Counters,
     Pauses,
     Renewal,
     Step,
@@ -74,19 +74,19 @@ class Replica:
     def __init__(
         self,
         link: Link,
-        mirror: Mirror | None,
+        local_log: LocalLog | None,
         known: KnownPauses,
         attachments_for: AttachmentsFor | None,
     ) -> None:
-        """Only an engine with a scope has a `mirror`."""
+        """Only an engine with a scope has a `local_log`."""
         self.link = link
         self._known = known
         self._pauses = NEVER_PAUSED  # as it knows them, or has been told
-        self._retention = mirror.retention if mirror else None
+        self._retention = local_log.retention if local_log else None
         self.renewals = self.log_sync = None
-        if mirror:
-            self.renewals = Renewals(link, mirror.retention)
-            self.log_sync = LogSync(link, self.renewals, mirror)
+        if local_log:
+            self.renewals = Renewals(link, local_log.retention)
+            self.log_sync = LogSync(link, self.renewals, local_log)
         self.is_held = False  # by the pool, which gives it no new text meanwhile
         self.sent_at = -math.inf  # its last step
         self.has_model = False

@@ -7,16 +7,14 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple
 
-from starsd_vllm.client.access import Access
 from starsd_vllm.client.choice import Rules, choose
-from starsd_vllm.client.comparison import Comparison
 from starsd_vllm.client.counters import EngineCounters, StatsLog
-from starsd_vllm.client.ending import Spelling
+from starsd_vllm.client.live_gain import GainSampler
 from starsd_vllm.client.options import ClientOptions
-from starsd_vllm.client.pacing import NO_WAIT, Pacing, Terms
+from starsd_vllm.client.pacing import NO_WAIT, Pacing, WaitRule
 from starsd_vllm.client.pool import Groups, Pool
 from starsd_vllm.client.replica import Replica
-from starsd_vllm.client.session import Origin, Session
+from starsd_vllm.client.session import Access, Origin, Session, Spelling
 from starsd_vllm.drafting.host import AnswerIndex, Drafter
 from starsd_vllm.protocol.messages import MAX_DRAFT_LEN, Step
 from starsd_vllm.protocol.tokens import TOKEN_BYTES, num_common
@@ -47,7 +45,7 @@ class Stepper:
         *,
         drafter: Drafter | None = None,
         num_in_lockstep: int = 1,
-        comparison: Comparison | None = None,
+        comparison: GainSampler | None = None,
         spelling: Spelling | None = None,
         has_endpoint: bool = True,
     ) -> None:
@@ -55,7 +53,7 @@ class Stepper:
         self._has_endpoint = has_endpoint
         self._sessions: set[Session] = set()
         self._counters = EngineCounters()
-        self._comparison = comparison or Comparison(0)
+        self._comparison = comparison or GainSampler(0)
         self.counters = self._counters.totals
         self.pool = pool
         self._options = options
@@ -84,14 +82,14 @@ class Stepper:
         self._find_ends([session])
         self.pool.open(session, self._clock())
         if self._drafter:
-            index = self.pool.mirror and self.pool.mirror.indexer.index
+            index = self.pool.local_log and self.pool.local_log.indexer.index
             assert isinstance(index, AnswerIndex | None)
             answers = index if Access.READS_ANSWERS in request.access else None
             tokens = bytes(session.history)
             ngram = self._options.ngram
             session.slot = self._drafter.open(tokens, ngram, answers, request.owner)
-        if self.pool.mirror:
-            self.pool.mirror.note_tokens([session])
+        if self.pool.local_log:
+            self.pool.local_log.note_tokens([session])
         self._comparison.begin(session)
 
     def release(self, sessions: Collection[Session]) -> None:
@@ -102,14 +100,14 @@ class Stepper:
                 self._drafter.close(session.slot)
         self._counters.place(self.pool.replicas)
         self.pool.release(sessions, self._clock())
-        if self.pool.mirror:
+        if self.pool.local_log:
             self.pool.poll(self._clock())
             self._publish(sessions)
 
     def erase(self) -> None:
         """Erase the scope's answers on closing, since no later `forget` could reach them."""
-        if self.pool.mirror:
-            self.pool.mirror.clear()
+        if self.pool.local_log:
+            self.pool.local_log.clear()
         if alone := self._comparison.alone:
             alone.follow([], -math.inf, is_erased=True)
 
@@ -135,7 +133,7 @@ class Stepper:
             groups = self.pool.assign(new_tokens, self._began_at)
             for replica, sessions in groups.items():
                 self.choose(sessions, replica)
-            waited_s = self.wait(groups, len(new_tokens), self.terms(len(new_tokens)))
+            waited_s = self.wait(groups, len(new_tokens), self.wait_rule(len(new_tokens)))
         self.report(waited_s)
 
     def commit(self, new_tokens: dict[Session, bytes], k: int) -> None:
@@ -168,9 +166,9 @@ class Stepper:
             session.complete = session.declined = session.is_drawn = False
         if self._drafter:
             self._drafter.append([session.slot for session in new_tokens], [*new_tokens.values()])
-        if self.pool.mirror:
+        if self.pool.local_log:
             self._find_ends(new_tokens)
-            self.pool.mirror.note_tokens(new_tokens)
+            self.pool.local_log.note_tokens(new_tokens)
         for replica in self.pool.replicas:
             replica.begin_step()
         self._pacing.pass_s = min([replica.pass_s for replica in self.pool.replicas], default=0)
@@ -212,7 +210,7 @@ class Stepper:
     def choose(self, sessions: Iterable[Session], replica: Replica | None) -> None:
         choose(sessions, self._k, self.rules(replica), self._drafter)
 
-    def wait(self, groups: Groups, batch_size: int, terms: Terms) -> float:
+    def wait(self, groups: Groups, batch_size: int, wait_rule: WaitRule) -> float:
         """Wait for the incomplete drafts, if the terms are met. Return how long that took."""
         shares = self._untold = {
             replica: _Share(
@@ -223,19 +221,19 @@ class Stepper:
         self.counters.steps += 1
         num_missing = sum([len(share.missing) for share in shares.values() if share.replica])
         self._pacing.observe_batch(batch_size, num_missing)
-        if not terms.limit_s:
+        if not wait_rule.limit_s:
             return 0.0
         waits = [
             Wait(replica, share.sessions, share.missing)
             for replica in self._awaitable()
             if (share := shares.get(replica)) and share.missing
         ]
-        if sum([len(wait.wanted) for wait in waits]) < terms.min_missing:
+        if sum([len(wait.wanted) for wait in waits]) < wait_rule.min_missing:
             return 0.0
         self._waits = {wait.replica: wait for wait in waits}
         for replica in shares.keys() - self._waits.keys():  # their look-ahead begins at once
             self._tell(shares.pop(replica), 0.0)
-        return self._wait(waits, self._began_at + terms.limit_s)
+        return self._wait(waits, self._began_at + wait_rule.limit_s)
 
     def report(self, waited_s: float, timed_out: bool = False) -> None:
         """End a step that held the engine this long. Say which drafts are being verified."""
@@ -257,12 +255,12 @@ class Stepper:
         self.pool.keep_in_touch(now)
         self._stats.note(self.counters, self.pool.replicas if self._has_endpoint else None, now)
 
-    def terms(self, batch_size: int) -> Terms:
+    def wait_rule(self, batch_size: int) -> WaitRule:
         """The terms for the next `wait`, whether the blocking step or a device applies them."""
         replicas = self._awaitable()
         if not replicas:
             return NO_WAIT
-        return self._pacing.terms(
+        return self._pacing.wait_rule(
             batch_size,
             responsive=any(replica.link.responsive for replica in replicas),
             overloaded=all(replica.overloaded for replica in replicas),
@@ -280,15 +278,15 @@ class Stepper:
         return replica.max_draft_len if replica.link.is_up else MAX_DRAFT_LEN
 
     def _publish(self, ended: Collection[Session] | None = None, *, is_step: bool = True) -> None:
-        if (mirror := self.pool.mirror) is None:
+        if (local_log := self.pool.local_log) is None:
             return
-        chunks = mirror.publish(ended)
+        chunks = local_log.publish(ended)
         now = self._clock()
         self.pool.sync(chunks, now, is_step=is_step and ended is None)
         if alone := self._comparison.alone:
-            is_erased = self._num_erasures != mirror.num_erasures
-            self._num_erasures = mirror.num_erasures
-            alone.follow(chunks, mirror.retention.lease.horizon(now), is_erased)
+            is_erased = self._num_erasures != local_log.num_erasures
+            self._num_erasures = local_log.num_erasures
+            alone.follow(chunks, local_log.retention.lease.horizon(now), is_erased)
 
     def _drop_doubted(self) -> set[Session]:
         """Drop the guesses that may have forgotten text. Return their sessions."""

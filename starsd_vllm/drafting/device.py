@@ -1,7 +1,11 @@
-"""The drafter's tensors on a device. Each call joins the device's stream, and nothing waits."""
+"""Shares a device's memory out among histories' indices. All sizes are powers of two, in tokens.
+
+The drafter's tensors on a device. Each call joins the device's stream, and nothing waits.
+"""
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,13 +14,69 @@ import torch
 from torch import Tensor
 
 from starsd_vllm.drafting import index, kernels
-from starsd_vllm.drafting.index import LAST_SECOND, MAX_FILL, Labels, Sweep, power_of_two
+from starsd_vllm.drafting.index import (
+    LAST_SECOND,
+    MAX_FILL,
+    MAX_HISTORY_TOKENS,
+    MIN_HISTORY_TOKENS,
+    Labels,
+    Sweep,
+    history_capacity,
+    power_of_two,
+)
 from starsd_vllm.drafting.launcher import Launcher
 from starsd_vllm.drafting.prediction import FULL_RUN
-from starsd_vllm.drafting.rooms import Rooms
 from starsd_vllm.models.transfer import upload
 from starsd_vllm.protocol.messages import MAX_DRAFT_LEN
 from starsd_vllm.protocol.scopes import Owner
+
+# At 18 bytes a token: for a home of each slot's own, and for the histories that outgrow theirs.
+HOME_TOKENS = 8 << 20
+SHARED_TOKENS = 16 << 20
+
+
+class BuddyAllocator:
+    def __init__(self, num_slots: int, max_model_len: int) -> None:
+        self._most = min(max(power_of_two(max_model_len), MIN_HISTORY_TOKENS), MAX_HISTORY_TOKENS)
+        self.home = min(max(HOME_TOKENS // power_of_two(num_slots), MIN_HISTORY_TOKENS), self._most)
+        shared = min(SHARED_TOKENS, power_of_two(num_slots) * self._most) * (self.home < self._most)
+        self.size = shared + num_slots * self.home
+        self._shared = shared
+        self._free: defaultdict[int, set[int]] = defaultdict(set, {shared: {0}})  # by size
+        self._taken: dict[int, tuple[int, int]] = {}
+
+    def of(self, slot: int) -> tuple[int, int]:
+        """The start and the size of the room that this slot's history has."""
+        return self._taken.get(slot, (self._shared + slot * self.home, self.home))
+
+    def fit(self, slot: int, length: int) -> bool:
+        """Move it to a room that suits this length, or the largest free one. Return if it moved."""
+        wanted = history_capacity(length, self.home, self._most)
+        largest = self._free_sizes()[-1]
+        if (wanted := min(wanted, largest)) <= self.of(slot)[1]:
+            return False
+        size = next(size for size in self._free_sizes() if size >= wanted)
+        start = min(self._free[size])
+        self._free[size].remove(start)
+        while size > wanted:
+            size //= 2
+            self._free[size].add(start + size)
+        self.free(slot)
+        self._taken[slot] = start, size
+        return True
+
+    def free(self, slot: int) -> None:
+        if slot in self._taken:
+            start, size = self._taken.pop(slot)
+            while start ^ size in self._free[size]:
+                self._free[size].remove(start ^ size)
+                start = start & ~size
+                size = 2 * size
+            self._free[size].add(start)
+
+    def _free_sizes(self) -> list[int]:
+        return sorted([0, *(size for size, starts in self._free.items() if starts)])
+
 
 # The tokens that a block enters at once.
 BLOCK = 128
@@ -62,7 +122,7 @@ class DeviceDrafter:
         self.labels = labels
         self.capacity = capacity
         self.remembers = capacity > 0 and feed is None
-        self.rooms = Rooms(num_slots, max_model_len)
+        self.rooms = BuddyAllocator(num_slots, max_model_len)
         self._first_room = -(-(index.num_words(capacity) + capacity) // 16) * 16
         self._fixed: set[int] = set()  # the slots that stay at home
         self._predictions: dict[int, Tensor] = {}  # which the readers point to
@@ -139,7 +199,7 @@ class DeviceDrafter:
     def end(self, slot: int) -> None:
         if self._predictions.pop(slot, None) is not None:
             self._readers[slot, kernels.PREDICTION_LEN.value].zero_()
-        self.rooms.go_home(slot)
+        self.rooms.free(slot)
 
     def grow(self, lengths: dict[int, int]) -> None:
         """Move the histories that are running out of room. `lengths` are by slot."""

@@ -7,9 +7,8 @@ import logging
 import re
 from typing import Any
 
-from starsd_vllm.client.access import Access, Admission, opts_out, owner_and_access
-from starsd_vllm.client.ending import Ending
 from starsd_vllm.client.options import ClientOptions
+from starsd_vllm.client.session import Access, Admission, Ending, opts_out, owner_and_access
 from starsd_vllm.engine.verification import Verifier
 from starsd_vllm.engine.wrappers import carried_by
 from starsd_vllm.protocol.scopes import digest

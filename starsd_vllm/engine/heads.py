@@ -17,11 +17,10 @@ from vllm.config import VllmConfig
 from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 
-from starsd_vllm.engine.contract import TEMPERATURE
 from starsd_vllm.engine.drafts import Drafts
 from starsd_vllm.engine.settings import verifies_drafts
 from starsd_vllm.engine.speculator_config import own_config
-from starsd_vllm.engine.versions import FIRST_WITH_REQUEST_FIELDS, vllm_version
+from starsd_vllm.engine.versions import FIRST_WITH_REQUEST_FIELDS, TEMPERATURE, vllm_version
 
 if TYPE_CHECKING:
     from starsd_vllm.mailbox.beside_head import HeadTraits

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 from torch import Tensor
 
-from starsd_vllm.client.access import Access, Admission
 from starsd_vllm.client.draft_client import REQUIRED_TIMEOUT_S
 from starsd_vllm.client.link import hello_of
+from starsd_vllm.client.session import Access, Admission
 from starsd_vllm.engine.drafts import Drafts
 from starsd_vllm.engine.startup import GREETING_TIMEOUT_S, SERVING_ALONE, Setup
 from starsd_vllm.errors import StarSDError, first_line

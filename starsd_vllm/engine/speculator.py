@@ -13,7 +13,6 @@ from vllm.distributed import get_pcp_group, get_tp_group
 from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 
 from starsd_vllm.engine import heads
-from starsd_vllm.engine.contract import check_interface, head_changes
 from starsd_vllm.engine.draft_length import costs_of
 from starsd_vllm.engine.drafts import Drafts
 from starsd_vllm.engine.mailbox_step import MailboxStep, MailboxUnusableError
@@ -26,7 +25,7 @@ from starsd_vllm.engine.settings import (
 from starsd_vllm.engine.startup import FaultLog, read_setup
 from starsd_vllm.engine.steps import Steps
 from starsd_vllm.engine.verification import Verification
-from starsd_vllm.engine.versions import HEAD_METHODS, vllm_version
+from starsd_vllm.engine.versions import HEAD_METHODS, check_interface, head_changes, vllm_version
 from starsd_vllm.engine.wrappers import wrap_runner
 from starsd_vllm.errors import StarSDError, first_line
 

@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from starsd_vllm.client.draft_client import warn_if_too_long
-from starsd_vllm.client.ending import Ending, Spelling
 from starsd_vllm.client.head_client import HeadClient
 from starsd_vllm.client.options import ClientOptions
+from starsd_vllm.client.session import Ending, Spelling
 from starsd_vllm.engine.settings import read_settings
 from starsd_vllm.engine.versions import (
     HEAD_METHODS,

@@ -9,11 +9,10 @@ from typing import Any
 
 import torch
 
-from starsd_vllm.client.access import Admission, new_answer_id
+from starsd_vllm.client.session import Admission, new_answer_id
 from starsd_vllm.engine.admission import KEPT_IN_ENGINE, admit, is_watermarked
-from starsd_vllm.engine.blocking_step import BlockingStep
+from starsd_vllm.engine.blocking_step import BlockingStep, BlockingStepWithStates, staging_buffer
 from starsd_vllm.engine.drafts import Drafts
-from starsd_vllm.engine.hidden_states import BlockingStepWithStates, staging_buffer
 from starsd_vllm.engine.mailbox_step import SERVES_A_HEAD, MailboxStep, MailboxUnusableError
 from starsd_vllm.engine.startup import Setup, log_blocking, start_client
 from starsd_vllm.engine.verification import Verifier

@@ -1,4 +1,10 @@
-"""The only places where we wrap vLLM. Only an engine that has selected us gets them.
+"""Which of vLLM's HTTP routes may add to a scope, and what each request's body asks for.
+
+A route turns its body into a class of its own, which drops the fields that it does not know. So we
+read the private fields from the body itself, as it arrives. A route that is not listed here keeps
+nothing, since it may have ways to ask for privacy that we do not know.
+
+The only places where we wrap vLLM. Only an engine that has selected us gets them.
 
 Most carry a request's `cache_salt`, `store` and `prediction`, which no extension point does.
 They fail closed: each leaves a mark on the request, and a request that lacks one writes nothing.
@@ -8,6 +14,7 @@ The others put our verification into an engine's verifier. `verification.py` che
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import importlib
@@ -18,15 +25,102 @@ import sys
 import time
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+import msgspec
+
 from starsd_vllm.drafting import prediction
-from starsd_vllm.engine import routes
 from starsd_vllm.errors import first_line
 from starsd_vllm.protocol.scopes import salt_digest
 
 logger = logging.getLogger(__name__)
+
+KNOWN_ROUTES = frozenset(
+    {
+        "/v1/chat/completions",
+        "/v1/chat/completions/batch",
+        "/v1/completions",
+        "/v1/messages",
+        "/v1/responses",
+        "/invocations",
+        "/inference/v1/generate",
+        # These make the body of a request to the one above.
+        "/v1/chat/completions/render",
+        "/v1/completions/render",
+        "/v1/messages/render",
+        "/v1/responses/render",
+    }
+)
+_OUR_XARGS = ("starsd", "starsd_scope")
+
+Receive = Callable[[], Awaitable[dict[str, Any]]]  # as in ASGI
+
+
+class _PrivateFields(msgspec.Struct):
+    store: Any = None
+    cache_salt: Any = None
+    vllm_xargs: dict[str, Any] | None = None
+
+
+_DECODER = msgspec.json.Decoder(_PrivateFields)
+
+
+def allows_storing(store: object) -> bool:
+    """vLLM does not validate a chat's `store`, and a value that we do not know means no."""
+    return store in (None, True)
+
+
+class HttpRequest:
+    def __init__(self, scope: Mapping[str, Any], receive: Receive) -> None:
+        """The arguments are ASGI's."""
+        path = scope.get("path", "").removeprefix(scope.get("root_path", "").rstrip("/"))
+        self.is_known = scope["type"] == "http" and path in KNOWN_ROUTES
+        self._receive = receive
+        self._parts: list[bytes] = []
+        self._fields: _PrivateFields | None = None  # until its body has been read and understood
+
+    async def receive(self) -> dict[str, Any]:
+        message = await self._receive()
+        if self.is_known and message["type"] == "http.request":
+            self._parts.append(message.get("body", b""))
+            if not message.get("more_body"):
+                body = b"".join(self._parts)
+                self._parts = []
+                with contextlib.suppress(ValueError, RecursionError, msgspec.MsgspecError):
+                    self._fields = _DECODER.decode(body)
+        return message
+
+    def forbids_storing(self, extra_args: Mapping[str, Any]) -> bool:
+        """Whether its body says so, or has `vllm_xargs` of ours that its route has dropped."""
+        if self._fields is None:
+            return self.is_known
+        sent = self._fields.vllm_xargs or {}
+        is_dropped = any(name in sent and name not in extra_args for name in _OUR_XARGS)
+        return is_dropped or not allows_storing(self._fields.store)
+
+    @property
+    def has_salt(self) -> bool:
+        return bool(self._fields and self._fields.cache_salt)
+
+
+_CURRENT: ContextVar[HttpRequest | None] = ContextVar("starsd_http_request", default=None)
+
+
+def current_request() -> HttpRequest | None:
+    """The one that this task is serving. There is none where a program calls vLLM directly."""
+    return _CURRENT.get()
+
+
+@contextlib.contextmanager
+def serving(request: HttpRequest) -> Iterator[None]:
+    token = _CURRENT.set(request)
+    try:
+        yield
+    finally:
+        _CURRENT.reset(token)
+
 
 # In `extra_args`, which vLLM may log. They hold no secret.
 _SEEN = "starsd_seen"
@@ -167,13 +261,13 @@ async def _reading_body(original: Any, router: Any, scope: Any, receive: Any, se
     if scope["type"] == "lifespan":
         await original(router, scope, receive, send)
         return
-    request = routes.HttpRequest(scope, receive)
-    with routes.serving(request):
+    request = HttpRequest(scope, receive)
+    with serving(request):
         await original(router, scope, request.receive, send)
 
 
 def _note_store(request: Any) -> None:
-    if not routes.allows_storing(getattr(request, "store", None)):
+    if not allows_storing(getattr(request, "store", None)):
         request.vllm_xargs = {**(request.vllm_xargs or {}), _UNSTORED: 1}
 
 
@@ -191,7 +285,7 @@ def _noting(original: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
     """A rendering route returns these parameters, so they must carry the body's `store` already."""
     params = original(request, *args, **kwargs)
     marks = dict(params.extra_args or {})
-    http = routes.current_request()
+    http = current_request()
     if http and http.forbids_storing(marks):
         marks[_UNSTORED] = 1
     if http and not http.is_known:
@@ -221,7 +315,7 @@ def _marking(original: Any, request: Any) -> Any:
     """This runs in the task that serves the request, which `process_inputs` may not."""
     if params := request.sampling_params:
         marks = {**(params.extra_args or {}), _SEEN: 1}
-        http = routes.current_request()
+        http = current_request()
         is_unknown = not http.is_known if http else _GRPC_SERVICER in sys.modules
         if is_unknown or _UNKNOWN_ROUTE in marks:
             del marks[_SEEN]

@@ -1,23 +1,76 @@
-"""The ways of drafting that are replayed, each as one drafter that stands for a whole fleet."""
+"""The drafts of a fleet of engines that share a scope. They all have the same log.
+
+The ways of drafting that are replayed, each as one drafter that stands for a whole fleet.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 from starsd_vllm.client.draft_client import DraftClient
+from starsd_vllm.client.options import ClientOptions
+from starsd_vllm.client.session import Access, Session, admitted
+from starsd_vllm.drafting.host import AnswerIndex, Drafter
+from starsd_vllm.drafting.index import Labels
 from starsd_vllm.errors import StarSDError
-from starsd_vllm.evaluate.conversation import Trace
-from starsd_vllm.evaluate.engines import Engines
+from starsd_vllm.evaluate.conversation import Progress, Spool, Trace
 from starsd_vllm.evaluate.replay import Proposer
 from starsd_vllm.evaluate.simulator.device import RecordedModel
-from starsd_vllm.evaluate.spool import Progress, Spool
 from starsd_vllm.evaluate.verdict import DRAFT_MODEL, MEMORY, MIX, MODEL
 from starsd_vllm.hub import HubOptions
+from starsd_vllm.protocol.chunks import Chunk
+from starsd_vllm.protocol.tokens import pack, pack_each, unpack_each
 from starsd_vllm.protocol.vocabulary import Vocabulary
+
+# A step's tokens are drafted from this many steps later, even on their own engine.
+LAG_STEPS = 2
+_FRACTIONS = [byte / 255 for byte in range(256)]
+
+
+class Engines:
+    def __init__(self, vocab_size: int, *, has_scope: bool = True) -> None:
+        self.drafter = Drafter(vocab_size)
+        self._answers = None
+        if has_scope:  # with a fixed key, so that a replay can be repeated
+            self._answers = AnswerIndex(ClientOptions().memory_tokens, Labels(0, b"replay"))
+        self._sessions: dict[int, Session] = {}
+        self.on_the_way = deque[list[Chunk]]([] for _ in range(LAG_STEPS))
+
+    def open(self, tag: int, prompt: Sequence[int], /, **options: Any) -> None:
+        request = admitted(len(prompt), **options)
+        tokens = pack(prompt)
+        session = self._sessions[tag] = Session(bytearray(tokens), request)
+        answers = self._answers if Access.READS_ANSWERS in request.access else None
+        session.slot = self.drafter.open(tokens, True, answers, request.owner)
+
+    def propose(self, new_tokens: Mapping[int, list[int]], k: int, /) -> dict[int, list[int]]:
+        sessions = [self._sessions[tag] for tag in new_tokens]
+        packed = pack_each(new_tokens.values())
+        slots = [session.slot for session in sessions]
+        self.drafter.append(slots, packed)
+        if self._answers:
+            self._answers.add(self.on_the_way.popleft())
+            chunks = list[Chunk]()
+            self.on_the_way.append(chunks)
+            for session, tokens in zip(sessions, packed, strict=True):
+                if Access.WRITES in session.admission.access:
+                    session.history += tokens
+                    chunks += session.take_chunks()
+        for session, drafted in zip(sessions, self.drafter.draft(slots, k), strict=True):
+            session.draft, session.confidences, _ = drafted
+        return dict(zip(new_tokens, unpack_each([s.draft for s in sessions]), strict=True))
+
+    def confidences(self, tag: int, /) -> list[float]:
+        return [_FRACTIONS[byte] for byte in self._sessions[tag].confidences]
+
+    def release(self, tag: int, /) -> None:
+        self.drafter.close(self._sessions.pop(tag).slot)
+
 
 # It starts a contender from an empty state, and stops it afterwards.
 Start = Callable[[], contextlib.AbstractContextManager[Proposer]]
@@ -37,7 +90,7 @@ def without_model(vocabulary: Vocabulary) -> Contenders:
 
 def with_model(served: RecordedModel, local: RecordedModel | None) -> Contenders:
     """One draft model: as the service runs it on a short window, and as an engine can."""
-    from starsd_vllm.evaluate.simulator.patient import PatientClient
+    from starsd_vllm.evaluate.simulator.network import PatientClient
 
     starts = without_model(served.vocabulary).starts
     starts |= model_starts(

@@ -10,9 +10,9 @@ import json
 from dataclasses import dataclass, field, replace
 
 from starsd_vllm.cost import Cost
-from starsd_vllm.engine.target_traits import OwnHead, text_config
+from starsd_vllm.engine.draft_length import OwnHead, text_config
 from starsd_vllm.errors import StarSDError, first_line
-from starsd_vllm.evaluate.engine_model import EngineModel
+from starsd_vllm.evaluate.engine_model import EngineModel, Workload
 from starsd_vllm.evaluate.hardware.gpus import GPUS
 from starsd_vllm.evaluate.hardware.passes import cost_on, kv_room_bytes
 from starsd_vllm.evaluate.hardware.shapes import Shape
@@ -26,7 +26,6 @@ from starsd_vllm.evaluate.options import (
     TOKEN_MS,
 )
 from starsd_vllm.evaluate.simulator.device import Replica
-from starsd_vllm.evaluate.workload import Workload
 from starsd_vllm.hub import HubOptions, model_file
 from starsd_vllm.models.batch import slot_len
 from starsd_vllm.models.window import default_len

@@ -9,22 +9,19 @@ from dataclasses import dataclass
 from starsd_vllm.cost import Cost
 from starsd_vllm.engine.draft_length import USUAL_K
 from starsd_vllm.evaluate import speed
-from starsd_vllm.evaluate.contenders import Contenders
+from starsd_vllm.evaluate.contenders import Contenders, Engines
+from starsd_vllm.evaluate.conversation import Progress, Spool
 from starsd_vllm.evaluate.costs import Costs
-from starsd_vllm.evaluate.engine_model import EngineModel
-from starsd_vllm.evaluate.engines import Engines
+from starsd_vllm.evaluate.engine_model import EngineModel, Workload, counted_answers, workload_of
 from starsd_vllm.evaluate.head import BesideDraftModel, Estimate
-from starsd_vllm.evaluate.invented import acceptance_of, invented_pacer
 from starsd_vllm.evaluate.options import DEFAULT_ENGINES, MEDIUM, EvalOptions
-from starsd_vllm.evaluate.pace import Pacer
-from starsd_vllm.evaluate.recording import Recording, record
-from starsd_vllm.evaluate.replay import AT_ONCE
-from starsd_vllm.evaluate.rival import Fleet, replaying_suffix
+from starsd_vllm.evaluate.replay import AT_ONCE, Recording, record
 from starsd_vllm.evaluate.routing import PREFIX, ROUND_ROBIN
-from starsd_vllm.evaluate.served import Service, bounds_of
+from starsd_vllm.evaluate.shared_model import Pacer, Service, bounds_of
 from starsd_vllm.evaluate.simulator.traffic import Traffic
 from starsd_vllm.evaluate.speed import Speed
-from starsd_vllm.evaluate.spool import Progress, Spool
+from starsd_vllm.evaluate.suffix import Fleet, replaying_suffix
+from starsd_vllm.evaluate.synthetic import acceptance_of, invented_pacer
 from starsd_vllm.evaluate.verdict import (
     DRAFT_MODEL,
     HEAD,
@@ -38,7 +35,6 @@ from starsd_vllm.evaluate.verdict import (
     WITH_HEAD,
     Case,
 )
-from starsd_vllm.evaluate.workload import Workload, counted_answers, workload_of
 from starsd_vllm.protocol.tokens import NO_TOKEN
 
 # For the report's plots, beside the values that were asked for.

@@ -16,7 +16,7 @@ from starsd_vllm.engine.draft_length import USUAL_K
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.evaluate import speed
 from starsd_vllm.evaluate.engine_model import EngineModel
-from starsd_vllm.evaluate.recording import Floats, Ints, Recording
+from starsd_vllm.evaluate.replay import Floats, Ints, Recording
 from starsd_vllm.protocol.messages import MAX_DRAFT_LEN
 
 # Where our token is right, the head's log-odds rise by this, times our confidence. With 0 the

@@ -1,4 +1,9 @@
-"""The options of `starsd eval`."""
+"""The options of `starsd eval`.
+
+The options of `starsd bench`.
+
+The options of `starsd plan`. Those without a default come from a bench, or must be given.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +14,7 @@ from starsd_vllm.client.options import scope_option
 from starsd_vllm.evaluate.hardware.gpus import GPUS
 from starsd_vllm.evaluate.routing import PREFIX, ROUND_ROBIN
 from starsd_vllm.hub import HubOptions
-from starsd_vllm.options import boolean, choice, number, option, several, text
+from starsd_vllm.options import boolean, choice, number, option, several, size, text
 
 DEFAULT_ENGINES = 8
 # The requests in flight on each engine, by the name of the load.
@@ -167,3 +172,142 @@ class EvalOptions(HubOptions):
         "request had those.",
     )
     tenant: str | None = option(None, text, "Their tenant, if the service has `--keys`.")
+
+
+_EACH = " With several values, the engines take them in turn."
+
+
+@dataclass(frozen=True)
+class BenchOptions(HubOptions):
+    target: str = option(
+        "HuggingFaceTB/SmolLM2-360M-Instruct",
+        text,
+        "The target model, for its tokenizer and chat template only.",
+        shown_default="SmolLM2-360M-Instruct",
+    )
+    requests: str | None = option(
+        None,
+        text,
+        "A log of requests with their answers, as for `starsd eval`.",
+        shown_default="built in",
+    )
+    traces: str | None = option(
+        None, text, "JSON lines with `prompt_token_ids` and `output_token_ids`."
+    )
+    chat_template: str | None = chat_template_option()
+    engines: tuple[int, ...] = option(
+        (1, 4),
+        several(number(1, 256, whole=True)),
+        "The fleet sizes to run.",
+        shown_default="1,4",
+    )
+    num_speculative_tokens: int = option(4, number(1, 32, whole=True), "The draft length, k.")
+    concurrency: tuple[int, ...] = option(
+        (1,),
+        several(number(1, 4096, whole=True)),
+        "Requests in each engine." + _EACH,
+        shown_default="1",
+    )
+    verify_ms: tuple[float, ...] = option(
+        (50.0,),
+        several(number(0.1, 60_000)),
+        "The fixed time of a step." + _EACH,
+        shown_default="50",
+    )
+    verify_ms_per_token: tuple[float, ...] = option(
+        (0.0,),
+        several(number(0, 10_000)),
+        "The time for each verified token." + _EACH,
+        shown_default="0",
+    )
+    tensor_parallel_size: int = tensor_parallel_option()
+    link_ms: tuple[float, ...] = option(
+        (0.0,),
+        several(number(0, 10_000)),
+        "Delay added to a round trip." + _EACH,
+        shown_default="0",
+    )
+    scope: str | None = scope_option(
+        "Any name says that your engines have a scope. The bench uses a new one, and erases it.",
+        shown_default="one only if the service has no draft model",
+    )
+    duration_s: float = option(10, number(0.1, 86400), "How long each run is measured.")
+    status_url: str | None = option(
+        None, text, "The service's /status, to report its idle time, queueing and passes too."
+    )
+    json: str | None = option(None, text, "Write the results to this file. `-` is standard output.")
+    plot: str | None = option(None, text, "Draw throughput by fleet size to this PNG or SVG file.")
+
+
+_PLAN_MS = number(0, 600_000)
+_POSITIVE_MS = number(0.001, 600_000)
+
+
+@dataclass(frozen=True)
+class PlanOptions:
+    engines: tuple[int, ...] = option(
+        (1, 2, 4, 8, 16, 32, 64),
+        several(number(1, 100_000, whole=True)),
+        "The fleet sizes to predict.",
+        shown_default="1,2,4,8,16,32,64",
+    )
+    gpu: str | None = gpu_option()
+    tensor_parallel_size: int = tensor_parallel_option()
+    gpu_price: float | None = gpu_price_option()
+    context_tokens: int = option(
+        1024, number(1, 10**7, whole=True), "For `--gpu`: the mean length of a request's history."
+    )
+    verify_ms: float | None = option(
+        None, _POSITIVE_MS, "The fixed time of a target's step.", shown_default="from `--gpu`"
+    )
+    verify_ms_per_token: float | None = option(
+        None, _PLAN_MS, "The time for each verified token.", shown_default="from `--gpu`, or 0"
+    )
+    prompt_ms_per_token: float | None = option(
+        None,
+        _PLAN_MS,
+        "The target's time for each token of a prompt.",
+        shown_default="as for a verified token, or from `--gpu`",
+    )
+    pass_ms: float | None = option(
+        None, _POSITIVE_MS, "The draft model's pass at one row.", shown_default="from `--gpu`"
+    )
+    row_ms: float | None = option(
+        None, _POSITIVE_MS, "What each further row adds.", shown_default="a sixteenth of a pass"
+    )
+    max_num_seqs: int = option(1024, number(1, 4096, whole=True), "As the service has it.")
+    acceptance: float | None = option(
+        None, number(0, 1), "The chance that a draft token is accepted, if those before it were."
+    )
+    ngram_tokens_per_step: float = option(1.2, number(1, 33), "What n-gram matching gives alone.")
+    num_speculative_tokens: int = option(
+        4,
+        number(1, 32, whole=True),
+        "The k of the shared draft model. Each rival runs at its best.",
+    )
+    concurrency: int = option(1, number(1, 4096, whole=True), "Requests in each engine.")
+    prompt_ratio: float = option(1, number(0, 10_000), "Uncached prompt tokens per output token.")
+    link_ms: float = option(0, _PLAN_MS, "The round trip to the service.")
+    state_bytes: int = option(
+        0,
+        number(0, 1 << 24, whole=True),
+        "For an EAGLE head: the bytes of one token's hidden states.",
+    )
+    link_gbps: float = option(10, number(0.001, 10_000), "A replica's link, for those states.")
+    sync_ms: float = option(
+        0, _PLAN_MS, "What an engine loses in each step if it blocks. On a GPU, our guess is 1."
+    )
+    service_cost: float | None = option(
+        None,
+        number(0, 1000),
+        "A replica's hardware, counted in engines.",
+        shown_default="one of an engine's GPUs",
+    )
+    draft_model: str | None = option(None, text, "The draft model, for its config.json.")
+    target: str | None = option(None, text, "The target model, for its config.json.")
+    kv_cache_memory_bytes: int = option(
+        16 << 30,
+        size,
+        "Without `--gpu`: what the target's weights leave free in an engine.",
+        shown_default="16G",
+    )

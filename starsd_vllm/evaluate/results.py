@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from starsd_vllm.evaluate import speed
+from starsd_vllm.evaluate.conversation import Spool
 from starsd_vllm.evaluate.evaluation import ONE_ENGINE, Evaluation
 from starsd_vllm.evaluate.logs.cuts import HAS_CUT
 from starsd_vllm.evaluate.logs.exchange import HIGH_TEMPERATURE
 from starsd_vllm.evaluate.logs.reader import NOTABLE, Logs
 from starsd_vllm.evaluate.options import DEFAULT_ENGINES, ENOUGH_TOKENS
-from starsd_vllm.evaluate.rival import Fleet
-from starsd_vllm.evaluate.spool import Spool
+from starsd_vllm.evaluate.suffix import Fleet
 from starsd_vllm.evaluate.verdict import (
     HEAD,
     NOTHING,

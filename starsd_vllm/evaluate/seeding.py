@@ -9,8 +9,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Protocol
 
-from starsd_vllm.client.access import Access, admitted
-from starsd_vllm.client.session import Session
+from starsd_vllm.client.session import Access, Session, admitted
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.evaluate.conversation import Provenance
 from starsd_vllm.evaluate.logs.exchange import NoTrafficError
@@ -18,8 +17,8 @@ from starsd_vllm.evaluate.logs.reader import NOTABLE, Logs, served_names
 from starsd_vllm.evaluate.options import EvalOptions
 from starsd_vllm.memory.log import room_for
 from starsd_vllm.memory.options import MemoryOptions
+from starsd_vllm.memory.scope_logs import Memory
 from starsd_vllm.memory.scopes import KEYLESS, MAX_INNER_SCOPES, Key
-from starsd_vllm.memory.shelves import Memory
 from starsd_vllm.memory.store import Store
 from starsd_vllm.protocol.chunks import Chunk, id_by_text
 from starsd_vllm.protocol.cutoffs import Cutoffs
@@ -121,7 +120,7 @@ class Seeding:
         memory = Memory(MemoryOptions())
         memory.erasures.restore(saved.erasures, now)
         scope = memory.join(Key(tenant, vocabulary.fingerprint().digest, self._scope))
-        memory.shelves[scope].name = str(options.scope)
+        memory.scope_logs[scope].name = str(options.scope)
         for chunk in self.chunks(memory.erasures.tables[tenant], now, unix_now=now):
             memory.add(scope, [chunk])
         more = memory.contents()

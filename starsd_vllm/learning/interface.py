@@ -43,7 +43,7 @@ class Saved(NamedTuple):
     weights: Weights
 
 
-class Standing(NamedTuple):
+class AdapterStatus(NamedTuple):
     key: Key
     is_serving: bool
     num_learned: int
@@ -87,5 +87,5 @@ class Learning(Protocol):
 
     def restore(self, contents: list[Saved], time: float) -> None: ...
 
-    def standings(self) -> list[Standing]:
+    def statuses(self) -> list[AdapterStatus]:
         """Any thread may call this."""

@@ -1,23 +1,78 @@
-"""One adapter's life: samples come in, each lesson tries and then trains on them, winners serve."""
+"""Decides which weights serve, by how often each was right on the same tokens.
+
+One adapter's life: samples come in, each lesson tries and then trains on them, winners serve.
+"""
 
 from __future__ import annotations
 
+import enum
 import logging
+import math
 from collections.abc import Iterator
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from starsd_vllm.learning.adapter import Adapter, PlainRows
 from starsd_vllm.learning.bank import PLAIN
 from starsd_vllm.learning.interface import Weights
 from starsd_vllm.learning.samples import Records, Samples
-from starsd_vllm.learning.trial import Entrant, Trial
-from starsd_vllm.learning.workspace import Workspace
+from starsd_vllm.learning.trainer import Workspace
 from starsd_vllm.models.transfer import upload
 
 logger = logging.getLogger(__name__)
+
+# Harm is found by the end of the next trial, so in twice this many tokens.
+NUM_TOKENS = 512
+# A clear lead is this many tokens, and this many standard deviations of a lead by luck.
+CLEAR_TOKENS = 12
+CLEAR_DEVIATIONS = 2.5
+# The plain model is the safe choice, so it needs only more than a few lucky guesses.
+PLAIN_TOKENS = 4
+
+
+class Variant(enum.IntEnum):
+    PLAIN = 0
+    SERVING = 1
+    CANDIDATE = 2
+
+
+class Trial:
+    def __init__(self) -> None:
+        self._num_tokens = 0
+        self._both_right = np.zeros((len(Variant), len(Variant)), np.int64)
+
+    @property
+    def is_over(self) -> bool:
+        return self._num_tokens >= NUM_TOKENS
+
+    def add(self, plain: ArrayLike, serving: ArrayLike, candidate: ArrayLike) -> None:
+        """Whether each was right, token by token."""
+        right = np.array([plain, serving, candidate], np.int64)
+        self._both_right += right @ right.T
+        self._num_tokens += right.shape[1]
+
+    def share_right(self, variant: Variant) -> float:
+        return float(self._both_right[variant, variant] / self._num_tokens)
+
+    def winner(self, *, succeeds: bool) -> Variant:
+        """`succeeds`: the serving weights are an earlier candidate, so that any lead will do."""
+        plain, serving, candidate = Variant
+        beats = self._lead(candidate, serving) > 0 if succeeds else self._clear(candidate, serving)
+        if beats and self._clear(candidate, plain):
+            return candidate
+        return plain if self._lead(plain, serving) >= PLAIN_TOKENS else serving
+
+    def _lead(self, a: Variant, b: Variant) -> int:
+        return int(self._both_right[a, a] - self._both_right[b, b])
+
+    def _clear(self, a: Variant, b: Variant) -> bool:
+        right = self._both_right
+        num_split = right[a, a] + right[b, b] - 2 * right[a, b]
+        return self._lead(a, b) >= max(CLEAR_TOKENS, CLEAR_DEVIATIONS * math.sqrt(num_split))
+
 
 # A lesson takes one batch of fresh samples, and then draws so many more from the older ones.
 BATCH_SIZE = 64
@@ -68,9 +123,9 @@ class Training:
         self._watch.add(samples["ids"][:, 0] == samples["token"], right, right)
         if (watch := self._watch).is_over:
             self._watch = Trial()
-            plain, served = map(watch.share_right, (Entrant.PLAIN, Entrant.SERVING))
+            plain, served = map(watch.share_right, (Variant.PLAIN, Variant.SERVING))
             self.shares_right = plain, served
-            if watch.winner(succeeds=True) == Entrant.PLAIN:
+            if watch.winner(succeeds=True) == Variant.PLAIN:
                 self._serve(None)
 
     def lesson(self, fallback: int) -> Iterator[None]:
@@ -106,8 +161,8 @@ class Training:
         if trial.is_over:
             winner = trial.winner(succeeds=bool(self.serving))
             self._trial = None
-            if winner != Entrant.SERVING:
-                self._serve(self._bank[self._candidate] if winner == Entrant.CANDIDATE else None)
+            if winner != Variant.SERVING:
+                self._serve(self._bank[self._candidate] if winner == Variant.CANDIDATE else None)
                 yield
 
     def _nominate(self) -> None:

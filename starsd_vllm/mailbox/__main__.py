@@ -14,19 +14,18 @@ from collections.abc import Callable, Mapping
 
 import msgspec
 
-from starsd_vllm.client.comparison import MAILBOX_SAMPLE, Alone, Comparison
 from starsd_vllm.client.connection import Network, open_network
-from starsd_vllm.client.mirror import Mirror
+from starsd_vllm.client.head_client import wants_states
+from starsd_vllm.client.live_gain import MAILBOX_SAMPLE, Alone, GainSampler
+from starsd_vllm.client.local_log import LocalLog
 from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.client.pool import Pool
 from starsd_vllm.client.retention import Lease, Retention
-from starsd_vllm.client.states import wants_states
 from starsd_vllm.client.stepper import Stepper
 from starsd_vllm.drafting.index import Labels
 from starsd_vllm.errors import StarSDError, without_text
-from starsd_vllm.mailbox.box import Mailbox
-from starsd_vllm.mailbox.courier import Courier
-from starsd_vllm.mailbox.feed import Feed
+from starsd_vllm.mailbox.courier import Courier, Feed
+from starsd_vllm.mailbox.host import Mailbox
 from starsd_vllm.mailbox.layout import SharedMemory, Words
 from starsd_vllm.mailbox.supervisor import CourierConfig, LogLine, Notice, Ready, WantsStates
 from starsd_vllm.options import from_mapping
@@ -61,14 +60,14 @@ def courier_of(
     network: Network,
     clock: Callable[[], float],
 ) -> Courier:
-    mirror = None
+    local_log = None
     if options.scope:
         lease = Lease()
         feed = Feed(arrays, options.memory_tokens, Labels(*config.labels), lease)
-        mirror = Mirror(Retention(options.scope, lease), feed, options.memory_tokens)
-    pool = Pool(network, config.hello, random.Random(), mirror)
+        local_log = LocalLog(Retention(options.scope, lease), feed, options.memory_tokens)
+    pool = Pool(network, config.hello, random.Random(), local_log)
     alone = None if config.beside_head else Alone(options, config.vocab_size, clock())
-    comparison = Comparison(MAILBOX_SAMPLE, alone)
+    comparison = GainSampler(MAILBOX_SAMPLE, alone)
     stepper = Stepper(
         options,
         pool,

@@ -9,20 +9,21 @@ import time
 import torch
 from torch import Tensor
 
-from starsd_vllm.client.access import Access, Admission
 from starsd_vllm.client.counters import StatsLog
-from starsd_vllm.client.keeper import Keeper
-from starsd_vllm.client.mirror import STEP_TOKENS
+from starsd_vllm.client.draft_client import IdlePoller
+from starsd_vllm.client.local_log import STEP_TOKENS
 from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.client.retention import Lease, WallClock
+from starsd_vllm.client.session import Access, Admission
 from starsd_vllm.drafting.device import DeviceDrafter, OwnAnswer, TokenTable
 from starsd_vllm.drafting.index import Labels, power_of_two
 from starsd_vllm.drafting.launcher import Launcher
-from starsd_vllm.mailbox.box import Mailbox
 from starsd_vllm.mailbox.exchange_kernels import ACCESS_SHIFT, NOTE_WORDS, SAMPLES, exchange_kernel
+from starsd_vllm.mailbox.host import Mailbox
 from starsd_vllm.mailbox.layout import FIELDS_MASK, NUM_STEPS, STAMP_SHIFT, SharedMemory, stamp
+from starsd_vllm.protocol.counters import Counters
 from starsd_vllm.protocol.cutoffs import LEASE_S
-from starsd_vllm.protocol.messages import MAX_DRAFT_LEN, Counters
+from starsd_vllm.protocol.messages import MAX_DRAFT_LEN
 
 # The lease is looked at this often, and the histories' lengths after this many steps.
 LEASE_INTERVAL_S = 0.25
@@ -68,7 +69,7 @@ class Device:
         self._stream = self._current_stream()
         self.mailbox.post_lease(Lease())
         self._is_fed = has_courier and capacity > 0
-        self._keeper = Keeper(self._tend if self._is_fed else None)
+        self._idle_poller = IdlePoller(self._tend if self._is_fed else None)
         self._exchange = Launcher(exchange_kernel, num_warps=1)
 
         lanes = max(2, power_of_two(layout.k))
@@ -80,7 +81,7 @@ class Device:
         self.head_choices = torch.zeros_like(self.offers)
         self._tallies = shared["tallies"], torch.zeros_like(shared["tallies"], device=device)
         self._stats = None if has_courier else StatsLog()
-        terms = torch.zeros(2, dtype=torch.int64, device=device)
+        wait_rule = torch.zeros(2, dtype=torch.int64, device=device)
         self._records = list(shared["records"])
         self._exchange_arguments = [
             (
@@ -95,7 +96,7 @@ class Device:
                 self.notes,
                 self.offers,
                 *drafter.tensors,
-                terms,
+                wait_rule,
                 drafts,
                 confidences,
                 layout.k,
@@ -164,7 +165,7 @@ class Device:
             self._grow()
         k = min(k, MAX_DRAFT_LEN)
         index = number % NUM_STEPS
-        with self._keeper:
+        with self._idle_poller:
             if not self._checked_at <= time.time() < self._checked_at + LEASE_INTERVAL_S:
                 self._check_guesses()
                 self._follow_lease()
@@ -195,12 +196,12 @@ class Device:
 
     def reset(self) -> None:
         """Erase what the start-up check has entered."""
-        with self._keeper:
+        with self._idle_poller:
             self._has_reader = False
             self.drafter.clear()
 
     def close(self) -> None:
-        self._keeper.close()
+        self._idle_poller.close()
         if (pinned := self._pinned) is not None:
             self._pinned = None
             torch.cuda.synchronize(self.claims.device)

@@ -10,7 +10,7 @@ import time
 import triton
 import triton.language as tl
 
-from starsd_vllm.client.access import Access
+from starsd_vllm.client.session import Access
 from starsd_vllm.drafting import mixer
 from starsd_vllm.drafting.kernels import (
     CAPACITY,
@@ -44,7 +44,7 @@ MAX_SLOTS = tl.constexpr(layout.MAX_SLOTS)
 LIMIT_BITS = tl.constexpr(layout.LIMIT_BITS)
 MAX_LIMIT_US = tl.constexpr(layout.MAX_LIMIT_US)
 CONFIDENCE_SCALE = tl.constexpr(layout.CONFIDENCE_SCALE)
-TERMS = tl.constexpr(layout.TERMS)
+WAIT_RULE = tl.constexpr(layout.WAIT_RULE)
 TAKEN = tl.constexpr(layout.TAKEN)
 RULES = tl.constexpr(layout.RULES)
 RELEASED = tl.constexpr(layout.RELEASED)
@@ -105,7 +105,7 @@ def exchange_kernel(
     words: tl.tensor,  # these three are the drafter's
     table: tl.tensor,
     readers: tl.tensor,
-    terms: tl.tensor,  # [2]: TERMS and the time, as the first launch leaves them for the second
+    wait_rule: tl.tensor,  # [2]: WAIT_RULE and the time, as the first launch leaves them for the second
     drafts: tl.tensor,  # out: [requests, K]
     confidences: tl.tensor,  # out: [requests, K]
     K: tl.constexpr,
@@ -121,7 +121,7 @@ def exchange_kernel(
     stamped = stamp.to(tl.int64) << STAMP_SHIFT
     goes_on = again == 0
     if again != 0:
-        goes_on = _wait(control, verdicts, terms, notes, stamp, ROWS)
+        goes_on = _wait(control, verdicts, wait_rule, notes, stamp, ROWS)
     if goes_on:
         slot = tl.load(slots + row).to(tl.int64)
         lanes = tl.arange(0, LANES)
@@ -182,8 +182,10 @@ def exchange_kernel(
             tl.store(record + 1, stamped | length, cache_modifier=".wt")
             if row == tl.num_programs(0) - 1:
                 tl.store(control + TAKEN, taken, cache_modifier=".wt")
-                tl.store(terms, tl.load(control + TERMS, has_model != 0, other=0, volatile=True))
-                tl.store(terms + 1, _now_ns())
+                tl.store(
+                    wait_rule, tl.load(control + WAIT_RULE, has_model != 0, other=0, volatile=True)
+                )
+                tl.store(wait_rule + 1, _now_ns())
         # Beside a head, the second pick is the finished draft.
         is_told = (lanes < K) & (again * beside_head == 0)
         tl.store(record + 2 + again * K + lanes, stamped | told, is_told, cache_modifier=".wt")
@@ -330,14 +332,14 @@ def count_while(holds: tl.tensor, lanes: tl.tensor, LANES: tl.constexpr) -> tl.t
 def _wait(
     control: tl.tensor,
     verdicts: tl.tensor,
-    terms: tl.tensor,
+    wait_rule: tl.tensor,
     notes: tl.tensor,
     stamp: tl.tensor,
     ROWS: tl.constexpr,
 ) -> tl.tensor:
     """All blocks come to the same verdict. Return whether this one has waited for its draft."""
     rows = tl.arange(0, ROWS)
-    offer = tl.load(terms)
+    offer = tl.load(wait_rule)
     missing = notes + IS_MISSING
     num_missing = tl.sum(tl.load(missing + rows * NOTE_WORDS, rows < tl.num_programs(0), other=0))
     met = (offer >> STAMP_SHIFT == stamp) & (num_missing >= offer >> LIMIT_BITS & MAX_SLOTS)
@@ -345,7 +347,7 @@ def _wait(
     tl.store(verdicts, stamp.to(tl.int64) << STAMP_SHIFT | limit_us, cache_modifier=".wt")
     waits = (limit_us > 0) & (tl.load(missing + tl.program_id(0) * NOTE_WORDS) != 0)
     if waits:
-        _spin(control, stamp, tl.load(terms + 1) + 1000 * limit_us)
+        _spin(control, stamp, tl.load(wait_rule + 1) + 1000 * limit_us)
     return waits
 
 

@@ -63,9 +63,9 @@ LIMIT_BITS = 24
 MAX_LIMIT_US = (1 << LIMIT_BITS) - 1
 CONFIDENCE_SCALE = 1 << 16
 
-# The control words. TERMS has a step's stamp beside its fields, and FED and TAKEN an epoch's.
+# The control words. WAIT_RULE has a step's stamp beside its fields, and FED and TAKEN an epoch's.
 LAUNCHED = 0  # host: the number of the newest step
-TERMS = 1  # courier: the drafts that must be missing (16), and the longest wait (24)
+WAIT_RULE = 1  # courier: the drafts that must be missing (16), and the longest wait (24)
 RELEASED = 2  # courier: the stamp of the step whose wait is over
 KEPT = 3  # host: how many requests have stayed in the engine
 KEPT_RUNNING = 4  # host: how many of those are running

@@ -10,18 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from starsd_vllm.client.access import Access, Admission
 from starsd_vllm.client.choice import Rules
-from starsd_vllm.client.pacing import Terms
+from starsd_vllm.client.pacing import WaitRule
 from starsd_vllm.client.retention import Lease
-from starsd_vllm.client.session import Session
+from starsd_vllm.client.session import Access, Admission, Session
 from starsd_vllm.drafting.device import TokenTable
 from starsd_vllm.drafting.host import AnswerIndex, Drafter
 from starsd_vllm.drafting.mixer import for_budget
 from starsd_vllm.mailbox.beside_head import BesideHead
-from starsd_vllm.mailbox.box import Mailbox
+from starsd_vllm.mailbox.courier import Feed
 from starsd_vllm.mailbox.device import Device
-from starsd_vllm.mailbox.feed import Feed
+from starsd_vllm.mailbox.host import Mailbox
 from starsd_vllm.mailbox.layout import SharedMemory
 from starsd_vllm.protocol import guesses
 from starsd_vllm.protocol.messages import MAX_DRAFT_LEN
@@ -128,7 +127,7 @@ def _check_waits(device: Device) -> None:
     mailbox = device.mailbox
 
     def step(limit_s: float) -> int:
-        mailbox.post_terms(mailbox.launched + 1, Terms(1, limit_s), has_model=True)
+        mailbox.post_wait_rule(mailbox.launched + 1, WaitRule(1, limit_s), has_model=True)
         return _step(device, HISTORY, 1)[0][0]
 
     device.begin(0, Admission(0, 0.0, Access.SERVICE, len(HISTORY)), len(HISTORY))

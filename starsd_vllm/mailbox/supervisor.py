@@ -19,7 +19,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from starsd_vllm.client.ending import Spelling
+from starsd_vllm.client.session import Spelling
 from starsd_vllm.mailbox.layout import Layout
 from starsd_vllm.protocol.messages import Hello
 

@@ -29,8 +29,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from starsd_vllm.errors import StarSDError
-from starsd_vllm.memory.erasures import Erasure
-from starsd_vllm.memory.folders import KnownFolder
+from starsd_vllm.memory.erasures import Erasure, KnownFolder
 from starsd_vllm.memory.scopes import Key
 from starsd_vllm.protocol.chunks import Age, AnswerId, Chunk, id_by_text
 from starsd_vllm.protocol.messages import FOLDER_ID_BYTES, Length, Pauses, Time

@@ -1,15 +1,44 @@
-"""What a source asks of a draft model. This imports no torch."""
+"""What a source asks of a draft model or a head. This imports no torch."""
 
 from __future__ import annotations
 
+import bisect
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from starsd_vllm.cost import Cost
 from starsd_vllm.models.batch import Batch
+
+# The layers have a graph for each of these numbers of tokens. A large pass pays for every token of
+# padding, so from 256 tokens on, padding is less than a fifth of a pass.
+GRAPH_SIZES = (
+    1,
+    2,
+    4,
+    8,
+    16,
+    32,
+    48,
+    64,
+    96,
+    128,
+    192,
+    *range(256, 1024, 64),
+    *range(1024, 2048 + 1, 128),
+)
+# The output layer has graphs of its own, of the same sizes up to this, for rows that want logits.
+MAX_GRAPH_LOGITS = 1024
+
+
+def graph_size(num_tokens: int) -> int:
+    """The size that a pass runs at. Past the largest graph, it runs as it is and has no graph."""
+    if num_tokens > GRAPH_SIZES[-1]:
+        return num_tokens
+    return GRAPH_SIZES[bisect.bisect_left(GRAPH_SIZES, num_tokens)]
+
 
 # The tokens that count at each position: those that are mixed with the n-gram index, that an
 # adapter ranks, and at which branches may start.
@@ -59,3 +88,26 @@ class DraftModel(Protocol):
 
     def launch(self, batch: Batch) -> Pass:
         """On a GPU this returns at once. One pass runs at a time."""
+
+
+class HiddenStates(NamedTuple):
+    """The target's hidden states, as an engine sent them."""
+
+    data: bytearray
+    dtype: str
+
+
+class DraftHead(Protocol):
+    profile: Profile
+
+    def run(self, batch: Batch, inputs: list[HiddenStates | Any]) -> tuple[Candidates, list[Any]]:
+        """Each span has one input: its tokens' states, or else one earlier output.
+
+        There is a new output for each of `batch.logit_spans`.
+        """
+
+    def drop_oldest(self, slot: int, count: int, num_kept: int) -> None:
+        """Move the slot's cells [count, count + num_kept) to its start.
+
+        Their keys stay rotated as they were, so later `batch.positions` must count the dropped too.
+        """

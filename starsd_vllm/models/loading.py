@@ -22,8 +22,7 @@ from starsd_vllm.models.options import ModelOptions
 from starsd_vllm.models.paths import Settings, build_model
 from starsd_vllm.models.runner import CachedModel
 from starsd_vllm.models.self_check import SAMPLE_TEXT
-from starsd_vllm.protocol.tokenizer import load_tokenizer
-from starsd_vllm.protocol.vocabulary import Vocabulary
+from starsd_vllm.protocol.vocabulary import Vocabulary, load_tokenizer
 
 logger = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from starsd_vllm.models.batch import Batch, Ints
 from starsd_vllm.models.cache import Cache, CacheSize, Slab, host_zeros, kv_slab
 from starsd_vllm.models.interface import NUM_TOP_TOKENS, Candidates
 from starsd_vllm.models.kernels import native
-from starsd_vllm.models.kernels.native_linear import Packed, padded
+from starsd_vllm.models.kernels.native import Packed, padded
 from starsd_vllm.models.llama_weights import LlamaWeights, Projection
 from starsd_vllm.models.runner import DeviceCandidates
 

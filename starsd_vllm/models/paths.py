@@ -25,14 +25,13 @@ from starsd_vllm.models.fused_model import FusedModel, can_fuse
 from starsd_vllm.models.interface import Profile
 from starsd_vllm.models.kernels import native
 from starsd_vllm.models.kernels.int8 import Quantize, int8_linear
-from starsd_vllm.models.kernels.native_linear import NativeLinear
+from starsd_vllm.models.kernels.native import NativeLinear
 from starsd_vllm.models.llama_weights import LlamaWeights, is_llama_like, rope_parameters
 from starsd_vllm.models.ops import TorchModel
 from starsd_vllm.models.options import OWN_GPU_SHARE, SHARED_GPU_SHARE
-from starsd_vllm.models.runner import CachedModel, Runner
+from starsd_vllm.models.runner import CachedModel, Runner, TorchRunner
 from starsd_vllm.models.self_check import MIN_MODEL_LEN, SelfCheck
 from starsd_vllm.models.timing import LONG_CONTEXT, measure_cost, num_timed_cells
-from starsd_vllm.models.torch_runner import TorchRunner
 from starsd_vllm.models.transformers_model import TransformersModel
 from starsd_vllm.models.window import default_len
 

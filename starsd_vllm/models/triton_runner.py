@@ -11,13 +11,13 @@ from torch import Tensor
 
 from starsd_vllm.models.batch import Batch
 from starsd_vllm.models.cache import Cache, CacheSize
-from starsd_vllm.models.graph_sizes import GRAPH_SIZES, MAX_GRAPH_LOGITS
 from starsd_vllm.models.inputs import Inputs
+from starsd_vllm.models.interface import GRAPH_SIZES, MAX_GRAPH_LOGITS
 from starsd_vllm.models.kernels import recurrent, rowwise
-from starsd_vllm.models.kernels.top_tokens import best_candidates
+from starsd_vllm.models.kernels.rowwise import best_candidates
 from starsd_vllm.models.kernels.tree_attention import tree_attention
 from starsd_vllm.models.ops import Attention, Convolution, DeltaRule, Norm, TorchModel
-from starsd_vllm.models.torch_runner import Outputs, TorchRunner
+from starsd_vllm.models.runner import Outputs, TorchRunner
 
 Result = TypeVar("Result")
 

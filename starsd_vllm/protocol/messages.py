@@ -6,11 +6,12 @@ from typing import Annotated, NamedTuple
 
 from msgspec import Meta, Struct
 
+from starsd_vllm.protocol.counters import Counters
 from starsd_vllm.protocol.cutoffs import ENTRY, MAX_NAMES, MAX_ORDER_NUMBER
 from starsd_vllm.protocol.scopes import DIGEST_BYTES, Digest, Owner
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
 
-VERSION = 8
+VERSION = 9
 
 MAX_FRAME_BYTES = 8 << 20
 # The most that the frames of hidden states after one message may have together.
@@ -207,48 +208,6 @@ class States(Struct, array_like=True, gc=False):
     session: Count
     start: Length
     tokens: bytes
-
-
-class Counters(Struct, array_like=True):
-    """An engine's totals at one service. A draft is one session's part in one step."""
-
-    steps: Count = 0
-    wait_seconds: Seconds = 0.0
-    drafts: Count = 0
-    hits: Count = 0  # drafts that were at hand in full
-    misses: Count = 0  # drafts that the service did not supply in full
-    draft_tokens: Count = 0
-    accepted_tokens: Count = 0
-    # The same tokens, by where their draft came from.
-    accepted_model: Count = 0
-    accepted_memory: Count = 0
-    accepted_engine: Count = 0
-    accepted_head: Count = 0
-    # Drafts, by whether they were the service's, or else why not.
-    outcome_used: Count = 0
-    outcome_weaker: Count = 0
-    outcome_late: Count = 0
-    outcome_busy: Count = 0
-    outcome_no_room: Count = 0
-    outcome_unreachable: Count = 0
-    outcome_paused: Count = 0
-    kept_requests: Count = 0
-    # Of a sample of requests: as they ran, and as they would have without the service.
-    compared_drafts: Count = 0
-    compared_accepted_tokens: Count = 0
-    alone_drafts: Count = 0
-    alone_accepted_tokens: Count = 0
-    step_seconds: Seconds = 0.0  # what its steps took, less their waits
-    # Requests' predictions, those that were malformed or too long, and how the others did.
-    predictions: Count = 0
-    refused_predictions: Count = 0
-    predicted_tokens: Count = 0
-    mispredicted_tokens: Count = 0
-    # The drafts that the sample stands for, and the others: those of requests that stay in the
-    # engine or have a prediction. The service is taken to add nothing to the others.
-    aided_drafts: Count = 0
-    unaided_drafts: Count = 0
-    unaided_accepted_tokens: Count = 0
 
 
 class Step(Struct, tag="step", omit_defaults=True):

@@ -15,8 +15,7 @@ from starsd_vllm.errors import without_text
 from starsd_vllm.logs import plain
 from starsd_vllm.protocol.codec import ProtocolError
 from starsd_vllm.protocol.messages import UNKNOWN_TOKENS, Hello, Refusal
-from starsd_vllm.sources.interface import Source, Translator
-from starsd_vllm.sources.ledger import MAX_ENGINES
+from starsd_vllm.sources.interface import MAX_ENGINES, Source, Translator
 
 logger = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from starsd_vllm.errors import without_text
 from starsd_vllm.learning.interface import TOTALS as LEARNING_TOTALS
 from starsd_vllm.learning.interface import Learning
 from starsd_vllm.logs import plain
-from starsd_vllm.memory.shelves import Memory
+from starsd_vllm.memory.scope_logs import Memory
 from starsd_vllm.protocol import columns, messages
 from starsd_vllm.protocol.codec import ProtocolError, VersionError, decode_from_engine
 from starsd_vllm.protocol.messages import Hello, Refusal, ServiceMessage, Step, StepReply
@@ -23,14 +23,13 @@ from starsd_vllm.security.keys import OPERATOR
 from starsd_vllm.security.users import is_guest
 from starsd_vllm.service.catalog import Catalog
 from starsd_vllm.service.device import Device
-from starsd_vllm.service.forgetting import Forgetting
-from starsd_vllm.service.intake import Intake
+from starsd_vllm.service.log_sync import sync
 from starsd_vllm.service.options import ServiceOptions
-from starsd_vllm.service.orders import OPERATORS_KEY, Pausing, list_scopes
+from starsd_vllm.service.orders import OPERATORS_KEY, Forgetting, Pausing, list_scopes
 from starsd_vllm.service.outbox import News, Outbox
 from starsd_vllm.service.registry import OTHER_USER, UNNAMED, Engine, Registry
 from starsd_vllm.service.saver import Saver
-from starsd_vllm.service.syncing import sync
+from starsd_vllm.service.served_model import ServedModel
 from starsd_vllm.service.totals import EngineTotals, Histogram, Totals
 from starsd_vllm.sources.interface import MAX_TABLES, TOTALS, Source, Wanted
 
@@ -74,17 +73,19 @@ class Core:
         self._outbox = Outbox()
         self.device = Device(
             {
-                name: Intake(source, memory, registry, self._outbox, self.totals)
+                name: ServedModel(source, memory, registry, self._outbox, self.totals)
                 for name, source in sources.items()
             }
         )
         self._learnings = list(self.device.learnings)  # The next is first.
-        self._running: Intake | None = None  # the model of the newest pass
+        self._running: ServedModel | None = None  # the model of the newest pass
         self.launched_at: float | None = None  # of the running pass
         self._session_timeout_s = options.session_timeout_s
         self._replies: list[tuple[bytes, ServiceMessage]] = []
         self._due_at = self._upkeep_at = 0.0
-        self._deaf_s = 0.0  # how long a pass may have held up the messages that are now arriving
+        self._inbox_delay_s = (
+            0.0  # how long a pass may have held up the messages that are now arriving
+        )
         self._slice_s = self._passes_s = 0.0  # of learning's last slice, and of the passes since
 
     @property
@@ -136,7 +137,7 @@ class Core:
 
     def launch(self, now: float) -> bool:
         """Start the next pass. Return whether there was any work."""
-        self._deaf_s = 0.0
+        self._inbox_delay_s = 0.0
         for model in self.device.in_turn(now):
             self._running = model
             try:
@@ -166,7 +167,7 @@ class Core:
 
     def note_slice(self, seconds: float) -> None:
         """Record a slice of learning, which has held up the steps that arrived meanwhile."""
-        self._deaf_s = seconds
+        self._inbox_delay_s = seconds
         self._slice_s = seconds
         self._passes_s = 0.0
 
@@ -190,7 +191,7 @@ class Core:
         seconds = now - self.launched_at
         self.launched_at = None
         model.num_failures = 0
-        self._deaf_s = 0.0 if model.source.overlaps else seconds
+        self._inbox_delay_s = 0.0 if model.source.overlaps else seconds
         self._passes_s += seconds
         model.source.cost.observe(outcome.num_tokens, outcome.work, seconds)
         model.deadlines.observe(outcome)
@@ -363,7 +364,7 @@ class Core:
             model.prepare(engine, step, parts, sent_at, now)
             if updates:
                 wanted = Wanted(min(step.k, engine.limits.max_draft_len), step.min_confidence)
-                due_s = step.due_s - self._deaf_s - self.remaining_s(now)
+                due_s = step.due_s - self._inbox_delay_s - self.remaining_s(now)
                 model.update(engine, updates, wanted, due_s * self.device.share_for(engine), now)
         except ProtocolError:
             raise
@@ -374,7 +375,7 @@ class Core:
 
     def _on_sync(self, engine: Engine, message: messages.Sync, now: float) -> None:
         is_paused = self.pausing.of(engine.tenant).is_paused
-        journal = self.memory.shelves[engine.scope].journal
+        journal = self.memory.scope_logs[engine.scope].journal
         time = self.memory.time(now)
         if message.cursor is not None and (lag_s := journal.lag_s(message.cursor, time)):
             self.log_lags.observe(lag_s)
@@ -382,7 +383,7 @@ class Core:
         if message.serial:
             self._reply(engine.peer, reply)
 
-    def _fail(self, model: Intake, error: Exception) -> None:
+    def _fail(self, model: ServedModel, error: Exception) -> None:
         logger.error("A pass failed with %s", without_text(error))
         self.totals.failed_passes += 1
         self.launched_at = None

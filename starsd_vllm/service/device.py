@@ -15,15 +15,15 @@ from numpy.typing import NDArray
 
 from starsd_vllm.learning.interface import Learning
 from starsd_vllm.recent import RecentSum
-from starsd_vllm.service.intake import Intake
 from starsd_vllm.service.registry import Engine
+from starsd_vllm.service.served_model import ServedModel
 
 # An engine whose drafts would take this many times its share is told not to wait.
 OVERLOAD = 1.5
 
 
 class Device:
-    def __init__(self, models: Mapping[str, Intake]) -> None:
+    def __init__(self, models: Mapping[str, ServedModel]) -> None:
         self.models = models
         self.sources = [model.source for model in models.values()]
         self.learnings: list[Learning] = [each.learning for each in self.sources if each.learning]
@@ -44,10 +44,10 @@ class Device:
         """That of the fullest model, since one model's sessions cannot use another's cache."""
         return max((source.report().kv_cache_usage_perc for source in self.sources), default=0.0)
 
-    def model_of(self, engine: Engine) -> Intake | None:
+    def model_of(self, engine: Engine) -> ServedModel | None:
         return None if engine.model is None else self.models[engine.model]
 
-    def in_turn(self, now: float) -> list[Intake]:
+    def in_turn(self, now: float) -> list[ServedModel]:
         """The models, with the one whose pass should come next first."""
         models = list(self.models.values())
         if len(models) > 1:

@@ -16,12 +16,13 @@ from prometheus_client.core import (
 from prometheus_client.utils import floatToGoString
 
 from starsd_vllm.logs import plain
-from starsd_vllm.protocol.messages import VERSION, Counters
+from starsd_vllm.protocol.counters import Counters, descriptions
+from starsd_vllm.protocol.messages import VERSION
 from starsd_vllm.protocol.scopes import digest
 from starsd_vllm.service import clock
 from starsd_vllm.service.core import Core
-from starsd_vllm.service.intake import Intake
 from starsd_vllm.service.registry import Engine
+from starsd_vllm.service.served_model import ServedModel
 
 GAUGES = {
     "num_engines": "Engines that the service knows.",
@@ -73,28 +74,7 @@ ENGINE_GAUGES = {
     "sessions": "Open sessions.",
     "silent_seconds": "Time since the engine's last message.",
 }
-ENGINE_COUNTERS = {
-    "steps": "Steps.",
-    "wait_seconds": "Time spent waiting for drafts.",
-    "drafts": "Drafts: one for each request in each step.",
-    "hits": "Drafts that were at hand in full, from look-ahead or a long match.",
-    "misses": "Drafts that the service did not supply in full.",
-    "draft_tokens": "Tokens proposed to the target.",
-    "accepted_tokens": "Tokens that the target accepted.",
-    "kept_requests": "Requests that stayed in the engine, such as those that opted out.",
-    "compared_drafts": "Drafts of the requests that are sampled for the live gain.",
-    "compared_accepted_tokens": "Tokens that the target accepted of those.",
-    "alone_drafts": "Drafts that the same requests would have taken without the service.",
-    "alone_accepted_tokens": "Tokens that the target would have accepted of those.",
-    "aided_drafts": "Drafts of all the requests that the sample stands for.",
-    "unaided_drafts": "Drafts of the others, which stay in the engine or have a prediction.",
-    "unaided_accepted_tokens": "Tokens that the target accepted of those.",
-    "step_seconds": "Time that steps took, less their waits.",
-    "predictions": "Requests that came with a prediction.",
-    "refused_predictions": "Those whose prediction was malformed or too long.",
-    "predicted_tokens": "Tokens of answers that their predictions foresaw.",
-    "mispredicted_tokens": "Tokens of answers that their predictions did not foresee.",
-}
+ENGINE_COUNTERS = descriptions(Counters)
 # Each joins the counters whose names have a prefix. The rest of a name is the value of a label.
 SPLIT_ENGINE_COUNTERS = {
     "source_tokens": ("accepted_", "source", "Accepted tokens, by their draft's `source`."),
@@ -116,8 +96,8 @@ def snapshot(core: Core) -> dict[str, Any]:
         counters = asdict(core.engine_totals.by_label.get(engine.label, Counters()))
         values = engines.setdefault(engine.label, {**counters, "sessions": 0})
         values["sessions"] += len(engine.slots)
-        shelf = core.memory.shelves.get(engine.scope)
-        values["scope_tokens"] = shelf.log.num_tokens if shelf else 0
+        scope_log = core.memory.scope_logs.get(engine.scope)
+        values["scope_tokens"] = scope_log.log.num_tokens if scope_log else 0
         values["silent_seconds"] = min(values.get("silent_seconds", silence), silence)
     newest = {engine.label: engine for engine in known if engine.label in engines}
     paused = core.pausing.paused()
@@ -150,7 +130,7 @@ def snapshot(core: Core) -> dict[str, Any]:
     }
 
 
-def _model(name: str, model: Intake, engines: list[Engine]) -> dict[str, Any]:
+def _model(name: str, model: ServedModel, engines: list[Engine]) -> dict[str, Any]:
     source = model.source
     report = source.report()
     own = [engine for engine in engines if engine.model == name]
@@ -173,13 +153,13 @@ def _adapters(core: Core, engines: list[Engine]) -> list[dict[str, Any]]:
     """Only an engine's scope comes by name. Others are shown by the start of their digests."""
     names = {(e.tenant, digest(e.scope_name)): plain(e.scope_name) for e in engines}
     found = []
-    standings = [
+    statuses = [
         (name, standing)
         for name, model in core.device.models.items()
         if model.source.learning
-        for standing in model.source.learning.standings()
+        for standing in model.source.learning.statuses()
     ]
-    for model_name, standing in standings:
+    for model_name, standing in statuses:
         key = standing.key
         (plain_right, served_right) = standing.shares_right or (None, None)
         parts = [names.get((key.tenant, key.name), key.name.hex()[:8])]

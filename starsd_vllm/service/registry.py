@@ -7,26 +7,18 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 
 from starsd_vllm.logs import plain
+from starsd_vllm.memory.scope_logs import Memory
 from starsd_vllm.memory.scopes import MAX_ENGINE_SCOPES, NO_SCOPE, Key
-from starsd_vllm.memory.shelves import Memory
 from starsd_vllm.models.window import DEFAULT_LENS, SINK_LEN
 from starsd_vllm.protocol import messages
-from starsd_vllm.protocol.messages import (
-    Counters,
-    Hello,
-    Limits,
-    Refusal,
-    Renew,
-    Target,
-    Welcome,
-)
+from starsd_vllm.protocol.counters import Counters
+from starsd_vllm.protocol.messages import Hello, Limits, Refusal, Renew, Target, Welcome
 from starsd_vllm.protocol.scopes import MAX_NAME_LEN as MAX_SCOPE_LEN
 from starsd_vllm.protocol.scopes import MEMORY_ONLY, digest
 from starsd_vllm.recent import RecentSum
 from starsd_vllm.security.users import is_guest
 from starsd_vllm.service.catalog import SEND_TOKENS, Catalog, Choice
-from starsd_vllm.sources.interface import Source, Translator
-from starsd_vllm.sources.ledger import MAX_ENGINES
+from starsd_vllm.sources.interface import MAX_ENGINES, Source, Translator
 
 logger = logging.getLogger(__name__)
 
@@ -208,7 +200,7 @@ class Registry:
             scope = self._memory.join(Key(tenant, hello.fingerprint.digest, digest(hello.scope)))
             if not scope:
                 return _NO_ROOM_FOR_SCOPE
-            self._memory.shelves[scope].name = hello.scope
+            self._memory.scope_logs[scope].name = hello.scope
 
         model, translator = choice if isinstance(choice, Choice) else (None, None)
         source = None if model is None else self._catalog.sources[model]

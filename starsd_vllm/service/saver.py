@@ -11,7 +11,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple, Protocol
 
 from starsd_vllm.errors import StarSDError
-from starsd_vllm.memory.shelves import Memory
+from starsd_vllm.memory.scope_logs import Memory
 from starsd_vllm.memory.store import Contents, Store
 from starsd_vllm.service import clock
 

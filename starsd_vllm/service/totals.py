@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import astuple
 
-from starsd_vllm.protocol.messages import Counters
+from starsd_vllm.protocol.counters import Counters
 from starsd_vllm.service.registry import Engine
 
 # Beyond this many names at once, engines share one label.

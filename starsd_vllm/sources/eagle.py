@@ -8,15 +8,13 @@ from typing import Any
 import numpy as np
 
 from starsd_vllm.models.batch import Batch
-from starsd_vllm.models.eagle.interface import DraftHead, HiddenStates
-from starsd_vllm.models.interface import Pass
+from starsd_vllm.models.interface import DraftHead, HiddenStates, Pass
 from starsd_vllm.protocol import target as targets
 from starsd_vllm.protocol.codec import ProtocolError
 from starsd_vllm.protocol.messages import Hello, Open, Refusal, States, Target
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
 from starsd_vllm.protocol.vocabulary import Vocabulary
-from starsd_vllm.sources.interface import Counts, Quote, Verifying, Wanted
-from starsd_vllm.sources.ledger import Ledger, Slots
+from starsd_vllm.sources.interface import Counts, Quote, SessionArrays, Slots, Verifying, Wanted
 from starsd_vllm.sources.options import SourceOptions
 from starsd_vllm.sources.trees import sessions
 from starsd_vllm.sources.trees.source import TreeSource
@@ -58,11 +56,11 @@ class EagleSource(TreeSource):
         self._target = target
         self._states: dict[int, _States] = {}
 
-    def start(self, ledger: Ledger) -> None:
-        own = Ledger.empty(self.num_slots, self.max_len)
-        super().start(ledger._replace(tokens=own.tokens, windows=own.windows))
+    def start(self, session_arrays: SessionArrays) -> None:
+        own = SessionArrays.empty(self.num_slots, self.max_len)
+        super().start(session_arrays._replace(tokens=own.tokens, windows=own.windows))
         self.state.common["reads_all_prompts"] = True  # Unread states take the host's memory.
-        self._histories = ledger.windows
+        self._histories = session_arrays.windows
         self._lengths = own.windows["length"]
 
     def refusal(self, hello: Hello) -> Refusal | None:

@@ -1,19 +1,96 @@
-"""What the service asks of a source."""
+"""What the service keeps of all sessions and engines, in arrays that its source reads.
+
+What the service asks of a source.
+"""
 
 from __future__ import annotations
 
+import math
+import mmap
+import sys
 from collections.abc import Generator
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
+from starsd_vllm.errors import StarSDError
 from starsd_vllm.learning.interface import Learning
-from starsd_vllm.memory.indexer import Index
-from starsd_vllm.protocol.messages import Hello, Open, Refusal, States, Target, TokenBytes
+from starsd_vllm.memory.log import Index
+from starsd_vllm.protocol.messages import (
+    MAX_UPDATE_TOKENS,
+    Hello,
+    Open,
+    Refusal,
+    States,
+    Target,
+    TokenBytes,
+)
 from starsd_vllm.protocol.scopes import Owner
 from starsd_vllm.sources.estimate import Estimate
-from starsd_vllm.sources.ledger import Ledger, Slots
+
+MAX_SESSIONS = 65536
+MAX_ENGINES = 4096
+
+# A session has a slot, and an engine an index, in these arrays.
+Slots = NDArray[np.int64]
+Records = Any  # a NumPy array with named fields
+
+# As in `models/interface.py`.
+WINDOW = np.dtype(
+    [
+        ("length", "i4"),  # of the sink and the tail
+        ("num_skipped", "i4"),  # between them
+        ("num_committed", "i4"),  # the whole history's length, in its engine's tokens
+        ("num_loose", "i4"),  # its last tokens, which a translation may yet replace
+    ]
+)
+STATUS = np.dtype(
+    [
+        ("heard_at", "f8"),
+        ("engine", "i4"),
+        ("awaited", "?"),  # its engine is waiting for its draft
+    ],
+    align=True,
+)
+# The service sets the weights and lets usage fade. A source adds the work that it does, and
+# serves next the row with the highest value * weight / usage.
+SHARE = np.dtype([("weight", "f8"), ("usage", "f8")])
+
+_NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # `mmap` names it from Python 3.13 on
+
+
+def preallocate(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+    """Zeros that take memory only where they are used."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    try:
+        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
+    except OSError as error:
+        raise StarSDError(
+            f"cannot reserve {size / 2**30:.1f} GiB of addresses, most of which would stay unused: "
+            f"{error.strerror}. Lift `ulimit -v`."
+        ) from None
+    if hasattr(mmap, "MADV_NOHUGEPAGE"):
+        memory.madvise(mmap.MADV_NOHUGEPAGE)
+    return np.frombuffer(memory, dtype).reshape(shape)
+
+
+class SessionArrays(NamedTuple):
+    tokens: NDArray[np.uint32]  # [slots, width]: each history's window
+    windows: Records
+    statuses: Records
+    shares: Records
+
+    @classmethod
+    def empty(cls, num_slots: int, max_len: int) -> SessionArrays:
+        """A window slides only after an update has been added to it."""
+        return cls(
+            preallocate((num_slots, max_len + MAX_UPDATE_TOKENS), np.uint32),
+            preallocate((num_slots,), WINDOW),
+            preallocate((num_slots,), STATUS),
+            preallocate((MAX_ENGINES,), SHARE),
+        )
+
 
 Counts = NDArray[np.int64]
 
@@ -155,7 +232,7 @@ class Source(Protocol):
     @property
     def blender(self) -> Blender: ...
 
-    def start(self, ledger: Ledger) -> None: ...
+    def start(self, session_arrays: SessionArrays) -> None: ...
 
     def refusal(self, hello: Hello) -> Refusal | None:
         """Why it cannot draft for this engine without a translator."""

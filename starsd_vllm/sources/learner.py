@@ -15,20 +15,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from starsd_vllm.errors import without_text
-from starsd_vllm.learning.adapted_pass import adapt
-from starsd_vllm.learning.bank import PLAIN
-from starsd_vllm.learning.interface import TOTALS, Saved, Standing, context_keys
+from starsd_vllm.learning.bank import PLAIN, adapt
+from starsd_vllm.learning.interface import TOTALS, AdapterStatus, Saved, context_keys
 from starsd_vllm.learning.samples import Unconfirmed
+from starsd_vllm.learning.trainer import Workspace
 from starsd_vllm.learning.training import Training
-from starsd_vllm.learning.workspace import Workspace
 from starsd_vllm.memory.scopes import NO_SCOPE, NUM_SCOPES, Key, Scopes
 from starsd_vllm.models.batch import Batch
 from starsd_vllm.models.interface import Pass
 from starsd_vllm.models.runner import CachedModel
 from starsd_vllm.protocol.scopes import CONTEXT_LEN
 from starsd_vllm.protocol.vocabulary import Vocabulary
-from starsd_vllm.sources.interface import Counts
-from starsd_vllm.sources.ledger import MAX_SESSIONS, Slots, preallocate
+from starsd_vllm.sources.interface import MAX_SESSIONS, Counts, Slots, preallocate
 from starsd_vllm.sources.model import ModelSource
 from starsd_vllm.sources.options import SourceOptions
 
@@ -153,10 +151,12 @@ class Learner:
                 self._scopes.release(scope)
             self._scopes.release(outer)
 
-    def standings(self) -> list[Standing]:
+    def statuses(self) -> list[AdapterStatus]:
         trainings = [(seat.key, seat.training) for seat in list(self._seats.values())]
         return [
-            Standing(key, bool(each.serving), each.num_learned, each.num_swaps, each.shares_right)
+            AdapterStatus(
+                key, bool(each.serving), each.num_learned, each.num_swaps, each.shares_right
+            )
             for key, each in trainings
         ]
 

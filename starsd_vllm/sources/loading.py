@@ -9,7 +9,7 @@ from starsd_vllm.sources.options import SourceOptions
 
 def load_source(options: SourceOptions) -> Source:
     """`options` name one model. torch takes seconds to import, and so comes after the ports."""
-    from starsd_vllm.models.eagle.loading import load_head, target_of
+    from starsd_vllm.models.eagle.cached_head import load_head, target_of
     from starsd_vllm.models.loading import load_model
 
     if target_of(options):
@@ -28,7 +28,7 @@ def load_source(options: SourceOptions) -> Source:
 
 
 def _load_learning(options: SourceOptions) -> Source:
-    from starsd_vllm.learning.workspace import Workspace
+    from starsd_vllm.learning.trainer import Workspace
     from starsd_vllm.models.loading import load_model
     from starsd_vllm.sources.learner import LearningSource
 

@@ -9,8 +9,7 @@ from starsd_vllm.models.batch import Batch
 from starsd_vllm.models.interface import Candidates, DraftModel, Pass
 from starsd_vllm.protocol.messages import Open, TokenBytes
 from starsd_vllm.protocol.vocabulary import Vocabulary
-from starsd_vllm.sources.interface import Counts, Translator
-from starsd_vllm.sources.ledger import Slots
+from starsd_vllm.sources.interface import Counts, Slots, Translator
 from starsd_vllm.sources.options import SourceOptions
 from starsd_vllm.sources.translation.pair import Reader, pairing
 from starsd_vllm.sources.translation.translator import TreeTranslator

@@ -9,11 +9,11 @@ import pytest
 from benchmarks.support.published_configs import CONFIGS
 from harness.launch import DRAFT_MODEL
 from starsd_vllm.cli import main
-from starsd_vllm.evaluate.bench.replay import MAX_TRACES, sample
-from starsd_vllm.evaluate.bench.verdict import held_to
-from starsd_vllm.evaluate.capacity.paper import Round
+from starsd_vllm.evaluate.bench.fleet import MAX_TRACES, sample
+from starsd_vllm.evaluate.bench.results import held_to
 from starsd_vllm.evaluate.conversation import Trace
-from starsd_vllm.evaluate.invented import tokens_per_step
+from starsd_vllm.evaluate.plan import Round
+from starsd_vllm.evaluate.synthetic import tokens_per_step
 from tests.evaluate.test_eval import phrases
 from tests.support import toy
 

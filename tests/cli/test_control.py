@@ -90,9 +90,9 @@ def test_it_waits_out_the_lease_and_then_a_cut_off_engine_has_erased_its_copy(
         assert main(["control", memory_service().endpoint, "forget", "--scope", "a"]) == 0
         assert re.search("Waiting out the lease: [1-9][0-9]%", capsys.readouterr().err)
         # Neither has been called since.
-        mirror, drafter = client._pool.mirror, worker.steps.current.device.drafter
-        assert mirror.log.num_tokens == 0
-        assert not mirror.indexer.index._text[0].any()
+        local_log, drafter = client._pool.local_log, worker.steps.current.device.drafter
+        assert local_log.log.num_tokens == 0
+        assert not local_log.indexer.index._text[0].any()
         assert not drafter.words[: drafter.capacity].any()
         assert [answer(client, [], TEXT[:20]), worker_says(TEXT[:20])] == [[], [0] * 4]
         courier.resume()
@@ -120,7 +120,7 @@ def test_text_from_before_the_keys_is_erased_and_a_tenants_text_is_named_without
 
 @pytest.mark.slow
 def test_a_revoked_tenants_text_leaves_the_disk_even_if_the_service_was_down(tmp_path, monkeypatch):
-    monkeypatch.setattr("starsd_vllm.service.forgetting.REVOKED_S", 0.2)
+    monkeypatch.setattr("starsd_vllm.service.orders.REVOKED_S", 0.2)
     keys = {tenant: create_tenant(tmp_path / "keys", tenant) for tenant in "ab"}
     texts, saved = {"a": TEXT, "b": list(range(500, 540))}, tmp_path / "state/memory.gz"
     options = {"memory_only": True, "keys": tmp_path / "keys", "state_dir": tmp_path / "state"}
@@ -230,7 +230,7 @@ def test_load_fills_each_replica_and_a_running_engine_once_and_as_an_engine_woul
         for _ in range(2):
             assert load(endpoint, *records, *map(record, texts)) == 0
             assert [r.metric("starsd:memory_tokens") for r in replicas] == [150_080] * 2
-        assert eventually(lambda: client._pool.mirror.log.num_tokens == 150_080)  # with no call
+        assert eventually(lambda: client._pool.local_log.log.num_tokens == 150_080)  # with no call
         assert all(recalls(client, text) for text in texts[::33])
         assert not any(recalls(client, text) for text in hidden)
         assert recalls(client, hidden[-1], cache_salt="s")

@@ -10,7 +10,7 @@ import time
 import pytest
 
 from starsd_vllm.cli import main
-from starsd_vllm.client.loader import Loader
+from starsd_vllm.client.control import Loader
 from starsd_vllm.memory.scopes import MAX_INNER_SCOPES
 from starsd_vllm.protocol.tokens import pack
 from tests.service.test_memory import TEXT
@@ -195,4 +195,4 @@ def test_a_running_engine_gets_all_of_a_load_that_repeats_an_earlier_one(
         else:
             assert load(service.endpoint, *old) == 0
         assert load(service.endpoint, *new, *old) == 0
-        assert eventually(lambda: client._pool.mirror.log.num_tokens == 270_040)
+        assert eventually(lambda: client._pool.local_log.log.num_tokens == 270_040)

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from starsd_vllm.client.ending import AnswerEnd, Ending, Spelling
+from starsd_vllm.client.session import AnswerEnd, Ending, Spelling
 from starsd_vllm.engine.startup import spelling_of
 from starsd_vllm.protocol.tokens import pack
 from starsd_vllm.protocol.vocabulary import Vocabulary

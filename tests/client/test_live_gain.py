@@ -8,10 +8,9 @@ from hypothesis import strategies as st
 from msgspec.structs import asdict
 
 from benchmarks.support.conversations import replay
-from starsd_vllm.client.access import Access, Admission
-from starsd_vllm.client.comparison import Alone, Comparison, NamedCounts
+from starsd_vllm.client.live_gain import Alone, GainSampler, NamedCounts
 from starsd_vllm.client.options import ClientOptions
-from starsd_vllm.client.session import Session
+from starsd_vllm.client.session import Access, Admission, Session
 from starsd_vllm.evaluate.conversation import Trace
 from starsd_vllm.evaluate.replay import Request
 from starsd_vllm.protocol.tokens import pack
@@ -28,7 +27,7 @@ def session_of(prompt):
 
 
 def comparison_of_one():
-    return Comparison(1, Alone(ClientOptions(), toy.VOCAB_SIZE, 0))
+    return GainSampler(1, Alone(ClientOptions(), toy.VOCAB_SIZE, 0))
 
 
 def rate(counts, prefix=""):

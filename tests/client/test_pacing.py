@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 from starsd_vllm.client.options import ClientOptions
-from starsd_vllm.client.pacing import NO_WAIT, Pacing, Terms
+from starsd_vllm.client.pacing import NO_WAIT, Pacing, WaitRule
 from starsd_vllm.cost import Cost
-from starsd_vllm.evaluate.invented import invented_pacer
 from starsd_vllm.evaluate.simulator.device import Replica
 from starsd_vllm.evaluate.simulator.engine import DEVICE_S
 from starsd_vllm.evaluate.simulator.fleet import Fleet, simulate
 from starsd_vllm.evaluate.simulator.network import Wire
+from starsd_vllm.evaluate.synthetic import invented_pacer
 from starsd_vllm.protocol.tokens import pack
 from tests.support.simulation import EXACT, Engine, World
 
@@ -161,13 +161,15 @@ def test_a_wait_that_pays_for_one_engine_does_not_when_it_stalls_sixteen():
 
 
 @pytest.mark.parametrize(
-    ("terms", "waited_s"), [(NO_WAIT, 0), (Terms(3, 0.03), 0.03), (Terms(4, 0.03), 0)]
+    ("wait_rule", "waited_s"), [(NO_WAIT, 0), (WaitRule(3, 0.03), 0.03), (WaitRule(4, 0.03), 0)]
 )
-def test_the_blocking_step_waits_for_just_as_long_as_its_terms_say(terms, waited_s, monkeypatch):
+def test_the_blocking_step_waits_for_just_as_long_as_its_terms_say(
+    wait_rule, waited_s, monkeypatch
+):
     engine = Engine(world := World(), ngram=False)
     for tag in range(3):
         engine.open(tag, 20)
-    monkeypatch.setattr(Pacing, "terms", lambda *args, **kwargs: terms)
+    monkeypatch.setattr(Pacing, "wait_rule", lambda *args, **kwargs: wait_rule)
     world.paused = True
     engine.step()
     assert engine.counters.wait_seconds == pytest.approx(waited_s)
@@ -186,7 +188,7 @@ def has_waited(run):
 
 def test_the_courier_fetches_the_drafts_that_its_device_waits_for(monkeypatch):
     """The engine's own rule would refuse these waits, which take longer than its steps."""
-    monkeypatch.setattr(Pacing, "terms", lambda *args, **kwargs: Terms(1, 1.0))
+    monkeypatch.setattr(Pacing, "wait_rule", lambda *args, **kwargs: WaitRule(1, 1.0))
     monkeypatch.setattr(Pacing, "patience_s", lambda *args: 1.0)
     fleet = Fleet(1, 4, 4, step_s=0.01, options=ClientOptions(min_confidence=0))
     run = mailbox_run(fleet, Cost(0.01, 1e-5), num_steps=30, looks_ahead=False)

@@ -12,12 +12,11 @@ import pytest
 from benchmarks.confidences import errors_by_tenth, judged_places
 from harness.launch import DRAFT_MODEL
 from starsd_vllm import DraftClient
-from starsd_vllm.evaluate.conversation import Trace, conversation_of
-from starsd_vllm.evaluate.engines import Engines
+from starsd_vllm.evaluate.contenders import Engines
+from starsd_vllm.evaluate.conversation import ObjectFile, Spool, Trace, conversation_of
 from starsd_vllm.evaluate.logs.rendering import Renderer
-from starsd_vllm.evaluate.recording import record
+from starsd_vllm.evaluate.replay import record
 from starsd_vllm.evaluate.routing import ROUND_ROBIN
-from starsd_vllm.evaluate.spool import ObjectFile, Spool
 from tests.support import toy
 
 # The mixer was fitted to neither kind of text.

@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from starsd_vllm.drafting import host, rooms
+from starsd_vllm.drafting import device, host
 from starsd_vllm.drafting.host import AnswerIndex, Drafter
 from starsd_vllm.drafting.index import LONG_MATCH, SWEEP_S, Labels
 from starsd_vllm.drafting.loops import ENTERED
@@ -160,16 +160,16 @@ def test_in_a_models_pass_only_a_good_match_overrules_it(probs, num_matched, win
 
 @pytest.mark.parametrize("seed", range(5))
 def test_no_two_histories_share_a_devices_room_and_all_of_it_comes_back(seed, monkeypatch):
-    monkeypatch.setattr(rooms, "HOME_TOKENS", 1 << 13)
-    monkeypatch.setattr(rooms, "SHARED_TOKENS", 1 << 16)
-    rng, ours = random.Random(seed), rooms.Rooms(7, 1 << 20)
+    monkeypatch.setattr(device, "HOME_TOKENS", 1 << 13)
+    monkeypatch.setattr(device, "SHARED_TOKENS", 1 << 16)
+    rng, ours = random.Random(seed), device.BuddyAllocator(7, 1 << 20)
     for _ in range(300):
         slot = rng.randrange(7)
-        ours.go_home(slot) if rng.random() < 0.4 else ours.fit(slot, 2 ** rng.randint(8, 15))
+        ours.free(slot) if rng.random() < 0.4 else ours.fit(slot, 2 ** rng.randint(8, 15))
         bounds = [
             at for start, size in sorted(map(ours.of, range(7))) for at in (start, start + size)
         ]
         assert [*bounds, ours.size] == sorted([*bounds, ours.size])
     for slot in range(7):
-        ours.go_home(slot)
+        ours.free(slot)
     assert (ours.fit(0, 1 << 20), ours.of(0)) == (True, (0, 1 << 16))

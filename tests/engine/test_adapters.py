@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from starsd_vllm import StarSDError
 from starsd_vllm.engine.draft_length import costs_of
-from starsd_vllm.engine.rows import MAX_ABSENT_STEPS, RequestRows
+from starsd_vllm.engine.proposer import MAX_ABSENT_STEPS, RequestRows
 from starsd_vllm.engine.settings import check_pipeline, check_version, read_settings
 from tests.support import toy
 

@@ -14,9 +14,8 @@ from transformers import LlamaConfig, Qwen2Config, Qwen3_5TextConfig, Qwen3Confi
 
 from harness.launch import ROOT
 from starsd_vllm.cli import main
-from starsd_vllm.evaluate.commands import lines_to_run
 from starsd_vllm.evaluate.options import EvalOptions
-from starsd_vllm.evaluate.verdict import DRAFT_MODEL, MIX, SUFFIX, WITH_DRAFT_MODEL
+from starsd_vllm.evaluate.verdict import DRAFT_MODEL, MIX, SUFFIX, WITH_DRAFT_MODEL, lines_to_run
 from starsd_vllm.models.paths import cuda_kv_bytes
 from tests.support import toy
 from tests.support.mocked_h100 import MEMORY_BYTES, RESULT

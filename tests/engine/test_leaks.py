@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 
 from harness.launch import Service
-from starsd_vllm.engine.routes import KNOWN_ROUTES
+from starsd_vllm.engine.wrappers import KNOWN_ROUTES
 from starsd_vllm.models.self_check import SAMPLE_TEXT
 from starsd_vllm.protocol.scopes import salt_digest
 from tests.engine.tiny import generate, prompt, start_engine

@@ -96,7 +96,7 @@ import torch
 import vllm.v1.worker.cpu_worker
 from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 from vllm.v1.worker.gpu.states import RequestState
-from starsd_vllm.engine.contract import check_interface
+from starsd_vllm.engine.versions import check_interface
 
 states = RequestState(2, 16, 16, 4, 100, torch.device("cpu"))
 check_interface(states)

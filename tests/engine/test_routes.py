@@ -6,7 +6,7 @@ import json
 
 import pytest
 
-from starsd_vllm.engine.routes import KNOWN_ROUTES, HttpRequest
+from starsd_vllm.engine.wrappers import KNOWN_ROUTES, HttpRequest
 from tests.engine.conftest import venv_of
 
 # These can generate, and their answers stay out of a scope. They have no private fields, or their

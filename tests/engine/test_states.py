@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from starsd_vllm.engine.hidden_states import HostStates
+from starsd_vllm.engine.blocking_step import HostStates
 
 
 class NewTensors(TorchDispatchMode):

@@ -21,7 +21,7 @@ from starsd_vllm.engine import steps
 from starsd_vllm.engine.verification import Verifier
 from starsd_vllm.mailbox import self_check
 from starsd_vllm.mailbox.__main__ import IDLE_POLL_S
-from starsd_vllm.mailbox.box import Mailbox
+from starsd_vllm.mailbox.host import Mailbox
 from tests.support import toy
 from tests.support.driver import connect, erase, recalls
 from tests.support.liar import Liar

@@ -163,7 +163,7 @@ def test_with_no_flags_it_shows_three_loads_both_routings_and_one_engine(evaluat
 
 def test_a_long_log_gives_the_same_figures_in_other_processes(evaluate, monkeypatch):
     here = evaluate(phrases(), "--engines", 8)[0]
-    monkeypatch.setattr("starsd_vllm.evaluate.rival.MIN_TOKENS_FOR_PROCESSES", 0)
+    monkeypatch.setattr("starsd_vllm.evaluate.suffix.MIN_TOKENS_FOR_PROCESSES", 0)
     assert evaluate(phrases(), "--engines", 8)[0] == here
 
 

@@ -12,10 +12,9 @@ from benchmarks.support.published_configs import CONFIGS
 from benchmarks.support.shapes import SHAPES
 from starsd_vllm.cost import Cost
 from starsd_vllm.errors import StarSDError
-from starsd_vllm.evaluate.hardware.config import FAMILIES
 from starsd_vllm.evaluate.hardware.gpus import GPUS
 from starsd_vllm.evaluate.hardware.passes import cost_on, kv_room_bytes
-from starsd_vllm.evaluate.hardware.shapes import Shape, UnknownShape
+from starsd_vllm.evaluate.hardware.shapes import FAMILIES, Shape, UnknownShape
 
 KIB = 1 << 10
 H100 = GPUS["h100"]

@@ -10,16 +10,21 @@ from hypothesis import strategies as st
 
 from starsd_vllm.cost import Cost
 from starsd_vllm.drafting.mixer import for_budget
-from starsd_vllm.evaluate import adaptive, speed
-from starsd_vllm.evaluate.conversation import Conversation, Trace, Turn, conversation_of
+from starsd_vllm.evaluate import speed
+from starsd_vllm.evaluate.conversation import (
+    Conversation,
+    ObjectFile,
+    Spool,
+    Trace,
+    Turn,
+    conversation_of,
+)
 from starsd_vllm.evaluate.costs import Costs
-from starsd_vllm.evaluate.engine_model import EngineModel
+from starsd_vllm.evaluate.engine_model import EngineModel, Workload
 from starsd_vllm.evaluate.head import Estimate
-from starsd_vllm.evaluate.recording import record
-from starsd_vllm.evaluate.replay import replay
+from starsd_vllm.evaluate.replay import record, replay
 from starsd_vllm.evaluate.routing import PREFIX, ROUND_ROBIN, router
-from starsd_vllm.evaluate.spool import ObjectFile, Spool
-from starsd_vllm.evaluate.workload import Workload
+from starsd_vllm.evaluate.speed import adaptive_lengths, simulate_adaptive
 from starsd_vllm.protocol.tokens import pack
 
 
@@ -124,7 +129,7 @@ def test_adaptive_verification_spends_its_budget_on_the_drafts_that_pass():
     found = recording_of([[counting(rng, 180, n % 2, 1000 * (n % 2))] for n in range(80)])
     load = stated(10, 0.1, 64)
     fixed, adapting = (speed.best(found, load, may_adapt=each) for each in (False, True))
-    num_steps, _ = adaptive.simulate(found, load, 8)
+    num_steps, _ = simulate_adaptive(found, load, 8)
     assert num_steps.tolist() == pytest.approx([180, 20] * 20, rel=0.1)
     assert adapting.is_adaptive
     assert over_plain(fixed, found) < 1.05 < 1.3 < over_plain(adapting, found)
@@ -132,14 +137,14 @@ def test_adaptive_verification_spends_its_budget_on_the_drafts_that_pass():
 
 def test_the_previous_steps_confidences_set_the_budget():
     sure, unsure, load = np.ones((1, 1, 4)), np.zeros((1, 1, 4)), stated(10, 0.1, 1)
-    assert (adaptive.lengths(unsure, sure, load), adaptive.lengths(sure, unsure, load)) == (0, 4)
+    assert (adaptive_lengths(unsure, sure, load), adaptive_lengths(sure, unsure, load)) == (0, 4)
 
 
 @pytest.mark.parametrize(("batch_size", "verified"), [(1, 8), (64, 0)])
 def test_a_miss_leaves_the_next_draft_its_room_only_where_tokens_are_cheap(batch_size, verified):
     load = Costs().engine(batch_size, Workload())
     missed = for_budget(np.zeros((batch_size, 8)))[None]
-    assert (adaptive.lengths(missed, np.ones_like(missed), load) == verified).all()
+    assert (adaptive_lengths(missed, np.ones_like(missed), load) == verified).all()
 
 
 def test_the_interval_narrows_with_more_conversations():

@@ -13,12 +13,16 @@ from starsd_vllm.client.choice import Rules
 from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.cost import Cost
 from starsd_vllm.evaluate.conversation import Trace
-from starsd_vllm.evaluate.invented import invented_pacer, tokens_per_step
-from starsd_vllm.evaluate.simulator.candidates import RecordedCandidates, keys_in
-from starsd_vllm.evaluate.simulator.device import RecordedModel, Replica
+from starsd_vllm.evaluate.simulator.device import (
+    RecordedCandidates,
+    RecordedModel,
+    Replica,
+    keys_in,
+)
 from starsd_vllm.evaluate.simulator.engine import SimulatedEngine
 from starsd_vllm.evaluate.simulator.fleet import Fleet, simulate
 from starsd_vllm.evaluate.simulator.traffic import Answer, Traffic
+from starsd_vllm.evaluate.synthetic import invented_pacer, tokens_per_step
 from starsd_vllm.models.interface import Candidates
 from starsd_vllm.protocol.guesses import MARK
 from starsd_vllm.protocol.tokens import pack

@@ -11,13 +11,11 @@ from benchmarks.support.published_configs import CONFIGS
 from starsd_vllm.cost import Cost
 from starsd_vllm.evaluate.conversation import Trace
 from starsd_vllm.evaluate.costs import Costs
-from starsd_vllm.evaluate.engine_model import EngineModel
-from starsd_vllm.evaluate.pace import Pace
+from starsd_vllm.evaluate.engine_model import EngineModel, Workload
 from starsd_vllm.evaluate.results import of_case, price_remarks
-from starsd_vllm.evaluate.served import Bounds, Service
+from starsd_vllm.evaluate.shared_model import Bounds, Pace, Service
 from starsd_vllm.evaluate.speed import Speed, at_fixed_k
 from starsd_vllm.evaluate.verdict import Case, text_of
-from starsd_vllm.evaluate.workload import Workload
 from starsd_vllm.hub import HubOptions
 from tests.evaluate.test_eval import evaluate, phrases
 from tests.support import toy

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from starsd_vllm.learning.workspace import identity_of
+from starsd_vllm.learning.trainer import identity_of
 from tests.models.test_models import fused, generic, in_c
 from tests.models.test_triton import runner_for
 from tests.support.adapters import adapted_error

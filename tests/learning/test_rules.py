@@ -8,12 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from starsd_vllm.learning import samples as sampling
-from starsd_vllm.learning.trial import NUM_TOKENS, Entrant, Trial
+from starsd_vllm.learning.training import NUM_TOKENS, Trial, Variant
 from starsd_vllm.memory.scopes import Key
 from starsd_vllm.models.interface import Candidates
 from starsd_vllm.sources.learner import Holder, yielding
 
-PLAIN, SERVING, CANDIDATE = Entrant
+PLAIN, SERVING, CANDIDATE = Variant
 
 
 def winner(*right, succeeds):

@@ -4,16 +4,16 @@ import math
 
 import torch
 
-from starsd_vllm.client.access import Access, Admission
 from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.client.pacing import NO_WAIT
 from starsd_vllm.client.retention import Lease
+from starsd_vllm.client.session import Access, Admission
 from starsd_vllm.drafting.device import TokenTable
 from starsd_vllm.engine.drafts import Drafts
 from starsd_vllm.mailbox.beside_head import BesideHead, HeadTraits
+from starsd_vllm.mailbox.courier import Feed
 from starsd_vllm.mailbox.device import Device
 from starsd_vllm.mailbox.edits import Edits
-from starsd_vllm.mailbox.feed import Feed
 from starsd_vllm.mailbox.layout import Layout, SharedMemory
 from tests.support.slots import Slots
 from tests.support.toy import VOCAB_SIZE
@@ -37,7 +37,7 @@ class Rig:
         )
         self.mailbox, self.requests, self.k = self.device.mailbox, {}, k
         self.histories = TokenTable(self.slots.all_token_ids.gpu, self.slots.total_len.gpu)
-        self.mailbox.post_terms(0, NO_WAIT, has_model=has_courier)
+        self.mailbox.post_wait_rule(0, NO_WAIT, has_model=has_courier)
         drafter = self.device.drafter
         self.feed = Feed(self.memory.arrays, drafter.capacity, drafter.labels, Lease(math.inf))
 

@@ -8,16 +8,15 @@ import torch
 
 from benchmarks.support import head_rule
 from harness.launch import free_port
-from starsd_vllm.client.access import Access
 from starsd_vllm.client.choice import Rules
-from starsd_vllm.client.pacing import Terms
-from starsd_vllm.client.session import ORIGINS
+from starsd_vllm.client.pacing import WaitRule
+from starsd_vllm.client.session import ORIGINS, Access
 from starsd_vllm.drafting import mixer
 from starsd_vllm.drafting.host import AnswerIndex, Drafter
 from starsd_vllm.drafting.launcher import Launcher
 from starsd_vllm.mailbox.edits import Sampled
 from starsd_vllm.mailbox.head_kernels import FITTED
-from starsd_vllm.mailbox.layout import STAMP_SHIFT, TERMS, stamp
+from starsd_vllm.mailbox.layout import STAMP_SHIFT, WAIT_RULE, stamp
 from starsd_vllm.protocol import guesses
 from starsd_vllm.protocol.chunks import Chunk
 from starsd_vllm.protocol.scopes import Owner
@@ -264,7 +263,7 @@ def test_a_steps_launches_and_a_wait_that_ends_by_itself(rig, monkeypatch):
         launch(self, *arguments)
 
     monkeypatch.setattr(Launcher, "__call__", counted)
-    rig.mailbox.post_terms(rig.mailbox.launched + 1, Terms(1, 0.002))
+    rig.mailbox.post_wait_rule(rig.mailbox.launched + 1, WaitRule(1, 0.002))
     assert head.step({"a": [2]}, saying([3, 4]))["a"] == [3, 4, 0, 0]
     assert " ".join(launched) == "enter exchange exchange learn sum mix sum mix finish apply"
     assert rig.mailbox.read_step(rig.mailbox.launched).limit_s == 0.002
@@ -286,8 +285,8 @@ def test_a_models_guess_arrives_in_a_wait_and_the_head_is_judged_alone(toy_servi
         worker.add("b", list(range(10, 40)))
         head.step({"b": [41]}, saying(THEIRS))
         for token in range(900, 903):
-            terms = lambda: mailbox._control[TERMS] >> STAMP_SHIFT  # noqa: E731
-            assert eventually(lambda: terms() == stamp(mailbox.launched + 1))  # noqa: B023
+            wait_rule = lambda: mailbox._control[WAIT_RULE] >> STAMP_SHIFT  # noqa: E731
+            assert eventually(lambda: wait_rule() == stamp(mailbox.launched + 1))  # noqa: B023
             said = [*toy.continuation(worker.histories["b"], 4), token]
             draft = head.step({"b": said}, saying(THEIRS, 0.1))["b"]
             assert draft == toy.continuation(worker.histories["b"], 4)

@@ -7,11 +7,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from starsd_vllm.client.access import Access
 from starsd_vllm.client.choice import Rules
 from starsd_vllm.client.pacing import NO_WAIT
-from starsd_vllm.mailbox.box import Mailbox
+from starsd_vllm.client.session import Access
 from starsd_vllm.mailbox.courier import Courier
+from starsd_vllm.mailbox.host import Mailbox
 from starsd_vllm.mailbox.layout import SharedMemory
 from starsd_vllm.protocol import guesses
 from starsd_vllm.protocol.tokens import pack, unpack
@@ -68,7 +68,7 @@ class Guesser:
         for session, tokens in new_tokens.items():
             session.history += tokens
 
-    def wait(self, sessions, batch_size, terms):
+    def wait(self, sessions, batch_size, wait_rule):
         for session in sessions:
             assert {token // IDS for token in unpack(session.draft)} <= {self._owner(session)}
 
@@ -87,7 +87,7 @@ class Guesser:
     def report(self, waited_s, timed_out):
         pass
 
-    def terms(self, batch_size):
+    def wait_rule(self, batch_size):
         return NO_WAIT
 
     def _owner(self, session):

@@ -13,14 +13,12 @@ import pytest
 import torch
 
 from harness.launch import ROOT
-from starsd_vllm.client.access import Access
 from starsd_vllm.client.choice import Rules, choose
-from starsd_vllm.client.ending import Ending, Spelling
-from starsd_vllm.client.pacing import Terms
+from starsd_vllm.client.pacing import WaitRule
 from starsd_vllm.client.retention import Lease
-from starsd_vllm.client.session import ORIGINS, Session
+from starsd_vllm.client.session import ORIGINS, Access, Ending, Session, Spelling
 from starsd_vllm.drafting import device as drafting_device
-from starsd_vllm.drafting import index, rooms
+from starsd_vllm.drafting import index
 from starsd_vllm.drafting.host import AnswerIndex, Drafter
 from starsd_vllm.drafting.mixer import for_budget
 from starsd_vllm.mailbox import device
@@ -72,8 +70,8 @@ def after(rig, token):
 def test_in_any_order_of_blocks_all_equals_the_hosts(seed, max_k, options, monkeypatch):
     """The rings are small, so that they wrap, and their buckets collide."""
     monkeypatch.setattr(drafting_device, "BLOCK", 16)
-    monkeypatch.setattr(rooms, "MIN_HISTORY_TOKENS", 64)
-    monkeypatch.setattr(rooms, "MAX_HISTORY_TOKENS", 64)
+    monkeypatch.setattr(drafting_device, "MIN_HISTORY_TOKENS", 64)
+    monkeypatch.setattr(drafting_device, "MAX_HISTORY_TOKENS", 64)
     rng, sessions, sources = random.Random(seed), {}, set()
     phrases = [rng.choices(range(9), k=rng.randint(1, 20)) for _ in range(5)]
 
@@ -191,8 +189,8 @@ def test_an_enumeration_goes_on_from_its_long_match():
 
 
 def test_a_long_history_moves_to_shared_room_unless_it_may_be_seeded(monkeypatch):
-    monkeypatch.setattr(rooms, "MIN_HISTORY_TOKENS", 64)
-    monkeypatch.setattr(rooms, "HOME_TOKENS", 4 * 64)
+    monkeypatch.setattr(drafting_device, "MIN_HISTORY_TOKENS", 64)
+    monkeypatch.setattr(drafting_device, "HOME_TOKENS", 4 * 64)
     monkeypatch.setattr(device, "GROWTH_STEPS", 2)
     with Rig(max_len=512) as rig:
         rig.add("long", list(range(300)))
@@ -229,7 +227,7 @@ def test_the_device_waits_only_on_terms_that_are_met_and_current(steps_ahead, mi
     with Rig() as rig:
         for tag, access in enumerate([Access.ALL, Access.ALL, Access.NONE]):
             rig.add(tag, [1], access)
-        rig.mailbox.post_terms(steps_ahead, Terms(min_missing, 0.002))
+        rig.mailbox.post_wait_rule(steps_ahead, WaitRule(min_missing, 0.002))
         rig.step({tag: [2] for tag in range(3)})  # and returns, though nobody releases it
         assert rig.mailbox.read_step(1).limit_s == 0.002 * waits
         assert (rig.mailbox.read_second_picks(1, [0, 1]) is not None) == waits

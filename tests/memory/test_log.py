@@ -6,13 +6,11 @@ import tracemalloc
 
 import pytest
 
-from starsd_vllm.memory import indexer as indexing
-from starsd_vllm.memory.indexer import Indexer
-from starsd_vllm.memory.journal import KEPT_S, Journal
-from starsd_vllm.memory.log import Log
+from starsd_vllm.memory import log as indexing
+from starsd_vllm.memory.log import Indexer, Log
 from starsd_vllm.memory.options import MemoryOptions
+from starsd_vllm.memory.scope_logs import KEPT_S, Journal, Memory
 from starsd_vllm.memory.scopes import Key
-from starsd_vllm.memory.shelves import Memory
 from starsd_vllm.protocol.chunks import Chunk, read_batch, take, write_batch
 from starsd_vllm.protocol.scopes import Owner
 from starsd_vllm.protocol.tokens import pack, unpack

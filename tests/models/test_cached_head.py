@@ -10,7 +10,7 @@ from starsd_vllm.models.batch import Span, make_batch
 from starsd_vllm.models.eagle.cached_head import CachedHead
 from starsd_vllm.models.eagle.checkpoint import Checkpoint
 from starsd_vllm.models.eagle.head import Head, weight_shapes
-from starsd_vllm.models.eagle.interface import HiddenStates
+from starsd_vllm.models.interface import HiddenStates
 from starsd_vllm.models.paths import Settings
 
 WIDTH = 32

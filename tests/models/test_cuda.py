@@ -9,8 +9,7 @@ from starsd_vllm.models import paths
 from starsd_vllm.models.batch import Span, make_batch, slot_len
 from starsd_vllm.models.cache import CacheSize
 from starsd_vllm.models.fused_model import FusedModel
-from starsd_vllm.models.graph_sizes import GRAPH_SIZES
-from starsd_vllm.models.interface import NUM_TOP_TOKENS
+from starsd_vllm.models.interface import GRAPH_SIZES, NUM_TOP_TOKENS
 from starsd_vllm.models.transformers_model import TransformersModel
 from starsd_vllm.models.triton_runner import TritonRunner
 from tests.support import kernel_checks

@@ -20,8 +20,7 @@ from starsd_vllm.engine.startup import read_tokenizer
 from starsd_vllm.hub import HubOptions
 from starsd_vllm.models.loading import load_model
 from starsd_vllm.models.options import ModelOptions
-from starsd_vllm.protocol.tokenizer import load_vocabulary
-from starsd_vllm.protocol.vocabulary import Vocabulary
+from starsd_vllm.protocol.vocabulary import Vocabulary, load_vocabulary
 from tests.support.tiny_models import tiny_model
 
 pytestmark = pytest.mark.slow

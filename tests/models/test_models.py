@@ -19,12 +19,12 @@ from starsd_vllm.models.cache import bytes_of
 from starsd_vllm.models.fused_model import FusedModel
 from starsd_vllm.models.interface import NUM_TOP_TOKENS
 from starsd_vllm.models.kernels import int8, native
-from starsd_vllm.models.kernels.native_linear import NativeLinear
+from starsd_vllm.models.kernels.native import NativeLinear
 from starsd_vllm.models.llama_weights import LlamaWeights
 from starsd_vllm.models.native_runner import NativeRunner
 from starsd_vllm.models.ops import Rotary
+from starsd_vllm.models.runner import TorchRunner
 from starsd_vllm.models.torch_ops import TorchOps
-from starsd_vllm.models.torch_runner import TorchRunner
 from starsd_vllm.models.transformers_model import TransformersModel
 from tests.support import kernel_checks
 from tests.support.tiny_models import (

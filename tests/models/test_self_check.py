@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from starsd_vllm.models import batch as batches
-from starsd_vllm.models import gather_attention
+from starsd_vllm.models import torch_ops
 from starsd_vllm.models.self_check import LONG_LEN, MIN_MODEL_LEN, SelfCheck
 from starsd_vllm.models.torch_ops import TorchOps
 from tests.models.test_models import fused
@@ -48,12 +48,12 @@ def attending(change):
 
 
 def reading_at_a_wrapped_offset(runner, monkeypatch):
-    sessions_of = gather_attention._sessions_of
+    sessions_of = torch_ops._sessions_of
 
     def faulty(batch):
         return sessions_of(dataclasses.replace(batch, first_cells=batch.first_cells % 1024))
 
-    monkeypatch.setattr(gather_attention, "_sessions_of", faulty)
+    monkeypatch.setattr(torch_ops, "_sessions_of", faulty)
 
 
 def a_ring_that_does_not_wrap(runner, monkeypatch):

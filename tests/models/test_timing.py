@@ -7,7 +7,7 @@ import pytest
 
 from starsd_vllm.cost import Cost
 from starsd_vllm.models.batch import REACH, RECENT_CELLS, STATE_INTERVAL, TILE_TOKENS
-from starsd_vllm.models.graph_sizes import padded
+from starsd_vllm.models.interface import graph_size
 from starsd_vllm.models.timing import measure_cost, num_timed_cells
 
 TRUE = Cost(fixed_s=1.3e-3, token_s=2e-5, context_s=4e-8, pair_s=3e-9)
@@ -72,4 +72,4 @@ def test_the_timed_passes_fit_the_cache_and_a_recurrent_models_rings(device, max
 
 def test_a_pass_is_padded_to_the_next_graph_if_there_is_one():
     sizes = [1, 3, 256, 257, 1000, 1025, 2048, 2049]
-    assert [padded(size) for size in sizes] == [1, 4, 256, 320, 1024, 1152, 2048, 2049]
+    assert [graph_size(size) for size in sizes] == [1, 4, 256, 320, 1024, 1152, 2048, 2049]

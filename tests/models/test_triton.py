@@ -14,7 +14,7 @@ from starsd_vllm.models.batch import TILE_TOKENS, Span, make_batch
 from starsd_vllm.models.fused_model import FusedModel
 from starsd_vllm.models.inputs import tile_starts
 from starsd_vllm.models.interface import NUM_TOP_TOKENS
-from starsd_vllm.models.kernels import recurrent, top_tokens, tree_attention
+from starsd_vllm.models.kernels import recurrent, rowwise, tree_attention
 from starsd_vllm.models.self_check import LONG_LEN, SelfCheck
 from starsd_vllm.models.transformers_model import TransformersModel
 from starsd_vllm.models.triton_runner import TritonRunner
@@ -70,7 +70,7 @@ class TestKernels:
 
     @pytest.mark.filterwarnings("ignore::RuntimeWarning")
     def test_logits_of_nan_still_give_ids_of_the_vocabulary(self):
-        ids, _ = top_tokens.best_candidates(torch.full((1, 300), torch.nan), torch.ones(1))
+        ids, _ = rowwise.best_candidates(torch.full((1, 300), torch.nan), torch.ones(1))
         assert ((ids >= 0) & (ids < 300)).all()
 
     @pytest.mark.filterwarnings("ignore::RuntimeWarning")

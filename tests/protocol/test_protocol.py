@@ -4,9 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from starsd_vllm.client.access import Access, Admission
 from starsd_vllm.client.choice import Rules, choose
-from starsd_vllm.client.session import Session
+from starsd_vllm.client.session import Access, Admission, Session
 from starsd_vllm.protocol import codec, columns, guesses
 from starsd_vllm.protocol.messages import VERSION, Forget, Hello, Open, Pause, Step, StepReply
 from starsd_vllm.protocol.tokens import pack, unpack

@@ -91,19 +91,19 @@ def test_a_message_that_is_read_after_its_connection_has_closed_is_not_trusted(i
     def admit(command):
         """Its messages stay unread."""
         process = subprocess.Popen([sys.executable, "-c", command, router.endpoint])
-        assert router._gate.socket.poll(30_000)
-        router._gate.answer()
+        assert router._authenticator.socket.poll(30_000)
+        router._authenticator.answer()
         return process
 
     admit(SEND_AND_LEAVE).wait()
-    assert router._gate._closings.poll(30_000)
+    assert router._authenticator._closings.poll(30_000)
     stays = SEND_AND_LEAVE.replace(f"os.setuid({NOBODY})", "") + "    dealer.recv()"
     ours = admit(stays.replace("theirs", "ours")) if is_reused else None
     try:
         found, fds = {}, set()
         while len(found) <= is_reused:
             _, frame = router._router.recv_multipart(copy=False)
-            found[frame.bytes] = is_guest(router._gate.tenant_of(frame))
+            found[frame.bytes] = is_guest(router._authenticator.tenant_of(frame))
             fds.add(frame.get(zmq.SRCFD))
     finally:
         router.close()

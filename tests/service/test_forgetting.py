@@ -6,7 +6,7 @@ import pytest
 
 from starsd_vllm.client.control import WAIT_S, ForgetOrder
 from starsd_vllm.memory import erasures
-from starsd_vllm.memory.indexer import Indexer
+from starsd_vllm.memory.log import Indexer
 from starsd_vllm.protocol import cutoffs
 from starsd_vllm.protocol.scopes import digest
 from tests.service.test_memory import TEXT, kept_text, recalls, scoped
@@ -227,7 +227,7 @@ def test_forgetting_a_name_that_holds_nothing_rebuilds_no_index(memory_only, mon
 def test_text_that_has_left_an_engines_log_is_still_erased_from_its_index():
     engine = scoped(world := World(memory_only=True))
     engine.answer(TEXT, scope="customer")
-    engine.mirror.log.trim(len(TEXT))
+    engine.local_log.log.trim(len(TEXT))
     assert engine.answer([], TEXT[:20], scope="customer") == TEXT[20:24]
     world.forget("customer")
     engine.sleep(0.1)

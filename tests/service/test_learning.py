@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 
 
 def right(world, narrowed=False):
-    return world.standings()[narrowed].shares_right[1]
+    return world.statuses()[narrowed].shares_right[1]
 
 
 @pytest.fixture
@@ -51,9 +51,9 @@ def test_a_request_trains_only_the_scope_that_it_writes():
     for request in ({"scope": ""}, {"store": False}, {"salt": "s"}, {"scope": "c", "salt": "s"}):
         speak(engine, 512, **request)
     speak(speaker(world, scope=None), 512)
-    assert not world.standings()
+    assert not world.statuses()
     speak(engine, TO_WIN, scope="customer")
-    assert list(world.standings()) == [True]
+    assert list(world.statuses()) == [True]
     speak(engine, 1024)
     assert right(world) < 0.1 < 0.9 < right(world, narrowed=True)
 
@@ -61,9 +61,9 @@ def test_a_request_trains_only_the_scope_that_it_writes():
 def test_a_narrowed_scope_gets_an_adapter_only_where_the_wider_one_falls_short(taught):
     world, engine = taught
     speak(engine, 1024, scope="customer")
-    assert (world.standings()[True].is_serving, right(world, True) > 0.9) == (False, True)
+    assert (world.statuses()[True].is_serving, right(world, True) > 0.9) == (False, True)
     speak(engine, 2 * TO_WIN, functools.partial(jargon, stride=11), scope="customer")
-    assert (world.standings()[True].is_serving, right(world, True) > 0.9) == (True, True)
+    assert (world.statuses()[True].is_serving, right(world, True) > 0.9) == (True, True)
     speak(engine, 1024)
     assert right(world) > 0.9
 
@@ -76,9 +76,9 @@ def test_an_adapter_that_has_become_harmful_is_withdrawn_within_2000_tokens(taug
     if not has_time:
         world.core.next_learning = lambda: None
     speak(engine, 1536, lambda count, rng: rng.choice(texts))
-    assert not world.standings()[False].is_serving
+    assert not world.statuses()[False].is_serving
     speak(engine, 1024, lambda count, rng: rng.choice(texts))  # for a whole trial without it
-    assert world.standings()[False].shares_right == (1, 1)
+    assert world.statuses()[False].shares_right == (1, 1)
 
 
 def test_a_candidate_with_a_nan_is_dropped_and_training_recovers(taught, caplog):
@@ -133,7 +133,7 @@ def test_erasing_leaves_nothing_of_an_adapter_and_frees_its_scope(taught, how):
     else:
         for seconds in (1100, *[0.1] * 10):
             world.sleep(seconds)
-    assert not world.standings()
+    assert not world.statuses()
     assert not any(tensor.any() for place in range(6) for tensor in world.workspace.bank[place])
     assert not any(trainer.candidate().up.any() for trainer in world.workspace.trainers)
     assert not any(key.narrowed for key in world.core.memory.scopes.numbers)
@@ -149,7 +149,7 @@ def test_an_adapter_in_use_and_one_that_began_from_it_expire_with_their_oldest_t
             speak(engine, 512, **request)
     assert right(world) > 0.9 < right(world, narrowed=True)
     world.sleep(150)
-    assert not world.standings()
+    assert not world.statuses()
     speak(engine, 1024)
     assert right(world) < 0.1
 
@@ -162,14 +162,14 @@ def test_forgetting_a_customer_in_mid_lesson_spares_the_wider_adapter(taught):
         world.source.learning.run_slice()
     world.forget("customer")
     assert not world.source.learning.has_work()
-    assert {narrowed: s.is_serving for narrowed, s in world.standings().items()} == {False: True}
+    assert {narrowed: s.is_serving for narrowed, s in world.statuses().items()} == {False: True}
 
 
 def test_scopes_past_the_limit_are_served_and_an_engines_scope_displaces_a_requests():
     engine = speaker(world := LearningWorld(max_adapters=1))
     speak(engine, 512, scope="first")
     speak(engine, 512, scope="second")
-    assert world.standings()[True].key.narrowed == digest("first")
+    assert world.statuses()[True].key.narrowed == digest("first")
     speak(engine, TO_WIN)
     speak(engine, 512, scope="first")
-    assert (list(world.standings()), right(world) > 0.9) == ([False], True)
+    assert (list(world.statuses()), right(world) > 0.9) == ([False], True)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from starsd_vllm.client.ending import Spelling
+from starsd_vllm.client.session import Spelling
 from starsd_vllm.protocol.scopes import LEAD_IN
 from starsd_vllm.protocol.tokens import unpack
 from tests.support import toy

@@ -17,8 +17,8 @@ from harness.launch import ROOT
 from starsd_vllm import StarSDError
 from starsd_vllm.memory.log import MIN_ANSWERS
 from starsd_vllm.memory.options import MemoryOptions
+from starsd_vllm.memory.scope_logs import Memory
 from starsd_vllm.memory.scopes import Key
-from starsd_vllm.memory.shelves import Memory
 from starsd_vllm.memory.store import FILE_NAME, Store
 from starsd_vllm.protocol.chunks import Chunk
 from starsd_vllm.protocol.scopes import Owner, digest
@@ -106,7 +106,7 @@ def test_a_service_that_is_full_of_short_answers_starts_again_with_the_same_flag
     scope = memory.join(Key("", b"tokenizer", digest("a")))
     for number, length in enumerate([1000] * 30 + [5] * 4120):
         memory.add(scope, [Chunk(number, 0, 0, pack(range(length)), number, Owner())])
-    assert memory.shelves[scope].log.num_answers > MIN_ANSWERS
+    assert memory.scope_logs[scope].log.num_answers > MIN_ANSWERS
     (store := Store(tmp_path)).write(memory.contents())
     Saver(restarted := Memory(options, offset_s=5000), store).close()
     store.close()

@@ -5,14 +5,14 @@ import random
 import msgspec
 import pytest
 
-from starsd_vllm.client import log_sync, mirror
-from starsd_vllm.memory import journal
+from starsd_vllm.client import local_log, log_sync
+from starsd_vllm.memory import scope_logs
 from starsd_vllm.protocol import chunks, codec
 from starsd_vllm.protocol.chunks import Chunk, write_batch
 from starsd_vllm.protocol.messages import MAX_HISTORY_LEN, Refusal, Sync
 from starsd_vllm.protocol.scopes import Owner
 from starsd_vllm.protocol.tokens import pack, unpack
-from starsd_vllm.service import syncing
+from starsd_vllm.service import log_sync as service_log_sync
 from tests.service.test_caps import replies_to
 from tests.service.test_memory import TEXT, kept_text, recalls, scoped
 from tests.service.test_pause import order
@@ -21,7 +21,7 @@ from tests.support.simulation import World
 
 @pytest.fixture
 def small_batches(monkeypatch):
-    for module in (log_sync, syncing):
+    for module in (log_sync, service_log_sync):
         monkeypatch.setattr(module, "FULL_BATCH_BYTES", chunks.OVERHEAD_BYTES + 500)
 
 
@@ -41,12 +41,12 @@ def idle(engines, seconds):
 
 
 def indexed(engine):
-    records, _ = engine.mirror.indexer.index._text
+    records, _ = engine.local_log.indexer.index._text
     return sorted(token for token in (records & 0xFFFFF).tolist() if token)
 
 
 def logged(engine):
-    text = engine.mirror.log.oldest_first()
+    text = engine.local_log.log.oldest_first()
     return sorted(token for each in text for token in unpack(each.tokens)[each.num_leading :])
 
 
@@ -61,7 +61,7 @@ def test_an_answer_in_flight_drafts_on_another_engine_two_steps_later():
         world.sleep(0.01)
         drafts.append(reader.say("b", []))
     assert drafts == [[], TEXT[1:5]]
-    assert (world.core.device.num_sessions, world.core.memory.shelves[1].indexers) == (0, {})
+    assert (world.core.device.num_sessions, world.core.memory.scope_logs[1].indexers) == (0, {})
     assert reader.counters.wait_seconds == 0
 
 
@@ -121,7 +121,7 @@ def test_an_answer_that_has_outlasted_its_place_in_the_log_is_still_entered_once
 
 def test_a_step_publishes_and_takes_in_only_so_much_and_the_rest_follows(monkeypatch):
     monkeypatch.setattr(log_sync, "STEP_BYTES", 1)
-    world, count = World(memory_only=True), 3 * mirror.STEP_CHUNKS
+    world, count = World(memory_only=True), 3 * local_log.STEP_CHUNKS
     writer, reader = scoped(world), scoped(world)
     for tag in range(count):
         writer.open(tag, [1])
@@ -133,8 +133,8 @@ def test_a_step_publishes_and_takes_in_only_so_much_and_the_rest_follows(monkeyp
     for _ in range(4):
         reader.say_each({})
         world.sleep(0.01)
-        sizes.append(reader.mirror.log.num_tokens)
-    assert sizes == [2 * mirror.STEP_CHUNKS * n for n in (1, 2, 3, 0, 1, 2, 3)]
+        sizes.append(reader.local_log.log.num_tokens)
+    assert sizes == [2 * local_log.STEP_CHUNKS * n for n in (1, 2, 3, 0, 1, 2, 3)]
 
 
 def test_in_a_large_fleet_an_engine_sends_fewer_and_longer_chunks():
@@ -142,23 +142,23 @@ def test_in_a_large_fleet_an_engine_sends_fewer_and_longer_chunks():
     others = [scoped(world) for _ in range(100)]
     engine.catch_up()
     engine.open("a", [1])
-    cursor = world.core.memory.shelves[1].journal.cursor
+    cursor = world.core.memory.scope_logs[1].journal.cursor
     for token in range(1000, 1100):
         engine.say("a", [token])
         world.sleep(0.01)
     idle([engine], 1)
-    assert 8 < world.core.memory.shelves[1].journal.cursor - cursor < 14
+    assert 8 < world.core.memory.scope_logs[1].journal.cursor - cursor < 14
     assert world.core.memory.num_tokens == 100
     assert recalls(others[0], list(range(1000, 1100)))
 
 
 def test_an_engine_that_reads_nothing_costs_the_service_nothing(monkeypatch):
-    monkeypatch.setattr(journal, "MAX_BYTES", 2000)
+    monkeypatch.setattr(scope_logs, "MAX_BYTES", 2000)
     world = World(memory_only=True)
     writer, dead = scoped(world), scoped(world)
     write(writer, 1000, 50)
     assert not dead.wire.down
-    assert sum(map(len, world.core.memory.shelves[1].journal.read(-1, 0, 1 << 20))) <= 2000
+    assert sum(map(len, world.core.memory.scope_logs[1].journal.read(-1, 0, 1 << 20))) <= 2000
 
 
 def good(**changes):
@@ -190,7 +190,7 @@ def test_a_malformed_batch_is_refused_whole(batch, field):
     engine = scoped(world := World(memory_only=True))
     [reply] = replies_to(engine, Sync(1, b"", **{field: batch}))
     assert (type(reply), reply.code, kept_text(world)) == (Refusal, "protocol", [])
-    assert not world.core.memory.shelves[1].journal.cursor
+    assert not world.core.memory.scope_logs[1].journal.cursor
 
 
 def test_no_id_beyond_the_vocabulary_is_drafted_and_no_time_lies_ahead():
@@ -213,7 +213,7 @@ def test_no_text_gets_younger_on_its_way_between_clocks(seed):
     relay, began_at = scoped(*worlds, delay_s=0.02), worlds[0].now
     writer.answer(TEXT)
     idle([relay, writer], 12)
-    [chunk] = scoped(worlds[1], delay_s=0.003).mirror.log.oldest_first()
+    [chunk] = scoped(worlds[1], delay_s=0.003).local_log.log.oldest_first()
     assert began_at - 2 < chunk.time <= began_at + 1e-6
 
 

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from starsd_vllm.client.head_client import INLINE_BYTES, MAX_CHUNK_BYTES, MAX_IN_FLIGHT
 from starsd_vllm.client.replica import MAX_REOPEN_DELAY_STEPS
-from starsd_vllm.client.states import INLINE_BYTES, MAX_CHUNK_BYTES, MAX_IN_FLIGHT
 from starsd_vllm.protocol import codec, target
 from starsd_vllm.protocol.messages import States, Step
 from starsd_vllm.protocol.tokens import pack

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from starsd_vllm.cost import Cost
 from starsd_vllm.models.window import SINK_LEN, default_len, num_skipped
 from starsd_vllm.recent import MEMORY_S
-from starsd_vllm.service.intake import STALE_S
+from starsd_vllm.service.served_model import STALE_S
 from tests.support import toy
 from tests.support.simulation import EXACT, Engine, World
 

@@ -10,7 +10,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from starsd_vllm.client.pacing import Terms
+from starsd_vllm.client.pacing import WaitRule
 from starsd_vllm.drafting.launcher import Launcher
 from starsd_vllm.mailbox.edits import Sampled
 from tests.mailbox.rig import Rig, StandInHead
@@ -59,7 +59,7 @@ if __name__ == "__main__":
     large = {"k": 5, "max_len": 1 << 20, "scope": "a", "memory_tokens": 4 << 20}
     for options in (large, large | {"has_courier": False}, {"k": 1, "ngram": False}):
         with Rig(num_slots=17, **options) as rig:
-            rig.mailbox.post_terms(1, Terms(1, 1))
+            rig.mailbox.post_wait_rule(1, WaitRule(1, 1))
             for count in range(1, 18):
                 rig.add(count, [1] * count)
                 rig.step({tag: [2] for tag in rig.requests}, k=count % (rig.k + 1))

@@ -4,9 +4,8 @@ import numpy as np
 import torch
 from torch.nn.functional import gelu
 
-from starsd_vllm.learning.adapted_pass import adapt
 from starsd_vllm.learning.adapter import Adapter
-from starsd_vllm.learning.bank import PLAIN, Bank
+from starsd_vllm.learning.bank import PLAIN, Bank, adapt
 from starsd_vllm.learning.samples import Unconfirmed
 from starsd_vllm.models.batch import Span, make_batch
 from starsd_vllm.models.interface import NUM_CANDIDATES, Candidates

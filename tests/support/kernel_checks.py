@@ -7,7 +7,7 @@ from starsd_vllm.models.batch import STATES_PER_SLOT, Span, make_batch, slot_len
 from starsd_vllm.models.cache import Cache, CacheSize, Slab, kv_slab, ring_slab
 from starsd_vllm.models.inputs import Inputs
 from starsd_vllm.models.interface import NUM_TOP_TOKENS
-from starsd_vllm.models.kernels import top_tokens
+from starsd_vllm.models.kernels import rowwise
 from starsd_vllm.models.ops import Attention, DeltaRule, Rotary
 from starsd_vllm.models.triton_runner import TritonOps
 
@@ -141,7 +141,7 @@ def check_best_tokens(vocab_size, device, dtype):
     logits, scales = (3 * torch.randn(3, vocab_size)).to(dtype), torch.tensor([1, 0.4, 1.2])
     logits[1, -17:] += 20
     logits[2, :: max(1, vocab_size // 20)] = 30
-    ids, bits = top_tokens.best_candidates(logits.to(device), scales.to(device)).cpu()
+    ids, bits = rowwise.best_candidates(logits.to(device), scales.to(device)).cpu()
     expected = (logits.float() * scales[:, None]).softmax(1)
     assert all(len(set(row)) == NUM_TOP_TOKENS for row in ids.tolist())
     assert torch.equal(logits.gather(1, ids.long()), logits.topk(NUM_TOP_TOKENS).values)

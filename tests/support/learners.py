@@ -5,7 +5,7 @@ import random
 
 import torch
 
-from starsd_vllm.learning.workspace import Workspace
+from starsd_vllm.learning.trainer import Workspace
 from starsd_vllm.models import paths
 from starsd_vllm.sources.learner import LearningSource
 from tests.support import toy
@@ -55,9 +55,9 @@ class LearningWorld(World):
             else:
                 core.launch(self.now)
 
-    def standings(self):
+    def statuses(self):
         """By whether the scope is a request's own, where there is one engine's scope."""
-        return {bool(each.key.narrowed): each for each in self.source.learning.standings()}
+        return {bool(each.key.narrowed): each for each in self.source.learning.statuses()}
 
 
 def jargon(count, rng, stride=7):

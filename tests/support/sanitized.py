@@ -3,7 +3,7 @@
 import torch
 
 from starsd_vllm.models import cache, native_runner
-from starsd_vllm.models.kernels import native, native_linear
+from starsd_vllm.models.kernels import native
 from starsd_vllm.models.llama_weights import LlamaWeights
 from tests.support.tiny_models import logit_error, several_passes, tiny_model
 
@@ -19,12 +19,12 @@ class ExactRunner(native_runner.NativeRunner):
 if __name__ == "__main__":
     torch.set_num_threads(1)
     # The sanitizer guards the heap, and not mapped memory.
-    native_runner.host_zeros = native_linear.host_zeros = cache.host_zeros = lambda shape, dtype: (
+    native_runner.host_zeros = native.host_zeros = cache.host_zeros = lambda shape, dtype: (
         torch.zeros(shape, dtype=dtype)
     )
     for isa in {"avx2", native.instruction_set()}:
         assert hasattr(native.build(isa), "__asan_init")
-        linear = native_linear.NativeLinear(isa, 3, torch.eye(70, 130), None)
+        linear = native.NativeLinear(isa, 3, torch.eye(70, 130), None)
         assert linear(torch.ones(11, 130)).allclose(torch.ones(11, 70))
         for threads, family in ((1, "llama"), (3, "qwen2"), (1, "qwen3")):
             model = tiny_model(family)

@@ -7,21 +7,19 @@ from unittest import mock
 
 import numpy as np
 
-from starsd_vllm.client.access import Admission, owner_and_access
-from starsd_vllm.client.comparison import Alone, Comparison
-from starsd_vllm.client.ending import Ending
 from starsd_vllm.client.link import hello_of
-from starsd_vllm.client.mirror import Mirror
+from starsd_vllm.client.live_gain import Alone, GainSampler
+from starsd_vllm.client.local_log import LocalLog
 from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.client.pool import Pool
 from starsd_vllm.client.retention import Lease, Retention, WallClock
-from starsd_vllm.client.session import Session
+from starsd_vllm.client.session import Admission, Ending, Session, owner_and_access
 from starsd_vllm.client.stepper import Stepper
 from starsd_vllm.cost import Cost
 from starsd_vllm.drafting.host import AnswerIndex, Drafter
 from starsd_vllm.drafting.index import Labels
 from starsd_vllm.evaluate.simulator import network as simulated
-from starsd_vllm.memory.indexer import MIN_CAPACITY
+from starsd_vllm.memory.log import MIN_CAPACITY
 from starsd_vllm.protocol import codec
 from starsd_vllm.protocol.messages import VERSION, Forget
 from starsd_vllm.protocol.scopes import digest, salt_digest
@@ -225,14 +223,14 @@ class Engine:
         self.world, self.rng, self.acceptance = world, random.Random(seed), acceptance
         self.network, self.vocabulary = network or Network(worlds, delay_s, tenant), vocabulary
         self.options = options = ClientOptions(**{"name": "sim", **options})
-        self.mirror = None
+        self.local_log = None
         if options.scope:
             capacity = min(MIN_CAPACITY, options.memory_tokens)
             answers = AnswerIndex(capacity, Labels(world.now, b"%d" % seed))
             retention = Retention(options.scope, Lease(), WallClock(lambda: self.wall_offset_s))
-            self.mirror = Mirror(retention, answers, options.memory_tokens)
+            self.local_log = LocalLog(retention, answers, options.memory_tokens)
         self.pool = Pool(
-            self.network, self.hello(), random.Random(seed), self.mirror, self.attachments_for
+            self.network, self.hello(), random.Random(seed), self.local_log, self.attachments_for
         )
         alone = Alone(options, vocab_size, world.now) if sample_size else None
         self.stepper = Stepper(
@@ -241,7 +239,7 @@ class Engine:
             lambda: world.now,
             drafter=Drafter(vocab_size) if has_drafter else None,
             num_in_lockstep=num_in_lockstep,
-            comparison=Comparison(sample_size, alone),
+            comparison=GainSampler(sample_size, alone),
             spelling=spelling,
         )
         self.counters = self.stepper.counters

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from starsd_vllm.client.ending import Spelling
+from starsd_vllm.client.session import Spelling
 from starsd_vllm.engine.drafts import Drafts
 from starsd_vllm.engine.startup import Setup
 from starsd_vllm.engine.steps import Steps

@@ -12,8 +12,7 @@ import numpy as np
 from starsd_vllm.cost import Cost
 from starsd_vllm.models.batch import REACH, RECENT_CELLS, STATES_PER_SLOT, slot_len
 from starsd_vllm.models.interface import Candidates, Profile
-from starsd_vllm.protocol.tokenizer import load_vocabulary
-from starsd_vllm.protocol.vocabulary import Vocabulary
+from starsd_vllm.protocol.vocabulary import Vocabulary, load_vocabulary
 
 VOCAB_SIZE = 1000
 VOCABULARY = Vocabulary("toy", {f"t{i}": i for i in range(VOCAB_SIZE)})

@@ -5,9 +5,9 @@ Its drafts are the toy's own if, and only if, each state is read with the token 
 
 import numpy as np
 
-from starsd_vllm.client.states import StateOutbox
+from starsd_vllm.client.head_client import StateOutbox
 from starsd_vllm.models.batch import slot_len
-from starsd_vllm.models.eagle.interface import HiddenStates
+from starsd_vllm.models.interface import HiddenStates
 from starsd_vllm.protocol.messages import Target
 from starsd_vllm.protocol.tokens import pack, unpack
 from starsd_vllm.sources.eagle import EagleSource

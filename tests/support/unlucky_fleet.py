@@ -11,8 +11,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from starsd_vllm import StarSDError
-from starsd_vllm.client.control import WAIT_S, ForgetOrder
-from starsd_vllm.client.loader import Loader
+from starsd_vllm.client.control import WAIT_S, ForgetOrder, Loader
 from starsd_vllm.client.retention import WallClock
 from starsd_vllm.evaluate.conversation import Conversation, Provenance, Turn
 from starsd_vllm.evaluate.logs.reader import Logs
@@ -170,7 +169,7 @@ class Engine(simulation.Engine):
 
     def tend(self):
         super().tend()
-        for chunk in self.mirror.log.oldest_first():
+        for chunk in self.local_log.log.oldest_first():
             self.network.fleet.check(unpack(chunk.tokens), "held by an engine")
 
 

@@ -7,8 +7,8 @@ import torch
 from vllm.v1.worker.gpu.spec_decode import adaptive_verification as real
 
 from starsd_vllm.cost import Cost
-from starsd_vllm.evaluate.adaptive import lengths
 from starsd_vllm.evaluate.engine_model import EngineModel
+from starsd_vllm.evaluate.speed import lengths
 
 K, rng, budgets = 4, np.random.default_rng(0), set()
 real.get_tp_group = lambda: SimpleNamespace(broadcast_object=lambda value, src: value)

@@ -13,7 +13,7 @@ from starsd_cpu_ops import register
 from vllm.v1.worker.gpu.spec_decode.adaptive_verification import assign_draft_token_budget
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler_utils import rejection_sample
 
-from starsd_vllm.client.access import Access
+from starsd_vllm.client.session import Access
 from starsd_vllm.mailbox.edits import Sampled
 from tests.mailbox.rig import Rig, StandInHead
 from tests.support.toy import VOCAB_SIZE

@@ -50,7 +50,7 @@ def test_it_learns_nothing_from_a_prompt_or_from_what_may_not_be_kept(request_):
     speak(engine, 1024, shifted, **request_)
     for _ in range(40):
         engine.answer([], prompt=shifted(60, random.Random(0)))
-    assert not world.source.learning.standings()
+    assert not world.source.learning.statuses()
 
 
 class TwoModels(LearningWorld):

@@ -179,8 +179,8 @@ class TestAScope:
 
     def test_no_token_of_a_prompt_enters_its_index(self):
         world = self.world_that_heard(step_len=1)
-        shelf = next(each for each in world.core.memory.shelves.values() if each.indexers)
-        records, _ = shelf.indexers["toy"].index._text
+        scope_log = next(each for each in world.core.memory.scope_logs.values() if each.indexers)
+        records, _ = scope_log.indexers["toy"].index._text
         entered = MODEL.decode([int(each) & NO_TOKEN for each in records if each])
         answer = ids_of(MODEL, self.PROMPT + PROSE)[len(ids_of(MODEL, self.PROMPT)) :]
         assert set(entered) <= set(PROSE)
@@ -188,7 +188,7 @@ class TestAScope:
 
     def test_the_tails_of_its_answers_expire_with_them(self):
         world = self.world_that_heard(step_len=3, memory_max_age=60)
-        [indexer] = world.core.memory.shelves[1].indexers.values()
+        [indexer] = world.core.memory.scope_logs[1].indexers.values()
         assert indexer.index._tails["tokens"].any()
         for _ in range(60):
             world.sleep(1)

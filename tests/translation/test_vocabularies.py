@@ -8,8 +8,7 @@ from tokenizers import Tokenizer
 from harness import vocabularies
 from harness.launch import DRAFT_MODEL
 from starsd_vllm.hub import model_file
-from starsd_vllm.protocol.tokenizer import load_vocabulary
-from starsd_vllm.protocol.vocabulary import Vocabulary
+from starsd_vllm.protocol.vocabulary import Vocabulary, load_vocabulary
 from tests.support.reciter import (
     CODE,
     PROSE,

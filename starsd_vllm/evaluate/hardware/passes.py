@@ -13,7 +13,7 @@ from typing import Any
 from starsd_vllm.cost import Cost
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.evaluate.hardware.gpus import GIB, Gpu
-from starsd_vllm.evaluate.hardware.parts import (
+from starsd_vllm.evaluate.hardware.shapes import (
     BF16,
     FP8,
     MXFP4,
@@ -22,8 +22,9 @@ from starsd_vllm.evaluate.hardware.parts import (
     Matrix,
     Part,
     Recurrence,
+    Shape,
+    UnknownShape,
 )
-from starsd_vllm.evaluate.hardware.shapes import Shape, UnknownShape
 
 GPUS_IN_A_MACHINE = 8
 

@@ -10,7 +10,6 @@ from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 from starsd_vllm.evaluate.conversation import Provenance
-from starsd_vllm.evaluate.logs import streams
 from starsd_vllm.evaluate.logs.cuts import check_unmarked
 from starsd_vllm.evaluate.logs.exchange import (
     Chat,
@@ -21,7 +20,7 @@ from starsd_vllm.evaluate.logs.exchange import (
     Text,
     UnusableError,
 )
-from starsd_vllm.evaluate.logs.messages import Messages, decoded, tool_of
+from starsd_vllm.evaluate.logs.messages import Messages, assembled, decoded, events_of, tool_of
 from starsd_vllm.evaluate.logs.privacy import marks_of, may_hide_fields, sharing
 
 # Where proxies and tracers put a request's options.
@@ -124,8 +123,8 @@ def _answer_field(record: Json) -> Any:
 def _response(given: Any) -> Any:
     """Text is the answer itself, unless it is a stream, or the JSON of a whole response."""
     response = decoded(given)
-    if events := streams.events_of(response):
-        return streams.assembled(events)
+    if events := events_of(response):
+        return assembled(events)
     if isinstance(given, str) and not _is_envelope(response):
         return given
     if isinstance(response, dict):

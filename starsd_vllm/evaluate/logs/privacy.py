@@ -14,10 +14,9 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from starsd_vllm.client.access import opts_out
-from starsd_vllm.evaluate.logs import streams
+from starsd_vllm.client.session import opts_out
 from starsd_vllm.evaluate.logs.exchange import Json, UnusableError
-from starsd_vllm.evaluate.logs.messages import decoded
+from starsd_vllm.evaluate.logs.messages import decoded, events_of
 
 # Why a request stays in its engine. These words follow "requests that".
 OPTED_OUT = "opt out"
@@ -223,7 +222,7 @@ def _is_name(value: Any) -> bool:
 
 def _events_in(value: Any) -> list[Json]:
     try:
-        return streams.events_of(value)
+        return events_of(value)
     except UnusableError:  # Then it is read as text.
         return []
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from starsd_vllm.errors import StarSDError
-from starsd_vllm.evaluate.conversation import Conversation, Turn
+from starsd_vllm.evaluate.conversation import Conversation, ObjectFile, Progress, Spool, Turn
 from starsd_vllm.evaluate.logs.cuts import check_unmarked, check_within
 from starsd_vllm.evaluate.logs.exchange import (
     Chat,
@@ -29,7 +29,6 @@ from starsd_vllm.evaluate.logs.records import Record, files_of, read_records
 from starsd_vllm.evaluate.logs.rendering import Renderer
 from starsd_vllm.evaluate.logs.threads import Part, Threads
 from starsd_vllm.evaluate.logs.vllm_log import Servers, with_vllms_lines
-from starsd_vllm.evaluate.spool import ObjectFile, Progress, Spool
 from starsd_vllm.logs import plain
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
 

@@ -22,9 +22,13 @@ from starsd_vllm.evaluate.logs.exchange import (
     UnusableError,
 )
 from starsd_vllm.hub import HubOptions
-from starsd_vllm.protocol.tokenizer import load_tokenizer, load_vocabulary, uses_mistrals
 from starsd_vllm.protocol.tokens import pack
-from starsd_vllm.protocol.vocabulary import Vocabulary
+from starsd_vllm.protocol.vocabulary import (
+    Vocabulary,
+    load_tokenizer,
+    load_vocabulary,
+    uses_mistrals,
+)
 
 # Each turn's prompt repeats the last one's, so texts are encoded in pieces, and those are kept.
 # A longer piece is cut, since a tokenizer takes 200 bytes for each character.

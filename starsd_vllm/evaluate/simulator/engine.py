@@ -14,17 +14,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from starsd_vllm.client.access import admitted, new_answer_id
-from starsd_vllm.client.ending import Spelling
 from starsd_vllm.client.link import hello_of
-from starsd_vllm.client.mirror import STEP_TOKENS
+from starsd_vllm.client.local_log import STEP_TOKENS
 from starsd_vllm.client.options import ClientOptions
+from starsd_vllm.client.session import Spelling, admitted, new_answer_id
 from starsd_vllm.drafting import loops
 from starsd_vllm.drafting.host import AnswerIndex, Drafter
 from starsd_vllm.drafting.index import FROM_GUESS, Labels
 from starsd_vllm.drafting.mixer import SURE
 from starsd_vllm.mailbox import layout as lay
-from starsd_vllm.mailbox.box import Mailbox
+from starsd_vllm.mailbox.host import Mailbox
 from starsd_vllm.mailbox.layout import (
     FIELDS_MASK,
     ID_BITS,
@@ -170,11 +169,11 @@ class SimulatedEngine:
 
     def _limit_us(self, stamped: int, num_missing: int) -> int:
         """How long this step may wait, by the terms that the courier has posted for it."""
-        terms: int = self._arrays["control"].item(lay.TERMS)
-        min_missing = terms >> lay.LIMIT_BITS & lay.MAX_SLOTS
-        if terms & ~FIELDS_MASK != stamped or num_missing < min_missing:
+        wait_rule: int = self._arrays["control"].item(lay.WAIT_RULE)
+        min_missing = wait_rule >> lay.LIMIT_BITS & lay.MAX_SLOTS
+        if wait_rule & ~FIELDS_MASK != stamped or num_missing < min_missing:
             return 0
-        return terms & lay.MAX_LIMIT_US
+        return wait_rule & lay.MAX_LIMIT_US
 
     def _pick(self, requests: list[_Request], k: int) -> tuple[list[list[int]], NDArray[np.int64]]:
         """The drafts, and the words that tell the courier of them."""

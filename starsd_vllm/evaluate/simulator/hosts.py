@@ -17,7 +17,7 @@ from starsd_vllm.evaluate.simulator.engine import SimulatedEngine
 from starsd_vllm.evaluate.simulator.network import OneWire, SimulatedService, Wire
 from starsd_vllm.evaluate.simulator.timeline import Alarm, Process, Timeline
 from starsd_vllm.mailbox.__main__ import courier_of
-from starsd_vllm.mailbox.box import Mailbox
+from starsd_vllm.mailbox.host import Mailbox
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
 from starsd_vllm.service.core import Core
 from starsd_vllm.service.options import ServiceOptions

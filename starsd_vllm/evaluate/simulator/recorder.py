@@ -11,16 +11,15 @@ from numpy.typing import NDArray
 
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.evaluate.conversation import Trace
-from starsd_vllm.evaluate.simulator.candidates import Keys, RecordedCandidates, keys_in
+from starsd_vllm.evaluate.simulator.device import Keys, RecordedCandidates, keys_in
 from starsd_vllm.hub import HubOptions
-from starsd_vllm.models.eagle.loading import is_head
+from starsd_vllm.models.eagle.cached_head import is_head
 from starsd_vllm.models.interface import NUM_CANDIDATES, Candidates
 from starsd_vllm.models.loading import load_pretrained, quieten_transformers, read_config
 from starsd_vllm.models.paths import max_len_of
 from starsd_vllm.models.window import SINK_LEN, num_skipped
-from starsd_vllm.protocol.tokenizer import load_tokenizer
-from starsd_vllm.protocol.vocabulary import Vocabulary
-from starsd_vllm.sources.translation.history import translate_history
+from starsd_vllm.protocol.vocabulary import Vocabulary, load_tokenizer
+from starsd_vllm.sources.translation.inbound import translate_history
 from starsd_vllm.sources.translation.pair import Reader, finished, pairing
 from starsd_vllm.sources.trees.source import MIN_TEMPERATURE
 

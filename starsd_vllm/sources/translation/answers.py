@@ -19,7 +19,7 @@ from starsd_vllm.drafting.index import Labels
 from starsd_vllm.protocol.chunks import Chunk
 from starsd_vllm.protocol.scopes import CONTEXT_LEN
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
-from starsd_vllm.sources.ledger import preallocate
+from starsd_vllm.sources.interface import preallocate
 from starsd_vllm.sources.translation.encoder import Record, Text, Tokens, encode, length_of, spell
 from starsd_vllm.sources.translation.pair import (
     MAX_LOOSE,

@@ -28,7 +28,7 @@ from starsd_vllm.drafting.index import MIXER
 from starsd_vllm.protocol.codec import ProtocolError
 from starsd_vllm.protocol.messages import TokenBytes
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
-from starsd_vllm.sources.ledger import preallocate
+from starsd_vllm.sources.interface import preallocate
 
 Text = NDArray[np.uint8]
 Tokens = NDArray[np.uint32]

@@ -8,8 +8,7 @@ from numpy.typing import NDArray
 from starsd_vllm.models.interface import NUM_CANDIDATES
 from starsd_vllm.protocol.guesses import MARK_ID
 from starsd_vllm.protocol.tokens import NO_TOKEN
-from starsd_vllm.sources.interface import Counts
-from starsd_vllm.sources.ledger import Slots
+from starsd_vllm.sources.interface import Counts, Slots
 from starsd_vllm.sources.translation.encoder import ABSENT, encode, length_of, spell, spell_end
 from starsd_vllm.sources.translation.pair import SPARE_LEN, Pair, entry, inner
 from starsd_vllm.sources.trees import guesses

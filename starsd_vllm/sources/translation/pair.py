@@ -16,8 +16,9 @@ from starsd_vllm.protocol.scopes import CONTEXT_LEN
 from starsd_vllm.protocol.vocabulary import Vocabulary
 from starsd_vllm.sources.translation import encoder
 from starsd_vllm.sources.translation.encoder import ABSENT, SLICE_TOKENS, Encoder, Text, Tokens
-from starsd_vllm.sources.trees import compiled
 from starsd_vllm.sources.trees.state import MAX_GUESS_LEN
+from starsd_vllm.sources.trees.state import SOURCES as TREE_SOURCES
+from starsd_vllm.sources.trees.state import TYPES as TREE_TYPES
 
 # A window ends in at most this many loose tokens, which the shortest window's tail has room for.
 MAX_LOOSE = 16
@@ -103,9 +104,9 @@ class Pair(NamedTuple):
 
 
 _EXAMPLE = Pair.of(Encoder.empty(1, 1), Reader(Encoder.empty(1, 1), start_id=0))
-_TYPES = compiled.TYPES | encoder.TYPES
+_TYPES = TREE_TYPES | encoder.TYPES
 _TYPES |= {"Pair": by_reference(_EXAMPLE), "Tails": numba.from_dtype(TAIL)[::1]}
-_COMPILER = Compiler(_TYPES, compiled.SOURCES + encoder.SOURCES, boundscheck=True)
+_COMPILER = Compiler(_TYPES, TREE_SOURCES + encoder.SOURCES, boundscheck=True)
 inner = _COMPILER.inner
 entry = _COMPILER.entry
 

@@ -36,11 +36,18 @@ from starsd_vllm.protocol.messages import (
     Open,
 )
 from starsd_vllm.protocol.tokens import NO_TOKEN
-from starsd_vllm.sources.interface import Commits, Counts, Translated, Verifying, Wanted
-from starsd_vllm.sources.ledger import Slots, preallocate
+from starsd_vllm.sources.interface import (
+    Commits,
+    Counts,
+    Slots,
+    Translated,
+    Verifying,
+    Wanted,
+    preallocate,
+)
 from starsd_vllm.sources.translation import inbound, outbound
 from starsd_vllm.sources.translation.answers import TranslatedIndex
-from starsd_vllm.sources.translation.history import translate_history
+from starsd_vllm.sources.translation.inbound import translate_history
 from starsd_vllm.sources.translation.pair import Pair
 from starsd_vllm.sources.trees.source import TreeSource
 from starsd_vllm.sources.trees.state import NONE

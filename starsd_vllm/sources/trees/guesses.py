@@ -13,8 +13,7 @@ from __future__ import annotations
 from starsd_vllm.models.batch import REACH, RECENT_CELLS
 from starsd_vllm.models.interface import NUM_CANDIDATES
 from starsd_vllm.sources.trees import shared_noise
-from starsd_vllm.sources.trees.compiled import inner
-from starsd_vllm.sources.trees.state import MAX_BRANCHES, NONE, Record, State
+from starsd_vllm.sources.trees.state import MAX_BRANCHES, NONE, Record, State, inner
 
 MIN_BRANCH_CHANCE = 0.005
 # Where a slot has no room for all branches at a draft's length, the last ones get this length.

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from starsd_vllm.sources.trees.compiled import inner
+from starsd_vllm.sources.trees.state import inner
 
 Links = Any
 

@@ -8,10 +8,9 @@ from numpy.typing import NDArray
 from starsd_vllm.models.batch import STATE_INTERVAL
 from starsd_vllm.models.interface import NUM_CANDIDATES
 from starsd_vllm.protocol.tokens import NO_TOKEN
-from starsd_vllm.sources.ledger import Slots
+from starsd_vllm.sources.interface import Slots
 from starsd_vllm.sources.trees import guesses, queues, shared_noise
-from starsd_vllm.sources.trees.compiled import entry, inner
-from starsd_vllm.sources.trees.state import NONE, Record, State
+from starsd_vllm.sources.trees.state import NONE, Record, State, entry, inner
 
 # The rows of the arrays that `pack` fills. Each is a field of `Batch`.
 TOKEN_IDS, INDICES, NUM_TOKEN_FIELDS = range(3)

@@ -16,8 +16,7 @@ import numpy as np
 from starsd_vllm.models.interface import NUM_CANDIDATES
 from starsd_vllm.sources.interface import MAX_CATCH_UP
 from starsd_vllm.sources.trees import guesses, lists
-from starsd_vllm.sources.trees.compiled import inner
-from starsd_vllm.sources.trees.state import FIRST_QUEUE, NONE, NUM_LEVELS, Record, State
+from starsd_vllm.sources.trees.state import FIRST_QUEUE, NONE, NUM_LEVELS, Record, State, inner
 
 # An engine's queues. The rest are for look-ahead, each worth 0.71 of the one before.
 BEGUN_DRAFT, AWAITED_DRAFT, BEGUN_PROMPT, AWAITED_PROMPT, PROMPT, FIRST_AHEAD = range(6)
@@ -58,12 +57,12 @@ def _prompt_value(state: State, slot: int, num_unread: int) -> float:
 
     An answer that has outlasted its engine's usual ones is taken to go on as long again.
     """
-    usual = state.engines[state.statuses[slot].engine].needy_steps
+    usual = state.engines[state.statuses[slot].engine].useful_steps
     if not usual or state.common.reads_all_prompts:
         return math.inf
     mean_context = state.windows[slot].length - num_unread / 2
     work = row_work(state, slot, num_unread, mean_context)
-    return float(STEP_VALUE * max(usual, state.sessions[slot].needy_steps) / work)
+    return float(STEP_VALUE * max(usual, state.sessions[slot].useful_steps) / work)
 
 
 @inner

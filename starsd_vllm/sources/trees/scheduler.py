@@ -8,12 +8,10 @@ from __future__ import annotations
 import math
 
 from starsd_vllm.sources.estimate import SPARE_PASSES
-from starsd_vllm.sources.interface import MAX_CATCH_UP
-from starsd_vllm.sources.ledger import Records
+from starsd_vllm.sources.interface import MAX_CATCH_UP, Records
 from starsd_vllm.sources.trees import guesses, queues
-from starsd_vllm.sources.trees.compiled import entry, inner
 from starsd_vllm.sources.trees.queues import AHEAD, DRAFTS, PROMPTS, URGENT_PROMPTS, VALUES
-from starsd_vllm.sources.trees.state import NONE, State
+from starsd_vllm.sources.trees.state import NONE, State, entry, inner
 
 # After this many passes without a chunk of a prompt, one goes first.
 MAX_PASSES_WITHOUT_PROMPT = 4

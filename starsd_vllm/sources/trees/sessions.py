@@ -7,11 +7,16 @@ from numpy.typing import NDArray
 
 from starsd_vllm.models.window import SINK_LEN
 from starsd_vllm.protocol.guesses import MARK_ID
-from starsd_vllm.sources.interface import Counts
-from starsd_vllm.sources.ledger import Slots
+from starsd_vllm.sources.interface import Counts, Slots
 from starsd_vllm.sources.trees import guesses, queues
-from starsd_vllm.sources.trees.compiled import entry, inner
-from starsd_vllm.sources.trees.state import GUESSES_PER_SLOT, MAX_BRANCHES, NONE, State
+from starsd_vllm.sources.trees.state import (
+    GUESSES_PER_SLOT,
+    MAX_BRANCHES,
+    NONE,
+    State,
+    entry,
+    inner,
+)
 
 # An answer's part in its engine's average.
 ANSWER_WEIGHT = 0.05
@@ -57,7 +62,7 @@ def begin(
     session.overhang = 0
     session.k = 0
     session.need = 1
-    session.needy_steps = 0
+    session.useful_steps = 0
     session.draft_len = NONE
     session.trunk = slot * GUESSES_PER_SLOT
     for branch in range(MAX_BRANCHES):
@@ -81,8 +86,8 @@ def end(state: State, slot: int) -> None:
     session.is_open = False
     state.common.num_open -= 1
     engine = state.engines[state.statuses[slot].engine]
-    weight = ANSWER_WEIGHT if engine.needy_steps else 1.0
-    engine.needy_steps += weight * (session.needy_steps - engine.needy_steps)
+    weight = ANSWER_WEIGHT if engine.useful_steps else 1.0
+    engine.useful_steps += weight * (session.useful_steps - engine.useful_steps)
     queues.remove(state, slot)
     # The running pass may yet fail, so the slot's next session cannot count on what that reads.
     num_certain = max(session.num_computed - session.num_reading, 0)
@@ -146,7 +151,7 @@ def ask(
         session.min_confidence = min_confidence
         session.begun = False
         session.need = needs[i]
-        session.needy_steps += needs[i]
+        session.useful_steps += needs[i]
         session.draft_len = min(lengths[i], k) if state.common.looks_ahead else NONE
         for place in range(session.draft_len):
             session.draft[place] = drafts[starts[i] + place]

@@ -22,8 +22,7 @@ import numpy as np
 
 from starsd_vllm.drafting import noise
 from starsd_vllm.models.interface import NUM_CANDIDATES, NUM_TOP_TOKENS
-from starsd_vllm.sources.trees.compiled import inner
-from starsd_vllm.sources.trees.state import NONE, NUM_FEATURES, Record, State
+from starsd_vllm.sources.trees.state import NONE, NUM_FEATURES, Record, State, inner
 
 # An outcome's features: the model's log-probability, what the n-gram index has added to that, the
 # noise, and whether it is the outcome that stands for any other token.

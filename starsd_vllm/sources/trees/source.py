@@ -1,4 +1,7 @@
-"""The part of a source that a draft model and a head have in common."""
+"""Mixes the candidates of a model's pass with what each session's history and scope say.
+
+The part of a source that a draft model and a head have in common.
+"""
 
 from __future__ import annotations
 
@@ -7,14 +10,16 @@ from collections.abc import Callable, Generator
 import numpy as np
 from numpy.typing import NDArray
 
-from starsd_vllm.drafting.index import LONG_MATCH
+from starsd_vllm.drafting.host import AnswerIndex, Drafter
+from starsd_vllm.drafting.index import LONG_MATCH, MIN_HISTORY_TOKENS, Labels, power_of_two
 from starsd_vllm.learning.interface import Learning
 from starsd_vllm.logs import plain
+from starsd_vllm.memory.log import Index
 from starsd_vllm.models.batch import Batch
-from starsd_vllm.models.interface import Candidates, Pass, Profile
+from starsd_vllm.models.interface import NUM_CANDIDATES, Candidates, Pass, Profile
 from starsd_vllm.protocol.messages import Hello, Refusal, TokenBytes
+from starsd_vllm.protocol.scopes import Owner
 from starsd_vllm.protocol.vocabulary import Vocabulary
-from starsd_vllm.sources.blending import Blender
 from starsd_vllm.sources.estimate import Estimate
 from starsd_vllm.sources.interface import (
     MAX_TABLES,
@@ -23,15 +28,70 @@ from starsd_vllm.sources.interface import (
     PassResult,
     Quote,
     Report,
+    SessionArrays,
+    Slots,
     StateReader,
     Translator,
     Verifying,
     Wanted,
+    preallocate,
 )
-from starsd_vllm.sources.ledger import Ledger, Slots, preallocate
 from starsd_vllm.sources.options import SourceOptions
 from starsd_vllm.sources.trees import passes, queues, scheduler, sessions, shared_noise
 from starsd_vllm.sources.trees.state import GUESSES_PER_SLOT, MAX_GUESS_LEN, NONE, State
+
+# A request that copies this many more tokens has its next draft without the model.
+COPIED_TOKENS = 6
+# Indexing a history of this many tokens holds the service up for about 20 ms.
+MAX_HISTORY_TOKENS = 1 << 18
+# The indices of all slots together never have room for more tokens. Each takes 18 bytes.
+MAX_TOTAL_TOKENS = 1 << 29
+
+
+class Blender:
+    def __init__(self, vocab_size: int, num_slots: int) -> None:
+        self.max_history_len = min(MAX_HISTORY_TOKENS, MAX_TOTAL_TOKENS // power_of_two(num_slots))
+        self._drafter = Drafter(vocab_size, (MIN_HISTORY_TOKENS, self.max_history_len))
+        self._readers = np.full(num_slots, -1)  # each session's slot in the drafter
+
+    def new_index(self, now: float, capacity: int) -> Index:
+        return AnswerIndex(capacity, Labels(now))
+
+    def open(
+        self, slot: int, tokens: bytes, reads_history: bool, index: Index | None, owner: Owner
+    ) -> None:
+        assert isinstance(index, AnswerIndex | None)
+        self._readers[slot] = self._drafter.open(tokens, reads_history, index, owner)
+
+    def close(self, slot: int) -> None:
+        if (reader := self._readers.item(slot)) >= 0:
+            self._drafter.close(reader)
+            self._readers[slot] = -1
+
+    def commit(self, slots: Slots, counts: Counts, tokens: NDArray[np.uint32]) -> None:
+        self._drafter.append_joined(self._readers[slots], counts, tokens)
+
+    def needs(self, slots: Slots) -> NDArray[np.float64]:
+        """For each session, how much a model could add to its engine's own drafts, out of 1.
+
+        That takes the drafter to go wrong soon, and the model, which is mixed with it, to differ.
+        """
+        readers = self._readers[slots]
+        reads = readers >= 0
+        needs = np.ones(len(slots))
+        if reads.any():
+            needs[reads] -= self._drafter.chances(readers[reads], COPIED_TOKENS)
+        return needs**2
+
+    def blend(self, slots: NDArray[np.int32], tails: Counts, found: Candidates) -> Candidates:
+        if (readers := self._readers[slots]).max(initial=-1) < 0:
+            return found
+        mixed = Candidates(
+            found.ids[:, :NUM_CANDIDATES].copy(), found.probs[:, :NUM_CANDIDATES].copy()
+        )
+        self._drafter.blend(readers, tails, *mixed)
+        return mixed
+
 
 # A greedy target agrees with the draft's best token more often than the draft's own softmax
 # says. At this temperature the two are about equal.
@@ -64,9 +124,9 @@ class TreeSource:
         self._table_tokens = preallocate((size,), np.uint32)
         self._table_confidences = preallocate((size,), np.uint8)
 
-    def start(self, ledger: Ledger) -> None:
+    def start(self, session_arrays: SessionArrays) -> None:
         self.blender = Blender(self._profile.vocab_size, self.num_slots)
-        self.state = State.of(ledger, self._profile, self.cost.max_rows)
+        self.state = State.of(session_arrays, self._profile, self.cost.max_rows)
         self.state.common["max_tokens"] = self.cost.max_tokens
         self.state.common["looks_ahead"] = self.looks_ahead
         self._share_estimate()
@@ -86,7 +146,7 @@ class TreeSource:
         raise NotImplementedError(self.untranslatable)
 
     def join(self, engine: int) -> None:
-        for name in ("needy_steps", "weight_changes", "information", "noise_lead"):
+        for name in ("useful_steps", "weight_changes", "information", "noise_lead"):
             self.state.engines[name][engine] = 0
 
     def close(self, slot: int) -> None:

@@ -4,20 +4,30 @@ A guess is one continuation of a history. Each session has a trunk, its likelies
 continuation, and may have branches. A session's text is its window and then a guess's tokens.
 The first `num_computed` tokens of the trunk's text are in the session's slot of the cache, or will
 be once the running pass has ended. `models/batch.py` shows where the branches lie in that slot.
+
+Compiles this package's loops with numba. Their indices are checked.
 """
 
 from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from starsd_vllm.compiling import Compiler, by_reference
 from starsd_vllm.cost import Cost
 from starsd_vllm.models.batch import slot_len
 from starsd_vllm.models.interface import NUM_CANDIDATES, NUM_TOP_TOKENS, Profile
 from starsd_vllm.protocol.messages import MAX_DRAFT_LEN
-from starsd_vllm.sources.ledger import MAX_ENGINES, MAX_SESSIONS, Ledger, Records, preallocate
+from starsd_vllm.sources.interface import (
+    MAX_ENGINES,
+    MAX_SESSIONS,
+    Records,
+    SessionArrays,
+    preallocate,
+)
 
 NONE = -1
 MAX_BRANCHES = 14  # of a session
@@ -86,7 +96,7 @@ SESSION = _record(
     ("overhang", "i4"),  # the bytes of the window's last token that are only guessed
     ("last_token", "u4"),  # that the engine has committed in a step
     ("need", "f4"),  # for the model, as in `Blender.needs`
-    ("needy_steps", "f4"),  # the sum of its needs so far
+    ("useful_steps", "f4"),  # the sum of its needs so far
     ("draft_len", "i4"),  # of the draft that the engine is verifying, or NONE
     ("branches", "i4", (MAX_BRANCHES,)),  # its guesses other than the trunk. The live come first.
     ("num_forks", "u1", (MAX_DRAFT_LEN + 1,)),  # at each place of the trunk
@@ -95,7 +105,7 @@ SESSION = _record(
 ENGINE = _record(
     ("levels", "i4"),  # a bit for each of its queues that holds a session
     ("is_running", "?"),
-    ("needy_steps", "f4"),  # of its recent answers, on average. 0 until one has ended.
+    ("useful_steps", "f4"),  # of its recent answers, on average. 0 until one has ended.
     # For shared_noise.py: how far each weight has moved, and the Fisher information behind it.
     ("weight_changes", "f8", (NUM_FEATURES,)),
     ("information", "f8", (NUM_FEATURES,)),
@@ -145,7 +155,7 @@ COMMON = _record(
 
 
 class State(NamedTuple):
-    # These four are the `Ledger`'s:
+    # These four are the `SessionArrays`'s:
     tokens: NDArray[np.uint32]
     windows: Records
     statuses: Records
@@ -164,17 +174,17 @@ class State(NamedTuple):
     noise_keys: Records  # for each of its rows that predicts
 
     @classmethod
-    def of(cls, ledger: Ledger, profile: Profile, max_rows: int) -> State:
+    def of(cls, session_arrays: SessionArrays, profile: Profile, max_rows: int) -> State:
         common = np.zeros(1, COMMON)[0]
         common["slot_len"] = slot_len(profile.max_len)
         common["vocab_size"] = profile.vocab_size
         common["is_recurrent"] = profile.is_recurrent
         common["max_rows"] = max_rows
         return cls(
-            tokens=ledger.tokens,
-            windows=ledger.windows,
-            statuses=ledger.statuses,
-            shares=ledger.shares,
+            tokens=session_arrays.tokens,
+            windows=session_arrays.windows,
+            statuses=session_arrays.statuses,
+            shares=session_arrays.shares,
             common=common,
             sessions=preallocate((profile.num_slots,), SESSION),
             guesses=preallocate((profile.num_slots * GUESSES_PER_SLOT,), GUESS),
@@ -191,4 +201,23 @@ class State(NamedTuple):
     def example(cls) -> State:
         """It has the types of any other."""
         profile = Profile(num_slots=1, max_len=1, vocab_size=1, cost=Cost(1, 1), device="", path="")
-        return cls.of(Ledger.empty(num_slots=1, max_len=1), profile, max_rows=1)
+        return cls.of(SessionArrays.empty(num_slots=1, max_len=1), profile, max_rows=1)
+
+
+TYPES = {
+    "State": by_reference(State.example()),  # by value it would be over a hundred words
+    "Slots": numba.int64[::1],
+    "Counts": numba.int64[::1],
+    "NDArray[np.int64]": numba.int64[:, ::1],
+    "NDArray[np.int32]": numba.int32[:, ::1],
+    "NDArray[np.float32]": numba.float32[:, ::1],
+    "NDArray[np.float64]": numba.float64[::1],
+    "NDArray[np.uint32]": numba.uint32[::1],
+    "NDArray[np.uint8]": numba.uint8[::1],
+}
+SOURCES = ["sources/*.py", "sources/trees/*.py", "protocol/*.py", "cost.py"]
+SOURCES += ["models/batch.py", "models/interface.py", "models/window.py", "drafting/noise.py"]
+
+_COMPILER = Compiler(TYPES, SOURCES, boundscheck=True)
+inner = _COMPILER.inner
+entry = _COMPILER.entry

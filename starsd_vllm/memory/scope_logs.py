@@ -1,20 +1,21 @@
-"""All that a service remembers: a log for each engines' scope, within one bound that they share."""
+"""A scope's last seconds of text, in the batches that brought it. Engines read it from a cursor.
+
+All that a service remembers: a log for each engines' scope, within one bound that they share.
+"""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
-from starsd_vllm.memory.erasures import Erasure, Erasures
-from starsd_vllm.memory.folders import KnownFolders
-from starsd_vllm.memory.indexer import MIN_CAPACITY, Index, Indexer
-from starsd_vllm.memory.journal import Journal
-from starsd_vllm.memory.log import Log, room_for
+from starsd_vllm.memory.erasures import Erasure, Erasures, KnownFolders
+from starsd_vllm.memory.log import MIN_CAPACITY, Index, Indexer, Log, room_for
 from starsd_vllm.memory.options import MemoryOptions
 from starsd_vllm.memory.scopes import KEYLESS, NO_SCOPE, NUM_SCOPES, Key, Scopes
 from starsd_vllm.memory.store import Contents
@@ -23,6 +24,72 @@ from starsd_vllm.protocol.cutoffs import Cutoff
 from starsd_vllm.protocol.messages import Pauses
 from starsd_vllm.protocol.scopes import Owner, digest
 
+# An idle engine reads more often than this.
+KEPT_S = 3.0
+MAX_BYTES = 16 << 20
+MAX_BATCHES = 4096
+
+
+class _Entry(NamedTuple):
+    number: int
+    origin: int
+    came_at: float
+    oldest: float  # of its chunks' times
+    batch: bytes
+
+
+class Journal:
+    def __init__(self) -> None:
+        self.cursor = 0
+        self._entries: deque[_Entry] = deque()
+        self._num_bytes = 0
+
+    def add(self, origin: int, batch: bytes, oldest: float, time: float) -> None:
+        """`origin` is the number of the engine that sent it."""
+        self.cursor += 1
+        self._entries.append(_Entry(self.cursor, origin, time, oldest, batch))
+        self._num_bytes += len(batch)
+        while self._num_bytes > MAX_BYTES or len(self._entries) > MAX_BATCHES:
+            self._num_bytes -= len(self._entries.popleft().batch)
+
+    def read(self, reader: int, cursor: int, num_bytes: int) -> list[bytes]:
+        """About that much of the other engines' batches, in their order.
+
+        Where there is more, it takes those of the same few engines each time. So a reader gets
+        some whole answers, and not a little of each.
+        """
+        ranked = []
+        for number, origin, _, _, batch in reversed(self._entries):
+            if number <= cursor:
+                break
+            if origin != reader:
+                ranked.append((origin ^ reader, -number, batch))
+        taken = []
+        for _, recency, batch in sorted(ranked):
+            if num_bytes <= 0:
+                break
+            taken.append((-recency, batch))
+            num_bytes -= len(batch)
+        return [batch for _, batch in sorted(taken)]
+
+    def lag_s(self, cursor: int, time: float) -> float | None:
+        """How long the first batch after that cursor has waited, if there is one."""
+        back = min(self.cursor - cursor, len(self._entries))
+        return time - self._entries[-back].came_at if back > 0 else None
+
+    def expire(self, horizon: float, time: float) -> None:
+        entries = self._entries
+        while entries and entries[0].came_at < time - KEPT_S:
+            self._num_bytes -= len(entries.popleft().batch)
+        if any(entry.oldest < horizon for entry in entries):
+            self._entries = deque(entry for entry in entries if entry.oldest >= horizon)
+            self._num_bytes = sum(len(entry.batch) for entry in self._entries)
+
+    def clear(self) -> None:
+        self._entries = deque()
+        self._num_bytes = 0
+
+
 # Text is erased this much before its time, since upkeep does not run all the time.
 EARLY_S = 0.5
 # Text is trimmed and indexed this many tokens at a time, which takes under a millisecond.
@@ -30,7 +97,7 @@ BATCH_TOKENS = 8192
 
 
 @dataclass(slots=True)
-class Shelf:
+class ScopeLog:
     key: Key
     name: str = ""  # once an engine has said it
     log: Log = field(default_factory=Log)
@@ -47,7 +114,7 @@ class Memory:
         self.scopes = Scopes()
         self.erasures = Erasures()
         self.folders = KnownFolders()
-        self.shelves: dict[int, Shelf] = {}  # by the numbers of engines' scopes
+        self.scope_logs: dict[int, ScopeLog] = {}  # by the numbers of engines' scopes
         # The tenants that have had a key, each with the digest of the service's own key then.
         self.keyed: dict[str, bytes] = {}
         self.pauses: dict[str, Pauses] = {}  # by tenant. They are here to be saved with the rest.
@@ -83,7 +150,7 @@ class Memory:
             if may_evict and (crowded_out := self.scopes.yielding_number(key)):
                 self._evict(crowded_out)
             if (scope := self.scopes.add(key)) and key == key.outer:
-                self.shelves[scope] = Shelf(key)
+                self.scope_logs[scope] = ScopeLog(key)
         return self.scopes.hold(scope)
 
     def leave(self, scope: int) -> None:
@@ -91,32 +158,32 @@ class Memory:
 
     def add(self, scope: int, chunks: list[Chunk], *, may_evict: bool = True) -> list[Chunk]:
         """`scope` is their engine's. Return those that are new."""
-        shelf = self.shelves[scope]
+        scope_log = self.scope_logs[scope]
         by_owner = dict[Owner, list[Chunk]]()
         news = []
         grown = set()
         for chunk in chunks:
             by_owner.setdefault(chunk.owner, []).append(chunk)
         for owner, own in by_owner.items():
-            if inner := self.join(shelf.key.within(owner), may_evict=may_evict):
-                news += shelf.log.add(own)
+            if inner := self.join(scope_log.key.within(owner), may_evict=may_evict):
+                news += scope_log.log.add(own)
                 self._recount(inner)
                 grown.add(inner)
             self.leave(inner)
         self._make_room(grown)
-        for indexer in shelf.indexers.values():
+        for indexer in scope_log.indexers.values():
             indexer.add(news)
             self._indexing[indexer] = None
         return news
 
     def index_of(self, scope: int, vocabulary: str | None, make: Callable[[int], Index]) -> Index:
-        shelf = self.shelves[scope]
-        if vocabulary not in shelf.indexers:
+        scope_log = self.scope_logs[scope]
+        if vocabulary not in scope_log.indexers:
             index = make(min(MIN_CAPACITY, self.capacity))
-            indexer = shelf.indexers[vocabulary] = Indexer(shelf.log, index, self.capacity)
+            indexer = scope_log.indexers[vocabulary] = Indexer(scope_log.log, index, self.capacity)
             indexer.work(BATCH_TOKENS)
             self._indexing[indexer] = None
-        return shelf.indexers[vocabulary].index
+        return scope_log.indexers[vocabulary].index
 
     @property
     def has_work(self) -> bool:
@@ -133,15 +200,15 @@ class Memory:
 
     def keep_up(self, now: float) -> None:
         horizon = self.horizon(now)
-        for scope, shelf in list(self.shelves.items()):
-            for owner in shelf.log.expire(horizon):
-                self._recount(self.scopes.numbers[shelf.key.within(owner)])
-            shelf.journal.expire(horizon, self.time(now))
-            for indexer in shelf.indexers.values():
+        for scope, scope_log in list(self.scope_logs.items()):
+            for owner in scope_log.log.expire(horizon):
+                self._recount(self.scopes.numbers[scope_log.key.within(owner)])
+            scope_log.journal.expire(horizon, self.time(now))
+            for indexer in scope_log.indexers.values():
                 indexer.expire(horizon)
                 self._indexing[indexer] = None  # it may be due to shrink
             if scope not in self.scopes.keys:
-                del self.shelves[scope]
+                del self.scope_logs[scope]
 
     def forget(self, tenant: str, cutoffs: Iterable[Cutoff], now: float) -> list[Erasure]:
         """Carry out the orders that are news. Return what was done about each."""
@@ -185,16 +252,20 @@ class Memory:
     def contents(self) -> Contents:
         """A copy, which another thread may read."""
         texts = [
-            (shelf.key.within(owner), chunks)
-            for shelf in self.shelves.values()
-            for owner, chunks in shelf.log.by_owner().items()
+            (scope_log.key.within(owner), chunks)
+            for scope_log in self.scope_logs.values()
+            for owner, chunks in scope_log.log.by_owner().items()
         ]
         return Contents(
             texts,
             erasures=self.erasures.all(),
             keyed=dict(self.keyed),
             pauses=dict(self.pauses),
-            names=[shelf.name for shelf in self.shelves.values() if shelf.name and shelf.log.parts],
+            names=[
+                scope_log.name
+                for scope_log in self.scope_logs.values()
+                if scope_log.name and scope_log.log.parts
+            ],
             folders=self.folders.all(),
             capacity=self.capacity,
         )
@@ -211,11 +282,11 @@ class Memory:
         names = {digest(name): name for name in contents.names}
         for key, chunks in contents.texts:
             if scope := self.join(key.outer):
-                shelf = self.shelves[scope]
-                shelf.name = names.get(key.name, "")
+                scope_log = self.scope_logs[scope]
+                scope_log.name = names.get(key.name, "")
                 news = self.add(scope, [chunk for chunk in chunks if chunk.time >= horizon])
                 if any(chunk.age_at_load_s is not None for chunk in news):
-                    shelf.loaded_at = time
+                    scope_log.loaded_at = time
             self.leave(scope)
 
     def _recount(self, scope: int) -> None:
@@ -234,7 +305,7 @@ class Memory:
                 self.scopes.release(scope)
 
     def _text_of(self, scope: int) -> tuple[Log, Owner]:
-        return self.shelves[self.scopes.outer_of(scope)].log, self.scopes.keys[scope].owner
+        return self.scope_logs[self.scopes.outer_of(scope)].log, self.scopes.keys[scope].owner
 
     def _make_room(self, grown: set[int]) -> None:
         capacity = room_for(self.capacity, self.num_tokens, int(self._num_answers.sum()))
@@ -262,12 +333,14 @@ class Memory:
         def cutoff_within(outer: Key, owner: Owner) -> float:
             return cutoff_of(outer.within(owner))
 
-        for shelf in self.shelves.values():
-            if shelf.key.tenant not in tenants:
+        for scope_log in self.scope_logs.values():
+            if scope_log.key.tenant not in tenants:
                 continue
-            shelf.journal.clear()
-            is_outdated = shelf.log.outdates_copies(functools.partial(cutoff_within, shelf.key))
-            for indexer in shelf.indexers.values() if is_outdated else ():
+            scope_log.journal.clear()
+            is_outdated = scope_log.log.outdates_copies(
+                functools.partial(cutoff_within, scope_log.key)
+            )
+            for indexer in scope_log.indexers.values() if is_outdated else ():
                 indexer.rebuild()
                 self._indexing[indexer] = None
 

@@ -47,7 +47,7 @@ class Alone:
             self.answers.add(chunks)
 
 
-class Comparison:
+class GainSampler:
     """It takes the next request whenever it has room, so long ones are no likelier than short.
 
     Beside a head there is nothing to follow, since the device judges the head's own tokens.

@@ -1,4 +1,7 @@
-"""One draft model's sessions. It applies a step's releases, openings, states and updates."""
+"""Under `--learn`: whose adapter each session uses, and which of its tokens may train that.
+
+One draft model's sessions. It applies a step's releases, openings, states and updates.
+"""
 
 from __future__ import annotations
 
@@ -7,23 +10,117 @@ import itertools
 
 import numpy as np
 
-from starsd_vllm.memory.indexer import Index
-from starsd_vllm.memory.shelves import Memory
+from starsd_vllm.learning.interface import Learning, context_keys
+from starsd_vllm.memory.log import Index
+from starsd_vllm.memory.scope_logs import Memory
+from starsd_vllm.memory.scopes import NO_SCOPE
 from starsd_vllm.protocol.codec import ProtocolError
 from starsd_vllm.protocol.columns import UpdateArrays, write_tables
-from starsd_vllm.protocol.messages import MAX_SESSIONS_PER_ENGINE, Open, Step, Tables
-from starsd_vllm.protocol.tokens import TOKEN_BYTES
-from starsd_vllm.service.deadlines import Deadlines
-from starsd_vllm.service.fairness import Fairness
-from starsd_vllm.service.histories import Histories
-from starsd_vllm.service.lessons import Lessons
+from starsd_vllm.protocol.messages import (
+    MAX_HISTORY_LEN,
+    MAX_SESSIONS_PER_ENGINE,
+    Open,
+    Step,
+    Tables,
+)
+from starsd_vllm.protocol.scopes import CONTEXT_LEN, Owner
+from starsd_vllm.protocol.tokens import NO_TOKEN, TOKEN_BYTES
+from starsd_vllm.service.admission import Deadlines, Fairness
 from starsd_vllm.service.outbox import Outbox
 from starsd_vllm.service.registry import Engine, Registry
-from starsd_vllm.service.sessions import Sessions
-from starsd_vllm.service.slots import FreeSlots
+from starsd_vllm.service.sessions import FreeSlots, Histories, Sessions
 from starsd_vllm.service.totals import Totals
-from starsd_vllm.sources.interface import Commits, Source, Verifying, Wanted
-from starsd_vllm.sources.ledger import Ledger, Slots
+from starsd_vllm.sources.interface import (
+    MAX_SESSIONS,
+    Commits,
+    SessionArrays,
+    Slots,
+    Source,
+    Verifying,
+    Wanted,
+    preallocate,
+)
+
+_BACK = np.arange(-CONTEXT_LEN, 0)[:, None]
+
+
+class Lessons:
+    def __init__(self, session_arrays: SessionArrays, memory: Memory, learning: Learning) -> None:
+        self._tokens = session_arrays.tokens
+        self._memory = memory
+        self._learning = learning
+        self._lengths = session_arrays.windows["length"]
+        self._num_skipped = session_arrays.windows["num_skipped"]
+        self._num_loose = session_arrays.windows["num_loose"]
+        # By slot: the scopes that it holds, which are its engine's or its LoRA's, and its own.
+        self._scopes = preallocate((MAX_SESSIONS, 2), np.int64)
+        self._times = preallocate((MAX_SESSIONS,), np.float64)  # when its request began
+        # In each whole history: its answer's start, how far that has been taught, and its end.
+        self._starts, self._taught, self._ends = preallocate((3, MAX_SESSIONS), np.int64)
+        learning.start(memory.scopes, memory.join)
+        memory.on_clearing.append(self._forget)
+
+    def open(self, slot: int, opening: Open, scope: int, sent_at: float) -> None:
+        """`scope` is its engine's, and `sent_at` is on the calendar."""
+        memory = self._memory
+        (adapter, narrowed, salt) = opening.owner
+        key = memory.scopes.keys[scope].within(Owner(adapter, narrowed))
+        self._scopes[slot, 0] = memory.join(key._replace(narrowed=b""))
+        own = self._scopes[slot, 1] = memory.join(key)
+        shared = self._scopes.item(slot, 0)  # which may just have been evicted
+        began_at = sent_at - opening.age_s
+        cutoff = memory.erasures.tables[key.tenant].time_for(key.name, opening.owner)
+        # An adapter for each salt would crowd out the others, so salted text trains none.
+        trains = opening.may_train and bool(own) and not salt and began_at >= cutoff
+        self._learning.assign(slot, shared, own or shared, trains)
+        num_answered = min(opening.num_answered, opening.history_len)
+        self._times[slot] = began_at
+        # A translated prompt's loose tokens may yet be split into more, and must not be taught.
+        length = opening.history_len + self._num_loose.item(slot)
+        self._starts[slot] = length - num_answered
+        self._taught[slot] = length - (num_answered == 1)
+        self._ends[slot] = MAX_HISTORY_LEN * trains
+
+    def end(self, slot: int, history_len: int) -> None:
+        """What follows these tokens teaches nothing, and neither does an answer of one token."""
+        end = history_len if history_len > self._starts[slot] + 1 else 0
+        self._ends[slot] = min(self._ends[slot], end)
+
+    def close(self, slot: int) -> None:
+        for scope in self._scopes[slot].tolist():
+            self._memory.leave(scope)
+        self._scopes[slot] = self._ends[slot] = NO_SCOPE
+        self._learning.assign(slot, NO_SCOPE, NO_SCOPE, trains=False)
+
+    def commit(self, slots: Slots, now: float) -> None:
+        """A first token waits for the second."""
+        num_skipped = self._num_skipped[slots]
+        taught = self._taught[slots]
+        num_settled = self._lengths[slots] - self._num_loose[slots] + num_skipped
+        lengths = np.minimum(num_settled, self._ends[slots])
+        is_kept = (lengths - self._starts[slots] > 1) & (
+            self._times[slots] >= self._memory.horizon(now)
+        )
+        counts = np.maximum(lengths - taught, 0) * is_kept
+        if not len(owners := np.arange(len(slots)).repeat(counts)):
+            return
+        self._taught[slots] += counts
+        places = np.arange(len(owners)) + (taught - num_skipped + counts - counts.cumsum())[owners]
+        slots = slots[owners]
+        before = places + _BACK
+        tails = np.where(before >= 0, self._tokens[slots, before], NO_TOKEN).astype(np.int64)
+        tokens = self._tokens[slots, places].astype(np.int64)
+        self._learning.commit(slots, context_keys(tails), tokens, self._times[slots])
+
+    def _forget(self, scopes: list[int]) -> None:
+        """Drop these scopes' adapters. Their sessions go on without them."""
+        self._learning.forget(scopes)
+        is_named = np.isin(self._scopes, scopes)
+        self._ends[is_named[:, 1]] = 0
+        for scope in self._scopes[is_named].tolist():
+            self._memory.leave(scope)
+        self._scopes[is_named] = NO_SCOPE
+
 
 # When the cache is full, a session gives up its slot once it has been silent for this long, and
 # also for this many of its engine's steps.
@@ -31,21 +128,21 @@ STALE_S = 2.0
 STALE_STEPS = 3
 
 
-class Intake:
+class ServedModel:
     def __init__(
         self, source: Source, memory: Memory, registry: Registry, outbox: Outbox, totals: Totals
     ) -> None:
-        ledger = Ledger.empty(source.num_slots, source.max_len)
-        source.start(ledger)
+        session_arrays = SessionArrays.empty(source.num_slots, source.max_len)
+        source.start(session_arrays)
         self.source = source
-        self.sessions = Sessions(ledger)
-        self.fairness = Fairness(ledger, source.cost)
+        self.sessions = Sessions(session_arrays)
+        self.fairness = Fairness(session_arrays, source.cost)
         self.deadlines = Deadlines(source.cost)
-        self.histories = Histories(ledger, source.max_len)
+        self.histories = Histories(session_arrays, source.max_len)
         self.pass_seconds = 0.0
         self.num_failures = 0  # of passes, in a row
-        self._free_slots = FreeSlots(ledger)
-        self._lessons = source.learning and Lessons(ledger, memory, source.learning)
+        self._free_slots = FreeSlots(session_arrays)
+        self._lessons = source.learning and Lessons(session_arrays, memory, source.learning)
         self._memory = memory
         self._registry = registry
         self._outbox = outbox

@@ -1,4 +1,7 @@
-"""Reads and writes the mailbox's words, for the worker's host thread and for the courier."""
+"""The courier's loops over the mailbox's words, which `layout` describes. numba compiles them.
+
+Reads and writes the mailbox's words, for the worker's host thread and for the courier.
+"""
 
 from __future__ import annotations
 
@@ -7,18 +10,130 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
+import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from starsd_vllm.client.access import Admission
 from starsd_vllm.client.choice import Rules
-from starsd_vllm.client.pacing import Terms
+from starsd_vllm.client.pacing import WaitRule
 from starsd_vllm.client.retention import Lease
+from starsd_vllm.client.session import Admission
+from starsd_vllm.compiling import Compiler
 from starsd_vllm.mailbox import layout as lay
-from starsd_vllm.mailbox import loops
-from starsd_vllm.mailbox.layout import FIELDS_MASK, STAMP_SHIFT, Words, stamp
+from starsd_vllm.mailbox.layout import (
+    COMPLETE,
+    FIELDS_MASK,
+    FILLED,
+    ID_BITS,
+    ID_MASK,
+    LAP_MASK,
+    ORIGIN_SHIFT,
+    POSITION_MASK,
+    POSITION_SHIFT,
+    STAMP_SHIFT,
+    Words,
+    stamp,
+)
 from starsd_vllm.protocol.columns import ReadTable
+from starsd_vllm.protocol.guesses import MARK_ID
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
+
+Ints = NDArray[np.int64]
+Rows = NDArray[np.int64]
+Columns = NDArray[np.int64]
+Tables = NDArray[np.int64]
+Tokens = NDArray[np.uint32]
+Ids = NDArray[np.uint32]
+Chances = NDArray[np.uint8]
+
+_TYPES = {
+    "Ints": numba.int64[:],
+    "Rows": numba.int64[:, ::1],
+    "Columns": numba.int64[:, :],  # a slice of each row
+    "Tables": numba.int64[:, :, ::1],
+    "Ids": numba.uint32[::1],
+    "Tokens": numba.types.Array(numba.uint32, 1, "C", readonly=True),
+    "Chances": numba.types.Array(numba.uint8, 1, "C", readonly=True),
+}
+_entry = Compiler(_TYPES, ["mailbox/host.py", "mailbox/layout.py", "protocol/guesses.py"]).entry
+
+
+@_entry
+def read_picks(
+    words: Columns,  # [requests, k]
+    ids: Ids,  # out: the drafts, one after another
+    ends: Ints,  # out: where each draft ends in `ids`
+    complete: Ints,  # out
+    origins: Ints,  # out
+) -> None:
+    end = 0
+    for row in range(len(words)):
+        for word in words[row]:
+            if word & FILLED:
+                ids[end] = word & ID_MASK
+                end += 1
+        ends[row] = end
+        complete[row] = words[row, 0] & COMPLETE
+        origins[row] = words[row, 0] >> ORIGIN_SHIFT & 3
+
+
+@_entry
+def take_tokens(
+    rings: Rows,
+    acks: Ints,
+    slots: Ints,
+    generations: Ints,
+    starts: Ints,
+    counts: Ints,  # the most for each slot. Out: where its tokens end in `ids`.
+    ids: Ids,  # out
+) -> None:
+    end = 0
+    ring_len = rings.shape[1]
+    for row in range(len(slots)):
+        at = starts[row]
+        ring = rings[slots[row]]
+        while at < starts[row] + counts[row]:
+            word = ring[at % ring_len]
+            lap = at // ring_len & LAP_MASK
+            if word >> ID_BITS != generations[row] << STAMP_SHIFT - ID_BITS | lap:
+                break
+            ids[end] = word & ID_MASK
+            end += 1
+            at += 1
+        acks[slots[row]] = generations[row] << STAMP_SHIFT | at
+        counts[row] = end
+
+
+@_entry
+def write_guesses(
+    guesses: Tables,
+    slots: Ints,
+    generations: Ints,
+    starts: Ints,
+    sizes: Ints,
+    ids: Tokens,
+    chances: Chances,
+) -> None:
+    """Each guess goes in a row of its slot, as far as it fits."""
+    at = 0
+    _, num_rows, width = guesses.shape
+    for n in range(len(slots)):
+        table = guesses[slots[n]]
+        end = at + sizes[n]
+        for row in range(num_rows):
+            while at < end and ids[at] != MARK_ID:
+                at += 1
+            at += at < end
+            for column in range(width):
+                word = 0
+                if at < end and ids[at] <= ID_MASK:
+                    position = starts[n] + column & POSITION_MASK
+                    word = generations[n] << STAMP_SHIFT | position << POSITION_SHIFT
+                    word = word | np.int64(chances[at]) << ID_BITS | np.int64(ids[at])
+                    at += 1
+                table[row, column] = word
+        at = end
+
 
 # Bounds the courier's time and memory in a step that brings many prompts.
 MAX_READ_TOKENS = 1 << 18
@@ -91,7 +206,7 @@ class Mailbox:
         self, number: int, num_reqs: int, k: int, beside_head: bool, has_model: int
     ) -> bool:
         """Return whether the step may wait. The device decides, by the terms that it then finds."""
-        limit_us = self._control.item(lay.TERMS) & lay.MAX_LIMIT_US if k and has_model else 0
+        limit_us = self._control.item(lay.WAIT_RULE) & lay.MAX_LIMIT_US if k and has_model else 0
         may_wait = limit_us > 0
         stamped = stamp(number) << STAMP_SHIFT
         header = stamped | beside_head << 25 | may_wait << 24 | k << 16 | num_reqs
@@ -114,7 +229,7 @@ class Mailbox:
 
     def end_waits(self) -> None:
         """Release the device from any wait, when no courier is left to do that."""
-        self._control[lay.TERMS] = 0
+        self._control[lay.WAIT_RULE] = 0
         self.release(self.launched)
 
     def lease(self) -> Lease:
@@ -199,7 +314,7 @@ class Mailbox:
             np.minimum(counts, max(_MIN_READ_TOKENS, share), out=counts)
             total = int(counts.sum())
         ids = np.empty(total, np.uint32)
-        loops.take_tokens(self._tokens, self._acks, slots, generations, starts, counts, ids)
+        take_tokens(self._tokens, self._acks, slots, generations, starts, counts, ids)
         return _split(ids, counts)
 
     def forget_tokens(self) -> None:
@@ -215,7 +330,7 @@ class Mailbox:
         firsts, sizes = np.array([starts, [*map(len, confidences)]])
         ids = b"".join(tokens)
         chances = np.frombuffer(b"".join(confidences), np.uint8)
-        loops.write_guesses(
+        write_guesses(
             self._guesses, slots, generations, firsts, sizes, np.frombuffer(ids, "u4"), chances
         )
 
@@ -224,11 +339,11 @@ class Mailbox:
         self._floats[lay.RENEWED_AT] = lease.renewed_at
         self._floats[lay.MAX_AGE] = lease.max_age_s
 
-    def post_terms(self, number: int, terms: Terms, has_model: bool = True) -> None:
+    def post_wait_rule(self, number: int, wait_rule: WaitRule, has_model: bool = True) -> None:
         """They hold for that step only, so a courier that has stopped costs at most one wait."""
-        limit_us = min(int(terms.limit_s * 1e6), lay.MAX_LIMIT_US)
-        fields = terms.min_missing << lay.LIMIT_BITS | limit_us
-        self._control[lay.TERMS] = stamp(number) << STAMP_SHIFT | fields
+        limit_us = min(int(wait_rule.limit_s * 1e6), lay.MAX_LIMIT_US)
+        fields = wait_rule.min_missing << lay.LIMIT_BITS | limit_us
+        self._control[lay.WAIT_RULE] = stamp(number) << STAMP_SHIFT | fields
         self._control[lay.HAS_MODEL] = has_model
 
     def release(self, number: int) -> None:
@@ -249,7 +364,7 @@ def _picks(words: Words) -> Picks:
     ends = np.empty(len(words), np.int64)
     complete = np.empty_like(ends)
     origins = np.empty_like(ends)
-    loops.read_picks(words, ids, ends, complete, origins)
+    read_picks(words, ids, ends, complete, origins)
     return Picks(_split(ids, ends), list(map(bool, complete.tolist())), origins.tolist())
 
 

@@ -6,9 +6,8 @@ import bisect
 
 import numpy as np
 
-from starsd_vllm.evaluate.pace import Pacer
-from starsd_vllm.evaluate.simulator.candidates import RecordedCandidates, keys_in
-from starsd_vllm.evaluate.simulator.device import RecordedModel
+from starsd_vllm.evaluate.shared_model import Pacer
+from starsd_vllm.evaluate.simulator.device import RecordedCandidates, RecordedModel, keys_in
 from starsd_vllm.evaluate.simulator.traffic import Answer, Traffic
 from starsd_vllm.models.interface import NUM_CANDIDATES, Candidates
 from starsd_vllm.protocol.tokens import pack

@@ -1,18 +1,40 @@
-"""The cases that `starsd plan` judges. They go through the same code as those of `starsd eval`."""
+"""The StarSD paper's model: one request at a time, and each target waits for every draft.
+
+The cases that `starsd plan` judges. They go through the same code as those of `starsd eval`.
+"""
 
 from __future__ import annotations
 
+import math
+from typing import NamedTuple
+
 import numpy as np
 
-from starsd_vllm.evaluate.capacity.options import PlanOptions
-from starsd_vllm.evaluate.capacity.paper import Round
 from starsd_vllm.evaluate.costs import Costs
-from starsd_vllm.evaluate.engine_model import EngineModel
-from starsd_vllm.evaluate.invented import acceptance_of, invented_pacer, tokens_per_step
-from starsd_vllm.evaluate.served import MAX_SESSIONS, Bounds, Service
+from starsd_vllm.evaluate.engine_model import EngineModel, Workload
+from starsd_vllm.evaluate.options import PlanOptions
+from starsd_vllm.evaluate.shared_model import MAX_SESSIONS, Bounds, Service
 from starsd_vllm.evaluate.speed import FIXED_KS, Speed, at_fixed_k, fastest
+from starsd_vllm.evaluate.synthetic import acceptance_of, invented_pacer, tokens_per_step
 from starsd_vllm.evaluate.verdict import DRAFT_MODEL, MODEL, PLAIN, SUFFIX, Case
-from starsd_vllm.evaluate.workload import Workload
+
+
+class Round(NamedTuple):
+    """One step of one engine."""
+
+    service_s: float  # the paper's S: the service drafts for this engine
+    away_s: float  # the paper's Z: the engine verifies, and its messages travel
+    num_tokens: float
+
+    @property
+    def n_full(self) -> int:
+        """The fewest engines that leave the service no idle time."""
+        return math.ceil(self.away_s / self.service_s) + 1
+
+    def throughput(self, num_engines: int) -> float:
+        """The tokens a second of the whole fleet."""
+        seconds = max(num_engines * self.service_s, self.service_s + self.away_s)
+        return num_engines * self.num_tokens / seconds
 
 
 def _at_its_best_k(engine: EngineModel, acceptance: float) -> Speed:

@@ -1,4 +1,12 @@
-"""The speed of engines that share a draft model, at their best k and number of replicas."""
+"""How much of a draft model's gain a replica delivers in time, as the simulator finds it.
+
+A replay gives two bounds for every part of a log: the steps that it takes if each draft of the
+model is there in time, and the steps that engines take alone. A short simulation then shows how
+far between the two a replica gets. It is compared with both bounds on the very tokens that it ran,
+so it matters little which tokens those were.
+
+The speed of engines that share a draft model, at their best k and number of replicas.
+"""
 
 from __future__ import annotations
 
@@ -7,12 +15,58 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+
 from starsd_vllm.evaluate.engine_model import EngineModel
-from starsd_vllm.evaluate.pace import Pace, Pacer
-from starsd_vllm.evaluate.recording import RECORDED_K, Recording
-from starsd_vllm.evaluate.simulator.device import Replica
-from starsd_vllm.evaluate.simulator.fleet import Fleet
+from starsd_vllm.evaluate.replay import RECORDED_K, Ints, Recording, steps_of_runs
+from starsd_vllm.evaluate.simulator.device import RecordedModel, Replica
+from starsd_vllm.evaluate.simulator.fleet import Fleet, Run, simulate
+from starsd_vllm.evaluate.simulator.traffic import Traffic
 from starsd_vllm.evaluate.speed import Speed, at_each_k, fastest, score
+
+# A run takes about this many requests' steps, where an engine's step counts as so many more.
+REQUEST_STEPS = 40_000
+ENGINE_OVERHEAD = 8
+MIN_STEPS = 60
+MAX_STEPS = 240
+
+
+class Pace(NamedTuple):
+    share: float  # of the steps that the model could save. Below 0, its guesses do harm.
+    wait_s: float  # what an engine spends on drafts in a step, on average
+
+
+class Pacer(NamedTuple):
+    traffic: Traffic
+    model: RecordedModel
+    # As in a `Recording`: with all of the model's drafts, and with none.
+    full_run_ends: Ints
+    own_run_ends: Ints
+
+    def run(self, fleet: Fleet, replica: Replica | None) -> Run:
+        affordable = REQUEST_STEPS // (fleet.num_engines * (ENGINE_OVERHEAD + fleet.num_requests))
+        # More steps would only go over the same text again.
+        useful = self.traffic.num_places // (fleet.num_engines * fleet.num_requests)
+        num_steps = min(max(min(affordable, useful), MIN_STEPS), MAX_STEPS)
+        return simulate(fleet, self.traffic, self.model, replica, num_steps)
+
+    def pace_of(self, run: Run, k: int) -> Pace:
+        if not len(run.places):  # Nearly all of its answers have one token.
+            return Pace(0.0, 0.0)
+        full = _steps_over(run, self.full_run_ends, k)
+        own = _steps_over(run, self.own_run_ends, k)
+        share = (own - len(run.places)) / (own - full) if own > full else 0.0
+        return Pace(min(max(share, -1.0), 1.0), float(run.waits_s.mean()))
+
+
+def _steps_over(run: Run, run_ends: Ints, k: int) -> float:
+    """The steps that a recording takes for the tokens that the simulation committed."""
+    places = np.append(0, run_ends)
+    num_steps = np.append(0, steps_of_runs(np.diff(places), k).cumsum())
+    before = np.interp(run.places, places, num_steps)
+    after = np.interp(run.places + run.num_tokens, places, num_steps)
+    return float((after - before).sum())
+
 
 # The search for the number of replicas starts with this many sessions on each, and never gives one
 # more than the second figure, which would take all of its host thread's time.

@@ -7,8 +7,7 @@ from collections.abc import Iterable
 
 from starsd_vllm.client.retention import Changes, Retention
 from starsd_vllm.client.session import Session
-from starsd_vllm.memory.indexer import Index, Indexer
-from starsd_vllm.memory.log import CutoffOf, Log, room_for
+from starsd_vllm.memory.log import CutoffOf, Index, Indexer, Log, room_for
 from starsd_vllm.protocol.chunks import Chunk
 
 # The most that one step indexes, which takes the host about 2 ms. Only a new engine has so much.
@@ -21,7 +20,7 @@ FIRST_CAPACITY = 1 << 20
 MAX_FOLLOWED = 1 << 16
 
 
-class Mirror:
+class LocalLog:
     def __init__(self, retention: Retention, index: Index, capacity: int) -> None:
         self.retention = retention
         self.log = Log()
