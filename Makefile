@@ -44,7 +44,7 @@ $(TOOLS)/.ready:
 # The figures of docs/performance.md. Without LOG, the workload is the built-in one.
 ON_LOG := scoreboard scope_gain confidences stand_in_head draft_model_pace memory_pace rollouts file_edits \
 	learning_gain live_gain window_length sampled translation
-ON_NOTHING := draft_pass mailbox_step blocking_step courier_cost log_cost learning_cost \
+ON_NOTHING := draft_pass mailbox_step blocking_step courier_cost log_cost \
 	resident_memory history_length two_cores mixed_fleet
 
 bench: setup .venvs/vllm-0.33/.ready

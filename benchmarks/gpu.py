@@ -181,7 +181,7 @@ def head_costs(device, batch_size, samples, vocab_size, head_tokens=3, k=16):
 
 def learning_costs(device):
     """For a Llama of 1B random weights, or without a GPU a tiny one."""
-    from benchmarks.learning_cost import adapter_costs
+    from benchmarks.support.adapter_costs import adapter_costs
     from benchmarks.support.shapes import random_model
     from starsd_vllm.models.paths import Settings
     from tests.support.tiny_models import tiny_model

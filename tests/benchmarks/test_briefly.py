@@ -19,7 +19,6 @@ BRIEF = {
     "file_edits": "traces.jsonl",
     "fit_mixer": "traces.jsonl --weights fit_mixer.json",
     "history_length": "--lengths 100 3000 --answer-len 9 --rounds 1",
-    "learning_cost": "--rounds 2",
     "learning_gain": "traces.jsonl",
     "live_gain": "traces.jsonl",
     "log_cost": "--duration-s 3",
