@@ -1,4 +1,9 @@
-"""Gives each session its draft. The service's guess is one opinion for the drafter."""
+"""Chooses each session's draft on the host, and says whether a wait could improve it.
+
+The service's guess is looked up in the session's table, and a client's prediction may replace it.
+The drafter then weighs that guess, as one opinion, against its own n-gram matches. In the mailbox
+step, kernels make the same choice on the GPU.
+"""
 
 from __future__ import annotations
 
@@ -13,74 +18,94 @@ from starsd_vllm.protocol.columns import NO_TABLE
 from starsd_vllm.protocol.guesses import MARK, is_complete, num_confident
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
 
-# No guess reaches this far past its table's start.
+# Packed tokens, and a byte of confidence for each.
+_Guess = tuple[bytes, bytes]
+_NO_GUESS: _Guess = b"", b""
+# No guess reaches this far past its table's start, so a table that is further behind is useless.
 _MAX_LAG_BYTES = 1024
-_NO_GUESS = b"", b""
 
 
 class Rules(NamedTuple):
-    """A guess is complete at k tokens, at this length, or where its chance falls below this."""
+    """When a guess that has fewer than k tokens is complete, so that no step waits for more."""
 
-    max_len: int
-    min_confidence: float
-    trims: bool = False  # whether a draft also ends there, as it does if the user set the minimum
+    max_len: int  # The service sends no longer guess.
+    min_confidence: float  # The service stops once the chance of the whole guess is below this.
+    trims: bool = False  # Drafts are also cut at `min_confidence`, because the user has set it.
 
 
 def choose(sessions: Iterable[Session], k: int, rules: Rules, drafter: Drafter | None) -> None:
-    """Set each session's `draft`, `confidences`, `complete` and `origin`."""
+    """Set each session's `draft`, `confidences`, `complete` and `origin`.
+
+    Without a drafter, each draft is simply the guess.
+    """
     sessions = list(sessions)
-    length = min(k, rules.max_len)
-    least = rules.min_confidence
-    guesses = [_NO_GUESS if s.table is NO_TABLE else _guess(s, length) for s in sessions]
-    predicted = _add_predictions(sessions, guesses, k)
+    max_len = min(k, rules.max_len)
+    min_confidence = rules.min_confidence
+    guesses = [_NO_GUESS if s.table is NO_TABLE else _find_guess(s, max_len) for s in sessions]
+    predicted = _use_predictions(sessions, guesses, k)
     if drafter:
         drafts = drafter.draft([session.slot for session in sessions], k, guesses)
     else:
         drafts = [(*guess, ORIGINS.index(Origin.MODEL)) for guess in guesses]
-    for session, (_, guessed), (tokens, chances, origin) in zip(
-        sessions, guesses, drafts, strict=True
-    ):
-        session.complete = (
-            predicted[session]
-            if session in predicted
-            else len(guessed) == length or bool(guessed and is_complete(guessed, length, least))
-        ) or (len(chances) == k and min(chances) >= SURE)
+
+    for session, guess, draft in zip(sessions, guesses, drafts, strict=True):
+        _, guess_confidences = guess
+        tokens, confidences, origin = draft
+        if session in predicted:
+            complete = predicted[session]
+        elif len(guess_confidences) == max_len:
+            complete = True
+        elif guess_confidences:
+            complete = is_complete(guess_confidences, max_len, min_confidence)
+        else:
+            complete = False
+        # No step waits for a better draft than a whole one of which the drafter is sure.
+        session.complete = complete or (len(confidences) == k and min(confidences) >= SURE)
         if rules.trims:
-            count = num_confident(chances, least)
+            count = num_confident(confidences, min_confidence)
             tokens = tokens[: count * TOKEN_BYTES]
-            chances = chances[:count]
+            confidences = confidences[:count]
         session.draft = tokens
-        session.confidences = chances
+        session.confidences = confidences
         session.origin = ORIGINS[origin] if tokens else Origin.ENGINE
         if session in predicted and session.origin is Origin.MODEL:
-            session.origin = Origin.ENGINE
+            session.origin = Origin.ENGINE  # The drafter took the prediction for a service's guess.
 
 
-def _add_predictions(
-    sessions: list[Session], guesses: list[tuple[bytes, bytes]], k: int
-) -> dict[Session, bool]:
-    """Put them in the place of weaker guesses. Return those sessions, and whether it is trusted."""
+def _use_predictions(sessions: list[Session], guesses: list[_Guess], k: int) -> dict[Session, bool]:
+    """Replace a session's entry in `guesses` by its prediction, if that is trusted or has no rival.
+
+    Return the sessions whose guesses were replaced, each with whether its prediction is trusted.
+    """
     predicted = {}
     for row, session in enumerate(sessions):
-        if session.prediction and (guess := session.prediction.guess(k))[0]:
-            is_trusted = session.prediction.run >= TRUSTED_RUN
-            if is_trusted or not guesses[row][0]:
-                guesses[row] = guess
-                predicted[session] = is_trusted
+        if not session.prediction:
+            continue
+        tokens, confidences = session.prediction.guess(k)
+        is_trusted = session.prediction.run >= TRUSTED_RUN
+        service_tokens, _ = guesses[row]
+        if tokens and (is_trusted or not service_tokens):
+            guesses[row] = tokens, confidences
+            predicted[session] = is_trusted
     return predicted
 
 
-def _guess(session: Session, length: int) -> tuple[bytes, bytes]:
-    """The first that begins with all that has been committed since its table was made."""
-    _, start, tokens, confidences = session.table
-    data = session.history
-    start = start * TOKEN_BYTES
-    lag = len(data) - start
-    at = tokens.find(MARK + data[start:]) if 0 <= lag < _MAX_LAG_BYTES else -1
-    if at % TOKEN_BYTES:
+def _find_guess(session: Session, max_len: int) -> _Guess:
+    """Find the table's first guess that foresaw all tokens committed since the table was made.
+
+    Return the rest of that guess, up to `max_len` tokens. `protocol/guesses.py` has the format.
+    """
+    _, table_start, tokens, confidences = session.table
+    history = session.history
+    start_byte = table_start * TOKEN_BYTES
+    lag_bytes = len(history) - start_byte
+    if not 0 <= lag_bytes < _MAX_LAG_BYTES:
         return _NO_GUESS
-    at += TOKEN_BYTES + lag
-    tokens = tokens[at : at + length * TOKEN_BYTES].partition(MARK)[0]
-    at = at // TOKEN_BYTES
-    confidences = confidences[at : at + len(tokens) // TOKEN_BYTES]
+    mark_byte = tokens.find(MARK + history[start_byte:])
+    if mark_byte < 0 or mark_byte % TOKEN_BYTES:
+        return _NO_GUESS
+    first_byte = mark_byte + TOKEN_BYTES + lag_bytes  # after the mark and the committed tokens
+    tokens = tokens[first_byte : first_byte + max_len * TOKEN_BYTES].partition(MARK)[0]
+    first = first_byte // TOKEN_BYTES
+    confidences = confidences[first : first + len(tokens) // TOKEN_BYTES]
     return tokens[: len(confidences) * TOKEN_BYTES], confidences

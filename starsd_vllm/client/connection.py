@@ -1,4 +1,8 @@
-"""An engine's sockets. Only `wait` blocks."""
+"""An engine's ZeroMQ sockets, behind two interfaces that tests and the simulator also implement.
+
+A `Network` finds replicas and connects to them, and a `Transport` is one such connection. Only
+`Network.wait` blocks. A message that cannot be sent at once is not sent at all.
+"""
 
 from __future__ import annotations
 
@@ -17,9 +21,11 @@ from starsd_vllm.client.endpoint import Addresses, Directory, Endpoint, parse_en
 from starsd_vllm.protocol.messages import MAX_FRAME_BYTES
 from starsd_vllm.security.keys import EngineKey, read_engine_key
 
+# A socket queues this many messages in each direction.
 QUEUE_FRAMES = 256
+# If the process cannot open a socket, it tries again after this long.
 RETRY_SOCKET_S = 0.5
-# Plain ints: arithmetic on pyzmq's enums would show in a step's cost.
+# These are plain ints, because arithmetic on pyzmq's enums would show in a step's cost.
 _EVENTS = int(zmq.EVENTS)
 _POLLIN = int(zmq.POLLIN)
 _WATCHED_EVENTS = (
@@ -32,57 +38,66 @@ _WATCHED_EVENTS = (
 
 
 class Transport(Protocol):
-    def send(self, frame: bytes, parts: Sequence[bytes] = ()) -> bool:
-        """False if there is no connection, or no room."""
+    """A connection to one replica."""
 
-    def receive(self) -> bytes | None: ...
+    def send(self, frame: bytes, parts: Sequence[bytes] = ()) -> bool:
+        """Send a message and its further frames. Return False if not connected, or full."""
+
+    def receive(self) -> bytes | None:
+        """The next message, or None if none has arrived."""
 
     def reset(self) -> None:
-        """Drop the connection with all that it holds, and make another."""
+        """Drop the connection and its queued messages, and connect to the next address."""
 
     def close(self) -> None: ...
 
     def is_connected(self) -> bool: ...
 
     def diagnosis(self) -> str:
-        """Why no answer may be coming, with the fix."""
+        """The likely reason why the replica does not reply, and how to fix that."""
 
 
 class Network(Protocol):
+    """The replicas that an engine's endpoints lead to, and the means to reach them."""
+
     @property
     def problem(self) -> str:
         """Why there are no addresses."""
 
     @property
     def unresolved(self) -> list[str]:
-        """The names whose addresses are not known."""
+        """The host names whose addresses are not known."""
 
     def addresses(self, now: float) -> Addresses:
-        """The same object until they change."""
+        """The replicas' addresses, which are the same object until they change."""
 
     def connect(self, addresses: tuple[Endpoint, ...]) -> Transport: ...
 
     def wait(self, transports: list[Any], timeout_s: float) -> None:
-        """Return when a frame has arrived on one of these, or earlier."""
+        """Block until one of the transports has a message, or the timeout. It may end early."""
 
 
 class Connection:
-    """While the process can open no socket, it is like one to a service that is down."""
+    """The real `Transport`: a DEALER socket, and a monitor that reports ZeroMQ's handshakes.
+
+    While the process can open no socket, this behaves like a connection to a service that is down.
+    """
 
     def __init__(self, addresses: tuple[Endpoint, ...], key: EngineKey | None) -> None:
-        self._addresses = itertools.cycle(addresses)  # each new socket tries the next
+        self._addresses = itertools.cycle(addresses)  # Each new socket tries the next address.
         self._key = key
         self._monitor: zmq.Socket[bytes] | None = None
-        self._failure = 0  # how ZeroMQ's own handshake last failed
+        self._last_handshake = 0  # the monitor's event for how it ended, or 0 before the first
         self._connected = False
         self._socket: zmq.Socket[bytes] | None = None
         self._pid = os.getpid()
         self._retry_at = 0.0
-        self._socket_problem = ""  # why the last one could not be opened
+        self._socket_problem = ""  # why the last socket could not be opened
 
     @property
     def socket(self) -> zmq.Socket[bytes] | None:
-        if self._pid != os.getpid():  # a socket does not survive a fork
+        """The open socket, which is made at the first use. None if it cannot be made."""
+        if self._pid != os.getpid():  # A socket does not survive a fork.
             self._discard(linger_ms=0)
         if self._socket is None and time.monotonic() >= self._retry_at:
             self._connect()
@@ -115,7 +130,8 @@ class Connection:
         self._connect()
 
     def close(self) -> None:
-        self._discard(linger_ms=100)  # in the background: time for the last releases to leave
+        # The socket lingers in the background, which gives the last releases time to leave.
+        self._discard(linger_ms=100)
 
     def is_connected(self) -> bool:
         self._read_events()
@@ -126,9 +142,9 @@ class Connection:
             return f"this process cannot open a socket ({self._socket_problem}). Raise `ulimit -n`"
         self._read_events()
         port = "this is its --port (7400), not its --http-port (7401)"
-        if self._failure == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
+        if self._last_handshake == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
             return "it does not admit this key_file. Use a key that is in its --keys folder"
-        if self._failure in (0, zmq.EVENT_HANDSHAKE_SUCCEEDED):
+        if self._last_handshake in (0, zmq.EVENT_HANDSHAKE_SUCCEEDED):
             return f"nothing answers there. Check that `starsd serve` is running, and that {port}"
         # ZeroMQ does not reliably tell these causes apart.
         if self._key:
@@ -143,17 +159,19 @@ class Connection:
             event = recv_monitor_message(self._monitor)["event"]
             self._connected = event == zmq.EVENT_HANDSHAKE_SUCCEEDED
             if event != zmq.EVENT_DISCONNECTED:
-                self._failure = event
+                self._last_handshake = event
 
     def _discard(self, linger_ms: int) -> None:
+        """Close the sockets. A forked child only lets go of them, since they are its parent's."""
         if self._socket is not None and self._pid == os.getpid():
             self._socket.disable_monitor()
             if self._monitor is not None:
                 self._monitor.close(0)
             self._socket.close(linger_ms)
-        self._socket = self._monitor = None
+        self._socket = None
+        self._monitor = None
         self._pid = os.getpid()
-        self._failure = 0
+        self._last_handshake = 0
         self._connected = False
 
     def _connect(self) -> None:
@@ -166,21 +184,24 @@ class Connection:
             self._retry_at = time.monotonic() + RETRY_SOCKET_S
 
     def _open(self, address: Endpoint) -> None:
-        dealer = self._socket = _context(self._pid).socket(zmq.DEALER)
+        dealer = _context(self._pid).socket(zmq.DEALER)
+        self._socket = dealer
         dealer.linger = 0
-        dealer.immediate = 1  # queue nothing for a service that is not there
-        dealer.sndhwm = dealer.rcvhwm = QUEUE_FRAMES
+        dealer.immediate = 1  # Queue nothing for a service that is not there.
+        dealer.sndhwm = QUEUE_FRAMES
+        dealer.rcvhwm = QUEUE_FRAMES
         dealer.maxmsgsize = MAX_FRAME_BYTES
-        dealer.connect_timeout = 2000
+        dealer.connect_timeout = 2000  # ms
         dealer.ipv6 = ":" in address.host
-        dealer.reconnect_ivl_max = 500
+        dealer.reconnect_ivl_max = 500  # ms
         if self._key:
-            keys = (key.encode() for key in self._key)
-            dealer.curve_publickey, dealer.curve_secretkey, dealer.curve_serverkey = keys
+            dealer.curve_publickey = self._key.public_key.encode()
+            dealer.curve_secretkey = self._key.secret_key.encode()
+            dealer.curve_serverkey = self._key.service_public_key.encode()
         name = f"inproc://starsd-monitor-{os.urandom(8).hex()}"
         dealer.monitor(name, _WATCHED_EVENTS)
         self._monitor = _context(self._pid).socket(zmq.PAIR)
-        self._monitor.rcvhwm = 0  # at a limit, ZeroMQ's thread would block until we read
+        self._monitor.rcvhwm = 0  # With a limit, ZeroMQ's thread would block until we read.
         self._monitor.connect(name)
         dealer.connect(str(address))
 
@@ -207,9 +228,10 @@ class Sockets:
         return Connection(addresses, self._key)
 
     def wait(self, transports: list[Any], timeout_s: float) -> None:
-        # ZeroMQ counts whole milliseconds, and a deadline must not be rounded up.
         sockets = [each.socket for each in transports]
         polled = [(each, _POLLIN) for each in sockets if each is not None]
+        # ZeroMQ counts whole milliseconds, and a deadline must not be rounded up. So in the last
+        # millisecond this only sleeps briefly, and the caller polls.
         if polled and timeout_s >= 0.001:
             zmq.zmq_poll(polled, int(timeout_s * 1000))
         else:
@@ -221,13 +243,14 @@ def open_network(
     key_file: str | None,
     read_key: Callable[[Path], EngineKey] = read_engine_key,
 ) -> Sockets:
+    """Parse the endpoints and read the key. With None for `endpoint`, there are no replicas."""
     endpoints = [] if endpoint is None else parse_endpoints(endpoint)
     return Sockets(endpoints, read_key(Path(key_file)) if key_file else None)
 
 
 @functools.cache
 def _context(pid: int) -> zmq.Context[zmq.Socket[bytes]]:
-    """Our own, so that our traffic never holds up the engine's other sockets."""
+    """This process's context. It is our own, so our traffic never holds up the engine's sockets."""
     context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
     context.max_sockets = 8192
     return context

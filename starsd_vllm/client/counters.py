@@ -1,4 +1,11 @@
-"""An engine's counters: its own totals, those for each replica, and the line that it logs."""
+"""An engine's counters, and the line of statistics that it logs.
+
+`protocol/counters.py` declares the counters. An engine has its own totals, and separate counts for
+each replica, which that replica exports as metrics. The counts of a session's drafts go to that
+session's replica. Counts for the engine as a whole go only to the first replica that is reachable,
+so that sums over the replicas are right. The stepper adds `steps` and `wait_seconds` itself, for
+every replica that has a session in the step.
+"""
 
 from __future__ import annotations
 
@@ -16,101 +23,126 @@ from starsd_vllm.protocol.tokens import TOKEN_BYTES
 
 logger = logging.getLogger(__name__)
 
-
+INTERVAL_S = 10.0  # between two lines of statistics, as in vLLM
+# The origins of the drafts that count as the service's.
 _SERVED = Origin.MODEL, Origin.MEMORY
-INTERVAL_S = 10.0  # as vLLM's own
+
+
+def _increase(counters: Counters, name: str, count: float) -> None:
+    setattr(counters, name, getattr(counters, name) + count)
 
 
 class EngineCounters:
+    """Adds each count to the engine's totals, and to the counters of one replica."""
+
     def __init__(self) -> None:
         self.totals = Counters()
-        # Counts for the engine as a whole. They wait here until one replica can be told of them.
-        self._unplaced: defaultdict[str, float] = defaultdict(int)
+        # Counts for the engine as a whole wait here until `hand_over` finds a replica for them.
+        self._pending: defaultdict[str, float] = defaultdict(int)
 
     def add(self, counts: Mapping[str, float]) -> None:
-        # Most counts are 0 in most steps, and the step's message waits for this.
+        """Add to the counters of these names, for the engine as a whole."""
         for name, count in counts.items():
-            if count:
-                setattr(self.totals, name, getattr(self.totals, name) + count)
-                self._unplaced[name] += count
+            if count:  # Most counts are 0 in most steps, and the step's message waits for this.
+                _increase(self.totals, name, count)
+                self._pending[name] += count
 
-    def place(self, replicas: list[Replica]) -> Replica | None:
-        """Hand the whole engine's counts to one replica's report, and return that replica."""
-        chosen = next((r for r in replicas if r.link.limits and r.link.is_reachable), None)
-        if chosen:
-            _add(chosen.counters, self._unplaced)
-            self._unplaced.clear()
-        return chosen
+    def hand_over(self, replicas: list[Replica]) -> Replica | None:
+        """Move the pending counts to the first reachable replica, and return it if there is one."""
+        for replica in replicas:
+            if replica.link.limits and replica.link.is_reachable:
+                for name, count in self._pending.items():
+                    _increase(replica.counters, name, count)
+                self._pending.clear()
+                return replica
+        return None
 
     def note_accepted(
         self, counts: Mapping[tuple[str, Origin], int], replicas: list[Replica]
     ) -> None:
-        """The counts are by a replica's label and an origin."""
+        """Count accepted tokens. Each key is the label of a replica, and the origin of a draft."""
         for (label, origin), count in counts.items():
-            for counters in (self.totals, *(r.counters for r in replicas if r.link.label == label)):
-                _add(counters, {"accepted_tokens": count, f"accepted_{origin}": count})
+            at_replica = [replica.counters for replica in replicas if replica.link.label == label]
+            for counters in (self.totals, *at_replica):
+                counters.accepted_tokens += count
+                _increase(counters, f"accepted_{origin}", count)
 
     def note_drafts(
         self, replica: Replica | None, sessions: list[Session], missing: list[Session], paused: bool
     ) -> None:
-        """`missing` had no whole draft at hand. `paused` is whether any replica is."""
+        """Count a step's drafts for the sessions of one replica, or for those that have none.
+
+        The `missing` sessions had no complete draft before the step's wait. `paused` says whether
+        any replica is paused.
+        """
         is_up = bool(replica and replica.link.is_up)
-        lacking = [session for session in missing if session.remote and not session.complete]
+        still_missing = [session for session in missing if session.remote and not session.complete]
+        num_misses = 0 if paused and not is_up else len(still_missing)
         num_tokens = sum([len(session.draft) for session in sessions]) // TOKEN_BYTES
         for counters in (self.totals, replica.counters) if replica else (self.totals,):
             counters.drafts += len(sessions)
             counters.hits += len(sessions) - len(missing)
-            counters.misses += len(lacking) if is_up or not paused else 0
+            counters.misses += num_misses
             counters.draft_tokens += num_tokens
-
-        num_used = sum([session.origin in _SERVED for session in sessions]) * is_up
-        outcomes = {"outcome_used": num_used}
         if replica and is_up:
-            lacking = [session for session in lacking if session.origin not in _SERVED]
-            held = [session for session in lacking if not session.has_no_room]
-            num_busy = sum([replica.overloaded or session.declined for session in held])
-            outcomes["outcome_no_room"] = len(lacking) - len(held)
-            outcomes["outcome_busy"] = num_busy
-            outcomes["outcome_late"] = len(held) - num_busy
-            outcomes["outcome_weaker"] = len(sessions) - num_used - len(lacking)
+            self.add(_outcomes(replica, sessions, still_missing))
         else:
-            num_others = sum([session.remote for session in sessions]) - num_used
-            outcomes["outcome_paused" if paused else "outcome_unreachable"] = num_others
-        self.add(outcomes)
+            outcome = "outcome_paused" if paused else "outcome_unreachable"
+            self.add({outcome: sum([session.remote for session in sessions])})
 
 
-def _add(counters: Counters, counts: Mapping[str, float]) -> None:
-    for name, count in counts.items():
-        setattr(counters, name, getattr(counters, name) + count)
+def _outcomes(
+    replica: Replica, sessions: list[Session], still_missing: list[Session]
+) -> dict[str, int]:
+    """Count how many drafts came from a replica that is up, and why each of the others did not."""
+    num_used = sum([session.origin in _SERVED for session in sessions])
+    unserved = [session for session in still_missing if session.origin not in _SERVED]
+    with_slot = [session for session in unserved if not session.was_turned_away]
+    num_busy = sum([replica.overloaded or session.declined for session in with_slot])
+    return {
+        "outcome_used": num_used,
+        "outcome_no_room": len(unserved) - len(with_slot),
+        "outcome_busy": num_busy,
+        "outcome_late": len(with_slot) - num_busy,
+        "outcome_weaker": len(sessions) - num_used - len(unserved),
+    }
 
 
 class StatsLog:
+    """Logs a line of statistics every `INTERVAL_S`, as long as the engine is drafting."""
+
     def __init__(self) -> None:
-        self._last = Counters()
+        self._last = Counters()  # the totals at the last line
         self._due_at: float | None = None
 
     def note(self, totals: Counters, replicas: Sequence[Replica] | None, now: float) -> None:
-        """An engine with no endpoint has None for its replicas."""
+        """Log the line if it is due. `replicas` is None for an engine without an endpoint."""
         self._due_at = self._due_at or now + INTERVAL_S
         if now < self._due_at or totals.drafts == self._last.drafts:
             return
-        new = Counters(*(a - b for a, b in zip(astuple(totals), astuple(self._last), strict=True)))
+        pairs = zip(astuple(totals), astuple(self._last), strict=True)
+        new = Counters(*(total - last for total, last in pairs))
         self._last = copy.copy(totals)
         self._due_at = now + INTERVAL_S
-        rate = 1 + new.accepted_tokens / new.drafts
-        parts = [f"Tokens per step: {rate:.2f}"]
-        if gain := live_gain(new):
-            parts += [f"Gain: {gain.ratio - 1:+.0%}"]
-        elif replicas is None:
-            parts += [f"Gain: {rate - 1:+.0%} over plain decoding"]
-        if replicas is not None:
-            num_up = sum(replica.link.is_up for replica in replicas)
-            parts.insert(0, f"Draft replicas up: {num_up} of {len(replicas)}")
-            parts += [f"Avg wait: {1000 * new.wait_seconds / new.steps:.1f} ms"]
-            parts += [f"Drafts at hand: {new.hits / new.drafts:.0%}"]
-            parts += [f"Missed: {new.misses / new.drafts:.0%}"]
-        if num_followed := new.predicted_tokens + new.mispredicted_tokens:
-            parts += [f"Predictions right: {new.predicted_tokens / num_followed:.0%} of tokens"]
-        if new.refused_predictions:
-            parts += [f"Predictions refused: {new.refused_predictions}"]
-        logger.info("%s", ", ".join(parts))
+        logger.info("%s", _stats_line(new, replicas))
+
+
+def _stats_line(new: Counters, replicas: Sequence[Replica] | None) -> str:
+    """Describe the counts of one interval."""
+    rate = 1 + new.accepted_tokens / new.drafts
+    parts = [f"Tokens per step: {rate:.2f}"]
+    if gain := live_gain(new):
+        parts += [f"Gain: {gain.ratio - 1:+.0%}"]
+    elif replicas is None:
+        parts += [f"Gain: {rate - 1:+.0%} over plain decoding"]
+    if replicas is not None:
+        num_up = sum(replica.link.is_up for replica in replicas)
+        parts.insert(0, f"Draft replicas up: {num_up} of {len(replicas)}")
+        parts += [f"Avg wait: {1000 * new.wait_seconds / new.steps:.1f} ms"]
+        parts += [f"Drafts at hand: {new.hits / new.drafts:.0%}"]
+        parts += [f"Missed: {new.misses / new.drafts:.0%}"]
+    if num_compared := new.predicted_tokens + new.mispredicted_tokens:
+        parts += [f"Predictions right: {new.predicted_tokens / num_compared:.0%} of tokens"]
+    if new.refused_predictions:
+        parts += [f"Predictions refused: {new.refused_predictions}"]
+    return ", ".join(parts)

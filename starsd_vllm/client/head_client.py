@@ -1,9 +1,10 @@
-"""The target's hidden states on their way to an EAGLE head that runs in the service.
+"""Sends the target's hidden states to an EAGLE head that runs in the service.
 
-The engine adds each committed token's state to its `StateOutbox`. Each replica that serves a head
-has a `StateSender` as its `attachments`, which takes states from there as messages leave.
-
-The client of an engine that can send its target's hidden states to a head in the service.
+Such a head needs the hidden state of every token that it reads, and states are far larger than
+tokens. A `HeadClient` adds each committed token's state to its `StateOutbox`. Each replica that
+serves a head has a `StateSender` as its `Replica.attachments`, which takes states from the outbox
+as messages leave. A decode step's few states go with that step's message. A long prompt's states
+follow between steps, in chunks, so that they do not hold up the other requests' drafts.
 """
 
 from __future__ import annotations
@@ -31,26 +32,28 @@ from starsd_vllm.protocol.target import state_bytes
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
 from starsd_vllm.protocol.vocabulary import Vocabulary
 
-# What a step's own message may carry of prompts, so that a short one has its draft at once.
+# A step's own message may carry this much of prompts' states, so a short prompt drafts at once.
 INLINE_BYTES = 256 << 10
+# The bounds on a chunk of prompts' states.
 MIN_CHUNK_BYTES = 64 << 10
 MAX_CHUNK_BYTES = 4 << 20
-# ZeroMQ would queue far more messages than there is memory for.
+# No step gets states while this many messages with states are unacknowledged. ZeroMQ alone would
+# queue far more of them than there is memory for.
 MAX_IN_FLIGHT = 8
 # If all unsent states exceed this, the sessions that hold the most lose their oldest.
 MAX_UNSENT_BYTES = 256 << 20
 
 
 def wants_states(replicas: Iterable[Replica]) -> bool:
-    """Whether one that is up serves a head."""
+    """Whether any replica that is up serves a head."""
     return any(r.link.is_up and r.welcome and r.welcome.wants_states for r in replicas)
 
 
 class UnsentStates:
-    """A session's unsent states, for consecutive positions from `start` on."""
+    """One session's unsent states, for consecutive positions from `start` on."""
 
     def __init__(self, state_bytes: int) -> None:
-        self.state_bytes = state_bytes
+        self.state_bytes = state_bytes  # the size of one position's state
         self.start = 0
         self.data = bytearray()
 
@@ -58,6 +61,7 @@ class UnsentStates:
         return len(self.data) // self.state_bytes
 
     def add(self, start: int, data: memoryview) -> None:
+        """Append states from position `start` on. After a gap, the earlier states are dropped."""
         if start != self.start + len(self):
             self.start = start
             self.data = bytearray()
@@ -71,7 +75,7 @@ class UnsentStates:
 
 
 class StateOutbox:
-    """All of an engine's unsent states. Those of a session go when the session does."""
+    """All of an engine's unsent states. A session's states are freed along with the session."""
 
     def __init__(self, state_bytes: int) -> None:
         self._state_bytes = state_bytes
@@ -83,7 +87,7 @@ class StateOutbox:
     def add(
         self, session: Session, replica: Replica | None, start: int, states: memoryview
     ) -> None:
-        """The raw states from position `start` on. `replica` has the session, if any does."""
+        """Queue raw states from position `start` on. `replica` is the session's, if it has one."""
         if not session.remote or (replica and not replica.attachments):
             return
         assert len(states) % self._state_bytes == 0
@@ -91,7 +95,7 @@ class StateOutbox:
             self._unsent[session] = UnsentStates(self._state_bytes)
         unsent = self._unsent[session]
         unsent.add(start, states)
-        if replica and replica.link.limits:
+        if replica and replica.link.limits:  # The head has no use for states before its window.
             unsent.drop(len(unsent) - replica.link.limits.max_model_len)
 
     def send_prompts(self, replicas: Iterable[Replica], now: float) -> None:
@@ -99,6 +103,9 @@ class StateOutbox:
         for replica in replicas:
             if isinstance(replica.attachments, StateSender) and replica.link.limits:
                 self._send_chunk(replica, replica.attachments, now)
+        self._drop_excess()
+
+    def _drop_excess(self) -> None:
         all_unsent = [unsent for unsent in self._unsent.values() if unsent]
         if sum(len(unsent.data) for unsent in all_unsent) > MAX_UNSENT_BYTES:
             share = MAX_UNSENT_BYTES // len(all_unsent) // self._state_bytes
@@ -106,15 +113,15 @@ class StateOutbox:
                 unsent.drop(len(unsent) - share)
 
     def _send_chunk(self, replica: Replica, sender: StateSender, now: float) -> None:
-        # A step with k=0 sends nothing, and states are of no use without their history.
-        untold = [s for s in self._behind_at(replica) if s.num_sent_bytes < len(s.history)]
-        if untold:
-            replica.send(Step(), untold, (), now)
+        # States are of no use without their history, which a step with k=0 has not sent.
+        outdated = [s for s in self._behind_at(replica) if s.num_sent_bytes < len(s.history)]
+        if outdated:
+            replica.send(Step(), outdated, awaited=(), now=now)
         if sender.add_chunk(self._behind_at(replica)):
             replica.report(now)
 
     def _behind_at(self, replica: Replica) -> list[Session]:
-        """The sessions that are open there and have unsent states."""
+        """The sessions that are open at this replica and have unsent states."""
         return [
             session
             for session, unsent in self._unsent.items()
@@ -123,83 +130,96 @@ class StateOutbox:
 
 
 class StateSender:
-    """A step's states go with that step. A prompt's go after it, one chunk at a time.
+    """Attaches states to one replica's messages. It implements `Attachments`.
 
-    A chunk is as large as the link carries while the target verifies, so it delays no draft.
+    A chunk of prompts' states should be as large as the link carries while the target verifies, so
+    that it delays no draft. The size doubles after each full chunk, and halves whenever the last
+    chunk has not been acknowledged by the time that the next is due.
     """
 
     def __init__(self, unsent: Mapping[Session, UnsentStates]) -> None:
-        self.acknowledged = 0
         self._unsent = unsent
+        # Messages with states are numbered. These are the serials of the last one that the replica
+        # has received, the last one sent, and the one with the last chunk.
+        self.acknowledged = 0
         self._serial = 0
         self._chunk_serial = 0
         self._chunk_bytes = 8 * MIN_CHUNK_BYTES
-        # For the next message: its records, and a frame for each.
+        # For the next message: its records, and a frame of states for each.
         self._records: list[States] = []
-        self._parts: list[bytes] = []
-        self._num_bytes = 0  # in those
-        self._inline_bytes = INLINE_BYTES
+        self._frames: list[bytes] = []
+        self._num_bytes = 0  # in those frames
+        self._inline_bytes_left = INLINE_BYTES
 
     def add(self, session: Session) -> bool:
-        """Return whether the replica will then have all of the session's states."""
-        if not (unsent := self._unsent.get(session)):
+        """Attach all of the session's unsent states to the next step. Return False if they wait."""
+        unsent = self._unsent.get(session)
+        if not unsent:
             return True
         if self._serial - self.acknowledged >= MAX_IN_FLIGHT:
             return False
         if self._num_bytes + len(unsent.data) > MAX_STATES_BYTES:
             return False
-        if len(unsent) > MAX_DRAFT_LEN + 1:
-            if len(unsent.data) > self._inline_bytes:
+        if len(unsent) > MAX_DRAFT_LEN + 1:  # more than a decode step commits, so like a prompt
+            if len(unsent.data) > self._inline_bytes_left:
                 return False
-            self._inline_bytes -= len(unsent.data)
-        self._take(session, len(unsent))
+            self._inline_bytes_left -= len(unsent.data)
+        self._attach(session, len(unsent))
         return True
 
     def add_chunk(self, sessions: list[Session]) -> bool:
-        """Return whether that gives the next message any states."""
+        """Attach one chunk of these sessions' states. Return whether there is anything to send."""
         if not sessions:
             return False
         if self.acknowledged < self._chunk_serial:
             self._chunk_bytes = max(self._chunk_bytes // 2, MIN_CHUNK_BYTES)
             return False
-        room = self._chunk_bytes
+        bytes_left = self._chunk_bytes
         for session in sessions:
             state_bytes = self._unsent[session].state_bytes
-            room -= self._take(session, max(1, room // state_bytes))
-            if room < state_bytes:
+            bytes_left -= self._attach(session, max(1, bytes_left // state_bytes))
+            if bytes_left < state_bytes:
                 self._chunk_bytes = min(2 * self._chunk_bytes, MAX_CHUNK_BYTES)
                 break
-        self._chunk_serial = self._serial + bool(self._parts)
-        return bool(self._parts)
+        self._chunk_serial = self._serial + 1 if self._frames else self._serial
+        return bool(self._frames)
 
     def seal(self, step: Step) -> list[bytes]:
-        parts = self._parts
-        self._serial += bool(parts)
+        frames = self._frames
+        if frames:
+            self._serial += 1
         step.serial = self._serial
         step.states = self._records
         self._records = []
-        self._parts = []
+        self._frames = []
         self._num_bytes = 0
-        self._inline_bytes = INLINE_BYTES
-        return parts
+        self._inline_bytes_left = INLINE_BYTES
+        return frames
 
-    def _take(self, session: Session, limit: int) -> int:
-        """Each state travels with the token that came after it. Return the bytes taken."""
+    def _attach(self, session: Session, max_states: int) -> int:
+        """Move the session's oldest unsent states to the next message. Return their size in bytes.
+
+        Each state travels with the token that came after it, so it waits until that is committed.
+        """
         unsent = self._unsent[session]
-        first = unsent.start + 1
-        count = min(limit, len(unsent), session.num_tokens - first)
+        first = unsent.start + 1  # the position of the first of those tokens
+        count = min(max_states, len(unsent), session.num_tokens - first)
         if count <= 0:
             return 0
+        num_bytes = count * unsent.state_bytes
         tokens = session.history[first * TOKEN_BYTES : (first + count) * TOKEN_BYTES]
         self._records.append(States(session.number, unsent.start, bytes(tokens)))
-        self._parts.append(bytes(memoryview(unsent.data)[: count * unsent.state_bytes]))
-        self._num_bytes += len(self._parts[-1])
+        self._frames.append(bytes(memoryview(unsent.data)[:num_bytes]))
+        self._num_bytes += num_bytes
         unsent.drop(count)
-        return count * unsent.state_bytes
+        return num_bytes
 
 
 class HeadClient(EngineClient):
-    """In each step: `add_states`, `propose` and then `send_prompts`, if `wants_states`."""
+    """The client of an engine that can send its target's hidden states to the service.
+
+    While `wants_states` is true, each step calls `add_states`, `propose` and then `send_prompts`.
+    """
 
     def __init__(
         self,
@@ -219,11 +239,12 @@ class HeadClient(EngineClient):
         return self._target is not None and wants_states(self._pool.replicas)
 
     def add_states(self, tag: Hashable, start: int, states: memoryview) -> None:
-        """The raw states of committed tokens, from position `start` on."""
+        """Queue the raw states of a session's committed tokens, from position `start` on."""
         session = self._sessions[tag]
         self._outbox.add(session, self._pool.replica_of(session), start, states)
 
     def send_prompts(self) -> None:
+        """Send each replica the next chunk of the states that did not go with the last step."""
         with self._idle_poller:
             now = time.monotonic()
             self._pool.poll(now)

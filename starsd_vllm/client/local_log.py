@@ -1,4 +1,8 @@
-"""An engine's copy of its scope's log, and the index that it drafts from."""
+"""An engine's copy of its scope's log, and the index of that log which the drafter reads.
+
+Text comes from the engine's own requests (`publish`) and from the replicas (`add_live` and
+`add_backlog`). It leaves when the log is full, and when `retention.py` says that it must.
+"""
 
 from __future__ import annotations
 
@@ -10,36 +14,47 @@ from starsd_vllm.client.session import Session
 from starsd_vllm.memory.log import CutoffOf, Index, Indexer, Log, room_for
 from starsd_vllm.protocol.chunks import Chunk
 
-# The most that one step indexes, which takes the host about 2 ms. Only a new engine has so much.
+# The most tokens that one step indexes, which takes the host about 2 ms. Only a new engine has so
+# many to index.
 STEP_TOKENS = 1 << 15
-# A step publishes the tokens of this many requests at most. They take turns.
+# A step publishes the tokens of this many requests at most. In a larger batch, they take turns.
 STEP_CHUNKS = 32
-# An index on the engine's host grows from this. One that just fits its log loses 2% to collisions.
+# An index on the engine's host starts with this capacity, and grows with its log. An index that
+# only just fits its log loses 2% to collisions.
 FIRST_CAPACITY = 1 << 20
-# The most answers in flight whose progress is remembered, so that repeated chunks are dropped.
-MAX_FOLLOWED = 1 << 16
+# The most answers for which the end of the last live chunk is remembered.
+MAX_LIVE_ANSWERS = 1 << 16
 
 
 class LocalLog:
+    """Holds the newest `capacity` tokens of a scope's answers, and feeds them to an index."""
+
     def __init__(self, retention: Retention, index: Index, capacity: int) -> None:
         self.retention = retention
         self.log = Log()
         self.capacity = capacity
         self.indexer = Indexer(self.log, index, capacity)
-        self.num_erasures = 0  # After each, any other copy of the log's text must be dropped.
-        self.has_overflowed = False  # whether it has lacked room since then
-        self._unpublished: dict[Session, None] = {}  # the longest waiting first
-        # How far each has come. In a busy fleet, a long answer may outlast its place in the log.
-        self._followed: dict[int, int] = {}
+        # When this count changes, whoever holds another copy of the log's text must drop that copy.
+        self.num_resets = 0
+        self.has_overflowed = False  # whether the log has been full since the last reset
+        # The sessions that have new tokens, as an ordered set with the longest waiting first.
+        self._unpublished: dict[Session, None] = {}
+        # Where each answer's last live chunk ended. The same chunk may come from two replicas, and
+        # the log cannot always tell: in a busy fleet, it may trim a long answer that is running.
+        self._live_ends: dict[int, int] = {}
 
     def note_tokens(self, sessions: Iterable[Session]) -> None:
         """Queue these sessions for `publish`, since they have new tokens."""
         self._unpublished.update(dict.fromkeys(sessions))
 
     def publish(self, ended: Iterable[Session] | None = None) -> list[Chunk]:
-        """Enter the new tokens of those that have ended, or else of those whose turn it is."""
+        """Add sessions' new tokens to the log, and return them for sending to the replicas.
+
+        The sessions are the `ended` ones if those are given, or else the ones whose turn it is.
+        """
+        sessions = list(self._unpublished)[:STEP_CHUNKS] if ended is None else ended
         chunks = []
-        for session in list(self._unpublished)[:STEP_CHUNKS] if ended is None else ended:
+        for session in sessions:
             self._unpublished.pop(session, None)
             if session.may_write(self.retention):
                 chunks += session.take_chunks()
@@ -47,23 +62,25 @@ class LocalLog:
         return chunks
 
     def add_live(self, chunks: list[Chunk]) -> None:
-        if len(followed := self._followed) > MAX_FOLLOWED:
-            followed.clear()
-        chunks = [chunk for chunk in chunks if followed.get(chunk.answer) != chunk.end]
-        followed.update([(chunk.answer, chunk.end) for chunk in chunks])
+        """Add text that requests have just committed, in this engine or in another."""
+        live_ends = self._live_ends
+        if len(live_ends) > MAX_LIVE_ANSWERS:
+            live_ends.clear()
+        chunks = [chunk for chunk in chunks if live_ends.get(chunk.answer) != chunk.end]
+        live_ends.update([(chunk.answer, chunk.end) for chunk in chunks])
         self.indexer.add(self.log.add(chunks))
-        self._make_room()
+        self._trim_to_capacity()
 
     def add_backlog(self, chunks: list[Chunk]) -> bool:
-        """Return whether any was news, for which it has room."""
+        """Add older text. Return whether any of it was new, and also fitted in the log."""
         news = self.log.add(chunks)
-        if self._make_room():
+        if self._trim_to_capacity():
             news = list(filter(self.log.has, news))
         self.indexer.add(sorted(news, key=lambda chunk: chunk.position))
         return bool(news)
 
     def keep_up(self, now: float) -> Changes:
-        """Erase what may no longer be kept."""
+        """Erase what may no longer be retained. Return the changes, for the caller to act on."""
         retention = self.retention
         retention.advance(now)
         changes = retention.take_changes()
@@ -74,7 +91,9 @@ class LocalLog:
             time_for = retention.cutoffs.time_for
             self._erase(lambda owner: time_for(retention.name, owner, changes.forgotten))
         if changes.has_resumed:
-            self._start_over()
+            # The horizon has moved back. The reset makes the engine fetch older text again, and
+            # gives it an index that does not treat such text as expired.
+            self._reset()
         self.indexer.expire(retention.lease.horizon(now))
         return changes
 
@@ -83,20 +102,24 @@ class LocalLog:
 
     def _erase(self, cutoff_of: CutoffOf) -> None:
         self.log.erase(cutoff_of)
+        # An index cannot erase by name, and may have text that has already left the log.
         if self.log.outdates_copies(cutoff_of):
-            self._start_over()
+            self._reset()
 
-    def _start_over(self) -> None:
-        """An index cannot erase by name, and may have text that the log no longer has."""
-        self.num_erasures += 1
+    def _reset(self) -> None:
+        """Refill the index from the log, and signal that all other copies of its text must go."""
+        self.num_resets += 1
         self.has_overflowed = False
-        self._followed.clear()
+        self._live_ends.clear()
         self.indexer.rebuild()
 
-    def _make_room(self) -> bool:
+    def _trim_to_capacity(self) -> bool:
+        """Erase the oldest text if the log is too large. Return whether it was."""
         size = self.log.num_tokens
         excess = size - room_for(self.capacity, size, self.log.num_answers)
-        if excess > 0:
-            self.has_overflowed = True
-            self.log.trim(excess + self.capacity // 4096)  # so that not every chunk must erase
-        return excess > 0
+        if excess <= 0:
+            return False
+        self.has_overflowed = True
+        margin = self.capacity // 4096  # so that not every new chunk causes a trim
+        self.log.trim(excess + margin)
+        return True

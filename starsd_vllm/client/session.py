@@ -1,12 +1,8 @@
-"""Finds where an answer ends for its user.
+"""What an engine knows of one request.
 
-A step commits every token that the target accepts, and vLLM cuts the answer afterwards: its
-scheduler at a stop token or the length limit, and its frontend, some steps later, at a stop string.
-What comes after the cut was never received, and so is never kept.
-
-What an engine says of a request as it admits it, and what that request may share.
-
-What an engine knows of one request.
+An `Admission` is decided once, as the request starts. It says whose the answer is, what the request
+may share (`Access`), and how it asks to end (`Ending`). A `Session` holds what changes as the
+request runs: its history, its state at its replica, and its current draft.
 """
 
 from __future__ import annotations
@@ -33,53 +29,63 @@ from starsd_vllm.protocol.scopes import (
 )
 from starsd_vllm.protocol.tokens import TOKEN_BYTES, unpack
 
-# What a token reads as if it holds only part of a character.
-_PART = "\N{REPLACEMENT CHARACTER}"
+# A higher temperature is sent to the service as this one.
+MAX_TEMPERATURE = 100.0
+# What a token decodes to if it holds only part of a character.
+_PARTIAL_CHARACTER = "\N{REPLACEMENT CHARACTER}"
 
 
 class Ending(NamedTuple):
-    """How a request asks to end."""
+    """The conditions on which a request asks to end."""
 
-    max_len: int = MAX_HISTORY_LEN  # of its history
+    max_len: int = MAX_HISTORY_LEN  # of its whole history, with the prompt
     stop_ids: frozenset[int] = frozenset()
-    stops: tuple[str, ...] = ()
-    skips_special: bool = True  # special tokens add nothing to its text
+    stops: tuple[str, ...] = ()  # stop strings
+    skips_special: bool = True  # whether special tokens add nothing to its text
 
 
 class Spelling(NamedTuple):
-    """What each token adds to a text. Without it, any token may complete a stop string."""
+    """The text of each token, by id. Any token that is not listed may complete a stop string."""
 
     texts: tuple[str, ...] = ()
     special_ids: frozenset[int] = frozenset()
 
 
 class AnswerEnd:
-    """Reads an answer as it grows. As in vLLM's `token_ids`, the token that stops it counts."""
+    """Finds where an answer ends for its user, by reading the answer as it grows.
+
+    A step commits every token that the target accepts, and vLLM cuts the answer afterwards: its
+    scheduler at a stop token or the length limit, and its frontend, some steps later, at a stop
+    string. The user never receives what comes after the cut, so that is never stored. As in vLLM's
+    `token_ids`, the token that stops an answer is part of it.
+    """
 
     __slots__ = ("_ending", "_num_read", "_tail", "length")
 
     def __init__(self, ending: Ending, prompt_len: int) -> None:
-        self.length: int | None = None  # of the history at the end, once that has come
+        self.length: int | None = None  # the history's length at the answer's end, once it is found
         self._ending = ending
         self._num_read = prompt_len
-        self._tail = ""  # the answer's last characters, with which a stop string may begin
+        self._tail = ""  # the answer's last characters, in which a stop string may begin
 
     def read(self, history: bytearray, spelling: Spelling) -> None:
-        """Take in the tokens that are new."""
+        """Look for the end among the tokens that are new since the last call."""
         if self.length is not None:
             return
         max_len, stop_ids, stops, _ = self._ending
         first = self._num_read
-        tokens = unpack(history[self._num_read * TOKEN_BYTES :])
+        tokens = unpack(history[first * TOKEN_BYTES :])
         self._num_read += len(tokens)
-        if stops or self._num_read >= max_len or not stop_ids.isdisjoint(tokens):
-            for length, token in enumerate(tokens, first + 1):
-                if length >= max_len or token in stop_ids or self._may_stop(token, spelling):
-                    self.length = length
-                    return
+        may_end = stops or self._num_read >= max_len or not stop_ids.isdisjoint(tokens)
+        if not may_end:
+            return
+        for length, token in enumerate(tokens, first + 1):
+            if length >= max_len or token in stop_ids or self._may_stop(token, spelling):
+                self.length = length
+                return
 
     def _may_stop(self, token: int, spelling: Spelling) -> bool:
-        """Whether this token may complete a stop string. Where it cannot tell, it says yes."""
+        """Whether this next token may complete a stop string. In doubt, the answer is yes."""
         stops = self._ending.stops
         if not stops or (self._ending.skips_special and token in spelling.special_ids):
             return False
@@ -87,68 +93,77 @@ class AnswerEnd:
             return True
         text = self._tail + spelling.texts[token]
         self._tail = text[-max(map(len, stops)) :]
-        return any(stop in text or (_PART in text and not stop.isascii()) for stop in stops)
-
-
-# A higher one is passed on as this.
-MAX_TEMPERATURE = 100.0
+        # Partial characters may add up to any character that is not ASCII.
+        has_partial = _PARTIAL_CHARACTER in text
+        return any(stop in text or (has_partial and not stop.isascii()) for stop in stops)
 
 
 class Access(enum.IntFlag):
-    """Without any of these, a request is drafted from its own history alone."""
+    """What a request may share. With `NONE`, it is drafted from its own history alone."""
 
     NONE = 0
-    SERVICE = 1  # its tokens go to the service, which drafts for it
-    READS_ANSWERS = 2  # its scope's answers draft for it
-    WRITES = 4  # its answer may be kept, for its owner
+    SERVICE = 1  # Its tokens go to the service, which drafts for it.
+    READS_ANSWERS = 2  # Its drafts may come from its scope's shared answers.
+    WRITES = 4  # Its answer may be stored, in its owner's part of the scope.
     ALL = SERVICE | READS_ANSWERS | WRITES
 
 
 def opts_out(vllm_xargs: Mapping[str, Any]) -> bool:
-    """A value that we do not know means off."""
+    """Whether a request has turned starsd off. Any value that is not known means off."""
     return str(vllm_xargs.get("starsd", "on")).lower() not in ("on", "true", "yes", "1")
 
 
 def owner_and_access(
     scope: str | None, salt: bytes = b"", adapter: bytes = b"", *, stores: bool = True
 ) -> tuple[Owner, Access]:
-    """The owner of a request with this scope of its own, and the most access that it may have."""
-    is_named = scope is not None and 0 < len(scope) <= MAX_NAME_LEN
-    owner = Owner(adapter, digest(str(scope)) if is_named else b"", salt)
+    """A request's owner, and the most access that the request may have.
+
+    `scope` is the request's own scope, if it names one. If that name is empty or too long, the
+    request may not write at all. `salt` and `adapter` are digests, or empty for none.
+    """
+    has_valid_name = scope is not None and 0 < len(scope) <= MAX_NAME_LEN
+    owner = Owner(adapter, digest(str(scope)) if has_valid_name else b"", salt)
     access = Access.SERVICE | Access.READS_ANSWERS
-    if stores and (is_named or scope is None):
+    if stores and (has_valid_name or scope is None):
         access |= Access.WRITES
     return owner, access
 
 
 def new_answer_id() -> int:
+    """A random 63-bit id, by which every copy of a log knows an answer."""
     return int.from_bytes(os.urandom(8)) >> 1
 
 
 class Admission(NamedTuple):
     """What is known of a request when it starts. It is made once, and passed on whole."""
 
-    num_cached: int  # the service may reuse a cached prefix this far
+    num_cached: int  # The service may reuse a cached prefix of up to this many tokens.
     temperature: float
     access: Access
-    prompt_len: int  # the rest of the history is the answer
+    prompt_len: int  # The rest of the history is the answer.
     owner: Owner = Owner()
     ending: Ending = Ending()
-    began_at: float = math.inf  # or when its session opens, if that is earlier
-    answer: int = 0  # its id in the log, which stays through a preemption. 0 is for a new one.
-    # The packed tokens that its client expects, or empty if those were refused. They never leave
-    # the engine's process.
+    # When the request began. If that is later than the opening of its session, the opening counts.
+    began_at: float = math.inf
+    # The answer's id in the log, which stays the same through a preemption. 0 asks for a new one.
+    answer: int = 0
+    # The packed tokens that the client expects as the answer, or empty if those were refused. They
+    # never leave the engine's process.
     prediction: bytes | None = None
-    # Of the noise that it samples with. It is set only where drafts are verified by equality.
+    # The seed of the noise that the target samples with. It is set only where drafts are verified
+    # by equality.
     seed: int | None = None
 
     @property
     def is_kept(self) -> bool:
-        """It wants drafts, but stays in the engine. One that wants none has no `prompt_len`."""
+        """Whether this is a local request: one that wants drafts, but stays in the engine.
+
+        A request that wants no drafts at all has a `prompt_len` of 0.
+        """
         return Access.SERVICE not in self.access and self.prompt_len > 0
 
     def unwritten(self) -> Admission:
-        """The same, but nothing of its answer is kept."""
+        """A copy whose answer may not be stored, and whose ending therefore does not matter."""
         return self._replace(access=self.access & ~Access.WRITES, ending=Ending())
 
 
@@ -163,54 +178,61 @@ def admitted(
     store: bool = True,
     seed: int | None = None,
 ) -> Admission:
-    """A request with the arguments of `DraftClient.open`."""
+    """The admission of a request with these arguments of `DraftClient.open`."""
     owner, access = owner_and_access(scope, salt_digest(cache_salt), stores=store)
-    access = access if remote else Access.NONE
-    seed = seed if temperature > 0 else None
-    return Admission(num_cached_tokens, temperature, access, prompt_len, owner, seed=seed)
+    return Admission(
+        num_cached=num_cached_tokens,
+        temperature=temperature,
+        access=access if remote else Access.NONE,
+        prompt_len=prompt_len,
+        owner=owner,
+        seed=seed if temperature > 0 else None,
+    )
 
 
 class Origin(enum.StrEnum):
     """Where a draft's first token came from."""
 
     ENGINE = enum.auto()  # the request's own history, or its prediction
-    MEMORY = enum.auto()  # its scope's answers
-    MODEL = enum.auto()  # the service's, which may be mixed with both
-    HEAD = enum.auto()  # the engine's own
+    MEMORY = enum.auto()  # the scope's shared answers
+    MODEL = enum.auto()  # the service's draft model, which may be mixed with both of those
+    HEAD = enum.auto()  # the engine's own head
 
 
-# The kernels' numbers, such as `FROM_GUESS`, are places in this tuple.
+# The drafter and the kernels give an origin as an index into this tuple, such as `FROM_GUESS`.
 ORIGINS = tuple(Origin)
 
 
 @dataclass(slots=True, weakref_slot=True, eq=False)
 class Session:
-    history: bytearray  # its prompt and its answer so far, packed
+    """One running request. Sessions compare and hash by identity."""
+
+    history: bytearray  # its prompt and its answer so far, as packed tokens
     admission: Admission
-    remote: bool = field(init=False)  # whether the service may see it
+    remote: bool = field(init=False)  # whether the service may see its tokens
     has_prediction: bool = field(init=False)
     end: AnswerEnd = field(init=False)
 
-    slot: int = -1  # in the drafter
-    prediction: Prediction | None = None  # a courier knows only whether there is one
-    num_published: int = 0  # of its answer's tokens
+    slot: int = -1  # in the host's drafter
+    prediction: Prediction | None = None  # A courier has only `has_prediction`.
+    num_published: int = 0  # how many of its answer's tokens `take_chunks` has returned
 
-    placed_at: str = ""  # its replica's label
-    # The number that it has at the replica, or 0 while it is not open there.
-    number: int = 0
-    num_sent_bytes: int = 0
-    table: ReadTable = NO_TABLE
-    num_losses: int = 0
-    reopen_step: int = 0
-    has_no_room: bool = False  # The service turned it away, and has not drafted for it since.
+    # Its state at its replica, which `replica.py` explains.
+    placed_at: str = ""  # the replica's label, or empty while it has none
+    number: int = 0  # by which the replica knows it, or 0 while it is not open there
+    num_sent_bytes: int = 0  # how much of `history` has been sent
+    table: ReadTable = NO_TABLE  # the service's latest guesses
+    num_losses: int = 0  # how often the replica has lost it since its last table
+    reopen_step: int = 0  # It may not be opened again before this step.
+    was_turned_away: bool = False  # The replica was full, and has not drafted for it since.
 
-    # The draft that the engine is verifying, and whether no wait could improve on it.
+    # The draft that the target is verifying.
     draft: bytes = b""
-    confidences: bytes = b""
-    complete: bool = False
+    confidences: bytes = b""  # a byte for each token: its chance of acceptance, out of 255
+    complete: bool = False  # No wait could improve this draft.
     origin: Origin = Origin.ENGINE
-    declined: bool = False  # by the service, in this step
-    is_drawn: bool = False  # by a head that samples, and so not known here
+    declined: bool = False  # The service has said not to wait for this step's draft.
+    is_drawn: bool = False  # The engine's head has sampled the draft, so `draft` does not have it.
 
     def __post_init__(self) -> None:
         request = self.admission
@@ -226,39 +248,46 @@ class Session:
     def num_tokens(self) -> int:
         return len(self.history) // TOKEN_BYTES
 
-    def take_chunks(self) -> list[Chunk]:
-        """What its user receives, and has not been taken yet.
-
-        A first token waits for the second, since scoring and beam search ask for just one.
-        """
-        data = self.history
-        request = self.admission
-        first = request.prompt_len
-        start = self.num_published
-        end = (self.end.length or self.num_tokens) - first
-        if end <= max(start, 1):
-            return []
-        self.num_published = end
-        count = min(CONTEXT_LEN, start + min(first, LEAD_IN))
-        tokens = bytes(data[(first + start - count) * TOKEN_BYTES : (first + end) * TOKEN_BYTES])
-        return Chunk(request.answer, start, count, tokens, request.began_at, request.owner).split()
-
     def may_write(self, retention: Retention) -> bool:
+        """Whether the answer may be stored. A `forget` or a lapsed lease can end that midway."""
         request = self.admission
         return Access.WRITES in request.access and retention.allows(request.began_at, request.owner)
 
-    def opening(self, number: int, limits: Limits, retention: Retention | None, now: float) -> Open:
-        """The history's sink, and as much of its tail as the service can use."""
-        data = self.history
+    def take_chunks(self) -> list[Chunk]:
+        """The answer's tokens that are new since the last call, as far as its user receives them.
+
+        The first token waits for a second one, since scoring and beam search ask for just one.
+        """
         request = self.admission
-        sink = limits.sink_len
-        longest = min(limits.max_opening_len, limits.max_frame_bytes // 2 // TOKEN_BYTES)
-        num_skipped = max(0, self.num_tokens - longest)
-        tail = (sink + num_skipped) * TOKEN_BYTES
+        prompt_len = request.prompt_len
+        # `start` and `end` count from the answer's first token.
+        start = self.num_published
+        end = (self.end.length or self.num_tokens) - prompt_len
+        if end <= max(start, 1):
+            return []
+        self.num_published = end
+        # A chunk begins with the tokens that lead into it, with at most `LEAD_IN` of the prompt's.
+        num_leading = min(CONTEXT_LEN, start + min(prompt_len, LEAD_IN))
+        first_byte = (prompt_len + start - num_leading) * TOKEN_BYTES
+        tokens = bytes(self.history[first_byte : (prompt_len + end) * TOKEN_BYTES])
+        chunk = Chunk(request.answer, start, num_leading, tokens, request.began_at, request.owner)
+        return chunk.split()
+
+    def opening(self, number: int, limits: Limits, retention: Retention | None, now: float) -> Open:
+        """The record that opens this session at a replica.
+
+        It has the history's first `sink_len` tokens, and as much of its tail as is of use there.
+        """
+        history = self.history
+        request = self.admission
+        max_len = min(limits.max_opening_len, limits.max_frame_bytes // 2 // TOKEN_BYTES)
+        num_skipped = max(0, self.num_tokens - max_len)
+        sink = history[: limits.sink_len * TOKEN_BYTES]
+        tail = history[(limits.sink_len + num_skipped) * TOKEN_BYTES :]
         may_write = retention is not None and self.may_write(retention)
         return Open(
             session=number,
-            tokens=bytes(data[: sink * TOKEN_BYTES] + data[tail:]),
+            tokens=bytes(sink + tail),
             num_skipped=num_skipped,
             num_cached=int(min(request.num_cached, self.num_tokens)),
             temperature=min(float(request.temperature), MAX_TEMPERATURE),
