@@ -1,10 +1,12 @@
-"""What a replica remembers of `forget`. Times are Unix times.
+"""What a replica must remember for `forget` to hold. All times are Unix times.
 
-The state folders of a service's replicas, as one of them has heard of them.
+`Erasures` has the orders themselves, and what this replica did about each. An order is remembered
+so that it also covers old text that turns up later, from an engine, a log or another replica.
 
-A stopped replica keeps its text in its folder, and would serve that again. Replicas do not talk to
-each other, so engines report the folders that they meet. `forget` then fails unless it has reached
-each of them, or the operator says that one is gone for good.
+`KnownFolders` has the state folders of the service's other replicas. A stopped replica still has
+its text in its folder, and would serve that again. Replicas do not talk to each other, so engines
+report the folders that they meet. `forget` then fails unless it has reached each of those folders,
+or the operator says that one is gone for good.
 """
 
 from __future__ import annotations
@@ -16,7 +18,8 @@ from typing import NamedTuple
 from starsd_vllm.protocol.cutoffs import LEASE_S, MAX_NAMES, Cutoff, Cutoffs
 from starsd_vllm.protocol.messages import MAX_FOLDERS, Folder
 
-# An order stays in the table at least this long, so that it outlasts its command's wait.
+# A new order may push an old one out of a full table only after this long, so that every order
+# outlasts the wait of the command that gave it.
 MIN_KEPT_S = 10 * LEASE_S
 
 
@@ -24,25 +27,27 @@ class Erasure(NamedTuple):
     """An order, and what this replica did about it. `memory.gz` stores the fields in this order."""
 
     tenant: str
-    name: bytes
+    name: bytes  # the digest of a scope's name or of a salt
     number: int  # as in `Cutoff`
-    heard_at: float
-    num_tokens: int
-    num_keyless_tokens: int
-    knows_scope: bool  # It had text or an engine, then or at an earlier erasure.
-    delay_s: float = 0.0  # How long before `heard_at` the order was given.
+    heard_at: float  # when this replica first heard of the order
+    num_tokens: int  # how many it erased then
+    num_keyless_tokens: int  # how many of those were saved before the service had keys
+    knows_scope: bool  # whether the name had text or an engine here, then or at an earlier order
+    delay_s: float = 0.0  # how long before `heard_at` the order was given
 
 
 class Erasures:
+    """Each tenant's table of cutoffs, and an `Erasure` for every order in those tables."""
+
     def __init__(self) -> None:
         self.tables: defaultdict[str, Cutoffs] = defaultdict(Cutoffs)  # by tenant
-        self._records: dict[tuple[str, bytes], Erasure] = {}
+        self._records: dict[tuple[str, bytes], Erasure] = {}  # by tenant and name
 
     def get(self, tenant: str, name: bytes) -> Erasure | None:
         return self._records.get((tenant, name))
 
     def add(self, erasures: list[Erasure]) -> None:
-        """Their orders are in the tables, whose oldest may have made room for them."""
+        """Record orders that are in `tables` already, and drop the records that they pushed out."""
         self._records |= {(each.tenant, each.name): each for each in erasures}
         self._records = {
             (tenant, name): erasure
@@ -51,6 +56,7 @@ class Erasures:
         }
 
     def restore(self, erasures: list[Erasure], time: float) -> None:
+        """Rebuild the tables and the records from saved erasures."""
         for tenant in {each.tenant for each in erasures}:
             cutoffs = [
                 Cutoff(each.name, each.number, each.heard_at - each.delay_s)
@@ -64,6 +70,7 @@ class Erasures:
         return list(self._records.values())
 
     def has_room(self, tenant: str, name: bytes, time: float) -> bool:
+        """Whether the tenant's table can take an order for this name and lose no recent one."""
         by_name = self.tables[tenant].by_name
         if name in by_name or len(by_name) < MAX_NAMES:
             return True
@@ -72,23 +79,26 @@ class Erasures:
 
 
 class KnownFolder(NamedTuple):
-    """`memory.gz` stores the fields in this order."""
+    """Another replica's state folder. `memory.gz` stores the fields in this order."""
 
     tenant: str
     identity: bytes
-    label: str
-    time: float  # the Unix time at which its replica was last heard, or it was said to be gone
-    is_gone: bool = False
+    label: str  # its replica's, as an engine knows it
+    time: float  # when an engine last heard its replica, or when the folder was said to be gone
+    is_gone: bool = False  # The operator has said that it is deleted.
 
 
 class KnownFolders:
-    """`hear` and `note_gone` return whether there is a change that must be saved."""
+    """The state folders that each tenant's engines have reported to this replica."""
 
     def __init__(self) -> None:
         self._by_tenant: defaultdict[str, dict[bytes, KnownFolder]] = defaultdict(dict)
 
     def hear(self, tenant: str, folders: Iterable[Folder], time: float) -> bool:
-        """A folder that was said to be gone counts again if its replica has been heard since."""
+        """Take in an engine's report. Return whether there is a change that must be saved.
+
+        A folder that was said to be gone counts again if its replica has been heard since.
+        """
         known = self._by_tenant[tenant]
         has_changed = False
         for folder in folders:
@@ -99,10 +109,11 @@ class KnownFolders:
                     tenant, folder.identity, folder.label, heard_at
                 )
                 has_changed |= last is None or last.is_gone
-        self._make_room(known)
+        self._drop_excess(known)
         return has_changed
 
     def note_gone(self, tenant: str, identities: Iterable[bytes], time: float) -> bool:
+        """Mark these folders as deleted. Return whether there is a change that must be saved."""
         known = self._by_tenant[tenant]
         news = [known[each] for each in identities if each in known and not known[each].is_gone]
         for folder in news:
@@ -110,6 +121,7 @@ class KnownFolders:
         return bool(news)
 
     def gone_among(self, tenant: str, folders: Iterable[Folder]) -> list[bytes]:
+        """The identities of those of an engine's folders that it need not report any more."""
         known = self._by_tenant[tenant]
         identities = (folder.identity for folder in folders)
         return [each for each in identities if each in known and known[each].is_gone]
@@ -130,8 +142,8 @@ class KnownFolders:
             self._by_tenant[each.tenant][each.identity] = each
 
     @staticmethod
-    def _make_room(known: dict[bytes, KnownFolder]) -> None:
-        """Those that are gone make room first, and then the longest silent."""
+    def _drop_excess(known: dict[bytes, KnownFolder]) -> None:
+        """Stay within `MAX_FOLDERS`. Deleted folders go first, and then the longest silent."""
         if len(known) > MAX_FOLDERS:
             ranked = sorted(known.values(), key=lambda each: (not each.is_gone, each.time))
             for each in ranked[:-MAX_FOLDERS]:

@@ -1,4 +1,4 @@
-"""The options of `starsd serve` that its memory takes."""
+"""The options of `starsd serve` that concern shared answers and the state folder."""
 
 from __future__ import annotations
 
@@ -10,23 +10,29 @@ from starsd_vllm.options import amount, boolean, duration, option, text
 @dataclass(frozen=True)
 class MemoryOptions:
     memory_only: bool = option(
-        False, boolean, "Serve with no draft model, to engines of any tokenizers that name a scope."
+        False,
+        boolean,
+        "Run without a draft model, and only pass shared answers between engines. Each engine must "
+        "name a scope, and may have any tokenizer.",
     )
     memory_tokens: int = option(
         16 << 20,
         amount(1, 256 << 20),
-        "The most tokens of answers that are kept, in all scopes.",
+        "The most tokens of shared answers that the replica holds, in all scopes together.",
         shown_default="16M",
     )
     memory_max_age: float | None = option(
         None, duration, "Erase answers that are older than this, such as `12h` or `7d`."
     )
     state_dir: str | None = option(
-        None, text, "A folder that keeps memory and adapters across restarts. One for each replica."
+        None,
+        text,
+        "A folder in which shared answers and adapters are saved, so that they survive a restart. "
+        "Each replica needs a folder of its own.",
     )
     trim_state: bool = option(
         False,
         boolean,
-        "If the saved answers do not fit in `--memory-tokens`, erase the oldest of them. "
-        "Without it, the service does not start.",
+        "If the saved answers do not fit in `--memory-tokens`, erase the oldest of them. Without "
+        "this flag, the service refuses to start in that case.",
     )

@@ -1,6 +1,18 @@
-"""A scope's last seconds of text, in the batches that brought it. Engines read it from a cursor.
+"""The shared answers that a replica holds, for all tenants and scopes.
 
-All that a service remembers: a log for each engines' scope, within one bound that they share.
+`Memory` has a `ScopeLog` for each scope that engines name, and keeps all of them together within
+`--memory-tokens`. A `ScopeLog` holds the same text in up to three forms:
+
+- The `Log` is the record. It is what gets saved, and what a new engine fetches.
+- The `Journal` has the last seconds of text, in the batches that brought it, for engines to follow.
+- An index for each vocabulary lets a draft model mix the answers into its guesses.
+
+An erasure must reach all three, and also what was learned from the text or saved of it. Other parts
+of the service take care of those two through the hooks of `Memory`.
+
+There are two clocks here. `now` is the service's monotonic clock. `time` is its *calendar*: `now`
+plus an offset that is fixed at start-up, which makes a Unix time that never jumps. All times of
+text and of orders are on the calendar.
 """
 
 from __future__ import annotations
@@ -24,28 +36,41 @@ from starsd_vllm.protocol.cutoffs import Cutoff
 from starsd_vllm.protocol.messages import Pauses
 from starsd_vllm.protocol.scopes import Owner, digest
 
-# An idle engine reads more often than this.
+# A journal holds each batch for this long. Even an idle engine reads more often than that.
 KEPT_S = 3.0
+# A journal drops its oldest batches early to stay within these bounds.
 MAX_BYTES = 16 << 20
 MAX_BATCHES = 4096
+# Text is erased this long before `--memory-max-age`, since upkeep runs only now and then.
+EARLY_S = 0.5
+# Text is trimmed and indexed this many tokens at a time, which takes under a millisecond.
+BATCH_TOKENS = 8192
 
 
 class _Entry(NamedTuple):
-    number: int
-    origin: int
+    """One batch in a journal."""
+
+    number: int  # counts from 1
+    sender: int  # the number of the engine that sent it
     came_at: float
-    oldest: float  # of its chunks' times
+    oldest: float  # the earliest of its chunks' times
     batch: bytes
 
 
 class Journal:
+    """A scope's last seconds of text, still encoded in the batches that brought it.
+
+    Each engine remembers a *cursor*, which is the number of the last batch when it last read. So
+    the journal has no state for its readers, and one that never reads costs nothing.
+    """
+
     def __init__(self) -> None:
-        self.cursor = 0
+        self.cursor = 0  # the number of the newest batch
         self._entries: deque[_Entry] = deque()
         self._num_bytes = 0
 
     def add(self, origin: int, batch: bytes, oldest: float, time: float) -> None:
-        """`origin` is the number of the engine that sent it."""
+        """Append a batch from engine number `origin`. `oldest` is its chunks' earliest time."""
         self.cursor += 1
         self._entries.append(_Entry(self.cursor, origin, time, oldest, batch))
         self._num_bytes += len(batch)
@@ -53,31 +78,34 @@ class Journal:
             self._num_bytes -= len(self._entries.popleft().batch)
 
     def read(self, reader: int, cursor: int, num_bytes: int) -> list[bytes]:
-        """About that much of the other engines' batches, in their order.
+        """About `num_bytes` of the other engines' batches after the cursor, oldest first.
 
-        Where there is more, it takes those of the same few engines each time. So a reader gets
-        some whole answers, and not a little of each.
+        `reader` is the number of the engine that asks. If there is more than it can take, it gets
+        the batches of the same few engines each time. So it gets some whole answers, and not a
+        little of each.
         """
         ranked = []
-        for number, origin, _, _, batch in reversed(self._entries):
+        for number, sender, _, _, batch in reversed(self._entries):
             if number <= cursor:
                 break
-            if origin != reader:
-                ranked.append((origin ^ reader, -number, batch))
+            if sender != reader:
+                # The XOR gives each reader its own fixed order of senders. Newer batches go first.
+                ranked.append((sender ^ reader, -number, batch))
         taken = []
-        for _, recency, batch in sorted(ranked):
+        for _, negated_number, batch in sorted(ranked):
             if num_bytes <= 0:
                 break
-            taken.append((-recency, batch))
+            taken.append((-negated_number, batch))
             num_bytes -= len(batch)
         return [batch for _, batch in sorted(taken)]
 
     def lag_s(self, cursor: int, time: float) -> float | None:
         """How long the first batch after that cursor has waited, if there is one."""
-        back = min(self.cursor - cursor, len(self._entries))
-        return time - self._entries[-back].came_at if back > 0 else None
+        num_unread = min(self.cursor - cursor, len(self._entries))
+        return time - self._entries[-num_unread].came_at if num_unread > 0 else None
 
     def expire(self, horizon: float, time: float) -> None:
+        """Drop the batches that came `KEPT_S` ago, and any with text from before the horizon."""
         entries = self._entries
         while entries and entries[0].came_at < time - KEPT_S:
             self._num_bytes -= len(entries.popleft().batch)
@@ -90,97 +118,118 @@ class Journal:
         self._num_bytes = 0
 
 
-# Text is erased this much before its time, since upkeep does not run all the time.
-EARLY_S = 0.5
-# Text is trimmed and indexed this many tokens at a time, which takes under a millisecond.
-BATCH_TOKENS = 8192
-
-
 @dataclass(slots=True)
 class ScopeLog:
+    """The text of one outer scope, with that of all inner scopes within it."""
+
     key: Key
-    name: str = ""  # once an engine has said it
+    name: str = ""  # The key has only a digest, so this is empty until an engine has said it.
     log: Log = field(default_factory=Log)
     journal: Journal = field(default_factory=Journal)
-    # One for each vocabulary in which a draft model reads it. None is the engines' own.
+    # One for each vocabulary in which a draft model reads the text. None is the engines' own.
     indexers: dict[str | None, Indexer] = field(default_factory=dict)
-    loaded_at: float | None = None  # when it last got text from a log
+    loaded_at: float | None = None  # when it last got loaded text, as from `starsd control load`
 
 
 class Memory:
-    """It is told the service's time, and keeps the calendar's, which is `offset_s` later."""
+    """All of a replica's shared answers, with the orders and settings that are saved beside them.
+
+    Scopes are known by their numbers, which `scopes.py` explains.
+    """
 
     def __init__(self, options: MemoryOptions, offset_s: float = 0.0) -> None:
+        """The calendar is `offset_s` later than the `now` that methods are given."""
+        self.offset_s = offset_s
+        self.capacity = options.memory_tokens
+        self.max_age_s = options.memory_max_age
         self.scopes = Scopes()
+        self.scope_logs: dict[int, ScopeLog] = {}  # by the number of an outer scope
         self.erasures = Erasures()
         self.folders = KnownFolders()
-        self.scope_logs: dict[int, ScopeLog] = {}  # by the numbers of engines' scopes
-        # The tenants that have had a key, each with the digest of the service's own key then.
+        # The tenants that have had a key, each with the digest of the service's own key back then.
         self.keyed: dict[str, bytes] = {}
         self.pauses: dict[str, Pauses] = {}  # by tenant. They are here to be saved with the rest.
-        # It is told a tenant and a name, or None for all names, whose files must go.
+
+        # Called with a tenant and a name, or None for all of its names, whose files must be erased.
         self.on_erasure: Callable[[str, bytes | None], None] = lambda tenant, name: None
-        # Each must drop what it has learned from these scopes, and let go of their numbers.
+        # Each is called with scopes. It must drop what was learned from them, and release them.
         self.on_clearing: list[Callable[[list[int]], None]] = []
-        # It must make the engines of this scope leave.
+        # Called with an outer scope that must give up its number. It must dismiss its engines.
         self.on_eviction: Callable[[int], None] = lambda scope: None
-        self.max_age_s = options.memory_max_age
-        self.offset_s = offset_s
-        self.num_tokens = self.num_changes = 0  # any thread may read them
-        self.capacity = options.memory_tokens
-        self.has_overflowed = False  # whether it has ever erased text for lack of room
-        # By the number of any scope. Text holds that number.
+
+        # Any thread may read these two. `num_changes` grows whenever there is something to save.
+        self.num_tokens = 0
+        self.num_changes = 0
+        self.has_overflowed = False  # whether text has ever been erased for lack of capacity
+        # Each scope's own text, by its number. An outer scope's does not include its inner scopes'.
         self._sizes = np.zeros(NUM_SCOPES, np.int64)
         self._oldest = np.full(NUM_SCOPES, math.inf)
         self._num_answers = np.zeros(NUM_SCOPES, np.int64)
-        self._indexing: dict[Indexer, None] = {}  # those that may have work, in turn
+        # The indexers that may have work, as an ordered set in which the next to work is first.
+        self._indexing: dict[Indexer, None] = {}
 
     def time(self, now: float) -> float:
         """`now` on the calendar."""
         return now + self.offset_s
 
     def horizon(self, now: float) -> float:
-        """The calendar's time before which text is too old to keep."""
-        age_s = self.max_age_s
-        return self.time(now) - age_s + min(EARLY_S, age_s / 4) if age_s else -math.inf
+        """The time on the calendar before which text is too old to retain."""
+        if not self.max_age_s:
+            return -math.inf
+        return self.time(now) - self.max_age_s + min(EARLY_S, self.max_age_s / 4)
+
+    # Scopes and their text.
 
     def join(self, key: Key, *, may_evict: bool = True) -> int:
-        """Hold a scope, and return its number, or NO_SCOPE if there is no room for it."""
-        if not (scope := self.scopes.numbers.get(key, NO_SCOPE)):
-            if may_evict and (crowded_out := self.scopes.yielding_number(key)):
-                self._evict(crowded_out)
-            if (scope := self.scopes.add(key)) and key == key.outer:
+        """Hold a scope until `leave`. Return its number, or NO_SCOPE if it cannot have one.
+
+        With `may_evict`, a new scope may take the number of another, whose text is then erased.
+        """
+        scope = self.scopes.numbers.get(key, NO_SCOPE)
+        if scope == NO_SCOPE:
+            if may_evict and (evicted := self.scopes.scope_to_evict(key)):
+                self._evict(evicted)
+            scope = self.scopes.add(key)
+            if scope and key == key.outer:
                 self.scope_logs[scope] = ScopeLog(key)
         return self.scopes.hold(scope)
 
     def leave(self, scope: int) -> None:
+        """Undo a `join`, whatever that returned."""
         self.scopes.release(scope)
 
     def add(self, scope: int, chunks: list[Chunk], *, may_evict: bool = True) -> list[Chunk]:
-        """`scope` is their engine's. Return those that are new."""
+        """Add chunks to an outer scope's log and indices, and return the parts that were new.
+
+        A chunk is dropped if its owner's inner scope can get no number. The caller adds to the
+        journal.
+        """
         scope_log = self.scope_logs[scope]
-        by_owner = dict[Owner, list[Chunk]]()
-        news = []
-        grown = set()
+        by_owner: dict[Owner, list[Chunk]] = {}
         for chunk in chunks:
             by_owner.setdefault(chunk.owner, []).append(chunk)
-        for owner, own in by_owner.items():
-            if inner := self.join(scope_log.key.within(owner), may_evict=may_evict):
-                news += scope_log.log.add(own)
-                self._recount(inner)
-                grown.add(inner)
-            self.leave(inner)
-        self._make_room(grown)
+        news = []
+        grown = set()
+        for owner, owned in by_owner.items():
+            owners_scope = self.join(scope_log.key.within(owner), may_evict=may_evict)
+            if owners_scope:
+                news += scope_log.log.add(owned)
+                self._recount(owners_scope)
+                grown.add(owners_scope)
+            self.leave(owners_scope)
+        self._trim_to_capacity(grown)
         for indexer in scope_log.indexers.values():
             indexer.add(news)
             self._indexing[indexer] = None
         return news
 
     def index_of(self, scope: int, vocabulary: str | None, make: Callable[[int], Index]) -> Index:
+        """An outer scope's index in this vocabulary. `make` makes a new one of a given capacity."""
         scope_log = self.scope_logs[scope]
         if vocabulary not in scope_log.indexers:
             index = make(min(MIN_CAPACITY, self.capacity))
-            indexer = scope_log.indexers[vocabulary] = Indexer(scope_log.log, index, self.capacity)
+            indexer = Indexer(scope_log.log, index, self.capacity)
+            scope_log.indexers[vocabulary] = indexer
             indexer.work(BATCH_TOKENS)
             self._indexing[indexer] = None
         return scope_log.indexers[vocabulary].index
@@ -190,7 +239,7 @@ class Memory:
         return bool(self._indexing)
 
     def work(self) -> None:
-        """Index a little of one scope. They take turns."""
+        """Add a little text to one index. The indices take turns."""
         if self._indexing:
             indexer = next(iter(self._indexing))
             del self._indexing[indexer]
@@ -199,6 +248,7 @@ class Memory:
                 self._indexing[indexer] = None
 
     def keep_up(self, now: float) -> None:
+        """Erase the text that has expired, and drop the logs of scopes that nothing holds."""
         horizon = self.horizon(now)
         for scope, scope_log in list(self.scope_logs.items()):
             for owner in scope_log.log.expire(horizon):
@@ -206,15 +256,55 @@ class Memory:
             scope_log.journal.expire(horizon, self.time(now))
             for indexer in scope_log.indexers.values():
                 indexer.expire(horizon)
-                self._indexing[indexer] = None  # it may be due to shrink
+                self._indexing[indexer] = None  # Its index may be due to shrink.
             if scope not in self.scopes.keys:
                 del self.scope_logs[scope]
 
+    def _text_of(self, scope: int) -> tuple[Log, Owner]:
+        """The log that has this scope's text, and the owner under which it is there."""
+        return self.scope_logs[self.scopes.outer_of(scope)].log, self.scopes.keys[scope].owner
+
+    def _recount(self, scope: int) -> None:
+        """Update a scope's counts after its text has changed. A scope with text holds itself."""
+        log, owner = self._text_of(scope)
+        part = log.parts.get(owner)
+        size = part.num_tokens if part else 0
+        old_size = self._sizes.item(scope)
+        if size == old_size:
+            return
+        self.num_tokens += size - old_size
+        self.num_changes += 1
+        self._sizes[scope] = size
+        self._num_answers[scope] = len(part.order) if part else 0
+        self._oldest[scope] = log.oldest(owner) if part else math.inf
+        if not old_size:
+            self.scopes.hold(scope)
+        elif not size:
+            self.scopes.release(scope)
+
+    def _trim_to_capacity(self, grown: set[int]) -> None:
+        """Trim scopes above their shares until all text fits. `grown` have just got new text."""
+        capacity = room_for(self.capacity, self.num_tokens, int(self._num_answers.sum()))
+        # A little more than the excess goes, so that not every message causes a trim.
+        margin = min(capacity // 256, BATCH_TOKENS)
+        while (excess := self.num_tokens - capacity) > 0:
+            self.has_overflowed = True
+            scope, share = self.scopes.scope_to_trim(self._sizes, self._oldest, capacity)
+            max_count = self._sizes.item(scope) - share
+            if scope in grown:  # Only a scope's own new text may take it below its share.
+                max_count += margin
+            log, owner = self._text_of(scope)
+            log.trim(min(excess + margin, max_count), owner)
+            self._recount(scope)
+
+    # Erasing.
+
     def forget(self, tenant: str, cutoffs: Iterable[Cutoff], now: float) -> list[Erasure]:
-        """Carry out the orders that are news. Return what was done about each."""
+        """Carry out those of the tenant's orders that are new here. Return a record of each."""
         time = self.time(now)
         table = self.erasures.tables[tenant]
-        # What a service saved before it had keys is nobody's now, so it goes by its name alone.
+        # Text that was saved before the service had keys belongs to no tenant. So any tenant's
+        # order for its name erases it.
         tenants = [tenant, KEYLESS] if tenant in self.keyed else [tenant]
         erasures = []
         for name in table.merge(cutoffs, now=time, unix_now=time):
@@ -244,16 +334,75 @@ class Memory:
         return {key.tenant for key in self.scopes.numbers if name in key.names}
 
     def erase_tenant(self, tenant: str) -> int:
-        """Return how many tokens it had."""
+        """Erase all of a tenant's text, and return how many tokens that was."""
         count = self._erase(tenant, None, before=math.inf)
         self._drop_copies([tenant], lambda key: math.inf)
         return count
 
+    def _erase(self, tenant: str, name: bytes | None, before: float) -> int:
+        """Erase the tenant's earlier text of this name, or of any name for None.
+
+        Return how many tokens that was. The caller must follow up with `_drop_copies`.
+        """
+        self.on_erasure(tenant, name)
+        return self._clear(
+            lambda key: key.tenant == tenant and (name is None or name in key.names), before
+        )
+
+    def _clear(self, is_chosen: Callable[[Key], bool], before: float = math.inf) -> int:
+        """Erase the chosen scopes' text from before that time, and all that was learned from them.
+
+        Return how many tokens were erased.
+        """
+        chosen = [scope for scope, key in self.scopes.keys.items() if is_chosen(key)]
+        for scope in chosen:
+            self.scopes.hold(scope)  # so that each has its number until the end
+        num_tokens = self.num_tokens
+        cutoffs: dict[Log, defaultdict[Owner, float]] = {}
+        for log, owner in map(self._text_of, chosen):
+            by_owner = cutoffs.setdefault(log, defaultdict(lambda: -math.inf))
+            by_owner[owner] = before
+        for log, by_owner in cutoffs.items():
+            log.erase(by_owner.__getitem__)
+        if chosen:
+            for hook in self.on_clearing:
+                hook(chosen)
+        for scope in chosen:
+            self._recount(scope)
+        for scope in chosen:
+            self.scopes.release(scope)
+        return num_tokens - self.num_tokens
+
+    def _drop_copies(self, tenants: Collection[str], cutoff_of: Callable[[Key], float]) -> None:
+        """Empty these tenants' journals, and rebuild any of their indices that has erased text."""
+
+        def cutoff_within(outer: Key, owner: Owner) -> float:
+            return cutoff_of(outer.within(owner))
+
+        for scope_log in self.scope_logs.values():
+            if scope_log.key.tenant not in tenants:
+                continue
+            scope_log.journal.clear()
+            if scope_log.log.outdates_copies(functools.partial(cutoff_within, scope_log.key)):
+                for indexer in scope_log.indexers.values():
+                    indexer.rebuild()
+                    self._indexing[indexer] = None
+
+    def _evict(self, scope: int) -> None:
+        """Free the scope's number, along with those of any inner scopes within it."""
+        key = self.scopes.keys[scope]
+        self._clear(lambda other: key in (other, other.outer))
+        if key == key.outer:
+            self.on_eviction(scope)
+
+    # Saving and restoring.
+
     def contents(self) -> Contents:
-        """A copy, which another thread may read."""
+        """A copy of all that is saved, which another thread may read."""
+        scope_logs = self.scope_logs.values()
         texts = [
             (scope_log.key.within(owner), chunks)
-            for scope_log in self.scope_logs.values()
+            for scope_log in scope_logs
             for owner, chunks in scope_log.log.by_owner().items()
         ]
         return Contents(
@@ -261,16 +410,13 @@ class Memory:
             erasures=self.erasures.all(),
             keyed=dict(self.keyed),
             pauses=dict(self.pauses),
-            names=[
-                scope_log.name
-                for scope_log in self.scope_logs.values()
-                if scope_log.name and scope_log.log.parts
-            ],
+            names=[each.name for each in scope_logs if each.name and each.log.parts],
             folders=self.folders.all(),
             capacity=self.capacity,
         )
 
     def restore(self, contents: Contents, now: float) -> None:
+        """Take in what was saved, except for text that has expired or does not fit."""
         time = self.time(now)
         # If the wall clock has gone back, the newest text is taken to be from just now.
         contents = contents.set_back(contents.newest_time() - time)
@@ -281,89 +427,11 @@ class Memory:
         horizon = self.horizon(now)
         names = {digest(name): name for name in contents.names}
         for key, chunks in contents.texts:
-            if scope := self.join(key.outer):
+            scope = self.join(key.outer)
+            if scope:
                 scope_log = self.scope_logs[scope]
                 scope_log.name = names.get(key.name, "")
                 news = self.add(scope, [chunk for chunk in chunks if chunk.time >= horizon])
                 if any(chunk.age_at_load_s is not None for chunk in news):
                     scope_log.loaded_at = time
             self.leave(scope)
-
-    def _recount(self, scope: int) -> None:
-        """Update a scope's counts after its text has changed. Having text holds its number."""
-        log, owner = self._text_of(scope)
-        size = log.parts[owner].num_tokens if owner in log.parts else 0
-        if change := size - self._sizes.item(scope):
-            self.num_tokens = self.num_tokens + change
-            self.num_changes = self.num_changes + 1
-            self._num_answers[scope] = len(log.parts[owner].order) if size else 0
-            self._sizes[scope] = size
-            self._oldest[scope] = log.oldest(owner) if size else math.inf
-            if size == change:
-                self.scopes.hold(scope)
-            elif not size:
-                self.scopes.release(scope)
-
-    def _text_of(self, scope: int) -> tuple[Log, Owner]:
-        return self.scope_logs[self.scopes.outer_of(scope)].log, self.scopes.keys[scope].owner
-
-    def _make_room(self, grown: set[int]) -> None:
-        capacity = room_for(self.capacity, self.num_tokens, int(self._num_answers.sum()))
-        while (excess := self.num_tokens - capacity) > 0:
-            self.has_overflowed = True
-            scope, share = self.scopes.yielding(self._sizes, self._oldest, capacity)
-            # A little more, so that not every message must erase. Only a scope's own new text may
-            # take it below its share.
-            count = excess + min(capacity // 256, BATCH_TOKENS)
-            above = self._sizes.item(scope) - share
-            log, owner = self._text_of(scope)
-            log.trim(min(count, above + (count - excess) * (scope in grown)), owner)
-            self._recount(scope)
-
-    def _erase(self, tenant: str, name: bytes | None, before: float) -> int:
-        """Erase the tenant's older text of this name, or of any. Return how many tokens it had."""
-        self.on_erasure(tenant, name)
-        return self._clear(
-            lambda key: key.tenant == tenant and (name is None or name in key.names), before
-        )
-
-    def _drop_copies(self, tenants: Collection[str], cutoff_of: Callable[[Key], float]) -> None:
-        """Empty these tenants' journals, and those of their indices that may have erased text."""
-
-        def cutoff_within(outer: Key, owner: Owner) -> float:
-            return cutoff_of(outer.within(owner))
-
-        for scope_log in self.scope_logs.values():
-            if scope_log.key.tenant not in tenants:
-                continue
-            scope_log.journal.clear()
-            is_outdated = scope_log.log.outdates_copies(
-                functools.partial(cutoff_within, scope_log.key)
-            )
-            for indexer in scope_log.indexers.values() if is_outdated else ():
-                indexer.rebuild()
-                self._indexing[indexer] = None
-
-    def _clear(self, is_named: Callable[[Key], bool], before: float = math.inf) -> int:
-        """Erase these scopes' text from before that time, and all that was learned from them."""
-        named = [self.scopes.hold(s) for s, key in self.scopes.keys.items() if is_named(key)]
-        num_tokens = self.num_tokens
-        cutoffs: dict[Log, defaultdict[Owner, float]] = {}
-        for log, owner in map(self._text_of, named):
-            cutoffs.setdefault(log, defaultdict(lambda: -math.inf))[owner] = before
-        for log, by_owner in cutoffs.items():
-            log.erase(by_owner.__getitem__)
-        for forget in self.on_clearing if named else ():
-            forget(named)
-        for scope in named:
-            self._recount(scope)
-        for scope in named:
-            self.leave(scope)
-        return num_tokens - self.num_tokens
-
-    def _evict(self, scope: int) -> None:
-        """Free its number, with those of any scopes within it."""
-        key = self.scopes.keys[scope]
-        self._clear(lambda other: key in (other, other.outer))
-        if key == key.outer:
-            self.on_eviction(scope)
