@@ -1,1 +1,1 @@
-"""Key files, and the tenants that they admit."""
+"""Tells who is connecting: a tenant by its key, or a user of this machine by its socket."""
