@@ -194,5 +194,6 @@ def test_light_packages_import_nothing_heavy(modules, unwanted):
 )
 @pytest.mark.parametrize("key", ["hf-overrides", "HF_Overrides"])
 def test_vllms_own_forms_of_overrides_and_of_the_token_are_read(tmp_path, key, overrides):
-    (path := tmp_path / "c.yaml").write_text(f"hf-token: true\n{key}: {overrides}\n")
+    path = tmp_path / "c.yaml"
+    path.write_text(f"hf-token: true\n{key}: {overrides}\n")
     assert read_config(path) == {"hf_token": None, "hf_overrides": {"a": {"b": 1}}}

@@ -36,13 +36,15 @@ def test_a_load_after_forget_keeps_older_and_untimed_records_out(service, load, 
         record(range(500, 510), **theirs),
         record(range(600, 605)),
     ]
-    assert (load(service.endpoint, *records), holds(service, 55)) == (0, True)
+    assert load(service.endpoint, *records) == 0
+    assert holds(service, 55)
     assert forget(service.endpoint, "customer-17") == 0
     service.kill()
     service.start().wait_healthy()
     capsys.readouterr()
     records.append(record(LATER, created=time.time(), **theirs))
-    assert (load(service.endpoint, *records), holds(service, 45)) == (0, True)
+    assert load(service.endpoint, *records) == 0
+    assert holds(service, 45)
     said = capsys.readouterr().out
     assert re.search(r"Skipped 1 record.* line 1: its request began before a `forget`", said)
     assert re.search(r"Skipped 1 record.* line 2: it does not say when", said)
@@ -96,15 +98,18 @@ def test_a_name_counts_exactly_as_it_is_written(service):
         assert forget(service.endpoint, "bob ") == 0
         assert not recalls(client, TEXT, scope="bob ")
         assert recalls(client, LATER, scope="bob")
-        assert (forget(service.endpoint, "a"), holds(service, 40)) == (0, True)
-        assert (forget(service.endpoint, " a"), holds(service, 0)) == (0, True)
+        assert forget(service.endpoint, "a") == 0
+        assert holds(service, 40)
+        assert forget(service.endpoint, " a") == 0
+        assert holds(service, 0)
 
 
 def test_without_a_state_dir_no_wait_erases_but_promises_nothing(memory_service, capsys):
     service = memory_service()
     with connect(service.endpoint, scope="a", required=True) as client:
         answer(client, TEXT)
-    assert (forget(service.endpoint, "a"), holds(service, 0)) == (1, True)
+    assert forget(service.endpoint, "a") == 1
+    assert holds(service, 0)
     assert "Run this without --no-wait" in capsys.readouterr().err
 
 
@@ -123,7 +128,8 @@ def test_forget_names_a_stopped_replica_until_it_is_reached_or_gone(
     assert forget(service.endpoint, "a") == 1
     [folder] = re.findall(f"{other.endpoint}: .* --gone (\\w+)", capsys.readouterr().err)
     other.start().wait_healthy()
-    assert (forget(both, "a"), holds(other, 0)) == (0, True)
+    assert forget(both, "a") == 0
+    assert holds(other, 0)
     other.stop()
     assert forget(service.endpoint, "a") == 1
     assert forget(service.endpoint, "a", "--gone", folder) == 0

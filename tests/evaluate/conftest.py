@@ -1,3 +1,5 @@
+"""Fixtures that read logs as `starsd eval` does."""
+
 import contextlib
 import json
 
@@ -17,13 +19,14 @@ WITH_TOOLS = (
 
 @pytest.fixture(scope="session")
 def renderer(tmp_path_factory):
-    (template := tmp_path_factory.mktemp("template") / "chat.jinja").write_text(WITH_TOOLS)
+    template = tmp_path_factory.mktemp("template") / "chat.jinja"
+    template.write_text(WITH_TOOLS)
     return Renderer(DRAFT_MODEL, str(template))
 
 
 @pytest.fixture
 def read(renderer, tmp_path):
-    """Each file is its bytes, or a list of records."""
+    """Writes some files and reads them as logs. Each is given as bytes, or as a list of records."""
     with contextlib.ExitStack() as stack:
 
         def read(*files, renderer=renderer, **options):

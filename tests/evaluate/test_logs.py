@@ -34,7 +34,8 @@ def chosen(message):
 
 def texts(logs, renderer):
     """Each turn's prompt and answer, which must have the tokens of the whole texts."""
-    tokenizer, found = renderer.tokenizer, []
+    tokenizer = renderer.tokenizer
+    found = []
     for trace in itertools.chain(*logs.main):
         found.append(tuple(map(tokenizer.decode, trace)))
         assert [tokenizer.encode(text) for text in found[-1]] == list(trace)
@@ -59,7 +60,8 @@ def answers(logs, renderer):
 )
 def test_a_file_reads_the_same_however_it_was_saved(read, text, encoding, packed):
     logs = read(packed(text.encode(encoding)))
-    assert (list(itertools.chain(*logs.main)), logs.skipped) == ([Trace([1, 2], [3])] * 2, {})
+    assert list(itertools.chain(*logs.main)) == [Trace([1, 2], [3])] * 2
+    assert logs.skipped == {}
 
 
 values = st.recursive(
@@ -74,7 +76,8 @@ values = st.recursive(
 
 @given(st.lists(st.fixed_dictionaries({"a": values}), max_size=4), st.integers(1, 9))
 def test_an_array_is_split_as_json_would_wherever_its_chunks_end(tmp_path_factory, array, size):
-    (path := tmp_path_factory.getbasetemp() / "array").write_text(json.dumps(array))
+    path = tmp_path_factory.getbasetemp() / "array"
+    path.write_text(json.dumps(array))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
             records, "MAX_RECORD_CHARS", size + max(map(len, map(json.dumps, [0, *array])))
@@ -89,7 +92,8 @@ def test_a_record_past_the_limit_is_counted_and_never_held(read, form, monkeypat
         form.format(LINE, json.dumps(IDS | {"x": "y" * (40 << 20)}), LINE).encode(), 1
     )
     tracemalloc.start()
-    logs, (_, peak) = read(data), tracemalloc.get_traced_memory()
+    logs = read(data)
+    _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert (logs.main.num_turns, logs.skipped) == (2, {"it is longer than 1 Mi characters": 1})
     assert peak < 8 << 20
@@ -138,7 +142,8 @@ def test_a_record_past_the_limit_is_counted_and_never_held(read, form, monkeypat
 def test_a_bad_record_is_counted_with_its_reason_and_costs_no_other(read, line, reason):
     line = line if isinstance(line, bytes) else json.dumps(line).encode()
     logs = read(b"\n".join([LINE.encode(), b"", line, LINE.encode()]))
-    assert (logs.main.num_turns, logs.skipped.total()) == (2, 1)
+    assert logs.main.num_turns == 2
+    assert logs.skipped.total() == 1
     assert f"line 3: {reason}" in logs.notes()[0]
     with pytest.raises(StarSDError, match=f"(?s)found no answers.*line 1: {reason}"):
         read(line)
@@ -147,7 +152,8 @@ def test_a_bad_record_is_counted_with_its_reason_and_costs_no_other(read, line, 
 def test_a_gzip_file_that_is_still_being_written_gives_what_it_has(read):
     data = gzip.compress("".join(json.dumps(IDS | {"n": n}) + "\n" for n in range(5000)).encode())
     logs = read(data[:-20])
-    assert (logs.main.num_turns > 4500, logs.skipped.total()) == (True, 1)
+    assert logs.main.num_turns > 4500
+    assert logs.skipped.total() == 1
 
 
 SAID = {
@@ -268,23 +274,23 @@ def test_a_template_that_drops_tool_calls_is_an_error(read):
 
 
 def test_a_templates_own_reason_is_shown_and_kept_out_of_the_counts(read, tmp_path):
-    (path := tmp_path / "strict").write_text(
+    path = tmp_path / "strict"
+    path.write_text(
         "{% for m in messages %}"
         "{{ m.content if m.content != 'x' else raise_exception('No ' + m.content) }}{% endfor %}"
     )
     log = [{"messages": [user(text), assistant()]} for text in "xy"]
     logs = read(log, renderer=Renderer(DRAFT_MODEL, str(path)))
-    assert (logs.skipped, "(No x)" in logs.notes()[0]) == (
-        {"the chat template rejects it": 1},
-        True,
-    )
+    assert logs.skipped == {"the chat template rejects it": 1}
+    assert "(No x)" in logs.notes()[0]
 
 
 def test_a_template_that_opens_the_reasoning_itself_still_gives_the_answer(
     read, renderer, tmp_path
 ):
     template = renderer.tokenizer.chat_template.replace("assistant\n", "assistant\n<think>\n")
-    (path := tmp_path / "thinking").write_text(template)
+    path = tmp_path / "thinking"
+    path.write_text(template)
     logs = read([FORMS["messages"]], renderer=Renderer(DRAFT_MODEL, str(path)))
     assert texts(logs, renderer) == [(f"{ASKED}<think>\n", "Hello.<|im_end|>")]
 

@@ -19,7 +19,7 @@ TOKEN_MS = 0.06
 
 
 class ApiServer:
-    """It records its own requests' part of each step, as vLLM's `PrometheusStatLogger` does."""
+    """Records its own requests' part of each step, as vLLM's `PrometheusStatLogger` does."""
 
     def __init__(self, registry):
         given = {"documentation": "", "labelnames": LABELS, "registry": registry}

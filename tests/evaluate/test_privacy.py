@@ -57,7 +57,8 @@ def shapes(text):
 def private_field(rng):
     """A key and a value that hold one such field, at any depth and in any notation."""
     name = rng.choice(list(SPELLINGS))
-    key, value = rng.choice(SPELLINGS[name]), rng.choice(VALUES[name])
+    key = rng.choice(SPELLINGS[name])
+    value = rng.choice(VALUES[name])
     for _ in range(rng.randrange(5)):
         forms = [
             {key: value},
@@ -71,7 +72,8 @@ def private_field(rng):
             repr({key: value}),
             f"Params({key}={value!r})",
         ]
-        key, value = rng.choice(NESTS.split()), rng.choice(forms)
+        key = rng.choice(NESTS.split())
+        value = rng.choice(forms)
     return key, value
 
 
@@ -85,6 +87,7 @@ def holders(record):
 
 
 def loaded(logs, table=None, target="target", **options):
+    """The chunks that would enter a scope. `table` has the orders to forget."""
     now = time.time()
     return list(
         Seeding(logs, EvalOptions(scope="a", target=target, **options)).chunks(
@@ -94,7 +97,7 @@ def loaded(logs, table=None, target="target", **options):
 
 
 def shared_numbers(logs, renderer):
-    """Each answer begins with its number."""
+    """The numbers of the answers that everyone in the scope may read. Each begins with its own."""
     chunks = [chunk for chunk in loaded(logs) if chunk.owner == Owner()]
     texts = [renderer.tokenizer.decode(unpack(c.tokens)[c.num_leading :]) for c in chunks]
     return {int(text.split()[0]) for text in texts}
@@ -103,7 +106,8 @@ def shared_numbers(logs, renderer):
 @pytest.mark.parametrize("seed", range(4))
 def test_a_private_field_counts_at_any_depth_and_in_any_spelling(seed, read, renderer):
     rng = random.Random(seed)
-    records, public = [], set()
+    records = []
+    public = set()
     for number in range(400):
         record = json.loads(json.dumps(rng.choice(shapes(f"{number} is in the store: {TALK}"))))
         key, value = private_field(rng)
@@ -157,7 +161,8 @@ def test_a_field_is_read_or_else_its_record_is_skipped_and_counted(
 ):
     logs = read([record])
     assert [chunk.owner for chunk in loaded(logs)] == owners
-    assert (logs.skipped.total(), logs.missed.total()) == (num_skipped, 0)
+    assert logs.skipped.total() == num_skipped
+    assert logs.missed.total() == 0
 
 
 def test_a_later_transcript_does_not_bring_in_a_private_turns_answer(read, renderer):
@@ -183,7 +188,8 @@ def test_an_alias_that_leads_to_another_model_stays_out_until_that_is_named_too(
 
 def test_a_logger_that_leaves_salts_out_loads_only_by_the_operators_word(read):
     summarized = ids(model_parameters={"temperature": 0})
-    assert not loaded(logs := read([summarized]))
+    logs = read([summarized])
+    assert not loaded(logs)
     assert "--scope-all-requests" in logs.notes()[0]
     assert loaded(read([summarized]), scope_all_requests=True)
     assert loaded(read([summarized | {"proxy_server_request": {"temperature": 0}}]))
@@ -192,11 +198,13 @@ def test_a_logger_that_leaves_salts_out_loads_only_by_the_operators_word(read):
 def test_json_in_a_prompt_or_an_answer_is_only_text(read):
     answers = [json.dumps({"store": "a shop", "model": f"M{number}"}) for number in range(12)]
     logs = read([{"prompt": f"[INST] {TALK}", "completion": answer} for answer in answers])
-    assert (list(logs.models), len(loaded(logs))) == ([""], 12)
+    assert list(logs.models) == [""]
+    assert len(loaded(logs)) == 12
 
 
 def forgotten(*names, ago_s):
-    table, now = Cutoffs(), time.time()
+    table = Cutoffs()
+    now = time.time()
     orders = [Cutoff(digest(name), int((now - ago_s) * 1e9), now - ago_s) for name in names]
     table.merge(orders, now, now)
     return table
@@ -224,7 +232,8 @@ def test_a_time_that_is_missing_unsure_or_in_the_future_counts_as_old(read):
     local = datetime.fromtimestamp(now - 200 + 9 * 3600, UTC).replace(tzinfo=None)
     for fields in ({}, {"time": local.isoformat()}, {"time": now + 999}, {"time": "noon"}):
         logs = read([ids(**fields)])
-        assert (loaded(logs, forgotten("a", ago_s=100)), logs.skipped.total()) == ([], 1)
+        assert loaded(logs, forgotten("a", ago_s=100)) == []
+        assert logs.skipped.total() == 1
         assert loaded(logs, forgotten("another", ago_s=100))
     assert loaded(read([ids()]))[0].began_at == -math.inf
 

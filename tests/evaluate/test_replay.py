@@ -29,10 +29,12 @@ from starsd_vllm.protocol.tokens import pack
 
 
 class Counter:
-    """It drafts each token as one more than the last, and is sure of those from 1000 on."""
+    """A drafter that counts upwards from the last token, and is sure of itself from 1000 on."""
 
     def __init__(self, confidence=None):
-        self.last, self.batches, self._confidence = {}, [], confidence
+        self.last = {}
+        self.batches = []
+        self._confidence = confidence
 
     def open(self, tag, prompt, **options):
         self.last[tag] = prompt[-1]
@@ -67,6 +69,7 @@ def recording_of(conversations, at_once=4, **options):
 
 
 def counting(rng, length, chance, start=0):
+    """An answer in which `Counter` foresees each token with this chance."""
     steps = (1 if rng.random() < chance else 2 for _ in range(length))
     return Trace([rng.randrange(1 << 20)], list(itertools.accumulate(steps, initial=start)))
 
@@ -82,8 +85,8 @@ def test_one_replay_gives_the_steps_of_any_k_at_any_concurrency(rng, k, at_once,
     real = replay(map(conversation_of, conversations), [Counter()], k)
     steps = [len(step.tokens) for step in sorted(real, key=lambda s: s.tag) if step.tag >= first]
     found = recording_of(conversations, at_once)
-    assert (found.num_steps(k).sum(), found.num_tokens.sum()) == (len(steps), sum(steps))
-    assert (found.num_steps(k).sum(), found.num_tokens.sum()) == (len(steps), sum(steps))
+    assert found.num_steps(k).sum() == len(steps)
+    assert found.num_tokens.sum() == sum(steps)
 
 
 def test_choices_and_adjacent_samples_run_at_once_and_turns_one_after_another():
@@ -91,7 +94,8 @@ def test_choices_and_adjacent_samples_run_at_once_and_turns_one_after_another():
         return Turn(pack([prompt]), [pack([5, 5])] * count, {})
 
     turns = [[turn(1, 3), turn(9)], [turn(2)], [turn(2)], [turn(3)]]
-    list(replay(map(Conversation.of, turns), [engine := Counter()], 4, at_once=1))
+    engine = Counter()
+    list(replay(map(Conversation.of, turns), [engine], 4, at_once=1))
     assert [batch for batch, _ in itertools.groupby(engine.batches)] == [
         {0, 1, 2},
         {3},
@@ -102,7 +106,8 @@ def test_choices_and_adjacent_samples_run_at_once_and_turns_one_after_another():
 
 def test_a_prefix_aware_router_keeps_a_prefix_on_one_engine_unless_that_overloads_it():
     def engines(num_prefixes):
-        rng, route = random.Random(0), router(PREFIX, 4)
+        rng = random.Random(0)
+        route = router(PREFIX, 4)
         for _ in range(400):
             prefix = rng.randrange(num_prefixes)
             yield prefix, route(pack([prefix] * 100 + rng.choices(range(99), k=20)), 1)
@@ -136,8 +141,11 @@ def test_adaptive_verification_spends_its_budget_on_the_drafts_that_pass():
 
 
 def test_the_previous_steps_confidences_set_the_budget():
-    sure, unsure, load = np.ones((1, 1, 4)), np.zeros((1, 1, 4)), stated(10, 0.1, 1)
-    assert (adaptive_lengths(unsure, sure, load), adaptive_lengths(sure, unsure, load)) == (0, 4)
+    sure = np.ones((1, 1, 4))
+    unsure = np.zeros((1, 1, 4))
+    load = stated(10, 0.1, 1)
+    assert adaptive_lengths(unsure, sure, load) == 0
+    assert adaptive_lengths(sure, unsure, load) == 4
 
 
 @pytest.mark.parametrize(("batch_size", "verified"), [(1, 8), (64, 0)])
@@ -149,7 +157,8 @@ def test_a_miss_leaves_the_next_draft_its_room_only_where_tokens_are_cheap(batch
 
 def test_the_interval_narrows_with_more_conversations():
     def width(count):
-        rng, load = random.Random(0), stated(10, 0, 1)
+        rng = random.Random(0)
+        load = stated(10, 0, 1)
         found = recording_of([[counting(rng, 30, rng.uniform(0.3, 0.7))] for _ in range(count)])
         ours = speed.best(found, load, may_adapt=False)
         plain = speed.at_fixed_k(found.num_tokens, load, 0)

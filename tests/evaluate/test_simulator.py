@@ -31,12 +31,14 @@ from tests.support import toy
 
 
 def test_the_simulated_device_posts_the_kernels_drafts():
-    rng, history = random.Random(0), [1, 2, 3]
+    rng = random.Random(0)
+    history = [1, 2, 3]
     simulated = SimulatedEngine(toy.VOCABULARY, 4, ClientOptions(), num_slots=1)
     with Rig(num_slots=1, ring_len=64) as rig:
         rig.add(0, history)
         simulated.open(0, history)
-        mailboxes, seen = (rig.mailbox, simulated.mailbox), set()
+        mailboxes = (rig.mailbox, simulated.mailbox)
+        seen = set()
         for number in range(1, 16):
             new, guess = (rng.choices(range(1, 4), k=rng.randint(1, 4)) for _ in range(2))
             tokens = MARK + pack(new[: rng.randint(len(new) - 1, len(new))] + guess)
@@ -54,10 +56,10 @@ def test_the_simulated_device_posts_the_kernels_drafts():
 
 @settings(max_examples=40)
 @given(st.lists(st.integers(1, 9), min_size=1, max_size=8), st.integers(1, 12))
-def test_lanes_start_evenly_over_the_answers_and_know_the_place_of_each_token(lengths, count):
-    places = itertools.count()
-    # Each token but an answer's first is the number of its place.
-    outputs = [[999, *itertools.islice(places, length)] for length in lengths]
+def test_lanes_start_evenly_over_the_answers_and_know_the_position_of_each_token(lengths, count):
+    positions = itertools.count()
+    # Each token but an answer's first is its position in the whole log.
+    outputs = [[999, *itertools.islice(positions, length)] for length in lengths]
     traffic = Traffic(Answer(pack([7]), pack(output)) for output in outputs)
     for number in range(count):
         requests = list(itertools.islice(traffic.lane(number, count), 10))

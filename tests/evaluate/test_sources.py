@@ -15,12 +15,11 @@ from tests.support import toy
 
 
 def sse(*events, named=False):
-    blocks = (
-        f"event: {e['type']}\r\n" * named + f"data: {json.dumps(e)}\r\n\r\n"
-        if named
-        else f"data: {json.dumps(e)}\n\n"
-        for e in events
-    )
+    """A stream of server-sent events. If `named`, each has its type on a line before it."""
+    if named:
+        blocks = [f"event: {e['type']}\r\ndata: {json.dumps(e)}\r\n\r\n" for e in events]
+    else:
+        blocks = [f"data: {json.dumps(e)}\n\n" for e in events]
     return ": ping\n\n" + "".join(blocks) + "data: [DONE]\n\n"
 
 
@@ -118,9 +117,8 @@ def test_a_history_of_anthropics_messages_gives_the_same_prompt_as_openais(read,
 )
 def test_a_template_that_hides_past_reasoning_loses_none(read, renderer, tmp_path, answer):
     template = renderer.tokenizer.chat_template.replace("assistant\n", "assistant\n<think>\n")
-    (path := tmp_path / "r1").write_text(
-        template.replace(".content", ".content.split('</think>')[-1]")
-    )
+    path = tmp_path / "r1"
+    path.write_text(template.replace(".content", ".content.split('</think>')[-1]"))
     logs = read([{"messages": [user(), answer]}], renderer=Renderer(DRAFT_MODEL, str(path)))
     assert texts(logs, renderer) == [(f"{ASKED}<think>\n", "Hmm.\n</think>Hello.<|im_end|>")]
 
@@ -172,10 +170,12 @@ def test_vllms_own_log_is_read_as_its_logger_writes_it(read, renderer):
     trap = renderer.tokenizer.encode('it\'s "x", output_token_ids: [9]\n')
     found = {name: [tuple(t) for each in log for t in each] for name, log in debug.models.items()}
     assert found == {"": [([1, 2], [7, 8]), ([3, 4], trap)], "sql": [([5], [9])]}
-    assert (debug.main.kept_tokens, debug.skipped.total()) == ({"opt out": 2}, 1)
+    assert debug.main.kept_tokens == {"opt out": 2}
+    assert debug.skipped.total() == 1
     assert debug.main.num_hot_tokens == len(trap)
     assert [trace.output for each in info.main for trace in each] == [trap, trap]
-    assert (info.main.num_unprompted_tokens, info.skipped.total()) == (2 * len(trap), 2)
+    assert info.main.num_unprompted_tokens == 2 * len(trap)
+    assert info.skipped.total() == 2
 
 
 @pytest.mark.parametrize("indent", [None, 2])
@@ -200,14 +200,16 @@ def test_a_folder_of_parquet_and_zstd_reads_as_its_lines_would(read, renderer, t
     )
     calling = assistant("", tool_calls=[{"function": CALL}])
     chats = [{"messages": [user(name), said]} for name in "ab" for said in (assistant(), calling)]
-    (folder := tmp_path / "logs" / "day").mkdir(parents=True)
+    folder = tmp_path / "logs" / "day"
+    folder.mkdir(parents=True)
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(chats[:2]), folder / "1")
     (folder / "2").write_bytes(
         b"".join(zstd.compress(f"{json.dumps(c)}\n".encode()) for c in chats[2:])
     )
     (folder / ".DS_Store").write_text("x")
     with read_logs([str(folder.parent)], renderer) as logs:
-        assert (texts(logs, renderer), logs.skipped) == (texts(read(chats), renderer), {})
+        assert texts(logs, renderer) == texts(read(chats), renderer)
+        assert logs.skipped == {}
     for name in "12":
         with pytest.raises(StarSDError, match="cannot read"):
             read((folder / name).read_bytes()[:4] + b"\xff" * 99)

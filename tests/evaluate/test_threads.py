@@ -31,7 +31,8 @@ def conversations(logs):
 )
 def test_every_layout_gives_the_same_conversations(read, arrivals, layout, order, rng):
     chats = {name: chat_of(name, arrivals.count(name)) for name in arrivals}
-    expected, records = conversations(read([{"messages": each} for each in chats.values()])), []
+    expected = conversations(read([{"messages": each} for each in chats.values()]))
+    records = []
     for time, name in enumerate(arrivals):
         turn = arrivals[:time].count(name)
         *before, answer = chats[name][: 3 + 2 * turn]
@@ -59,7 +60,8 @@ def test_a_history_that_its_client_rewrites_is_not_replayed_again(read, renderer
         asked = {"messages": before, "response": chosen(CHAT[end])}
         records.append(asked if layout == "requests" else {"messages": [*before, CHAT[end]]})
     logs = read(records)
-    assert (answers(logs, renderer), len(conversations(logs))) == (["A", "B", "C"], 1)
+    assert answers(logs, renderer) == ["A", "B", "C"]
+    assert len(conversations(logs)) == 1
 
 
 def test_examples_are_no_answers_and_a_chat_that_comes_twice_counts_twice(read, renderer):
@@ -78,18 +80,24 @@ def test_each_choice_is_an_answer_and_each_model_has_its_own(read, renderer):
     several = {"choices": [{"message": assistant(text)} for text in "ABC"], "model": "big"}
     log = [{"messages": CHAT[:2], "model": "small"}, {"messages": CHAT[:1], "response": several}]
     logs = read(log)
-    assert (list(logs.models), answers(logs, renderer)) == (["big", "small"], ["A", "B", "C"])
+    assert list(logs.models) == ["big", "small"]
+    assert answers(logs, renderer) == ["A", "B", "C"]
     only = read(log, model="small")
-    assert (list(only.models), only.missed) == (["small"], {})
+    assert list(only.models) == ["small"]
+    assert only.missed == {}
 
 
 def test_a_long_chat_is_rendered_in_linear_time_and_as_a_whole_one_would_be(
     read, renderer, monkeypatch
 ):
-    sizes, render = [], renderer._render
-    monkeypatch.setattr(
-        renderer, "_render", lambda c, m, **how: sizes.append(len(m)) or render(c, m, **how)
-    )
+    sizes = []
+    render = renderer._render
+
+    def noting_sizes(chat, messages, **how):
+        sizes.append(len(messages))
+        return render(chat, messages, **how)
+
+    monkeypatch.setattr(renderer, "_render", noting_sizes)
     log = [{"messages": chat_of("long", 80)}]
     found = conversations(read(log))
     assert max(sizes) < 3 * rendering.WINDOW
@@ -98,6 +106,7 @@ def test_a_long_chat_is_rendered_in_linear_time_and_as_a_whole_one_would_be(
 
 
 def test_reading_stops_after_the_record_that_brings_enough_answers(renderer, tmp_path):
-    (path := tmp_path / "log").write_text(3 * '{"prompt": "a", "completion": "b"}\n' + "broken")
+    path = tmp_path / "log"
+    path.write_text(3 * '{"prompt": "a", "completion": "b"}\n' + "broken")
     with read_logs([str(path)], renderer, max_turns=2) as logs:
         assert (logs.main.num_turns, logs.skipped) == (2, {})
