@@ -1,11 +1,15 @@
-"""Give an order to every replica of a running service."""
+"""Pause or resume a running service, or list, load or erase its shared answers.
+
+The order goes to every replica of the endpoint, and the exit status is 1 if any does not confirm.
+A scope is a name under which engines share their answers. If the service has keys, give a tenant's
+--key-file, and the order holds for that tenant only.
+"""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
 import logging
-import os
 import re
 import sys
 import time
@@ -13,13 +17,13 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from starsd_vllm.cli.flags import add_flags, from_flags, require_temporary_folder
-from starsd_vllm.cli.output import console_beside, progress_bars, table_of
+from starsd_vllm.cli.flags import add_flags, client_options_of, from_flags, require_temporary_folder
+from starsd_vllm.cli.output import Page, counted, new_console, progress_bars
 from starsd_vllm.client.options import ClientOptions, scope_option
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.hub import HubOptions
 from starsd_vllm.logs import plain
-from starsd_vllm.options import boolean, from_environment, number, option, several, text
+from starsd_vllm.options import boolean, number, option, several, text
 from starsd_vllm.protocol.messages import FOLDER_ID_BYTES
 from starsd_vllm.protocol.scopes import digest, salt_digest
 
@@ -29,16 +33,26 @@ if TYPE_CHECKING:
 
 
 ORDERS = {
-    "pause": "engines draft alone",
-    "resume": "end that",
-    "scopes": "list a tenant's scopes",
-    "load": "add the answers of logs to a scope",
-    "forget": "erase the answers of a scope or of a cache salt",
+    "pause": "makes the engines draft alone",
+    "resume": "ends a pause",
+    "scopes": "lists the tenant's scopes",
+    "load": "adds the answers in logs to a scope",
+    "forget": "erases the answers of a scope or of a cache salt",
 }
-_FOR_LOAD = "For `load`: as for `starsd eval`."
+_PAUSE_ORDERS = "pause", "resume"
+
+_EXAMPLES = """\
+For example:
+
+  starsd control tcp://127.0.0.1:7400 pause
+  starsd control tcp://127.0.0.1:7400 scopes
+  starsd control tcp://127.0.0.1:7400 load requests.jsonl \\
+    --scope support --target TARGET
+  starsd control tcp://a:7400,tcp://b:7400 forget --scope customer-17
+"""
 
 
-def _folder(value: Any) -> bytes:
+def _folder_id(value: Any) -> bytes:
     if not re.fullmatch(f"[0-9a-fA-F]{{{2 * FOLDER_ID_BYTES}}}", str(value)):
         raise ValueError("a folder's id, as `forget` prints it")
     return bytes.fromhex(value)
@@ -46,43 +60,85 @@ def _folder(value: Any) -> bytes:
 
 @dataclass(frozen=True)
 class ControlOptions(HubOptions):
+    """The options of `starsd control`."""
+
     scope: str | None = scope_option(
-        "For `forget` and `scopes`, a request's own scope will do too."
+        "The scope to load or to forget, or the only one to list. To forget or list, you may also "
+        "give a scope that requests name for themselves."
     )
     cache_salt: str | None = option(
         None,
         text,
-        "For `forget`, in place of `--scope`: the user with this salt, in all scopes. "
-        "`-` reads it from standard input.",
+        "In place of `--scope`, `forget` the answers of the requests with this `cache_salt`, in "
+        "all scopes. With `-`, the salt is read from standard input, where other users of the "
+        "machine cannot see it.",
         is_exact=True,
     )
     wait: bool = option(
         True,
         boolean,
-        "For `forget`: wait about a minute, until engines that are cut off have erased it too. "
-        "`--no-wait` needs a `--state-dir` at every replica.",
+        "After `forget`, wait about a minute, until engines that are cut off have erased their "
+        "copies too. `--no-wait` needs a `--state-dir` at every replica.",
     )
     gone: tuple[bytes, ...] | None = option(
         None,
-        several(_folder),
-        "For `forget`: the ids of replicas' state folders that you have deleted for good.",
+        several(_folder_id),
+        "The ids of replicas' state folders that you have deleted for good. The `forget` order "
+        "prints the id of each folder whose replica it cannot reach.",
     )
     all_tenants: bool = option(
-        False, boolean, "For `pause` and `resume`. The key file must be the service's own."
+        False,
+        boolean,
+        "Make `pause` or `resume` hold for all tenants. `--key-file` must then be the service's "
+        "own key.",
     )
-    target: str | None = option(None, text, _FOR_LOAD)
-    chat_template: str | None = option(None, text, _FOR_LOAD)
-    served_model_name: str | None = option(None, text, _FOR_LOAD)
-    scope_all_requests: bool = option(False, boolean, _FOR_LOAD)
-    max_turns: int | None = option(None, number(1, 10**12, whole=True), _FOR_LOAD)
-    timeout_s: float = option(10, number(0.1, 600), "How long the replicas have to answer.")
+    target: str | None = option(
+        None, text, "The model that wrote the answers to `load`. Its weights are not loaded."
+    )
+    chat_template: str | None = option(
+        None,
+        text,
+        "A Jinja file with the chat template of the logs to load, if you give `vllm serve` one.",
+        shown_default="the target's own template",
+    )
+    served_model_name: str | None = option(
+        None,
+        text,
+        "Load only the records whose `model` has this name, and take their answers as the "
+        "target's. Put commas between several names.",
+    )
+    scope_all_requests: bool = option(
+        False,
+        boolean,
+        "Load answers even if their logger leaves out `cache_salt` and `vllm_xargs`. "
+        "Give this only if no request had those fields.",
+    )
+    max_turns: int | None = option(
+        None,
+        number(1, 10**12, whole=True),
+        "Stop loading after the record that brings the count of answers to this number.",
+        shown_default="read them all",
+    )
+    timeout_s: float = option(10, number(0.1, 600), "How long to wait for the replicas to reply.")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("endpoint", metavar="ENDPOINT", help="As you would give it to an engine.")
-    meanings = " ".join(f"{order}: {meaning}." for order, meaning in ORDERS.items())
-    parser.add_argument("order", choices=ORDERS, help=meanings)
-    parser.add_argument("logs", nargs="*", default=[], metavar="LOG", help=_FOR_LOAD)
+    parser.usage = "%(prog)s ENDPOINT ORDER [LOG ...] [options]"
+    parser.epilog = _EXAMPLES
+    parser.add_argument(
+        "endpoint",
+        metavar="ENDPOINT",
+        help="The address of every replica, as you would give it to an engine.",
+    )
+    meanings = " ".join(f'"{order}" {meaning}.' for order, meaning in ORDERS.items())
+    parser.add_argument("order", choices=ORDERS, metavar="ORDER", help=meanings)
+    parser.add_argument(
+        "logs",
+        nargs="*",
+        default=[],
+        metavar="LOG",
+        help="A log to load, in any format that starsd eval reads, but for vLLM's own log.",
+    )
     add_flags(parser, ControlOptions)
     add_flags(parser, ClientOptions, ("key_file",))
 
@@ -93,29 +149,16 @@ def run(args: argparse.Namespace) -> None:
 
     options = ControlOptions(**from_flags(ControlOptions, args))
     order = args.order
-    is_switch = order in ("pause", "resume")
-    if order == "load" and not options.scope:
-        raise StarSDError("name the scope to load, with --scope.")
-    if order == "forget" and bool(options.scope) == bool(options.cache_salt):
-        raise StarSDError("name what to forget, with either --scope or --cache-salt.")
-    if order != "forget" and (options.cache_salt or options.gone):
-        raise StarSDError(f"--cache-salt and --gone are for forget, and not for {order}.")
-    if options.scope and is_switch:
-        raise StarSDError(f"{order} holds for all of a tenant's engines. Leave out --scope.")
-    if options.all_tenants and not is_switch:
-        raise StarSDError(f"{order} is for one tenant. Leave out --all-tenants.")
-    if bool(args.logs) != (order == "load") or (args.logs and not options.target):
-        raise StarSDError("load takes one or more logs and --target, and no other order takes any.")
-    given = from_environment(ClientOptions, os.environ) | from_flags(ClientOptions, args)
-    key_file = given.get("key_file")
+    _check_usage(order, args.logs, options)
+    key_file = client_options_of(args).get("key_file")
     if options.all_tenants and key_file and key_file.endswith(".key"):
         raise StarSDError(
             "--all-tenants takes the service's own key: --key-file DIR/service.secret"
         )
     read_key = read_operator_key if options.all_tenants else read_engine_key
     network = open_network(args.endpoint, key_file, read_key)
-    if is_switch:
-        _pause(network, order, options)
+    if order in _PAUSE_ORDERS:
+        _pause_or_resume(network, order, options)
     elif order == "scopes":
         _show_scopes(scope_lists(network, options.scope, options.timeout_s))
     elif order == "load":
@@ -124,12 +167,30 @@ def run(args: argparse.Namespace) -> None:
         _forget(network, options)
 
 
-def _pause(network: Network, verb: str, options: ControlOptions) -> None:
+def _check_usage(order: str, logs: list[str], options: ControlOptions) -> None:
+    """Refuses an order that lacks an option, or has one that it would not honour."""
+    if order == "load" and not options.scope:
+        raise StarSDError("name the scope to load, with --scope.")
+    if order == "forget" and bool(options.scope) == bool(options.cache_salt):
+        raise StarSDError("name what to forget, with either --scope or --cache-salt.")
+    if order != "forget" and (options.cache_salt or options.gone):
+        raise StarSDError(f"--cache-salt and --gone are for forget, and not for {order}.")
+    if options.scope and order in _PAUSE_ORDERS:
+        raise StarSDError(f"{order} holds for all of a tenant's engines. Leave out --scope.")
+    if options.all_tenants and order not in _PAUSE_ORDERS:
+        raise StarSDError(f"{order} is for one tenant. Leave out --all-tenants.")
+    has_right_logs = (logs and options.target) if order == "load" else not logs
+    if not has_right_logs:
+        raise StarSDError("load takes one or more logs and --target, and no other order takes any.")
+
+
+def _pause_or_resume(network: Network, verb: str, options: ControlOptions) -> None:
     from starsd_vllm.client.control import Orders
     from starsd_vllm.protocol.messages import VERSION, Pause, Paused
 
     order = Pause(VERSION, verb == "pause", time.time_ns(), options.all_tenants)
     problems = {}
+    # A replica that has not replied has a string in place of a reply, which says why.
     replies = Orders(network, Paused, time.monotonic).tell_all(order, options.timeout_s)
     for label, reply in replies.items():
         if isinstance(reply, str):
@@ -139,45 +200,53 @@ def _pause(network: Network, verb: str, options: ControlOptions) -> None:
         elif reply.problem:
             problems[label] = f"it has {verb}d, but {plain(reply.problem)}"
         else:
-            engines = f"{reply.num_engines} engine{'s' * (reply.num_engines != 1)}"
-            print(f"{label} has {verb}d, and knew {engines}.")
-    _check(problems.items(), f"it may not have {verb}d")
+            print(f"{label} has {verb}d, and knew {counted(reply.num_engines, 'engine')}.")
+    _fail_on(problems.items(), f"it may not have {verb}d")
 
 
 def scope_lists(network: Network, scope: str | None, timeout_s: float) -> dict[str, ScopeList]:
-    """Each replica's list of scopes, by its label."""
+    """Each replica's list of the tenant's scopes, or of only this one, by the replica's label."""
     from starsd_vllm.client.control import Orders
     from starsd_vllm.protocol.messages import VERSION, ListScopes, ScopeList
 
     order = ListScopes(VERSION, digest(scope) if scope else b"")
     replies = Orders(network, ScopeList, time.monotonic).tell_all(order, timeout_s)
     problems = [(label, reply) for label, reply in replies.items() if isinstance(reply, str)]
-    _check(problems, "the scopes cannot be listed")
+    _fail_on(problems, "the scopes cannot be listed")
     return {label: reply for label, reply in replies.items() if isinstance(reply, ScopeList)}
 
 
 def _show_scopes(lists: dict[str, ScopeList]) -> None:
-    def age(seconds: float) -> str:
-        units = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))
-        unit, size = next((each for each in units if seconds >= 2 * each[1]), units[-1])
-        return f"{seconds / size:.0f}{unit}"
-
-    console = console_beside(None)
-    for label, found in lists.items():
+    page = Page(new_console())
+    for label, listing in lists.items():
         rows = [["scope", "tokenizer", "tokens", "newest", "oldest", "engines", "requests' scopes"]]
-        for each in found.scopes:
-            ages = [age(s) if each.num_tokens else "-" for s in (each.newest_s, each.oldest_s)]
-            counts = map(str, (each.num_engines, each.num_inner))
-            names = plain(each.name), each.tokenizer.hex()[:8]
-            rows.append([*names, f"{each.num_tokens:,}", *ages, *counts])
-        count = len(found.scopes)
-        console.print(f"{label} has {count} scope{'s' * (count != 1)} for this tenant.")
-        if found.scopes:
-            console.print(table_of(rows))
+        for scope in listing.scopes:
+            row = [
+                plain(scope.name),
+                scope.tokenizer.hex()[:8],
+                f"{scope.num_tokens:,}",
+                _age(scope.newest_s) if scope.num_tokens else "-",
+                _age(scope.oldest_s) if scope.num_tokens else "-",
+                str(scope.num_engines),
+                str(scope.num_inner),
+            ]
+            rows.append(row)
+        page.paragraphs(f"{label} has {counted(len(listing.scopes), 'scope')} for this tenant.")
+        if listing.scopes:
+            page.table(rows)
+    page.print()
+
+
+def _age(seconds: float) -> str:
+    """A time in the largest unit of which it has at least two, such as "36h" or "3d"."""
+    for unit, unit_s in (("d", 86400), ("h", 3600), ("m", 60)):
+        if seconds >= 2 * unit_s:
+            return f"{seconds / unit_s:.0f}{unit}"
+    return f"{seconds:.0f}s"
 
 
 def _load(network: Network, paths: list[str], options: ControlOptions) -> None:
-    """Nothing is sent until the logs have been read to their ends, and found to fit."""
+    """Sends logs' answers to each replica, but only once all are read and are known to fit."""
     from starsd_vllm.client.control import NO_ROOM, Loader
     from starsd_vllm.client.link import hello_of
     from starsd_vllm.evaluate.logs.reader import read_logs
@@ -189,7 +258,7 @@ def _load(network: Network, paths: list[str], options: ControlOptions) -> None:
     logging.getLogger("starsd_vllm.client").setLevel(logging.ERROR)
     lists = scope_lists(network, options.scope, options.timeout_s)
     renderer = Renderer(str(options.target), options.chat_template, options)
-    capacity = min(each.max_tokens for each in lists.values())
+    capacity = min(listing.max_tokens for listing in lists.values())
     hello = hello_of(ClientOptions(scope=options.scope), renderer.vocabulary())
     hello.name = "starsd-load"
     hello.step = CHECK
@@ -209,23 +278,26 @@ def _load(network: Network, paths: list[str], options: ControlOptions) -> None:
         chunks = seeding.chunks_to_load(loader.connect(), time.monotonic(), capacity)
         loader.send(chunks, new_bar("Loading"))
         unsaved = loader.save()
-    num_kept = len({chunk.answer for chunk in chunks})
+    num_answers = len({chunk.answer for chunk in chunks})
     num_tokens = sum(chunk.size for chunk in chunks)
-    summary = f"Sent {num_tokens:,} tokens, of {num_kept:,} of {logs.main.num_turns:,} answers."
+    summary = f"Sent {num_tokens:,} tokens, of {num_answers:,} of {logs.main.num_turns:,} answers."
     print(*logs.notes(), summary, sep="\n")
     for label in unsaved:
         print(f"{label} has no --state-dir, so it holds them only while it or an engine runs.")
+
+    # Other scopes may leave this one too small a share, so ask what each replica really holds.
     lists = scope_lists(network, options.scope, options.timeout_s)
     _show_scopes(lists)
     problems = []
-    for label, found in lists.items():
-        held = [each for each in found.scopes if each.tokenizer == hello.fingerprint.digest]
-        if sum(each.num_tokens for each in held) < num_tokens:
+    for label, listing in lists.items():
+        held = [scope for scope in listing.scopes if scope.tokenizer == hello.fingerprint.digest]
+        if sum(scope.num_tokens for scope in held) < num_tokens:
             problems.append((label, f"it {NO_ROOM}"))
-    _check(problems, "the answers are not whole")
+    _fail_on(problems, "the answers are not whole")
 
 
 def _forget(network: Network, options: ControlOptions) -> None:
+    """Erases a scope or a salt at each replica, and then waits for engines that are cut off."""
     from starsd_vllm.client.control import WAIT_S, ForgetOrder
 
     kind = "scope" if options.scope else "salt"
@@ -234,13 +306,14 @@ def _forget(network: Network, options: ControlOptions) -> None:
     forgetting = ForgetOrder(network, name, time.time_ns(), time.monotonic, options.gone or ())
     outcome = forgetting.begin(options.timeout_s)
     for label, reply in outcome.erased.items():
-        found = f"knows no such {kind}"
         if reply.knows_scope:
-            found = f"has erased {reply.num_tokens} tokens"
+            said = f"has erased {reply.num_tokens} tokens"
+        else:
+            said = f"knows no such {kind}"
         if reply.num_keyless_tokens:
-            found += f", {reply.num_keyless_tokens} of them from before it had --keys"
-        print(f"{label} {found}.", flush=True)
-    _check(outcome.failures(waits=options.wait), failure)
+            said += f", {reply.num_keyless_tokens} of them from before it had --keys"
+        print(f"{label} {said}.", flush=True)
+    _fail_on(outcome.failures(waits=options.wait), failure)
     if not any(reply.knows_scope for reply in outcome.erased.values()):
         print(
             f"starsd: warning: no replica knows a {kind} of that name. Its text may be under "
@@ -256,26 +329,26 @@ def _forget(network: Network, options: ControlOptions) -> None:
     print(f"Waiting {WAIT_S:.0f} s, until engines that are cut off have erased it too.", flush=True)
     with progress_bars() as new_bar:
         outcome = forgetting.wait(options.timeout_s, new_bar("Waiting out the lease"))
-    _check(outcome.failures(waits=True), failure)
+    _fail_on(outcome.failures(waits=True), failure)
     print("The lease is over. None of this tenant's earlier text remains under that name.")
 
 
 def _read_salt(options: ControlOptions) -> str:
-    """A salt is a secret, which other users could read in a command line."""
+    """The salt, which may come on standard input, since others could read a command line."""
     if options.cache_salt != "-":
         return str(options.cache_salt)
     try:
         lines = sys.stdin.buffer.read().decode("utf-8-sig").splitlines()
     except UnicodeError:
         raise StarSDError("the salt on standard input is not UTF-8.") from None
-    salts = list(filter(None, lines))
+    salts = [line for line in lines if line]
     if len(salts) != 1:
         raise StarSDError(f"standard input must have one salt, and has {len(salts)} lines.")
     return salts[0]
 
 
-def _check(problems: Collection[tuple[str, str]], failure: str) -> None:
-    """Each problem comes after its replica's label."""
+def _fail_on(problems: Collection[tuple[str, str]], failure: str) -> None:
+    """Raises an error that lists any problems. Each is a replica's label, and what went wrong."""
     if problems:
         lines = (f"{label}: {problem}" for label, problem in problems)
         raise StarSDError("\n".join([f"{failure} everywhere.", *lines]))

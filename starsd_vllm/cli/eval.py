@@ -1,4 +1,9 @@
-"""Replay your logs, and say whether a draft service would pay."""
+"""Replay your logs, and say whether starsd would pay, and how to run it.
+
+It compares starsd with vLLM's own ways to speculate, by the output tokens a second that each makes
+of a GPU. It needs no service and no GPU, since the logged answers stand in for the target model.
+The more that you tell it about your fleet, the less it assumes.
+"""
 
 from __future__ import annotations
 
@@ -6,56 +11,88 @@ import argparse
 import contextlib
 import functools
 import logging
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from starsd_vllm.cli.flags import add_flags, from_flags, require, require_temporary_folder
 from starsd_vllm.cli.output import (
+    NewBar,
+    Page,
     check_writable,
-    console_beside,
+    new_console,
     progress_bars,
-    table_of,
     write,
     write_json,
 )
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.evaluate.options import EvalOptions
+from starsd_vllm.logs import plain
 
 if TYPE_CHECKING:
-    from rich.console import Console
-
+    from starsd_vllm.evaluate.contenders import Contenders, DraftModel
+    from starsd_vllm.evaluate.conversation import Spool
     from starsd_vllm.evaluate.costs import Costs
+    from starsd_vllm.evaluate.verdict import Verdict
+
+_SECTIONS = {
+    "your fleet": ("engines", "routing", "batch_size", "engine_metrics", "adaptive_verification"),
+    "what your target costs": ("gpu", "tensor_parallel_size", "gpu_price", "step_ms", "token_ms"),
+    "if you run a head": ("head_acceptance", "head_metrics", "head_ms"),
+    "to try a draft model": ("draft", "link_ms", "pass_ms", "row_ms"),
+    "the results": ("report", "json", "num_speculative_tokens", "scope"),
+    "to start a service with the log's answers": ("state_dir", "scope_all_requests", "tenant"),
+}
+_EXAMPLES = """\
+A log may have OpenAI or Anthropic requests with their responses, chats with their answers, or
+vLLM's own log of requests and outputs. For example:
+
+  starsd eval requests.jsonl --target Qwen/Qwen3-32B
+  starsd eval requests.jsonl --target Qwen/Qwen3-32B --engines 8 \\
+    --gpu h100 --tensor-parallel-size 2 --report report.html
+  starsd eval requests.jsonl --target Qwen/Qwen3-32B \\
+    --gpu h100 --draft Qwen/Qwen3-0.6B --max-turns 200
+"""
+
+
+class _Findings(NamedTuple):
+    results: dict[str, Any]  # as the JSON file has them
+    verdicts: Mapping[str, Verdict]  # by the name of the model in the log
+    notes: list[str]  # on skipped records, which they may quote, so they are for the terminal only
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s LOG [LOG ...] --target MODEL [options]"
+    parser.epilog = _EXAMPLES
     parser.add_argument(
         "logs",
         nargs="+",
         metavar="LOG",
-        help="Requests with their answers: a file, a folder, or - for standard input.",
+        help="A file of requests with their answers, a folder of such files, or - for standard "
+        "input.",
     )
-    add_flags(parser, EvalOptions)
+    add_flags(parser, EvalOptions, sections=_SECTIONS)
 
 
 def run(args: argparse.Namespace) -> None:
     from starsd_vllm.evaluate import report
     from starsd_vllm.evaluate.verdict import lines_to_run
 
-    options = _checked(EvalOptions(**from_flags(EvalOptions, args)), args.logs)
-    logging.getLogger("starsd_vllm").setLevel(logging.ERROR)  # for the simulated fleets
+    options = EvalOptions(**from_flags(EvalOptions, args))
+    _check(options, args.logs)
+    # The simulated fleets are real clients and services, whose logs would only confuse.
+    logging.getLogger("starsd_vllm").setLevel(logging.ERROR)
     logging.getLogger("starsd_vllm.evaluate").setLevel(logging.WARNING)
-    results, notes = _evaluate(options, args.logs)
-    lines = lines_to_run(options, results)
-    console = console_beside(options.json)
-    _show(console, results, notes)
-    if lines:
-        console.print("", *lines, sep="\n", soft_wrap=True)
-    write_json(options.json, results)
+    findings = _evaluate(options, args.logs)
+    lines = lines_to_run(options, findings.results)
+    _show(options, findings, lines)
+    write_json(options.json, findings.results)
     if options.report:
-        write(options.report, report.render(results, lines))
+        write(options.report, report.render(options, findings.results, findings.verdicts, lines))
 
 
-def _checked(options: EvalOptions, logs: list[str]) -> EvalOptions:
+def _check(options: EvalOptions, logs: list[str]) -> None:
+    """Finds what mistakes it can before the replay, which may take minutes."""
     if not options.target:
         raise StarSDError("name the model that wrote the answers, with --target.")
     if options.head_acceptance and options.head_metrics:
@@ -66,10 +103,66 @@ def _checked(options: EvalOptions, logs: list[str]) -> EvalOptions:
         raise StarSDError("name the scope that --state-dir keeps the answers for, with --scope.")
     check_writable(options.json, options.report, inputs=logs)
     require_temporary_folder()
-    require("bench", *["prometheus_client"] * bool(options.head_metrics or options.engine_metrics))
-    require("bench", *["jinja2", "matplotlib"] * bool(options.report))
-    require("service", *["torch", "transformers"] * bool(options.draft))
-    return options
+    if options.head_metrics or options.engine_metrics:
+        require("bench", "prometheus_client")
+    if options.report:
+        require("bench", "jinja2", "matplotlib")
+    if options.draft:
+        require("service", "torch", "transformers")
+
+
+def _evaluate(options: EvalOptions, paths: list[str]) -> _Findings:
+    """Replays each model's traffic, and adds the answers to `--state-dir` if there is one."""
+    from starsd_vllm.evaluate import head, metrics
+    from starsd_vllm.evaluate.contenders import DraftModel, without_model
+    from starsd_vllm.evaluate.evaluation import evaluate
+    from starsd_vllm.evaluate.logs.reader import read_logs
+    from starsd_vllm.evaluate.logs.rendering import Renderer
+    from starsd_vllm.evaluate.results import results_of, skip_warnings, verdict_on_log
+    from starsd_vllm.evaluate.seeding import Seeding
+    from starsd_vllm.memory.store import Store
+
+    head_rates = head.checked_rates(options.head_acceptance or ())
+    if options.head_metrics:
+        head_rates = metrics.read_head_rates(options.head_metrics)
+    renderer = Renderer(str(options.target), options.chat_template, options)
+    # The vocabulary hashes every token, which is quicker once the log's reader has loaded the
+    # tokenizer. So it is made at its first use.
+    vocabulary = functools.cache(renderer.vocabulary)
+    draft_model = None
+    if options.draft:
+        draft_model = DraftModel(options.draft, options.for_another_model(), vocabulary())
+    costs = _costs(options)
+    if options.engine_metrics:
+        options, costs = _at_measured_load(options.engine_metrics, options, costs)
+
+    with contextlib.ExitStack() as stack:
+        store = None
+        if options.state_dir:
+            store = stack.enter_context(contextlib.closing(Store(options.state_dir)))
+        new_bar = stack.enter_context(progress_bars())
+        reading = read_logs(
+            paths,
+            renderer,
+            model=options.served_model_name,
+            max_turns=options.max_turns,
+            progress=new_bar("Reading"),
+        )
+        logs = stack.enter_context(reading)
+        # This refuses a log that may not enter a scope, so it comes before the replay.
+        seeding = Seeding(logs, options) if store else None
+        evaluations = {}
+        for name, traffic in logs.models.items():
+            if draft_model:
+                contenders = _with_draft_model(draft_model, traffic, costs, new_bar)
+            else:
+                contenders = without_model(vocabulary())
+            evaluations[name] = evaluate(options, traffic, contenders, costs, head_rates, new_bar)
+        if store and seeding:
+            seeding.add_to(store, options, vocabulary())
+    warnings = skip_warnings(logs)
+    verdicts = {name: verdict_on_log(each, warnings) for name, each in evaluations.items()}
+    return _Findings(results_of(logs, evaluations), verdicts, logs.notes())
 
 
 def _costs(options: EvalOptions) -> Costs:
@@ -95,72 +188,58 @@ def _costs(options: EvalOptions) -> Costs:
     return costs
 
 
-def _evaluate(options: EvalOptions, paths: list[str]) -> tuple[dict[str, Any], list[str]]:
-    from starsd_vllm.evaluate import head, metrics
-    from starsd_vllm.evaluate.contenders import DraftModel, with_model, without_model
-    from starsd_vllm.evaluate.evaluation import evaluate
-    from starsd_vllm.evaluate.logs.reader import read_logs
-    from starsd_vllm.evaluate.logs.rendering import Renderer
-    from starsd_vllm.evaluate.results import results_of
-    from starsd_vllm.evaluate.seeding import Seeding
-    from starsd_vllm.memory.store import Store
+def _at_measured_load(source: str, options: EvalOptions, costs: Costs) -> tuple[EvalOptions, Costs]:
+    """Takes the batch size and the time of a step from an engine's metrics."""
+    from starsd_vllm.evaluate.metrics import read_load
 
-    rates = head.checked_rates(options.head_acceptance or ())
-    if options.head_metrics:
-        rates = metrics.read_head_rates(options.head_metrics)
-    renderer = Renderer(str(options.target), options.chat_template, options)
-    # It hashes every token, and is quicker once the log's reader has loaded the tokenizer.
-    vocabulary = functools.cache(renderer.vocabulary)
-    draft_model = None
-    if options.draft:
-        draft_model = DraftModel(options.draft, options.for_another_model(), vocabulary())
-    costs = _costs(options)
-    if options.engine_metrics:
-        # The metrics do not show what a token costs. A GPU's name tells that better than a guess.
-        token_ms = costs.busy_token_ms() if options.token_ms is None else options.token_ms
-        given_size = options.batch_size[0] if options.batch_size else None
-        step = metrics.read_load(options.engine_metrics, token_ms, given_size)
-        token_ms = options.token_ms if options.gpu else step.token_ms
-        costs = replace(costs, step_ms=step.step_ms, token_ms=token_ms)
-        options = replace(options, batch_size=options.batch_size or (step.batch_size,))
-    with contextlib.ExitStack() as stack:
-        store = None
-        if options.state_dir:
-            store = stack.enter_context(contextlib.closing(Store(options.state_dir)))
-        new_bar = stack.enter_context(progress_bars())
-        which = {"model": options.served_model_name, "max_turns": options.max_turns}
-        logs = stack.enter_context(read_logs(paths, renderer, progress=new_bar("Reading"), **which))  # type: ignore[arg-type]
-        seeding = None
-        if store:
-            seeding = Seeding(logs, options)
-        found = {}
-        for name, traffic in logs.models.items():
-            if draft_model:
-                local = None
-                if not draft_model.translates:
-                    bar = new_bar("The draft model in an engine")
-                    local = draft_model.record(traffic, None, bar)
-                served = draft_model.record(traffic, costs.window(), new_bar("In the service"))
-                contenders = with_model(served, local)
-            else:
-                contenders = without_model(vocabulary())
-            found[name] = evaluate(options, traffic, contenders, costs, rates, new_bar)
-        if store and seeding:
-            seeding.add_to(store, options, vocabulary())
-    return results_of(logs, found), logs.notes()
+    # The metrics do not show what a token costs. A GPU's name tells that better than a guess does.
+    token_ms = costs.busy_token_ms() if options.token_ms is None else options.token_ms
+    given_size = options.batch_size[0] if options.batch_size else None
+    step = read_load(source, token_ms, given_size)
+    options = replace(options, batch_size=options.batch_size or (step.batch_size,))
+    costs = replace(
+        costs, step_ms=step.step_ms, token_ms=options.token_ms if options.gpu else step.token_ms
+    )
+    return options, costs
 
 
-def _show(console: Console, results: dict[str, Any], notes: list[str]) -> None:
-    """The most used model comes last, next to the lines that are for it."""
+def _with_draft_model(
+    draft_model: DraftModel, traffic: Spool, costs: Costs, new_bar: NewBar
+) -> Contenders:
+    """Runs the draft model over the traffic, as an engine would and as the service would."""
+    from starsd_vllm.evaluate.contenders import with_model
+
+    local = None
+    if not draft_model.translates:  # vLLM cannot run a draft model with another tokenizer.
+        local = draft_model.record(traffic, None, new_bar("Running a local draft model"))
+    shared = draft_model.record(traffic, costs.window(), new_bar("Running a shared draft model"))
+    return with_model(shared, local)
+
+
+def _show(options: EvalOptions, findings: _Findings, lines: list[str]) -> None:
+    """Prints each model's verdict. The most used model comes last, since the `lines` are for it."""
     from starsd_vllm.evaluate import report
 
-    for note in notes:
-        console.print(note)
-    for name, found in reversed(results["by_model"].items()):
-        if len(results["by_model"]) > 1:
-            console.print(f"\nFor {name or 'the records without a model'}:")
-        console.print(report.method(found), report.LEGEND)
-        console.print(table_of(report.by_contender(found)))
-        if len(found["cases"]) > 1:
-            console.print(table_of(report.by_case(found)))
-        console.print(found["verdict"])
+    page = Page(new_console(options.json))
+    page.items(findings.notes)
+    by_model = findings.results["by_model"]
+    for model, results in reversed(by_model.items()):
+        verdict = findings.verdicts[model]
+        if len(by_model) > 1:
+            page.heading(f"=== {plain(report.title_of(model))} ===")
+        page.paragraphs(*verdict.warnings)
+        page.heading(verdict.advice)
+        page.paragraphs(*verdict.reasons, *verdict.remarks)
+        page.heading("What was assumed:")
+        page.items(report.assumptions(options, results, verdict), bullet="- ")
+        for table in report.tables(results, is_detailed=False):
+            page.heading(f"{table.title}:")
+            page.table(table.rows)
+            page.paragraphs(table.legend)
+    # By this point, the verdict has scrolled off most terminals.
+    advice = next(iter(findings.verdicts.values())).advice
+    page.heading(f"In short, {advice[0].lower()}{advice[1:]}")
+    if lines:
+        page.heading("What to type:")
+        page.lines(lines)
+    page.print()

@@ -1,4 +1,9 @@
-"""Say which fleets a shared draft model pays for, and how many replicas each needs."""
+"""Say which fleets a shared draft model pays for, and how many replicas each needs.
+
+It simulates a service and its engines on invented text, which takes a few seconds for each size of
+fleet. It takes the acceptance rate and the costs from the file of `starsd bench --json`, or from
+flags, which override that file. If you have logs, `starsd eval` tells you more.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from starsd_vllm.cli.bench import FORMAT_VERSION
 from starsd_vllm.cli.flags import add_flags, flag_of, from_flags
-from starsd_vllm.cli.output import console_beside, progress_bars, table_of
+from starsd_vllm.cli.output import Page, new_console, progress_bars
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.evaluate.options import PlanOptions
 from starsd_vllm.hub import HubOptions
@@ -19,117 +24,193 @@ from starsd_vllm.options import from_mapping
 
 if TYPE_CHECKING:
     from starsd_vllm.evaluate.costs import Costs
-    from starsd_vllm.evaluate.plan import Round
+    from starsd_vllm.evaluate.plan import Plan, Round
 
 Json = dict[str, Any]
 
-# These flags leave a bench's own verdict as it is.
+# A bench's own verdict still holds if only these options differ from the bench's.
 _SAME_LOAD = {"engines", "draft_model", "target", "kv_cache_memory_bytes", "gpu_price"}
+
+_EXAMPLES = """\
+For example:
+
+  starsd plan bench.json --engines 8,32,128
+  starsd plan --gpu h100 --target TARGET --draft-model DRAFT_MODEL \\
+    --acceptance 0.7 --concurrency 16 --context-tokens 4000 --engines 8,32
+"""
 
 
 class Benched(NamedTuple):
-    options: dict[str, Any]  # in which engines that differed count as their mean
-    judged: Json  # as by `starsd eval`, if the bench could
+    """What `plan` takes from a bench's file."""
+
+    options: dict[str, Any]  # for `PlanOptions`. Engines that differed count as their mean.
+    judged: Json  # the bench's results from `starsd eval`'s code, or empty if it has none
     has_model: bool = True
-    objection: str = ""  # what its runs say against a draft model
+    objection: str = ""  # what the bench's real runs say against a shared draft model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("bench", nargs="?", metavar="FILE", help="From `starsd bench --json`.")
+    parser.usage = "%(prog)s [FILE] [options]"
+    parser.epilog = _EXAMPLES
+    parser.add_argument(
+        "bench",
+        nargs="?",
+        metavar="FILE",
+        help="The file from starsd bench --json. Without it, give --acceptance, and either --gpu "
+        "with both models, or --verify-ms and --pass-ms.",
+    )
     add_flags(parser, PlanOptions)
 
 
 def run(args: argparse.Namespace) -> None:
     from starsd_vllm.evaluate.plan import Plan
-    from starsd_vllm.evaluate.results import of_case, price_remarks
-    from starsd_vllm.evaluate.verdict import SERVED, text_of
+    from starsd_vllm.evaluate.results import price_remarks
+    from starsd_vllm.evaluate.verdict import SERVED
 
-    benched = read_bench(args.bench) if args.bench else Benched({}, {})
+    benched = read_bench(args.bench) if args.bench else Benched(options={}, judged={})
     flags = from_flags(PlanOptions, args)
     options = PlanOptions(**benched.options | flags)
     measured = PlanOptions(**benched.options)
     changed = {name for name in flags if flags[name] != getattr(measured, name)} - _SAME_LOAD
-    console = console_beside(None)
+    page = Page(new_console())
     if not benched.has_model:
-        console.print(*_for_memory(benched.judged, changed <= {"service_cost"}), sep="\n")
+        if changed - {"service_cost"}:
+            raise StarSDError("that bench had no draft model. For another load, use starsd eval.")
+        page.paragraphs(*_without_model(benched.judged))
+        page.print()
         return
 
+    # The simulated fleets are real clients and services, whose logs would only confuse.
     logging.getLogger("starsd_vllm").setLevel(logging.ERROR)
     costs = _costs(options)
     plan = Plan(options, float(options.acceptance or 0), costs)
-    found: dict[int, Json] = {}  # by the number of engines
-    # The bench has judged its own fleet from the whole log, so that verdict stands. Before 0.5.0, a
-    # bench's verdict left out the service's GPU.
-    if not changed and "tokens_per_second_per_gpu" in benched.judged:
-        found[benched.judged["engines"]] = benched.judged
-    with progress_bars() as new_bar:
-        bar = new_bar("Simulating")
-        for number, size in enumerate(options.engines):
-            bar(number / len(options.engines))
-            if size not in found:
-                case = plan.case(size)
-                found[size] = {**of_case(case), "verdict": text_of(case)}
+    cases = _cases(plan, options.engines, judged={} if changed else benched.judged)
 
     papers = plan.papers_round()
-    console.print("Speeds are tokens a second for each GPU, over plain decoding.")
-    console.print(table_of(_rows([found[size] for size in options.engines], papers)))
-    console.print(
-        f"The paper's model serves one engine at a time. With S = {1000 * papers.service_s:.3g} ms "
-        f"and Z = {1000 * papers.away_s:.3g} ms, a round takes max(N*S, S + Z), and N_full = "
-        f"{papers.n_full}."
-    )
+    page.table(_rows([cases[size] for size in options.engines], papers))
+    page.paragraphs(_ROWS_LEGEND, _on_the_papers_model(papers))
     if options.state_bytes:
-        console.print(
+        page.paragraphs(
             f"Hidden states take {1000 * plan.states_s:.2f} ms of each step, on a link of "
             f"{options.link_gbps:g} Gbit/s."
         )
-    console.print(_memory(options, costs))
-    largest = found[max(options.engines)]
+    page.paragraphs(_on_gpu_memory(options, costs))
+    largest = cases[max(options.engines)]
     if benched.objection and not changed and largest["setup"] in SERVED:
-        console.print(benched.objection)
+        page.paragraphs(benched.objection)
     else:
-        console.print(largest["verdict"], *price_remarks(largest, options.gpu_price))
+        page.paragraphs(largest["verdict"], *price_remarks(largest, options.gpu_price))
+    page.print()
+
+
+def _without_model(judged: Json) -> list[str]:
+    """The paragraphs for a bench of a memory-only service, which leaves nothing to simulate."""
+    from starsd_vllm.evaluate.verdict import NOTHING
+
+    if judged["setup"] == NOTHING:
+        return [judged["verdict"]]
+    return [judged["verdict"], "One replica, on one core, passes on the answers of 256 engines."]
+
+
+def _cases(plan: Plan, sizes: tuple[int, ...], judged: Json) -> dict[int, Json]:
+    """The results and the verdict for each number of engines."""
+    from starsd_vllm.evaluate.results import of_case
+    from starsd_vllm.evaluate.verdict import verdict_on
+
+    cases: dict[int, Json] = {}
+    # The bench has judged its own fleet from the whole log, so that verdict stands. A file from
+    # before 0.5.0 lacks this key, and its verdict is not used, since it left out the service's GPU.
+    if "tokens_per_second_per_gpu" in judged:
+        cases[judged["engines"]] = judged
+    with progress_bars() as new_bar:
+        bar = new_bar("Simulating")
+        for number, size in enumerate(sizes):
+            bar(number / len(sizes))
+            if size not in cases:
+                case = plan.case(size)
+                cases[size] = {**of_case(case), "verdict": verdict_on(case).text}
+    return cases
+
+
+_ROWS_LEGEND = (
+    "The three ratios are throughputs, over that of plain decoding: with a shared draft model on "
+    "that many replicas, with a local one in each engine, and with vLLM's suffix decoding."
+)
 
 
 def _rows(cases: list[Json], papers: Round) -> list[list[str]]:
-    from starsd_vllm.evaluate.verdict import DRAFT_MODEL, MIX, MODEL, SUFFIX
+    from starsd_vllm.evaluate.verdict import DRAFT_MODEL, LABELS, MIX, MODEL, SUFFIX
 
-    titles = ["engines", "replicas", "shared", "local", "n-gram", "run", "paper's model\ntokens/s"]
-    rows = [titles]
+    titles = ["engines", "replicas", "shared\nmodel", "local\nmodel", "suffix", "what to run"]
+    rows = [[*titles, "paper's\ntokens/s"]]
     for case in cases:
         speeds = case["tokens_per_second_per_gpu"]
         shared = MIX if MIX in speeds else MODEL
-        names = shared, DRAFT_MODEL, SUFFIX
-        rows.append(
-            [
-                f"{case['engines']:,}",
-                f"{case['best'][shared]['replicas']:,}",
-                *(f"{speeds[name]:.2f}x" if name in speeds else "" for name in names),
-                case["advised"],
-                f"{papers.throughput(case['engines']):,.0f}",
-            ]
-        )
+        ratios = [
+            f"{speeds[name]:.2f}x" if name in speeds else "-"
+            for name in (shared, DRAFT_MODEL, SUFFIX)
+        ]
+        row = [
+            f"{case['engines']:,}",
+            f"{case['best'][shared]['replicas']:,}",
+            *ratios,
+            # The longer labels would not fit, and only a bench's own verdict can advise those.
+            LABELS[case["advised"]].replace(" with ", "\nwith "),
+            f"{papers.throughput(case['engines']):,.0f}",
+        ]
+        rows.append(row)
     return rows
 
 
-def _for_memory(found: Json, is_as_measured: bool) -> list[str]:
-    from starsd_vllm.evaluate.verdict import NOTHING
+def _on_the_papers_model(papers: Round) -> str:
+    return (
+        "The last column is the whole fleet's speed in the StarSD paper's model, where one replica "
+        "drafts for one engine at a time. Drafting takes S and verifying takes Z, so a round of N "
+        f"engines takes max(N*S, S + Z). Here S = {1000 * papers.service_s:.3g} ms and Z = "
+        f"{1000 * papers.away_s:.3g} ms, so N_full = {papers.n_full} engines saturate the replica."
+    )
 
-    if not is_as_measured:
-        raise StarSDError("that bench had no draft model. For another load, use starsd eval.")
-    if found["setup"] == NOTHING:
-        return [found["verdict"]]
-    return [found["verdict"], "One replica, on one core, passes on the answers of 256 engines."]
+
+def _on_gpu_memory(options: PlanOptions, costs: Costs) -> str:
+    """Says how much GPU memory an engine gains by having no draft model of its own."""
+    from starsd_vllm.evaluate.costs import read_shape
+    from starsd_vllm.evaluate.hardware.gpus import GPUS
+    from starsd_vllm.evaluate.hardware.passes import kv_room_bytes
+
+    if not (options.draft_model and options.target):
+        return "Add --draft-model and --target to see the GPU memory that each engine gains."
+    hub = HubOptions()
+    try:
+        draft = costs.draft or read_shape(options.draft_model, hub, "another --draft-model")
+        target = costs.target or read_shape(options.target, hub, "another --target")
+    except StarSDError as error:
+        return f"The GPU memory that each engine gains is unknown: {error}"
+    context = options.context_tokens
+    draft_token_bytes = draft.request_bytes(context, options.tensor_parallel_size) / context
+    target_token_bytes = target.request_bytes(context, options.tensor_parallel_size) / context
+    free_bytes: float = options.kv_cache_memory_bytes
+    if costs.gpu:
+        free_bytes = kv_room_bytes(GPUS[costs.gpu], costs.num_gpus, target.weight_bytes)
+    tokens_without_draft = free_bytes / target_token_bytes
+    left_bytes = max(free_bytes - draft.weight_bytes, 0)
+    tokens_with_draft = left_bytes / (target_token_bytes + draft_token_bytes)
+    return (
+        f"With no local draft model, each engine gains {draft.weight_bytes / 2**20:,.0f} MiB of "
+        f"weights, and {draft_token_bytes / 1024:.1f} KiB a token of KV cache. Its free "
+        f"{free_bytes / 2**30:.3g} GiB then hold {tokens_without_draft:,.0f} tokens instead of "
+        f"{tokens_with_draft:,.0f}."
+    )
 
 
 def _costs(options: PlanOptions) -> Costs:
     from starsd_vllm.evaluate.costs import Costs, read_shape
 
-    needed = ["acceptance"]
-    if options.gpu:
-        needed += ["target", "draft_model"] if options.pass_ms is None else ["target"]
+    if not options.gpu:
+        needed = ["verify_ms", "pass_ms", "acceptance"]
+    elif options.pass_ms is None:
+        needed = ["acceptance", "target", "draft_model"]
     else:
-        needed = ["verify_ms", "pass_ms", *needed]
+        needed = ["acceptance", "target"]
     missing = [flag_of(name) for name in needed if getattr(options, name) is None]
     if missing:
         raise StarSDError(f"give the file from `starsd bench --json`, or {', '.join(missing)}.")
@@ -144,6 +225,7 @@ def _costs(options: PlanOptions) -> Costs:
     row_ms = options.row_ms
     if options.pass_ms is not None:
         row_ms = row_ms or options.pass_ms / 16
+        # --pass-ms includes one row, and the fixed time in `Costs` does not.
         pass_ms = max(options.pass_ms - row_ms, 0)
     costs = Costs(
         gpu=options.gpu,
@@ -161,41 +243,18 @@ def _costs(options: PlanOptions) -> Costs:
 
 
 def read_bench(path: str) -> Benched:
+    """Reads the file of `starsd bench --json`."""
     from starsd_vllm.evaluate.bench.results import measured_objection
-    from starsd_vllm.evaluate.synthetic import acceptance_of
 
     try:
         results = json.loads(Path(path).read_bytes())
         if results["version"] != FORMAT_VERSION:
             raise StarSDError(f"{path} is from a newer release. This one reads version 1.")
-        ran = results["options"]
-        measured = results["calibration"]
-        k = ran["num_speculative_tokens"]
-        found = measured["tokens_per_step"]
-        objection = measured_objection(results["runs"])
-        values = {
-            "acceptance": acceptance_of(found, k),
-            "num_speculative_tokens": k,
-            "target": ran["target"],
-            "tensor_parallel_size": ran.get("tensor_parallel_size"),
-            "concurrency": round(statistics.mean(ran["concurrency"])),
-            "link_ms": statistics.mean(ran["link_ms"]) + measured["round_trip_ms"],
-        }
-        values |= {
-            name: statistics.mean(ran[name]) for name in ("verify_ms", "verify_ms_per_token")
-        }
-        kept = ("pass_ms", "row_ms", "ngram_tokens_per_step", "prompt_ratio", "draft_model")
-        values |= {name: measured[name] for name in kept}
         judged = results.get("eval") or {}
         if judged and not judged.keys() >= {"verdict", "setup", "engines"}:
             raise KeyError
-        # Its verdict has these from the whole log, and the calibration from a few short pieces.
-        rates = judged.get("tokens_per_step", {})
-        if "draft_model" in rates:
-            values["acceptance"] = acceptance_of(rates["draft_model"], k)
-            values["ngram_tokens_per_step"] = rates["suffix"]
-        if "prompt_ratio" in judged:
-            values["prompt_ratio"] = min(judged["prompt_ratio"], 10_000)
+        values = _options_in(results["options"], results["calibration"], judged)
+        objection = measured_objection(results["runs"])
     except OSError as error:
         raise StarSDError(f"cannot read {path}: {error.strerror}.") from None
     except (ValueError, KeyError, TypeError, ZeroDivisionError):
@@ -204,30 +263,28 @@ def read_bench(path: str) -> Benched:
     return Benched(options, judged, results.get("has_model", True), objection)
 
 
-def _memory(options: PlanOptions, costs: Costs) -> str:
-    """What an engine gains by having no draft model of its own."""
-    from starsd_vllm.evaluate.costs import read_shape
-    from starsd_vllm.evaluate.hardware.gpus import GPUS
-    from starsd_vllm.evaluate.hardware.passes import kv_room_bytes
+def _options_in(bench_options: Json, calibration: Json, judged: Json) -> dict[str, Any]:
+    """The options of `plan` that follow from these three parts of a bench's file."""
+    from starsd_vllm.evaluate.synthetic import acceptance_of
 
-    if not (options.draft_model and options.target):
-        return "Add --draft-model and --target to see the memory that each engine gains."
-    try:
-        draft = costs.draft or read_shape(
-            options.draft_model, HubOptions(), "another --draft-model"
-        )
-        target = costs.target or read_shape(options.target, HubOptions(), "another --target")
-    except StarSDError as error:
-        return f"The memory gained is unknown: {error}"
-    context = options.context_tokens
-    draft_bytes = draft.request_bytes(context, options.tensor_parallel_size) / context
-    target_bytes = target.request_bytes(context, options.tensor_parallel_size) / context
-    free: float = options.kv_cache_memory_bytes
-    if costs.gpu:
-        free = kv_room_bytes(GPUS[costs.gpu], costs.num_gpus, target.weight_bytes)
-    with_draft = max(free - draft.weight_bytes, 0) / (target_bytes + draft_bytes)
-    return (
-        f"With no draft model, each engine gains {draft.weight_bytes / 2**20:,.0f} MiB of "
-        f"weights and {draft_bytes / 1024:.1f} KiB a token. Its {free / 2**30:.3g} GiB hold "
-        f"{free / target_bytes:,.0f} tokens, not {with_draft:,.0f}."
-    )
+    k = bench_options["num_speculative_tokens"]
+    values = {
+        "acceptance": acceptance_of(calibration["tokens_per_step"], k),
+        "num_speculative_tokens": k,
+        "target": bench_options["target"],
+        "tensor_parallel_size": bench_options.get("tensor_parallel_size"),
+        "concurrency": round(statistics.mean(bench_options["concurrency"])),
+        "link_ms": statistics.mean(bench_options["link_ms"]) + calibration["round_trip_ms"],
+        "verify_ms": statistics.mean(bench_options["verify_ms"]),
+        "verify_ms_per_token": statistics.mean(bench_options["verify_ms_per_token"]),
+    }
+    for name in ("pass_ms", "row_ms", "ngram_tokens_per_step", "prompt_ratio", "draft_model"):
+        values[name] = calibration[name]
+    # The verdict's figures are from the whole log, and the calibration's from a few short pieces.
+    rates = judged.get("tokens_per_step", {})
+    if "draft_model" in rates:
+        values["acceptance"] = acceptance_of(rates["draft_model"], k)
+        values["ngram_tokens_per_step"] = rates["suffix"]
+    if "prompt_ratio" in judged:
+        values["prompt_ratio"] = min(judged["prompt_ratio"], 10_000)  # the option's limit
+    return values

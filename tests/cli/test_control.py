@@ -10,6 +10,7 @@ from harness.launch import free_port
 from starsd_vllm.cli import main
 from starsd_vllm.protocol.tokens import pack
 from starsd_vllm.security.keys import create_tenant
+from tests.cli.reading import tables_in
 from tests.service.test_memory import TEXT
 from tests.support.driver import Request, answer, connect, forget, in_this_process, recalls
 from tests.support.loading import record
@@ -20,8 +21,10 @@ from tests.support.waiting import eventually
 def test_forget_erases_a_scope_from_each_replica_its_disk_and_the_engines(memory_service, tmp_path):
     folders = [tmp_path / name for name in "ab"]
     replicas = [memory_service("--state-dir", folder) for folder in folders]
-    endpoint, others_text = ",".join(each.endpoint for each in replicas), list(range(500, 540))
-    (damaged := folders[0] / "memory.gz.damaged-1").write_bytes(pack(TEXT))
+    endpoint = ",".join(each.endpoint for each in replicas)
+    others_text = list(range(500, 540))
+    damaged = folders[0] / "memory.gz.damaged-1"
+    damaged.write_bytes(pack(TEXT))
 
     def on_disk(text):
         return [pack(text) in (folder / "memory.gz").read_bytes() for folder in folders]
@@ -38,14 +41,17 @@ def test_forget_erases_a_scope_from_each_replica_its_disk_and_the_engines(memory
         answer(other, others_text)
         assert eventually(lambda: [r.metric("starsd:memory_tokens") for r in replicas] == [90] * 2)
         assert forget(endpoint, "customer-17") == 0
-        assert (on_disk(TEXT), on_disk([7] * 10)) == ([True] * 2, [False] * 2)
+        assert on_disk(TEXT) == [True] * 2
+        assert on_disk([7] * 10) == [False] * 2
         assert not damaged.exists()
         assert recalls(ours, TEXT)
 
         assert forget(endpoint, "a") == 0
-        assert (on_disk(TEXT), on_disk(others_text)) == ([False] * 2, [True] * 2)
+        assert on_disk(TEXT) == [False] * 2
+        assert on_disk(others_text) == [True] * 2
         assert [each.metric("starsd:memory_tokens") for each in replicas] == [40] * 2
-        assert (recalls(ours, TEXT), recalls(other, others_text)) == (False, True)
+        assert not recalls(ours, TEXT)
+        assert recalls(other, others_text)
         answer(ours, TEXT)
         assert recalls(ours, TEXT)
 
@@ -81,7 +87,8 @@ def test_it_waits_out_the_lease_and_then_a_cut_off_engine_has_erased_its_copy(
             worker.finish("request")
             return draft
 
-        answer(client, TEXT), worker_says(TEXT)
+        answer(client, TEXT)
+        worker_says(TEXT)
         assert eventually(lambda: worker_says(TEXT[:20]) == TEXT[20:24])
         courier = psutil.Process(worker.steps.current.courier.pid)
         courier.suspend()
@@ -90,7 +97,8 @@ def test_it_waits_out_the_lease_and_then_a_cut_off_engine_has_erased_its_copy(
         assert main(["control", memory_service().endpoint, "forget", "--scope", "a"]) == 0
         assert re.search("Waiting out the lease: [1-9][0-9]%", capsys.readouterr().err)
         # Neither has been called since.
-        local_log, drafter = client._pool.local_log, worker.steps.current.device.drafter
+        local_log = client._pool.local_log
+        drafter = worker.steps.current.device.drafter
         assert local_log.log.num_tokens == 0
         assert not local_log.indexer.index._text[0].any()
         assert not drafter.words[: drafter.capacity].any()
@@ -101,7 +109,8 @@ def test_it_waits_out_the_lease_and_then_a_cut_off_engine_has_erased_its_copy(
 def test_text_from_before_the_keys_is_erased_and_a_tenants_text_is_named_without_them(
     memory_service, tmp_path, capsys
 ):
-    key, state = create_tenant(tmp_path / "keys", "ours"), ["--state-dir", tmp_path / "state"]
+    key = create_tenant(tmp_path / "keys", "ours")
+    state = ["--state-dir", tmp_path / "state"]
     keys = ["--keys", tmp_path / "keys"]
     with (
         memory_service(*state) as service,
@@ -122,7 +131,8 @@ def test_text_from_before_the_keys_is_erased_and_a_tenants_text_is_named_without
 def test_a_revoked_tenants_text_leaves_the_disk_even_if_the_service_was_down(tmp_path, monkeypatch):
     monkeypatch.setattr("starsd_vllm.service.orders.REVOKED_S", 0.2)
     keys = {tenant: create_tenant(tmp_path / "keys", tenant) for tenant in "ab"}
-    texts, saved = {"a": TEXT, "b": list(range(500, 540))}, tmp_path / "state/memory.gz"
+    texts = {"a": TEXT, "b": list(range(500, 540))}
+    saved = tmp_path / "state/memory.gz"
     options = {"memory_only": True, "keys": tmp_path / "keys", "state_dir": tmp_path / "state"}
     with in_this_process(**options) as (port, _):
         for tenant, key in keys.items():
@@ -136,10 +146,13 @@ def test_a_revoked_tenants_text_leaves_the_disk_even_if_the_service_was_down(tmp
 
 
 def test_it_fails_and_names_each_replica_that_it_cannot_reach(memory_service, tmp_path, capsys):
-    service, absent = memory_service("--state-dir", tmp_path), f"127.0.0.1:{free_port()}"
+    service = memory_service("--state-dir", tmp_path)
+    absent = f"127.0.0.1:{free_port()}"
     assert forget(f"{absent},{service.endpoint}", "a", "--timeout-s", 1) == 1
     out, err = capsys.readouterr()
-    assert (service.endpoint in out, service.endpoint in err, absent in err) == (True, False, True)
+    assert service.endpoint in out
+    assert service.endpoint not in err
+    assert absent in err
 
 
 @pytest.mark.parametrize("words", [[], ["--scope", "x" * 129]])
@@ -158,7 +171,7 @@ def test_pause_and_resume_reach_each_replica_and_show_in_top(toy_service, capsys
             assert capsys.readouterr().out.count(f"has {order}d") == 2
             assert outcome()
             assert main(["top", replicas[0].url, "--once"]) == 0
-            assert ("(paused)" in capsys.readouterr().out) == (order == "pause")
+            assert ("is paused." in capsys.readouterr().out) == (order == "pause")
 
 
 @pytest.mark.parametrize(("flags", "cause"), [(["--scope", "a"], "--scope"), ([], "everywhere")])
@@ -173,9 +186,11 @@ def test_the_operator_pauses_all_tenants_with_the_services_key_and_a_kill_does_n
     def control(*words):
         return main(["control", service.endpoint, *map(str, words), "--timeout-s", "2"])
 
-    key, own = create_tenant(tmp_path / "keys", "a"), tmp_path / "keys/service.secret"
+    key = create_tenant(tmp_path / "keys", "a")
+    own = tmp_path / "keys/service.secret"
     service = memory_service("--keys", key.parent, "--state-dir", tmp_path / "state")
-    (renamed := tmp_path / "tenant.secret").write_bytes(key.read_bytes())
+    renamed = tmp_path / "tenant.secret"
+    renamed.write_bytes(key.read_bytes())
     for wrong in (key, renamed):
         assert control("pause", "--all-tenants", "--key-file", wrong) == 1
     assert service.status()["paused"] == []
@@ -185,7 +200,7 @@ def test_the_operator_pauses_all_tenants_with_the_services_key_and_a_kill_does_n
     assert control("resume", "--key-file", key) == 1
     assert "paused for all tenants" in capsys.readouterr().err
     assert main(["top", service.url, "--once"]) == 0
-    assert "(paused for a, all tenants)" in capsys.readouterr().out
+    assert "is paused for a, all tenants." in capsys.readouterr().out
     assert control("resume", "--all-tenants", "--key-file", own) == 0
     assert service.status()["paused"] == []
 
@@ -197,7 +212,7 @@ def test_scopes_lists_a_tenants_own_by_name_after_a_restart_and_shows_no_salt(
         assert (
             main(["control", service.endpoint, "scopes", "--key-file", str(keys[0]), *flags]) == 0
         )
-        return [line.split() for line in capsys.readouterr().out.splitlines()[4:] if line.strip()]
+        return [row for table in tables_in(capsys.readouterr().out) for row in table]
 
     keys = [create_tenant(tmp_path / "keys", tenant) for tenant in "ab"]
     service = memory_service("--keys", tmp_path / "keys", "--state-dir", tmp_path / "state")
@@ -206,25 +221,28 @@ def test_scopes_lists_a_tenants_own_by_name_after_a_restart_and_shows_no_salt(
             answer(client, TEXT)
             answer(client, [7] * 10, scope="customer-17")
             answer(client, [8] * 5, cache_salt="secret")
-    [[name, _, tokens, _, oldest, engines, inner]] = listed()
-    assert (name, tokens, engines, inner) == ("[/sql]", "55", "1", "1")
-    assert re.fullmatch(r"\d+s", oldest)
+    [row] = listed()
+    expected = {"scope": "[/sql]", "tokens": "55", "engines": "1", "requests' scopes": "1"}
+    assert row.items() >= expected.items()
+    assert re.fullmatch(r"\d+s", row["oldest"])
     service.stop()
     service.start().wait_healthy()
-    assert [(row[0], row[2], row[5]) for row in listed()] == [("[/sql]", "55", "0")]
-    assert [row[2] for row in listed("--scope", "customer-17")] == ["10"]
+    [row] = listed()
+    assert row.items() >= {"scope": "[/sql]", "tokens": "55", "engines": "0"}.items()
+    assert [row["tokens"] for row in listed("--scope", "customer-17")] == ["10"]
     assert listed("--scope", "secret") == listed("--scope", "theirs") == []
 
 
 def test_load_fills_each_replica_and_a_running_engine_once_and_as_an_engine_would(
     memory_service, load
 ):
-    rng, replicas = random.Random(0), [memory_service() for _ in range(2)]
+    rng = random.Random(0)
+    replicas = [memory_service() for _ in range(2)]
     endpoint = ",".join(each.endpoint for each in replicas)
     texts = [rng.choices(range(3, 900), k=1500) for _ in range(100)]
     hidden = [rng.choices(range(3, 900), k=40) for _ in range(3)]
     fields = {"store": False}, {"vllm_xargs": {"starsd": "off"}}, {"cache_salt": "s"}
-    records = [*(record(text, **each) for text, each in zip(hidden, fields, strict=True))]
+    records = [record(text, **each) for text, each in zip(hidden, fields, strict=True)]
     with connect(endpoint, scope="a", required=True) as client:
         answer(client, TEXT)
         for _ in range(2):
@@ -237,7 +255,8 @@ def test_load_fills_each_replica_and_a_running_engine_once_and_as_an_engine_woul
 
 
 def test_a_load_that_cannot_be_whole_changes_nothing(memory_service, load, capsys):
-    small, paused = memory_service("--memory-tokens", 100), memory_service()
+    small = memory_service("--memory-tokens", 100)
+    paused = memory_service()
     assert main(["control", paused.endpoint, "pause"]) == 0
     for more, records, tail, cause in [
         ("", [record(TEXT)] * 3, "", "--max-turns"),

@@ -1,16 +1,41 @@
-"""`--help` says what to give each option."""
+"""`--help` fits a terminal, says what to give each option, and has examples that are right."""
 
+import argparse
 import re
+import shlex
 
 import pytest
 
 from starsd_vllm.cli import COMMANDS, main
+from tests.cli.reading import on_one_line, width_of
 
 
 def help_of(command, capsys):
     with pytest.raises(SystemExit):
-        main([command, "--help"])
+        main([*command.split(), "--help"])
     return capsys.readouterr().out
+
+
+@pytest.mark.parametrize("command", ["", *COMMANDS])
+def test_it_fits_80_columns_and_ends_with_examples_that_parse(command, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    shown = help_of(command, capsys)
+    assert width_of(shown) <= 80
+    assert not re.search(r"--[\w-]*-\n", shown)  # No flag is broken at a hyphen.
+    examples = shown.rpartition("\n\n")[2].replace("\\\n", "").splitlines()
+    for example in examples:
+        program, name, *words = shlex.split(example, comments=True)
+        assert program == "starsd"
+        parser = argparse.ArgumentParser(allow_abbrev=False)
+        COMMANDS[name].add_arguments(parser)
+        parser.parse_args(words)
+
+
+def test_it_gives_a_default_only_where_there_is_one(capsys):
+    shown = on_one_line(help_of("eval", capsys))
+    assert "How many GPUs each engine has. Default: 1." in shown
+    assert "pipeline parallelism. Default: on." in shown
+    assert "Default: none" not in shown
 
 
 @pytest.mark.parametrize("command", COMMANDS)

@@ -15,6 +15,7 @@ from starsd_vllm.cli import main
 from starsd_vllm.engine import versions
 from starsd_vllm.security.keys import create_tenant
 from starsd_vllm.web import open_url
+from tests.cli.reading import on_one_line, row_of
 from tests.support import toy
 from tests.support.driver import Request, answer, connect
 from tests.support.waiting import eventually
@@ -56,7 +57,8 @@ def test_check_prints_the_flags_for_the_installed_vllm(
 
 
 def test_check_prints_the_line_for_a_targets_own_head_first(memory_service, check, tmp_path):
-    endpoint, plain = memory_service().endpoint, [("starsd", 4)]
+    endpoint = memory_service().endpoint
+    plain = [("starsd", 4)]
     speculators = {"algorithm": "eagle3", "verifier": {"name_or_path": str(tmp_path)}}
     for name, config, expected in [
         ("config.json", {"num_nextn_predict_layers": 0, "text_config": None}, []),
@@ -106,8 +108,10 @@ def test_check_goes_on_past_a_head_of_several_modules_only_where_vllm_can(
 
 def test_check_fails_with_the_fix_for_each_bad_replica(toy_service, check, tmp_path):
     create_tenant(tmp_path / "keys", "search")
-    good, stranger = toy_service(), toy_service(model="other-toy")
-    locked, absent = toy_service("--keys", tmp_path / "keys"), f"127.0.0.1:{free_port()}"
+    good = toy_service()
+    stranger = toy_service(model="other-toy")
+    locked = toy_service("--keys", tmp_path / "keys")
+    absent = f"127.0.0.1:{free_port()}"
     code, output = check(f"{good.endpoint},{stranger.endpoint},{locked.endpoint},{absent}")
     assert code == 1
     assert "vllm serve" not in output
@@ -126,7 +130,8 @@ def test_check_names_a_scope_for_a_memory_only_service_and_no_two_teams_the_same
     def printed_scope(*flags):
         code, output = check(endpoint, *flags)
         [command] = [shlex.split(line) for line in output.splitlines() if "vllm serve" in line]
-        assert (code, command[0].partition("=")[0]) == (0, "STARSD_SCOPE")
+        assert code == 0
+        assert command[0].partition("=")[0] == "STARSD_SCOPE"
         return command[0].partition("=")[2]
 
     endpoint = memory_service().endpoint
@@ -137,7 +142,8 @@ def test_check_names_a_scope_for_a_memory_only_service_and_no_two_teams_the_same
 def test_check_finds_an_allow_list_that_lacks_the_plugin(toy_service, check, monkeypatch):
     monkeypatch.setenv("VLLM_PLUGINS", "lora_filesystem_resolver")
     code, output = check(toy_service().endpoint)
-    assert (code, "Add starsd to it" in output) == (1, True)
+    assert code == 1
+    assert "Add starsd to it" in output
 
 
 def test_top_shows_each_engines_figures(toy_service, capsys, monkeypatch):
@@ -150,12 +156,25 @@ def test_top_shows_each_engines_figures(toy_service, capsys, monkeypatch):
         assert eventually(lambda: service.metric("starsd:engine_steps_total") == 20)
         assert main(["top", service.url.removeprefix("http://"), "--once"]) == 0
     output = capsys.readouterr().out
-    assert re.search(r"ready, toy, load \d+%, KV cache \d+%, 1 sessions", output)
-    row, shares = [line.split() for line in output.splitlines() if "[/red]:smile:" in line]
-    assert output.startswith(f"It helps: {row[1]} tokens a second") == (len(row) == 8)
-    assert float(row[2]) == pytest.approx((len(request.history) - 3) / 20, rel=0.1)
-    assert (row[3], *row[5:8]) == ("1.00", "1", "-", "blocking")
-    assert shares[1:] == ["100%", *["0%"] * 3, "100%", *["0%"] * 6, "0"]
+    replica = row_of(output, service.url.removeprefix("http://"))
+    assert replica.items() >= {"state": "ready", "engines": "1", "reqs": "1"}.items()
+    assert re.fullmatch(r"\d+% \d+%", f"{replica['load']} {replica['KV cache']}")
+    assert row_of(output, "toy")
+    row = row_of(output, "[/red]:smile:")
+    helps = output.startswith(f"The service helps: {row.pop('gain')} tokens a second")
+    assert helps == ("No gain for" not in output)
+    assert float(row.pop("with us")) == pytest.approx((len(request.history) - 3) / 20, rel=0.1)
+    assert float(row.pop("wait ms")) >= 0
+    # Nothing else has been counted, so there are no other columns.
+    assert row == {
+        "engine": "[/red]:smile:",
+        "alone": "1.00",
+        "reqs": "1",
+        "shared tokens": "-",
+        "step": "blocking",
+        "from model": "100%",
+        "used": "100%",
+    }
     assert service.metric("starsd:wait_seconds_count") > 0
     assert service.metric("starsd:wait_seconds_sum") == pytest.approx(
         service.metric("starsd:engine_wait_seconds_total")
@@ -177,7 +196,8 @@ def test_top_and_check_show_that_a_misspelt_scope_is_empty(
     memory_service, check, capsys, monkeypatch
 ):
     monkeypatch.setenv("COLUMNS", "100")
-    service, name = memory_service(), "vllm-7d9f8b6c5-x2k4p-1"
+    service = memory_service()
+    name = "vllm-7d9f8b6c5-x2k4p-1"
     with connect(service.endpoint, scope="sql", required=True) as seeded:
         answer(seeded, list(range(100, 140)))
     said = check(service.endpoint, "--scope", "SQL")[1]
@@ -195,8 +215,8 @@ def test_top_and_check_show_that_a_misspelt_scope_is_empty(
         )
         assert main(["top", service.url, "--once"]) == 0
     output = capsys.readouterr().out
-    assert re.match(r"It is not helping: .* Only \d+ steps show that", output)
-    assert re.search(f"{name} .* its scope holds little", output)
+    assert re.match(r"The service is not helping: .* from only \d+ steps?\.", on_one_line(output))
+    assert re.search(f"No gain for [^:]*{name}[^:]*: the scope holds little", on_one_line(output))
     assert "…" not in output
 
 
@@ -205,7 +225,8 @@ def test_a_reader_that_stops_early_gets_no_traceback(tmp_path):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen([*command, toy.save_tokenizer(tmp_path)], **pipes) as process:
         process.stdout.close()
-        assert (process.stderr.read(), process.wait()) == (b"", 141)
+        assert process.stderr.read() == b""
+        assert process.wait() == 141
 
 
 def test_too_small_a_limit_on_addresses_is_named():
@@ -256,14 +277,15 @@ def test_top_names_the_right_port(toy_service, capsys):
 
 
 def test_the_live_table_outlasts_its_service(toy_service, tmp_path):
-    service, screen = toy_service(), tmp_path / "screen"
+    service = toy_service()
+    screen = tmp_path / "screen"
     command = [sys.executable, "-m", "starsd_vllm.cli", "top", service.url, "--interval-s", "0.1"]
     with (
         screen.open("w") as file,
         subprocess.Popen(command, stdout=file, env={"FORCE_COLOR": "1", "TERM": "xterm"}) as top,
     ):
         try:
-            assert eventually(lambda: "No engine has come" in screen.read_text())
+            assert eventually(lambda: "No engine has connected" in screen.read_text())
             service.kill()
             assert eventually(lambda: "cannot read" in screen.read_text())
         finally:

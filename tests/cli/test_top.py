@@ -28,14 +28,14 @@ def shown(capsys, monkeypatch):
 
 
 def work(service, **options):
-    """An engine that is helped, and then stops."""
+    """Runs an engine that the service helps, and that then stops."""
     with connect(service.endpoint, name="old", required=True, **options) as client:
         request = Request(client)
         assert all(request.step() for _ in range(20))
 
 
 def tokens_per_step(output):
-    """With us, and alone."""
+    """The tokens per step of the engine "ours": with the service, and without it."""
     [(with_us, alone)] = re.findall(r"ours +\S+% +([\d.]+) +([\d.]+)", output)
     return float(with_us), float(alone)
 
@@ -83,7 +83,7 @@ def test_it_leads_with_a_refusal_until_that_engine_is_admitted(toy_service, show
     ):
         client.wait_ready(1)
     first_line = shown(service).splitlines()[0]
-    assert re.match(r"It refused engine new, \d+ s ago: .*different ids", first_line)
+    assert re.match(r"The service refused engine new, \d+ s ago: .*different ids", first_line)
     with connect(service.endpoint, name="new", required=True):
         assert "refused" not in shown(service)
 
@@ -95,7 +95,7 @@ def test_it_leads_with_a_key_that_it_does_not_know(toy_service, shown, tmp_path)
     work(service, key_file=key)
     with connect(service.endpoint, key_file=unlisted) as client, pytest.raises(StarSDError):
         client.wait_ready(1)
-    assert re.match("It refused .* is not in --keys", shown(service))
+    assert re.match("The service refused .* is not in --keys", shown(service))
 
 
 def test_it_does_not_say_that_it_helps_an_engine_that_has_stopped(toy_service, shown, monkeypatch):
@@ -111,7 +111,7 @@ def test_a_check_that_is_refused_is_no_engine(toy_service, shown, tmp_path):
     target.write_text(re.sub(r'"t(\d)', r'"u\1', target.read_text()))
     assert main(["check", service.endpoint, "--target", str(tmp_path), "--timeout-s", "1"]) == 1
     assert service.metric("starsd:refusals_total") > 0
-    assert shown(service).startswith("No engine has come.")
+    assert shown(service).startswith("No engine has connected.")
 
 
 def test_it_says_when_there_are_more_requests_than_the_cache_holds(toy_service, shown):

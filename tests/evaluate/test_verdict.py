@@ -15,7 +15,7 @@ from starsd_vllm.evaluate.engine_model import EngineModel, Workload
 from starsd_vllm.evaluate.results import of_case, price_remarks
 from starsd_vllm.evaluate.shared_model import Bounds, Pace, Service
 from starsd_vllm.evaluate.speed import Speed, at_fixed_k
-from starsd_vllm.evaluate.verdict import Case, text_of
+from starsd_vllm.evaluate.verdict import LABELS, RIVALS, SIMPLEST_FIRST, Case, percent, verdict_on
 from starsd_vllm.hub import HubOptions
 from tests.evaluate.test_eval import evaluate, phrases
 from tests.support import toy
@@ -59,19 +59,58 @@ def test_the_gpus_saved_are_net_of_the_prompts_and_of_the_services_own():
     case = case_of(engine, model=model)
     # A conversation takes 1,000 + 250 ms of 16 GPUs, or 500 + 250 ms of 18.
     assert case.gain("model") == pytest.approx(1250 * 16 / (750 * 18))
-    said = text_of(case)
+    said = verdict_on(case).text
     assert of_case(case)["gain"]["gpus_saved"] == pytest.approx(32.5)
     assert "2 replicas" in said
-    assert "gets 133 tokens a second, against 80" in said
+    assert "gets 133 tokens a second instead of 80" in said
     # A GPU's millisecond costs a millionth, and a plain token takes 12.5 ms of two GPUs.
-    assert "a million tokens cost 16.9, against 25" in price_remarks(of_case(case), 3.6)[0]
+    [price] = price_remarks(of_case(case), 3.6)
+    assert "a million output tokens cost 16.9 instead of 25" in price
 
 
 def test_a_gain_whose_interval_includes_a_loss_is_not_advised():
     case = case_of(suffix=1.2, memory=np.array([1.1] * 8 + [30] * 2))
     assert case.gain("memory") > 1.1
     assert case.advised == "suffix"
-    assert text_of(case).startswith("Do not deploy yet, because this log cannot tell.")
+    assert verdict_on(case).text.startswith(
+        "Do not deploy starsd yet, because this log cannot tell."
+    )
+
+
+@pytest.mark.parametrize(
+    ("speeds", "advice", "reason"),
+    [
+        (
+            {"suffix": 2, "model": 2.5},
+            "Deploy a shared draft model: 25% more throughput than vLLM's suffix decoding.",
+            "The gain frees 20 of every 100 GPUs.",
+        ),
+        (
+            {"draft_model": 2, "model": 1.6},
+            "Do not deploy starsd: use a local draft model.",
+            "a shared draft model, which would give 20% less throughput than a local draft model.",
+        ),
+        (
+            {"suffix": 0.8, "memory": 1},
+            "Do not deploy starsd, and do not speculate at this load.",
+            "shared answers, which would give the same throughput as plain decoding.",
+        ),
+    ],
+)
+def test_the_verdict_says_what_to_run_and_how_that_compares(speeds, advice, reason):
+    verdict = verdict_on(case_of(**speeds))
+    assert verdict.advice == advice
+    assert reason in verdict.text
+    assert verdict.text.count("Throughput is output tokens a second for each GPU") == 1
+
+
+def test_every_contender_has_a_label_of_its_own():
+    assert len({LABELS[name] for name in (*RIVALS, *SIMPLEST_FIRST)}) == len(LABELS)
+
+
+def test_a_gain_that_falls_just_short_is_not_shown_as_enough():
+    ratios = 1.044, 1.0499, 1.05, 0.999
+    assert [percent(ratio) for ratio in ratios] == ["+4%", "+4.9%", "+5%", "+0%"]
 
 
 def test_a_log_of_a_few_conversations_cannot_tell(evaluate):
@@ -145,7 +184,8 @@ def test_a_system_prompt_that_chats_share_is_read_once_by_each_engine(evaluate):
 @pytest.fixture
 def target(tmp_path):
     def save(config):
-        (folder := tmp_path / "target").mkdir(exist_ok=True)
+        folder = tmp_path / "target"
+        folder.mkdir(exist_ok=True)
         (folder / "config.json").write_text(json.dumps(config))
         return toy.save_tokenizer(folder)
 
@@ -166,9 +206,11 @@ def test_a_gpus_name_gives_steps_that_grow_with_the_logs_contexts(evaluate, targ
     light, heavy = cases(15_000)
     assert 21.6 < light["load"]["plain_step_ms"] < 1.2 * 21.6
     # A request's KV cache has 4.9 GB, and the weights leave about 180.
-    assert (heavy["load"]["batch_size"], 30 < heavy["running_requests"]["plain"] < 40) == (64, True)
+    assert heavy["load"]["batch_size"] == 64
+    assert 30 < heavy["running_requests"]["plain"] < 40
     load = cases(15_000, "--step-ms", 40)[0]["load"]
-    assert (load["step_ms"], load["token_ms"]) == (40, light["load"]["token_ms"])
+    assert load["step_ms"] == 40
+    assert load["token_ms"] == light["load"]["token_ms"]
 
 
 def test_a_target_that_does_not_fit_or_is_unknown_gets_the_flags_to_give(evaluate, target):
