@@ -1,11 +1,23 @@
 """The gated delta rule (Yang, Kautz and Hatamizadeh, arXiv 2412.06464), in torch.
 
-Each token turns a head's state S into decay * S + key x update, where its update is
-beta * (value - key @ (decay * S)). Its output is query @ S.
+Each head has a state S of [key_dim, value_dim]. For each token in turn:
 
-A text is taken in *chunks* of STATE_INTERVAL tokens, whose inputs come from the slot's ring. A
-token's output needs only its chunk's inputs and the state before that chunk. So a state is formed
-only at a chunk's end, and only if a later chunk needs it or it is to be saved.
+    update = beta * (value - key @ (decay * S))
+    S      = decay * S + outer(key, update)
+    output = query @ S
+
+A text is processed in *chunks* of STATE_INTERVAL tokens, whose inputs come from the slot's ring. A
+token's output needs only its chunk's inputs and the state before that chunk. So there are two kinds
+of work. A *read* computes the outputs of the pass's tokens in a chunk. A *fold* computes the state
+at a chunk's end, and is done only if a later chunk needs that state or it is to be saved.
+
+Within a chunk, each token's update depends on the earlier updates. With S as the state before the
+chunk, and with a row for each token, the updates are the solution of a triangular system:
+
+    (I + overlaps) @ updates = betas * (values - (decay since the chunk's start) * keys @ S)
+    overlaps[i, j] = beta[i] * (key[i] @ key[j]) * (decay from token j to token i), for j < i
+
+`kernels/recurrent.py` has the same computation in Triton.
 """
 
 from __future__ import annotations
@@ -24,11 +36,15 @@ from starsd_vllm.models.batch import RECENT_CELLS, STATE_INTERVAL, Batch
 from starsd_vllm.models.ops import DeltaRule
 from starsd_vllm.models.transfer import upload
 
-UNIT_EPS = 1e-6
+# Queries and keys are scaled to length 1. This is added to their squared lengths first.
+L2_NORM_EPS = 1e-6
 
 
-class _State(NamedTuple):
-    """Names the state after a text's first `length` tokens. Texts that share those share it."""
+class _StateId(NamedTuple):
+    """Identifies the state after a text's first `length` tokens.
+
+    Up to its fork a branch has the trunk's ids, so a state that they share is computed once.
+    """
 
     slot: int
     length: int
@@ -39,32 +55,34 @@ class _State(NamedTuple):
 class _Fold(NamedTuple):
     """A whole chunk, which leads from one state to the next."""
 
-    before: _State
-    cells: NDArray[np.intp]  # [STATE_INTERVAL] in the rings
-    after: _State
+    before: _StateId
+    cells: NDArray[np.intp]  # [STATE_INTERVAL]: the chunk's entries in the rings
+    after: _StateId
 
 
 class _Read(NamedTuple):
-    """A chunk that has some of the pass's tokens."""
+    """A chunk that has some of the pass's tokens, whose outputs are wanted."""
 
-    before: _State
-    cells: NDArray[np.intp]
-    tokens: NDArray[np.intp]  # in the batch
-    offsets: NDArray[np.intp]  # of the same tokens, in the chunk
+    before: _StateId
+    cells: NDArray[np.intp]  # [STATE_INTERVAL]: the chunk's entries in the rings
+    tokens: NDArray[np.intp]  # [num_queries]: where those tokens are in the batch
+    offsets: NDArray[np.intp]  # [num_queries]: where they are in the chunk
 
 
 class DeltaPass:
-    """What one batch asks of every such layer."""
+    """The folds and reads of one batch, which are planned once and then run for every layer."""
 
     def __init__(self, batch: Batch, device: torch.device) -> None:
-        # These two give the side that a state is on.
-        self._loads: dict[_State, int] = {}
-        self._saves: dict[_State, int] = {}
-        # Each round of folds starts from the states that the round before it formed.
-        self._rounds = defaultdict[int, dict[_State, _Fold]](dict)
+        # The states that are loaded from their slots and saved to them, each with its side.
+        self._loads: dict[_StateId, int] = {}
+        self._saves: dict[_StateId, int] = {}
+        # Round n has every span's nth fold, by the state that it leads to. A round's folds run
+        # together, and start from the states that the round before it computed.
+        self._rounds = defaultdict[int, dict[_StateId, _Fold]](dict)
+        # Reads that have the same number of queries run together.
         self._reads_by_length = defaultdict[int, list[_Read]](list)
         for span in range(len(batch.slots)):
-            self._plan(batch, span)
+            self._plan_span(batch, span)
 
         def stacked(rows: list[NDArray[np.intp]]) -> Tensor:
             return upload(np.stack(rows), device)
@@ -83,30 +101,38 @@ class DeltaPass:
             for reads in self._reads_by_length.values()
         ]
 
-    def run(self, query: Tensor, log: Tensor, saved: Tensor, layer: DeltaRule) -> Tensor:
-        """`log` is [rings * RECENT_CELLS, width], and has this pass's tokens already.
+    def run(
+        self,
+        query: Tensor,  # [num_tokens, num_key_heads * key_dim]
+        rings: Tensor,  # [num_rings * CELLS_PER_RING, width], with this pass's tokens already
+        saved: Tensor,  # [num_rings, STATES_PER_SLOT, num_heads, key_dim, value_dim]
+        layer: DeltaRule,
+    ) -> Tensor:
+        """Save one layer's new states, and return its output.
 
-        `saved` is [rings, STATES_PER_SLOT, heads, key_dim, value_dim].
+        The output is [num_tokens, num_heads, value_dim].
         """
         shape = saved.shape[2:]
         num_heads, key_dim, value_dim = shape
         states = {
-            name: saved[name.slot, side] if name.length else saved.new_zeros(shape)
-            for name, side in self._loads.items()
+            state_id: saved[state_id.slot, side] if state_id.length else saved.new_zeros(shape)
+            for state_id, side in self._loads.items()
         }
         for folds, cells in self._folds:
-            chunks = _Chunks(log, cells, [states[fold.before] for fold in folds], layer)
+            chunks = _Chunks(rings, cells, [states[fold.before] for fold in folds], layer)
             states.update(zip([fold.after for fold in folds], chunks.fold(), strict=True))
-        for name, side in self._saves.items():
-            saved[name.slot, side] = states[name]
-        queries = _unit_heads(query.float(), layer.num_key_heads, num_heads) * key_dim**-0.5
+        for state_id, side in self._saves.items():
+            saved[state_id.slot, side] = states[state_id]
+
+        queries = _normalized_heads(query.float(), layer.num_key_heads, num_heads) * key_dim**-0.5
         output: Tensor = queries.new_empty((len(query), num_heads, value_dim))
-        for names, cells, tokens, offsets in self._reads:
-            chunks = _Chunks(log, cells, [states[name] for name in names], layer)
+        for state_ids, cells, tokens, offsets in self._reads:
+            chunks = _Chunks(rings, cells, [states[state_id] for state_id in state_ids], layer)
             output[tokens] = chunks.read(queries[tokens].transpose(1, 2), offsets).transpose(1, 2)
         return output.to(query.dtype)
 
-    def _plan(self, batch: Batch, span: int) -> None:
+    def _plan_span(self, batch: Batch, span: int) -> None:
+        """Add the folds and reads that lead from a span's loaded state to its last token."""
         slot = int(batch.slots[span])
         fork = int(batch.forks[span])
         shift = int(batch.shifts[span])
@@ -114,90 +140,128 @@ class DeltaPass:
         loaded_at = int(batch.loaded_at[span])
         saved_at = int(batch.saved_at[span])
         first_token = int(batch.span_starts[span])
+        # The span has its text's tokens from `start` to `end`.
         start = int(batch.indices[first_token])
         end = start + int(batch.span_starts[span + 1]) - first_token
 
-        def state_after(length: int) -> _State:
+        def state_after(length: int) -> _StateId:
             if length <= fork:
-                return _State(slot, length, fork=0, shift=0)
-            return _State(slot, length, fork, shift)
+                return _StateId(slot, length, fork=0, shift=0)
+            return _StateId(slot, length, fork, shift)
 
         self._loads[state_after(loaded_at)] = side
         if saved_at > loaded_at:
             self._saves[state_after(saved_at)] = 1 - side
-        for number, chunk_start in enumerate(range(loaded_at, end, STATE_INTERVAL)):
+        for round_number, chunk_start in enumerate(range(loaded_at, end, STATE_INTERVAL)):
             chunk_end = chunk_start + STATE_INTERVAL
             before = state_after(chunk_start)
-            # The text's last token fills the rest of its chunk, where the ring has stale inputs.
+            # Past the span's end the ring has stale inputs, so its last token is repeated there.
             indices = np.minimum(np.arange(chunk_start, chunk_end), end - 1)
             in_slot = np.where(indices < fork, indices, indices + shift)
             cells = slot * RECENT_CELLS + in_slot % RECENT_CELLS
             if chunk_end < end or chunk_end == saved_at:
                 after = state_after(chunk_end)
-                self._rounds[number][after] = _Fold(before, cells, after)
-            new = np.arange(max(start, chunk_start), min(end, chunk_end))
-            if len(new):
-                read = _Read(before, cells, first_token + new - start, offsets=new - chunk_start)
-                self._reads_by_length[len(new)].append(read)
+                self._rounds[round_number][after] = _Fold(before, cells, after)
+            new_indices = np.arange(max(start, chunk_start), min(end, chunk_end))
+            if len(new_indices):
+                tokens = first_token + new_indices - start
+                read = _Read(before, cells, tokens, offsets=new_indices - chunk_start)
+                self._reads_by_length[len(new_indices)].append(read)
 
 
 class _Chunks:
-    """Tensors are [chunks, heads, STATE_INTERVAL, ...]. No token affects an earlier one."""
+    """Several chunks, each with the state before it, that are folded or read together.
 
-    def __init__(self, log: Tensor, cells: Tensor, states: list[Tensor], layer: DeltaRule) -> None:
-        """`cells` is [chunks, STATE_INTERVAL], and `states` are those before the chunks."""
+    Unless a comment says otherwise, a tensor here is [num_chunks, num_heads, STATE_INTERVAL, ...].
+    No token affects an earlier one, so the padding at a chunk's end changes no output.
+    """
+
+    def __init__(
+        self,
+        rings: Tensor,  # [num_rings * CELLS_PER_RING, width]
+        cells: Tensor,  # [num_chunks, STATE_INTERVAL]: the chunks' entries in `rings`
+        states: list[Tensor],  # for each chunk, [num_heads, key_dim, value_dim]
+        layer: DeltaRule,
+    ) -> None:
         num_heads, key_dim, value_dim = states[0].shape
         sizes = [layer.num_key_heads * key_dim, num_heads * value_dim, num_heads, num_heads]
-        rows = log.index_select(0, cells.flatten()).unflatten(0, cells.shape)
-        keys, values, writing, fading = rows.float().split(sizes, 2)
+        # [num_chunks, STATE_INTERVAL, width]
+        rows = rings.index_select(0, cells.flatten()).unflatten(0, cells.shape)
+        keys, values, write_gates, decay_gates = rows.float().split(sizes, 2)
+        keys = _normalized_heads(keys, layer.num_key_heads, num_heads)
         self._states = states
-        self._keys = _unit_heads(keys, layer.num_key_heads, num_heads).transpose(1, 2).contiguous()
+        self._keys = keys.transpose(1, 2).contiguous()  # [..., key_dim]
         self._values: Tensor = values.unflatten(2, (num_heads, -1)).transpose(1, 2)
-        self._betas = writing.sigmoid().mT[..., None]
-        # The log of the decay from the chunk's start through each token.
-        self._faded = (-layer.rates * softplus(fading + layer.biases)).cumsum(1).mT[..., None]
-        # Below its diagonal, how much of each earlier update a token's own takes back.
-        self._overlaps = self._betas * (self._keys @ self._keys.mT) * self._decays(self._faded)
+        self._betas = write_gates.sigmoid().mT[..., None]  # [..., 1]
+        token_log_decays = -layer.rates * softplus(decay_gates + layer.biases)
+        # [..., 1]: the logarithm of the decay from the chunk's start through each token
+        self._log_decays = token_log_decays.cumsum(1).mT[..., None]
+        # [..., STATE_INTERVAL]: how much of each earlier token's update a token's own takes back.
+        # Only the part below the diagonal is used.
+        decays = self._decays_to(self._log_decays)
+        self._overlaps = self._betas * (self._keys @ self._keys.mT) * decays
 
     def fold(self) -> list[Tensor]:
-        """The state after each chunk."""
-        known = self._faded.exp() * self._times_states(self._keys)
-        updates = self._solve(self._betas * (self._values - known), left=True)
-        whole = self._faded[:, :, -1:]
-        keys = (self._keys * (whole - self._faded).exp()).mT
+        """Return the state after each chunk."""
+        # The values that the state before the chunk, once decayed, holds for the chunk's keys.
+        recalled = self._log_decays.exp() * self._times_states(self._keys)
+        updates = self._solve(self._betas * (self._values - recalled), left=True)
+        chunk_log_decay = self._log_decays[:, :, -1:]
+        decayed_keys = (self._keys * (chunk_log_decay - self._log_decays).exp()).mT
         return [
-            (state * whole[chunk].exp()).baddbmm_(keys[chunk], updates[chunk])
+            (state * chunk_log_decay[chunk].exp()).baddbmm_(decayed_keys[chunk], updates[chunk])
             for chunk, state in enumerate(self._states)
         ]
 
-    def read(self, queries: Tensor, offsets: Tensor) -> Tensor:
-        """The updates are never formed, so each query costs one product with the state."""
-        offsets = offsets[:, None, :, None]
-        faded = self._faded.take_along_dim(offsets, 2)
-        is_later = torch.arange(STATE_INTERVAL, device=offsets.device) > offsets
-        scores = (queries @ self._keys.mT * self._decays(faded)).masked_fill_(is_later, 0)
-        weights: Tensor = self._solve(scores, left=False) * self._betas.mT
-        unanswered: Tensor = queries * faded.exp() - (weights * self._faded.exp().mT) @ self._keys
-        return weights @ self._values + self._times_states(unanswered)
+    def read(
+        self,
+        queries: Tensor,  # [num_chunks, num_heads, num_queries, key_dim]
+        offsets: Tensor,  # [num_chunks, num_queries]: where the queries' tokens are in their chunks
+    ) -> Tensor:
+        """Return the queries' outputs: [num_chunks, num_heads, num_queries, value_dim].
 
-    def _decays(self, faded: Tensor) -> Tensor:
-        """The decay from each of the chunk's tokens up to the tokens that have faded so far."""
-        return (faded - self._faded.mT).clamp_max_(0).exp_()
+        An output is (decayed query) @ S + scores @ updates. The triangular system is solved for the
+        scores, so the updates are never formed, and each query costs one product with the state.
+        """
+        offsets = offsets[:, None, :, None]
+        log_decays = self._log_decays.take_along_dim(offsets, 2)
+        is_later = torch.arange(STATE_INTERVAL, device=offsets.device) > offsets
+        scores = (queries @ self._keys.mT * self._decays_to(log_decays)).masked_fill_(is_later, 0)
+        # How much of each token's value is in each query's output.
+        weights: Tensor = self._solve(scores, left=False) * self._betas.mT
+        # The part of each query that those values have replaced no longer reads the old state.
+        replaced = (weights * self._log_decays.exp().mT) @ self._keys
+        state_queries: Tensor = queries * log_decays.exp() - replaced
+        return weights @ self._values + self._times_states(state_queries)
+
+    def _decays_to(self, log_decays: Tensor) -> Tensor:
+        """Return the decay from each of the chunk's tokens to each token that has `log_decays`.
+
+        The result is [num_chunks, num_heads, num_given_tokens, STATE_INTERVAL]. The decay from a
+        later token to an earlier one is given as 1, and must be masked.
+        """
+        return (log_decays - self._log_decays.mT).clamp_max_(0).exp_()
 
     def _solve(self, x: Tensor, *, left: bool) -> Tensor:
+        """Multiply `x` by the inverse of I + overlaps, from the left or from the right."""
         solved: Tensor = solve_triangular(
             self._overlaps, x, upper=False, left=left, unitriangular=True
         )
         return solved
 
     def _times_states(self, x: Tensor) -> Tensor:
-        """One by one, since gathering the states would copy them."""
+        """Multiply each chunk's rows by its state. A batched product would copy the states."""
         return torch.stack([x[chunk] @ state for chunk, state in enumerate(self._states)])
 
 
-def _unit_heads(x: Tensor, num_key_heads: int, num_heads: int) -> Tensor:
+def _normalized_heads(x: Tensor, num_key_heads: int, num_heads: int) -> Tensor:
+    """Turn [..., num_key_heads * key_dim] into [..., num_heads, key_dim], with heads of length 1.
+
+    A key head is repeated for each of the value heads that share it.
+    """
     heads: Tensor = x.unflatten(-1, (num_key_heads, -1))
-    heads = heads * (torch.linalg.vector_norm(heads, dim=-1, keepdim=True) ** 2 + UNIT_EPS).rsqrt()
+    squared_lengths = torch.linalg.vector_norm(heads, dim=-1, keepdim=True) ** 2
+    heads = heads * (squared_lengths + L2_NORM_EPS).rsqrt()
     if num_heads > num_key_heads:
         return heads.repeat_interleave(num_heads // num_key_heads, -2)
     return heads

@@ -1,4 +1,8 @@
-"""A batch as the Triton kernels read it."""
+"""A batch on the device, in the form that the Triton kernels read.
+
+A CUDA graph reads fixed addresses, and has a fixed number of tokens. So each graph has one int32
+buffer with a row for each of the batch's arrays, and a batch is padded and copied into that.
+"""
 
 from __future__ import annotations
 
@@ -14,64 +18,74 @@ from starsd_vllm.models.cache import Cache
 
 
 class Row(enum.IntEnum):
-    """The rows of the buffer. A pass has no more spans, tiles or logits than it has tokens."""
+    """The rows of the buffer. They are described in `Batch`, unless a comment here says more.
 
+    A pass has no more spans, tiles or logits than it has tokens, so one width suits every row.
+    """
+
+    # These rows have an entry for each token, even where `Batch` has one for each span.
     TOKEN_IDS = 0
-    # These have an entry for each token.
     POSITIONS = enum.auto()
     INDICES = enum.auto()
     FORKS = enum.auto()
     SHIFTS = enum.auto()
-    FIRST_CELLS = enum.auto()  # of its slot
-    CELLS = enum.auto()  # in the whole cache, and -1 for padding
+    FIRST_CELLS = enum.auto()
+    CELLS = enum.auto()  # the token's own cell in the whole cache, and -1 for padding
 
+    # These rows have an entry for each token that wants logits.
     LOGIT_INDICES = enum.auto()
-    LOGIT_SCALES = enum.auto()
+    LOGIT_SCALES = enum.auto()  # the bits of float32 values
 
-    # These have the number of tiles or spans, then each one's first token, and then the end.
+    # These rows have the number of tiles or spans, then each one's first token, and then the end.
     TILES = enum.auto()
-    SPANS = enum.auto()  # Only a recurrent model has this row and those below.
+    SPANS = enum.auto()  # Only a recurrent model's buffer has this row and those below.
 
-    # These have an entry for each span.
+    # These rows have an entry for each span.
     SLOTS = enum.auto()
     SIDES = enum.auto()
     LOADED_AT = enum.auto()
     SAVED_AT = enum.auto()
 
-    RECENT_CELLS = enum.auto()  # the first of 1 + REACH rows, with -1 for padding
+    # The first of the 1 + MAX_LOOKBACK rows of `Batch.ring_cells`, with -1 for padding.
+    RING_CELLS = enum.auto()
 
 
 class Inputs:
-    """Views of one buffer of a fixed size, which a CUDA graph can capture.
+    """One buffer for up to `num_tokens` tokens, and views of it, which a CUDA graph can capture.
 
-    `fill` pads a batch to fit. Padding has no cell, and no tile or span covers it.
+    `fill` pads a batch to fit. A token of padding has no cell, and no tile or span covers it, so
+    it never writes to the cache.
     """
 
     def __init__(self, num_tokens: int, num_logits: int, cache: Cache) -> None:
         self.num_tokens = num_tokens
         self._is_recurrent = cache.is_recurrent
-        num_rows = Row.RECENT_CELLS + 1 + REACH if cache.is_recurrent else int(Row.SPANS)
-        # Rows stay aligned to 16 bytes, or Triton would compile for each case.
+        num_rows = Row.RING_CELLS + 1 + REACH if cache.is_recurrent else int(Row.SPANS)
+        # TILES and SPANS need two more entries, for the count and the end. Rows are aligned to 16
+        # bytes, because Triton would compile a kernel again for pointers that are not.
         width = num_tokens + 2
         width += -width % 4
-        self._empty = np.zeros((num_rows, width), np.int32)
-        self._empty[Row.CELLS] = -1
-        self._empty[Row.RECENT_CELLS :] = -1
+        self._all_padding = np.zeros((num_rows, width), np.int32)
+        self._all_padding[Row.CELLS] = -1
+        self._all_padding[Row.RING_CELLS :] = -1
         self._buffer = torch.empty((num_rows, width), dtype=torch.int32, device=cache.device)
-        # A graph runs once before it has a batch, and must then write nothing to the cache.
-        self._buffer.copy_(self._staged(), non_blocking=True)
+        # A graph's code runs once before there is a batch, and must not write to the cache then.
+        self._buffer.copy_(self._new_host_buffer(), non_blocking=True)
         self.token_ids = self[Row.TOKEN_IDS][:num_tokens]
         self.positions = self[Row.POSITIONS][:num_tokens]
         self.logit_indices = self[Row.LOGIT_INDICES][:num_logits]
         self.logit_scales = self[Row.LOGIT_SCALES][:num_logits].view(torch.float32)
-        self.recent_cells = self._buffer[Row.RECENT_CELLS :]
+        self.ring_cells = self._buffer[Row.RING_CELLS :]
 
     def __getitem__(self, row: Row) -> Tensor:
         return self._buffer[row]
 
     def fill(self, batch: Batch) -> None:
-        """With one copy. From pinned memory it joins the stream, and the host goes on."""
-        staged = self._staged()
+        """Write a batch to the buffer.
+
+        That takes one copy. It is from pinned memory, so it is queued and the host does not wait.
+        """
+        staged = self._new_host_buffer()
         host = staged.numpy()
         spans = batch.spans
         first_cells = batch.first_cells[spans]
@@ -86,35 +100,42 @@ class Inputs:
             Row.CELLS: first_cells + batch.indices + shifts,
             Row.LOGIT_INDICES: batch.logit_indices,
             Row.LOGIT_SCALES: batch.logit_scales.view(np.int32),
-            Row.TILES: _counted(tile_starts(batch)),
+            Row.TILES: _with_count(tile_starts(batch)),
         }
         if self._is_recurrent:
             rows |= {
-                Row.SPANS: _counted(batch.span_starts),
+                Row.SPANS: _with_count(batch.span_starts),
                 Row.SLOTS: batch.slots,
                 Row.SIDES: batch.sides,
                 Row.LOADED_AT: batch.loaded_at,
                 Row.SAVED_AT: batch.saved_at,
             }
-            host[Row.RECENT_CELLS :, : len(spans)] = batch.recent_cells()
+            host[Row.RING_CELLS :, : len(spans)] = batch.recent_cells()
         for row, values in rows.items():
             host[row, : len(values)] = values
         self._buffer.copy_(staged, non_blocking=True)
 
-    def _staged(self) -> Tensor:
-        """A batch that is all padding, on the host."""
-        staged = torch.empty(self._empty.shape, dtype=torch.int32, pin_memory=self._buffer.is_cuda)
-        staged.numpy()[:] = self._empty
+    def _new_host_buffer(self) -> Tensor:
+        """Return a tensor on the host that has the buffer's shape, and holds only padding."""
+        staged = torch.empty(
+            self._all_padding.shape, dtype=torch.int32, pin_memory=self._buffer.is_cuda
+        )
+        staged.numpy()[:] = self._all_padding
         return staged
 
 
 def tile_starts(batch: Batch) -> NDArray[np.intp]:
-    """[tiles + 1] in `token_ids`. A tile is up to TILE_TOKENS of one session's tokens."""
+    """[num_tiles + 1]: where each tile begins in `token_ids`, and then the end.
+
+    A tile is up to TILE_TOKENS of one session's tokens, which may belong to different spans.
+    """
     starts = batch.session_starts
+    # [num_tokens]: how many of its session's tokens come before each token in the batch
     offsets = np.arange(starts[-1]) - starts[:-1].repeat(starts[1:] - starts[:-1])
-    [firsts] = np.nonzero(offsets % TILE_TOKENS == 0)
-    return np.concatenate((firsts, starts[-1:]))
+    [first_tokens] = np.nonzero(offsets % TILE_TOKENS == 0)
+    return np.concatenate((first_tokens, starts[-1:]))
 
 
-def _counted(starts: NDArray[np.integer]) -> NDArray[np.int32]:
+def _with_count(starts: NDArray[np.integer]) -> NDArray[np.int32]:
+    """Put the number of ranges before their starts, as in the rows TILES and SPANS."""
     return np.concatenate(([len(starts) - 1], starts), dtype=np.int32)

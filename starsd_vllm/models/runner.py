@@ -1,6 +1,7 @@
-"""What every forward pass has in common.
+"""Defines a *runner*, which runs a model's passes over its cache, and has the plainest runner.
 
-Runs a torch model over the cache, one operation at a time.
+`TorchRunner` runs a torch model on any device, one operation at a time. The faster runners are in
+`triton_runner.py` and `native_runner.py`, and `paths.py` chooses among the three.
 """
 
 from __future__ import annotations
@@ -21,33 +22,40 @@ from starsd_vllm.models.transfer import Download, upload
 
 
 class DeviceCandidates(NamedTuple):
-    """A pass's results for the spans that want logits. The next pass may overwrite them."""
+    """A pass's results for the spans that want logits, still on the device.
 
-    hidden: Tensor  # [spans, hidden]: the output layer's input
-    ids: Tensor  # [spans, NUM_TOP_TOKENS], as in `Candidates`
-    probs: Tensor
+    The next pass may overwrite these tensors.
+    """
+
+    hidden: Tensor  # [num_logits, hidden_size]: the output layer's input
+    ids: Tensor  # [num_logits, NUM_TOP_TOKENS], as in `Candidates`
+    probs: Tensor  # [num_logits, NUM_TOP_TOKENS]
 
 
 class Runner(Protocol):
-    """A model's forward pass over its cache."""
+    """Runs a model's forward passes over its cache."""
 
     slabs: Sequence[Slab]
     cache: Cache
 
     def allocate(self, size: CacheSize) -> None:
-        """Make the cache. Nothing runs before this."""
+        """Allocate the cache. This must be called before any pass."""
 
     def logits(self, batch: Batch) -> Tensor:
-        """[len(batch.logit_spans), vocabulary], from the same layers that `launch` runs."""
+        """Run a pass and return its logits on the host: [num_logits, vocab_size].
+
+        This is for checking a runner, so it runs the same layers as `launch`.
+        """
 
     def launch_on_device(self, batch: Batch) -> DeviceCandidates:
-        """In place of `launch`, for a caller that has more work for the device."""
+        """Like `launch`, but leave the results on the device, for more work on them there."""
 
-    def launch(self, batch: Batch) -> Pass: ...
+    def launch(self, batch: Batch) -> Pass:
+        """Start a pass, and the copy of its candidates to the host."""
 
 
 class CachedModel:
-    """A causal language model with its KV cache."""
+    """A `DraftModel`: the runner that start-up chose, with the profile that it measured."""
 
     def __init__(self, runner: Runner, profile: Profile) -> None:
         self.runner = runner
@@ -61,27 +69,32 @@ class CachedModel:
 
 
 class Outputs(NamedTuple):
-    """A pass's tensors. With padding, they have more rows than want logits.
+    """The tensors that a pass produces. A padded pass has more rows than it has logits to give.
 
-    The logits are not among them, since every CUDA graph would then keep memory for its own.
+    The logits are not among them, since every CUDA graph would then hold memory for its own logits.
     """
 
-    hidden: Tensor
-    candidates: Tensor  # as from `best_candidates`
+    hidden: Tensor  # [num_rows, hidden_size]: the output layer's input
+    candidates: Tensor  # [2, num_rows, NUM_TOP_TOKENS], from `best_candidates`
 
     @classmethod
-    def none(cls, hidden: Tensor) -> Outputs:
-        empty = hidden.new_empty((2, 0, NUM_TOP_TOKENS), dtype=torch.int32)
-        return cls(hidden[:0], empty)
+    def empty(cls, hidden: Tensor) -> Outputs:
+        """Return outputs of no rows, with the device and the width of `hidden`."""
+        candidates = hidden.new_empty((2, 0, NUM_TOP_TOKENS), dtype=torch.int32)
+        return cls(hidden[:0], candidates)
 
 
 class CandidatesPass(Download):
+    """A `Pass` that ends when the tensor from `best_candidates` has reached the host."""
+
     def result(self) -> Candidates:
-        [(ids, bits)] = self.arrays()
-        return Candidates(ids, bits.view(np.float32))
+        [(ids, prob_bits)] = self.arrays()
+        return Candidates(ids, prob_bits.view(np.float32))
 
 
 class TorchRunner:
+    """A `Runner` in plain torch. A subclass overrides `step` to run the pass in another way."""
+
     cache: Cache
 
     def __init__(self, model: TorchModel) -> None:
@@ -99,9 +112,9 @@ class TorchRunner:
     @torch.no_grad()
     def launch_on_device(self, batch: Batch) -> DeviceCandidates:
         outputs = self.step(batch)
-        count = len(batch.logit_scales)
-        ids, bits = outputs.candidates[:, :count]
-        return DeviceCandidates(outputs.hidden[:count], ids, bits.view(torch.float32))
+        num_logits = len(batch.logit_scales)
+        ids, prob_bits = outputs.candidates[:, :num_logits]
+        return DeviceCandidates(outputs.hidden[:num_logits], ids, prob_bits.view(torch.float32))
 
     @torch.no_grad()
     def launch(self, batch: Batch) -> CandidatesPass:
@@ -109,9 +122,10 @@ class TorchRunner:
         return CandidatesPass(candidates[:, : len(batch.logit_scales)].contiguous())
 
     def step(self, batch: Batch) -> Outputs:
+        """Run the layers on all tokens, and the output layer on the tokens that want logits."""
         hidden = self.model.forward(TorchOps(batch, self.cache))
         if not len(batch.logit_scales):
-            return Outputs.none(hidden)
+            return Outputs.empty(hidden)
         hidden = hidden.index_select(0, upload(batch.logit_indices, hidden.device))
         scales = upload(batch.logit_scales, hidden.device)
         return Outputs(hidden, best_candidates(self.model.logits(hidden), scales))

@@ -1,6 +1,7 @@
-"""A head with its KV cache.
+"""Serves an EAGLE head: `CachedHead` runs it over a KV cache, and `load_head` loads it.
 
-Loads the head that `starsd serve` was given.
+A head's cache has the same slots as a draft model's. Its passes always run in plain torch, and have
+ended when they return.
 """
 
 from __future__ import annotations
@@ -21,7 +22,12 @@ from starsd_vllm.models.cache import Cache, kv_slab
 from starsd_vllm.models.eagle.checkpoint import Checkpoint, read_checkpoint
 from starsd_vllm.models.eagle.head import Head
 from starsd_vllm.models.interface import NUM_TOP_TOKENS, Candidates, HiddenStates
-from starsd_vllm.models.loading import explained, finish_loading, read_config, start_loading
+from starsd_vllm.models.loading import (
+    explain_load_errors,
+    finish_loading,
+    read_config,
+    start_loading,
+)
 from starsd_vllm.models.ops import attend_with
 from starsd_vllm.models.options import ModelOptions
 from starsd_vllm.models.paths import Settings, cache_size, max_len_of, measure_profile
@@ -35,26 +41,31 @@ logger = logging.getLogger(__name__)
 
 
 class CachedHead:
+    """A `DraftHead`, whose methods `interface.py` describes."""
+
     def __init__(self, checkpoint: Checkpoint, settings: Settings, state_bytes: int) -> None:
-        """`state_bytes` is the size of one token's states in float32."""
-        config, weights, _, token_ids = checkpoint
+        """`state_bytes` is the size of the target's states for one token, in float32."""
+        config = checkpoint.config
         self._device = settings.device
         self._dtype = settings.dtype
-        weights = {name: weight.to(self._device, self._dtype) for name, weight in weights.items()}
+        weights = {
+            name: weight.to(self._device, self._dtype)
+            for name, weight in checkpoint.weights.items()
+        }
         self._head = Head(config, weights, int8=settings.int8)
-        self._token_ids = token_ids.to(self._device, torch.int32)
+        self._token_ids = checkpoint.token_ids.to(self._device, torch.int32)
         slab = kv_slab(config.num_key_value_heads, config.head_dim, self._dtype)
         slabs = [slab] * config.num_hidden_layers
         longest = max_len_of(config, settings.max_model_len)
         self._cache = Cache(slabs, cache_size(slabs, longest, settings), self._device)
 
-        def run(batch: Batch) -> None:
+        def run_on_zeros(batch: Batch) -> None:
             lengths = np.diff(batch.span_starts).tolist()
-            states = [HiddenStates(bytearray(each * state_bytes), "float32") for each in lengths]
+            states = [HiddenStates(bytearray(count * state_bytes), "float32") for count in lengths]
             self.run(batch, states)
 
         self.profile = measure_profile(
-            run,
+            run_on_zeros,
             self._cache,
             settings,
             longest=longest,
@@ -67,54 +78,62 @@ class CachedHead:
         ops = TorchOps(batch, self._cache)
         features = self._features(inputs, np.diff(batch.span_starts).tolist())
         outputs = self._head.forward(ops.token_ids, ops.positions, features, attend_with(ops))
-        outputs = outputs[upload(batch.logit_indices, self._device)]
+        outputs = outputs[upload(batch.logit_indices, self._device)]  # [num_logits, hidden_size]
         if not len(outputs):
             if outputs.is_cuda:
-                torch.cuda.synchronize()  # passes must not queue up
+                # No copy to the host waits for this pass, and passes must not queue up.
+                torch.cuda.synchronize()
             shape = (0, NUM_TOP_TOKENS)
             return Candidates(np.zeros(shape, np.int32), np.zeros(shape, np.float32)), []
         scales = upload(batch.logit_scales, self._device)
-        ranks, bits = best_candidates(self._head.logits(outputs), scales)
-        probs = bits.view(torch.float32)
-        candidates = Candidates(self._token_ids[ranks].cpu().numpy(), probs.cpu().numpy())
+        head_ids, prob_bits = best_candidates(self._head.logits(outputs), scales)
+        probs = prob_bits.view(torch.float32)
+        candidates = Candidates(self._token_ids[head_ids].cpu().numpy(), probs.cpu().numpy())
         return candidates, [output[None].clone() for output in outputs]
 
     def drop_oldest(self, slot: int, count: int, num_kept: int) -> None:
         first_cell = slot * slot_len(self.profile.max_len)
         for tensor in self._cache.tensors.values():
-            own = tensor[:, first_cell:]
-            # The two ranges may overlap, so the kept cells are copied out first.
-            own[:, :num_kept] = own[:, count : count + num_kept].clone()
+            cells = tensor[:, first_cell:]
+            # The two ranges may overlap, so the remaining cells are copied out first.
+            cells[:, :num_kept] = cells[:, count : count + num_kept].clone()
 
     def _features(self, inputs: list[HiddenStates | Any], lengths: list[int]) -> Tensor:
+        """Return the features of all spans in their order: [num_tokens, hidden_size].
+
+        The target's states are turned into features together. An earlier output already is one.
+        """
         states = [
-            torch.frombuffer(each.data, dtype=getattr(torch, each.dtype))
+            torch.frombuffer(span_input.data, dtype=getattr(torch, span_input.dtype))
             .view(length, -1)
             .to(self._dtype)
-            for each, length in zip(inputs, lengths, strict=True)
-            if isinstance(each, HiddenStates)
+            for span_input, length in zip(inputs, lengths, strict=True)
+            if isinstance(span_input, HiddenStates)
         ]
-        fresh: Iterator[Tensor] = iter(())
+        converted: Iterator[Tensor] = iter(())
         if states:
             features = self._head.features(torch.cat(states).to(self._device))
-            fresh = iter(features.split([len(each) for each in states]))
-        return torch.cat(
-            [next(fresh) if isinstance(each, HiddenStates) else each for each in inputs]
-        )
+            converted = iter(features.split([len(span_states) for span_states in states]))
+        by_span = [
+            next(converted) if isinstance(span_input, HiddenStates) else span_input
+            for span_input in inputs
+        ]
+        return torch.cat(by_span)
 
 
 class LoadedHead(NamedTuple):
     model: CachedHead
     vocabulary: Vocabulary
-    target: Target  # the states that it reads
+    target: Target  # describes the target's states that the head reads
 
 
 def is_head(config: dict[str, Any]) -> bool:
+    """Return whether a config.json shows a head. An original EAGLE's looks like a Llama's."""
     return "speculators_config" in config or "draft_vocab_size" in config
 
 
 def target_of(options: ModelOptions) -> str | None:
-    """The model that the head is for, or None if `options.model` is no head."""
+    """Return the name of the head's target, or None if `options.model` is a draft model."""
     if options.target_model:
         return options.target_model
     name = str(options.model)
@@ -127,7 +146,7 @@ def target_of(options: ModelOptions) -> str | None:
 
 
 def load_head(options: ModelOptions) -> LoadedHead:
-    """Call it only if `target_of` names a target."""
+    """Load the head that `starsd serve` was given. `target_of(options)` must not be None."""
     settings = start_loading(options)
     loaded = _load(str(options.model), options, settings)
     finish_loading(loaded.model.profile)
@@ -135,24 +154,27 @@ def load_head(options: ModelOptions) -> LoadedHead:
 
 
 def _load(name: str, options: ModelOptions, settings: Settings) -> LoadedHead:
-    """The tokenizer's flags are for the target's, as a head has none."""
-    given = read_config(name, options)
+    config_json = read_config(name, options)
     target = target_of(options)
     assert target is not None
-    theirs = options.for_another_model()
-    with explained(target):
-        place = theirs.locate(target, weights=True)
-        config = transformers.AutoConfig.from_pretrained(place, **theirs.pretrained())
+    target_options = options.for_another_model()
+    with explain_load_errors(target):
+        target_path = target_options.locate(target, weights=True)
+        target_config = transformers.AutoConfig.from_pretrained(
+            target_path, **target_options.pretrained()
+        )
+    # A head has no tokenizer, so the tokenizer's flags apply to the target's. The revisions that
+    # were given are the head's, and do not.
     tokenizer = load_tokenizer(target, replace(options, revision=None, code_revision=None))
     vocabulary = Vocabulary.of(tokenizer, options.tokenizer or target)
-    with explained(name):
+    with explain_load_errors(name):
         checkpoint = read_checkpoint(
-            options.locate(name, weights=True), given, place, config, options
+            options.locate(name, weights=True), config_json, target_path, target_config, options
         )
     layers = checkpoint.aux_layers
-    described = describe(
-        place, config.get_text_config().to_dict(), "float32", layers, **theirs.hub()
-    )
+    text_config = target_config.get_text_config().to_dict()
+    described = describe(target_path, text_config, "float32", layers, **target_options.hub())
     head = CachedHead(checkpoint, settings, state_bytes(described))
-    logger.info("This head reads %s of %s.", f"layers {layers}" if layers else "the end", target)
+    what_it_reads = f"layers {layers}" if layers else "the end"
+    logger.info("This head reads %s of %s.", what_it_reads, target)
     return LoadedHead(head, vocabulary, described)

@@ -1,25 +1,34 @@
-// Linear layers in int8. Weights have a scale for each output. Activations have one for each
-// group of 64 inputs, so that an outlier costs precision in its own group only.
+// Linear layers in int8.
+//
+// Weights have a scale for each output. Activations have a scale for each group of 64 inputs, so
+// that an outlier costs precision only in its own group.
+//
+// The CPU's instructions multiply unsigned bytes by signed ones. So each weight is stored with 128
+// added, and each group of activations has a correction that takes the effect of that out again.
 #pragma once
 #include "simd.h"
 
-#define GROUP 64
-#define PANEL 32  // outputs whose weights are stored together
+// native.py has copies of GROUP and PANEL.
+#define GROUP 64  // the activations that share a scale
+#define PANEL 32  // the outputs whose weights are stored together
 #define PANEL_VECS (PANEL / LANES)
 
 typedef struct {
-  // [outputs / PANEL][inputs / 4][PANEL][4], plus 128: the order in which they are read.
+  // [outputs / PANEL][inputs / 4][PANEL][4], which is the order in which the weights are read.
+  // Each is an int8 value plus 128.
   const uint8_t *weight;
   const float *scale, *bias;  // [outputs]
-  int32_t inputs, outputs;    // multiples of GROUP
+  int32_t inputs, outputs;    // both padded to multiples of GROUP
 } Linear;
 
+// GROUP consecutive activations of one row, quantized.
 typedef struct {
   int8_t values[GROUP];
   float scale;
-  int32_t correction;  // cancels the 128 that was added to each weight
+  int32_t correction;  // -128 * sum(values), which cancels the 128 that was added to each weight
 } Group;
 
+// Quantizes x[size] to out[size / GROUP].
 INLINE void quantize(const float *x, int size, Group *out) {
   for (; size; size -= GROUP, x += GROUP, out++) {
     vec peak = splat(1e-20f), sum = splat(0);
@@ -34,8 +43,9 @@ INLINE void quantize(const float *x, int size, Group *out) {
   }
 }
 
-// sum += each four weights times four activations. Both instruction sets give the same integers.
-// Written as assembly because GCC otherwise copies every accumulator on every use.
+// `dot4` adds to each lane of `sum` the dot product of four weights and four activations. Both
+// instruction sets give the same integers. TILE_ROWS is how many rows share a reading of a panel.
+// The sum is written in assembly because GCC otherwise copies every accumulator on every use.
 #ifdef __AVX512VNNI__
 #define TILE_ROWS 8
 INLINE ivec dot4(ivec sum, const uint8_t *w, ivec x) {
@@ -52,11 +62,15 @@ INLINE ivec dot4(ivec sum, const uint8_t *w, ivec x) {
 }
 #endif
 
-// One panel times `rows` rows. It prefetches from `ahead`, `pace` bytes for each 128 that it reads.
+// Multiplies a tile of up to TILE_ROWS rows by the panel that begins at output `column`.
+//   x: [rows][inputs / GROUP]
+//   y: [rows][outputs]. The panel's columns are overwritten, or with `accumulate` added to.
+// It prefetches from `ahead`, which advances by `pace` bytes per 128 bytes of weights read.
 INLINE void linear_tile(const Linear *layer, int column, const Group *x, const int rows, float *y,
                         int accumulate, const uint8_t *ahead, int pace) {
   const int groups = layer->inputs / GROUP;
   const uint8_t *w = layer->weight + (size_t)column * layer->inputs;
+  // Each group is summed in integers, in `sum`, and then scaled and added to `total`.
   vec total[TILE_ROWS][PANEL_VECS];
   UNROLL for (int r = 0; r < rows; r++)
     UNROLL for (int v = 0; v < PANEL_VECS; v++) total[r][v] = splat(0);
@@ -69,10 +83,10 @@ INLINE void linear_tile(const Linear *layer, int column, const Group *x, const i
       __builtin_prefetch(ahead, 0, 2);
       __builtin_prefetch(ahead + 64, 0, 2);
       UNROLL for (int r = 0; r < rows; r++) {
-        int32_t four;
-        memcpy(&four, x[r * groups + g].values + i, 4);
+        int32_t four_inputs;
+        memcpy(&four_inputs, x[r * groups + g].values + i, 4);
         UNROLL for (int v = 0; v < PANEL_VECS; v++)
-          sum[r][v] = dot4(sum[r][v], w + v * 4 * LANES, V(set1_epi32)(four));
+          sum[r][v] = dot4(sum[r][v], w + v * 4 * LANES, V(set1_epi32)(four_inputs));
       }
     }
     UNROLL for (int r = 0; r < rows; r++)
@@ -89,12 +103,14 @@ INLINE void linear_tile(const Linear *layer, int column, const Group *x, const i
     }
 }
 
-// y[rows][outputs] = (or +=) x times the layer. The threads of the enclosing team share the panels.
+// Multiplies x[rows][inputs / GROUP] by the layer, and writes the result to y[rows][outputs], or
+// with `accumulate` adds it. The threads of the enclosing OpenMP team divide the panels among them.
 static void linear(const Linear *layer, const Group *x, int rows, float *y, int accumulate) {
   const int tiles = (rows + TILE_ROWS - 1) / TILE_ROWS, bytes = PANEL * layer->inputs;
 #pragma omp for schedule(static)
   for (int column = 0; column < layer->outputs; column += PANEL) {
-    // Memory stays busy throughout: between them, the tiles fetch one panel's worth of weights.
+    // To keep memory busy throughout, each of a panel's tiles prefetches an equal part of the next
+    // panel. A single tile prefetches 4096 bytes ahead of its own reads instead.
     const uint8_t *ahead = layer->weight + (size_t)column * layer->inputs;
     ahead += tiles == 1 ? 4096 : bytes;
     for (int r = 0; r < rows; r += TILE_ROWS, ahead += bytes / tiles) {

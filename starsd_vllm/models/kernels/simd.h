@@ -1,4 +1,6 @@
 // Vectors of floats, as wide as the instruction set allows: AVX-512 with VNNI, or AVX2.
+// A `vec` has LANES floats, and an `ivec` has LANES 32-bit integers. V(op) names the intrinsic of
+// that width. Arithmetic operators work on a `vec`, as an extension of GCC and Clang.
 #pragma once
 #include <immintrin.h>
 #include <math.h>
@@ -10,7 +12,7 @@
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 
-typedef uint16_t half;
+typedef uint16_t half;  // the bits of a float16
 
 #ifdef __AVX512VNNI__
 #define LANES 16
@@ -49,22 +51,25 @@ INLINE void store_int8(int8_t *p, ivec v) {
 
 #define load V(loadu_ps)
 #define store V(storeu_ps)
-#define splat V(set1_ps)
-#define vfma V(fmadd_ps)
+#define splat V(set1_ps)  // the same value in every lane
+#define vfma V(fmadd_ps)  // a * b + c
 #define vmax V(max_ps)
 
-// Saturates, so that no infinity enters the KV cache.
+// Converts to float16. It saturates at the largest finite value, so that no infinity enters the KV
+// cache.
 INLINE half to_half(float x) { return _cvtss_sh(MAX(MIN(x, 65504.0f), -65504.0f), 0); }
 
-// e^x as 2^n * e^r, with a Taylor series for the small remainder r. Relative error below 1e-5.
+// Computes e^x as 2^n * e^r, with a Taylor series for the small remainder r. The relative error is
+// below 1e-5. x is first clamped to [-60, 60], so the result is never zero or infinite.
 INLINE vec vexp(vec x) {
   x = V(min_ps)(vmax(x, splat(-60)), splat(60));
-  ivec n = V(cvtps_epi32)(x * splat(1.44269504f));
-  vec r = vfma(V(cvtepi32_ps)(n), splat(-0.69314718f), x);
+  ivec n = V(cvtps_epi32)(x * splat(1.44269504f));  // x / ln(2), rounded
+  vec r = vfma(V(cvtepi32_ps)(n), splat(-0.69314718f), x);  // x - n * ln(2)
   vec p = vfma(r, splat(1.0f / 120), splat(1.0f / 24));
   p = vfma(p, r, splat(1.0f / 6));
   p = vfma(p, r, splat(0.5f));
   p = vfma(p, r, splat(1));
   p = vfma(p, r, splat(1));
+  // Adding n to a float's exponent, which begins at bit 23, multiplies the float by 2^n.
   return (vec)V(add_epi32)((ivec)p, V(slli_epi32)(n, 23));
 }
