@@ -1,7 +1,10 @@
-"""Speculative decoding in an engine of your own: `DraftClient` and a `transformers` target.
+"""Adds speculative decoding to an engine of your own, with `DraftClient`.
 
-starsd serve HuggingFaceTB/SmolLM2-135M-Instruct &
-python examples/draft_client.py [ENDPOINT]
+The engine here is a greedy loop around a `transformers` model. Start a service, and then run this
+script:
+
+    starsd serve HuggingFaceTB/SmolLM2-135M-Instruct &
+    python examples/draft_client.py [ENDPOINT]
 """
 
 import sys
@@ -12,15 +15,22 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from starsd_vllm import DraftClient
 
 TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"
+MAX_TOKENS = 32
 
 
 @torch.no_grad()
 def verify(model, history, draft):
-    """The draft's accepted tokens, and one of the target's own. A real engine keeps a KV cache."""
+    """Run one step of the target. Return the draft's accepted tokens, and then the target's own.
+
+    This reads the whole history in every step, where a real engine would keep a KV cache.
+    """
     logits = model(torch.tensor([history + draft]), logits_to_keep=len(draft) + 1).logits[0]
+    # The target's choice at each position of the draft, and at the position after it.
     choices = logits.argmax(-1).tolist()
-    accepted = next((i for i, token in enumerate(draft) if token != choices[i]), len(draft))
-    return choices[: accepted + 1]
+    num_accepted = 0
+    while num_accepted < len(draft) and draft[num_accepted] == choices[num_accepted]:
+        num_accepted += 1
+    return choices[: num_accepted + 1]
 
 
 def main(endpoint="tcp://127.0.0.1:7400"):
@@ -30,18 +40,22 @@ def main(endpoint="tcp://127.0.0.1:7400"):
     prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
     output = []
     draft = []
-    steps = 0
+    num_steps = 0
+    tag = "req-1"  # names the request in every call
     with DraftClient(endpoint, tokenizer=TARGET) as client:
         client.wait_ready(timeout_s=30)
-        client.open("req-1", prompt)
-        while len(output) < 32 and tokenizer.eos_token_id not in output:
+        client.open(tag, prompt)
+        while len(output) < MAX_TOKENS and tokenizer.eos_token_id not in output:
             committed = verify(model, prompt + output, draft)
-            output = output + committed
-            steps = steps + 1
-            draft = client.propose({"req-1": committed}, k=4)["req-1"]
-        client.release("req-1")
+            output += committed
+            num_steps += 1
+            # Report the step's new tokens, and get the next draft, which may be short or empty.
+            # An engine with a batch passes all of its requests in one call.
+            drafts = client.propose({tag: committed}, k=4)
+            draft = drafts[tag]
+        client.release(tag)
     print(tokenizer.decode(output))
-    print(f"({len(output)} tokens in {steps} steps)")
+    print(f"({len(output)} tokens in {num_steps} steps)")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,9 @@
-"""Callers need no change: an engine that drafts from the service has the same OpenAI API.
+"""Sends a chat request to a vLLM engine that drafts from the service.
 
-python examples/openai_chat.py [ENGINE_URL]
+Callers need no change, because such an engine has the same OpenAI API as any other. Start an
+engine as the README shows, and then run:
+
+    python examples/openai_chat.py [ENGINE_URL]
 """
 
 import sys
