@@ -1,6 +1,7 @@
-"""Real tokenizers from their makers' packages, saved as they are on a model hub.
+"""Builds real tokenizers for the tests and benchmarks, and saves them as they are on a model hub.
 
-Each has a chat template of its family's form, which also renders tool calls.
+The vocabularies come from their makers' Python packages, except GPT-2's, which is downloaded. Each
+tokenizer gets a chat template in its family's form, which also renders tool calls.
 """
 
 import contextlib
@@ -14,7 +15,8 @@ from harness.launch import ROOT
 
 FOLDER = ROOT / "build/vocabularies"
 NAMES = "llama3", "llama4", "qwen", "tekken", "sentencepiece", "gpt2"
-# Qwen's package has the ordinary tokens. These follow them in Qwen3, and users see the second list.
+# Qwen's package has only the ordinary tokens. In Qwen3, these two lists follow them. The markers in
+# the second list are not special tokens, so users see them in a decoded text.
 QWEN_SPECIAL = """
     endoftext im_start im_end object_ref_start object_ref_end box_start box_end quad_start quad_end
     vision_start vision_end vision_pad image_pad video_pad
@@ -23,6 +25,7 @@ QWEN_MARKERS = """
     <tool_call> </tool_call> <|fim_prefix|> <|fim_middle|> <|fim_suffix|> <|fim_pad|> <|repo_name|>
     <|file_sep|> <tool_response> </tool_response> <think> </think>
 """
+# The Jinja for the body of a message `m`: its content, and then its tool calls.
 _MESSAGE = (
     "{{ m.content or '' }}{% for call in m.tool_calls or [] %}"
     "<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
@@ -30,11 +33,12 @@ _MESSAGE = (
 
 
 def packaged(package, path):
+    """Return the location of a file in an installed package."""
     return Path(importlib.metadata.distribution(package).locate_file(path))
 
 
 def folder_of(name):
-    """It is made once, and kept in build/."""
+    """Return the folder in build/ of one of NAMES, after building the tokenizer if need be."""
     folder = FOLDER / name
     if not folder.exists():
         FOLDER.mkdir(parents=True, exist_ok=True)
@@ -46,12 +50,15 @@ def folder_of(name):
 
 
 def _template(start, end_of_header, end, first=""):
+    """Return a chat template that writes `first`, and then a turn for each message.
+
+    A turn is `start`, the role, `end_of_header`, the message and `end`.
+    """
     turn = start + "{{ m.role }}" + end_of_header + _MESSAGE + end
     prompt = "{% if add_generation_prompt %}" + start + "assistant" + end_of_header + "{% endif %}"
+    template = first + "{% for m in messages %}" + turn + "{% endfor %}" + prompt
     # Jinja drops a newline that follows a block, and keeps one that is in an expression.
-    return (first + "{% for m in messages %}" + turn + "{% endfor %}" + prompt).replace(
-        "\n", "{{ '\\n' }}"
-    )
+    return template.replace("\n", "{{ '\\n' }}")
 
 
 def _from_tiktoken(path, pattern, special, **settings):
@@ -65,26 +72,36 @@ def _from_tiktoken(path, pattern, special, **settings):
 def _llama3(scratch):
     from llama_models.llama3.tokenizer import Tokenizer
 
-    header = "<|start_header_id|>", "<|end_header_id|>\n\n"
+    template = _template(
+        start="<|start_header_id|>",
+        end_of_header="<|end_header_id|>\n\n",
+        end="<|eot_id|>",
+        first="<|begin_of_text|>",
+    )
     return _from_tiktoken(
         packaged("llama-models", "llama_models/llama3/tokenizer.model"),
         Tokenizer.pat_str,
         Tokenizer.get_instance().special_tokens,
         eos_token="<|eot_id|>",
-        chat_template=_template(*header, "<|eot_id|>", first="<|begin_of_text|>"),
+        chat_template=template,
     )
 
 
 def _llama4(scratch):
     from llama_models.llama4.tokenizer import Tokenizer
 
-    header = "<|header_start|>", "<|header_end|>\n\n"
+    template = _template(
+        start="<|header_start|>",
+        end_of_header="<|header_end|>\n\n",
+        end="<|eot|>",
+        first="<|begin_of_text|>",
+    )
     return _from_tiktoken(
         packaged("llama-models", "llama_models/llama4/tokenizer.model"),
         Tokenizer.O200K_PATTERN,
         Tokenizer.get_instance().special_tokens,
         eos_token="<|eot|>",
-        chat_template=_template(*header, "<|eot|>", first="<|begin_of_text|>"),
+        chat_template=template,
     )
 
 
@@ -97,13 +114,14 @@ def _qwen(scratch):
         Tokenizer.pat_str.replace(r"\p{N}{1,3}", r"\p{N}"),
         [f"<|{name}|>" for name in QWEN_SPECIAL.split()],
         eos_token="<|im_end|>",
-        chat_template=_template("<|im_start|>", "\n", "<|im_end|>\n"),
+        chat_template=_template(start="<|im_start|>", end_of_header="\n", end="<|im_end|>\n"),
     )
     tokenizer.add_tokens(QWEN_MARKERS.split())
     return tokenizer
 
 
 def _mistral(scratch, source, name):
+    """Convert the file `source` of mistral-common, which a model on a hub has as `name`."""
     from transformers import AutoTokenizer, MistralConfig
 
     shutil.copy(packaged("mistral-common", f"mistral_common/data/{source}"), scratch / name)
@@ -119,10 +137,11 @@ def _mistral(scratch, source, name):
 def _gpt2(scratch):
     from transformers import AutoTokenizer
 
-    template = _template("", ": ", "\n")
+    template = _template(start="", end_of_header=": ", end="\n")
     return AutoTokenizer.from_pretrained("openai-community/gpt2", chat_template=template)
 
 
+# Each function takes an empty scratch folder, and returns a `transformers` tokenizer.
 _MAKERS = {
     "llama3": _llama3,
     "llama4": _llama4,
