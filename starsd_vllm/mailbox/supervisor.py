@@ -1,6 +1,8 @@
-"""Starts a worker's courier, passes on its log, and replaces it if it dies.
+"""Starts a worker's courier process, passes on its log, and replaces it if it dies.
 
-The two talk over pipes, in lines of JSON. Both run the same release, so that format may change.
+The worker writes a `CourierConfig` to the courier's stdin, as one line of JSON. After that, any
+byte on stdin wakes the courier, and closing stdin ends it. The courier writes a line of JSON to its
+stdout for each `Notice`. Both ends run the same release, so these formats may change freely.
 """
 
 from __future__ import annotations
@@ -25,7 +27,6 @@ from starsd_vllm.protocol.messages import Hello
 
 logger = logging.getLogger(__name__)
 
-
 START_TIMEOUT_S = 60.0
 STOP_TIMEOUT_S = 2.0
 # A courier that keeps dying is replaced less and less often.
@@ -34,50 +35,58 @@ MAX_RESTART_DELAY_S = 30.0
 
 
 class CourierConfig(Struct):
-    """The courier's first line of input. Any later byte wakes it, and the input's end ends it."""
+    """All that a courier needs to start."""
 
     endpoint: str | list[str]
-    options: dict[str, Any]
+    options: dict[str, Any]  # fields of `ClientOptions`
     hello: Hello
-    num_in_lockstep: int
+    num_in_lockstep: int  # how many engines stall while this one waits, itself included
     layout: Layout
-    memory_fd: int
-    greeting_timeout_s: float  # how long it waits for a welcome before it says Ready
+    memory_fd: int  # the mailbox's memory, which the courier inherits
+    greeting_timeout_s: float  # how long to wait for a replica's welcome before saying `Ready`
     beside_head: bool
     spelling: Spelling
     vocab_size: int
-    labels: tuple[float, bytes]  # the time and the key of the device's `Labels`
+    labels: tuple[float, bytes]  # `now` and `key` of the GPU's `Labels`
 
 
 class Ready(Struct, tag=True):
-    problem: str  # why no replica has welcomed it yet
+    """The courier has started, and follows the mailbox."""
+
+    problem: str  # why no replica has welcomed it yet, or empty if one has
 
 
 class WantsStates(Struct, tag=True):
-    """A replica serves a head. Hidden states do not pass through the mailbox."""
+    """A replica serves a head, which needs hidden states. Those cannot pass through the mailbox."""
 
 
 class LogLine(Struct, tag=True):
+    """A record of the courier's log."""
+
     level: int
     text: str
 
 
 Notice = Ready | WantsStates | LogLine
-_NOTICES = msgspec.json.Decoder(Notice)
+_NOTICE_DECODER = msgspec.json.Decoder(Notice)
 
 
 class Supervisor:
-    """Its thread sleeps on the courier's output, so it takes nothing from the engine's thread."""
+    """Keeps one courier running, from a thread of its own.
+
+    The thread blocks on the courier's output, so it takes no time from the engine's thread.
+    """
 
     def __init__(self, config: CourierConfig, after_exit: Callable[[], None]) -> None:
-        self.wants_states = False
+        """`after_exit` is called on that thread whenever a courier has ended or failed to start."""
+        self.wants_states = False  # whether a courier has said `WantsStates`
         self._config = config
         self._after_exit = after_exit
-        self._first_news: queue.SimpleQueue[Ready | OSError] = queue.SimpleQueue()
+        self._start_outcome: queue.SimpleQueue[Ready | OSError] = queue.SimpleQueue()
         self._was_ready = False
         self._stopping = threading.Event()
-        self._lock = threading.Lock()  # of `_process`
-        self._process: subprocess.Popen[bytes] | None = None  # once it has its config
+        self._lock = threading.Lock()  # guards `_process` and its stdin
+        self._process: subprocess.Popen[bytes] | None = None  # set once it has been sent its config
         self._thread = threading.Thread(target=self._watch, name="starsd-supervisor", daemon=True)
 
     @property
@@ -86,23 +95,29 @@ class Supervisor:
         return process.pid if process else None
 
     def start(self) -> str:
-        """Return why no replica has welcomed the courier, if none has. Raises OSError."""
+        """Start the first courier, and wait until it is ready. Raise OSError if it fails.
+
+        Return why no replica has welcomed the courier yet, or an empty string if one has.
+        """
         self._thread.start()
         try:
-            news = self._first_news.get(timeout=START_TIMEOUT_S)
+            outcome = self._start_outcome.get(timeout=START_TIMEOUT_S)
         except queue.Empty:
-            news = OSError(f"the courier did not start in {START_TIMEOUT_S:.0f} s")
-        if isinstance(news, OSError):
+            outcome = OSError(f"the courier did not start in {START_TIMEOUT_S:.0f} s")
+        if isinstance(outcome, OSError):
             self.stop()
-            raise news
-        return news.problem
+            raise outcome
+        return outcome.problem
 
     def wake(self) -> None:
-        with self._lock, contextlib.suppress(OSError):  # it has died, or has wakings to read
+        """Wake a courier that may be sleeping. This never blocks."""
+        # The write fails if the courier has died, or if the pipe is already full of wakings.
+        with self._lock, contextlib.suppress(OSError):
             if self._process and self._process.stdin and not self._process.stdin.closed:
                 os.write(self._process.stdin.fileno(), b".")
 
     def stop(self) -> None:
+        """Ask the courier to end, and kill it if it has not within STOP_TIMEOUT_S."""
         with self._lock:
             self._stopping.set()
             process = self._process
@@ -113,6 +128,7 @@ class Supervisor:
             process.kill()
 
     def _watch(self) -> None:
+        """Run one courier after another. If the first never becomes ready, none follows it."""
         delay_s = MIN_RESTART_DELAY_S
         while not self._stopping.is_set():
             started = time.monotonic()
@@ -122,7 +138,7 @@ class Supervisor:
                 problem = OSError(f"the courier cannot be started ({error})")
             self._after_exit()
             if self._stopping.is_set() or not self._was_ready:
-                self._first_news.put(problem)
+                self._start_outcome.put(problem)
                 return
             if time.monotonic() - started > MAX_RESTART_DELAY_S:
                 delay_s = MIN_RESTART_DELAY_S
@@ -131,6 +147,7 @@ class Supervisor:
             delay_s = min(2 * delay_s, MAX_RESTART_DELAY_S)
 
     def _run(self) -> int:
+        """Run one courier to its end, and return its exit status."""
         # vLLM's workers are daemonic, so `multiprocessing` would refuse them a child.
         with subprocess.Popen(
             [sys.executable, "-P", "-m", "starsd_vllm.mailbox"],
@@ -143,7 +160,7 @@ class Supervisor:
                 "PYTHONPATH": os.pathsep.join(sys.path),
                 "OPENBLAS_NUM_THREADS": "1",
             },
-            process_group=0,  # so that Ctrl-C reaches only vLLM, which then stops us
+            process_group=0,  # so that Ctrl-C reaches only vLLM, which then stops the courier
         ) as process:
             assert process.stdin
             assert process.stdout
@@ -156,18 +173,20 @@ class Supervisor:
                 self._process = process
             with open(process.stdout.fileno(), "rb", closefd=False) as lines:
                 for line in lines:
-                    with contextlib.suppress(msgspec.DecodeError):  # some library has printed
-                        self._hear(_NOTICES.decode(line))
+                    # A line that is no notice has been printed by some library.
+                    with contextlib.suppress(msgspec.DecodeError):
+                        self._handle_notice(_NOTICE_DECODER.decode(line))
             with self._lock:
                 self._process = None
         return process.returncode
 
-    def _hear(self, notice: Notice) -> None:
+    def _handle_notice(self, notice: Notice) -> None:
         if isinstance(notice, LogLine):
             logger.log(notice.level, "%s", notice.text)
-        elif not isinstance(notice, Ready):
+        elif isinstance(notice, WantsStates):
             self.wants_states = True
         elif not self._was_ready:
             self._was_ready = True
+            # A replacement does not wait for a welcome, since the engine is serving by then.
             self._config = msgspec.structs.replace(self._config, greeting_timeout_s=0.0)
-            self._first_news.put(notice)
+            self._start_outcome.put(notice)
