@@ -1,4 +1,7 @@
-"""The device's form of `prediction`. A request's state is in its reader."""
+"""The GPU's form of `prediction`, which explains the rule. `exchange_kernel` calls `follow`.
+
+A request's cursor, run and anchor are words of its slot's state, which `kernels` lays out.
+"""
 
 # Triton reads annotations as it compiles, so these are not postponed.
 import triton
@@ -8,8 +11,8 @@ from starsd_vllm.drafting import prediction
 from starsd_vllm.drafting.kernels import (
     ANCHOR,
     CURSOR,
-    FOLLOWED,
     ID_BITS,
+    NUM_FOLLOWED,
     PREDICTION,
     PREDICTION_LEN,
     RUN,
@@ -21,78 +24,101 @@ TRUSTED_RUN = tl.constexpr(prediction.TRUSTED_RUN)
 NEAR = tl.constexpr(prediction.NEAR)
 LONG_RUN = tl.constexpr(prediction.LONG_RUN)
 TOKEN_WORTH = tl.constexpr(prediction.TOKEN_WORTH)
-BACK_COST = tl.constexpr(prediction.BACK_COST)
-MAX_STEP = tl.constexpr(prediction.MAX_STEP)
-# Those of the runs that are not full, a byte each.
-SHORT_CHANCES = tl.constexpr(int.from_bytes(prediction.CHANCES[:-1], "little", signed=True))
-FULL_CHANCE = tl.constexpr(prediction.CHANCES[-1])
+BACKWARD_COST = tl.constexpr(prediction.BACKWARD_COST)
+MAX_STEP_TOKENS = tl.constexpr(prediction.MAX_STEP_TOKENS)
+SCORE_SHIFT = tl.constexpr(prediction.SCORE_SHIFT)
+CLOSENESS_SHIFT = tl.constexpr(prediction.CLOSENESS_SHIFT)
+MAX_DISTANCE = tl.constexpr(prediction.MAX_DISTANCE)
+# The confidences after runs that are not full, as the eight bytes of one word.
+SHORT_RUN_CONFIDENCES = tl.constexpr(
+    int.from_bytes(prediction.RUN_CONFIDENCES[:-1], "little", signed=True)
+)
+FULL_RUN_CONFIDENCE = tl.constexpr(prediction.RUN_CONFIDENCES[-1])
+# The number of positions that a search ranks at once.
 SEARCH_BLOCK = tl.constexpr(128)
 
 
 @triton.jit
 def follow(
-    words: tl.tensor, reader: tl.tensor, length: tl.tensor, LANES: tl.constexpr
+    indexes: tl.tensor,  # as in `kernels.enter_kernel`
+    state: tl.tensor,  # [STATE_WORDS]: the slot's
+    length: tl.tensor,  # of the history
+    LANES: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """The words of its guess, its run, and the new tokens that it foresaw and that it did not."""
-    size = tl.load(reader + PREDICTION_LEN).to(tl.int32)
+    """Do the work of `Prediction.follow` and `Prediction.guess` for one request.
+
+    Return the guess as [LANES] scored tokens, the run, and how many of the history's new tokens
+    were predicted and mispredicted. Without a prediction, the guess is all -1 and the rest are 0.
+    """
+    text_len = tl.load(state + PREDICTION_LEN).to(tl.int32)
     guess = tl.full((LANES,), -1, tl.int32)
-    run = size * 0
-    agreed = size * 0
-    num_new = size * 0
-    if size > 0:
-        text = tl.load(reader + PREDICTION).to(tl.pointer_type(tl.int32))
-        cursor = tl.load(reader + CURSOR).to(tl.int32)
-        anchor = tl.load(reader + ANCHOR).to(tl.int32)
-        start = tl.load(reader + FOLLOWED).to(tl.int32)
-        at = tl.arange(0, MAX_STEP)
-        run = tl.load(reader + RUN).to(tl.int32)
+    run = text_len * 0
+    num_agreed = text_len * 0
+    num_new = text_len * 0
+    if text_len > 0:
+        text = tl.load(state + PREDICTION).to(tl.pointer_type(tl.int32))
+        cursor = tl.load(state + CURSOR).to(tl.int32)
+        anchor = tl.load(state + ANCHOR).to(tl.int32)
+        start = tl.load(state + NUM_FOLLOWED).to(tl.int32)
+        offsets = tl.arange(0, MAX_STEP_TOKENS)
+        run = tl.load(state + RUN).to(tl.int32)
         num_new = tl.maximum(length - start, 0)
-        expected = tl.load(text + cursor + at, (at < num_new) & (cursor + at < size), other=-1)
-        agreed = tl.min(tl.where(tokens_at(words, reader, start + at) == expected, MAX_STEP, at))
-        cursor = cursor + agreed
-        run = run + agreed
-        if (num_new > 0) & ((agreed < num_new) | (run < FULL_RUN)):
-            is_near = (run >= FULL_RUN) & (cursor >= anchor) & (cursor - anchor < NEAR)
-            anchor = tl.where(is_near | (run >= LONG_RUN), cursor, anchor)
-            cursor, run = _search(words, reader, length, text, size, anchor)
-        tl.debug_barrier()  # all of the block's threads have read these four
-        tl.store(reader + CURSOR, cursor)
-        tl.store(reader + ANCHOR, anchor)
-        tl.store(reader + FOLLOWED, start + num_new)
-        tl.store(reader + RUN, run)
+        is_compared = (offsets < num_new) & (cursor + offsets < text_len)
+        expected = tl.load(text + cursor + offsets, is_compared, other=-1)
+        agrees = tokens_at(indexes, state, start + offsets) == expected
+        num_agreed = tl.min(tl.where(agrees, MAX_STEP_TOKENS, offsets))
+        cursor = cursor + num_agreed
+        run = run + num_agreed
+        if (num_new > 0) & ((num_agreed < num_new) | (run < FULL_RUN)):
+            is_full_and_near = (run >= FULL_RUN) & (cursor >= anchor) & (cursor - anchor < NEAR)
+            anchor = tl.where(is_full_and_near | (run >= LONG_RUN), cursor, anchor)
+            cursor, run = _search(indexes, state, length, text, text_len, anchor)
+        tl.debug_barrier()  # Every thread must have read these four words before any writes them.
+        tl.store(state + CURSOR, cursor)
+        tl.store(state + ANCHOR, anchor)
+        tl.store(state + NUM_FOLLOWED, start + num_new)
+        tl.store(state + RUN, run)
+
         lanes = tl.arange(0, LANES)
         shifts = 8 * tl.minimum(run + lanes, FULL_RUN - 1).to(tl.int64)
-        short = (tl.full((), SHORT_CHANCES, tl.int64) >> shifts & 255).to(tl.int32)
-        chances = tl.where(run + lanes < FULL_RUN, short, FULL_CHANCE)
-        guess = chances << ID_BITS | tl.load(text + cursor + lanes, cursor + lanes < size, other=-1)
-    is_step = (num_new <= MAX_STEP).to(tl.int32)
-    return guess, run, agreed * is_step, (num_new - agreed) * is_step
+        after_short = (tl.full((), SHORT_RUN_CONFIDENCES, tl.int64) >> shifts & 255).to(tl.int32)
+        confidences = tl.where(run + lanes < FULL_RUN, after_short, FULL_RUN_CONFIDENCE)
+        # Past the text's end the id is -1, which makes the whole scored token -1.
+        ids = tl.load(text + cursor + lanes, cursor + lanes < text_len, other=-1)
+        guess = confidences << ID_BITS | ids
+    is_counted = (num_new <= MAX_STEP_TOKENS).to(tl.int32)
+    return guess, run, num_agreed * is_counted, (num_new - num_agreed) * is_counted
 
 
 @triton.jit
 def _search(
-    words: tl.tensor,
-    reader: tl.tensor,
+    indexes: tl.tensor,
+    state: tl.tensor,
     length: tl.tensor,
-    text: tl.tensor,
-    size: tl.tensor,
+    text: tl.tensor,  # [text_len]: the prediction
+    text_len: tl.tensor,
     anchor: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The new cursor, and its run."""
+    """Return the position that `Prediction._search` would choose, and the run there."""
     best = tl.full((), -(1 << 62), tl.int64)
-    first = size * 0
-    while first <= size:
-        places = first + tl.arange(0, SEARCH_BLOCK)
-        matches = places <= size
-        runs = places * 0
+    first = text_len * 0
+    while first <= text_len:
+        positions = first + tl.arange(0, SEARCH_BLOCK)
+        in_text = positions <= text_len
+        is_matching = in_text
+        runs = positions * 0
         for back in tl.static_range(1, FULL_RUN + 1):
-            before = tl.load(text + places - back, (places >= back) & (places <= size), other=-1)
-            matches &= before == tokens_at(words, reader, length - back)
-            runs += matches.to(tl.int32)
-        ways = tl.maximum(places - anchor, (anchor - places) * BACK_COST)
-        num_bits = tl.maximum((ways.to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 126, 0)
-        ranks = (runs * TOKEN_WORTH - num_bits).to(tl.int64) << 40
-        ranks |= ((1 << 20) - 1 - ways).to(tl.int64) << 20 | places << 4 | runs
-        best = tl.maximum(best, tl.max(tl.where(places <= size, ranks, best)))
+            before = tl.load(text + positions - back, (positions >= back) & in_text, other=-1)
+            is_matching &= before == tokens_at(indexes, state, length - back)
+            runs += is_matching.to(tl.int32)
+        distances = tl.maximum(positions - anchor, (anchor - positions) * BACKWARD_COST)
+        # An integer's bit length is its biased exponent as a float32, minus 126.
+        exponents = distances.to(tl.float32).to(tl.int32, bitcast=True) >> 23
+        distance_bits = tl.maximum(exponents - 126, 0)
+        # The rank's lowest 20 bits hold the position (16) and its run (4), so `max` finds both.
+        ranks = (runs * TOKEN_WORTH - distance_bits).to(tl.int64) << SCORE_SHIFT
+        closeness = MAX_DISTANCE - distances
+        ranks |= closeness.to(tl.int64) << CLOSENESS_SHIFT | positions << 4 | runs
+        best = tl.maximum(best, tl.max(tl.where(in_text, ranks, best)))
         first += SEARCH_BLOCK
     return (best >> 4 & 0xFFFF).to(tl.int32), (best & 15).to(tl.int32)

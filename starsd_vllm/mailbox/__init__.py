@@ -1,16 +1,55 @@
-"""The step that never blocks. An engine's device and its courier share a mailbox. No vLLM here.
+"""The mailbox step: drafting with the service's help, without ever blocking vLLM's host thread.
 
 On a GPU, vLLM's host thread prepares the next step while this one runs. Copying a step's tokens to
-the host would end that overlap. So three parties work through one piece of shared memory:
+the host, to send them to the service, would end that overlap. So three parties work through the
+*mailbox*, a piece of host memory that all three can read and write:
 
-    The worker's host thread describes new requests, announces each step, and launches kernels.
-    The device posts each step's tokens, looks for a guess that foresaw them, and picks the drafts.
-    The courier, a process of its own, sends those tokens to the service, and posts its guesses.
+- The **host** is the worker's thread in vLLM. It describes new requests and launches kernels. It
+  never sees a step's tokens, and never waits.
+- The **device** is the GPU. It posts each step's tokens, reads the service's guesses, and drafts.
+- The **courier** is a process of its own. It sends the posted tokens to the service, and posts the
+  guesses that come back.
 
-The device never needs the courier. With no guess it drafts from its own index, and any wait ends at
-a deadline that it keeps itself. So a courier that is slow or dead costs only drafts.
+The device never depends on the courier. Without a guess it drafts from its own index, and it ends
+every wait at a deadline by its own clock. vLLM verifies every draft. So a courier that is slow,
+stopped or dead costs some speed, but cannot change the output or hang the engine.
 
-`layout.py` says what the words are, and why they need no lock. `box.py` reads and writes them on
-the host, and `exchange_kernels.py` on the device. `courier.py` is the courier's loop, and
-`supervisor.py` starts and replaces it. `feed.py` carries a scope's answers to the device's index.
+The life of a request
+---------------------
+`Device.begin` gives the request's slot a new generation, and writes a description of the request to
+the mailbox. The courier finds the description and makes a session. The device posts the prompt like
+any other tokens, and once all of it has arrived, the courier opens the session at the service.
+`Device.end` erases the description, and the courier then releases the session.
+
+The life of a step
+------------------
+1. Host: `Device.propose` announces step n in the mailbox, queues the kernels below, and returns.
+2. Device: once the target has sampled, `enter_kernel` adds the new tokens to the n-gram indexes.
+3. Device: `exchange_kernel` looks for a guess that foresaw those tokens, and makes each request's
+   *first draft* from that guess and the indexes. It posts the tokens and the drafts.
+4. Courier: it polls, finds step n, and sends the tokens and the drafts to the service.
+5. Device, only if the step may wait: `exchange_kernel` runs again. If enough drafts are incomplete,
+   it spins until the courier releases the step or a deadline passes. Meanwhile the courier asks the
+   service for those drafts, and posts the guesses. The kernel then makes and posts a *final draft*
+   for each request that waited.
+6. While the target verifies the drafts, the service guesses how each history will go on after the
+   likely outcomes. The courier posts those guesses, and the wait rule for step n + 1. If the
+   guesses foresee the outcome, step n + 1 has its drafts without a wait.
+
+An engine that has a head of its own adds to this: see `beside_head`. An engine that has no service
+runs the same kernels with no courier.
+
+Where to read on
+----------------
+    layout             every word of the mailbox, and why none needs a lock. Read this first.
+    host               reads and writes those words on the CPU, for the host and for the courier
+    device             the host's side of a step, which launches the kernels
+    exchange_kernels   the device's side of a step, and its wait
+    courier            the courier's side of a step, and the feed of shared answers
+    __main__           the courier's process
+    supervisor         starts the courier, and replaces it if it dies
+    beside_head        the drafter beside a head, with `head_kernels` and `edits`
+    self_check         tries the kernels and the shared memory at start-up
+
+Nothing in this package imports vLLM.
 """

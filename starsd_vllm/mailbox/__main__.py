@@ -1,4 +1,9 @@
-"""The courier's process. A thread would compete with vLLM's scheduler for the GIL."""
+"""The courier's process, which `supervisor` starts as `python -m starsd_vllm.mailbox`.
+
+The courier is a process because a thread would compete with vLLM's scheduler for the GIL. It reads
+its config from stdin, maps the mailbox, and then calls `Courier.turn` until stdin is closed. Its
+log goes to the worker, through stdout.
+"""
 
 from __future__ import annotations
 
@@ -30,24 +35,28 @@ from starsd_vllm.mailbox.layout import SharedMemory, Words
 from starsd_vllm.mailbox.supervisor import CourierConfig, LogLine, Notice, Ready, WantsStates
 from starsd_vllm.options import from_mapping
 
-# A device cannot wake a process, so the mailbox is polled: after this part of the time since the
-# last step, within these bounds. A step is then seen within 2% of its length.
+# A GPU cannot wake a process, so the courier polls the mailbox. It sleeps for this fraction of the
+# time since the last step, within the two bounds. So it sees a step within 2% of a step's length.
 POLL_SHARE = 0.02
 MIN_POLL_S = 0.0001
 MAX_POLL_S = 0.05
-# An idle engine with a scope must renew its lease. One whose requests all stay in the engine must
-# not look silent.
+# A courier with no requests sleeps until the worker wakes it, with two exceptions, in which it
+# polls this often. An engine with a scope must renew its lease, and an engine that is running only
+# local requests must not look silent to the service.
 IDLE_POLL_S = 0.5
+# The longest sleep while the courier is catching up with its scope's log.
 CATCH_UP_POLL_S = 0.001
 _PR_SET_PDEATHSIG = 1
 
 
 class _ToWorker(logging.Handler):
+    """Sends log records to the worker, which logs them as its own."""
+
     def emit(self, record: logging.LogRecord) -> None:
-        _say(LogLine(record.levelno, record.getMessage()))
+        _tell_worker(LogLine(record.levelno, record.getMessage()))
 
 
-def _say(notice: Notice) -> None:
+def _tell_worker(notice: Notice) -> None:
     sys.stdout.buffer.write(msgspec.json.encode(notice) + b"\n")
     sys.stdout.buffer.flush()
 
@@ -60,26 +69,30 @@ def courier_of(
     network: Network,
     clock: Callable[[], float],
 ) -> Courier:
+    """Build a courier and its client. The simulator calls this with its own network and clock."""
     local_log = None
     if options.scope:
         lease = Lease()
-        feed = Feed(arrays, options.memory_tokens, Labels(*config.labels), lease)
+        labels_time, labels_key = config.labels
+        feed = Feed(arrays, options.memory_tokens, Labels(labels_time, labels_key), lease)
         local_log = LocalLog(Retention(options.scope, lease), feed, options.memory_tokens)
     pool = Pool(network, config.hello, random.Random(), local_log)
+    # The live gain compares with the engine's own drafter. Beside a head it compares with the head,
+    # which the device does.
     alone = None if config.beside_head else Alone(options, config.vocab_size, clock())
-    comparison = GainSampler(MAILBOX_SAMPLE, alone)
     stepper = Stepper(
         options,
         pool,
         clock,
         num_in_lockstep=config.num_in_lockstep,
-        comparison=comparison,
+        comparison=GainSampler(MAILBOX_SAMPLE, alone),
         spelling=config.spelling,
     )
     return Courier(mailbox, stepper, clock)
 
 
 def _serve(config: CourierConfig) -> None:
+    """Run the courier until the worker closes stdin."""
     options = ClientOptions(**from_mapping(ClientOptions, config.options))
     arrays = SharedMemory(config.layout, config.memory_fd).arrays
     mailbox = Mailbox(arrays)
@@ -92,30 +105,41 @@ def _serve(config: CourierConfig) -> None:
     except StarSDError as error:
         problem = str(error)
     courier.turn()
-    if wanted_states := wants_states(pool.replicas):
-        _say(WantsStates())
-    _say(Ready(problem))
+    serves_head = wants_states(pool.replicas)
+    if serves_head:
+        _tell_worker(WantsStates())
+    _tell_worker(Ready(problem))
 
     active_at = time.monotonic()
     while True:
         if courier.turn():
             active_at = time.monotonic()
-        if not wanted_states and (wanted_states := wants_states(pool.replicas)):
-            _say(WantsStates())
-        pause_s = min(max(POLL_SHARE * (time.monotonic() - active_at), MIN_POLL_S), MAX_POLL_S)
-        idle_s = IDLE_POLL_S if options.scope or mailbox.runs_kept else None
-        timeout_s = idle_s if courier.is_idle else pause_s
-        if courier.is_behind:
-            timeout_s = min(pause_s, CATCH_UP_POLL_S)
-        if select.select([sys.stdin], [], [], timeout_s)[0]:
+        if not serves_head and wants_states(pool.replicas):
+            serves_head = True
+            _tell_worker(WantsStates())
+        must_keep_in_touch = bool(options.scope) or mailbox.runs_local_requests
+        timeout_s = _sleep_s(courier, time.monotonic() - active_at, must_keep_in_touch)
+        readable, _, _ = select.select([sys.stdin], [], [], timeout_s)
+        if readable:  # The worker has written a byte to wake us, or has closed the pipe.
             if not os.read(sys.stdin.fileno(), 1 << 16):
                 break
             active_at = time.monotonic()
     courier.close()
 
 
+def _sleep_s(courier: Courier, quiet_s: float, must_keep_in_touch: bool) -> float | None:
+    """How long to sleep, `quiet_s` after the last step or waking. None is until the next waking."""
+    poll_s = min(max(POLL_SHARE * quiet_s, MIN_POLL_S), MAX_POLL_S)
+    if courier.is_behind:
+        return min(poll_s, CATCH_UP_POLL_S)
+    if not courier.is_idle:
+        return poll_s
+    return IDLE_POLL_S if must_keep_in_touch else None
+
+
 def main() -> int:
-    # The input would not end with a killed worker while one of its forks still had the pipe.
+    # Have Linux kill this process when the worker dies. The end of stdin is not enough, because a
+    # fork of a killed worker may still hold the pipe open.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     logger = logging.getLogger("starsd_vllm")
     logger.addHandler(_ToWorker())
