@@ -95,7 +95,9 @@ def record(target, prompts, max_tokens, temperature=0, stop=None):
     `prompts` are lists of token ids, and `stop` is the id that ends an answer.
     """
     # Hooks collect the states of each forward pass, as [batch, the pass's tokens, hidden_size].
-    layer_inputs = {target.model.layers[index]: [] for index in aux_layers(target)}
+    # A shallow target has the same layer twice in this list.
+    layers = [target.model.layers[index] for index in aux_layers(target)]
+    layer_inputs = {layer: [] for layer in layers}
     final_states = []
 
     def save_input(layer, inputs):
@@ -122,7 +124,7 @@ def record(target, prompts, max_tokens, temperature=0, stop=None):
     for hook in hooks:
         hook.remove()
 
-    inner = torch.cat([torch.cat(passes, dim=1) for passes in layer_inputs.values()], dim=2)
+    inner = torch.cat([torch.cat(layer_inputs[layer], dim=1) for layer in layers], dim=2)
     final = torch.cat(final_states, dim=1)
     answer_start = padded.shape[1]
     samples = []

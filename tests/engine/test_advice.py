@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import random
+import re
 import shlex
 import subprocess
 import sys
@@ -58,12 +59,17 @@ def line(target, config):
     return ["vllm", "serve", str(target), FLAG, json.dumps(config)]
 
 
+def joined(text):
+    """Puts each command on one line. Its later lines are indented."""
+    return re.sub(r"\\?\n  +", " ", text)
+
+
 def printed_by(*words):
     """The command's lines for vLLM. One that has only the flag replaces that of the line before."""
     with contextlib.redirect_stdout(io.StringIO()) as output:
         assert main(list(map(str, words))) == 0
     lines = []
-    for text in output.getvalue().splitlines():
+    for text in joined(output.getvalue()).splitlines():
         if text.startswith(("vllm serve", FLAG)):
             found = shlex.split(text)
             lines.append(found if found[0] == "vllm" else [*lines[-1][:-2], *found])
@@ -104,7 +110,7 @@ def with_a_draft_model(folder):
         speeds = dict.fromkeys([*best, SUFFIX], 1.0)
         results = {"best": best, "tokens_per_second": speeds, "tokens_per_second_per_gpu": speeds}
         for name in (DRAFT_MODEL, WITH_DRAFT_MODEL[1], MIX):
-            lines = lines_to_run(options, results | {"advised": name, "setup": name})
+            lines = map(joined, lines_to_run(options, results | {"advised": name, "setup": name}))
             yield from (shlex.split(text) for text in lines if text.startswith("vllm serve"))
 
 

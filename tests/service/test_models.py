@@ -10,6 +10,7 @@ from starsd_vllm.cost import Cost
 from starsd_vllm.protocol.messages import Refusal
 from starsd_vllm.service.core import Core
 from starsd_vllm.service.options import ServiceOptions
+from tests.cli.reading import row_of
 from tests.support import toy
 from tests.support.reciter import (
     PROSE,
@@ -214,7 +215,7 @@ def test_a_real_service_runs_two_real_models_and_reports_on_each(
     assert main(["top", service.url, "--once"]) == 0
     shown = capsys.readouterr().out
     assert f"Drafts for other are translated from {names[0]}'s tokens." in shown
-    assert f"  {names[1]}: 1 engines" in shown
+    assert row_of(shown, names[1])["engines"] == "1"
     check = ["check", service.endpoint, "--target", str(models / "target")]
     assert main(check) == 0
     assert f"serves {names[1]}, without encryption. The tokenizer" in capsys.readouterr().out
