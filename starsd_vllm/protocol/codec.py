@@ -1,4 +1,8 @@
-"""Messages to and from MessagePack frames."""
+"""Encodes messages as MessagePack frames, and decodes them.
+
+A peer is not trusted, so decoding bounds the memory that a frame can take, and checks every field
+against its declaration in `messages.py`.
+"""
 
 from __future__ import annotations
 
@@ -15,21 +19,27 @@ from starsd_vllm.protocol.messages import (
     ServiceMessage,
 )
 
-# A frame of empty arrays would unpack to 60 times its size. Real messages stay far below this.
+# The most items that all of a frame's arrays and maps may have together. Without this limit, a
+# frame of empty arrays would unpack to 60 times its size. Real messages stay far below it.
 MAX_ITEMS = 64 * MAX_SESSIONS_PER_ENGINE
 
-# By `type`. msgspec would inspect a union anew for every message.
-_FROM_ENGINE, _FROM_SERVICE = (
-    {kind.__struct_config__.tag: kind for kind in get_args(union)}
-    for union in (EngineMessage, ServiceMessage)
-)
+
+def _classes_by_tag(union: Any) -> dict[str, Any]:
+    return {kind.__struct_config__.tag: kind for kind in get_args(union)}
+
+
+# We look up a message's class ourselves, because msgspec would inspect a union for every message.
+_FROM_ENGINE = _classes_by_tag(EngineMessage)
+_FROM_SERVICE = _classes_by_tag(ServiceMessage)
 
 
 class ProtocolError(Exception):
-    """The peer's mistake. The text never quotes what it sent."""
+    """The peer has broken the protocol. The error's text never quotes what the peer sent."""
 
 
 class VersionError(ProtocolError):
+    """The peer has another protocol VERSION."""
+
     def __init__(self) -> None:
         super().__init__(
             "the two ends run different releases of starsd-vllm, which do not work together. "
@@ -50,6 +60,26 @@ def decode_from_service(frame: bytes) -> ServiceMessage:
 
 
 def _decode(frame: bytes, kinds: dict[str, Any]) -> Any:
+    """Decode a message of one of these classes, which are by tag, or raise ProtocolError."""
+    data = _unpack(frame)
+    tag = data.get("type") if isinstance(data, dict) else None
+    if not (isinstance(tag, str) and tag in kinds):
+        raise ProtocolError("a message has no known type")
+    kind = kinds[tag]
+    # The version is checked first, since another version's fields may not fit this one's class.
+    if "version" in kind.__struct_fields__ and data.get("version") != VERSION:
+        raise VersionError
+    try:
+        return msgspec.convert(data, kind, builtin_types=(bytes,))
+    except msgspec.ValidationError as error:
+        # msgspec's text may quote a value, so only the field's path is passed on.
+        _, has_path, path = str(error).rpartition(" - at ")
+        where = f" at {path[:60]}" if has_path else ""
+        raise ProtocolError(f"a message has a missing or invalid field{where}") from None
+
+
+def _unpack(frame: bytes) -> Any:
+    """Unpack a frame into lists, dictionaries and plain values, within the limits on size."""
     if len(frame) > MAX_FRAME_BYTES:
         raise ProtocolError(f"a frame exceeds {MAX_FRAME_BYTES} bytes")
     num_items = 0
@@ -64,7 +94,7 @@ def _decode(frame: bytes, kinds: dict[str, Any]) -> Any:
     # An item takes a byte at least, so small frames need no counting.
     hook = count if len(frame) > MAX_ITEMS else None
     try:
-        data = msgpack.unpackb(
+        return msgpack.unpackb(
             frame,
             max_array_len=MAX_SESSIONS_PER_ENGINE,
             max_map_len=64,
@@ -75,14 +105,3 @@ def _decode(frame: bytes, kinds: dict[str, Any]) -> Any:
         )
     except (ValueError, TypeError, msgpack.UnpackException):
         raise ProtocolError("a frame is not MessagePack, or exceeds the limits on size") from None
-    name = data.get("type") if isinstance(data, dict) else None
-    if not (isinstance(name, str) and name in kinds):
-        raise ProtocolError("a message has no known type")
-    if "version" in kinds[name].__struct_fields__ and data.get("version") != VERSION:
-        raise VersionError
-    try:
-        return msgspec.convert(data, kinds[name], builtin_types=(bytes,))
-    except msgspec.ValidationError as error:
-        _, found, path = str(error).rpartition(" - at ")
-        where = f" at {path[:60]}" if found else ""
-        raise ProtocolError(f"a message has a missing or invalid field{where}") from None

@@ -94,24 +94,30 @@ def descriptions(counters: type) -> dict[str, str]:
 
 
 class Gain(NamedTuple):
-    """Tokens per step of all requests, and the part of the engine's time that it waited."""
+    """How an engine has done with the service, and how it would have done without."""
 
-    with_us: float
-    without: float
-    waiting: float
+    with_us: float  # tokens per step, over all of the engine's requests
+    without: float  # the same, if there had been no service
+    waiting: float  # the fraction of the engine's time that it spent waiting for drafts
 
     @property
     def ratio(self) -> float:
+        """The speed-up: the ratio of tokens per step, less the time lost to waits."""
         return self.with_us / self.without * (1 - self.waiting)
 
 
 def live_gain(counters: Counters) -> Gain | None:
-    """The sample gives the rates of the aided drafts. The others are the same on both sides."""
+    """Estimate the service's gain from an engine's counters, or return None without a sample.
+
+    The sampled requests give the tokens per step of all the requests that the service can help,
+    both with it and without it. The other requests count the same on both sides.
+    """
     if not (counters.compared_drafts and counters.alone_drafts):
         return None
     aided_rate = 1 + counters.compared_accepted_tokens / counters.compared_drafts
     alone_rate = 1 + counters.alone_accepted_tokens / counters.alone_drafts
-    # A draft is counted in the sample a step earlier, so a short interval may have only those.
+    # `compared_drafts` counts a draft one step before `aided_drafts` does, so over a short
+    # interval only the first may have grown.
     num_aided = counters.aided_drafts or counters.compared_drafts
     aided_tokens = aided_rate * num_aided
     num_tokens = aided_tokens + counters.unaided_drafts + counters.unaided_accepted_tokens

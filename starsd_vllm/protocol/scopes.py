@@ -1,4 +1,8 @@
-"""Whose an answer is. Names and salts are kept and compared as digests."""
+"""Says whose an answer is, and so which requests may draft from it.
+
+Engines that name the same scope share their answers. Within that scope, each answer has an `Owner`.
+The names of scopes, and cache salts, are stored and compared as digests.
+"""
 
 from __future__ import annotations
 
@@ -7,41 +11,44 @@ from typing import Annotated, NamedTuple
 
 from msgspec import Meta
 
-# The `model` of a service that has none.
+# The name that a service without a draft model reports as its model.
 MEMORY_ONLY = "memory only"
+# The most characters in a scope's name.
 MAX_NAME_LEN = 128
 DIGEST_BYTES = 10
-# An answer is kept with this many of its prompt's last tokens, so that its first words are found.
+# An answer is stored with this many of its prompt's last tokens, so that its start can be matched.
 LEAD_IN = 8
-# The most tokens that predict the next one.
+# The longest n-gram that is matched in shared answers, and so the most context that a chunk needs.
 CONTEXT_LEN = 16
 
-Digest = Annotated[bytes, Meta(max_length=DIGEST_BYTES)]  # or empty, for none
+# The digest of a name. It is empty if there is no name.
+Digest = Annotated[bytes, Meta(max_length=DIGEST_BYTES)]
 
 
 class Owner(NamedTuple):
     """The part of its engine's scope that a request writes. Each field narrows those before it.
 
-    It reads that part and the wider ones, except that a LoRA adapter reads no other's text.
+    The request reads that part and the wider ones, except that a request for one LoRA adapter reads
+    no text of another, or of the base model.
     """
 
-    adapter: Digest = b""
+    adapter: Digest = b""  # the request's LoRA adapter
     narrowed: Digest = b""  # the request's own scope
-    salt: Digest = b""
+    salt: Digest = b""  # the request's `cache_salt`
 
     def names_in(self, scope: bytes) -> tuple[bytes, bytes, bytes]:
-        """The names by which `forget` reaches its text in that engine's scope."""
+        """The names by which `forget` reaches this owner's text in that engine's scope."""
         return scope, self.narrowed, self.salt
 
 
 def digest(name: str, kind: bytes = b"") -> bytes:
-    """Digests of different kinds have nothing in common."""
+    """A name's digest. The same name gives unrelated digests under different kinds."""
     data = name.encode(errors="surrogatepass")
     return hashlib.blake2b(data, digest_size=DIGEST_BYTES, person=kind).digest()
 
 
 def salt_digest(cache_salt: str | None) -> bytes:
-    """To vLLM, an empty salt is none."""
+    """A cache salt's digest. As in vLLM, an empty salt is the same as none."""
     return digest(cache_salt, b"cache_salt") if cache_salt else b""
 
 

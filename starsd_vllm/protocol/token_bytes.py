@@ -51,26 +51,33 @@ _ENDS_OF_TURNS = (
 )
 _ROLES = dict.fromkeys(_STARTS_OF_TURNS, TURN_START) | dict.fromkeys(_ENDS_OF_TURNS, TURN_END)
 
-# GPT-2's characters for bytes: a printable one stands for itself, and the rest go on from U+0100.
-_HIDDEN_BYTES = [*range(33), *range(127, 161), 173]
-BYTE_LEVEL = {byte: 256 + rank for rank, byte in enumerate(_HIDDEN_BYTES)}
+# A byte-level BPE writes each byte as a character, as GPT-2 does. A printable byte stands for
+# itself, and the others get the characters from U+0100 on. BYTE_LEVEL is a table for `translate`.
+_UNPRINTABLE_BYTES = [*range(33), *range(127, 161), 173]
+BYTE_LEVEL = {byte: 256 + rank for rank, byte in enumerate(_UNPRINTABLE_BYTES)}
 _FROM_BYTE_LEVEL = {character: byte for byte, character in BYTE_LEVEL.items()}
 _IS_BYTE_LEVEL = re.compile("[!-~\xa1-\xac\xae-\u0143]+")
-# SentencePiece writes a space like this, and has a piece for each byte of an unknown character.
+# SentencePiece writes a space like this.
 _SPACE = "\u2581"
+# It also has a piece for each byte, with which it spells a character that it does not know.
 _FALLBACK = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)}
-# A vocabulary may lack the bytes that its training text never had.
+# A vocabulary counts as having a token for each byte if it has this many. It may lack the bytes
+# that its training text never had.
 _MIN_BYTES = 200
 
 
 class UntranslatableError(Exception):
-    """Its text completes the sentence "It cannot be translated, since ..."."""
+    """A tokenizer cannot be translated. The text completes "It cannot be translated, since"."""
 
 
 def token_bytes_of(
     names: Mapping[int, str], hidden: Collection[int], markers: Collection[int]
 ) -> TokenBytes:
-    """`names` are the tokens as their tokenizer writes them. A decoder skips the `hidden` ones."""
+    """Work out each token's bytes, or raise UntranslatableError.
+
+    `names` has each id's token as its tokenizer writes it. `hidden` has the ids of the added tokens
+    that decoding skips, and `markers` has those of the added tokens that users see.
+    """
     size = max(names) + 1
     if size > MAX_TRANSLATED_TOKENS:
         raise UntranslatableError(f"it has more than {MAX_TRANSLATED_TOKENS:,} tokens")
@@ -84,12 +91,8 @@ def token_bytes_of(
         if id_ in added and name in _ROLES:
             spelled[id_] = _ROLES[name]
         elif id_ not in hidden:
-            if not is_byte_level:
-                data = _FALLBACK.get(name) or _utf8(name.replace(_SPACE, " "))
-            elif id_ in added or not _IS_BYTE_LEVEL.fullmatch(name):
-                data = _utf8(name)
-            else:
-                data = name.translate(_FROM_BYTE_LEVEL).encode("latin-1")
+            data = _bytes_of(name, is_byte_level=is_byte_level, is_added=id_ in added)
+            # The two highest bytes are reserved for the starts and ends of turns.
             if len(data) <= MAX_TOKEN_LEN and max(data, default=0) < TURN_START[0]:
                 spelled[id_] = data
 
@@ -105,11 +108,25 @@ def token_bytes_of(
 
 
 def digest_of(token_bytes: TokenBytes) -> bytes:
+    """The digest that stands for these bytes in a hello."""
     return hashlib.sha256(msgspec.msgpack.encode(token_bytes)).digest()[:16]
 
 
+def _bytes_of(name: str, *, is_byte_level: bool, is_added: bool) -> bytes:
+    """The bytes that a token stands for, from the way that its tokenizer writes it."""
+    if not is_byte_level:
+        return _FALLBACK.get(name) or _utf8(name.replace(_SPACE, " "))
+    if is_added or not _IS_BYTE_LEVEL.fullmatch(name):
+        return _utf8(name)
+    return name.translate(_FROM_BYTE_LEVEL).encode("latin-1")
+
+
 def _check_byte_level(ordinary: list[str]) -> None:
-    """A multilingual WordPiece has most of GPT-2's characters too, but as letters among others."""
+    """Raise UntranslatableError unless these ordinary tokens are those of a byte-level BPE.
+
+    A multilingual WordPiece has most of GPT-2's characters too, but as letters among many others.
+    So nearly all tokens must also consist of those characters alone.
+    """
     fitting = list(filter(_IS_BYTE_LEVEL.fullmatch, ordinary))
     num_bytes = sum(len(name) == 1 for name in fitting)
     if num_bytes < _MIN_BYTES or len(fitting) < 0.99 * len(ordinary):

@@ -1,4 +1,4 @@
-"""Token ids as they travel: little-endian uint32."""
+"""Packs token ids into the form in which they travel, which is little-endian uint32."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ from array import array
 from collections.abc import Iterable, Sequence
 
 TOKEN_BYTES = 4
-# Stands for no token. Memory keeps no ids from this one on. The largest vocabularies have 2**18.
+# The id that stands for no token. An index of shared answers holds no ids from this one on. The
+# largest vocabularies have 2**18 ids.
 NO_TOKEN = (1 << 20) - 1
 
 
@@ -19,7 +20,7 @@ def _format(num_tokens: int) -> struct.Struct:
 
 
 def pack(tokens: Sequence[int]) -> bytes:
-    """Raises struct.error for anything but ids from 0 to 2**32 - 1."""
+    """Pack ids. Anything but an integer from 0 to 2**32 - 1 raises struct.error."""
     if isinstance(tokens, array) and sys.byteorder == "little":
         return tokens.tobytes() if tokens.typecode == "I" else pack(tokens.tolist())
     return _format(len(tokens)).pack(*tokens)
@@ -38,7 +39,8 @@ def unpack_each(packed: Iterable[bytes]) -> list[list[int]]:
 
 
 def num_common(draft: bytes, tokens: bytes | bytearray) -> int:
-    """How many of their first tokens are the same."""
+    """The length of the common prefix of two packed sequences, in tokens."""
     size = min(len(draft), len(tokens))
+    # Read as big-endian numbers, the two first differ at the highest bit of their XOR.
     difference = int.from_bytes(draft[:size]) ^ int.from_bytes(tokens[:size])
     return (8 * size - difference.bit_length()) // (8 * TOKEN_BYTES)

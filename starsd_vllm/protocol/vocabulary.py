@@ -1,12 +1,15 @@
-"""A tokenizer's tokens. It tells whether two tokenizers give ordinary tokens the same ids.
+"""Loads tokenizers, and tells whether two of them give ordinary tokens the same ids.
 
-A fingerprint is the XOR of a hash of each (id, token), so the service can leave out of its own
-digest the ids that are special to the engine, at little cost.
+An engine sends the service a fingerprint of its vocabulary. Two tokenizers of one family may differ
+in their special tokens, so a fingerprint's digest covers only the ordinary ones. The digest is the
+XOR of a hash of each id with its token. That lets the service cheaply compute its own digest over
+just those ids that are ordinary to the engine.
 
-Mistral's tekken writes " the" where other byte-level tokenizers write "Ġthe". So its tokens have a
-second digest, of their bytes as the others spell them. For any other, the two are the same.
+Mistral's tekken writes " the" where other byte-level tokenizers write "Ġthe". So it has a second
+digest, of its tokens' bytes as the others spell them. For any other tokenizer the two are equal.
 
-Loads the tokenizer that vLLM would. A vocabulary in tokenizer.json needs no `transformers`.
+The loaders pick the tokenizer that vLLM would. A vocabulary that is in a tokenizer.json is loaded
+without `transformers`.
 """
 
 from __future__ import annotations
@@ -26,18 +29,21 @@ from starsd_vllm.errors import StarSDError, first_line
 from starsd_vllm.hub import HubOptions, file_names, model_file
 from starsd_vllm.protocol.messages import MAX_TEXT_LEN, Fingerprint, TokenBytes
 from starsd_vllm.protocol.token_bytes import BYTE_LEVEL, UntranslatableError, token_bytes_of
-from starsd_vllm.protocol.tokens import pack
+from starsd_vllm.protocol.tokens import TOKEN_BYTES, pack
 
 # A translated text starts with the first of these that the draft model has, or else its id 0.
 _STARTS_OF_TEXTS = ("<|begin_of_text|>", "<bos>", "<s>", "<|startoftext|>", "<|endoftext|>")
+# Options that load a model's tokenizer in Hugging Face's format, even if it has Mistral's too.
+_HF_FORMAT = HubOptions(tokenizer_mode="hf")
 
 
 def _byte_level(token: str | bytes) -> str:
-    """Tokenizers that wrap tiktoken may give their tokens as bytes."""
+    """Write a token as a byte-level BPE does, if it is given as bytes, as tiktoken's are."""
     return token.decode("latin-1").translate(BYTE_LEVEL) if isinstance(token, bytes) else token
 
 
 def _hashes(tokens: Iterable[tuple[str, int]], size: int) -> NDArray[np.uint64]:
+    """For each id, the hash of that id with its token, or 0 if it has no token."""
     hashes = [0] * size
     for token, id_ in tokens:
         pair = f"{id_} {token}".encode(errors="surrogatepass")
@@ -46,10 +52,13 @@ def _hashes(tokens: Iterable[tuple[str, int]], size: int) -> NDArray[np.uint64]:
 
 
 def _digest(hashes: NDArray[np.uint64], included: NDArray[np.bool_]) -> bytes:
+    """The XOR of the hashes of the included ids."""
     return int(np.bitwise_xor.reduce(hashes[: len(included)][included])).to_bytes(8, "little")
 
 
 class Vocabulary:
+    """What the handshake and translation need to know of a tokenizer's tokens."""
+
     def __init__(
         self,
         name: str,
@@ -58,10 +67,15 @@ class Vocabulary:
         bytes_of: Callable[[int], bytes] | None = None,
         markers: Iterable[int] = (),
     ) -> None:
-        """`special_ids` are all the added tokens, and `markers` are those that users see."""
+        """`ids` maps each token to its id.
+
+        `special_ids` are the ids of all the added tokens, and `markers` are those of them that
+        users see. `bytes_of` gives an id's bytes, for a tokenizer whose names do not spell them.
+        """
         self.name = name[: MAX_TEXT_LEN // 4]
         self.size = max(ids.values()) + 1
-        self._hashes = self._byte_hashes = _hashes(ids.items(), self.size)
+        self._hashes = _hashes(ids.items(), self.size)
+        self._byte_hashes = self._hashes
         # An id without a token counts as special.
         self._special = self._hashes == 0
         added = {id_ for id_ in special_ids if id_ < self.size}
@@ -70,12 +84,15 @@ class Vocabulary:
         names = {id_: _byte_level(token) for token, id_ in ids.items()}
         if bytes_of:
             spelled = {id_: _byte_level(bytes_of(id_)) for id_ in range(self.size)}
-            self._byte_hashes = _hashes(zip(spelled.values(), spelled, strict=True), self.size)
+            self._byte_hashes = _hashes(((token, id_) for id_, token in spelled.items()), self.size)
             names = spelled | {id_: names[id_] for id_ in added & names.keys()}
-        starts = map(ids.get, _STARTS_OF_TEXTS)
-        self.start_id = next((id_ for id_ in starts if id_ in added), 0)  # Qwen's "<s>" is text.
+
+        # Only an added token can start a text. In Qwen's vocabulary, "<s>" is ordinary text.
+        start_ids = map(ids.get, _STARTS_OF_TEXTS)
+        self.start_id = next((id_ for id_ in start_ids if id_ in added), 0)
+
         self.token_bytes: TokenBytes | None = None
-        self.untranslatable = ""  # why it has no `token_bytes`
+        self.untranslatable = ""  # the reason, if `token_bytes` stays None
         visible = added.intersection(markers)
         try:
             self.token_bytes = token_bytes_of(names, hidden=added - visible, markers=visible)
@@ -84,7 +101,7 @@ class Vocabulary:
 
     @classmethod
     def of(cls, tokenizer: Any, name: str | None = None) -> Vocabulary:
-        """From a tokenizer of `tokenizers`, `transformers`, tiktoken or vLLM."""
+        """Read the vocabulary of a tokenizer of `tokenizers`, `transformers`, tiktoken or vLLM."""
         name = str(name or getattr(tokenizer, "name_or_path", "") or "an unnamed tokenizer")
         if hasattr(tokenizer, "token_byte_values"):
             return cls._of_tiktoken(tokenizer)
@@ -96,7 +113,7 @@ class Vocabulary:
             ids = {inner.id_to_piece(id_): id_ for id_ in reversed(range(inner.n_words))}
             bytes_of = getattr(inner, "id_to_byte_piece", None)
             return cls(name, ids, tokenizer.all_special_ids, bytes_of)
-        if hasattr(tokenizer, "compile"):  # from `tokenizers` 1.0 on, only this form has ids
+        if hasattr(tokenizer, "compile"):  # From `tokenizers` 1.0 on, only the result has ids.
             tokenizer = tokenizer.compile()
         if hasattr(tokenizer, "get_added_tokens_decoder"):
             described = tokenizer.get_added_tokens_decoder()
@@ -120,13 +137,18 @@ class Vocabulary:
         return ids
 
     def fingerprint(self) -> Fingerprint:
-        special_ids = pack(self.special_ids)
-        digest, by_bytes = (_digest(h, ~self._special) for h in (self._hashes, self._byte_hashes))
-        return Fingerprint(self.size, special_ids, digest, by_bytes if by_bytes != digest else b"")
+        digest = _digest(self._hashes, ~self._special)
+        byte_digest = _digest(self._byte_hashes, ~self._special)
+        return Fingerprint(
+            size=self.size,
+            special_ids=pack(self.special_ids),
+            digest=digest,
+            byte_digest=byte_digest if byte_digest != digest else b"",
+        )
 
     def accepts(self, other: Fingerprint) -> bool:
         """Whether every ordinary token of the other vocabulary has the same id in this one."""
-        if len(other.special_ids) % 4:
+        if len(other.special_ids) % TOKEN_BYTES:
             return False
         special_ids = np.frombuffer(other.special_ids, "<u4")
         ordinary = np.ones(other.size, bool)
@@ -138,23 +160,24 @@ class Vocabulary:
         return same_bytes or _digest(self._hashes, ordinary) == other.digest
 
 
-_AS_IT_IS = HubOptions(tokenizer_mode="hf")
-
-
 def load_tokenizer(model: str, options: HubOptions, *, spares_torch: bool = False) -> Any:
-    """One of `transformers`. Its class for any tokenizer.json spares the 700 MiB of torch."""
-    name, options = _source(model, options)
-    with _explained(name):
-        place = options.locate(name)
+    """Load a model's tokenizer with `transformers`.
+
+    With `spares_torch`, a tokenizer.json is loaded by the generic class for such files, which does
+    not import torch and so saves 700 MiB.
+    """
+    name, options = _tokenizer_source(model, options)
+    with _explaining_errors(name):
+        location = options.locate(name)
         if spares_torch and not options.trust_remote_code:
             with contextlib.suppress(FileNotFoundError):
-                model_file(place, "tokenizer.json", **options.hub())
-                return _load(place, options, "PreTrainedTokenizerFast")
-        return _load(place, options)
+                model_file(location, "tokenizer.json", **options.hub())
+                return _load(location, options, "PreTrainedTokenizerFast")
+        return _load(location, options)
 
 
-def load_vocabulary(tokenizer: Any, options: HubOptions = _AS_IT_IS) -> Vocabulary:
-    """`tokenizer` is a model's name, a folder, a tokenizer.json, or a loaded tokenizer."""
+def load_vocabulary(tokenizer: Any, options: HubOptions = _HF_FORMAT) -> Vocabulary:
+    """Load a vocabulary from a model's name, a folder, a tokenizer.json or a loaded tokenizer."""
     if isinstance(tokenizer, Vocabulary):
         return tokenizer
     from tokenizers import Tokenizer
@@ -164,67 +187,75 @@ def load_vocabulary(tokenizer: Any, options: HubOptions = _AS_IT_IS) -> Vocabula
         return Vocabulary.of(tokenizer)
     if not isinstance(tokenizer, str | os.PathLike):
         raise StarSDError("tokenizer must be a model's name, a path or a loaded tokenizer.")
-    name, options = _source(os.fspath(tokenizer), options)
-    with _explained(name):
-        if os.path.isfile(place := options.locate(name)):
-            return Vocabulary.of(Tokenizer.from_file(place), name)
-        if not _is_mistrals(place, options):
+    name, options = _tokenizer_source(os.fspath(tokenizer), options)
+    with _explaining_errors(name):
+        location = options.locate(name)
+        if os.path.isfile(location):
+            return Vocabulary.of(Tokenizer.from_file(location), name)
+        if not _is_mistral_format(location, options):
             with contextlib.suppress(FileNotFoundError):
-                path = model_file(place, "tokenizer.json", **options.hub())
+                path = model_file(location, "tokenizer.json", **options.hub())
                 return Vocabulary.of(Tokenizer.from_file(str(path)), name)
-        return Vocabulary.of(_load(place, options), name)
+        return Vocabulary.of(_load(location, options), name)
 
 
 def uses_mistrals(model: str, options: HubOptions) -> bool:
-    name, options = _source(model, options)
-    return _is_mistrals(options.locate(name), options)
+    """Whether vLLM would load this model's tokenizer in Mistral's format."""
+    name, options = _tokenizer_source(model, options)
+    return _is_mistral_format(options.locate(name), options)
 
 
-def _source(model: str, options: HubOptions) -> tuple[str, HubOptions]:
+def _tokenizer_source(model: str, options: HubOptions) -> tuple[str, HubOptions]:
+    """The name of the model's tokenizer, and the options with that tokenizer's revision."""
     name = options.tokenizer or model
-    revision = options.tokenizer_revision or (options.revision if name == model else None)
+    model_revision = options.revision if name == model else None
+    revision = options.tokenizer_revision or model_revision
     return name, dataclasses.replace(options, revision=revision)
 
 
-def _is_mistrals(place: str, options: HubOptions) -> bool:
-    """Under `auto`, vLLM takes Mistral's tokenizer where the weights are in its format too."""
+def _is_mistral_format(location: str, options: HubOptions) -> bool:
+    """Whether to load Mistral's format. Under `auto`, vLLM does if the weights are in it too."""
     if options.tokenizer_mode != "auto":
         return options.tokenizer_mode == "mistral"
-    names = file_names(place, options.revision, options.hf_token)
+    names = file_names(location, options.revision, options.hf_token)
     has_tokenizer = "tekken.json" in names or fnmatch.filter(names, "tokenizer.model.v*")
     return bool(has_tokenizer and fnmatch.filter(names, "consolidated*.safetensors"))
 
 
-def _load(place: str, options: HubOptions, loader: str = "AutoTokenizer") -> Any:
-    if place.startswith(("/", ".")) and not os.path.isdir(place):
+def _load(location: str, options: HubOptions, loader: str = "AutoTokenizer") -> Any:
+    """Load a tokenizer with the class of `transformers` that `loader` names, or Mistral's."""
+    if location.startswith(("/", ".")) and not os.path.isdir(location):
         raise FileNotFoundError("there is no such folder")
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # it would miss torch aloud
+    # Otherwise `transformers` prints a warning if torch is not installed.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     try:
         import transformers
     except ImportError:
         raise ImportError(
             'found no tokenizer.json to use. For other formats: pip install "starsd-vllm[bench]"'
         ) from None
-    if _is_mistrals(place, options):
+    if _is_mistral_format(location, options):
         if not transformers.utils.is_mistral_common_available():
             raise ImportError("it is in Mistral's format: pip install mistral-common")
         hub = options.hub() | {"revision": options.revision or "main"}
-        return transformers.MistralCommonBackend.from_pretrained(place, **hub)
+        return transformers.MistralCommonBackend.from_pretrained(location, **hub)
     tokenizer = getattr(transformers, loader).from_pretrained(
-        place, mistral_format=False, **options.pretrained()
+        location, mistral_format=False, **options.pretrained()
     )
-    if not tokenizer.encode("a tokenizer", add_special_tokens=False):  # made from config.json alone
+    # From a config.json alone, `transformers` makes a tokenizer that encodes nothing.
+    if not tokenizer.encode("a tokenizer", add_special_tokens=False):
         raise FileNotFoundError("it has no tokenizer")
     return tokenizer
 
 
 @contextlib.contextmanager
-def _explained(name: str) -> Iterator[None]:
+def _explaining_errors(name: str) -> Iterator[None]:
+    """Turn any failure to load this tokenizer into an error that the user can act on."""
     try:
         yield
     except StarSDError:
         raise
-    except Exception as error:  # the hub and the file formats each have their own
+    except Exception as error:  # The hub and the file formats each raise their own types.
         raise StarSDError(
             f"cannot load the tokenizer of {name!r}: {first_line(error)}. Give the name or the "
             "folder of one."
