@@ -11,52 +11,57 @@ from starsd_vllm.cli.top import TopOptions
 from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.evaluate.options import BenchOptions, EvalOptions, PlanOptions
 from starsd_vllm.hub import HubOptions
-from starsd_vllm.service import metrics
+from starsd_vllm.service import metrics, totals
 from starsd_vllm.service.options import ServiceOptions
 
 PAGE = Path(__file__).parent.parent / "docs/reference.md"
 
 
-def _fields(cls):
-    return [each for each in dataclasses.fields(cls) if each not in dataclasses.fields(HubOptions)]
+def _option_rows(options_class, spell):
+    """The rows of a table of options. `spell` writes a field's name as a user would."""
+    yield "| Option | Default | Meaning |"
+    yield "|---|---|---|"
+    for field in dataclasses.fields(options_class):
+        if field in dataclasses.fields(HubOptions):  # The page lists these once, for all commands.
+            continue
+        default = field.metadata["shown_default"]
+        meaning = field.metadata["help"]
+        yield f"| `{spell(field.name)}` | {default} | {meaning} |"
 
 
-def _options(cls, spell):
-    yield from ("| Option | Default | Meaning |", "|---|---|---|")
-    for field in _fields(cls):
-        default, help = field.metadata["shown_default"], field.metadata["help"]
-        yield f"| `{spell(field.name)}` | {default} | {help} |"
-
-
-def _metrics():
-    yield from ("| Metric | Meaning |", "|---|---|")
-    for pattern, helps in (
+def _metric_rows():
+    """The rows of the table of metrics, with each name as Prometheus shows it."""
+    yield "| Metric | Meaning |"
+    yield "|---|---|"
+    split_counters = {
+        name: split.description for name, split in metrics.SPLIT_ENGINE_COUNTERS.items()
+    }
+    for pattern, descriptions in (
         ("{}", metrics.GAUGES),
-        ("{}_total", metrics.COUNTERS),
+        ("{}_total", totals.COUNTERS),
         ("{}_bucket", metrics.HISTOGRAMS),
         ("model_{}", metrics.MODEL_GAUGES),
         ("model_{}_total", metrics.MODEL_COUNTERS),
         ("engine_{}", metrics.ENGINE_GAUGES),
         ("engine_{}_total", metrics.ENGINE_COUNTERS),
-        (
-            "engine_{}_total",
-            {name: each[-1] for name, each in metrics.SPLIT_ENGINE_COUNTERS.items()},
-        ),
+        ("engine_{}_total", split_counters),
     ):
-        yield from (f"| `starsd:{pattern.format(name)}` | {help} |" for name, help in helps.items())
+        for name, description in descriptions.items():
+            yield f"| `starsd:{pattern.format(name)}` | {description} |"
 
 
 def rendered():
+    """The page, with a fresh table after each `<!-- table: NAME -->`."""
     tables = {
-        "engine": _options(ClientOptions, str),
-        "service": _options(ServiceOptions, flag_of),
-        "eval": _options(EvalOptions, flag_of),
-        "check": _options(CheckOptions, flag_of),
-        "control": _options(ControlOptions, flag_of),
-        "top": _options(TopOptions, flag_of),
-        "bench": _options(BenchOptions, flag_of),
-        "plan": _options(PlanOptions, flag_of),
-        "metrics": _metrics(),
+        "engine": _option_rows(ClientOptions, str),
+        "service": _option_rows(ServiceOptions, flag_of),
+        "eval": _option_rows(EvalOptions, flag_of),
+        "check": _option_rows(CheckOptions, flag_of),
+        "control": _option_rows(ControlOptions, flag_of),
+        "top": _option_rows(TopOptions, flag_of),
+        "bench": _option_rows(BenchOptions, flag_of),
+        "plan": _option_rows(PlanOptions, flag_of),
+        "metrics": _metric_rows(),
     }
     return re.sub(
         r"(<!-- table: (\w+) -->\n)(\|.*\n)*",

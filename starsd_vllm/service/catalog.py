@@ -1,4 +1,11 @@
-"""The service's draft models: which one an engine gets, and whether it needs a translator."""
+"""Chooses the draft model for a new engine, and builds a translator if the engine needs one.
+
+An engine gets the first model that can draft for it as it is. Failing that, it gets the first that
+can translate. A translator is built from the bytes of the engine's tokens, which the engine sends
+only when asked. Building one takes too long to do between two passes, so it is done in slices, and
+the engine's hello is held back until the last. Engines of one tenant that have the same tokenizer
+share a translator.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +26,7 @@ from starsd_vllm.sources.interface import MAX_ENGINES, Source, Translator
 
 logger = logging.getLogger(__name__)
 
-# The most that one tenant's engines may have at once. Each takes about 10 MB, and at most 30.
+# The most translators that one tenant may have at once. Each takes about 10 MB, and at most 30.
 MAX_TRANSLATORS = 16
 
 NO_MODEL = Refusal(
@@ -29,11 +36,13 @@ SEND_TOKENS = Refusal(UNKNOWN_TOKENS, "say hello again, with the tokens' bytes."
 
 
 class Choice(NamedTuple):
+    """The name of an engine's model, and its translator if the two have different tokenizers."""
+
     model: str
     translator: Translator | None = None
 
 
-class Greeting(NamedTuple):
+class HeldHello(NamedTuple):
     """A hello that was held back while its translator was being prepared."""
 
     peer: bytes
@@ -42,7 +51,11 @@ class Greeting(NamedTuple):
 
 
 class _Key(NamedTuple):
-    """We do not check a digest, so no tenant may use what another has sent under it."""
+    """What identifies a translator.
+
+    We do not check that a digest fits the bytes that came with it. So the tenant is part of the
+    key, and no tenant can use what another has sent.
+    """
 
     tenant: str
     digest: bytes
@@ -51,22 +64,29 @@ class _Key(NamedTuple):
 
 @dataclass
 class _Preparation:
+    """A translator that is being built."""
+
     slices: Generator[None, None, Translator]
-    waiting: dict[bytes, Hello] = field(default_factory=dict)  # by peer
+    waiting: dict[bytes, Hello] = field(default_factory=dict)  # the hellos that need it, by peer
 
 
 class Prepared(NamedTuple):
-    greetings: list[Greeting]
-    refusal: Refusal | None  # if it has failed
+    """The end of a preparation: the hellos that waited for it, and a refusal if it has failed."""
+
+    hellos: list[HeldHello]
+    refusal: Refusal | None
 
 
 class Catalog:
+    """The service's sources, by their models' names, and the translators that they have built."""
+
     def __init__(self, sources: Mapping[str, Source]) -> None:
         self.sources = sources
-        # A translator lives while an engine or an index has it. A tenant's newest is kept as well,
-        # or an engine that is refused for another reason would have it built again every second.
-        self._newest: dict[str, Translator] = {}
+        # A translator lives for as long as an engine or an index refers to it.
         self._translators = WeakValueDictionary[_Key, Translator]()
+        # Each tenant's newest translator is kept alive too. Otherwise an engine that is refused for
+        # another reason would have it built again every second.
+        self._newest: dict[str, Translator] = {}
         self._preparations: dict[_Key, _Preparation] = {}  # They take turns, in this order.
 
     @property
@@ -74,7 +94,10 @@ class Catalog:
         return bool(self._preparations)
 
     def choose(self, peer: bytes, tenant: str, hello: Hello) -> Choice | Refusal | None:
-        """None means that a translator is being prepared, and `work` will give the hello back."""
+        """Choose the model for this hello's engine, or say why there is none.
+
+        None means that a translator is being prepared, and `work` will give the hello back.
+        """
         if not self.sources:
             return NO_MODEL
         names = [name for name in self.sources if _is_wanted(name, hello.draft_model)]
@@ -89,15 +112,16 @@ class Catalog:
             refusal = self.sources[name].refusal(hello)
             if refusal is None:
                 return Choice(name)
-            if refusal.aux_layers is not None:  # The engine can put that right, and have its head.
+            # This head fits the engine's target, which has only offered the wrong layers. That can
+            # be put right, so the engine does not get another model instead.
+            if refusal.aux_layers is not None:
                 return refusal
             refusals.append(refusal)
 
         translating = [name for name in names if not self.sources[name].untranslatable]
         if translating and hello.token_bytes_digest:
-            return self._translated(
-                peer, _Key(tenant, hello.token_bytes_digest, translating[0]), hello
-            )
+            key = _Key(tenant, digest=hello.token_bytes_digest, model=translating[0])
+            return self._choose_translated(peer, key, hello)
         refusal = refusals[0]
         if refusal.code != "tokenizer":
             return refusal
@@ -110,35 +134,36 @@ class Catalog:
         return Refusal("tokenizer", f"{refusal.message} {reason} {advice}")
 
     def work(self) -> Prepared | None:
-        """Do one slice of one preparation. Return its outcome, if that was its last."""
+        """Run one slice of one preparation. If that was its last slice, return its outcome."""
         if not self._preparations:
             return None
         key = next(iter(self._preparations))
         preparation = self._preparations.pop(key)
-        outcome: Refusal | None
+        refusal = None
         try:
             next(preparation.slices)
         except StopIteration as stop:
-            self._translators[key] = self._newest[key.tenant] = stop.value
-            outcome = None
+            self._translators[key] = stop.value
+            self._newest[key.tenant] = stop.value
         except ProtocolError as error:
-            outcome = Refusal("protocol", f"{error}.")
+            refusal = Refusal("protocol", f"{error}.")
         except Exception as error:  # such as a lack of memory
             logger.error("Preparing a translator failed with %s", without_text(error))
-            outcome = Refusal("tokenizer", "it has failed to prepare a translator. See its log.")
+            refusal = Refusal("tokenizer", "it has failed to prepare a translator. See its log.")
         else:
-            self._preparations[key] = preparation
+            self._preparations[key] = preparation  # Its next turn comes after the others'.
             return None
-        waiting = preparation.waiting.items()
-        return Prepared([Greeting(peer, key.tenant, hello) for peer, hello in waiting], outcome)
+        hellos = [HeldHello(peer, key.tenant, hello) for peer, hello in preparation.waiting.items()]
+        return Prepared(hellos, refusal)
 
     def abandon(self, tenant: str) -> None:
-        """One of its keys has been revoked, so no hello that is held back may be answered."""
+        """Drop the tenant's preparations and held hellos, which may have used a revoked key."""
         self._newest.pop(tenant, None)
         for key in [key for key in self._preparations if key.tenant == tenant]:
             del self._preparations[key]
 
-    def _translated(self, peer: bytes, key: _Key, hello: Hello) -> Choice | Refusal | None:
+    def _choose_translated(self, peer: bytes, key: _Key, hello: Hello) -> Choice | Refusal | None:
+        """Use the translator of this key. If it is not built yet, hold the hello back for it."""
         if translator := self._translators.get(key):
             return Choice(key.model, translator)
         if key not in self._preparations:
@@ -161,5 +186,6 @@ class Catalog:
 
 
 def _is_wanted(name: str, wanted: str | None) -> bool:
-    """The last part of a name or a path will do."""
-    return wanted in (None, name, name.rstrip("/").rpartition("/")[2])
+    """Whether a model fits a hello's `draft_model`. The last part of a name or a path is enough."""
+    last_part = name.rstrip("/").rpartition("/")[2]
+    return wanted in (None, name, last_part)

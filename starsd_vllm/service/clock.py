@@ -1,7 +1,12 @@
 """The service's clock.
 
-Text and orders are timed on it, so it must not follow the wall clock's steps. Unlike
-`time.monotonic`, it goes on while the machine is suspended, as text goes on ageing.
+Shared answers and orders are timed on this clock, so it must not follow the system clock when that
+is set. Unlike `time.monotonic`, it keeps running while the machine is suspended, because answers
+keep ageing then.
+
+A parameter named `now` in this package is a reading of this clock. `Memory.time` adds the
+`unix_offset_s` of start-up to it, which gives the Unix time that messages and files carry. That is
+what `protocol/messages.py` calls the replica's clock.
 """
 
 from __future__ import annotations
@@ -14,5 +19,5 @@ def now() -> float:
 
 
 def unix_offset_s() -> float:
-    """How far the wall clock is ahead of this one, at this moment."""
+    """How far the system's Unix time is ahead of this clock, at this moment."""
     return time.time() - now()

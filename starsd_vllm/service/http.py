@@ -1,4 +1,4 @@
-"""/health, /status and /metrics, on threads beside the loop."""
+"""Serves /health, /status and /metrics over HTTP, on threads beside the service's loop."""
 
 from __future__ import annotations
 
@@ -19,14 +19,17 @@ from starsd_vllm.service.loop import Loop
 from starsd_vllm.service.metrics import Collector, snapshot
 from starsd_vllm.service.router import bind_error
 
-# Engines need file descriptors too.
+# HTTP connections are limited, so that they leave enough file descriptors for the engines.
 MAX_CONNECTIONS = 64
 IDLE_TIMEOUT_S = 120
 
 
 class _Server(TcpWSGIServer):
     def handle_accept(self) -> None:
-        """At its limit waitress would stop accepting, and idle connections would fail a probe."""
+        """At the limit of connections, close the one that has been idle for longest.
+
+        waitress itself would stop accepting, so idle connections could make a health probe fail.
+        """
         channels = list(self.active_channels.values())
         idle = [channel for channel in channels if not (channel.requests or channel.will_close)]
         if len(channels) >= MAX_CONNECTIONS and idle:
@@ -35,17 +38,22 @@ class _Server(TcpWSGIServer):
 
 
 class StatusServer:
-    """It answers from the start, so that probes can tell a loading service from a dead one."""
+    """The HTTP server.
+
+    It answers before the models have loaded, so that probes can tell a loading service from a dead
+    one.
+    """
 
     def __init__(self, host: str, port: int) -> None:
         self._metrics = CollectorRegistry()
         ProcessCollector(registry=self._metrics)
         self._loop: Loop | None = None
         self._sockets: dict[int, Any] = {}
-        logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # it warns of each busy moment
+        # waitress would log a warning whenever a request has to wait for a thread.
+        logging.getLogger("waitress.queue").setLevel(logging.ERROR)
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:
-            # waitress would make a socket of IPv6 deaf to IPv4, and ZeroMQ does not.
+            # On `::`, ZeroMQ accepts IPv4 too. A socket that waitress made itself would not.
             listener = socket.create_server(
                 (host, port), family=family, dualstack_ipv6=host == "::"
             )
@@ -56,11 +64,12 @@ class StatusServer:
                 bind_socket=False,
                 sockinfo=(family, listener.type, listener.proto, listener.getsockname()),
                 threads=2,
-                connection_limit=MAX_CONNECTIONS + 8,  # with its own, and those about to close
+                # waitress also counts its own sockets, and the connections that are closing.
+                connection_limit=MAX_CONNECTIONS + 8,
                 channel_timeout=IDLE_TIMEOUT_S,
                 max_request_body_size=1024,
                 asyncore_use_poll=True,
-                log_socket_errors=False,  # a prober may hang up early
+                log_socket_errors=False,  # A health probe may hang up early.
             )
         except OSError as error:
             wasyncore.close_all(self._sockets)
@@ -69,6 +78,7 @@ class StatusServer:
         self._thread.start()
 
     def attach(self, loop: Loop) -> None:
+        """Report on this loop from now on. Until this call, the state is "loading"."""
         self._metrics.register(Collector(loop.core))
         self._loop = loop
 
@@ -84,6 +94,7 @@ class StatusServer:
         return [] if request["REQUEST_METHOD"] == "HEAD" else [body]
 
     def _page(self, route: str) -> tuple[HTTPStatus, str, bytes]:
+        """The status, content type and body of the response for this route."""
         state = "loading" if self._loop is None else self._loop.state()
         if route == "/health":
             status = HTTPStatus.OK if state == "ready" else HTTPStatus.SERVICE_UNAVAILABLE

@@ -1,8 +1,11 @@
-"""The service's one loop: receive, collect, launch, send.
+"""The service's one loop, which gives `Core` its I/O and its clock.
 
-A device runs its pass while the loop sends the last one's guesses, takes in steps, commits them and
-queues their work. Between two passes, the loop only stores one's tokens and picks the other's rows.
-Under `--learn`, a slice of training takes the place of a pass that has nothing likely to draft.
+Each round receives messages, collects the running pass if it is done, launches the next, and sends
+replies. While a GPU runs a pass, the loop sends the last pass's guesses, takes in steps and queues
+their work. So between two passes, it only has to store the tokens of one and pick the rows of the
+next. On a CPU a pass runs in the loop's own thread, and messages wait for it.
+
+Under `--learn`, a slice of training may run instead of a pass. `Core.next_learning` says when.
 """
 
 from __future__ import annotations
@@ -22,14 +25,16 @@ from starsd_vllm.service.router import Router
 
 logger = logging.getLogger(__name__)
 
-
+# How long an idle loop waits for a message before it does its upkeep.
 IDLE_POLL_S = 0.1
-RESCAN_S = 0.5  # of the keys
-# A flood of messages must not keep the model from running.
+# How often the `--keys` folder is checked for new and revoked keys.
+RESCAN_S = 0.5
+# A round stops receiving after this long, so that a flood of messages cannot keep passes out.
 MAX_RECEIVE_S = 0.02
+# /health fails if a round or a pass takes this long, or after this many failed passes in a row.
 STALL_S = 30.0
 MAX_FAILED_PASSES = 8
-STATS_INTERVAL_S = 10.0  # as vLLM's own
+STATS_INTERVAL_S = 10.0  # the same as vLLM's
 
 _UNKNOWN_KEY = Refusal("revoked", "its key_file is not in --keys, or has been revoked.")
 
@@ -37,19 +42,23 @@ Result = TypeVar("Result")
 
 
 class Loop:
+    """Runs a core on a router's messages."""
+
     def __init__(self, core: Core, router: Router) -> None:
         self.core = core
         self._router = router
-        self._progress_at = clock.now()  # when no pass was last running
+        self._progress_at = clock.now()  # the last time that a round found no pass running
         self._stop_at = math.inf
         self._scan_at = 0.0
         self._stats = StatsLog(core, self._progress_at)
 
     def run(self) -> None:
+        """Serve until `stop` has been called and the sessions have drained."""
         core = self.core
         has_work = False
-        while self._goes_on():
-            # A poll may oversleep, so the last of a running pass is spent spinning.
+        while self._should_run():
+            # A poll may oversleep. So it waits for only half of what remains of a running pass, and
+            # the loop spins through the pass's last moments.
             is_busy = has_work or core.has_chores
             self._receive(core.remaining_s(clock.now()) / 2 if is_busy else IDLE_POLL_S)
             now = clock.now()
@@ -57,28 +66,30 @@ class Loop:
             if core.launched_at is None:
                 self._progress_at = now
                 if not core.device.overlaps:
-                    self._send()  # what needs no pass does not wait for one
-                has_work = self._learn() or core.launch(clock.now())
+                    self._send()  # The pass will block the loop, and these replies need not wait.
+                has_work = self._train() or core.launch(clock.now())
                 core.collect(clock.now())
             if core.saver:
                 core.saver.turn(now)
                 core.totals.failed_saves = core.saver.num_failures
             self._send()
             self._timed(core.keep_up, now)
-            self._stats.note(now)
+            self._stats.log_if_due(now)
 
     def stop(self, within_s: float) -> None:
-        """Drain for at most this long. A signal handler, or any thread, may call this."""
+        """Drain, and stop within this time. A signal handler or any thread may call this."""
         self._stop_at = min(self._stop_at, clock.now() + within_s)
 
     def state(self) -> str:
+        """The word that /health answers with. Only "ready" is healthy."""
         if clock.now() - self._progress_at > STALL_S:
             return "stalled"
         if self.core.device.num_failures >= MAX_FAILED_PASSES:
             return "failing"
         return "ready" if self._stop_at == math.inf else "draining"
 
-    def _goes_on(self) -> bool:
+    def _should_run(self) -> bool:
+        """Whether to run another round. The first call after `stop` begins the draining."""
         if self._stop_at == math.inf:
             return True
         if not self.core.registry.draining:
@@ -88,20 +99,22 @@ class Loop:
         return now < self._stop_at and self.core.has_live_sessions(now)
 
     def _receive(self, timeout_s: float) -> None:
-        if tenants := self._router.tenants:
-            self._follow(tenants, clock.now())
+        """Give the core the messages that have arrived, waiting this long for the first."""
+        if self._router.tenants:
+            self._rescan_keys(self._router.tenants, clock.now())
         deadline = None
         num_refused_keys = self._router.num_refused_keys
-        for peer, sender, frames in self._router.receive(timeout_s):
+        for peer, tenant, frames in self._router.receive(timeout_s):
             now = clock.now()
-            self._timed(self.core.receive, peer, sender, frames, now)
+            self._timed(self.core.receive, peer, tenant, frames, now)
             deadline = deadline or now + MAX_RECEIVE_S
             if clock.now() > deadline:
                 break
         if self._router.num_refused_keys > num_refused_keys:
             self.core.registry.note_refused(UNNAMED, _UNKNOWN_KEY, clock.now())
 
-    def _follow(self, tenants: Tenants, now: float) -> None:
+    def _rescan_keys(self, tenants: Tenants, now: float) -> None:
+        """If that is due, tell the core which tenants have keys, and which have lost one."""
         if now >= self._scan_at:
             self._scan_at = now + RESCAN_S
             for tenant in tenants.refresh():
@@ -109,8 +122,8 @@ class Loop:
             if tenants.names is not None:
                 self.core.forgetting.note_tenants(tenants.names, tenants.identity, now)
 
-    def _learn(self) -> bool:
-        """Run one slice, if there is time for it. Messages are read again before the next."""
+    def _train(self) -> bool:
+        """Run one slice of training if the core allows it. Return whether one ran."""
         learning = self.core.next_learning()
         if learning is None:
             return False
@@ -125,6 +138,7 @@ class Loop:
             self._router.send(peer, codec.encode(message))
 
     def _timed(self, function: Callable[..., Result], *arguments: object) -> Result:
+        """Call the function, and count its time toward the service's load."""
         started = clock.now()
         result = function(*arguments)
         self.core.device.note_loop(clock.now() - started, started)
@@ -132,24 +146,24 @@ class Loop:
 
 
 class StatsLog:
-    """The line of statistics that the service logs while it works."""
+    """Logs a line of statistics at intervals, for as long as messages keep arriving."""
 
     def __init__(self, core: Core, now: float) -> None:
         self._core = core
-        self._last = core.all_totals()
+        self._last_totals = core.all_totals()
         self._last_at = now
         self._was_busy = False
 
-    def note(self, now: float) -> None:
-        if (seconds := now - self._last_at) < STATS_INTERVAL_S:
+    def log_if_due(self, now: float) -> None:
+        seconds = now - self._last_at
+        if seconds < STATS_INTERVAL_S:
             return
         core = self._core
-        last = self._last
         totals = core.all_totals()
         engines = core.registry.real_engines()
-        new = {name: total - last[name] for name, total in totals.items()}
+        new = {name: total - self._last_totals[name] for name, total in totals.items()}
         is_busy = new["received_bytes"] > 0
-        if is_busy or self._was_busy:  # the last line shows that it has gone idle
+        if is_busy or self._was_busy:  # One more line shows that the service has gone idle.
             logger.info(
                 "Engines heard: %d of %d, Sessions: %d, Avg prompt throughput: %.1f tokens/s, "
                 "Avg draft throughput: %.1f tokens/s, Load: %.0f%%, KV cache usage: %.1f%%, "
@@ -163,6 +177,6 @@ class StatsLog:
                 100 * core.device.kv_cache_usage(),
                 new["declined_drafts"],
             )
-        self._last = totals
+        self._last_totals = totals
         self._last_at = now
         self._was_busy = is_busy

@@ -1,10 +1,18 @@
-"""The service's state as JSON and as Prometheus metrics. The HTTP thread only reads it."""
+"""The service's state, as JSON for /status and as Prometheus metrics for /metrics.
+
+`snapshot` gathers the state, and `Collector` turns that into metrics. Both run on an HTTP thread
+while the loop goes on, so they only read.
+
+Each table below maps a metric's name to its description, which `make docs` copies into the manual.
+The counters of the whole service and of its engines are declared where they are counted: see
+`totals.py` and `protocol/counters.py`.
+"""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import asdict
 from prometheus_client.core import (
@@ -15,6 +23,7 @@ from prometheus_client.core import (
 )
 from prometheus_client.utils import floatToGoString
 
+from starsd_vllm.learning.interface import AdapterStatus
 from starsd_vllm.logs import plain
 from starsd_vllm.protocol.counters import Counters, descriptions
 from starsd_vllm.protocol.messages import VERSION
@@ -23,82 +32,88 @@ from starsd_vllm.service import clock
 from starsd_vllm.service.core import Core
 from starsd_vllm.service.registry import Engine
 from starsd_vllm.service.served_model import ServedModel
+from starsd_vllm.service.totals import COUNTERS, Histogram
+
+
+class SplitCounter(NamedTuple):
+    """One metric for all of an engine's counters that have a prefix and no description."""
+
+    prefix: str
+    label: str  # the label whose value is the rest of a counter's name
+    description: str
+
 
 GAUGES = {
     "num_engines": "Engines that the service knows.",
-    "num_sessions": "Open sessions.",
-    "max_sessions": "The sessions that the KV cache has room for.",
-    "num_paused_tenants": "Tenants for which it is paused. A pause for all counts as one too.",
-    "load": "The part of the service's time that all prompts, and full drafts, would take.",
-    "kv_cache_usage_perc": "The part of the fullest model's KV cache that sessions hold, 0 to 1.",
-    "memory_tokens": "Tokens of answers that the memory holds, in all scopes.",
-}
-COUNTERS = {
-    "passes": "Forward passes.",
-    "shared_passes": "Passes that held rows of more than one engine.",
-    "pass_seconds": "Time spent in passes.",
-    "failed_passes": "Passes that raised an exception.",
-    "prefill_tokens": "Tokens of windows that were read, for a new session or after a slide.",
-    "reused_tokens": "Tokens of prompts that were found in the KV cache.",
-    "draft_tokens": "Tokens predicted, look-ahead included.",
-    "seeded_draft_tokens": "Those of them for requests whose seed the service was told.",
-    "awaited_drafts": "Drafts that an engine waited for.",
-    "queue_seconds": "Time from asking for an awaited draft to the pass that began it.",
-    "declined_drafts": "Drafts that could not have been ready in time.",
-    "sessions_without_room": "Times that a session was turned away, as the KV cache was full.",
-    "evictions": "Times that a session gave up its part of the KV cache to another.",
-    "expired_sessions": "Sessions dropped after silence.",
-    "refusals": "Handshakes and messages refused.",
-    "received_bytes": "Bytes received from engines.",
-    "failed_saves": "Times that `--state-dir` could not be written.",
-    "learned_tokens": "Tokens of answers that adapters were trained on.",
-    "adapter_swaps": "Times that a scope got a new adapter, or went back to the plain model.",
+    "num_sessions": "Open sessions. A session is one request that the service drafts for.",
+    "max_sessions": "The most sessions that the KV caches can hold.",
+    "num_paused_tenants": "Tenants that are paused. A pause for all tenants counts as one too.",
+    "load": (
+        "The fraction of the service's time that it would take to read all prompts and to make "
+        "every draft at full length."
+    ),
+    "kv_cache_usage_perc": (
+        "The fraction of the fullest model's KV cache that sessions hold, from 0 to 1."
+    ),
+    "memory_tokens": "Tokens of shared answers that the service holds, in all scopes.",
 }
 HISTOGRAMS = {
-    "wait_seconds": "The waits of the steps that waited for drafts.",
-    "log_lag_seconds": "Time from an answer's tokens reaching it to an engine's asking for them.",
+    "wait_seconds": "How long engines' steps waited for drafts, if they waited.",
+    "log_lag_seconds": (
+        "Time from an answer's tokens reaching the service until an engine asks for them."
+    ),
 }
 MODEL_GAUGES = {
     "engines": "Engines that the model drafts for.",
-    "translated_engines": "Those of them that have another tokenizer.",
-    "sessions": "Open sessions.",
-    "max_sessions": "The sessions that its KV cache has room for.",
-    "load": "The part of the device's time that its prompts, and full drafts, would take.",
+    "translated_engines": "Engines that the model drafts for although they have another tokenizer.",
+    "sessions": "The model's open sessions.",
+    "max_sessions": "The most sessions that the model's KV cache can hold.",
+    "load": (
+        "The fraction of the device's time that the model would take to read all its prompts and "
+        "to make every draft at full length."
+    ),
 }
 MODEL_COUNTERS = {
-    "pass_seconds": "Time spent in its passes.",
-    "draft_tokens": "Tokens predicted, look-ahead included.",
+    "pass_seconds": "Time spent in the model's passes.",
+    "draft_tokens": "Tokens that the model has drafted, including look-ahead.",
 }
 ENGINE_GAUGES = {
-    "scope_tokens": "Tokens of answers that the engine's scope holds.",
-    "sessions": "Open sessions.",
+    "scope_tokens": "Tokens of shared answers in the engine's scope.",
+    "sessions": "The engine's open sessions.",
     "silent_seconds": "Time since the engine's last message.",
 }
 ENGINE_COUNTERS = descriptions(Counters)
-# Each joins the counters whose names have a prefix. The rest of a name is the value of a label.
 SPLIT_ENGINE_COUNTERS = {
-    "source_tokens": ("accepted_", "source", "Accepted tokens, by their draft's `source`."),
-    "outcomes": ("outcome_", "outcome", "Drafts by `outcome`: the service's was used, or why not."),
+    "source_tokens": SplitCounter(
+        prefix="accepted_",
+        label="source",
+        description=(
+            "Accepted tokens, by the `source` of their draft: the service's `model`, the scope's "
+            "shared answers (`memory`), the request's own history or prediction (`engine`), or "
+            "the engine's own `head`."
+        ),
+    ),
+    "outcomes": SplitCounter(
+        prefix="outcome_",
+        label="outcome",
+        description=(
+            "Drafts, by `outcome`. It is `used` if the draft came from the service's model or from "
+            "shared answers. Otherwise it says why not: the service's guess was `weaker` or "
+            "`late`, or the service was `busy`, had `no_room`, or was `unreachable` or `paused`."
+        ),
+    ),
 }
-# /status repeats these figures of the first model at its top. With no model, they are these.
+# /status repeats these fields of the first model at its top. Without a model, they are as here.
 _NO_MODEL = {"device": "cpu", "path": "memory", "max_model_len": 0}
 
 
 def snapshot(core: Core) -> dict[str, Any]:
-    """Engines of one name are added up."""
+    """The service's state, as /status shows it."""
     now = clock.now()
     known = core.registry.real_engines()
     models = {name: _model(name, each, known) for name, each in core.device.models.items()}
     first = next(iter(models.values()), _NO_MODEL)
-    engines: dict[str, dict[str, float]] = {}
-    for engine in filter(lambda engine: engine.label, known):  # which it gets just after greeting
-        silence = max(0, now - engine.heard_at)
-        counters = asdict(core.engine_totals.by_label.get(engine.label, Counters()))
-        values = engines.setdefault(engine.label, {**counters, "sessions": 0})
-        values["sessions"] += len(engine.slots)
-        scope_log = core.memory.scope_logs.get(engine.scope)
-        values["scope_tokens"] = scope_log.log.num_tokens if scope_log else 0
-        values["silent_seconds"] = min(values.get("silent_seconds", silence), silence)
+    engines = _engines(core, known, now)
     newest = {engine.label: engine for engine in known if engine.label in engines}
     paused = core.pausing.paused()
     return {
@@ -130,7 +145,24 @@ def snapshot(core: Core) -> dict[str, Any]:
     }
 
 
+def _engines(core: Core, engines: list[Engine], now: float) -> dict[str, dict[str, float]]:
+    """The engines' counters and gauges, by label. Engines that share a label are added up."""
+    by_label: dict[str, dict[str, float]] = {}
+    for engine in engines:
+        if not engine.label:  # The loop is welcoming it just now.
+            continue
+        silent_s = max(0, now - engine.heard_at)
+        counters = asdict(core.engine_totals.by_label.get(engine.label, Counters()))
+        values = by_label.setdefault(engine.label, {**counters, "sessions": 0})
+        values["sessions"] += len(engine.slots)
+        scope_log = core.memory.scope_logs.get(engine.scope)
+        values["scope_tokens"] = scope_log.log.num_tokens if scope_log else 0
+        values["silent_seconds"] = min(values.get("silent_seconds", silent_s), silent_s)
+    return by_label
+
+
 def _model(name: str, model: ServedModel, engines: list[Engine]) -> dict[str, Any]:
+    """One model's part of /status. `engines` are all of the service's."""
     source = model.source
     report = source.report()
     own = [engine for engine in engines if engine.model == name]
@@ -150,69 +182,90 @@ def _model(name: str, model: ServedModel, engines: list[Engine]) -> dict[str, An
 
 
 def _adapters(core: Core, engines: list[Engine]) -> list[dict[str, Any]]:
-    """Only an engine's scope comes by name. Others are shown by the start of their digests."""
-    names = {(e.tenant, digest(e.scope_name)): plain(e.scope_name) for e in engines}
-    found = []
-    statuses = [
-        (name, standing)
-        for name, model in core.device.models.items()
-        if model.source.learning
-        for standing in model.source.learning.statuses()
-    ]
-    for model_name, standing in statuses:
-        key = standing.key
-        (plain_right, served_right) = standing.shares_right or (None, None)
-        parts = [names.get((key.tenant, key.name), key.name.hex()[:8])]
-        parts += [f"LoRA {key.adapter.hex()[:8]}"] * bool(key.adapter)
-        parts += [key.narrowed.hex()[:8]] * bool(key.narrowed)
-        found.append(
-            {
-                "scope": "/".join(parts),
-                "model": model_name,
-                "serving": standing.is_serving,
-                "learned_tokens": standing.num_learned,
-                "swaps": standing.num_swaps,
-                "plain_right": plain_right,
-                "served_right": served_right,
-            }
-        )
-    return sorted(found, key=lambda each: str(each["scope"]))
+    """The status of every model's adapters, sorted by scope."""
+    scope_names = {
+        (engine.tenant, digest(engine.scope_name)): plain(engine.scope_name) for engine in engines
+    }
+    adapters = []
+    for model_name, model in core.device.models.items():
+        if not model.source.learning:
+            continue
+        for status in model.source.learning.statuses():
+            plain_right, served_right = status.shares_right or (None, None)
+            adapters.append(
+                {
+                    "scope": _scope_path(status, scope_names),
+                    "model": model_name,
+                    "serving": status.is_serving,
+                    "learned_tokens": status.num_learned,
+                    "swaps": status.num_swaps,
+                    "plain_right": plain_right,
+                    "served_right": served_right,
+                }
+            )
+    return sorted(adapters, key=lambda each: str(each["scope"]))
+
+
+def _scope_path(status: AdapterStatus, scope_names: dict[tuple[str, bytes], str]) -> str:
+    """An adapter's scope, as its engines' scope, its LoRA adapter and its requests' own scope.
+
+    The service knows the names of its current engines' scopes, which are by tenant and digest. Any
+    other part is shown as the start of its digest.
+    """
+    key = status.key
+    parts = [scope_names.get((key.tenant, key.name), key.name.hex()[:8])]
+    if key.adapter:
+        parts.append(f"LoRA {key.adapter.hex()[:8]}")
+    if key.narrowed:
+        parts.append(key.narrowed.hex()[:8])
+    return "/".join(parts)
 
 
 class Collector:
+    """Gives `prometheus_client` the service's metrics at each scrape."""
+
     def __init__(self, core: Core) -> None:
         self._core = core
 
     def collect(self) -> Iterator[Metric]:
         state = snapshot(self._core)
-        for name, help in GAUGES.items():
-            yield GaugeMetricFamily(f"starsd:{name}", help, state[name])
-        for name, help in COUNTERS.items():
-            yield CounterMetricFamily(f"starsd:{name}", help, state["totals"][name])
-        histograms = self._core.waits, self._core.log_lags
-        for (name, help), each in zip(HISTOGRAMS.items(), histograms, strict=True):
-            bounds = map(floatToGoString, each.BOUNDS_S)
-            counts = itertools.accumulate(each.counts)
-            buckets = list(zip(bounds, counts, strict=True))
-            yield HistogramMetricFamily(f"starsd:{name}", help, buckets, each.sum_s)
+        for name, description in GAUGES.items():
+            yield GaugeMetricFamily(f"starsd:{name}", description, state[name])
+        for name, description in COUNTERS.items():
+            yield CounterMetricFamily(f"starsd:{name}", description, state["totals"][name])
+        yield _histogram("wait_seconds", self._core.waits)
+        yield _histogram("log_lag_seconds", self._core.log_lags)
         yield from _labelled("model", state["models"], MODEL_GAUGES, MODEL_COUNTERS)
         yield from _labelled("engine", state["engines"], ENGINE_GAUGES, ENGINE_COUNTERS)
-        for name, (prefix, label, help) in SPLIT_ENGINE_COUNTERS.items():
-            split = CounterMetricFamily(f"starsd:engine_{name}", help, labels=["engine", label])
-            for engine, values in state["engines"].items():
-                for key, value in values.items():
-                    if key.startswith(prefix) and key not in ENGINE_COUNTERS:
-                        split.add_metric([engine, key.removeprefix(prefix)], value)
-            yield split
+        for name, split in SPLIT_ENGINE_COUNTERS.items():
+            yield _split_counter(name, split, state["engines"])
+
+
+def _histogram(name: str, histogram: Histogram) -> Metric:
+    bounds = map(floatToGoString, histogram.BOUNDS_S)
+    cumulative_counts = itertools.accumulate(histogram.counts)
+    buckets = list(zip(bounds, cumulative_counts, strict=True))
+    return HistogramMetricFamily(f"starsd:{name}", HISTOGRAMS[name], buckets, histogram.sum_s)
 
 
 def _labelled(
     label: str, values: dict[str, Any], gauges: dict[str, str], counters: dict[str, str]
 ) -> Iterator[Metric]:
-    """`values` are by the label's value, and then by the metric's name."""
-    for kind, helps in ((GaugeMetricFamily, gauges), (CounterMetricFamily, counters)):
-        for name, help in helps.items():
-            family = kind(f"starsd:{label}_{name}", help, labels=[label])
-            for value, own in values.items():
-                family.add_metric([value], own[name])
+    """The metrics that have this label. `values` are by the label's value, and then by name."""
+    for family_class, table in ((GaugeMetricFamily, gauges), (CounterMetricFamily, counters)):
+        for name, description in table.items():
+            family = family_class(f"starsd:{label}_{name}", description, labels=[label])
+            for label_value, by_name in values.items():
+                family.add_metric([label_value], by_name[name])
             yield family
+
+
+def _split_counter(name: str, split: SplitCounter, engines: dict[str, Any]) -> Metric:
+    family = CounterMetricFamily(
+        f"starsd:engine_{name}", split.description, labels=["engine", split.label]
+    )
+    for engine, by_name in engines.items():
+        for counter, value in by_name.items():
+            if counter.startswith(split.prefix) and counter not in ENGINE_COUNTERS:
+                family.add_metric([engine, counter.removeprefix(split.prefix)], value)
+    return family

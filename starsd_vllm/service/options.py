@@ -9,7 +9,7 @@ from starsd_vllm.errors import StarSDError
 from starsd_vllm.options import boolean, number, option, text
 from starsd_vllm.sources.options import SourceOptions
 
-# Each of these describes one checkpoint.
+# Each of these options describes one checkpoint, so it cannot be given with several models.
 _FOR_ONE_MODEL = (
     "target_model",
     "revision",
@@ -23,33 +23,45 @@ _FOR_ONE_MODEL = (
 
 @dataclass(frozen=True)
 class ServiceOptions(SourceOptions):
+    """All options of `starsd serve`. Each is a flag, and an environment variable."""
+
     host: str = option(
         "127.0.0.1",
         text,
-        "The address that both ports bind to. `::` is every address, of IPv4 and IPv6.",
+        "The address that both ports listen on. `::` means every IPv4 and IPv6 address.",
     )
     port: int = option(7400, number(1, 65535, whole=True), "The port that engines connect to.")
     http_port: int = option(
-        7401, number(1, 65535, whole=True), "The port of /health, /status and /metrics."
+        7401, number(1, 65535, whole=True), "The port that serves /health, /status and /metrics."
     )
     ipc_path: str | None = option(None, text, "Also serve drafts on this Unix socket.")
     keys: str | None = option(
-        None, text, "A folder from `starsd keygen`. Encrypt, and admit only its tenants."
+        None,
+        text,
+        "A folder of keys from `starsd keygen`. With it, the service encrypts its connections "
+        "and admits only the tenants that have a key there.",
     )
     insecure: bool = option(
         False,
         boolean,
-        "Trust all who can connect: this machine's other users, and with `--host` the network.",
+        "Without `--keys`, trust everyone who can connect. That includes this machine's other "
+        "users, and the whole network if `--host` is not a loopback address.",
     )
     session_timeout_s: float = option(
-        60, number(0.1, 86400), "Drop a session after this long without a word of it."
+        60,
+        number(0.1, 86400),
+        "Close a session if its engine has sent nothing about it for this long.",
     )
     drain_timeout_s: float = option(
-        8, number(0, 86400), "After SIGTERM, how long open sessions may go on. 0 stops at once."
+        8,
+        number(0, 86400),
+        "How long the service keeps drafting for open sessions after SIGTERM. With 0, it "
+        "stops at once.",
     )
 
     @property
     def model_names(self) -> list[str]:
+        """The draft models to serve, which `model` lists with commas between them."""
         if not self.model:
             return []
         if os.path.exists(os.path.expanduser(self.model)):  # A folder's name may have a comma.
@@ -57,7 +69,7 @@ class ServiceOptions(SourceOptions):
         return [name.strip() for name in self.model.split(",")]
 
     def for_each_model(self) -> list[ServiceOptions]:
-        """Each model's own options, in the order of loading. They get equal parts of the memory."""
+        """Each model's own options, in the order of loading. The models share memory equally."""
         names = self.model_names
         found = []
         for count, name in enumerate(names, 1):
@@ -73,7 +85,7 @@ class ServiceOptions(SourceOptions):
         return found
 
     def check(self) -> None:
-        """What no single option shows."""
+        """Raise StarSDError if the options do not fit together."""
         if self.memory_only and self.model:
             raise StarSDError("--memory-only serves no draft model. Drop the flag or the model.")
         if not (self.model or self.memory_only):
@@ -96,7 +108,8 @@ class ServiceOptions(SourceOptions):
             raise StarSDError(f"the model {repeated[0]} is named twice.")
         given = [name for name in _FOR_ONE_MODEL if getattr(self, name)]
         if len(names) > 1 and given:
+            flag = "--" + given[0].replace("_", "-")
             raise StarSDError(
-                f"--{given[0].replace('_', '-')} describes one model, and there are {len(names)}. "
+                f"{flag} describes one model, and there are {len(names)}. "
                 "Save that model in a folder as you want it and name the folder, or serve it alone."
             )

@@ -1,4 +1,10 @@
-"""What each engine is yet to be told, and when."""
+"""Collects what each engine's next `StepReply` will say, and decides when to send it.
+
+Most things go out at once: a draft that an engine waits for, and sessions that were declined, lost
+or turned away. Look-ahead is different, since it grows with every pass and each reply repeats a
+session's whole table. So it is held back until the engine has no more work at the source, or its
+next step is near.
+"""
 
 from __future__ import annotations
 
@@ -11,18 +17,19 @@ from numpy.typing import NDArray
 from starsd_vllm.protocol.messages import ACKNOWLEDGE_S
 from starsd_vllm.service.registry import Engine
 
-# Look-ahead goes out by this part of an engine's step, which leaves time for a slow link.
+# Look-ahead is sent by this fraction of an engine's step, which leaves time for a slow link.
 PUSH_AFTER = 0.5
-# It is renewed once more shortly before the step ends. Each time, both ends must handle all of it.
+# Newer look-ahead follows after this further fraction, which is shortly before the step ends. It is
+# not sent more often, because both ends must handle the whole tables each time.
 PUSH_INTERVAL = 0.38
 
 
 @dataclass(slots=True)
-class News:
+class PendingReply:
     """What one engine's next reply will say."""
 
-    guessed: set[int] = field(default_factory=set)  # slots
-    # Sessions' numbers:
+    guessed: set[int] = field(default_factory=set)  # the slots whose tables it will carry
+    # The other fields are those of `StepReply`, so the sets have sessions' numbers, and not slots.
     declined: set[int] = field(default_factory=set)
     lost: set[int] = field(default_factory=set)
     no_room: set[int] = field(default_factory=set)
@@ -31,64 +38,75 @@ class News:
 
 @dataclass(slots=True)
 class _Timing:
-    push_at: float = 0.0
-    interval_s: float = 0.0
-    replied_at: float = 0.0
+    """When one engine's replies are due."""
+
+    push_at: float = 0.0  # when its look-ahead must go out
+    interval_s: float = 0.0  # how much later newer look-ahead must follow
+    replied_at: float = 0.0  # when it last got a reply
 
 
 class Outbox:
-    """Look-ahead is held back until it is finished or nearly due. All else goes out at once."""
+    """The replies that engines are yet to get. It is true while anything is waiting in it."""
 
     def __init__(self) -> None:
-        self._news: dict[Engine, News] = {}
-        self._held: dict[Engine, set[int]] = {}
+        self._pending: dict[Engine, PendingReply] = {}
+        self._held: dict[Engine, set[int]] = {}  # the slots whose look-ahead is held back
         self._timings: WeakKeyDictionary[Engine, _Timing] = WeakKeyDictionary()
 
     def __bool__(self) -> bool:
-        return bool(self._news or self._held)
+        return bool(self._pending or self._held)
 
-    def news(self, engine: Engine) -> News:
-        """The engine will get a reply, even if this stays empty."""
-        return self._news.get(engine) or self._news.setdefault(engine, News())
+    def reply_to(self, engine: Engine) -> PendingReply:
+        """Schedule a reply, and return it for the caller to fill. It is sent even if empty."""
+        return self._pending.get(engine) or self._pending.setdefault(engine, PendingReply())
 
     def note_step(self, engine: Engine, due_s: float | None, now: float) -> None:
-        """`due_s` is None for a message without updates."""
+        """Time the engine's replies by its new `Step`. `due_s` is None if that has no updates."""
         timing = self._timing(engine)
         if due_s is not None:
             timing.push_at = now + PUSH_AFTER * due_s
             timing.interval_s = PUSH_INTERVAL * due_s
         if now > timing.replied_at + ACKNOWLEDGE_S:
-            self.news(engine)
+            self.reply_to(engine)
 
-    def hold(self, engine: Engine, slots: list[int]) -> None:
+    def send_later(self, engine: Engine, slots: list[int]) -> None:
+        """Send these sessions' tables when the engine's look-ahead is due."""
         self._held.setdefault(engine, set()).update(slots)
 
-    def hurry(self, engine: Engine, slots: list[int]) -> None:
-        self.news(engine).guessed.update(slots)
+    def send_now(self, engine: Engine, slots: list[int]) -> None:
+        """Send these sessions' tables with the next replies, because the engine waits for them."""
+        self.reply_to(engine).guessed.update(slots)
         if held := self._held.get(engine):
             held.difference_update(slots)
 
     def withdraw(self, engine: Engine, slot: int) -> None:
-        """The slot may go to another engine's session."""
+        """Send no table for a session that is closing, since another engine may get its slot."""
         if held := self._held.get(engine):
             held.discard(slot)
-        if news := self._news.get(engine):
-            news.guessed.discard(slot)
+        if pending := self._pending.get(engine):
+            pending.guessed.discard(slot)
 
-    def take(self, busy: NDArray[np.bool_], pass_s: float, now: float) -> dict[Engine, News]:
-        """No guess can be added for `pass_s`."""
+    def take(
+        self, busy: NDArray[np.bool_], next_guess_s: float, now: float
+    ) -> dict[Engine, PendingReply]:
+        """Remove and return the replies that must go out now.
+
+        `busy` says by an engine's index whether more guesses are coming for it. The next can come
+        in `next_guess_s` at the earliest.
+        """
         for engine, held in list(self._held.items()):
             timing = self._timing(engine)
-            if not (held and busy[engine.index] and now + pass_s < timing.push_at):
-                del self._held[engine]
-                if held:
-                    self.news(engine).guessed |= held
-                    timing.push_at = max(timing.push_at, now) + timing.interval_s
-        news = self._news
-        self._news = {}
-        for engine in news:
+            if held and busy[engine.index] and now + next_guess_s < timing.push_at:
+                continue  # Another pass can still add to the tables in time.
+            del self._held[engine]
+            if held:
+                self.reply_to(engine).guessed |= held
+                timing.push_at = max(timing.push_at, now) + timing.interval_s
+        due = self._pending
+        self._pending = {}
+        for engine in due:
             self._timing(engine).replied_at = now
-        return news
+        return due
 
     def _timing(self, engine: Engine) -> _Timing:
         return self._timings.get(engine) or self._timings.setdefault(engine, _Timing())

@@ -1,9 +1,10 @@
-"""Says whose each of the service's connections is: by its key, or else by its user.
+"""The service's ROUTER socket, which also says which tenant each message comes from.
 
-ZeroMQ asks a gate about each new connection (ZAP, its RFC 27). The gate's reply has a User-Id,
-which then comes with each of that connection's messages.
+Under `--keys`, a connection's tenant follows from its CURVE key. Without keys, it follows from the
+user of this machine at the other end. Under `--insecure` without keys, all are the same tenant.
 
-The service's ROUTER socket.
+ZeroMQ asks an authenticator about each new connection (ZAP, its RFC 27). The authenticator's reply
+has a User-Id, which ZeroMQ then attaches to each of that connection's messages.
 """
 
 from __future__ import annotations
@@ -30,24 +31,30 @@ from starsd_vllm.security.users import guest, peer_user
 from starsd_vllm.service.options import ServiceOptions
 from starsd_vllm.sources.interface import MAX_ENGINES
 
+# Each connection queues this many messages. If an engine does not read, further ones are dropped.
+QUEUE_FRAMES = 64
+
 
 class Authenticator(abc.ABC):
+    """Answers ZeroMQ's questions about new connections, and later names their tenants."""
+
     def __init__(self, context: zmq.Context[zmq.Socket[bytes]]) -> None:
         self.socket = context.socket(zmq.REP)
         self.socket.bind("inproc://zeromq.zap.01")
         self.num_refused = 0
 
     def answer(self) -> None:
-        """When `socket` has a question."""
+        """Accept or refuse one new connection. Call this when `socket` is readable."""
         version, request, _, _, _, mechanism, *credentials = self.socket.recv_multipart()
         user_id = self._user_id(mechanism, credentials)
-        self.num_refused += not user_id
+        if not user_id:
+            self.num_refused += 1
         status = b"200" if user_id else b"400"
         self.socket.send_multipart([version, request, status, b"", user_id.encode(), b""])
 
     @abc.abstractmethod
     def tenant_of(self, frame: zmq.Frame) -> str | None:
-        """None if the connection's key has been revoked since it was made."""
+        """The tenant that sent this frame, or None if its key was revoked after it connected."""
 
     @abc.abstractmethod
     def _user_id(self, mechanism: bytes, credentials: list[bytes]) -> str:
@@ -55,6 +62,8 @@ class Authenticator(abc.ABC):
 
 
 class KeyAuthenticator(Authenticator):
+    """Admits the keys of the `--keys` folder. A connection's User-Id is its public key."""
+
     def __init__(self, router: zmq.Socket[bytes], tenants: Tenants) -> None:
         super().__init__(router.context)
         self._tenants = tenants
@@ -70,50 +79,49 @@ class KeyAuthenticator(Authenticator):
 
 
 class UserAuthenticator(Authenticator):
-    """It admits everyone. Only the service's own user is the tenant that has scopes.
+    """Admits everyone, and tells this machine's users apart.
 
-    A message names its connection's file descriptor, but by the time that it is read, another
-    connection may have that. So connections and closings are numbered in one sequence, and a
-    descriptor counts only if it has not been closed since its connection was admitted.
+    Only the service's own user is the tenant that may have scopes. Each other user is a guest.
+
+    We find the user from the file descriptor that a message names. But by the time that the message
+    is read, its connection may have closed, and another may have that descriptor. So admissions and
+    closings are numbered in one sequence, and a connection's User-Id is its number. A descriptor is
+    trusted only if it has not been closed since its connection was admitted.
     """
 
     def __init__(self, router: zmq.Socket[bytes]) -> None:
         super().__init__(router.context)
-        router.zap_domain = b"starsd"  # without one, ZeroMQ would not ask
+        router.zap_domain = b"starsd"  # Without a domain, ZeroMQ would not ask.
         router.monitor("inproc://starsd-closings", zmq.EVENT_DISCONNECTED)
         self._closings = router.context.socket(zmq.PAIR)
-        self._closings.rcvhwm = 0  # at a limit, ZeroMQ's thread would block until we read
+        self._closings.rcvhwm = 0  # At a limit, ZeroMQ's thread would block until we read.
         self._closings.connect("inproc://starsd-closings")
         self._numbers = itertools.count(1)
-        self._closed_as: dict[int, int] = {}  # by descriptor
-        self._tenant = functools.lru_cache(2 * MAX_ENGINES)(self._find_tenant)
+        self._last_closings: dict[int, int] = {}  # the number of each descriptor's last closing
+        self._cached_tenant = functools.lru_cache(2 * MAX_ENGINES)(self._find_tenant)
 
     def tenant_of(self, frame: zmq.Frame) -> str:
-        return self._tenant(str(frame.get("User-Id")), int(frame.get(zmq.SRCFD)))
+        return self._cached_tenant(str(frame.get("User-Id")), int(frame.get(zmq.SRCFD)))
 
     def _user_id(self, mechanism: bytes, credentials: list[bytes]) -> str:
         self._read_closings()
         return str(next(self._numbers))
 
-    def _find_tenant(self, number: str, fd: int) -> str:
+    def _find_tenant(self, user_id: str, fd: int) -> str:
         user = peer_user(fd)
-        self._read_closings()  # ZeroMQ reports a closing before it frees the descriptor
-        if self._closed_as.get(fd, 0) > int(number):
+        self._read_closings()  # ZeroMQ reports a closing before it frees the descriptor.
+        if self._last_closings.get(fd, 0) > int(user_id):
             user = None
         return KEYLESS if user == os.geteuid() else guest(user)
 
     def _read_closings(self) -> None:
         while self._closings.poll(0):
             fd = recv_monitor_message(self._closings)["value"]
-            self._closed_as[fd] = next(self._numbers)
-
-
-# Each connection queues this many. When an engine does not read, further replies are dropped.
-QUEUE_FRAMES = 64
+            self._last_closings[fd] = next(self._numbers)
 
 
 def resolve_host(options: ServiceOptions) -> str:
-    """The address to bind. Beyond loopback, that takes keys or the operator's word."""
+    """The address to bind. Any but a loopback address takes `--keys` or `--insecure`."""
     try:
         found = sorted(socket.getaddrinfo(options.host.strip("[]"), None, type=socket.SOCK_STREAM))
     except (OSError, UnicodeError):
@@ -124,21 +132,25 @@ def resolve_host(options: ServiceOptions) -> str:
             f"--host {options.host} would expose every engine's prompts to that network. "
             "Add --keys DIR (see `starsd keygen`), or --insecure if you trust it."
         )
-    # Every address, which on a host without IPv6 means every one of IPv4.
+    # `::` means every address, which on a host without IPv6 is every IPv4 address.
     return "0.0.0.0" if address == "::" and not socket.has_dualstack_ipv6() else address
 
 
 def bind_error(flag: str, address: str, code: int | None, reason: str | None) -> StarSDError:
+    """The error for a failed bind. `code` is its errno, and `flag` sets the address."""
     if code == errno.EADDRINUSE:
         return StarSDError(f"{address} is already in use. Stop what uses it, or change {flag}.")
     return StarSDError(f"cannot listen on {address}: {reason}. Check --host and {flag}.")
 
 
 class Router:
+    """The socket that engines connect to, with its authenticator."""
+
     def __init__(self, host: str, options: ServiceOptions) -> None:
         self.tenants = Tenants(options.keys) if options.keys else None
         self._context = zmq.Context()
-        self._router = router = self._context.socket(zmq.ROUTER)
+        router = self._context.socket(zmq.ROUTER)
+        self._router = router
         router.linger = 0
         router.sndhwm = router.rcvhwm = QUEUE_FRAMES
         router.maxmsgsize = MAX_FRAME_BYTES
@@ -149,31 +161,32 @@ class Router:
         self._poller = zmq.Poller()
         self._poller.register(router, zmq.POLLIN)
         self._authenticator: Authenticator | None = None
-        if self.tenants or not options.insecure:
-            self._authenticator = (
-                KeyAuthenticator(router, self.tenants)
-                if self.tenants
-                else UserAuthenticator(router)
-            )
+        if self.tenants:
+            self._authenticator = KeyAuthenticator(router, self.tenants)
+        elif not options.insecure:
+            self._authenticator = UserAuthenticator(router)
+        if self._authenticator:
             self._poller.register(self._authenticator.socket, zmq.POLLIN)
-        self.endpoint = f"tcp://{f'[{host}]' if ':' in host else host}:{options.port}"
+        url_host = f"[{host}]" if ":" in host else host
+        self.endpoint = f"tcp://{url_host}:{options.port}"
         self._bind("--port", self.endpoint)
         if options.ipc_path:
             self._bind("--ipc-path", f"ipc://{options.ipc_path}")
 
     @property
     def num_refused_keys(self) -> int:
-        """The connections that were turned away, and so never brought a message."""
+        """How many connections were refused for their keys. The core never hears from those."""
         return self._authenticator.num_refused if self._authenticator else 0
 
     def receive(self, timeout_s: float) -> Iterator[tuple[bytes, str | None, list[bytes]]]:
-        """Yield (peer, tenant, frames) while there are any, waiting only for the first.
+        """Yield the peer, tenant and frames of each message that has come. Wait only for the first.
 
         The tenant is None if the connection's key has been revoked since it was made. A message
         that is too large has no frames.
         """
         ready = dict(self._poller.poll(int(timeout_s * 1000)))
-        if (authenticator := self._authenticator) and authenticator.socket in ready:
+        authenticator = self._authenticator
+        if authenticator and authenticator.socket in ready:
             for _ in range(QUEUE_FRAMES):
                 authenticator.answer()
                 if not authenticator.socket.poll(0):
@@ -183,12 +196,13 @@ class Router:
             first = self._router.recv(copy=False)
             tenant = authenticator.tenant_of(first) if authenticator else KEYLESS
             states = self._receive_states() if first.more else []
-            yield peer, tenant, [] if states is None else [first.bytes, *states]
+            frames = [] if states is None else [first.bytes, *states]
+            yield peer, tenant, frames
 
     def _receive_states(self) -> list[bytes] | None:
-        """The rest of a message, or None if that is too much.
+        """Receive a message's further frames. Return None if they are too many or too large.
 
-        ZeroMQ holds all of it already, so nothing is copied until it is known to fit.
+        ZeroMQ already holds all of them, so none is copied until they are known to fit.
         """
         frames = []
         num_bytes = 0
@@ -202,6 +216,7 @@ class Router:
         return [frame.bytes for frame in frames]
 
     def send(self, peer: bytes, frame: bytes) -> None:
+        """Send a frame without blocking. It is dropped if the peer has gone or does not read."""
         self._router.send(peer, zmq.SNDMORE | zmq.DONTWAIT)
         self._router.send(frame, zmq.DONTWAIT)
 
@@ -219,7 +234,7 @@ class Router:
 
 
 def _check_unused(path: str) -> None:
-    """ZeroMQ would replace whatever is at the path: a file, or another service's socket."""
+    """Raise OSError if the path has a file or a live socket, which ZeroMQ would just replace."""
     if os.path.lexists(path):
         with socket.socket(socket.AF_UNIX) as probe:
             if not stat.S_ISSOCK(os.lstat(path).st_mode) or probe.connect_ex(path) == 0:

@@ -27,9 +27,13 @@ logger = logging.getLogger(__name__)
 
 @contextlib.contextmanager
 def started(options: ServiceOptions, load: Callable[[ServiceOptions], Source]) -> Iterator[Loop]:
-    """The ports are bound first, so that a mistake there shows before the model has loaded."""
+    """Start a service, and yield its loop for the caller to run. `load` loads one draft model.
+
+    The ports are bound first, so that a mistake there shows before the models have loaded.
+    """
     host = resolve_host(options)
-    # A service on loopback has its engines on this machine, and so perhaps on its GPU.
+    # A service on loopback has its engines on this machine, and so perhaps on its GPU. Any other
+    # is taken to have the GPU to itself.
     if options.gpu_memory_utilization is None and not ipaddress.ip_address(host).is_loopback:
         options = dataclasses.replace(options, gpu_memory_utilization=OWN_GPU_SHARE)
     with contextlib.ExitStack() as stack:
@@ -41,18 +45,13 @@ def started(options: ServiceOptions, load: Callable[[ServiceOptions], Source]) -
         sources = {str(each.model): load(each) for each in options.for_each_model()}
         core = Core(sources, options, clock.unix_offset_s())
         if store:
-            adapters: Sequence[Adapters] = ()
-            if learnings := core.device.learnings:
-                from starsd_vllm.learning.files import files_of  # needs safetensors
-
-                adapters = files_of(store, learnings, options.memory_max_age)
-            core.saver = Saver(core.memory, store, adapters, may_trim=options.trim_state)
+            core.saver = _saver_for(core, store, options)
             core.forgetting.folder = store.identity
             stack.callback(core.saver.close)
         if router.tenants:
             core.pausing.secret = router.tenants.secret_key.encode()
         loop = Loop(core, router)
-        gc.freeze()  # a full collection over torch's objects would stall a pass
+        gc.freeze()  # A full collection over torch's objects would stall a pass.
         http.attach(loop)
         logger.info(
             "Serving drafts on %s, and HTTP on port %d.", router.endpoint, options.http_port
@@ -62,10 +61,11 @@ def started(options: ServiceOptions, load: Callable[[ServiceOptions], Source]) -
 
 
 def serve(options: ServiceOptions, load: Callable[[ServiceOptions], Source]) -> None:
+    """Run a service until a signal stops it: SIGINT at once, and SIGTERM after draining."""
     loop: Loop | None = None
 
     def on_signal(number: int, frame: object) -> None:
-        if loop is None:  # nothing is worth finishing while the model loads
+        if loop is None:  # Nothing is worth finishing while the models load.
             os._exit(0)
         loop.stop(options.drain_timeout_s if number == signal.SIGTERM else 0)
 
@@ -74,3 +74,13 @@ def serve(options: ServiceOptions, load: Callable[[ServiceOptions], Source]) -> 
     with started(options, load) as running:
         loop = running
         loop.run()
+
+
+def _saver_for(core: Core, store: Store, options: ServiceOptions) -> Saver:
+    """Restore the answers and adapters that the state folder has, and return their saver."""
+    adapters: Sequence[Adapters] = ()
+    if core.device.learnings:
+        from starsd_vllm.learning.files import files_of  # It imports safetensors.
+
+        adapters = files_of(store, core.device.learnings, options.memory_max_age)
+    return Saver(core.memory, store, adapters, may_trim=options.trim_state)

@@ -1,1 +1,5 @@
-"""Whatever makes guesses for the service. Each source owns its state."""
+"""Sources, which make the service's guesses. `interface.py` says what the service asks of one.
+
+`model.py` drafts with a draft model, `learner.py` adds adapters to that under `--learn`, and
+`eagle.py` drafts with an EAGLE head. All three schedule their passes with `trees/`.
+"""

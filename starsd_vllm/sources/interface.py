@@ -1,6 +1,14 @@
-"""What the service keeps of all sessions and engines, in arrays that its source reads.
+"""The interface between the service and a source, which is what makes one model's guesses.
 
-What the service asks of a source.
+The service owns the sessions: their tokens, their engines, and who waits for what. It keeps all of
+that in `SessionArrays`, which the source reads in place. The source owns the model, its KV cache
+and the guesses. A session is known to both by its *slot*, and an engine by its *index*.
+
+For an engine's step, the service changes the arrays and then calls `commit`, `quote` for the drafts
+that the engine waits for, and `ask`. Independently of the steps, it runs passes with `launch` and
+`collect`, and reads their results with `guesses`.
+
+This module imports no torch or numba, so the service can be imported without them.
 """
 
 from __future__ import annotations
@@ -29,39 +37,63 @@ from starsd_vllm.protocol.messages import (
 from starsd_vllm.protocol.scopes import Owner
 from starsd_vllm.sources.estimate import Estimate
 
+# The most slots that a source may have, and the most engines that a service may have.
 MAX_SESSIONS = 65536
 MAX_ENGINES = 4096
+# A session with more unread tokens than this counts as reading a prompt.
+MAX_CATCH_UP = 16
+# The most sessions that `guesses` takes at once. Their reply is at most 5 MB, so it fits a frame.
+MAX_TABLES = 1024
 
-# A session has a slot, and an engine an index, in these arrays.
-Slots = NDArray[np.int64]
+# The counters in a `Report`, with their descriptions in /metrics and the manual.
+TOTALS = {
+    "prefill_tokens": (
+        "Tokens that the draft models have read as prompts, for a new session or after its window "
+        "slid."
+    ),
+    "reused_tokens": "Tokens of prompts that were found in the KV cache, and so were not read.",
+    "draft_tokens": "Tokens that the draft models have drafted, including look-ahead.",
+    "seeded_draft_tokens": "Tokens drafted for requests whose seed the service was told.",
+    "queue_seconds": "Time from asking for an awaited draft until the pass for its first token.",
+}
+# The counters in `Learning.totals`, likewise.
+LEARNING_TOTALS = {
+    "learned_tokens": "Tokens of answers that adapters were trained on.",
+    "adapter_swaps": "Times that a scope got a new adapter, or went back to the plain model.",
+}
+
+Slots = NDArray[np.int64]  # the slots of some sessions
+Counts = NDArray[np.int64]  # usually one number for each of those sessions
 Records = Any  # a NumPy array with named fields
 
-# As in `models/interface.py`.
+# A session's window, which `models/window.py` defines.
 WINDOW = np.dtype(
     [
-        ("length", "i4"),  # of the sink and the tail
-        ("num_skipped", "i4"),  # between them
+        ("length", "i4"),  # the tokens of the sink and the tail together
+        ("num_skipped", "i4"),  # the tokens between the sink and the tail
         ("num_committed", "i4"),  # the whole history's length, in its engine's tokens
-        ("num_loose", "i4"),  # its last tokens, which a translation may yet replace
+        ("num_loose", "i4"),  # how many of the last tokens a translation may yet replace
     ]
 )
+# A session's status.
 STATUS = np.dtype(
     [
-        ("heard_at", "f8"),
-        ("engine", "i4"),
-        ("awaited", "?"),  # its engine is waiting for its draft
+        ("heard_at", "f8"),  # when a message last mentioned the session, or NaN if it is closed
+        ("engine", "i4"),  # its engine's index
+        ("awaited", "?"),  # whether its engine is waiting for its draft
     ],
     align=True,
 )
-# The service sets the weights and lets usage fade. A source adds the work that it does, and
-# serves next the row with the highest value * weight / usage.
+# An engine's share. The service sets the weight and lets the usage fade. The source adds the work
+# that it does to the usage, and next serves the row with the highest value * weight / usage.
 SHARE = np.dtype([("weight", "f8"), ("usage", "f8")])
 
-_NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # `mmap` names it from Python 3.13 on
+# MAP_NORESERVE, which the `mmap` module has only from Python 3.13 on.
+_NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
 
 
 def preallocate(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
-    """Zeros that take memory only where they are used."""
+    """An array of zeros that takes memory only for the pages that are used."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     try:
         memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
@@ -76,41 +108,37 @@ def preallocate(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
 
 
 class SessionArrays(NamedTuple):
-    tokens: NDArray[np.uint32]  # [slots, width]: each history's window
-    windows: Records
-    statuses: Records
-    shares: Records
+    """What the service knows of one model's sessions and their engines."""
+
+    tokens: NDArray[np.uint32]  # [slots, max_len + MAX_UPDATE_TOKENS]: each session's window
+    windows: Records  # [slots] of WINDOW
+    statuses: Records  # [slots] of STATUS
+    shares: Records  # [MAX_ENGINES] of SHARE
 
     @classmethod
     def empty(cls, num_slots: int, max_len: int) -> SessionArrays:
-        """A window slides only after an update has been added to it."""
+        # A window slides only after an update has been added to it, so it needs space for one.
         return cls(
-            preallocate((num_slots, max_len + MAX_UPDATE_TOKENS), np.uint32),
-            preallocate((num_slots,), WINDOW),
-            preallocate((num_slots,), STATUS),
-            preallocate((MAX_ENGINES,), SHARE),
+            tokens=preallocate((num_slots, max_len + MAX_UPDATE_TOKENS), np.uint32),
+            windows=preallocate((num_slots,), WINDOW),
+            statuses=preallocate((num_slots,), STATUS),
+            shares=preallocate((MAX_ENGINES,), SHARE),
         )
 
 
-Counts = NDArray[np.int64]
-
-# A session with more unread tokens than this is reading a prompt.
-MAX_CATCH_UP = 16
-# The most sessions that `guesses` takes at once. Their reply is at most 5 MB, so it fits a frame.
-MAX_TABLES = 1024
-# The keys of a report's `totals`.
-TOTALS = ("prefill_tokens", "reused_tokens", "draft_tokens", "seeded_draft_tokens", "queue_seconds")
-
-
 class Wanted(NamedTuple):
-    """A draft is complete at k tokens, or where its chance falls below the minimum."""
+    """The drafts that an engine wants.
+
+    A draft is complete at k tokens, or where the chance that all of its tokens are accepted falls
+    below `min_confidence`.
+    """
 
     k: int
     min_confidence: float
 
 
 class Commits(NamedTuple):
-    """Each session's history takes its count of the `tokens` that come before its end."""
+    """The tokens that a step commits. Session i gets `tokens[ends[i] - counts[i] : ends[i]]`."""
 
     tokens: NDArray[np.uint32]
     counts: Counts
@@ -118,31 +146,32 @@ class Commits(NamedTuple):
 
 
 class Verifying(NamedTuple):
-    """For each session, the part of `tokens` that its engine is verifying."""
+    """The drafts that an engine is verifying. Each session's is a run within `tokens`."""
 
     tokens: NDArray[np.uint32]
     starts: Counts
-    lengths: Counts  # -1 if the engine has no draft yet
+    lengths: Counts  # -1 where the engine has no draft yet, and waits for one
 
 
 class Translated(NamedTuple):
-    """An engine's step, in the model's tokens. It holds until the translator's next."""
+    """An engine's step in the model's tokens. It is valid until the translator's next `update`."""
 
-    slots: Slots  # which the other arrays follow
-    failed: Slots  # the rest, whose text was too long for one step
-    # The tokens that have settled: each session's count, and all of them joined.
+    slots: Slots  # the sessions that were translated. `counts` and `verifying` are for these.
+    failed: Slots  # the other sessions, whose text was too long for one step
+    # The tokens that have settled, so that no later text can change them: each session's count, and
+    # all of them joined.
     counts: Counts
     tokens: NDArray[np.uint32]
     verifying: Verifying
-    k: int  # so many should make the engine's k
+    k: int  # how many of the model's tokens should make the engine's k
 
 
 class Quote(NamedTuple):
-    """What each session's draft would take, in tokens."""
+    """For each session, what remains to be done until its draft is complete, in tokens."""
 
-    num_drafted: Counts  # 0 if it is complete, and -1 if there can be none
-    num_read: Counts  # before the first can be drafted
-    context: Counts  # that each drafted token attends to
+    num_drafted: Counts  # the tokens to draft: 0 if it is complete, and -1 if there can be no draft
+    num_read: Counts  # the tokens that must be read before the first can be drafted
+    context: Counts  # the tokens that each drafted one attends to
 
 
 class PassResult(NamedTuple):
@@ -150,139 +179,158 @@ class PassResult(NamedTuple):
 
     guessed: Slots  # the sessions with new guesses
     completed: Slots  # those of them whose awaited draft is now complete
-    num_tokens: int
-    work: float  # as in `estimate.py`
-    awaited_work: float
-    num_engines: int
+    num_tokens: int  # the tokens that it ran
+    work: float  # its work, as `estimate.py` defines that
+    awaited_work: float  # the part of that work that engines waited for
+    num_engines: int  # the engines that had rows in it
 
 
 class Report(NamedTuple):
-    """The source's figures for the metrics of the same names."""
+    """A source's figures for /status and /metrics."""
 
-    kv_cache_tokens: int
-    kv_cache_usage_perc: float
-    totals: dict[str, float]
+    kv_cache_tokens: int  # how many tokens of windows its KV cache can hold
+    kv_cache_usage_perc: float  # the fraction of its slots that have a session, from 0 to 1
+    totals: dict[str, float]  # the counters of TOTALS
 
 
 class Blender(Protocol):
-    """It is told of the sessions whose guesses are mixed with their histories or their scopes."""
+    """The part of a source that mixes n-gram matches into its guesses.
 
-    max_history_len: int  # of a longer history, its index has only the end
+    The matches come from a session's own history and from its scope's answers. The service opens
+    here only the sessions that use either.
+    """
+
+    max_history_len: int  # Of a longer history, only this many of the last tokens are indexed.
 
     def new_index(self, now: float, capacity: int) -> Index:
-        """An index for one scope's answers. `now` is on their clock."""
+        """An empty index for one scope's answers. `now` is on the clock of the answers' times."""
 
     def open(
         self, slot: int, tokens: bytes, reads_history: bool, index: Index | None, owner: Owner
-    ) -> None: ...
+    ) -> None:
+        """Begin to mix for a session with this packed history.
 
-    def close(self, slot: int) -> None: ...
+        `reads_history` says whether its own history gives matches. `index` is its scope's, of which
+        it reads the parts that `owner` may.
+        """
+
+    def close(self, slot: int) -> None:
+        """Stop mixing for a session. This is called for every session, opened here or not."""
 
     def commit(self, slots: Slots, counts: Counts, tokens: NDArray[np.uint32]) -> None:
-        """Each history takes its count of the tokens."""
+        """Add to each history its count of the tokens, which are joined in the slots' order."""
 
 
 class StateReader(Protocol):
     """The part of a source that drafts from the target's hidden states, which engines then send."""
 
-    def add_states(self, slot: int, record: States, states: bytes, target: Target) -> None: ...
+    def add_states(self, slot: int, record: States, states: bytes, target: Target) -> None:
+        """Take in one frame of a session's states. `target` gives their shape and dtype."""
 
 
 class Translator(Protocol):
-    """It stands between a source and the engines that have one other vocabulary."""
+    """Translates between a source's tokens and those of the engines with one other vocabulary."""
 
     def translate_opening(self, opening: Open) -> tuple[Open, int]:
-        """Also return how many of its last tokens are loose, as in the ledger."""
+        """Return the opening in the model's tokens, and its `num_loose`, as in WINDOW."""
 
     def adopt(self, slot: int) -> None:
-        """The source has opened this session."""
+        """Translate for this session from now on. The source has just opened it."""
 
     def update(
         self, slots: Slots, commits: Commits, verifying: Verifying, wanted: Wanted
     ) -> Translated:
-        """It changes the ledger's windows, and tells the source of the commits."""
+        """Translate a step. This also adds its tokens to the windows, and tells the source."""
 
     def guesses(self, slots: Slots) -> tuple[Counts, bytes, bytes]:
-        """As `Source.guesses`, in the engine's tokens."""
+        """As `Source.guesses`, but in the engine's tokens."""
 
     def new_index(self, now: float, capacity: int) -> Index:
-        """As `Blender.new_index`, for answers in the engine's tokens."""
+        """As `Blender.new_index`, but for answers that come in the engine's tokens."""
 
 
 class Source(Protocol):
-    """It is told of opens, commits and closes, says what its work costs, and runs it.
+    """One model's guesses: it follows the sessions, says what their drafts cost, and runs passes.
 
-    The service changes the ledger first, and then calls the source. All but `launch` and `collect`
-    may be called while a pass is running.
+    The service changes the `SessionArrays` first, and then calls the source. One pass runs at a
+    time, and every method but `launch` and `collect` may be called while it runs.
     """
 
-    cost: Estimate
-    max_len: int
+    cost: Estimate  # what its passes take
+    max_len: int  # the longest window, including the guess that continues it
     num_slots: int  # the most sessions that it can hold
-    # Whether `launch` returns while a device works.
-    overlaps: bool
-    looks_ahead: bool
-    untranslatable: str  # why it can draft for no other tokenizer, if it cannot
-    details: dict[str, str]  # for /status
-    learning: Learning | None
+    overlaps: bool  # whether `launch` returns while the device is still working
+    looks_ahead: bool  # whether it drafts while a target verifies, and not only in waits
+    untranslatable: str  # why it can draft for no other tokenizer, or empty if it can
+    details: dict[str, str]  # further fields for the model's part of /status
+    learning: Learning | None  # set under `--learn`
 
     @property
-    def state_reader(self) -> StateReader | None: ...
+    def state_reader(self) -> StateReader | None:
+        """None unless the source drafts from the target's hidden states."""
 
     @property
     def blender(self) -> Blender: ...
 
-    def start(self, session_arrays: SessionArrays) -> None: ...
+    def start(self, session_arrays: SessionArrays) -> None:
+        """Take the service's arrays. This is called once, before any session opens."""
 
     def refusal(self, hello: Hello) -> Refusal | None:
-        """Why it cannot draft for this engine without a translator."""
+        """Why the source cannot draft for this engine without a translator, or None if it can."""
 
     def prepare(self, token_bytes: TokenBytes) -> Generator[None, None, Translator]:
-        """It yields after each millisecond or less of its work."""
+        """Build a translator for a vocabulary, and yield after each millisecond or less of work."""
 
     def join(self, engine: int) -> None:
         """A new engine has this index. Forget what was learned of the last one that had it."""
 
     def open(self, slot: int, opening: Open, num_reusable: int) -> int:
-        """Return how many tokens it will have to read for this session.
+        """Begin a session. Return how many tokens will have to be read for it.
 
-        It may skip the window's first `num_reusable`, which the slot's last session had too.
+        The window's first `num_reusable` tokens are those of the slot's last session, so the source
+        may reuse their KV cache.
         """
 
     def close(self, slot: int) -> None: ...
 
     def commit(self, slots: Slots, counts: Counts) -> None:
-        """Each history has that many new tokens."""
+        """Follow the windows, each of which has grown by its count of tokens."""
 
     def slide(self, slot: int) -> int:
-        """The session's window has skipped more tokens. Return how many must be read again."""
+        """Follow a window that has slid. Return how many of its tokens must be read again."""
 
-    def quote(self, slots: Slots, wanted: Wanted) -> Quote: ...
+    def quote(self, slots: Slots, wanted: Wanted) -> Quote:
+        """What each of these sessions still needs for a complete draft."""
 
     def ask(self, slots: Slots, wanted: Wanted, verifying: Verifying) -> None:
-        """Queue each session's work: its draft, or the drafts that may follow its engine's."""
+        """Queue each session's work: its draft, or look-ahead past the one being verified."""
 
     def busy(self) -> NDArray[np.bool_]:
-        """By an engine's index, whether it has work that is queued or running."""
+        """For each engine's index, whether that engine has work queued or running.
+
+        The array ends after the highest index that has had a session.
+        """
 
     def urgency(self) -> float:
-        """The highest value * weight / usage of any engine's next row, as in the ledger."""
+        """The highest value * weight / usage of any engine's next row. See SHARE."""
 
     def has_likely_work(self) -> bool:
-        """Whether more is queued than look-ahead for unlikely outcomes."""
+        """Whether anything is queued other than look-ahead for unlikely outcomes."""
 
     def launch(self, now: float) -> float:
-        """Start a pass with the most valuable rows, if there are any. Return its work."""
+        """Start a pass with the most valuable rows. Return its work, or 0 if there are no rows."""
 
-    def is_done(self) -> bool: ...
+    def is_done(self) -> bool:
+        """Whether the running pass has finished, so that `collect` would not block."""
 
-    def collect(self) -> PassResult: ...
+    def collect(self) -> PassResult:
+        """End the running pass, and add its tokens to the sessions' guesses."""
 
     def abandon(self) -> Slots:
-        """After `launch` or `collect` has raised: the pass's sessions, which must be closed."""
+        """Drop a pass that has raised. Return its sessions, which the service must close."""
 
     def guesses(self, slots: Slots) -> tuple[Counts, bytes, bytes]:
         """The sessions' tables, as the `ends`, `tokens` and `confidences` of `Tables`."""
 
     def report(self) -> Report:
-        """Any thread may call this."""
+        """The source's current figures. Any thread may call this."""

@@ -1,4 +1,14 @@
-"""Connects sessions to their scopes' adapters, and gives those their lessons in turn."""
+"""The source under `--learn`: a draft model with an adapter for each scope, trained as it serves.
+
+Training needs no passes of its own through the model. Each pass leaves some of its rows' hidden
+states in `Unconfirmed`, each under a key made from the tokens before it. When an engine commits a
+token, the same key finds the row that predicted that position, and the two become a training sample
+for the session's scope. The scopes that have enough samples take turns at training steps, which the
+service runs in slices between its passes.
+
+The bank of weights has space for `--max-adapters` scopes. A scope is admitted with its first
+sample, and `yielding` decides which other scope, if any, must leave for it.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +26,7 @@ from numpy.typing import NDArray
 
 from starsd_vllm.errors import without_text
 from starsd_vllm.learning.bank import PLAIN, adapt
-from starsd_vllm.learning.interface import TOTALS, AdapterStatus, Saved, context_keys
+from starsd_vllm.learning.interface import AdapterStatus, Saved, context_keys
 from starsd_vllm.learning.samples import Unconfirmed
 from starsd_vllm.learning.trainer import Workspace
 from starsd_vllm.learning.training import Training
@@ -26,145 +36,185 @@ from starsd_vllm.models.interface import Pass
 from starsd_vllm.models.runner import CachedModel
 from starsd_vllm.protocol.scopes import CONTEXT_LEN
 from starsd_vllm.protocol.vocabulary import Vocabulary
-from starsd_vllm.sources.interface import MAX_SESSIONS, Counts, Slots, preallocate
+from starsd_vllm.sources.interface import LEARNING_TOTALS, MAX_SESSIONS, Counts, Slots, preallocate
 from starsd_vllm.sources.model import ModelSource
 from starsd_vllm.sources.options import SourceOptions
 
 logger = logging.getLogger(__name__)
 
-
-# A scope keeps its place through this much silence: if its adapter serves, and if it does not.
+# A scope that has had no samples for this long may lose its adapter to any other scope. The first
+# time applies if its adapter serves, and the second if that is still training.
 SERVING_GRACE_S = 86400.0
 TRAINING_GRACE_S = 600.0
 
 
 @dataclass(slots=True)
-class _Seat:
+class _ScopeAdapter:
+    """The learner's record of one scope that has an adapter. Its times are Unix times."""
+
     key: Key
     training: Training
-    heard_at: float
-    learned_since: float  # as in `Saved`. Weights cannot unlearn, so then they all expire.
-    saved: Saved | None = None
+    heard_at: float  # when the scope last had a sample
+    # The time of the oldest text that has shaped the weights. Weights cannot unlearn, so the whole
+    # adapter expires with that text.
+    learned_since: float
+    saved: Saved | None = None  # the weights that serve, if any do
 
 
 class Learner:
+    """The `Learning` of one draft model: it applies the scopes' adapters, and trains them."""
+
     def __init__(self, model: CachedModel, workspace: Workspace, max_age_s: float | None) -> None:
         self.base = workspace.base
-        self.totals = dict.fromkeys(TOTALS, 0)
+        self.totals = dict.fromkeys(LEARNING_TOTALS, 0)
         self.num_changes = 0
         self._model = model
         self._workspace = workspace
         self._max_age_s = max_age_s or math.inf
-        self._seats: dict[int, _Seat] = {}  # by scope, whose number they hold. The next is first.
-        self._free = list(reversed(range(workspace.num_places)))
-        self._serving = np.full(NUM_SCOPES, PLAIN)  # each scope's place
-        # By slot. A nonce is part of each row's key, so that only its own session finds it. A
-        # session that trains nothing has the nonce 0, and leaves no rows.
-        self._shared, self._own, self._nonces = (
-            preallocate((MAX_SESSIONS,), np.int64) for _ in range(3)
-        )
+        # By scope, in the order of their next turns to train. Each holds its scope's number.
+        self._adapters: dict[int, _ScopeAdapter] = {}
+        self._free_indices = list(reversed(range(workspace.num_places)))  # in the bank
+        # By scope, the index in the bank of the adapter that serves it, or PLAIN.
+        self._serving = np.full(NUM_SCOPES, PLAIN)
+        # By slot, the two scopes that `assign` was given.
+        self._shared_scopes = preallocate((MAX_SESSIONS,), np.int64)
+        self._own_scopes = preallocate((MAX_SESSIONS,), np.int64)
+        # By slot, a random number that is part of each row's key, so that only the row's own
+        # session finds it. A session that trains nothing has 0, and leaves no rows.
+        self._nonces = preallocate((MAX_SESSIONS,), np.int64)
         self._unconfirmed = Unconfirmed(self.base.hidden_size)
-        self._lesson: tuple[int, Iterator[None]] | None = None  # with its scope
-        self._time = 0.0
+        # The training step that is under way: its scope, and its remaining slices.
+        self._running_step: tuple[int, Iterator[None]] | None = None
+        self._time = 0.0  # the Unix time, as of the last `keep_up`
 
     def start(self, scopes: Scopes, join: Callable[[Key], int]) -> None:
         self._scopes = scopes
         self._join = join
 
     def assign(self, slot: int, shared: int, own: int, trains: bool) -> None:
-        self._shared[slot] = shared
-        self._own[slot] = own
-        self._nonces[slot] = secrets.randbits(62) * trains
+        self._shared_scopes[slot] = shared
+        self._own_scopes[slot] = own
+        self._nonces[slot] = secrets.randbits(62) if trains else 0
 
     def launch(self, batch: Batch, slots: Slots, tails: Counts) -> Pass:
-        """The last two are for the spans that want logits."""
-        if not (shared := self._shared[slots]).any():
+        """Start a pass in which each row uses its scope's adapter.
+
+        `slots` and `tails` have each span that wants logits: its slot, and a column of its last
+        tokens.
+        """
+        shared = self._shared_scopes[slots]
+        if not shared.any():  # No row has a scope.
             return self._model.launch(batch)
         plain = self._model.launch_on_device(batch)
-        own = self._own[slots]
-        places = self._serving[own]
-        places = np.where(places == PLAIN, self._serving[shared], places)
+        # A row uses its own scope's adapter if that serves, and otherwise the shared scope's.
+        own_indices = self._serving[self._own_scopes[slots]]
+        bank_indices = np.where(own_indices == PLAIN, self._serving[shared], own_indices)
         nonces = self._nonces[slots]
         keys = (context_keys(tails[-CONTEXT_LEN:]) + nonces) * (nonces != 0)
         bank = self._workspace.bank
-        return adapt(plain, batch.logit_scales, bank, places, self._unconfirmed, keys)
+        return adapt(plain, batch.logit_scales, bank, bank_indices, self._unconfirmed, keys)
 
     def commit(
         self, slots: Slots, hashes: Counts, tokens: Counts, times: NDArray[np.float64]
     ) -> None:
-        found, samples = self._unconfirmed.confirm(hashes + self._nonces[slots], tokens)
-        scopes = self._own[slots[found]]
+        """Make a training sample of each token whose position a pass has predicted."""
+        has_row, samples = self._unconfirmed.confirm(hashes + self._nonces[slots], tokens)
+        scopes = self._own_scopes[slots[has_row]]
         for scope in set(scopes.tolist()):
-            if seat := self._seats.get(scope) or self._admit(scope):
-                seat.heard_at = self._time
-                seat.learned_since = min(
-                    seat.learned_since, float(times[found][scopes == scope].min())
-                )
-                with self._following(scope) as training:
-                    training.add(samples[scopes == scope])
+            adapter = self._adapters.get(scope) or self._admit(scope)
+            if adapter is None:
+                continue
+            is_own = scopes == scope
+            adapter.heard_at = self._time
+            oldest = float(times[has_row][is_own].min())
+            adapter.learned_since = min(adapter.learned_since, oldest)
+            with self._tracking(scope) as training:
+                training.add(samples[is_own])
 
     def forget(self, scopes: list[int]) -> None:
         """Erase these scopes' adapters, and let go of their numbers, which others may then get."""
-        self._nonces[np.isin(self._own, scopes)] = 0
-        for by_slot in (self._own, self._shared):
+        self._nonces[np.isin(self._own_scopes, scopes)] = 0
+        for by_slot in (self._own_scopes, self._shared_scopes):
             by_slot[np.isin(by_slot, scopes)] = NO_SCOPE
         self._erase(scopes)
 
     def keep_up(self, time: float) -> None:
+        """Erase the adapters that have learned from text older than `--memory-max-age`."""
         self._time = time
-        oldest = time - self._max_age_s
-        if expired := [scope for scope, seat in self._seats.items() if seat.learned_since < oldest]:
+        horizon = time - self._max_age_s
+        expired = [scope for scope, each in self._adapters.items() if each.learned_since < horizon]
+        if expired:
             self._erase(expired)
 
     def has_work(self) -> bool:
-        return bool(self._lesson) or any(seat.training.has_lesson for seat in self._seats.values())
+        if self._running_step:
+            return True
+        return any(each.training.has_lesson for each in self._adapters.values())
 
     def run_slice(self) -> None:
-        if self._lesson is None:
-            scope = next(scope for scope, seat in self._seats.items() if seat.training.has_lesson)
-            seat = self._seats[scope] = self._seats.pop(scope)
-            self._lesson = scope, seat.training.lesson(self._fallback(seat.key))
-        scope, slices = self._lesson
+        """Run one slice of the current training step, or of the next scope's if none is running."""
+        if self._running_step is None:
+            self._running_step = self._begin_step()
+        scope, slices = self._running_step
         try:
-            with self._following(scope):
+            with self._tracking(scope):
                 next(slices)
         except StopIteration:
-            self._lesson = None
+            self._running_step = None
         except Exception as error:  # such as a device that is out of memory
             logger.error("A lesson failed with %s", without_text(error))
-            self._lesson = None
+            self._running_step = None
 
     def contents(self) -> list[Saved]:
-        return [seat.saved for seat in self._seats.values() if seat.saved]
+        return [each.saved for each in self._adapters.values() if each.saved]
 
     def restore(self, contents: list[Saved], time: float) -> None:
+        """Serve saved adapters, as many as fit: engines' scopes first, and the newest first."""
         self._time = time
         for saved in sorted(contents, key=lambda each: (bool(each.key.narrowed), -each.time)):
+            # The engine's scope must be held before a scope within it can be.
             outer = self._join(saved.key.outer)
-            if scope := outer and self._join(saved.key):
-                if self._free and (seat := self._admit(scope)):
-                    seat.training.restore(saved.weights)
-                    seat.saved = saved
-                    seat.heard_at = saved.time
-                    seat.learned_since = saved.learned_since
-                    self._serving[scope] = seat.training.place
+            scope = self._join(saved.key) if outer else NO_SCOPE
+            if scope:
+                self._restore_one(scope, saved)
                 self._scopes.release(scope)
             self._scopes.release(outer)
 
     def statuses(self) -> list[AdapterStatus]:
-        trainings = [(seat.key, seat.training) for seat in list(self._seats.values())]
+        adapters = list(self._adapters.values())  # The copy is atomic, for other threads.
         return [
             AdapterStatus(
-                key, bool(each.serving), each.num_learned, each.num_swaps, each.shares_right
+                each.key,
+                bool(each.training.serving),
+                each.training.num_learned,
+                each.training.num_swaps,
+                each.training.shares_right,
             )
-            for key, each in trainings
+            for each in adapters
         ]
 
+    def _begin_step(self) -> tuple[int, Iterator[None]]:
+        """Begin a training step for the first scope with enough samples, which then goes last."""
+        scope = next(scope for scope, each in self._adapters.items() if each.training.has_lesson)
+        adapter = self._adapters.pop(scope)
+        self._adapters[scope] = adapter
+        return scope, adapter.training.lesson(self._fallback(adapter.key))
+
+    def _restore_one(self, scope: int, saved: Saved) -> None:
+        """Serve these weights for the scope, if the bank has free space."""
+        adapter = self._admit(scope) if self._free_indices else None
+        if adapter:
+            adapter.training.restore(saved.weights)
+            adapter.saved = saved
+            adapter.heard_at = saved.time
+            adapter.learned_since = saved.learned_since
+            self._serving[scope] = adapter.training.place
+
     @contextlib.contextmanager
-    def _following(self, scope: int) -> Iterator[Training]:
-        """Count what the training does meanwhile, and let the winner of a trial serve."""
-        seat = self._seats[scope]
-        training = seat.training
+    def _tracking(self, scope: int) -> Iterator[Training]:
+        """Yield a scope's training. Then count what it has done, and follow a swap of weights."""
+        adapter = self._adapters[scope]
+        training = adapter.training
         num_learned = training.num_learned
         num_swaps = training.num_swaps
         try:
@@ -174,76 +224,103 @@ class Learner:
             if training.num_swaps > num_swaps:
                 self.totals["adapter_swaps"] += training.num_swaps - num_swaps
                 self.num_changes += 1
-                self._serving[scope] = training.place if training.serving else PLAIN
-                times = self._time, seat.learned_since
-                seat.saved = Saved(seat.key, *times, training.serving) if training.serving else None
+                if training.serving:
+                    self._serving[scope] = training.place
+                    adapter.saved = Saved(
+                        adapter.key, self._time, adapter.learned_since, training.serving
+                    )
+                else:
+                    self._serving[scope] = PLAIN
+                    adapter.saved = None
 
     def _fallback(self, key: Key) -> int:
-        """A request's own scope reads its engine's too."""
+        """The index in the bank of what serves a scope while its own adapter does not.
+
+        For a request's own scope, that is the adapter of the wider scope. Otherwise it is PLAIN.
+        """
         wider = self._scopes.numbers.get(key.wider, NO_SCOPE) if key.wider else NO_SCOPE
         return int(self._serving[wider])
 
-    def _admit(self, scope: int) -> _Seat | None:
+    def _admit(self, scope: int) -> _ScopeAdapter | None:
+        """Give a scope an adapter. Return None if the bank is full and no other must leave."""
         key = self._scopes.keys[scope]
-        if not self._free:
-            holders = [
-                Holder(seat.key, self._time - seat.heard_at, bool(seat.saved))
-                for seat in self._seats.values()
+        if not self._free_indices:
+            candidates = [
+                Holder(each.key, silent_s=self._time - each.heard_at, is_serving=bool(each.saved))
+                for each in self._adapters.values()
             ]
-            if (holder := yielding(holders, key)) is None:
+            evicted = yielding(candidates, newcomer=key)
+            if evicted is None:
                 return None
-            self._remove(self._scopes.numbers[holder.key])
-        like = self._fallback(key)
-        since = [seat.learned_since for seat in self._seats.values() if seat.training.place == like]
-        training = Training(self._workspace, self._free.pop(), like)
-        seat = _Seat(key, training, self._time, min(since, default=self._time))
-        self._seats[self._scopes.hold(scope)] = seat
-        return seat
+            self._remove(self._scopes.numbers[evicted.key])
+        # Training starts from the fallback's weights, so the new adapter inherits their age.
+        fallback = self._fallback(key)
+        inherited_since = [
+            each.learned_since
+            for each in self._adapters.values()
+            if each.training.place == fallback
+        ]
+        adapter = _ScopeAdapter(
+            key,
+            Training(self._workspace, self._free_indices.pop(), fallback),
+            heard_at=self._time,
+            learned_since=min(inherited_since, default=self._time),
+        )
+        self._adapters[self._scopes.hold(scope)] = adapter
+        return adapter
 
     def _erase(self, scopes: list[int]) -> None:
-        self._unconfirmed = Unconfirmed(self.base.hidden_size)  # which does not say whose rows are
-        for scope in self._seats.keys() & scopes:
+        """Remove these scopes' adapters, and all unconfirmed rows, whose scopes are not known."""
+        self._unconfirmed = Unconfirmed(self.base.hidden_size)
+        for scope in self._adapters.keys() & scopes:
             self._remove(scope)
 
     def _remove(self, scope: int) -> None:
-        if self._lesson and self._lesson[0] == scope:
-            self._lesson = None
-        training = self._seats.pop(scope).training
-        self.num_changes += bool(training.serving)
+        """Erase a scope's adapter, and free its index in the bank."""
+        if self._running_step and self._running_step[0] == scope:
+            self._running_step = None
+        training = self._adapters.pop(scope).training
+        if training.serving:
+            self.num_changes += 1
         training.erase()
-        self._free.append(training.place)
+        self._free_indices.append(training.place)
         self._serving[scope] = PLAIN
         self._scopes.release(scope)
 
 
 class Holder(NamedTuple):
+    """A scope that has an adapter, and might have to give it up for another scope."""
+
     key: Key
-    silent_s: float
+    silent_s: float  # the time since its last sample
     is_serving: bool
 
 
-def yielding(holders: list[Holder], newcomer: Key) -> Holder | None:
-    """Tenants share the places equally, and an engine's scope comes before a request's.
+def yielding(candidates: list[Holder], newcomer: Key) -> Holder | None:
+    """Choose the scope that must give up its adapter for a newcomer, or None if none must.
 
-    Among equals the first to come stays, since scopes that took turns would learn nothing.
+    A scope must if it has been silent for too long. Beyond that, tenants share the adapters
+    equally, and within a tenant an engine's scope comes before a request's. Among equals the first
+    to come stays, since scopes that took turns would learn nothing.
     """
-    counts = Counter(holder.key.tenant for holder in holders)
+    counts = Counter(each.key.tenant for each in candidates)
 
-    def must_yield(holder: Holder) -> bool:
-        if holder.silent_s > (SERVING_GRACE_S if holder.is_serving else TRAINING_GRACE_S):
+    def may_be_evicted(candidate: Holder) -> bool:
+        grace_s = SERVING_GRACE_S if candidate.is_serving else TRAINING_GRACE_S
+        if candidate.silent_s > grace_s:
             return True
-        if holder.key.tenant == newcomer.tenant:
-            return bool(holder.key.narrowed and not newcomer.narrowed)
-        return counts[holder.key.tenant] > counts[newcomer.tenant] + 1
+        if candidate.key.tenant == newcomer.tenant:
+            return bool(candidate.key.narrowed and not newcomer.narrowed)
+        return counts[candidate.key.tenant] > counts[newcomer.tenant] + 1
 
-    def worth(holder: Holder) -> tuple[bool, bool, float]:
-        return not holder.key.narrowed, holder.is_serving, -holder.silent_s
+    def worth(candidate: Holder) -> tuple[bool, bool, float]:
+        return not candidate.key.narrowed, candidate.is_serving, -candidate.silent_s
 
-    return min(filter(must_yield, holders), key=worth, default=None)
+    return min(filter(may_be_evicted, candidates), key=worth, default=None)
 
 
 class LearningSource(ModelSource):
-    """The draft model under `--learn`."""
+    """A `ModelSource` whose passes go through a `Learner`."""
 
     def __init__(
         self,
@@ -253,7 +330,8 @@ class LearningSource(ModelSource):
         options: SourceOptions,
     ) -> None:
         super().__init__(model, vocabulary, options)
-        self.learning = self._learner = Learner(model, workspace, options.memory_max_age)
+        self._learner = Learner(model, workspace, options.memory_max_age)
+        self.learning = self._learner
 
     def _run(self, batch: Batch, tails: Counts) -> Pass:
         slots = batch.slots[batch.logit_spans].astype(np.int64)

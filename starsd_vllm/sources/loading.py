@@ -1,4 +1,8 @@
-"""Makes the sources that `starsd serve` was asked for."""
+"""Loads the source for one of the models that `starsd serve` was given.
+
+The imports are inside the functions, because torch takes seconds to import and the service binds
+its ports first.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,7 @@ from starsd_vllm.sources.options import SourceOptions
 
 
 def load_source(options: SourceOptions) -> Source:
-    """`options` name one model. torch takes seconds to import, and so comes after the ports."""
+    """Load the one draft model or EAGLE head that `options` name."""
     from starsd_vllm.models.eagle.cached_head import load_head, target_of
     from starsd_vllm.models.loading import load_model
 
@@ -28,10 +32,12 @@ def load_source(options: SourceOptions) -> Source:
 
 
 def _load_learning(options: SourceOptions) -> Source:
+    """Load a draft model together with what `--learn` needs to train its adapters."""
     from starsd_vllm.learning.trainer import Workspace
     from starsd_vllm.models.loading import load_model
     from starsd_vllm.sources.learner import LearningSource
 
+    # A workspace is made from the checkpoint's own model, which only this callback gets to see.
     workspaces = list[Workspace]()
     model, vocabulary = load_model(
         options, lambda lm, device: workspaces.append(Workspace(lm, device, options.max_adapters))

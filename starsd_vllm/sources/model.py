@@ -1,4 +1,4 @@
-"""A draft model as a source. It reads the service's own histories."""
+"""The source for an ordinary draft model, which reads the windows that the service keeps."""
 
 from __future__ import annotations
 
@@ -18,12 +18,14 @@ from starsd_vllm.sources.trees.source import TreeSource
 
 
 class ModelSource(TreeSource):
+    """A `Source` that runs a draft model, and can translate its guesses for other tokenizers."""
+
     def __init__(self, model: DraftModel, vocabulary: Vocabulary, options: SourceOptions) -> None:
         super().__init__(model.profile, vocabulary, options)
         self.overlaps = model.profile.device != "cpu"
         self.looks_ahead = options.lookahead
         self._model = model
-        self._reader = Reader.of(vocabulary)
+        self._reader = Reader.of(vocabulary)  # None if the vocabulary cannot be translated
         self._translators = WeakSet[TreeTranslator]()
         self.untranslatable = vocabulary.untranslatable
 
@@ -47,5 +49,6 @@ class ModelSource(TreeSource):
         return self._model.launch(batch)
 
     def _note_candidates(self, mixed: Candidates, own: Candidates) -> None:
+        """Let each translator map the candidates to its target's ids, which the noise goes by."""
         for translator in self._translators:
             translator.write_noise_keys(mixed.ids, own.ids)

@@ -1,4 +1,4 @@
-"""The options of `starsd serve` that its source takes."""
+"""Those options of `starsd serve` that a source reads."""
 
 from __future__ import annotations
 
@@ -11,28 +11,40 @@ from starsd_vllm.options import boolean, number, option
 
 @dataclass(frozen=True)
 class LearningOptions:
+    """The options for training adapters."""
+
     learn: bool = option(
-        False, boolean, "Fit an adapter of the draft model to each scope's answers, in idle time."
+        False,
+        boolean,
+        "Use idle time to train an adapter of the draft model on each scope's answers.",
     )
     max_adapters: int = option(
-        16, number(1, 256, whole=True), "Under `--learn`, the most scopes that have an adapter."
+        16,
+        number(1, 256, whole=True),
+        "With `--learn`, at most this many scopes have an adapter at a time.",
     )
 
 
 @dataclass(frozen=True)
 class SourceOptions(LearningOptions, MemoryOptions, ModelOptions):
+    """All that a source reads: the options of its base classes, and those for scheduling."""
+
     max_num_seqs: int | None = option(
         None,
         number(1, 4096, whole=True),
-        "The most rows in a pass.",
+        "The most rows in one forward pass of the draft model. A row is one guess of one "
+        "session, or a piece of its prompt.",
         shown_default="64 on a CPU, 1024 on a GPU",
     )
     max_num_batched_tokens: int | None = option(
         None,
         number(1, 65536, whole=True),
-        "The most tokens in a pass.",
+        "The most tokens in one forward pass of the draft model.",
         shown_default="128 on a CPU, 2048 on a GPU",
     )
     lookahead: bool = option(
-        True, boolean, "Draft the next round with spare capacity while a target verifies."
+        True,
+        boolean,
+        "While a target verifies a draft, use spare time to prepare the drafts that may "
+        "follow it, so that the engine need not wait for them.",
     )
