@@ -15,6 +15,7 @@ from starsd_vllm.client.session import Access, Admission
 from starsd_vllm.engine.blocking_step import BlockingStep
 from starsd_vllm.engine.drafts import Drafts
 from starsd_vllm.engine.proposer import RequestRows
+from starsd_vllm.engine.request_table import RequestTable
 from tests.support import toy
 
 K = 4
@@ -64,9 +65,13 @@ def from_0_34(client, histories):
         total_len=SimpleNamespace(gpu=torch.from_numpy(lengths)),
         req_id_to_index={req_id: row for row, req_id in enumerate(ids)},
     )
-    step = BlockingStep(client, states, Drafts.zeros(len(ids), K, "cpu"), toy.VOCAB_SIZE, False)
+    requests = RequestTable()
+    drafts = Drafts.zeros(len(ids), K, "cpu")
+    step = BlockingStep(client, states, requests, drafts, toy.VOCAB_SIZE, False)
     for row, history in enumerate(histories):
-        step.begin(ids[row], row, Admission(0, 0, Access.ALL, len(history)), len(history), history)
+        request = requests.add(ids[row], row)
+        requests.set_admission(request, Admission(0, 0, Access.ALL, len(history)))
+        step.begin(request, len(history), history)
     batch = SimpleNamespace(req_ids=ids, num_reqs=len(ids), idx_mapping=torch.arange(len(ids)))
 
     def prepare(new):

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import torch
 
 from starsd_vllm.engine.drafts import Drafts
+from starsd_vllm.engine.request_table import RequestTable
 from starsd_vllm.engine.startup import Setup
 from starsd_vllm.engine.steps import Steps
 from starsd_vllm.engine.verification import Verifier
@@ -88,12 +89,15 @@ class StandIn:
         self._num_sampled = torch.zeros(batch_size, dtype=torch.int32, device=device)
         self._num_tokens = torch.zeros((), dtype=torch.int64, device=device)
         self._run_model = as_graph(self._model) if self._on_gpu else self._model
+        self._requests = RequestTable()
         self._steps = None
         self._num_steps = 0
         self._num_requests = 0
         if options is not None:
             setup = Setup(endpoint, options, toy.VOCABULARY, toy.VOCAB_SIZE)
-            self._steps = Steps(setup, self._slots, self._drafts, adaptive=False, reports_hits=True)
+            self._steps = Steps(
+                setup, self._slots, self._requests, self._drafts, adaptive=False, reports_hits=True
+            )
         # torch then raises if the mailbox's `propose` synchronizes.
         self._is_strict = self._on_gpu and bool(options and options["overlap"])
         for slot in range(batch_size):
@@ -142,7 +146,7 @@ class StandIn:
         self._num_steps += 1
         for slot in range(self._num_steps % LIFE_STEPS, self._batch.num_reqs, LIFE_STEPS):
             if self._steps:
-                self._steps.finish({self._batch.req_ids[slot]})
+                self._steps.finish(self._requests.finish({self._batch.req_ids[slot]}))
             self._admit(slot)
 
     def _admit(self, slot):
@@ -158,7 +162,7 @@ class StandIn:
         self._drafts.ids[slot].fill_(-1)
         if self._steps:
             request = new_request(self._texts[index][:PROMPT_LEN])
-            self._steps.add(slot, request, Verifier.EQUALITY)
+            self._steps.add(self._requests.add(req_id, slot), request, Verifier.EQUALITY)
 
     def _propose(self):
         if self._is_strict:

@@ -6,7 +6,6 @@ Collects the target's hidden states in a blocking step, for a head that runs in 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,23 +15,16 @@ from torch import Tensor
 
 from starsd_vllm.client.draft_client import EngineClient
 from starsd_vllm.client.head_client import HeadClient
-from starsd_vllm.client.session import Admission
 from starsd_vllm.drafting.mixer import for_budget
 from starsd_vllm.engine.drafts import Drafts
-
-
-@dataclass(slots=True)
-class _Request:
-    admission: Admission
-    # How many tokens the client has. At 0, the next step opens the session.
-    length: int = 0
+from starsd_vllm.engine.request_table import Request, RequestTable
 
 
 class Row(NamedTuple):
     """One request's part in a step."""
 
     number: int  # in the batch
-    req_id: str
+    request: Request
     length: int  # of its history, with the new tokens
     has_sampled: bool  # else its prompt is still being read
     new_tokens: list[int]
@@ -40,7 +32,13 @@ class Row(NamedTuple):
 
 class BlockingStep:
     def __init__(
-        self, client: EngineClient, req_states: Any, drafts: Drafts, vocab_size: int, adaptive: bool
+        self,
+        client: EngineClient,
+        req_states: Any,
+        requests: RequestTable,
+        drafts: Drafts,
+        vocab_size: int,
+        adaptive: bool,
     ) -> None:
         self._client = client
         self._states = req_states
@@ -48,19 +46,16 @@ class BlockingStep:
         self._k = drafts.ids.shape[1]
         self._vocab_size = vocab_size
         self._adaptive = adaptive
-        self._requests: dict[str, _Request] = {}
+        self._requests = requests
         self._recent = torch.arange(-self._k - 1, 0, device=drafts.ids.device)
 
-    def begin(
-        self, req_id: str, slot: int, request: Admission, num_tokens: int, tokens: list[int] | None
-    ) -> None:
-        self._requests[req_id] = _Request(request)
+    def begin(self, request: Request, num_tokens: int, tokens: list[int] | None) -> None:
+        request.num_client_tokens = 0
         if tokens is not None:
-            self._open(req_id, tokens)
+            self._open(request, tokens)
 
-    def end(self, req_id: str) -> None:
-        self._requests.pop(req_id, None)
-        self._client.release(req_id)
+    def end(self, request: Request) -> None:
+        self._client.release(request.req_id)
 
     def close(self) -> None:
         self._client.close()
@@ -84,17 +79,18 @@ class BlockingStep:
         max_len = history.shape[1]
         rows = []
         for number, (req_id, values) in enumerate(zip(batch.req_ids, outcomes, strict=False)):
-            if (request := self._requests.get(req_id)) is None:
+            request = self._requests.get(req_id)
+            if request is None or request.admission is None:
                 continue
             num_sampled = values[0]
             length = min(values[1], max_len)
-            num_new = length - request.length
-            if not (request.length and 0 <= num_new <= self._k + 1):
+            num_new = length - request.num_client_tokens
+            if not (request.num_client_tokens and 0 <= num_new <= self._k + 1):
                 num_new = min(max(num_sampled, 0), self._k + 1)
                 slot = self._states.req_id_to_index[req_id]
-                self._open(req_id, history[slot, : length - num_new].tolist())
+                self._open(request, history[slot, : length - num_new].tolist())
             new_tokens = values[len(values) - num_new :]
-            rows.append(Row(number, req_id, length, num_sampled > 0, new_tokens))
+            rows.append(Row(number, request, length, num_sampled > 0, new_tokens))
         return rows
 
     def _draft(self, batch: Any, rows: list[Row], k: int) -> None:
@@ -102,22 +98,22 @@ class BlockingStep:
         drafts = np.zeros((2, batch.num_reqs, self._k), np.int32)
         sampled = [row for row in rows if row.has_sampled]
         for row in sampled:
-            self._requests[row.req_id].length = row.length
+            row.request.num_client_tokens = row.length
         if sampled:
-            new_tokens = {row.req_id: row.new_tokens for row in sampled}
-            drafts[:, [row.number for row in sampled]] = self._ask_client(new_tokens, k)
+            drafts[:, [row.number for row in sampled]] = self._ask_client(sampled, k)
         on_device = torch.from_numpy(drafts).to(self._drafts.ids.device, non_blocking=True)
         self._drafts.ids[: batch.num_reqs] = on_device[0]
         if self._adaptive:
             self._drafts.confidences[: batch.num_reqs] = on_device[1].view(torch.float32)
 
-    def _ask_client(self, new_tokens: dict[str, list[int]], k: int) -> NDArray[np.int32]:
+    def _ask_client(self, rows: list[Row], k: int) -> NDArray[np.int32]:
         """[2, requests, k]: the drafts' ids, and the bits of their float32 confidences."""
+        new_tokens = {row.request.req_id: row.new_tokens for row in rows}
         try:
             proposed = self._client.propose(new_tokens, k)
         except Exception:
-            for req_id in new_tokens:
-                self._requests[req_id].length = 0
+            for row in rows:
+                row.request.num_client_tokens = 0
             raise
         padding = [0] * self._k
         drafts = np.zeros((2, len(proposed), self._k), np.int32)
@@ -128,10 +124,10 @@ class BlockingStep:
             drafts[1] = for_budget(np.array(confidences, np.float32)).view(np.int32)
         return drafts
 
-    def _open(self, req_id: str, tokens: list[int]) -> None:
-        request = self._requests[req_id]
-        self._client.admit(req_id, tokens, request.admission)
-        request.length = len(tokens)
+    def _open(self, request: Request, tokens: list[int]) -> None:
+        assert request.admission is not None
+        self._client.admit(request.req_id, tokens, request.admission)
+        request.num_client_tokens = len(tokens)
 
 
 # A step that fits in this takes one copy. A long prompt's states are hundreds of megabytes, for
@@ -148,12 +144,13 @@ class BlockingStepWithStates(BlockingStep):
         self,
         client: HeadClient,
         req_states: Any,
+        requests: RequestTable,
         drafts: Drafts,
         vocab_size: int,
         adaptive: bool,
         staging: Tensor,
     ) -> None:
-        super().__init__(client, req_states, drafts, vocab_size, adaptive)
+        super().__init__(client, req_states, requests, drafts, vocab_size, adaptive)
         self._staging = staging
 
     def propose(self, batch: Any, num_sampled: Tensor, k: int, hidden: Sequence[Tensor]) -> None:
@@ -165,7 +162,7 @@ class BlockingStepWithStates(BlockingStep):
         for row in rows:
             # The target has not read the token that it has just sampled.
             start, data = states.before(row.number, row.length - row.has_sampled)
-            self._client.add_states(row.req_id, start, data)
+            self._client.add_states(row.request.req_id, start, data)
         self._draft(batch, rows, k)
         self._client.send_prompts()
 

@@ -12,8 +12,9 @@ from torch import Tensor
 
 from starsd_vllm.client.draft_client import REQUIRED_TIMEOUT_S
 from starsd_vllm.client.link import hello_of
-from starsd_vllm.client.session import Access, Admission
+from starsd_vllm.client.session import Access
 from starsd_vllm.engine.drafts import Drafts
+from starsd_vllm.engine.request_table import Request, RequestTable
 from starsd_vllm.engine.startup import GREETING_TIMEOUT_S, SERVING_ALONE, Setup
 from starsd_vllm.errors import StarSDError, first_line
 from starsd_vllm.mailbox.layout import Layout, SharedMemory
@@ -33,17 +34,16 @@ class MailboxUnusableError(Exception):
 
 
 class MailboxStep:
-    def __init__(self, setup: Setup, req_states: Any, drafts: Drafts) -> None:
+    def __init__(
+        self, setup: Setup, req_states: Any, requests: RequestTable, drafts: Drafts
+    ) -> None:
         options = setup.options
         tokens = req_states.all_token_ids.gpu
         num_slots, k = drafts.ids.shape
         has_courier = setup.endpoint is not None
         layout = Layout.of(num_slots, k, tokens.shape[1], has_courier and bool(options.scope))
         self.courier: Supervisor | None = None
-        # The slots stay with their requests through a preemption, until others take them.
-        self._slots: dict[str, int] = {}
-        self._holders: dict[int, str] = {}
-        self._kept: set[int] = set()  # the slots of the requests that stay in the engine
+        self._requests = requests
         with contextlib.ExitStack() as stack:
             try:
                 # Some builds of vLLM have no Triton, and only these modules need it.
@@ -83,30 +83,23 @@ class MailboxStep:
         self._propose = beside.begin
         return beside
 
-    def begin(
-        self, req_id: str, slot: int, request: Admission, num_tokens: int, _: list[int] | None
-    ) -> None:
+    def begin(self, request: Request, num_tokens: int, tokens: list[int] | None) -> None:
         """The tokens themselves reach the courier from the device."""
-        if (last_slot := self._slots.pop(req_id, None)) is not None:
-            del self._holders[last_slot]
-            self._kept.discard(last_slot)
-            self.device.end(last_slot)
-        if slot in self._holders:
-            del self._slots[self._holders[slot]]
-        self._slots[req_id] = slot
-        self._holders[slot] = req_id
-        self.device.begin(slot, request, num_tokens)
-        (self._kept.add if request.is_kept else self._kept.discard)(slot)
-        self.device.mailbox.note_kept(request.is_kept and last_slot is None, len(self._kept))
-        if self.courier and (Access.SERVICE in request.access or request.is_kept):
+        admission = request.admission
+        assert admission is not None
+        assert request.slot is not None
+        if request.previous_slot is not None:
+            self.device.end(request.previous_slot)
+        self.device.begin(request.slot, admission, num_tokens)
+        is_new_local = admission.is_kept and request.previous_slot is None
+        self.device.mailbox.note_kept(is_new_local, self._requests.num_local)
+        if self.courier and (Access.SERVICE in admission.access or admission.is_kept):
             self.courier.wake()
 
-    def end(self, req_id: str) -> None:
-        if (slot := self._slots.pop(req_id, None)) is not None:
-            del self._holders[slot]
-            self.device.end(slot)
-            self._kept.discard(slot)
-            self.device.mailbox.note_kept(0, len(self._kept))
+    def end(self, request: Request) -> None:
+        if request.slot is not None:
+            self.device.end(request.slot)
+            self.device.mailbox.note_kept(0, self._requests.num_local)
 
     def propose(self, batch: Any, num_sampled: Tensor, k: int, hidden: Sequence[Tensor]) -> None:
         self._propose(self.histories, batch.idx_mapping, num_sampled, batch.num_reqs, k)

@@ -16,6 +16,7 @@ from starsd_vllm.engine import heads
 from starsd_vllm.engine.draft_length import costs_of
 from starsd_vllm.engine.drafts import Drafts
 from starsd_vllm.engine.mailbox_step import MailboxStep, MailboxUnusableError
+from starsd_vllm.engine.request_table import RequestTable
 from starsd_vllm.engine.settings import (
     check_pipeline,
     check_version,
@@ -64,8 +65,7 @@ class _Overrides(BaseSpeculator):
 
     def on_requests_finished(self, finished_req_ids: set[str]) -> None:
         super().on_requests_finished(finished_req_ids)
-        self.starsd.verification.finish(finished_req_ids)
-        self.starsd.tell(Steps.finish, finished_req_ids)
+        self.starsd.finish_requests(finished_req_ids)
 
     def shutdown(self) -> None:
         self.starsd.tell(Steps.close)
@@ -120,6 +120,7 @@ class Drafting:
         self._adapts: bool = spec.enable_adaptive_verification
         self._ranks = Ranks(device)
         self._faults = FaultLog()
+        self._requests = RequestTable()
         self.verification = Verification(vllm_config, endpoint is not None, self._ranks.gather_all)
         self.drafts = Drafts.zeros(vllm_config.scheduler_config.max_num_seqs, self._k, device)
         self._steps: Steps | None = None
@@ -142,8 +143,12 @@ class Drafting:
         self.verification.take_over(runner, logs=self._ranks.is_first)
 
     def add_request(self, slot: int, data: Any) -> None:
-        self.verification.give_seed(self._states.index_to_req_id[slot], data)
-        self.tell(Steps.add, slot, data, self.verification.verifier)
+        request = self._requests.add(self._states.index_to_req_id[slot], slot)
+        self.verification.give_seed(request, data)
+        self.tell(Steps.add, request, data, self.verification.verifier)
+
+    def finish_requests(self, req_ids: set[str]) -> None:
+        self.tell(Steps.finish, self._requests.finish(req_ids))
 
     def tell(self, method: Any, *args: Any) -> None:
         if self._steps is not None:
@@ -196,6 +201,7 @@ class Drafting:
         self._steps = Steps(
             read_setup(self._config),
             self._states,
+            self._requests,
             self.drafts,
             adaptive=self._adapts,
             # With a KV connector, the count of computed tokens is not the prefix cache's hit.

@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 
-from starsd_vllm.client.session import Admission, new_answer_id
+from starsd_vllm.client.session import new_answer_id
 from starsd_vllm.engine.admission import KEPT_IN_ENGINE, admit, is_watermarked
 from starsd_vllm.engine.blocking_step import BlockingStep, BlockingStepWithStates, staging_buffer
 from starsd_vllm.engine.drafts import Drafts
 from starsd_vllm.engine.mailbox_step import SERVES_A_HEAD, MailboxStep, MailboxUnusableError
+from starsd_vllm.engine.request_table import Request, RequestTable
 from starsd_vllm.engine.startup import Setup, log_blocking, start_client
 from starsd_vllm.engine.verification import Verifier
 from starsd_vllm.engine.wrappers import age_of
@@ -26,7 +27,14 @@ class Steps:
     """It admits each request once, and keeps that admission through preemptions."""
 
     def __init__(
-        self, setup: Setup, req_states: Any, drafts: Drafts, *, adaptive: bool, reports_hits: bool
+        self,
+        setup: Setup,
+        req_states: Any,
+        requests: RequestTable,
+        drafts: Drafts,
+        *,
+        adaptive: bool,
+        reports_hits: bool,
     ) -> None:
         """`reports_hits`: a new request's count of computed tokens is the prefix cache's hit."""
         self._setup = setup
@@ -35,19 +43,20 @@ class Steps:
         self._drafts = drafts
         self._adaptive = adaptive
         self._reports_hits = reports_hits
-        self._requests: dict[str, Admission] = {}
+        self._requests = requests
         self._has_met_head = False
         self._staging = None if setup.beside_head else staging_buffer(drafts.ids.device)
         self.current: MailboxStep | BlockingStep = self._start()
 
-    def add(self, slot: int, data: Any, verifier: Verifier) -> None:
-        req_id = self._states.index_to_req_id[slot]
-        request = KEPT_IN_ENGINE
-        earlier = self._requests.get(req_id)  # if it was preempted
+    def add(self, request: Request, data: Any, verifier: Verifier) -> None:
+        slot = request.slot
+        assert slot is not None
+        admission = KEPT_IN_ENGINE
+        earlier = request.admission  # if it was preempted
         try:
             self._follow_service()
             # After a preemption, the count is no longer the hit.
-            request = admit(
+            admission = admit(
                 self._states,
                 slot,
                 data,
@@ -57,21 +66,21 @@ class Steps:
                 hit_is_known=self._reports_hits and not earlier,
             )
             if self._setup.beside_head and self._setup.watermarks and is_watermarked(data):
-                request = KEPT_IN_ENGINE._replace(
-                    prompt_len=request.prompt_len, prediction=request.prediction
+                admission = KEPT_IN_ENGINE._replace(
+                    prompt_len=admission.prompt_len, prediction=admission.prediction
                 )
         finally:  # whatever happens, it must not pass for the slot's last request
             began_at = earlier.began_at if earlier else time.monotonic() - age_of(data)
             answer = earlier.answer if earlier else new_answer_id()
-            request = self._requests[req_id] = request._replace(began_at=began_at, answer=answer)
+            admission = admission._replace(began_at=began_at, answer=answer)
+            self._requests.set_admission(request, admission)
             num_tokens = int(self._states.prefill_len.np[slot])
             tokens = data and data.prefill_token_ids
-            self.current.begin(req_id, slot, request, num_tokens, tokens)
+            self.current.begin(request, num_tokens, tokens)
 
-    def finish(self, req_ids: set[str]) -> None:
-        for req_id in req_ids:
-            self._requests.pop(req_id, None)
-            self.current.end(req_id)
+    def finish(self, requests: list[Request]) -> None:
+        for request in requests:
+            self.current.end(request)
 
     def close(self) -> None:
         self.current.close()
@@ -107,7 +116,7 @@ class Steps:
             raise MailboxUnusableError(f"its kernels are for NVIDIA GPUs, and this is {platform}")
         if _has_gpu(self._drafts) and not self._setup.shares_host_memory:
             raise MailboxUnusableError("this GPU cannot read host memory in place")
-        step = MailboxStep(self._setup, self._states, self._drafts)
+        step = MailboxStep(self._setup, self._states, self._requests, self._drafts)
         courier = f"its courier in process {step.courier.pid}" if step.courier else "no courier"
         logger.info("Using the mailbox step, with %s.", courier)
         return step
@@ -116,7 +125,13 @@ class Steps:
         assert self._staging is not None, "no step blocks beside a head"
         client = start_client(setup, greet=greet)
         return BlockingStepWithStates(
-            client, self._states, self._drafts, setup.vocab_size, self._adaptive, self._staging
+            client,
+            self._states,
+            self._requests,
+            self._drafts,
+            setup.vocab_size,
+            self._adaptive,
+            self._staging,
         )
 
     def _follow_service(self) -> None:
@@ -133,8 +148,9 @@ class Steps:
         given = self._setup.given | {"required": False}
         self.current = self._start_blocking(dataclasses.replace(self._setup, given=given), False)
         # Only the courier knew whether a `forget` has come since these requests began.
-        for req_id, request in self._requests.items():
-            self.current.begin(req_id, 0, request.unwritten(), 0, None)
+        for request in self._requests:
+            if request.admission is not None:
+                self._requests.set_admission(request, request.admission.unwritten())
         step.close()
 
 

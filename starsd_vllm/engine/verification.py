@@ -26,6 +26,7 @@ from torch import Tensor
 
 from starsd_vllm.drafting import noise
 from starsd_vllm.engine import wrappers
+from starsd_vllm.engine.request_table import Request
 from starsd_vllm.engine.settings import verifies_drafts
 from starsd_vllm.engine.versions import FIRST_WITH_REQUEST_FIELDS, HEAD_METHODS, vllm_version
 from starsd_vllm.errors import first_line
@@ -60,7 +61,6 @@ class Verification:
         # may have fallen back to vLLM's own speculator, which gives none.
         is_split = vllm_config.parallel_config.prefill_context_parallel_size > 1
         self._wants_noise = has_service and not is_split
-        self._seeds: dict[str, int] = {}  # of the requests that came without one
 
     def take_over(self, runner: Any, logs: bool) -> None:
         """Call this once vLLM's model runner has built its sampler and its verifier."""
@@ -94,7 +94,7 @@ class Verification:
                 "use the target's own noise" if has_noise else "are greedy",
             )
 
-    def give_seed(self, req_id: str, data: Any) -> None:
+    def give_seed(self, request: Request, data: Any) -> None:
         """Draw a seed for a request that samples without one, just before vLLM's sampler would.
 
         That tells us the seed, and keeps the request on that one stream of noise. Otherwise vLLM
@@ -108,12 +108,10 @@ class Verification:
         if params.seed is None and params.temperature > 0:
             # vLLM's own draw comes from this generator too, which is in one state on all ranks.
             drawn = int(np.random.randint(MIN_SEED, MAX_SEED))
+            if request.drawn_seed is None:
+                request.drawn_seed = drawn
             data.sampling_params = copy.copy(params)
-            data.sampling_params.seed = self._seeds.setdefault(req_id, drawn)
-
-    def finish(self, req_ids: Iterable[str]) -> None:
-        for req_id in req_ids:
-            self._seeds.pop(req_id, None)
+            data.sampling_params.seed = request.drawn_seed
 
 
 def _why_stock(vllm_config: Any) -> str:

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from starsd_vllm.engine.request_table import Request, RequestTable
 from starsd_vllm.engine.verification import Verification, Verifier
 from tests.support.slots import new_request
 
@@ -57,27 +58,31 @@ def test_all_ranks_come_to_one_decision(second_rank, expected, monkeypatch):
     assert [rank.result() for rank in ranks] == [expected] * 2
 
 
-def seed_given(verification, req_id, **fields):
+def seed_given(verification, request, **fields):
     data = new_request([1], **{"temperature": 1.0} | fields)
     params = data.sampling_params
-    verification.give_seed(req_id, data)
+    verification.give_seed(request, data)
     assert params.seed == fields.get("seed"), "a request's samples may share these parameters"
     return data.sampling_params.seed
 
 
 def test_a_request_keeps_its_seed_until_it_has_finished():
     verification = verification_of(Verifier.SHARED_NOISE)
-    first, other, resumed = (seed_given(verification, req_id) for req_id in "aba")
-    verification.finish({"a"})
+    requests = RequestTable()
+    first = seed_given(verification, requests.add("a", 0))
+    other = seed_given(verification, requests.add("takes its slot", 0))
+    resumed = seed_given(verification, requests.add("a", 1))
+    requests.finish({"a"})
+    later = seed_given(verification, requests.add("a", 1))
     assert first == resumed
-    assert len({first, other, seed_given(verification, "a")}) == 3
+    assert len({first, other, later}) == 3
 
 
 def test_ranks_with_the_same_generator_give_the_same_seed():
     seeds = []
     for _ in range(2):
         np.random.seed(0)
-        seeds.append(seed_given(verification_of(Verifier.SHARED_NOISE), "a"))
+        seeds.append(seed_given(verification_of(Verifier.SHARED_NOISE), Request("a")))
     assert seeds[0] == seeds[1] is not None
 
 
@@ -91,4 +96,4 @@ def test_ranks_with_the_same_generator_give_the_same_seed():
     ],
 )
 def test_other_requests_stay_as_they_are(verifier, fields):
-    assert seed_given(verification_of(verifier), "a", **fields) == fields.get("seed")
+    assert seed_given(verification_of(verifier), Request("a"), **fields) == fields.get("seed")

@@ -7,6 +7,7 @@ import torch
 
 from starsd_vllm.client.session import Spelling
 from starsd_vllm.engine.drafts import Drafts
+from starsd_vllm.engine.request_table import RequestTable
 from starsd_vllm.engine.startup import Setup
 from starsd_vllm.engine.steps import Steps
 from starsd_vllm.engine.verification import Verifier
@@ -92,17 +93,20 @@ class Worker:
         described = {"beside_head": options.pop("beside_head", False), "watermarks": watermarks}
         described["spelling"] = Spelling(tuple(f" t{i}" for i in range(toy.VOCAB_SIZE)))
         setup = Setup(endpoint, options, toy.VOCABULARY, toy.VOCAB_SIZE, **described)
-        self.steps = Steps(setup, self.slots, self.drafts, adaptive=True, reports_hits=True)
+        self.requests = RequestTable()
+        self.steps = Steps(
+            setup, self.slots, self.requests, self.drafts, adaptive=True, reports_hits=True
+        )
         self.k, self.histories = k, self.slots.histories
 
     def add(self, req_id, tokens, prompt_len=None, max_tokens=10_000, **fields):
         verifier = fields.pop("verifier", Verifier.SHARED_NOISE)
         slot = self.slots.add(req_id, tokens, prompt_len)
         self.slots.max_seq_len[slot] = self.slots.prompt_len.np[slot] + max_tokens
-        self.steps.add(slot, new_request(tokens, **fields), verifier)
+        self.steps.add(self.requests.add(req_id, slot), new_request(tokens, **fields), verifier)
 
     def finish(self, req_id):
-        self.steps.finish({req_id})
+        self.steps.finish(self.requests.finish({req_id}))
         self.slots.remove(req_id)
 
     def step(self, new_tokens, k=None):
