@@ -1,4 +1,8 @@
-"""What may be done with a request that vLLM 0.34 or later has just admitted."""
+"""Decides what may be done with a request that vLLM 0.34 or later has just scheduled.
+
+The result is an `Admission`. It says whether the service may see the request, whether the request
+may read its scope's shared answers and add to them, and how its answer ends.
+"""
 
 from __future__ import annotations
 
@@ -10,64 +14,70 @@ from typing import Any
 from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.client.session import Access, Admission, Ending, opts_out, owner_and_access
 from starsd_vllm.engine.verification import Verifier
-from starsd_vllm.engine.wrappers import carried_by
+from starsd_vllm.engine.wrappers import request_fields
 from starsd_vllm.protocol.scopes import digest
 
 logger = logging.getLogger(__name__)
 
-# For a request of which nothing is known. To be safe, it counts as one that samples.
-KEPT_IN_ENGINE = Admission(0, 1.0, Access.NONE, 0)
-# vLLM warms up on requests that it invents, such as _warmup_0_.
-_INVENTED = re.compile(r"_\w*warmup\w*_")
+# The admission of a request that needs no drafts, or of which nothing is known. It is drafted from
+# its own history alone. To be safe, it has a temperature of 1, and so counts as one that samples.
+NO_ACCESS = Admission(0, 1.0, Access.NONE, 0)
+# vLLM warms up on requests that it invents, with ids such as _warmup_0_.
+_WARMUP_ID = re.compile(r"_\w*warmup\w*_")
 
 
 def admit(
-    states: Any,
+    req_states: Any,
     slot: int,
     data: Any,
     options: ClientOptions,
-    usual: Ending,
+    default_ending: Ending,
     verifier: Verifier,
     *,
     hit_is_known: bool,
 ) -> Admission:
-    """`states` is vLLM's RequestState, and `data` its NewRequestData, which 0.34 does not pass.
+    """Return the admission of the request that vLLM has just put in this slot.
 
-    Without that, a request is taken to end in the `usual` way. `hit_is_known`: the count of
-    computed tokens is the prefix cache's hit.
+    `req_states` is vLLM's RequestState, and `data` is the request's NewRequestData. vLLM 0.34 does
+    not pass `data`, and there every request is assumed to end as `default_ending` says.
+    `hit_is_known` says whether vLLM's count of computed tokens is the prefix cache's hit.
     """
-    if _INVENTED.fullmatch(states.index_to_req_id[slot]):
-        return KEPT_IN_ENGINE
+    if _WARMUP_ID.fullmatch(req_states.index_to_req_id[slot]):
+        return NO_ACCESS
     if hit_is_known:
-        num_cached = int(states.num_computed_prefill_tokens[slot])
+        num_cached = int(req_states.num_computed_prefill_tokens[slot])
+    elif options.share_prefixes:
+        num_cached = int(req_states.prefill_len.np[slot])
     else:
-        num_cached = int(states.prefill_len.np[slot]) if options.share_prefixes else 0
-    prompt_len = int(states.prompt_len.np[slot])
-    max_len = int(states.max_seq_len[slot])
-    if max_len - prompt_len <= 1:
-        return KEPT_IN_ENGINE
+        num_cached = 0
+    prompt_len = int(req_states.prompt_len.np[slot])
+    max_len = int(req_states.max_seq_len[slot])
+    if max_len - prompt_len <= 1:  # The prefill gives the only token, so no draft is verified.
+        return NO_ACCESS
     if data is None:
-        ending = usual._replace(max_len=max_len)
+        ending = default_ending._replace(max_len=max_len)
         return Admission(num_cached, 0.0, Access.ALL, prompt_len, ending=ending)
+
     params = data.sampling_params
-    salt, stores, is_whole, prediction = carried_by(data)
-    if options.scope and not (is_whole or options.scope_all_requests):
+    fields = request_fields(data)
+    stores = fields.stores
+    if options.scope and not (fields.is_complete or options.scope_all_requests):
         stores = False
         _warn_of_unseen_requests()
-    # vLLM cuts such an answer at a place that only it knows.
-    stores = stores and not getattr(params, "repetition_detection", None)
-    scope = (params.extra_args or {}).get("starsd_scope")
-    owner, most = owner_and_access(
-        None if scope is None else str(scope), salt, _adapter(data.lora_request), stores=stores
-    )
-    stop_ids = frozenset({params.eos_token_id, *(params.stop_token_ids or ())} - {None})
-    ending = Ending(max_len, stop_ids, tuple(params.stop or ()), params.skip_special_tokens)
-    access = _access(data, most)
-    # The offline `LLM` passes a NumPy integer on as it is.
+    if getattr(params, "repetition_detection", None):
+        stores = False  # vLLM cuts such an answer at a position that only it knows.
+    given_scope = (params.extra_args or {}).get("starsd_scope")
+    scope = None if given_scope is None else str(given_scope)
+    adapter = _adapter_digest(data.lora_request)
+    owner, max_access = owner_and_access(scope, fields.salt, adapter, stores=stores)
+    access = _narrowed_access(data, max_access)
+
+    prediction = fields.prediction
+    # The offline `LLM` accepts a NumPy integer as a seed, and does not convert it.
     seed = int(params.seed) if params.seed is not None and params.temperature > 0 else None
     if seed is not None and verifier is Verifier.STOCK:
-        # Under vLLM's verifier, which sample a seed gives depends on the drafts. So only the
-        # request's own text may shape those.
+        # Under vLLM's verifier, the sample that a seed gives depends on the drafts. To keep it
+        # repeatable, the drafts may depend only on the request's own text.
         access = Access.NONE
         prediction = None
     return Admission(
@@ -76,31 +86,42 @@ def admit(
         access,
         prompt_len,
         owner,
-        ending,
+        _ending(params, max_len),
         prediction=prediction,
         seed=seed if verifier is Verifier.SHARED_NOISE else None,
     )
 
 
 def is_watermarked(data: Any) -> bool:
-    """Whether a watermarking engine marks this request. Then only a head can draft for it."""
+    """Whether an engine that adds watermarks would add one to this request.
+
+    Only the engine's head can draft for such a request, since our drafts have no watermark.
+    """
     params = data and data.sampling_params
     return bool(params and params.temperature > 0 and params.watermarking is not False)
 
 
-def _adapter(lora: Any) -> bytes:
-    """vLLM's prefix cache, too, tells adapters apart by their names and paths."""
+def _ending(params: Any, max_len: int) -> Ending:
+    stop_ids = frozenset({params.eos_token_id, *(params.stop_token_ids or ())} - {None})
+    return Ending(max_len, stop_ids, tuple(params.stop or ()), params.skip_special_tokens)
+
+
+def _adapter_digest(lora: Any) -> bytes:
+    """Identify a LoRA adapter by its name and its path, as vLLM's prefix cache does."""
     return digest(repr((lora.lora_name, lora.lora_path))) if lora else b""
 
 
-def _access(data: Any, most: Access) -> Access:
+def _narrowed_access(data: Any, max_access: Access) -> Access:
+    """Return what remains of `max_access`, given the request's opt-out and its kind of prompt."""
     if opts_out(data.sampling_params.extra_args or {}):
         return Access.NONE
-    # A draft model could make nothing of the placeholders in these prompts.
-    return most & ~Access.SERVICE if data.mm_features or data.prompt_embeds is not None else most
+    if data.mm_features or data.prompt_embeds is not None:
+        # Such a prompt's token ids include placeholders, which mean nothing to a draft model.
+        return max_access & ~Access.SERVICE
+    return max_access
 
 
-@functools.cache
+@functools.cache  # The cache makes it warn only once.
 def _warn_of_unseen_requests() -> None:
     logger.warning(
         "A request has come by a route or a frontend that may hide `store` or `cache_salt` from "

@@ -1,4 +1,4 @@
-"""Where either kind of step leaves its result."""
+"""The device tensors in which either kind of step leaves its drafts for vLLM."""
 
 from __future__ import annotations
 
@@ -9,10 +9,14 @@ from torch import Tensor
 
 
 class Drafts(NamedTuple):
-    """In the batch's order. vLLM verifies an empty place too, so that holds a valid id: 0."""
+    """A step's drafts, with one row for each request in the batch's order.
+
+    vLLM verifies all k positions of a row, even those that we left empty. An empty position
+    therefore holds 0, which is a valid token id.
+    """
 
     ids: Tensor  # [max_num_seqs, k], int64
-    confidences: Tensor  # the same, float32
+    confidences: Tensor  # [max_num_seqs, k], float32
 
     @classmethod
     def zeros(cls, max_num_seqs: int, k: int, device: torch.device) -> Drafts:

@@ -1,6 +1,13 @@
-"""All that we rely on inside vLLM's heads. `contract.head_changes` checks it at start-up.
+"""Builds the engine's own head, and holds all that we rely on inside vLLM's heads.
 
-A head either *steps*, with a pass for each token, or drafts all of its places in one pass.
+`versions.head_changes` checks those internals at start-up.
+
+An *autoregressive* head, such as EAGLE or MTP, runs one pass for each token, so we can edit its
+logits at each position. A *parallel* head, such as DFlash, drafts all of its positions in one pass.
+
+With the option `head_tokens`, the head drafts only the first few of the k positions, and our
+drafter continues from there. The model runner still expects k positions of everything. The classes
+at the end of this module shorten the head's work without the runner noticing.
 """
 
 from __future__ import annotations
@@ -19,8 +26,8 @@ from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 
 from starsd_vllm.engine.drafts import Drafts
 from starsd_vllm.engine.settings import verifies_drafts
-from starsd_vllm.engine.speculator_config import own_config
-from starsd_vllm.engine.versions import FIRST_WITH_REQUEST_FIELDS, TEMPERATURE, vllm_version
+from starsd_vllm.engine.speculator_config import stock_head_config
+from starsd_vllm.engine.versions import FIRST_WITH_REQUEST_FIELDS, TEMPERATURE_INDEX, vllm_version
 
 if TYPE_CHECKING:
     from starsd_vllm.mailbox.beside_head import HeadTraits
@@ -28,46 +35,53 @@ if TYPE_CHECKING:
 
 
 class Proposal(NamedTuple):
-    """What a head's `propose` has left."""
+    """The result of a head's `propose`, before we have edited it."""
 
     drafts: Drafts
     temperatures: Tensor  # [slots]
-    predictions: Tensor | None  # [slots, places], of vLLM's estimator of acceptance
-    sampled: Sampled | None
+    predictions: Tensor | None  # [slots, positions], from vLLM's estimator of acceptance rates.
+    sampled: Sampled | None  # The distributions of the drafts, if the head samples them.
 
 
 class HeadSpec:
     """What is known of the engine's head before it is built."""
 
     def __init__(self, vllm_config: Any, num_tokens: int) -> None:
+        """`num_tokens` is how many tokens of each draft the head makes."""
+        spec = vllm_config.speculative_config
         self._config = vllm_config
+        self._spec = spec
         self.num_tokens = num_tokens
-        spec = self._spec = vllm_config.speculative_config
-        config = own_config(spec)
-        self.cls = resolve_obj_by_qualname(config.speculator_class)
-        self._steps: bool = not config.parallel_drafting
+        head_config = stock_head_config(spec)
+        self.cls = resolve_obj_by_qualname(head_config.speculator_class)
+        self._is_autoregressive: bool = not head_config.parallel_drafting
         self._samples: bool = spec.draft_sample_method == "probabilistic"
-        self.mixes = self._steps and not spec.use_local_argmax_reduction
+        # Whether the head draws each token from `compute_draft_logits`, where we can mix in ours.
+        self.mixes = self._is_autoregressive and not spec.use_local_argmax_reduction
         models = vllm_config.model_config, spec.draft_model_config
         self._vocab_size: int = min(model.get_vocab_size() for model in models)
 
     @property
     def problem(self) -> str:
+        """Why this head must run without our drafts, or "" if it need not."""
         if not verifies_drafts(self._spec):
             return "this engine verifies no drafts"
-        # It never writes the logits that the sampler reads, so ours would stay for its own drafts.
+        # XPress never writes the draft logits that the verifier reads. Those that we wrote for our
+        # tokens would stay there, and be applied to its own later drafts.
         if self._samples and getattr(self.cls, "_speculator_name", "") == "XPress":
             return 'XPress cannot take our drafts with "probabilistic" drafting'
         return ""
 
-    def described(self) -> HeadTraits:
+    def traits(self) -> HeadTraits:
+        """Return what the mailbox's kernels need to know of this head."""
         from starsd_vllm.mailbox.beside_head import HeadTraits
 
         return HeadTraits(
             num_tokens=self.num_tokens,
             vocab_size=self._vocab_size,
             mixes=self.mixes,
-            # Each module caches what it made of the earlier ones' tokens, if those are accepted.
+            # Each MTP module caches what it computed from the earlier modules' tokens, and uses
+            # that if they are accepted. So we must not swap those tokens for ours.
             may_swap=not self._spec.use_multi_module_mtp(),
             samples=self._samples,
             shows_seeds=vllm_version() >= FIRST_WITH_REQUEST_FIELDS,
@@ -75,43 +89,64 @@ class HeadSpec:
         )
 
     def can_mix(self, logits: Tensor) -> bool:
+        """Whether each row of these logits is contiguous, and covers the shared vocabulary."""
         return logits.shape[1] >= self._vocab_size and logits.stride(1) == 1
 
-    def build(self, config: Any, device: torch.device, states: Any, overrides: Any = None) -> Any:
-        """With no `overrides`, it is vLLM's own, and drafts all k tokens."""
-        more = [states] * ("req_states" in inspect.signature(self.cls).parameters)
+    def build(
+        self, config: Any, device: torch.device, req_states: Any, overrides: Any = None
+    ) -> Any:
+        """Build the head, with the class `overrides` in front of its own.
+
+        With no `overrides`, the result is vLLM's own head, which drafts all k tokens.
+        """
+        takes_states = "req_states" in inspect.signature(self.cls).parameters
+        extra_args = [req_states] if takes_states else []
         if overrides is None:
-            return self.cls(config, device, *more)
-        own = _Own(self.num_tokens, self._spec.num_speculative_tokens)
-        if not self._steps and own.num_tokens < own.k:
-            # Its pass has as many queries as its configuration has places.
-            config = copy.copy(config)
-            spec = copy.copy(self._spec)
-            config.__class__ = _ShortConfig
-            config.speculative_config = spec
-            spec.num_speculative_tokens = self.num_tokens
-        mixed = type(
-            f"StarSD{self.cls.__name__}", (overrides, _Shortened, self.cls), {"starsd_own": own}
-        )
-        head = mixed(config, device, *more)
-        own.confidences = head.draft_token_confidence_probs.zero_()
+            return self.cls(config, device, *extra_args)
+        k = self._spec.num_speculative_tokens
+        if not self._is_autoregressive and self.num_tokens < k:
+            config = self._shortened_config(config)
+        buffers = _HeadBuffers(self.num_tokens, k)
+        bases = (overrides, _Shortened, self.cls)
+        cls = type(f"StarSD{self.cls.__name__}", bases, {"starsd_buffers": buffers})
+        head = cls(config, device, *extra_args)
+        buffers.confidences = head.draft_token_confidence_probs.zero_()
         return head
+
+    def _shortened_config(self, config: Any) -> Any:
+        """Copy the config with a k of `num_tokens`, since a parallel head sizes its pass by k."""
+        spec = copy.copy(self._spec)
+        spec.num_speculative_tokens = self.num_tokens
+        config = copy.copy(config)
+        config.__class__ = _ShortConfig
+        config.speculative_config = spec
+        return config
 
 
 def mix_inputs(head: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The arguments of `BesideHead.mix`, which a stepping head keeps at fixed addresses."""
+    """Return the arguments that `BesideHead.mix` takes after the logits.
+
+    An autoregressive head keeps these tensors at fixed addresses, so a CUDA graph can read them.
+    """
     return head.idx_mapping, head.draft_tokens, head.temperature, head.current_draft_step
 
 
 class _ShortConfig(VllmConfig):
-    """A head's loader makes copies of its configuration, and each resolves its fields again."""
+    """The config of a parallel head that drafts fewer than k tokens.
+
+    A head's loader makes copies of its config, and each copy resolves its derived fields again.
+    """
 
     def _set_cudagraph_sizes(self) -> None:
-        """They are shared with the target, and must stay those for the whole k."""
+        """Leave the graphs' sizes alone. The target shares them, and needs those for all of k."""
 
 
-class _Own:
-    """The runner reads k places of a head's confidences and logits. These are the head's own."""
+class _HeadBuffers:
+    """The tensors in which the head writes its own confidences and draft logits.
+
+    The model runner reads both from the speculator's attributes, and expects the values for the
+    final drafts of k positions. So the head's own tensors are swapped in only while the head runs.
+    """
 
     confidences: Tensor
 
@@ -121,64 +156,82 @@ class _Own:
         self.logits: Any = None
 
     @contextlib.contextmanager
-    def lent_to(self, head: Any) -> Iterator[None]:
-        runners = head.draft_token_confidence_probs, head.draft_logits
+    def swapped_into(self, head: Any) -> Iterator[None]:
+        runner_confidences = head.draft_token_confidence_probs
+        runner_logits = head.draft_logits
         head.draft_token_confidence_probs = self.confidences
         head.draft_logits = self.logits
         try:
             yield
         finally:
-            head.draft_token_confidence_probs, head.draft_logits = runners
+            head.draft_token_confidence_probs = runner_confidences
+            head.draft_logits = runner_logits
 
 
 class _Shortened(BaseSpeculator):
-    """Has a head draft only `head_tokens` of the k places."""
+    """A mixin that makes a head draft only the first `head_tokens` of the k positions."""
 
-    starsd_own: _Own
+    starsd_buffers: _HeadBuffers
 
     def load_model(self, target_model: Any) -> None:
+        """Load the head. If its cache of draft logits is narrow, give the runner one of width k."""
         super().load_model(target_model)
-        own = self.starsd_own
-        self.num_speculative_steps = own.num_tokens
-        own.logits = self.draft_logits
-        if own.logits and (narrow := own.logits.values).shape[1] < own.k:
+        buffers = self.starsd_buffers
+        self.num_speculative_steps = buffers.num_tokens
+        buffers.logits = self.draft_logits
+        if buffers.logits and buffers.logits.values.shape[1] < buffers.k:
+            narrow = buffers.logits.values  # [rows, head_tokens, vocabulary]
             # The copy shares the tensors that say which rank has which row.
-            self.draft_logits: Any = copy.copy(own.logits)
-            self.draft_logits.values = narrow.new_zeros((len(narrow), own.k, narrow.shape[2]))
+            self.draft_logits: Any = copy.copy(buffers.logits)
+            self.draft_logits.values = narrow.new_zeros((len(narrow), buffers.k, narrow.shape[2]))
 
     def capture(self) -> None:
-        with self.starsd_own.lent_to(self):
+        with self.starsd_buffers.swapped_into(self):
             super().capture()
 
     def propose(self, input_batch: Any, *args: Any, **kwargs: Any) -> Proposal | None:
+        """Run the head, and return what it has drafted. A dummy run returns None."""
         from starsd_vllm.mailbox.edits import Sampled
 
-        own = self.starsd_own
-        with own.lent_to(self):
+        buffers = self.starsd_buffers
+        with buffers.swapped_into(self):
             super().propose(input_batch, *args, **kwargs)
         if kwargs.get("dummy_run"):
             return None
-        estimator = self.acceptance_estimator
         sampled = None
-        if cache := self.draft_logits:
-            sampler = getattr(self, "candidate_sampler", None)  # DFlash2's
-            clears = sampler.cached_candidate_ids if sampler and cache is own.logits else None
-            sampled = Sampled(cache.values, own.logits.values, cache.row_mapping, clears)
-        drafts = Drafts(self.draft_tokens, own.confidences)
-        return Proposal(drafts, args[TEMPERATURE], estimator and estimator.predictions, sampled)
+        cache = self.draft_logits
+        if cache:
+            # DFlash2 clears only the logits of its last candidates. So where we write into its own
+            # cache, our tokens must be recorded among those candidates.
+            sampler = getattr(self, "candidate_sampler", None)
+            is_shared = cache is buffers.logits
+            candidates = sampler.cached_candidate_ids if sampler and is_shared else None
+            sampled = Sampled(cache.values, buffers.logits.values, cache.row_mapping, candidates)
+        estimator = self.acceptance_estimator
+        return Proposal(
+            drafts=Drafts(self.draft_tokens, buffers.confidences),
+            temperatures=args[TEMPERATURE_INDEX],
+            predictions=estimator.predictions if estimator else None,
+            sampled=sampled,
+        )
 
     def _num_graph_context_tokens(self, num_reqs: int) -> int:
-        """DFlash's graphs take in the tokens that the target has verified."""
-        return int(min(num_reqs * (self.starsd_own.k + 1), self.max_num_tokens))
+        """DFlash's graphs take in all that the target has verified: k + 1 tokens a request."""
+        return int(min(num_reqs * (self.starsd_buffers.k + 1), self.max_num_tokens))
 
-    # These two are cut short, and not `propose`, since a captured graph is found by the step's k.
+    # We shorten these two loops, and do not pass a smaller k to `propose`, since vLLM looks up a
+    # captured graph by the step's k.
 
     def _multi_step_decode(self, *args: Any, **kwargs: Any) -> None:
-        self._shortened(super()._multi_step_decode, *args, **kwargs)
+        self._run_shortened(super()._multi_step_decode, *args, **kwargs)
 
     def _fused_multi_step_decode(self, *args: Any, **kwargs: Any) -> None:
-        self._shortened(super()._fused_multi_step_decode, *args, **kwargs)
+        self._run_shortened(super()._fused_multi_step_decode, *args, **kwargs)
 
-    def _shortened(self, loop: Any, *args: Any, num_speculative_steps: int | None = None) -> None:
-        *others, count = args if num_speculative_steps is None else (*args, num_speculative_steps)
-        loop(*others, min(count, self.starsd_own.num_tokens))
+    def _run_shortened(
+        self, loop: Any, *args: Any, num_speculative_steps: int | None = None
+    ) -> None:
+        """Call a loop for at most the head's own tokens. The count is the loop's last argument."""
+        others = list(args)
+        count = others.pop() if num_speculative_steps is None else num_speculative_steps
+        loop(*others, min(count, self.starsd_buffers.num_tokens))

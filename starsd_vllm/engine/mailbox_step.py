@@ -1,4 +1,12 @@
-"""The step that never blocks, for vLLM 0.34 and later: a device, a courier, and their mailbox."""
+"""The mailbox step of vLLM 0.34 and later, which never blocks the host.
+
+`propose` only launches kernels, so vLLM can prepare the next pass while this one runs. The kernels
+draft on the device. They exchange tokens and guesses with the courier, a helper process that talks
+to the service, through the mailbox, which is memory that both share.
+
+The package `mailbox` has those three parts. This module starts them, and passes vLLM's requests on
+to them. An engine with no endpoint has no courier.
+"""
 
 from __future__ import annotations
 
@@ -30,18 +38,26 @@ SERVES_A_HEAD = "the service runs an EAGLE head, whose hidden states need the bl
 
 
 class MailboxUnusableError(Exception):
-    """The text says why."""
+    """This engine cannot use the mailbox step. The message says why."""
 
 
 class MailboxStep:
+    """Owns the mailbox, its device side and its courier, and fills `drafts` from the device."""
+
     def __init__(
         self, setup: Setup, req_states: Any, requests: RequestTable, drafts: Drafts
     ) -> None:
+        """Start all three parts, or raise MailboxUnusableError and leave nothing running.
+
+        Raises StarSDError if the service is `required` and has not welcomed the courier.
+        """
         options = setup.options
         tokens = req_states.all_token_ids.gpu
         num_slots, k = drafts.ids.shape
+        max_len = tokens.shape[1]
         has_courier = setup.endpoint is not None
-        layout = Layout.of(num_slots, k, tokens.shape[1], has_courier and bool(options.scope))
+        shares_answers = has_courier and bool(options.scope)
+        layout = Layout.of(num_slots, k, max_len, shares_answers)
         self.courier: Supervisor | None = None
         self._requests = requests
         with contextlib.ExitStack() as stack:
@@ -53,18 +69,25 @@ class MailboxStep:
                 memory = stack.enter_context(contextlib.closing(SharedMemory(layout)))
                 self.histories = TokenTable(tokens, req_states.total_len.gpu)
                 self.device = device.Device(
-                    memory, options, *drafts, setup.vocab_size, tokens.shape[1], has_courier
+                    memory,
+                    options,
+                    drafts.ids,
+                    drafts.confidences,
+                    setup.vocab_size,
+                    max_len,
+                    has_courier,
                 )
                 stack.callback(self.device.close)
                 self_check.check(self.device, memory, setup.vocab_size, has_courier)
                 problem = self._start_courier(setup, memory, stack) if has_courier else ""
-            except Exception as error:  # a driver or a compiler may raise anything
+            except Exception as error:  # A driver or a compiler may raise anything.
                 cause = first_line(error)
                 raise MailboxUnusableError(f"its start-up check failed ({cause})") from error
             if self.wants_states:
                 raise MailboxUnusableError(SERVES_A_HEAD)
             if problem and options.required:
                 raise StarSDError(problem)
+            # All went well, so the clean-up is put off until the step is closed.
             self.close = stack.pop_all().close
         self._propose: Callable[..., None] = self.device.propose
         if problem:
@@ -72,42 +95,53 @@ class MailboxStep:
 
     @property
     def wants_states(self) -> bool:
+        """Whether the service runs a head, and so needs hidden states that we cannot send."""
         return bool(self.courier and self.courier.wants_states)
 
-    def join(self, head: HeadTraits, edits: Edits) -> BesideHead:
-        """From now on, `propose` only begins a step, and what this returns finishes it."""
+    def attach_head(self, head: HeadTraits, edits: Edits) -> BesideHead:
+        """Draft together with the engine's own head.
+
+        After this call, `propose` only begins a step. The returned object finishes the step, once
+        the head has run.
+        """
         from starsd_vllm.mailbox import beside_head, self_check
 
-        beside = beside_head.BesideHead(self.device, head, edits)
-        self_check.check_beside_head(beside)
-        self._propose = beside.begin
-        return beside
+        head_step = beside_head.BesideHead(self.device, head, edits)
+        self_check.check_beside_head(head_step)
+        self._propose = head_step.begin
+        return head_step
 
     def begin(self, request: Request, num_tokens: int, tokens: list[int] | None) -> None:
-        """The tokens themselves reach the courier from the device."""
+        """Hand a slot over to a new or resumed request, whose history has `num_tokens` tokens.
+
+        `tokens` is not used, since the courier gets the history from the device.
+        """
         admission = request.admission
         assert admission is not None
         assert request.slot is not None
         if request.previous_slot is not None:
             self.device.end(request.previous_slot)
         self.device.begin(request.slot, admission, num_tokens)
+        # A resumed request that still held a slot has been counted already.
         is_new_local = admission.is_kept and request.previous_slot is None
         self.device.mailbox.note_kept(is_new_local, self._requests.num_local)
         if self.courier and (Access.SERVICE in admission.access or admission.is_kept):
             self.courier.wake()
 
     def end(self, request: Request) -> None:
+        """Release a finished request's slot, unless another request has taken that over."""
         if request.slot is not None:
             self.device.end(request.slot)
             self.device.mailbox.note_kept(0, self._requests.num_local)
 
     def propose(self, batch: Any, num_sampled: Tensor, k: int, hidden: Sequence[Tensor]) -> None:
+        """Launch the kernels that draft up to k tokens for each request of vLLM's InputBatch."""
         self._propose(self.histories, batch.idx_mapping, num_sampled, batch.num_reqs, k)
 
     def _start_courier(
         self, setup: Setup, memory: SharedMemory, stack: contextlib.ExitStack
     ) -> str:
-        """Return why no replica has welcomed it, if none has."""
+        """Start the courier. Return why no replica has welcomed it, or "" if one has."""
         options = setup.options
         labels = self.device.drafter.labels
         assert setup.endpoint is not None

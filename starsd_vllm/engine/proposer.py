@@ -1,9 +1,14 @@
-"""Recognises requests by their tokens, since vLLM to 0.33 gives a proposer no request ids.
+"""The adapter for vLLM 0.22 to 0.33, which build it as a `custom_class` proposer.
 
-Whole histories are compared. Anything less could take a new request for one that has finished, and
-draft it that one's text. The cost is a `memcmp` of what the KV cache holds: 4 bytes a token.
+These versions give a proposer a table of token ids, with one row for each request in the batch.
+They give no request ids, and do not say when a request starts or ends. Rows move and are reused,
+and a request may sit out some steps. So `RequestRows` recognises each request by its tokens: a row
+belongs to a known request if it begins with that request's history, and the rest is short enough
+to be newly sampled.
 
-The adapter for vLLM 0.22 to 0.33.
+Whole histories are compared. Anything less could mistake a new request for one that has finished,
+and then draft from that other request's text. The comparison is a `memcmp` of 4 bytes for each
+token in the KV cache.
 """
 
 from __future__ import annotations
@@ -26,16 +31,19 @@ from starsd_vllm.engine.versions import has_speculators, vllm_version, wrong_ada
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
 
-# Being absent from a batch does not mean finished. A request that comes back later is new to us.
+# A request that is absent from a batch may not have finished, so its session stays open for this
+# many steps. If the request comes back later than that, it gets a new session.
 MAX_ABSENT_STEPS = 8
 
 
 @dataclass(slots=True, eq=False)
 class _Request:
-    tag: int
-    history: bytearray
-    seen_step: int
-    began_at: float
+    """A request that we have recognised."""
+
+    tag: int  # The name of its session in the client.
+    history: bytearray  # Its tokens so far, packed.
+    seen_step: int  # The last step whose batch it was in.
+    began_at: float  # By `time.monotonic`.
 
     @property
     def length(self) -> int:
@@ -43,16 +51,21 @@ class _Request:
 
 
 class RequestRows:
+    """Follows requests through vLLM's rows, and keeps a session of the client open for each."""
+
     def __init__(
         self, client: EngineClient, k: int, vocab_size: int, has_scope: bool = False
     ) -> None:
         self._client = client
         self._k = k
-        # vLLM skips the proposer while any request is within k tokens of the length limit.
-        # But unseen tokens may also be a next turn's prompt, which a scope must not keep.
+        # For each token that a step has sampled, a row may have this many that we have not seen.
+        # They pile up because vLLM skips the proposer while any request is within k tokens of the
+        # length limit. But unseen tokens may also be a next turn's prompt, which must not be stored
+        # as an answer. So with a scope, a row may have only its sampled tokens.
         self._max_unseen = 1 if has_scope else (k + 2) * (k + 1)
-        # With a scope: when the requests began that we have lost sight of. A row that goes on from
-        # one may be that request, and must not escape a `forget` by passing for a new one.
+        # With a scope, this has the start time of each request that has left the batch, by its
+        # history. A row that continues such a history may be the same request, which must not
+        # escape a `forget` by passing for a new one.
         self._lost = Prefixes[float]() if has_scope else None
         self._vocab_size = vocab_size
         self._last_rows: list[_Request] = []
@@ -66,86 +79,106 @@ class RequestRows:
         lengths: NDArray[np.int32],
         tokens: NDArray[np.int32],
     ) -> list[list[int]]:
+        """Return a draft for each row.
+
+        `sampled` has each row's newly sampled tokens. `tokens` is [max_num_seqs, max_model_len],
+        and `lengths` says how many of each row's tokens are committed.
+        """
         self._step += 1
-        sizes = lengths[: len(sampled)].tolist()
-        requests = self._recognise([len(ids) for ids in sampled], sizes, tokens)
+        row_lens = lengths[: len(sampled)].tolist()
+        requests = self._recognise([len(ids) for ids in sampled], row_lens, tokens)
         new_tokens = {}
-        for row, (request, length) in enumerate(zip(requests, sizes, strict=True)):
-            if sampled[row]:  # else its prompt is still being read
+        for row, (request, length) in enumerate(zip(requests, row_lens, strict=True)):
+            if sampled[row]:  # A row that is still in prefill has sampled nothing.
                 new = tokens[row, request.length : length]
                 new_tokens[request.tag] = new.tolist()
                 request.history += new.tobytes()
         drafts = self._client.propose(new_tokens, self._k) if new_tokens else {}
         if len(self._requests) > len(requests):
-            self._release(self._step - MAX_ABSENT_STEPS)
+            self._release(seen_before=self._step - MAX_ABSENT_STEPS)
         results = []
-        for request, length in zip(requests, sizes, strict=True):
-            draft = drafts.get(request.tag, [])[: max(0, tokens.shape[1] - length - 1)]
+        for request, length in zip(requests, row_lens, strict=True):
+            max_draft_len = max(0, tokens.shape[1] - length - 1)
+            draft = drafts.get(request.tag, [])[:max_draft_len]
             results.append(draft if draft and max(draft) < self._vocab_size else [])
         return results
 
     def clear(self) -> None:
+        """Release every session, so that the next step opens each row's anew."""
         self._last_rows = []
-        self._release(self._step + 1)
+        self._release(seen_before=self._step + 1)
 
     def _recognise(
-        self, num_sampled: list[int], sizes: list[int], tokens: NDArray[np.int32]
+        self, num_sampled: list[int], row_lens: list[int], tokens: NDArray[np.int32]
     ) -> list[_Request]:
+        """Return each row's request. A row that continues no known request gets a new one."""
+
         def claim(request: _Request, row: int) -> bool:
+            """Mark the request as seen if it has no row yet, and this row continues it."""
+            if request.seen_step == self._step:
+                return False
             end = request.length
-            if (
-                request.seen_step == self._step
-                or not num_sampled[row] <= sizes[row] - end <= num_sampled[row] * self._max_unseen
-                or request.history != tokens[row, :end].data
-            ):
+            num_unseen = row_lens[row] - end
+            if not num_sampled[row] <= num_unseen <= num_sampled[row] * self._max_unseen:
+                return False
+            if request.history != tokens[row, :end].data:
                 return False
             request.seen_step = self._step
             return True
 
-        # Most requests keep their rows. The others have moved, come back, or are new.
-        kept = {
+        # Most requests keep their rows. The others have moved, have come back, or are new.
+        num_rows = len(row_lens)
+        by_row = {
             row: request
-            for row, request in enumerate(self._last_rows[: len(sizes)])
+            for row, request in enumerate(self._last_rows[:num_rows])
             if claim(request, row)
         }
-        if len(kept) < len(sizes):
-            others = [r for r in self._requests.values() if r.seen_step != self._step]
-            for row in range(len(sizes)):
-                if row not in kept and (moved := next((r for r in others if claim(r, row)), None)):
-                    kept[row] = moved
-            self._lose_sight_of(r for r in others if r.seen_step != self._step)
-            for row in range(len(sizes)):
-                if row not in kept:
-                    kept[row] = self._open(tokens[row, : sizes[row] - num_sampled[row]])
-        self._last_rows = [kept[row] for row in range(len(sizes))]
+        if len(by_row) < num_rows:
+            absent = [each for each in self._requests.values() if each.seen_step != self._step]
+            for row in range(num_rows):
+                if row not in by_row:
+                    moved = next((each for each in absent if claim(each, row)), None)
+                    if moved:
+                        by_row[row] = moved
+            self._note_lost(each for each in absent if each.seen_step != self._step)
+            for row in range(num_rows):
+                if row not in by_row:
+                    by_row[row] = self._open(tokens[row, : row_lens[row] - num_sampled[row]])
+        self._last_rows = [by_row[row] for row in range(num_rows)]
         return self._last_rows
 
     def _open(self, tokens: NDArray[np.int32]) -> _Request:
+        """Open a session. If its tokens continue a lost request, it gets that one's start time."""
         history = bytearray(tokens.data)
-        earlier = self._lost.take_longest(memoryview(history)) if self._lost else None
-        request = _Request(next(self._tags), history, self._step, earlier or time.monotonic())
+        lost_began_at = self._lost.take_longest(memoryview(history)) if self._lost else None
+        began_at = lost_began_at or time.monotonic()
+        request = _Request(next(self._tags), history, seen_step=self._step, began_at=began_at)
         self._requests[request.tag] = request
-        if earlier:
-            self._client.resume(request.tag, tokens.tolist(), earlier)
+        if lost_began_at:
+            self._client.resume(request.tag, tokens.tolist(), lost_began_at)
         else:
             self._client.open(request.tag, tokens.tolist())
         return request
 
-    def _lose_sight_of(self, requests: Iterable[_Request]) -> None:
+    def _note_lost(self, requests: Iterable[_Request]) -> None:
         if self._lost:
             for request in requests:
                 self._lost.put(request.history, request.began_at)
 
     def _release(self, seen_before: int) -> None:
-        gone = [r for r in self._requests.values() if r.seen_step < seen_before]
-        self._lose_sight_of(gone)
+        """Release the requests that were last seen before this step."""
+        gone = [each for each in self._requests.values() if each.seen_step < seen_before]
+        self._note_lost(gone)
         for request in gone:
             del self._requests[request.tag]
             self._client.release(request.tag)
 
 
 class RemoteProposer:
-    """For `{"method": "custom_class", "model": "starsd_vllm.RemoteProposer"}`. vLLM builds it."""
+    """The proposer for vLLM 0.22 to 0.33, which each of vLLM's workers builds.
+
+    Select it with `{"method": "custom_class", "model": "starsd_vllm.RemoteProposer"}`.
+    """
 
     def __init__(self, vllm_config: Any) -> None:
         if has_speculators():
@@ -154,7 +187,7 @@ class RemoteProposer:
 
         spec = vllm_config.speculative_config
         model = vllm_config.model_config
-        # A mistake stops all ranks alike.
+        # Every rank checks the settings, so that a mistake stops all of them alike.
         _, options = read_settings(spec, vllm_config.additional_config)
         check_version(options, vllm_version(), has_lora=vllm_config.lora_config is not None)
         if model.enable_prompt_embeds:
@@ -163,7 +196,8 @@ class RemoteProposer:
                 "another's. Leave it out, or use vLLM 0.35 or later."
             )
         self._group = get_tp_group()
-        # Otherwise vLLM uses only the first rank's drafts.
+        # Only the first rank drafts. vLLM uses that rank's drafts, except under
+        # `external_launcher`, where each rank uses its own result.
         backend = vllm_config.parallel_config.distributed_executor_backend
         self._broadcasts = backend == "external_launcher"
         self._faults = FaultLog()
@@ -173,10 +207,12 @@ class RemoteProposer:
             k = spec.num_speculative_tokens
             log_blocking("the mailbox needs vLLM 0.34 or later")
             client = start_client(setup)
-            self._rows = RequestRows(client, k, setup.vocab_size, bool(setup.options.scope))
+            self._rows = RequestRows(
+                client, k, setup.vocab_size, has_scope=bool(setup.options.scope)
+            )
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
-        """The draft model is the service's."""
+        """There is nothing to load, since the draft model runs in the service."""
 
     def propose(
         self,
@@ -185,6 +221,7 @@ class RemoteProposer:
         token_ids_cpu: Any,
         slot_mappings: Any = None,
     ) -> list[list[int]]:
+        """Return a draft for each row. After a fault in our code, all of the drafts are empty."""
         drafts: list[list[int]] = [[] for _ in sampled_token_ids]
         if self._rows is not None:
             try:
@@ -192,7 +229,7 @@ class RemoteProposer:
             except Exception as error:
                 self._faults.report(error)
                 with contextlib.suppress(Exception):
-                    self._rows.clear()  # the next step opens every session anew
+                    self._rows.clear()
         if self._broadcasts:
             drafts = self._group.broadcast_object(drafts, src=0)
         return drafts

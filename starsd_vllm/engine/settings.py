@@ -1,4 +1,12 @@
-"""An engine's endpoint and options, from vLLM's configuration and the environment."""
+"""Reads and checks an engine's endpoint and options.
+
+They come from three sources. The speculative config wins over `--additional-config`, which wins
+over the `STARSD_*` environment variables. Each check raises a StarSDError that names the fix.
+
+Some checks run early, while vLLM builds its speculative config, so that a mistake is reported
+before any model loads. `--additional-config` cannot be seen at that time. Each worker later reads
+all three sources with `read_settings`.
+"""
 
 from __future__ import annotations
 
@@ -19,9 +27,9 @@ from starsd_vllm.engine.versions import (
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.options import from_environment, from_mapping
 
-# With these, what the target accepts is not what it would have said, so drafts change the output.
+# These methods accept tokens that the target would not have sampled, so drafts change the output.
 LOSSY_REJECTION_METHODS = ("fly", "synthetic")
-# Stands in the `model` field when the endpoint comes from elsewhere.
+# The value of the speculative config's `model` field when that field names no endpoint.
 NO_ENDPOINT = "starsd"
 NAME_THE_SERVICE = (
     'Name the draft service in "speculator_options": {"endpoint": "tcp://HOST:7400"}.'
@@ -29,21 +37,24 @@ NAME_THE_SERVICE = (
 
 
 def check_speculative_config(spec: Any) -> dict[str, Any]:
-    """The checks that can run early. Return the options that are known by then."""
-    if (method := getattr(spec, "rejection_sample_method", None)) in LOSSY_REJECTION_METHODS:
+    """Run the early checks of a speculative config, and return the options known by then."""
+    method = getattr(spec, "rejection_sample_method", None)
+    if method in LOSSY_REJECTION_METHODS:
         raise StarSDError(
             f"rejection_sample_method {method!r} lets drafts change the output. Leave it out."
         )
     if not spec.num_speculative_tokens:
         raise StarSDError('Set "num_speculative_tokens" in the speculative config, such as 4.')
-    return _merge(spec, None)[1]
+    _, options = _merge_sources(spec, section=None)
+    return options
 
 
 def check_head(spec: Any) -> int | None:
     """Check a `starsd+METHOD` config before vLLM looks for its head. Return `head_tokens`."""
     if re.match("(tcp|ipc)://", spec.model or ""):
         raise StarSDError(f'Beside a head, "model" names the head. {NAME_THE_SERVICE}')
-    if (options := _merge(spec, None)[1]).get("aux_layers"):
+    _, options = _merge_sources(spec, section=None)
+    if options.get("aux_layers"):
         raise StarSDError("aux_layers is for a head that the service runs. Leave it out.")
     head_tokens: int | None = options.get("head_tokens")
     if (head_tokens or 0) > (spec.num_speculative_tokens or 0):
@@ -55,9 +66,12 @@ def check_head(spec: Any) -> int | None:
 
 
 def check_modules(spec: Any, head_tokens: int | None, version: tuple[int, int]) -> None:
-    """Once vLLM has found the head: refuse to go on past one that could not take that."""
-    goes_on = head_tokens and head_tokens < spec.num_speculative_tokens
-    if goes_on and version < FIRST_TO_CONTINUE_MODULES and spec.use_multi_module_mtp():
+    """Refuse a k above `head_tokens` where this vLLM's MTP head of several modules cannot take it.
+
+    Call this once vLLM has found the head.
+    """
+    extends_head = head_tokens and head_tokens < spec.num_speculative_tokens
+    if extends_head and version < FIRST_TO_CONTINUE_MODULES and spec.use_multi_module_mtp():
         raise StarSDError(
             "This vLLM cannot go on past an MTP head of several modules. Use vLLM 0.35 or later, "
             f'or set "num_speculative_tokens" to {head_tokens}, as head_tokens is.'
@@ -65,13 +79,16 @@ def check_modules(spec: Any, head_tokens: int | None, version: tuple[int, int]) 
 
 
 def verifies_drafts(spec: Any) -> bool:
-    """An engine that only reads prompts for others may be told to schedule none."""
+    """Whether the engine verifies drafts. One that only prefills for others may be told not to."""
     names = ("prefill_skip_draft_verification", "prefill_context_kv_only")
     return not any(getattr(spec, name, False) for name in names)
 
 
 def check_pipeline(vllm_config: Any) -> None:
-    """Seen on vLLM 0.35: the first stage then fails an assertion on the scheduled tokens."""
+    """Refuse pipeline parallelism without async scheduling.
+
+    On vLLM 0.35, the first stage of such an engine fails an assertion on the scheduled tokens.
+    """
     pipelined = vllm_config.parallel_config.pipeline_parallel_size > 1
     if pipelined and not vllm_config.scheduler_config.async_scheduling:
         raise StarSDError(
@@ -80,12 +97,14 @@ def check_pipeline(vllm_config: Any) -> None:
 
 
 def check_version(options: Mapping[str, Any], version: tuple[int, int], has_lora: bool) -> None:
+    """Refuse the options that this version of vLLM cannot honour safely."""
     if options.get("overlap") is True and version < FIRST_WITH_SPECULATORS:
         raise StarSDError('overlap needs vLLM 0.34 or later. Leave it out, or set it to "auto".')
     if not options.get("scope"):
         return
     if version >= FIRST_WITH_REQUEST_FIELDS:
-        # `vllm serve` sets this once it has chosen. The offline `LLM` has no frontend to choose.
+        # `vllm serve` sets this variable once it has chosen its frontend. The offline `LLM` has no
+        # frontend, so the variable means nothing there.
         is_rust = os.environ.get("VLLM_USE_RUST_FRONTEND") == "1" and "serve" in sys.argv
         if is_rust and not options.get("scope_all_requests"):
             raise StarSDError(
@@ -108,24 +127,25 @@ def check_version(options: Mapping[str, Any], version: tuple[int, int], has_lora
 
 
 def read_settings(spec: Any, additional_config: Any) -> tuple[str | None, dict[str, Any]]:
-    """The endpoint and the options that are set. With no endpoint, the engine drafts alone."""
-    early = check_speculative_config(spec)
+    """Return the endpoint and the options that are set. With no endpoint, we draft alone."""
+    early_options = check_speculative_config(spec)
     section = additional_config.get("starsd") if isinstance(additional_config, Mapping) else None
-    endpoint, options = _merge(spec, section)
-    if not endpoint and (needs := next(filter(options.get, ("required", "aux_layers")), None)):
-        raise StarSDError(f"{needs} needs a draft service: set STARSD_ENDPOINT=tcp://HOST:7400.")
+    endpoint, options = _merge_sources(spec, section)
+    for name in ("required", "aux_layers"):
+        if options.get(name) and not endpoint:
+            raise StarSDError(f"{name} needs a draft service: set STARSD_ENDPOINT=tcp://HOST:7400.")
     if options.get("aux_layers") and spec.method == "custom_class":
         raise StarSDError("aux_layers is for EAGLE heads, which need vLLM 0.34 or later.")
     if options.get("head_tokens") and spec.method not in HEAD_METHODS:
         raise StarSDError('head_tokens needs a head: use a method such as "starsd+mtp".')
     for name in ("aux_layers", "head_tokens"):
-        if options.get(name) != early.get(name):
+        if options.get(name) != early_options.get(name):
             raise StarSDError(f'vLLM needs {name} early: put it in "speculator_options".')
     return endpoint or None, options
 
 
-def _merge(spec: Any, section: Any) -> tuple[str | None, dict[str, Any]]:
-    """The speculative config wins over `--additional-config`, and that over the environment."""
+def _merge_sources(spec: Any, section: Any) -> tuple[str | None, dict[str, Any]]:
+    """Return the endpoint and the options. `section` is our part of `--additional-config`."""
     endpoint = os.environ.get("STARSD_ENDPOINT")
     options = from_environment(ClientOptions, os.environ)
     for source, given in (
@@ -137,7 +157,9 @@ def _merge(spec: Any, section: Any) -> tuple[str | None, dict[str, Any]]:
         given = dict(given or {})
         endpoint = given.pop("endpoint", endpoint)
         options |= from_mapping(ClientOptions, given, f"{source}: ")
-    if spec.method not in ("custom_class", *HEAD_METHODS) and spec.model not in (None, NO_ENDPOINT):
+    # Under the other methods, `model` names our proposer's class or the head's checkpoint.
+    model_is_endpoint = spec.method not in ("custom_class", *HEAD_METHODS)
+    if model_is_endpoint and spec.model not in (None, NO_ENDPOINT):
         endpoint = spec.model
     if endpoint:
         parse_endpoints(endpoint)

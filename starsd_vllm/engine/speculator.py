@@ -1,4 +1,22 @@
-"""The adapter for vLLM 0.34 and later. It is mixed into the engine's head, if that has one."""
+"""The adapter for vLLM 0.34 and later: the speculator that each worker's model runner calls.
+
+If the engine has a head, the speculator must be an instance of that head's class, since the model
+runner tests with `isinstance`. So `Speculator` builds a class that puts `_Overrides` in front of
+the head's class, or in front of `_NoHead`. The overrides pass each call on to a `Drafting` object,
+which has all of our state.
+
+With a head, one call of `propose` has three parts:
+
+1. `Drafting.begin_step` launches the kernels that find our candidates.
+2. The head runs. If it drafts token by token, `Drafting.mix` edits its logits at each position.
+3. `Drafting.finish_step` combines the head's draft with ours.
+
+Without a head, the first part makes the whole draft, and the third only broadcasts it.
+
+Only the first tensor-parallel rank drafts. That work is guarded, so a fault in it costs only our
+drafts, and the rank still takes part in every broadcast. What all ranks do is not guarded, since
+ranks that went on with different drafts would change the output.
+"""
 
 from __future__ import annotations
 
@@ -38,28 +56,35 @@ logger = logging.getLogger(__name__)
 
 
 class Speculator(BaseSpeculator):
-    """vLLM wants one class for a method, but the head's depends on the target and checkpoint."""
+    """The class that vLLM is told to build. Calling it returns an instance of another class.
+
+    vLLM wants one class for each method, but a head's class depends on the target and checkpoint.
+    """
 
     def __new__(cls, vllm_config: Any, device: torch.device, req_states: Any) -> Any:
         wrap_runner()
-        ours = Drafting(vllm_config, device, req_states)
-        if ours.head is None:
+        drafting = Drafting(vllm_config, device, req_states)
+        if drafting.head is None:
             speculator = type("StarSD", (_Overrides, _NoHead), {})(vllm_config)
         else:
-            overrides = None if ours.edits is None else _Overrides
-            speculator = ours.head.build(vllm_config, device, req_states, overrides)
-        speculator.starsd = ours
+            overrides = None if drafting.edits is None else _Overrides
+            speculator = drafting.head.build(vllm_config, device, req_states, overrides)
+        speculator.starsd = drafting
         if isinstance(speculator, _Overrides):
-            speculator.draft_token_confidence_probs = ours.drafts.confidences
+            speculator.draft_token_confidence_probs = drafting.drafts.confidences
         return speculator
 
 
 class _Overrides(BaseSpeculator):
-    """Only overrides are here, so that no name of ours meets one of a head's."""
+    """Passes the model runner's calls on to both the head and `starsd`.
+
+    It has no methods but overrides, so that none of our names can collide with one of a head's.
+    """
 
     starsd: Drafting
 
     def add_request(self, req_index: int, *data: Any) -> None:
+        """`data` is the request's NewRequestData, or is empty on vLLM 0.34."""
         super().add_request(req_index, *data)
         self.starsd.add_request(req_index, data[0] if data else None)
 
@@ -68,19 +93,22 @@ class _Overrides(BaseSpeculator):
         self.starsd.finish_requests(finished_req_ids)
 
     def shutdown(self) -> None:
-        self.starsd.tell(Steps.close)
-        getattr(super(), "shutdown", lambda: None)()  # 0.34 has none
+        self.starsd.close()
+        if hasattr(super(), "shutdown"):  # vLLM 0.34 has no such method.
+            super().shutdown()
 
     def propose(self, input_batch: Any, *args: Any, **kwargs: Any) -> Tensor:
-        ours = self.starsd
-        if kwargs.get("dummy_run"):  # which names all of its arguments
+        """Return the batch's drafts, as [requests, k]."""
+        drafting = self.starsd
+        if kwargs.get("dummy_run"):  # A dummy run passes all of its arguments by name.
             super().propose(input_batch, *args, **kwargs)
         else:
             _, _, last_hidden, aux_hidden, num_sampled, *_ = args
             k = kwargs.get("num_speculative_tokens")
-            ours.begin(input_batch, num_sampled, k, aux_hidden or [last_hidden])
-            ours.finish(input_batch, super().propose(input_batch, *args, **kwargs))
-        return ours.drafts.ids[: input_batch.num_reqs]
+            drafting.begin_step(input_batch, num_sampled, k, aux_hidden or [last_hidden])
+            proposal = super().propose(input_batch, *args, **kwargs)
+            drafting.finish_step(input_batch, proposal)
+        return drafting.drafts.ids[: input_batch.num_reqs]
 
     def compute_draft_logits(self, *args: Any, **kwargs: Any) -> Tensor:
         logits: Tensor = super().compute_draft_logits(*args, **kwargs)
@@ -89,7 +117,10 @@ class _Overrides(BaseSpeculator):
 
 
 class _NoHead(BaseSpeculator):
-    """Our few kernels are launched directly, so there is nothing to capture."""
+    """Stands in for the head in an engine that has none.
+
+    Our few kernels are launched directly, so there are no CUDA graphs to capture.
+    """
 
     def __init__(self, vllm_config: Any) -> None:
         spec = vllm_config.speculative_config
@@ -103,34 +134,40 @@ class _NoHead(BaseSpeculator):
 
 
 class Drafting:
-    """Our part. The first tensor-parallel rank drafts, and broadcasts whatever happens.
+    """All of our state in one worker. Every rank has one, but only the first has steps.
 
-    Its own work is guarded. What all ranks do is not, since different drafts would change the
-    output. Our tensors are made here, since a sleeping engine may lose those of `load_model`.
+    Our tensors are allocated here and not in `load_model`, since an engine that sleeps may lose
+    the tensors that were allocated there.
     """
 
     def __init__(self, vllm_config: Any, device: torch.device, req_states: Any) -> None:
         self._config = vllm_config
-        self._states = req_states
+        self._req_states = req_states
         spec = vllm_config.speculative_config
-        # A mistake stops all ranks alike.
+        # Every rank checks the settings, so that a mistake stops all of them alike.
         endpoint, options = read_settings(spec, vllm_config.additional_config)
         check_version(options, vllm_version(), has_lora=vllm_config.lora_config is not None)
         self._k: int = spec.num_speculative_tokens
-        self._adapts: bool = spec.enable_adaptive_verification
+        self._adaptive: bool = spec.enable_adaptive_verification
         self._ranks = Ranks(device)
         self._faults = FaultLog()
         self._requests = RequestTable()
-        self.verification = Verification(vllm_config, endpoint is not None, self._ranks.gather_all)
+        self.verification = Verification(
+            vllm_config, has_service=endpoint is not None, gather=self._ranks.gather_all
+        )
         self.drafts = Drafts.zeros(vllm_config.scheduler_config.max_num_seqs, self._k, device)
         self._steps: Steps | None = None
+        # The part of the mailbox step that works with the head. Only the first rank has it.
         self._beside: BesideHead | None = None
-        self._mixes = self._has_begun = False
+        self._mixes = False  # Whether this rank edits the head's logits.
+        self._has_begun = False  # Whether `begin_step` succeeded in the current step.
         self.head: heads.HeadSpec | None = None
-        self.edits: Edits | None = None  # None also where the head runs as it would without us
+        # The first rank's changes to the head's draft, which every rank applies. This is None if
+        # there is no head, or if the head runs as it would without us.
+        self.edits: Edits | None = None
         if spec.method in HEAD_METHODS:
             self.head = heads.HeadSpec(vllm_config, options.get("head_tokens", self._k))
-            self._join(self.head, insists=options.get("overlap") is True)
+            self._attach_head(self.head, must_succeed=options.get("overlap") is True)
         else:
             check_interface(req_states)
             check_pipeline(vllm_config)
@@ -139,131 +176,154 @@ class Drafting:
         if self._steps:
             self._faults.guard(_warn_of_costs, vllm_config, options.get("head_tokens"))
 
-    def meet_runner(self, runner: Any) -> None:
-        self.verification.take_over(runner, logs=self._ranks.is_first)
+    def on_model_loaded(self, runner: Any) -> None:
+        """`wrappers` calls this once the model runner has built its sampler and its verifier."""
+        self.verification.choose_verifier(runner, logs=self._ranks.is_first)
 
     def add_request(self, slot: int, data: Any) -> None:
-        request = self._requests.add(self._states.index_to_req_id[slot], slot)
-        self.verification.give_seed(request, data)
-        self.tell(Steps.add, request, data, self.verification.verifier)
+        """Record a new or resumed request. `data` is its NewRequestData, or None on vLLM 0.34."""
+        request = self._requests.add(self._req_states.index_to_req_id[slot], slot)
+        self.verification.assign_seed(request, data)
+        if self._steps is not None:
+            self._faults.guard(self._steps.add, request, data, self.verification.verifier)
 
     def finish_requests(self, req_ids: set[str]) -> None:
-        self.tell(Steps.finish, self._requests.finish(req_ids))
-
-    def tell(self, method: Any, *args: Any) -> None:
+        finished = self._requests.finish(req_ids)
         if self._steps is not None:
-            self._faults.guard(method, self._steps, *args)
+            self._faults.guard(self._steps.finish, finished)
 
-    def begin(
+    def close(self) -> None:
+        if self._steps is not None:
+            self._faults.guard(self._steps.close)
+
+    def begin_step(
         self, batch: Any, num_sampled: Tensor, k: int | None, hidden: Sequence[Tensor]
     ) -> None:
+        """Run our step on the first rank. `k` is this step's own limit, if vLLM has set one."""
         if self._steps is None:
             return
         k = self._k if k is None else min(k, self._k)
         step = self._steps.current
         self._has_begun = self._faults.guard(step.propose, batch, num_sampled, k, hidden)
         if not self._has_begun:
-            self.drafts.ids.zero_()  # it holds the last step's, in which vLLM may have written -1
+            # The tensor may still have the last step's drafts, in which vLLM may have written -1.
+            self.drafts.ids.zero_()
             if self._beside:
                 self._beside.skip()
 
-    def mix(self, logits: Tensor, built: Any) -> None:
-        """This runs inside the head's CUDA graphs."""
+    def mix(self, logits: Tensor, speculator: Any) -> None:
+        """Set our candidates' logits in the head's logits for one position, on every rank.
+
+        This runs inside the head's CUDA graphs.
+        """
         if not (self._mixes and self.edits and self.head and self.head.can_mix(logits)):
             return
-        if self._beside and not self._faults.guard(
-            self._beside.mix, logits, *heads.mix_inputs(built)
-        ):
-            self.edits.logits.fill_(-1)
+        if self._beside:
+            # This edits the first rank's logits, and records the edits for the other ranks.
+            has_mixed = self._faults.guard(self._beside.mix, logits, *heads.mix_inputs(speculator))
+            if not has_mixed:
+                self.edits.logits.fill_(-1)  # -1 means no edit.
         self._ranks.broadcast(self.edits.logits[: len(logits)])
         if not self._beside:
             self.edits.edit(logits)
 
-    def finish(self, batch: Any, proposal: heads.Proposal | None) -> None:
-        n = batch.num_reqs
+    def finish_step(self, batch: Any, proposal: heads.Proposal | None) -> None:
+        """Leave the same final drafts in every rank's `drafts`. `proposal` is the head's."""
+        num_reqs = batch.num_reqs
         slots = batch.idx_mapping
         if proposal is None or self.edits is None:
-            for tensor in self.drafts[: 1 + self._adapts]:
-                self._ranks.broadcast(tensor[:n])
+            self._ranks.broadcast(self.drafts.ids[:num_reqs])
+            if self._adaptive:
+                self._ranks.broadcast(self.drafts.confidences[:num_reqs])
             return
-        own, temperatures, predictions, sampled = proposal
-        if self._beside and not (
-            self._has_begun
-            and self._faults.guard(self._beside.finish, slots, n, own.ids, temperatures)
-        ):
-            self.edits.clear()
-        self._ranks.broadcast(self.edits.words[:n])
-        self.edits.apply(slots, n, own, self.drafts, predictions)
+        head_drafts, temperatures, predictions, sampled = proposal
+        if self._beside:
+            has_finished = self._has_begun and self._faults.guard(
+                self._beside.finish, slots, num_reqs, head_drafts.ids, temperatures
+            )
+            if not has_finished:
+                self.edits.clear()  # The head's draft then stands unchanged.
+        self._ranks.broadcast(self.edits.words[:num_reqs])
+        self.edits.apply(slots, num_reqs, head_drafts, self.drafts, predictions)
         if sampled:
-            self.edits.write_rows(slots, n, temperatures, sampled)
+            self.edits.write_rows(slots, num_reqs, temperatures, sampled)
 
     def _start_steps(self) -> Steps:
         self._steps = Steps(
             read_setup(self._config),
-            self._states,
+            self._req_states,
             self._requests,
             self.drafts,
-            adaptive=self._adapts,
+            adaptive=self._adaptive,
             # With a KV connector, the count of computed tokens is not the prefix cache's hit.
             reports_hits=self._config.kv_transfer_config is None,
         )
         return self._steps
 
-    def _join(self, head: heads.HeadSpec, insists: bool) -> None:
-        """If any rank has a problem, the head runs alone on all."""
-        from starsd_vllm.mailbox.edits import Edits  # some builds of vLLM have no Triton
+    def _attach_head(self, head: heads.HeadSpec, must_succeed: bool) -> None:
+        """Prepare to draft together with the engine's head.
 
-        changes = head_changes(self._states, head.cls)
+        If any rank has a problem, the head runs alone on all of them. With `must_succeed`, a
+        problem stops the engine instead.
+        """
+        from starsd_vllm.mailbox.edits import Edits  # Some builds of vLLM have no Triton.
+
+        changes = head_changes(self._req_states, head.cls)
         self.edits = Edits(len(self.drafts.ids), self._k, head.num_tokens, self.drafts.ids.device)
         # Under prefill context parallelism, vLLM gives every rank the first one's drafts.
-        is_copy = get_pcp_group().rank_in_group > 0
+        gets_copied_drafts = get_pcp_group().rank_in_group > 0
         problem = changes or head.problem
-        if self._ranks.is_first and not (problem or is_copy):
-            problem = self._start_beside(head, self.edits)
+        if self._ranks.is_first and not (problem or gets_copied_drafts):
+            problem = self._start_with_head(head, self.edits)
         problem = next(filter(None, self._ranks.gather(problem)), "")
-        self._mixes = head.mixes and not (problem or is_copy)
+        self._mixes = head.mixes and not (problem or gets_copied_drafts)
         if not problem:
             return
-        self.tell(Steps.close)
-        self._steps = self._beside = None
+
+        self.close()
+        self._steps = None
+        self._beside = None
         self.edits.clear()
-        if insists:
+        if must_succeed:
             raise StarSDError(f"overlap is true, but {problem}.")
-        # Data-parallel ranks need the same number of passes, whichever of them has a problem.
+        # Data-parallel ranks must all run the same number of passes, even if only some of them have
+        # a problem. So the head still drafts only its own tokens, and the rest is padded.
         pads = head.num_tokens < self._k and not changes
-        self.edits = self.edits if pads else None
+        if not pads:
+            self.edits = None
         if self._ranks.is_first:
-            advice = f" Its drafts are padded, so lower k to {head.num_tokens}." * pads
+            advice = f" Its drafts are padded, so lower k to {head.num_tokens}." if pads else ""
             logger.warning("The head runs alone, since %s.%s", problem, advice)
 
-    def _start_beside(self, head: heads.HeadSpec, edits: Edits) -> str:
-        """Return why the head must run alone, if it must."""
+    def _start_with_head(self, head: heads.HeadSpec, edits: Edits) -> str:
+        """Start the mailbox step with the head. Return why the head must run alone, or ""."""
         try:
             step = self._start_steps().current
             assert isinstance(step, MailboxStep)
-            self._beside = step.join(head.described(), edits)
+            self._beside = step.attach_head(head.traits(), edits)
         except MailboxUnusableError as error:
             return f"the mailbox cannot be used: {error}"
-        except StarSDError:  # such as a service that is `required`
+        except StarSDError:  # For example, a service that is `required` is unreachable.
             raise
-        except Exception as error:  # a driver or a compiler may raise anything
+        except Exception as error:  # A driver or a compiler may raise anything.
             return f"our start-up check failed ({first_line(error)})"
         return ""
 
 
 def _warn_of_costs(vllm_config: Any, head_tokens: int | None) -> None:
-    for cost in costs_of(vllm_config, head_tokens):
-        logger.warning(cost)
+    for warning in costs_of(vllm_config, head_tokens):
+        logger.warning(warning)
 
 
 class Ranks:
     """An engine's tensor-parallel ranks. The first one drafts, and the others take its drafts."""
 
     def __init__(self, device: torch.device) -> None:
-        """Every rank must make one, since that takes a broadcast."""
-        self._group = group = get_tp_group()
+        """Every rank must call this, since it makes a first broadcast."""
+        group = get_tp_group()
+        self._group = group
         self.is_first: bool = group.rank_in_group == 0
-        # The group's own broadcast would open a second NCCL communicator beside vLLM's.
+        # The group's own broadcast would open a second NCCL communicator, besides vLLM's.
         nccl = getattr(group.device_communicator, "pynccl_comm", None)
         self._sender = group if nccl is None or nccl.disabled else group.device_communicator
         # Whatever a first broadcast allocates must be there before vLLM sizes its KV cache.
@@ -274,11 +334,16 @@ class Ranks:
         self._sender.broadcast(tensor, 0)
 
     def gather(self, text: str) -> list[str]:
+        """Return every tensor-parallel rank's text."""
         return _gather(self._group, text)
 
     def gather_all(self, value: Any) -> list[Any]:
-        """From the ranks of prefill context parallelism too, each of which samples for itself."""
-        return list(itertools.chain(*_gather(get_pcp_group(), _gather(self._group, value))))
+        """Return every rank's value, across prefill context parallelism too.
+
+        Each of those ranks samples for itself, so they must all agree on the verifier.
+        """
+        by_group = _gather(get_pcp_group(), _gather(self._group, value))
+        return list(itertools.chain.from_iterable(by_group))
 
 
 def _gather(group: Any, value: Any) -> list[Any]:

@@ -1,4 +1,11 @@
-"""Chooses between the mailbox and the blocking step, and tells that one of vLLM's requests."""
+"""Chooses an engine's kind of step, and passes each request's start and end on to that step.
+
+With `overlap: auto`, an engine with a GPU uses the mailbox step if its start-up check passes, and
+any other engine uses the blocking step. An engine with its own head always uses the mailbox step.
+
+The choice can change once while the engine serves. If the service turns out to run an EAGLE head,
+the blocking step replaces the mailbox step, because only it can send hidden states.
+"""
 
 from __future__ import annotations
 
@@ -9,8 +16,8 @@ from typing import Any
 
 import torch
 
-from starsd_vllm.client.session import new_answer_id
-from starsd_vllm.engine.admission import KEPT_IN_ENGINE, admit, is_watermarked
+from starsd_vllm.client.session import Admission, new_answer_id
+from starsd_vllm.engine.admission import NO_ACCESS, admit, is_watermarked
 from starsd_vllm.engine.blocking_step import BlockingStep, BlockingStepWithStates, staging_buffer
 from starsd_vllm.engine.drafts import Drafts
 from starsd_vllm.engine.mailbox_step import SERVES_A_HEAD, MailboxStep, MailboxUnusableError
@@ -24,7 +31,7 @@ logger = logging.getLogger(__name__)
 
 
 class Steps:
-    """It admits each request once, and keeps that admission through preemptions."""
+    """Admits requests, and owns the step in use, which is `current`. Only the first rank has it."""
 
     def __init__(
         self,
@@ -36,56 +43,76 @@ class Steps:
         adaptive: bool,
         reports_hits: bool,
     ) -> None:
-        """`reports_hits`: a new request's count of computed tokens is the prefix cache's hit."""
+        """`adaptive` says whether the engine uses adaptive verification.
+
+        `reports_hits` says whether a new request's count of computed tokens is the prefix cache's
+        hit.
+        """
         self._setup = setup
         self._options = setup.options
-        self._states = req_states
+        self._req_states = req_states
         self._drafts = drafts
         self._adaptive = adaptive
         self._reports_hits = reports_hits
         self._requests = requests
-        self._has_met_head = False
+        self._has_seen_service_head = False
+        # The buffer is allocated for the mailbox step too, since the blocking step may replace it.
         self._staging = None if setup.beside_head else staging_buffer(drafts.ids.device)
         self.current: MailboxStep | BlockingStep = self._start()
 
     def add(self, request: Request, data: Any, verifier: Verifier) -> None:
+        """Admit a new or resumed request, and start it in the current step.
+
+        `data` is vLLM's NewRequestData, or None on vLLM 0.34. A resumed request is admitted again,
+        but keeps the time at which it began, and its answer's id.
+        """
         slot = request.slot
         assert slot is not None
-        admission = KEPT_IN_ENGINE
-        earlier = request.admission  # if it was preempted
+        earlier = request.admission  # This is None unless the request is being resumed.
+        admission = NO_ACCESS
         try:
-            self._follow_service()
-            # After a preemption, the count is no longer the hit.
-            admission = admit(
-                self._states,
-                slot,
-                data,
-                self._options,
-                self._setup.ending,
-                verifier,
-                hit_is_known=self._reports_hits and not earlier,
-            )
-            if self._setup.beside_head and self._setup.watermarks and is_watermarked(data):
-                admission = KEPT_IN_ENGINE._replace(
-                    prompt_len=admission.prompt_len, prediction=admission.prediction
-                )
-        finally:  # whatever happens, it must not pass for the slot's last request
-            began_at = earlier.began_at if earlier else time.monotonic() - age_of(data)
-            answer = earlier.answer if earlier else new_answer_id()
-            admission = admission._replace(began_at=began_at, answer=answer)
+            self._block_if_service_runs_head()
+            admission = self._admit(slot, data, verifier, is_resumed=earlier is not None)
+        finally:
+            # Even after a fault, the step must learn that the slot has a new request. Otherwise it
+            # would treat this request as the slot's earlier one, with that one's owner and access.
+            if earlier is None:
+                began_at = time.monotonic() - age_of(data)
+                admission = admission._replace(began_at=began_at, answer=new_answer_id())
+            else:
+                admission = admission._replace(began_at=earlier.began_at, answer=earlier.answer)
             self._requests.set_admission(request, admission)
-            num_tokens = int(self._states.prefill_len.np[slot])
-            tokens = data and data.prefill_token_ids
+            num_tokens = int(self._req_states.prefill_len.np[slot])
+            tokens = None if data is None else data.prefill_token_ids
             self.current.begin(request, num_tokens, tokens)
 
     def finish(self, requests: list[Request]) -> None:
+        """End these requests, which `RequestTable.finish` has returned."""
         for request in requests:
             self.current.end(request)
 
     def close(self) -> None:
         self.current.close()
 
+    def _admit(self, slot: int, data: Any, verifier: Verifier, *, is_resumed: bool) -> Admission:
+        admission = admit(
+            self._req_states,
+            slot,
+            data,
+            self._options,
+            self._setup.ending,
+            verifier,
+            # After a preemption, the count of computed tokens is not the prefix cache's hit.
+            hit_is_known=self._reports_hits and not is_resumed,
+        )
+        if self._setup.beside_head and self._setup.watermarks and is_watermarked(data):
+            return NO_ACCESS._replace(
+                prompt_len=admission.prompt_len, prediction=admission.prediction
+            )
+        return admission
+
     def _start(self) -> MailboxStep | BlockingStep:
+        """Start the step that the option `overlap` and this engine allow, and log which it is."""
         overlap = self._options.overlap
         if self._setup.beside_head:
             if not overlap:
@@ -112,21 +139,22 @@ class Steps:
     def _start_mailbox(self) -> MailboxStep:
         if self._options.aux_layers:
             raise MailboxUnusableError(SERVES_A_HEAD)
-        if platform := _foreign_platform(self._drafts):
+        platform = _unsupported_platform(self._drafts)
+        if platform:
             raise MailboxUnusableError(f"its kernels are for NVIDIA GPUs, and this is {platform}")
         if _has_gpu(self._drafts) and not self._setup.shares_host_memory:
             raise MailboxUnusableError("this GPU cannot read host memory in place")
-        step = MailboxStep(self._setup, self._states, self._requests, self._drafts)
+        step = MailboxStep(self._setup, self._req_states, self._requests, self._drafts)
         courier = f"its courier in process {step.courier.pid}" if step.courier else "no courier"
         logger.info("Using the mailbox step, with %s.", courier)
         return step
 
-    def _start_blocking(self, setup: Setup, greet: bool = True) -> BlockingStep:
+    def _start_blocking(self, setup: Setup, *, greet: bool = True) -> BlockingStep:
         assert self._staging is not None, "no step blocks beside a head"
         client = start_client(setup, greet=greet)
         return BlockingStepWithStates(
             client,
-            self._states,
+            self._req_states,
             self._requests,
             self._drafts,
             setup.vocab_size,
@@ -134,20 +162,24 @@ class Steps:
             self._staging,
         )
 
-    def _follow_service(self) -> None:
-        """A service that came up after the engine may turn out to serve a head."""
+    def _block_if_service_runs_head(self) -> None:
+        """Switch to the blocking step if a service that came up after the engine runs a head."""
         step = self.current
-        if self._has_met_head or not (isinstance(step, MailboxStep) and step.wants_states):
+        needs_blocking = isinstance(step, MailboxStep) and step.wants_states
+        if self._has_seen_service_head or not needs_blocking:
             return
-        self._has_met_head = True
+        self._has_seen_service_head = True
         if self._setup.beside_head or self._options.overlap is True:
             when = "beside a head" if self._setup.beside_head else "while overlap is true"
             logger.error("The service cannot draft %s: %s.", when, SERVES_A_HEAD)
             return
         log_blocking(SERVES_A_HEAD)
-        given = self._setup.given | {"required": False}
-        self.current = self._start_blocking(dataclasses.replace(self._setup, given=given), False)
-        # Only the courier knew whether a `forget` has come since these requests began.
+        # The engine is serving, so the new client must not wait for the service or insist on it.
+        given_options = self._setup.given_options | {"required": False}
+        setup = dataclasses.replace(self._setup, given_options=given_options)
+        self.current = self._start_blocking(setup, greet=False)
+        # The new step opens each running request's session as it first sees the request. Only the
+        # courier knew whether a `forget` has come since they began, so their answers aren't stored.
         for request in self._requests:
             if request.admission is not None:
                 self._requests.set_admission(request, request.admission.unwritten())
@@ -158,7 +190,10 @@ def _has_gpu(drafts: Drafts) -> bool:
     return drafts.ids.device.type != "cpu"
 
 
-def _foreign_platform(drafts: Drafts) -> str:
-    """On ROCm the kernels would compile without their clock, and so without their wait."""
+def _unsupported_platform(drafts: Drafts) -> str:
+    """Return the platform's name if the mailbox's kernels do not support it, or else ""."""
+    if torch.version.hip:
+        # The kernels would compile on ROCm, but without their clock, and so they could not wait.
+        return "ROCm"
     kind = drafts.ids.device.type
-    return "ROCm" if torch.version.hip else "" if kind in ("cpu", "cuda") else kind
+    return "" if kind in ("cpu", "cuda") else kind

@@ -20,7 +20,8 @@ CONFIG = SimpleNamespace(
 
 
 def verification_of(verifier):
-    verification = Verification(CONFIG, has_service=True, gather=lambda text: [text])
+    """Return a single rank's verification, which has already chosen this verifier."""
+    verification = Verification(CONFIG, has_service=True, gather=lambda value: [value])
     verification.verifier = verifier
     return verification
 
@@ -38,19 +39,19 @@ def test_all_ranks_come_to_one_decision(second_rank, expected, monkeypatch):
     monkeypatch.setattr("starsd_vllm.engine.verification._why_stock", lambda config: "")
     monkeypatch.setattr("starsd_vllm.engine.verification._install", lambda runner, _: runner.found)
     barrier = threading.Barrier(2, timeout=10)
-    texts = ["", ""]
+    values = [None, None]
 
     def decide(rank, has_service=True, knows_noise=True, problem=""):
-        def gather(text):
-            texts[rank] = text
+        def gather(value):
+            values[rank] = value
             barrier.wait()
-            gathered = list(texts)
+            gathered = list(values)
             barrier.wait()
             return gathered
 
         verification = Verification(CONFIG, has_service, gather)
         runner = SimpleNamespace(found=(problem, knows_noise), rejection_sampler=None)
-        verification.take_over(runner, logs=False)
+        verification.choose_verifier(runner, logs=False)
         return verification.verifier
 
     with ThreadPoolExecutor(2) as pool:
@@ -59,9 +60,10 @@ def test_all_ranks_come_to_one_decision(second_rank, expected, monkeypatch):
 
 
 def seed_given(verification, request, **fields):
+    """Return the seed that vLLM's sampler would get for a request with these fields."""
     data = new_request([1], **{"temperature": 1.0} | fields)
     params = data.sampling_params
-    verification.give_seed(request, data)
+    verification.assign_seed(request, data)
     assert params.seed == fields.get("seed"), "a request's samples may share these parameters"
     return data.sampling_params.seed
 

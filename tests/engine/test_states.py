@@ -1,4 +1,4 @@
-"""Hidden states on their way from the device to the host."""
+"""The blocking step's copy of the target's hidden states from the device to the host."""
 
 from types import SimpleNamespace
 
@@ -10,6 +10,8 @@ from starsd_vllm.engine.blocking_step import HostStates
 
 
 class NewTensors(TorchDispatchMode):
+    """Records the bytes of each tensor that torch allocates, by the operator's name."""
+
     def __init__(self):
         super().__init__()
         self.sizes = {}
@@ -22,17 +24,18 @@ class NewTensors(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("staging_bytes", [200, 1000, 1 << 16])
-def test_they_arrive_whole_through_a_buffer_of_any_size_and_nothing_else_is_large(staging_bytes):
-    hidden = list(torch.randn(3, 110, 8).bfloat16())  # the last ten tokens are padding
-    starts, seq_lens = torch.tensor([0, 97, 100]), torch.tensor([97, 50])
+def test_states_arrive_whole_through_a_buffer_of_any_size_and_nothing_else_is_large(staging_bytes):
+    hidden = list(torch.randn(3, 110, 8).bfloat16())  # The last ten tokens are padding.
+    starts = torch.tensor([0, 97, 100])
+    seq_lens = torch.tensor([97, 50])
     batch = SimpleNamespace(num_tokens=100, query_start_loc=starts, seq_lens=seq_lens)
-    table = torch.tensor([[1, 2], [3, 4]], dtype=torch.int32)
+    outcomes = torch.tensor([[1, 2], [3, 4]], dtype=torch.int32)
     staging = torch.empty(staging_bytes, dtype=torch.uint8)
     with NewTensors() as new:
-        states = HostStates(table, batch, hidden, staging)
+        states = HostStates(outcomes, batch, hidden, staging)
     expected = torch.cat(hidden, 1).view(torch.uint8).numpy()
-    assert states.table == table.tolist()
+    assert states.outcomes == outcomes.tolist()
     assert states.before(0, 97) == (0, expected[:97].tobytes())
     assert states.before(1, 49) == (47, expected[97:99].tobytes())
-    assert len(new.sizes.pop("empty")) == 1  # on the host
+    assert len(new.sizes.pop("empty")) == 1  # This is the buffer on the host.
     assert max(map(max, new.sizes.values())) < 100
