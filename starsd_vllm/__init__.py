@@ -16,7 +16,8 @@ __all__ = ["DraftClient", "RemoteProposer", "StarSDError"]
 
 
 def __getattr__(name: str) -> Any:
-    # Every vLLM process imports this package, selected or not, so the rest loads on demand.
+    # Every vLLM process imports this package, even if its engine does not use us. So the heavy
+    # modules are imported only on demand.
     if name == "DraftClient":
         from starsd_vllm.client.draft_client import DraftClient
 

@@ -1,10 +1,11 @@
-"""What a forward pass costs, for a target and for a draft model alike.
+"""A model of how long a forward pass takes, for a target and for a draft model alike.
 
-`evaluate.hardware` derives a cost from a model's config.json and a GPU's name. A running service
+`evaluate.hardware` derives a `Cost` from a model's config.json and a GPU's name. A running service
 measures its own. An operator can also state one, as a fixed time and a time for each token.
 
-The matrix products and attention overlap their reads with their arithmetic, so each takes about as
-long as the slower of the two. All else is added. Measured kernels for experts overlap nothing.
+Matrix products and attention overlap their memory reads with their arithmetic, so each takes about
+as long as the slower of the two. All other times are added up. That includes the time to read a
+mixture's experts, because the kernels that have been measured overlap it with nothing.
 """
 
 from __future__ import annotations
@@ -14,36 +15,43 @@ from typing import Any
 
 import numpy as np
 
-# Prompts are read in chunks of this many tokens, as by vLLM's scheduler.
+# Prompts are prefilled in chunks of this many tokens, as vLLM's scheduler does.
 PROMPT_CHUNK = 2048
 
 
 @dataclass(frozen=True)
 class Cost:
-    """All times are in seconds. A *row* is one sequence in a pass, which reads its own KV cache."""
+    """The parts of a pass's time, in seconds.
 
-    fixed_s: float  # kernel launches, and the latency of the all-reduces
-    token_s: float  # for each token: what nothing overlaps, such as the all-reduces' bytes
-    context_s: float = 0.0  # to read one token's KV cache
-    pair_s: float = 0.0  # for the operations of one token that attends to one other
-    row_s: float = 0.0  # for each row, whatever its context, such as to read a recurrent state
+    A *row* is one sequence in a pass, which reads its own KV cache.
+    """
 
-    weights_s: float = 0.0  # to read the weights that every token uses
-    matmul_s: float = 0.0  # for each token's operations on them
+    fixed_s: float  # For each pass: kernel launches, and the latency of the all-reduces.
+    token_s: float  # For each token: what nothing overlaps, such as the all-reduces' bytes.
+    context_s: float = 0.0  # To read one token's KV cache.
+    pair_s: float = 0.0  # For the arithmetic of one token that attends to one other.
+    row_s: float = 0.0  # For each row, whatever its context, such as to read a recurrent state.
 
-    experts_s: float = 0.0  # to read all the routed experts
-    expert_share: float = 0.0  # the share of the experts that one token is routed to
+    weights_s: float = 0.0  # To read the weights that every token uses.
+    matmul_s: float = 0.0  # For one token's arithmetic with those weights.
 
-    # Layers with a sliding window see this many tokens. `context_s` and `pair_s` leave them out.
+    experts_s: float = 0.0  # To read all the routed experts.
+    expert_share: float = 0.0  # The fraction of the experts that one token is routed to.
+
+    # Layers with a sliding window see at most this many tokens. `context_s` and `pair_s` leave
+    # those layers out, and the next two fields give the same times for them.
     window: int = 0
     window_context_s: float = 0.0
     window_pair_s: float = 0.0
 
-    # The cost of a pass over a prompt, where it differs. A prompt's tokens need no logits.
+    # The cost of a prefill pass, if it differs, as it may since a prompt's tokens need no logits.
     prefill: Cost | None = None
 
     def pass_s(self, num_tokens: Any, num_rows: Any = 0, context: Any = 0) -> Any:
-        """The time of a pass whose rows have `context` tokens each, on average. Arrays work too."""
+        """Return the time of a pass whose rows have `context` tokens each, on average.
+
+        The arguments may be numbers or NumPy arrays.
+        """
         total_s = self.fixed_s + num_tokens * self.token_s + num_rows * self.row_s
         total_s = total_s + _overlapped(self.weights_s, num_tokens * self.matmul_s)
         attention_s = _overlapped(num_rows * self.context_s, num_tokens * self.pair_s)
@@ -58,20 +66,28 @@ class Cost:
         return total_s
 
     def prompt_s(self, num_tokens: Any, context: Any = 0) -> Any:
-        """What prompts add to passes that run anyway. Each token follows `context` others."""
+        """Return the time that prefilling these tokens adds to passes that would run anyway.
+
+        Each token attends to `context` earlier ones, on average.
+        """
         cost = self.prefill or self
-        chunk_s = cost.pass_s(PROMPT_CHUNK, 1, context) - cost.pass_s(0)
+        chunk_s = cost.pass_s(PROMPT_CHUNK, num_rows=1, context=context) - cost.pass_s(0)
         return num_tokens * chunk_s / PROMPT_CHUNK
 
     def _share_of_experts_read(self, num_tokens: Any) -> Any:
-        """Routers have favourites, so this grows more slowly than if all experts were as likely.
+        """Return the fraction of the experts that at least one of a pass's tokens is routed to.
 
-        It is the exact mean if an expert's chance of being picked follows a Beta(1, b) law.
+        Routers favour some experts, so this grows more slowly than if all were equally likely. The
+        formula is the exact mean if an expert's chance of being picked has a Beta(1, b)
+        distribution.
         """
         picks = num_tokens * self.expert_share
         return picks / (picks + 1 - self.expert_share)
 
 
 def _overlapped(read_s: Any, compute_s: Any) -> Any:
-    """A roofline with a round corner: where the two are equal, it is 26% above them."""
+    """Return a smooth maximum of the two times, which is a roofline with a rounded corner.
+
+    Where the two are equal, the result is 26% above them.
+    """
     return (read_s**3 + compute_s**3) ** (1 / 3)

@@ -1,9 +1,10 @@
-"""What we write for people: logs in vLLM's layout, and a peer's text made safe to show."""
+"""Sets up our log, and makes text from a peer safe to show to people."""
 
 import logging
 
 
 def log_to_stderr() -> None:
+    """Log to stderr in vLLM's layout, unless our logger already has a handler."""
     logger = logging.getLogger("starsd_vllm")
     if not logger.handlers:
         handler = logging.StreamHandler()
@@ -14,4 +15,5 @@ def log_to_stderr() -> None:
 
 
 def plain(text: str, max_len: int = 1024) -> str:
+    """Cut an untrusted text short, and replace each unprintable character with "?"."""
     return "".join(char if char.isprintable() else "?" for char in text[:max_len])

@@ -1,4 +1,10 @@
-"""Replicas as supervised Ray actors. This needs the extra `[ray]`."""
+"""Runs replicas of the draft service as Ray actors, which Ray restarts if they die.
+
+    with start_replicas("Qwen/Qwen3-0.6B", 2, num_gpus=1) as replicas:
+        ...  # Give `replicas.endpoints` to the engines.
+
+This module needs the package's extra `[ray]`.
+"""
 
 from __future__ import annotations
 
@@ -32,7 +38,10 @@ logger = logging.getLogger(__name__)
 
 
 class Replicas:
-    """They run until `stop`, or until the Ray job ends. Leaving a `with` block stops them."""
+    """The running replicas, with one entry for each in `endpoints`, `http_urls` and `actors`.
+
+    They run until `stop` is called, or until the Ray job ends. Leaving a `with` block stops them.
+    """
 
     def __init__(self, group: Any) -> None:
         self.endpoints: list[str] = []
@@ -61,29 +70,34 @@ def start_replicas(
     timeout_s: float = 600,
     **options: Any,
 ) -> Replicas:
-    """Return once all are warm. `options` are those of `starsd serve`, less its addresses.
+    """Start the replicas, and return once all of them have warmed up.
 
-    `model` may be a list of several, and is None with `memory_only=True`.
-    Each replica makes its own folder in `state_dir`.
-    A replica that dies is restarted on its node and ports, so the endpoints stay valid.
+    `model` is the draft model, or a list of several. It is None with `memory_only=True`.
+    `num_cpus` and `num_gpus` are for each replica. `options` are those of `starsd serve`, except
+    for its addresses. Each replica makes its own folder in `state_dir`.
+
+    A replica that dies is restarted on the same node and ports, so the endpoints stay valid.
     """
     given = from_mapping(ServiceOptions, {"model": model, **options})
-    if fixed := given.keys() & {"host", "port", "http_port", "ipc_path"}:
-        raise StarSDError(f"each replica finds its own {min(fixed)}. Leave it out.")
+    addresses = given.keys() & {"host", "port", "http_port", "ipc_path"}
+    if addresses:
+        raise StarSDError(f"each replica finds its own {min(addresses)}. Leave it out.")
     if not (isinstance(num_replicas, int) and num_replicas > 0):
         raise StarSDError(f"num_replicas must be a whole number, 1 or more, not {num_replicas!r}.")
     given.setdefault("threads", max(1, int(num_cpus)))
-    if num_gpus:  # Ray gives that part of a GPU to nobody else.
+    if num_gpus:  # Ray reserves this fraction of a GPU for the replica.
         given.setdefault("gpu_memory_utilization", OWN_GPU_SHARE * min(num_gpus, 1))
     common = ServiceOptions(**given)
     common.check()
+    # Without keys or `insecure`, replicas listen only on the loopback interface.
     exposed = bool(common.keys or common.insecure)
     resources = {"num_cpus": num_cpus, "num_gpus": num_gpus}
-    group = ray.util.placement_group([{"CPU": num_cpus, "GPU": num_gpus}] * num_replicas, "SPREAD")
+    bundles = [{"CPU": num_cpus, "GPU": num_gpus}] * num_replicas
+    group = ray.util.placement_group(bundles, "SPREAD")
     replicas = Replicas(group)
     deadline = time.monotonic() + timeout_s
 
-    def result(reference: Any) -> Any:
+    def wait_for(reference: Any) -> Any:
         try:
             return ray.get(reference, timeout=max(deadline - time.monotonic(), 0.1))
         except ray.exceptions.GetTimeoutError:
@@ -95,21 +109,26 @@ def start_replicas(
     try:
         if not exposed and sum(node["Alive"] for node in ray.nodes()) > 1:
             raise StarSDError("on several nodes, pass keys=DIR (see `starsd keygen`), or insecure.")
-        taken: set[int] = set()
+        taken_ports: set[int] = set()
         for index in range(num_replicas):
-            place = {"scheduling_strategy": PlacementGroupSchedulingStrategy(group, index)}
-            finding = ray.remote(_free_address).options(**resources, **place)
-            address = result(finding.remote(exposed, taken))
-            taken |= {address["port"], address["http_port"]}
-            actor = ray.remote(_Replica).options(max_restarts=-1, **resources, **place)
+            # The address is chosen on the replica's node, before the actor is made. So it is among
+            # the actor's arguments, and a restarted actor gets the same one.
+            strategy = PlacementGroupSchedulingStrategy(group, index)
+            placement = {**resources, "scheduling_strategy": strategy}
+            find_address = ray.remote(_free_address).options(**placement)
+            address = wait_for(find_address.remote(exposed, taken_ports))
+            taken_ports |= {address["port"], address["http_port"]}
+
+            actor_class = ray.remote(_Replica).options(max_restarts=-1, **placement)
             folder = common.state_dir and os.path.join(common.state_dir, f"replica-{index}")
-            own = dataclasses.replace(common, state_dir=folder, **address)
-            replicas.actors.append(actor.remote(own))
+            own_options = dataclasses.replace(common, state_dir=folder, **address)
+            replicas.actors.append(actor_class.remote(own_options))
             replicas.endpoints.append(str(Endpoint(address["host"], address["port"])))
             http = str(Endpoint(address["host"], address["http_port"]))
             replicas.http_urls.append(http.replace("tcp", "http", 1))
         for actor in replicas.actors:
-            if problem := result(actor.first_start.remote()):
+            problem = wait_for(actor.first_start.remote())
+            if problem:
                 raise StarSDError(problem)
     except BaseException:
         replicas.stop()
@@ -118,6 +137,7 @@ def start_replicas(
 
 
 def _free_address(exposed: bool, taken: set[int]) -> Mapping[str, Any]:
+    """Return this node's host and two free ports, avoiding those `taken` by other replicas."""
     host = ray.util.get_node_ip_address() if exposed else "127.0.0.1"
     ports: set[int] = set()
     while len(ports) < 2:
@@ -128,8 +148,10 @@ def _free_address(exposed: bool, taken: set[int]) -> Mapping[str, Any]:
 
 
 class _Replica:
-    """Any trouble ends the process, which is what makes Ray start another."""
+    """The actor. Any failure ends its process, because that makes Ray start another."""
 
+    # After a failed start, the process lasts this long. That lets `first_start` return the reason,
+    # and spaces out Ray's restarts.
     RETRY_S = 5.0
 
     def __init__(self, options: ServiceOptions) -> None:
@@ -138,7 +160,7 @@ class _Replica:
         threading.Thread(target=self._serve, args=(options,), daemon=True).start()
 
     def first_start(self) -> str:
-        """Wait for it, and return why it failed, if it did."""
+        """Wait for the service to start. Return why the start failed, or "" if it succeeded."""
         return self._problem.result()
 
     def _serve(self, options: ServiceOptions) -> None:
@@ -158,6 +180,7 @@ class _Replica:
         os._exit(1)
 
     def _watch(self, loop: Any) -> None:
+        """End the process once the service's loop is no longer ready."""
         while (state := loop.state()) == "ready":
             time.sleep(1)
         logger.error("The replica is %s.", state)

@@ -1,26 +1,30 @@
-"""A sum that forgets."""
+"""A sum whose terms decay exponentially, which measures recent loads and rates."""
 
 import math
 
+# The decay's time constant. After this long, an amount counts for 1/e of its value.
 MEMORY_S = 1.5
 
 
 def kept_after(seconds: float) -> float:
-    """The part of an amount that is still remembered."""
+    """Return the fraction of an amount that still counts after this long."""
     return math.exp(-max(0, seconds) / MEMORY_S)
 
 
 class RecentSum:
+    """A decaying sum. The caller passes in the time, in seconds."""
+
     def __init__(self) -> None:
         self._sum = 0.0
-        self._at = 0.0
+        self._updated_at = 0.0
 
     def add(self, amount: float, now: float) -> None:
         self._sum = self.value(now) + amount
-        self._at = now
+        self._updated_at = now
 
     def value(self, now: float) -> float:
-        return self._sum * kept_after(now - self._at)
+        return self._sum * kept_after(now - self._updated_at)
 
     def per_second(self, now: float) -> float:
+        """Return the recent rate. A steady rate r makes the sum settle at r * `MEMORY_S`."""
         return self.value(now) / MEMORY_S

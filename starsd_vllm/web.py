@@ -1,4 +1,4 @@
-"""Reads from an operator's own servers, such as a service's /status."""
+"""Opens URLs on an operator's own servers, such as a service's /status."""
 
 from __future__ import annotations
 
@@ -10,11 +10,15 @@ from urllib.parse import urlsplit
 
 
 def open_url(url: str, timeout_s: float) -> Any:
-    """No proxy can reach this machine's loopback. If one is on the way, a failure names it."""
+    """Open a URL, through the environment's proxy if one applies to it.
+
+    A URL on this machine is always opened directly, since a proxy could not reach our loopback
+    interface. If a request through a proxy fails, the error names the proxy's variable.
+    """
     parts = urlsplit(url)
     host = parts.hostname or ""
     is_local = host == "localhost"
-    with contextlib.suppress(ValueError):
+    with contextlib.suppress(ValueError):  # The host is a name, and not an address.
         address = ipaddress.ip_address(host)
         is_local = address.is_loopback or address.is_unspecified
     proxies = {} if is_local or urllib.request.proxy_bypass(host) else urllib.request.getproxies()
