@@ -1,4 +1,4 @@
-"""Real vLLM engines. One takes most of a minute to start, so the tests of a module share them."""
+"""Helpers for real vLLM engines. Each takes most of a minute to start, so tests share them."""
 
 import contextlib
 import importlib.util
@@ -13,11 +13,12 @@ import pytest
 
 from harness.launch import DRAFT_MODEL, FRUGAL, ROOT, Service, cpu_environment
 
-WINDOW = 128  # of the real draft model, so that a test can outgrow it
+# The real draft model's window. It is short, so that a test's prompt can outgrow it.
+WINDOW = 128
 
 
 def venv_of(version):
-    """The environment that has this vLLM. `make` builds them."""
+    """Return the virtual environment that `make` builds for this vLLM, or skip the test."""
     if version == "0.36":
         if importlib.util.find_spec("vllm") is None:
             pytest.skip("vLLM is not installed: run `make test`")
@@ -44,8 +45,9 @@ def run_offline(version, folder, **jobs):
             process.wait(1400)
         finally:
             with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)  # vLLM's workers too
-        log, out = (folder / f"{name}.log").read_text(), folder / f"{name}.out"
+                os.killpg(process.pid, signal.SIGKILL)  # This ends vLLM's workers too.
+        log = (folder / f"{name}.log").read_text()
+        out = folder / f"{name}.out"
         assert (out.exists(), process.returncode) == (True, 0), log[-6000:]
         return {**json.loads(out.read_text()), "log": log}
 
@@ -54,6 +56,7 @@ def run_offline(version, folder, **jobs):
 
 @pytest.fixture(scope="module")
 def service(tmp_path_factory):
+    """A service with the real draft model."""
     log = tmp_path_factory.mktemp("service") / "service.log"
     flags = ["--device", "cpu", "--threads", "1", "--kv-cache-memory-bytes", "256M"]
     flags += ["--max-model-len", str(WINDOW)]

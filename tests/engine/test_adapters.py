@@ -1,4 +1,4 @@
-"""The adapters' bookkeeping, on batches as vLLM lays them out. tests/engine runs real ones."""
+"""The parts of the adapters that need no vLLM: following rows, reading settings, and warnings."""
 
 import random
 import re
@@ -18,8 +18,11 @@ from tests.support import toy
 
 
 class RecordingClient:
+    """Stands in for the client, and drafts as the toy model does."""
+
     def __init__(self):
-        self.histories, self.opened = {}, []
+        self.histories = {}
+        self.opened = []  # The length of each prompt that a session was opened with.
 
     def open(self, tag, prompt):
         self.histories[tag] = list(prompt)
@@ -35,7 +38,8 @@ class RecordingClient:
 
 
 def propose(rows, histories, num_sampled):
-    tokens = np.full((8, 400), 77, np.int32)  # what earlier requests left behind
+    """Run one step on a batch that is laid out as in vLLM 0.33."""
+    tokens = np.full((8, 400), 77, np.int32)  # The 77s are what earlier requests left behind.
     for row, history in enumerate(histories):
         tokens[row, : len(history)] = history
     lengths = np.array([len(h) for h in histories] + [9] * (8 - len(histories)), np.int32)
@@ -46,8 +50,11 @@ def propose(rows, histories, num_sampled):
 
 @given(st.integers())
 def test_requests_are_followed_as_rows_move_pause_and_are_reused(seed):
-    rng, client = random.Random(seed), RecordingClient()
-    rows, live, num_requests = RequestRows(client, 4, toy.VOCAB_SIZE), [], 0
+    rng = random.Random(seed)
+    client = RecordingClient()
+    rows = RequestRows(client, 4, toy.VOCAB_SIZE)
+    live = []
+    num_requests = 0
     for step in range(40):
         if len(live) < 6 and rng.random() < 0.5:
             live.append([7] * rng.randrange(50) + rng.sample(range(1000), 3))
@@ -56,11 +63,11 @@ def test_requests_are_followed_as_rows_move_pause_and_are_reused(seed):
             live.pop(rng.randrange(len(live)))
         if rng.random() < 0.3:
             rng.shuffle(live)
-        batch = live[: -1 if step % 5 == 4 else None]  # the last one sits a step out
+        batch = live[:-1] if step % 5 == 4 else live  # The last request sits out some steps.
         counts = [rng.randint(1, 5) for _ in batch]
         for history, count in zip(batch, counts, strict=True):
             history += rng.sample(range(1000), count)
-        if step % 7 != 6:  # else vLLM skips the proposer
+        if step % 7 != 6:  # In the other steps, vLLM skips the proposer.
             assert propose(rows, batch, counts) == [toy.continuation(h, 4) for h in batch]
     assert len(client.opened) <= num_requests
     for _ in range(MAX_ABSENT_STEPS + 1):
@@ -68,9 +75,10 @@ def test_requests_are_followed_as_rows_move_pause_and_are_reused(seed):
     assert not client.histories
 
 
-def test_a_prompt_that_is_still_being_read_is_opened_once_and_gets_no_draft():
+def test_a_prompt_that_is_still_in_prefill_is_opened_once_and_gets_no_draft():
     client = RecordingClient()
-    rows, prompt = RequestRows(client, 4, toy.VOCAB_SIZE), list(range(100))
+    rows = RequestRows(client, 4, toy.VOCAB_SIZE)
+    prompt = list(range(100))
     assert propose(rows, [prompt], [0]) == propose(rows, [prompt], [0]) == [[]]
     assert propose(rows, [[*prompt, 5]], [1]) == [toy.continuation([*prompt, 5], 4)]
     assert client.opened == [100]
@@ -86,19 +94,25 @@ def test_a_repeated_prompt_is_a_new_session():
 
 def test_a_request_is_not_taken_for_a_finished_one_of_the_same_length_and_end():
     client = RecordingClient()
-    rows, shared = RequestRows(client, 4, toy.VOCAB_SIZE), list(range(100, 200))
+    rows = RequestRows(client, 4, toy.VOCAB_SIZE)
+    shared = list(range(100, 200))
     propose(rows, [[1, *shared]], [1])
     propose(rows, [[2, *shared, 7]], [1])
     assert list(client.histories.values()) == [[1, *shared], [2, *shared, 7]]
 
 
 @pytest.mark.parametrize("way", ["a next turn", "preempted", "after a fault"])
-def test_with_a_scope_a_row_that_goes_on_from_a_lost_one_is_no_younger_and_keeps_no_prompt(way):
-    client, resumed = RecordingClient(), []
-    client.resume = lambda tag, tokens, began_at: (
-        resumed.append(began_at) or client.open(tag, tokens)
-    )
-    rows, history = RequestRows(client, 4, toy.VOCAB_SIZE, has_scope=True), list(range(51))
+def test_with_a_scope_a_row_that_continues_a_lost_request_keeps_its_age_and_stores_no_prompt(way):
+    client = RecordingClient()
+    resumed = []
+
+    def resume(tag, tokens, began_at):
+        resumed.append(began_at)
+        client.open(tag, tokens)
+
+    client.resume = resume
+    rows = RequestRows(client, 4, toy.VOCAB_SIZE, has_scope=True)
+    history = list(range(51))
     propose(rows, [history], [1])
     forgotten_at = time.monotonic()
     if way == "a next turn":
@@ -114,6 +128,7 @@ def test_with_a_scope_a_row_that_goes_on_from_a_lost_one_is_no_younger_and_keeps
 
 
 def spec(**changes):
+    """Return a stand-in for vLLM's SpeculativeConfig."""
     fields = {"method": None, "model": "starsd", "num_speculative_tokens": 4}
     return SimpleNamespace(**{**fields, **changes})
 
@@ -182,8 +197,12 @@ def test_an_engine_warns_where_its_k_costs_graphs_or_memory(changes, is_hybrid, 
         compilation_config=SimpleNamespace(max_cudagraph_capture_size=512),
         model_config=model,
     )
-    found = [bool(re.search(warning, each)) for each in costs_of(config, head_tokens=3)]
-    assert found == [True] * bool(warning)
+    warnings = list(costs_of(config, head_tokens=3))
+    if warning is None:
+        assert warnings == []
+    else:
+        [only] = warnings
+        assert re.search(warning, only)
 
 
 def test_a_pipeline_without_async_scheduling_is_refused():
@@ -205,7 +224,9 @@ def test_a_pipeline_without_async_scheduling_is_refused():
 )
 def test_an_option_that_this_vllm_cannot_honour_stops_it(options, too_old, new_enough, message):
     check_version(options, new_enough, has_lora=True)
-    check_version(options | {"overlap": "auto", "scope_all_requests": True}, too_old, False)
+    check_version(
+        options | {"overlap": "auto", "scope_all_requests": True}, too_old, has_lora=False
+    )
     with pytest.raises(StarSDError, match=message):
         check_version(options, too_old, has_lora=False)
 

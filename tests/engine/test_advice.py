@@ -1,4 +1,4 @@
-"""Every line that we print or document, as vLLM's own configuration takes it on a mocked H100."""
+"""Passes every `vllm serve` line that we print or document to vLLM's config, on a mocked H100."""
 
 import contextlib
 import io
@@ -33,7 +33,7 @@ TOO_LONG = {
 
 
 def save_configs(folder):
-    """No weights are needed. The hybrid has the shape of Qwen3.5-9B."""
+    """Save each model's config, since no weights are needed. The hybrid is as Qwen3.5-9B."""
     small = {"hidden_size": 512, "num_attention_heads": 4, "num_key_value_heads": 4}
     mimo = Qwen2Config(num_hidden_layers=4, **small).to_dict()
     mimo["architectures"] = ["MiMoForCausalLM"]
@@ -65,7 +65,10 @@ def joined(text):
 
 
 def printed_by(*words):
-    """The command's lines for vLLM. One that has only the flag replaces that of the line before."""
+    """Run a `starsd` command, and return the `vllm serve` lines that it prints.
+
+    A line that has only `--speculative-config` stands for the line before it, with that config.
+    """
     with contextlib.redirect_stdout(io.StringIO()) as output:
         assert main(list(map(str, words))) == 0
     lines = []
@@ -78,6 +81,7 @@ def printed_by(*words):
 
 
 def documented(folder):
+    """Yield each of the manual's `vllm serve` lines, for each of our targets that it suits."""
     for page in PAGES:
         for words in commands_of(page):
             if words[:2] != ["vllm", "serve"] or FLAG not in words:
@@ -89,7 +93,7 @@ def documented(folder):
 
 
 def advised_by_eval(folder):
-    """The answers are copies, and the head is nearly always right, so long drafts would pay."""
+    """Yield the lines of `starsd eval` for a log of repeated answers, where long drafts pay."""
     rng = random.Random(0)
     stock = [rng.sample(range(1000), 80) for _ in range(30)]
     records = [{"prompt_token_ids": [n], "output_token_ids": rng.choice(stock)} for n in range(99)]
@@ -101,7 +105,7 @@ def advised_by_eval(folder):
 
 
 def with_a_draft_model(folder):
-    """`eval`'s lines for each set-up that has one, at a fixed k and under adaptive verification."""
+    """Yield `eval`'s lines for each set-up with a draft model, with a fixed and an adaptive k."""
     options = EvalOptions(target=str(folder / "dense"), draft=str(folder / "draft"))
     fixed = {"k": 8, "adaptive": False}
     for shared in (fixed, {"k": 8, "adaptive": True}):
@@ -116,10 +120,11 @@ def with_a_draft_model(folder):
 
 @pytest.fixture(scope="module")
 def resolved(tmp_path_factory):
-    """By group: each line, with what vLLM made of it. One process does them all."""
+    """Map each group's name to its lines, each with what vLLM made of it in one shared process."""
     from vllm.config.speculative import MTPModelTypes
 
-    save_configs(folder := tmp_path_factory.mktemp("targets"))
+    folder = tmp_path_factory.mktemp("targets")
+    save_configs(folder)
     checks = [["--target", folder / target] for target in TARGETS]
     checks += [
         ["--target", folder / "dense", "--head-method", name, "--head-model", folder / name]
@@ -163,7 +168,7 @@ def test_vllm_takes_each_line_and_it_costs_no_graphs_and_no_states(resolved, sou
     assert {words[2].rpartition("/")[2] for words, _ in resolved[source]} == set(TARGETS)
     for words, found in resolved[source]:
         assert (found.get("error"), found.get("warnings")) == (None, []), words
-        # The same again, from vLLM's own figures and not from our warnings.
+        # Check the same things again, from vLLM's own figures and not from our warnings.
         head_tokens = json.loads(words[-1]).get("speculator_options", {}).get("head_tokens")
         assert not found["is_hybrid"] or found["k"] <= (head_tokens or 4), words
         assert not (found["has_modules"] and found["adapts"]), words
@@ -192,12 +197,14 @@ def test_a_k_that_is_too_long_gets_a_warning_with_the_size_of_the_loss(resolved)
 
 
 @pytest.mark.parametrize("weights_gib", [0.3, 1.2, 2.3], ids=["135M", "0.6B", "1B"])
-def test_a_stock_engine_finds_its_memory_free_beside_a_service_with_no_flags(weights_gib):
+def test_a_stock_engine_finds_its_memory_free_next_to_a_service_with_no_flags(weights_gib):
     from vllm.config import CacheConfig
 
     gib = 1 << 30
     weights = int(weights_gib * gib)
-    context = activations = int(0.75 * gib)  # an allowance, since neither has been measured
+    # These two are allowances, since neither has been measured.
+    context = int(0.75 * gib)
+    activations = int(0.75 * gib)
     cache = cuda_kv_bytes(MEMORY_BYTES - weights - context, MEMORY_BYTES, weights, None)
     free = MEMORY_BYTES - weights - cache - activations - 2 * context
     assert cache >= gib

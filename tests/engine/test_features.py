@@ -1,6 +1,7 @@
-"""vLLM's features and our faults, each against plain vLLM of the same version.
+"""vLLM's features and the service's faults, each compared with plain vLLM of the same version.
 
-The target is padded by 128 rows, a step takes 64 tokens, and the KV cache 768.
+The target's vocabulary is padded by 128 rows. A step takes at most 64 tokens, and the KV cache
+holds 768.
 """
 
 import base64
@@ -49,7 +50,7 @@ FORMS = {
         "tool_choice": {"type": "function", "function": {"name": "c"}},
     },
 }
-# What a seeded request may ask of the sampler.
+# The sampling parameters with which a seeded request must still equal plain decoding.
 SAMPLINGS = {
     "top-p": {"temperature": 0.6, "top_p": 0.8},
     "top-k": {"top_k": 3},
@@ -67,18 +68,24 @@ MORE_SETUPS = ("0.36 mailbox", "0.35", "0.35 mailbox", "0.34", "0.34 mailbox", "
     params=["0.36", *(pytest.param(v, marks=pytest.mark.matrix) for v in MORE_SETUPS)],
 )
 def rig(request, models, tmp_path_factory):
-    (version, *mailbox), folder = request.param.split(), tmp_path_factory.mktemp("features")
+    """A plain engine, and one of ours with its service."""
+    version = request.param.split()[0]
+    uses_mailbox = request.param.endswith("mailbox")
+    folder = tmp_path_factory.mktemp("features")
+    target = models / "padded-target"
     flags = ["--enable-lora", "--max-lora-rank", 8, "--lora-modules", f"tuned={models / 'lora'}"]
-    flags += ["--enable-prefix-caching", *["--enable-prompt-embeds"] * (version >= "0.35")]
+    flags.append("--enable-prefix-caching")
+    if version >= "0.35":
+        flags.append("--enable-prompt-embeds")
     flags += ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
-    # A random model would write white space for ever.
+    # Without this setting, a random model would write white space for ever.
     flags += [
         "--structured-outputs-config",
         '{"backend": "xgrammar", "disable_any_whitespace": true}',
     ]
     # That setting does not reach structural tags, so tool calls use a JSON schema instead.
-    target, env = models / "padded-target", {"VLLM_ENFORCE_STRICT_TOOL_CALLING": "0"}
-    env["STARSD_OVERLAP"] = str(bool(mailbox))
+    env = {"VLLM_ENFORCE_STRICT_TOOL_CALLING": "0"}
+    env["STARSD_OVERLAP"] = str(uses_mailbox)
     with contextlib.ExitStack() as stack:
         service = stack.enter_context(start_service(models, "draft", folder))
         plain, ours = (
@@ -91,6 +98,7 @@ def rig(request, models, tmp_path_factory):
             server.wait_healthy()
 
         def same(*args, **fields):
+            """Assert that both engines give the same answers, and return those."""
             expected, found = on_each(
                 (plain, ours), lambda engine: generate(engine, *args, **fields)
             )
@@ -117,6 +125,7 @@ def seeded(rig):
 
 
 def tokens_read(rig, *args, **fields):
+    """Run a request, and return how many tokens the service prefilled for it."""
     before = rig.service.metric("starsd:prefill_tokens_total")
     generate(rig.ours, *args, **fields)
     return rig.service.metric("starsd:prefill_tokens_total") - before
@@ -133,7 +142,7 @@ def test_prompts_that_end_near_the_length_limit_finish(rig):
         assert len(tokens) == short
 
 
-def test_a_prompt_in_ten_chunks_beside_a_decoding_request(rig):
+def test_a_prompt_in_ten_chunks_in_a_batch_with_a_decoding_request(rig):
     with drafting(rig.ours):
         rig.same([prompt(5), prompt(600)], 24)
 
@@ -201,26 +210,28 @@ def test_a_prefix_is_reused_as_far_as_the_engines_hit_and_never_across_salts(rig
     assert tokens_read(rig, text, 4, cache_salt="a") >= 300
     assert tokens_read(rig, text, 4, cache_salt="b") >= 300
     again = tokens_read(rig, text, 4, cache_salt="b")
-    assert again >= 300 if rig.version == "0.33" else again < 64  # 0.33 reports no hit
+    if rig.version == "0.33":  # It does not tell us of a cache hit.
+        assert again >= 300
+    else:
+        assert again < 64
 
 
 def test_a_request_is_not_taken_for_a_finished_one_of_the_same_length_and_end(rig):
-    """The second prompt is new to the service, so it must be read."""
+    """The second prompt is new to the service, so the service must prefill it."""
     first = prompt(50, seed=6)
     [answer] = generate(rig.ours, first, 2)
     assert tokens_read(rig, prompt(10, seed=7) + first[10:] + answer, 4) >= 50
 
 
 def test_requests_that_must_not_leave_the_engine(rig):
-    """Each version keeps those that it lets us see: docs/reference.md has the table."""
+    """Which requests we can recognise depends on the version. docs/reference.md has the table."""
     one_token = tokens_read(rig, prompt(200, seed=2), 1)
     opted_out = tokens_read(rig, prompt(200, seed=3), 8, vllm_xargs={"starsd": "off"})
     assert (opted_out == 0) == (rig.version >= "0.35")
     assert one_token == 0 or rig.version == "0.33"
-    if rig.version >= "0.35":  # prompt embeddings, beside text
-        torch.save(
-            torch.linspace(-50, 50, 200 * HIDDEN).sin().view(200, HIDDEN), data := io.BytesIO()
-        )
+    if rig.version >= "0.35":  # Send prompt embeddings together with a request of text.
+        data = io.BytesIO()
+        torch.save(torch.linspace(-50, 50, 200 * HIDDEN).sin().view(200, HIDDEN), data)
         embedded = {"prompt": None, "prompt_embeds": base64.b64encode(data.getvalue()).decode()}
         before = rig.service.metric("starsd:prefill_tokens_total")
         on_each((embedded, {"prompt": prompt(20, seed=5)}), lambda fields: rig.same(**fields))
@@ -228,7 +239,8 @@ def test_requests_that_must_not_leave_the_engine(rig):
 
 
 def test_sampling_keeps_the_targets_distribution(rig, models):
-    text, before = prompt(6), rig.ours.speculation()
+    text = prompt(6)
+    before = rig.ours.speculation()
     fields = {"temperature": 1, "top_p": TOP_P, "n": 100}
     samples = [
         each for _ in range(NUM_SAMPLES // 100) for each in generate(rig.ours, text, 3, **fields)
@@ -298,18 +310,21 @@ def test_a_paused_service(rig):
 
 
 def recovers(rig):
+    """Whether the engine gets good drafts from the service again, and leaves no session there."""
+
     def is_drafting():
-        before = rig.ours.speculation(), rig.service.metric("starsd:draft_tokens_total")
+        before = rig.ours.speculation()
+        drafted_before = rig.service.metric("starsd:draft_tokens_total")
         rig.same(MIXED[0], 24)
-        from_service = rig.service.metric("starsd:draft_tokens_total") > before[1]
-        return from_service and rig.ours.tokens_per_step(since=before[0]) >= 2
+        from_service = rig.service.metric("starsd:draft_tokens_total") > drafted_before
+        return from_service and rig.ours.tokens_per_step(since=before) >= 2
 
     return eventually(is_drafting, 60) and has_no_sessions(rig.service)
 
 
 @pytest.fixture(scope="class")
 def port(rig):
-    """The service's port, free for another. Afterwards the service must be used again."""
+    """Stop the service, and yield its port. Afterwards, the engine must use the service again."""
     rig.service.kill()
     yield rig.service.port
     rig.service.start().wait_healthy()
@@ -332,7 +347,8 @@ class TestAnotherServiceOnThePort:
         rows = [[VOCAB_SIZE] * 5, [VOCAB_SIZE + PADDING] * 5, [2**32 - 1] * 5, list(range(3, 200))]
         with Liar(port, rows[0]) as liar:
             assert eventually(lambda: rig.same(MIXED[0], 4) and liar.num_tables)
-            for liar.row in rows:
+            for row in rows:
+                liar.row = row
                 before = liar.num_tables
                 rig.same(MIXED[1], 6)
                 rig.same(MIXED[1], 6, **rig.seeded)
@@ -350,7 +366,7 @@ class TestAnotherServiceOnThePort:
             return "".join(call.function.arguments or "" for call in message.tool_calls or [])
 
         create = rig.ours.client().chat.completions.create
-        with Liar(port, [1] * 5) as liar:  # <s>
+        with Liar(port, [1] * 5) as liar:  # Token 1 is <s>.
             assert eventually(lambda: rig.same(MIXED[0], 4) and liar.num_tables)
             whole = text(create(**options).choices[0].message)
             streamed = "".join(text(c.choices[0].delta) for c in create(**options, stream=True))
@@ -359,7 +375,7 @@ class TestAnotherServiceOnThePort:
         assert whole == streamed == text(expected)
 
     def test_with_another_tokenizer(self, rig, port, models):
-        """A random model's drafts mean nothing in other tokens, so they are checked to arrive."""
+        """A random model's translated drafts are useless, so only check that they arrive."""
         with start_service(models, "stranger", rig.folder, port=port) as stranger:
             stranger.wait_healthy()
             assert eventually(lambda: rig.same(MIXED[0]) and stranger.status()["totals"]["passes"])

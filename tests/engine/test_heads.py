@@ -1,5 +1,7 @@
-"""EAGLE heads with real engines. The heads are overfitted to these prompts, so that drafts are
-accepted: this says nothing of their quality. vLLM's own methods are the reference for the maths.
+"""EAGLE heads that run in the service, with real engines.
+
+The heads are overfitted to these prompts so that drafts are accepted, which says nothing of their
+quality. vLLM's own EAGLE methods are the reference for what a head should draft.
 """
 
 import contextlib
@@ -38,9 +40,14 @@ matrix = pytest.mark.matrix
     ids="-".join,
 )
 def rig(request, heads, tmp_path_factory):
-    (name, version), folder = request.param, tmp_path_factory.mktemp("heads")
-    eagle3, target = HEADS[name][0], heads / "target"
-    options = {"ngram": False, **({"aux_layers": AUX_LAYERS} if eagle3 else {})}
+    """Two engines that share a head in the service, and one that runs the same head itself."""
+    name, version = request.param
+    folder = tmp_path_factory.mktemp("heads")
+    eagle3 = HEADS[name][0]
+    target = heads / "target"
+    options = {"ngram": False}
+    if eagle3:
+        options["aux_layers"] = AUX_LAYERS
     built_in = {"method": "eagle3" if eagle3 else "eagle", "model": str(heads / name)}
     with contextlib.ExitStack() as stack:
         service = stack.enter_context(start_service(heads, name, folder, "--target-model", target))
@@ -56,11 +63,14 @@ def rig(request, heads, tmp_path_factory):
             log=folder / "vllm.log", venv=venv_of(version),
             env={"DRAFTS": folder / "vllm", "PYTHONPATH": ROOT},
         )  # fmt: skip
-        for server in [stack.enter_context(each) for each in (*engines, reference)] + [service]:
+        for engine in (*engines, reference):
+            stack.enter_context(engine)
+        for server in (*engines, reference, service):
             server.wait_healthy()
         expected = dict(zip(map(tuple, PROMPTS), greedy(target, PROMPTS, NUM_TOKENS), strict=True))
 
         def same(engine, prompts=PROMPTS, **fields):
+            """Assert that the engine gives the target's greedy answers."""
             found = generate(engine, prompts, NUM_TOKENS, **fields)
             assert found == [expected[tuple(each)] for each in prompts]
 
@@ -70,13 +80,16 @@ def rig(request, heads, tmp_path_factory):
         )  # fmt: skip
 
 
+def drafts_by_history(path):
+    lines = map(json.loads, path.read_text().splitlines())
+    return {tuple(history): draft for history, draft, *_ in lines}
+
+
 def test_our_drafts_equal_those_of_vllms_own_method(rig):
-    """The longest prompt takes three chunks."""
+    """The longest prompt is prefilled in three chunks."""
     on_each((rig.ours, rig.reference), lambda engine: rig.same(engine, cache_salt="unseen"))
-    ours, theirs = (
-        {tuple(history): draft for history, draft, *_ in map(json.loads, lines)}
-        for lines in ((rig.folder / name).read_text().splitlines() for name in ("ours", "vllm"))
-    )
+    ours = drafts_by_history(rig.folder / "ours")
+    theirs = drafts_by_history(rig.folder / "vllm")
     # vLLM drafts once more after a request's last token.
     unfinished = [
         history
@@ -87,7 +100,7 @@ def test_our_drafts_equal_those_of_vllms_own_method(rig):
     ]
     assert len(unfinished) > 30
     assert [ours.get(history) for history in unfinished] == [theirs[h] for h in unfinished]
-    assert 1.5 < rig.reference.tokens_per_step() < K  # so tokens were accepted, and rejected
+    assert 1.5 < rig.reference.tokens_per_step() < K  # Some tokens pass, and some do not.
 
 
 def test_two_engines_share_the_head(rig):
@@ -96,9 +109,8 @@ def test_two_engines_share_the_head(rig):
             rig.same(engine, cache_salt="shared")
 
     on_each((rig.ours, rig.second), run)
-    assert (
-        sum(each["accepted_tokens"] > 0 for each in rig.service.status()["engines"].values()) == 2
-    )
+    engines = rig.service.status()["engines"].values()
+    assert sum(each["accepted_tokens"] > 0 for each in engines) == 2
     assert has_no_sessions(rig.service)
 
 
@@ -121,7 +133,8 @@ def test_drafting_goes_on_after_preemption(rig):
 def test_a_request_outlives_the_service_and_drafting_resumes(rig):
     fields = {"ignore_eos": True, "return_token_ids": True}
     options = {"model": "tiny", "max_tokens": 100, "temperature": 0, "extra_body": fields}
-    tokens, before = [], rig.ours.speculation()
+    tokens = []
+    before = rig.ours.speculation()
     for chunk in rig.ours.client().completions.create(prompt=PROMPTS[1], stream=True, **options):
         if not tokens:
             rig.service.kill()

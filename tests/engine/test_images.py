@@ -1,4 +1,4 @@
-"""Images beside text, on a tiny random LLaVA."""
+"""Requests with images, in one batch with requests of text, on a tiny random LLaVA."""
 
 import base64
 import contextlib
@@ -29,6 +29,7 @@ TEMPLATE = (
 
 
 def save_llava(text_model, folder):
+    """Save a LLaVA that has this language model and a random vision tower."""
     text = AutoModelForCausalLM.from_pretrained(text_model)
     tokenizer = AutoTokenizer.from_pretrained(text_model)
     tokenizer.add_special_tokens({"additional_special_tokens": ["<image>"]})
@@ -41,10 +42,12 @@ def save_llava(text_model, folder):
     model = LlavaForConditionalGeneration(
         LlavaConfig(vision_config=vision, text_config=text.config, image_token_index=image_id)
     )
-    model.model.language_model, model.lm_head = text.model, text.lm_head
+    model.model.language_model = text.model
+    model.lm_head = text.lm_head
     model.save_pretrained(folder)
     # vLLM expects the names that published checkpoints have.
-    weights = load_file(path := folder / "model.safetensors")
+    path = folder / "model.safetensors"
+    weights = load_file(path)
     tower = re.compile(r"^vision_tower\.(?!vision_model)")
     save_file({tower.sub("vision_tower.vision_model.", k): v for k, v in weights.items()}, path)
     LlavaProcessor(
@@ -58,9 +61,11 @@ def save_llava(text_model, folder):
 
 
 def describe(engine, colour):
+    """Return the token ids of the answer to an image of one colour."""
     from PIL import Image
 
-    Image.new("RGB", (32, 32), colour).save(png := io.BytesIO(), "PNG")
+    png = io.BytesIO()
+    Image.new("RGB", (32, 32), colour).save(png, "PNG")
     url = f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
     content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "rain"}]
     reply = engine.client().chat.completions.create(
@@ -74,7 +79,8 @@ def describe(engine, colour):
 
 
 def test_an_image_request_is_the_same_and_stays_in_the_engine(models, tmp_path):
-    save_llava(models / "padded-target", target := tmp_path / "llava")
+    target = tmp_path / "llava"
+    save_llava(models / "padded-target", target)
     with contextlib.ExitStack() as stack:
         service = stack.enter_context(start_service(models, "draft", tmp_path))
         plain, ours = (

@@ -1,4 +1,4 @@
-"""What a real engine with a scope keeps of a request, and whom that drafts for.
+"""What a real engine with a scope stores of a request, and which requests are drafted from that.
 
 The service has no model, so a request is fast only if an earlier answer drafts for it.
 """
@@ -21,7 +21,8 @@ from tests.support.tiny_target import tiny_tokenizer
 from tests.support.waiting import eventually, settled_memory
 
 pytestmark = pytest.mark.vllm
-SALT, NUM_TOKENS = "a-secret-salt", 12
+SALT = "a-secret-salt"
+NUM_TOKENS = 12
 MORE_SETUPS = ("0.36 mailbox", "0.35")
 
 
@@ -30,17 +31,22 @@ MORE_SETUPS = ("0.36 mailbox", "0.35")
     params=["0.36", *(pytest.param(v, marks=pytest.mark.matrix) for v in MORE_SETUPS)],
 )
 def rig(request, models, tmp_path_factory):
-    (version, *mailbox), folder = request.param.split(), tmp_path_factory.mktemp("leaks")
+    version = request.param.split()[0]
+    uses_mailbox = request.param.endswith("mailbox")
+    folder = tmp_path_factory.mktemp("leaks")
     flags = ["--enable-lora", "--max-lora-rank", 8, "--enable-log-requests"]
     flags += ["--middleware", "tests.support.new_route.AddsRoute"]
-    flags += ["--enable-scale-out"]  # for the routes that take and give token ids
-    # As `vllm serve` starts its processes by default, so each must install its own wrappers.
+    flags += ["--enable-scale-out"]  # This adds the routes that take and return token ids.
+    # The processes are spawned, as `vllm serve` does by default, so each must install our wrappers.
     env = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1", "STARSD_CPU_OPS_FORK": "0"}
-    options = {"scope": "tests", "overlap": bool(mailbox), "ngram": False}
+    options = {"scope": "tests", "overlap": uses_mailbox, "ngram": False}
     with contextlib.ExitStack() as stack:
         service = stack.enter_context(Service("--memory-only", log=folder / "service.log"))
         engine = start_engine(
-            *(version, models / "padded-target", service.endpoint, *flags),
+            version,
+            models / "padded-target",
+            service.endpoint,
+            *flags,
             log=folder / "engine.log",
             env=env,
             options=options,
@@ -53,20 +59,23 @@ def rig(request, models, tmp_path_factory):
 
 
 def is_recalled(rig, seed, **fields):
+    """Run the prompt with this seed, and return whether an earlier answer drafted for it."""
     before = rig.engine.speculation()
     generate(rig.engine, prompt(20, seed), NUM_TOKENS, **fields)
     settled_memory(rig.service)
     return rig.engine.tokens_per_step(since=before) > 2.5
 
 
-def num_kept(rig, ask):
-    """The tokens that the service keeps of a request, and what `ask` returns."""
-    before, result = rig.service.metric("starsd:memory_tokens"), ask()
+def num_stored(rig, ask):
+    """Call `ask`. Return how many tokens the service stored meanwhile, and the call's result."""
+    before = rig.service.metric("starsd:memory_tokens")
+    result = ask()
     return settled_memory(rig.service) - before, result
 
 
 def test_a_salted_request_reads_its_scope_and_writes_only_under_its_salt(rig):
-    salted, named = {"cache_salt": SALT}, {"vllm_xargs": {"starsd_scope": SALT}}
+    salted = {"cache_salt": SALT}
+    named = {"vllm_xargs": {"starsd_scope": SALT}}
     turns = [salted, {"cache_salt": "another"}, named, salted, {}, {"cache_salt": "a third"}]
     found = [is_recalled(rig, "salts", **fields) for fields in turns]
     assert found == [False, False, False, True, False, True]
@@ -85,7 +94,7 @@ def post(engine, route, **fields):
 
 
 def ask_by(engine, route, **fields):
-    """Ask for 16 tokens. Each route has a prompt of its own."""
+    """Ask for 16 tokens through this route. Each route has a prompt of its own."""
     messages = [{"role": "user", "content": route}]
     usual = {"model": "tiny", "temperature": 0, "ignore_eos": True, "max_tokens": 16}
     if route == "/inference/v1/generate":
@@ -107,27 +116,28 @@ def ask_by(engine, route, **fields):
 
 
 @pytest.mark.parametrize("route", sorted(KNOWN_ROUTES))
-def test_a_route_keeps_nothing_of_store_false_and_shares_nothing_of_a_salt_or_a_scope(rig, route):
+def test_a_route_stores_nothing_of_store_false_and_shares_nothing_of_a_salt_or_a_scope(rig, route):
     if route not in rig.engine.get("/openapi.json") and rig.version != "0.36":
         pytest.skip(f"vLLM {rig.version} has no {route}")
 
     def ask(**fields):
+        """Return how many tokens were stored, and whether an earlier answer drafted."""
         before = rig.engine.speculation()
-        count, _ = num_kept(rig, lambda: ask_by(rig.engine, route, **fields))
+        count, _ = num_stored(rig, lambda: ask_by(rig.engine, route, **fields))
         return count, rig.engine.tokens_per_step(since=before) > 2.5
 
     assert ask(store=False) == (0, False)
     assert not ask(cache_salt=SALT)[1]
     assert not ask(vllm_xargs={"starsd_scope": "customer"})[1]
-    assert ask() == (16, False)  # So none of those has reached the shared scope.
+    assert ask() == (16, False)  # So none of the answers above has reached the shared scope.
     assert ask(store=False) == (0, True)
 
 
-def test_a_route_that_we_do_not_know_keeps_nothing(rig):
+def test_a_route_that_we_do_not_know_stores_nothing(rig):
     def ask():
         return post(rig.engine, NEW_ROUTE, token_ids=prompt(20, NEW_ROUTE))
 
-    count, reply = num_kept(rig, ask)
+    count, reply = num_stored(rig, ask)
     assert (count, len(json.loads(reply))) == (0, 16)
     assert "may hide `store` or `cache_salt` from us" in rig.engine.log.read_text()
 
@@ -155,7 +165,8 @@ def test_a_prediction_takes_a_third_of_the_steps_and_reaches_no_log_and_no_other
     text, num_steps = ask()
     for content in (text + SALT, [{"type": "text", "text": part} for part in text.partition(" ")]):
         same, fewer = predicting(content)
-        assert (same, fewer <= num_steps / 3) == (text, True), (fewer, num_steps)
+        assert same == text
+        assert fewer <= num_steps / 3
     for useless in (SALT, 7, "x" * 300_000):
         assert predicting(useless)[0] == text
     assert ask() == (text, num_steps)
@@ -177,14 +188,14 @@ def test_a_prediction_drafts_on_the_responses_route_too(rig):
 
 
 def test_a_value_of_starsd_that_we_do_not_know_means_off(rig):
-    def kept(value):
-        return num_kept(rig, lambda: is_recalled(rig, value, vllm_xargs={"starsd": value}))[0]
+    def stored(value):
+        return num_stored(rig, lambda: is_recalled(rig, value, vllm_xargs={"starsd": value}))[0]
 
-    assert [kept(value) for value in ("no", "disabled", "on")] == [0, 0, NUM_TOKENS]
+    assert [stored(value) for value in ("no", "disabled", "on")] == [0, 0, NUM_TOKENS]
 
 
 @pytest.mark.parametrize("how", ["max_tokens", "stop_token_ids", "stop"])
-def test_only_what_the_user_received_is_kept(rig, how):
+def test_only_what_the_user_received_is_stored(rig, how):
     """The answer is known, so each step accepts a whole draft, and the last one overshoots."""
     options = {"model": "tiny", "prompt": prompt(20, how), "temperature": 0, "max_tokens": 20}
     body = {"ignore_eos": True, "return_token_ids": True}
@@ -195,7 +206,7 @@ def test_only_what_the_user_received_is_kept(rig, how):
     whole = ask()
     stop = whole.text[len(ask(max_tokens=7).text) :][:3]
     fields = {"max_tokens": 8, "stop_token_ids": whole.token_ids[7:8], "stop": [stop]}
-    count, cut = num_kept(rig, lambda: ask(**{how: fields[how]}))
+    count, cut = num_stored(rig, lambda: ask(**{how: fields[how]}))
     assert 1 < len(cut.token_ids) < 12
     assert count == len(cut.token_ids) or (not stop.isascii() and count < len(cut.token_ids))
 
@@ -209,7 +220,7 @@ def test_a_lora_name_that_is_loaded_again_from_another_path_inherits_nothing(rig
 
 
 @pytest.mark.matrix
-def test_under_the_rust_frontend_a_scope_needs_the_operators_word_and_salts_hold(
+def test_under_the_rust_frontend_a_scope_needs_scope_all_requests_and_salts_hold(
     models, memory_service, tmp_path
 ):
     def start(**options):

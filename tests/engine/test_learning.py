@@ -1,4 +1,4 @@
-"""A real engine beside a service under `--learn`."""
+"""A real engine with a service that runs under `--learn`."""
 
 import pytest
 
@@ -9,12 +9,15 @@ pytestmark = [pytest.mark.vllm, pytest.mark.matrix]
 
 
 def test_output_is_the_same_across_swaps_and_the_gain_outlasts_a_restart(models, tmp_path):
-    """Both memories hold one token, and no history is matched, so any gain is the adapter's."""
+    """Any gain is the adapter's, since nothing else can improve the drafts.
+
+    The service and the engine each hold only one token of shared answers, and `ngram` is off.
+    """
     flags = ["--learn", "--memory-tokens", 1, "--state-dir", tmp_path / "state"]
     prompts = [prompt(5, seed) for seed in range(8)]
     expected = greedy(models / "target", prompts, 48)
-    engines = {"scope": "a", "ngram": False, "memory_tokens": 1}
-    options = {"log": tmp_path / "engine.log", "options": engines}
+    engine_options = {"scope": "a", "ngram": False, "memory_tokens": 1}
+    options = {"log": tmp_path / "engine.log", "options": engine_options}
     with (
         start_service(models, "draft", tmp_path, *flags) as service,
         start_engine("0.36", models / "target", service.endpoint, **options) as engine,
@@ -25,7 +28,8 @@ def test_output_is_the_same_across_swaps_and_the_gain_outlasts_a_restart(models,
             assert generate(engine, prompts, 48) == expected
             return engine.tokens_per_step(since=before)
 
-        service.wait_healthy(), engine.wait_healthy()
+        service.wait_healthy()
+        engine.wait_healthy()
         assert eventually(lambda: "Drafting with" in engine.log.read_text())
         plain = max(tokens_per_step(), tokens_per_step())
         assert service.metric("starsd:adapter_swaps_total") == 0

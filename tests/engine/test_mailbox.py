@@ -1,4 +1,4 @@
-"""The mailbox in vLLM 0.36 with async scheduling. test_parallel.py has it under other set-ups."""
+"""The mailbox step in vLLM 0.36 with async scheduling. test_parallel.py has other set-ups."""
 
 import contextlib
 import json
@@ -25,20 +25,25 @@ from tests.mailbox.test_courier import has_ended
 from tests.support.waiting import eventually, has_no_sessions
 
 pytestmark = pytest.mark.vllm
-# A random model would write white space for ever.
+# Without this setting, a random model would write white space for ever.
 GRAMMAR = ["--structured-outputs-config", '{"backend": "xgrammar", "disable_any_whitespace": true}']
 
 
 @pytest.fixture(scope="module")
 def rig(models, tmp_path_factory):
-    folder, target = tmp_path_factory.mktemp("mailbox"), models / "target"
+    """Our engine and its service, and an engine with vLLM's `suffix` method for comparison."""
+    folder = tmp_path_factory.mktemp("mailbox")
+    target = models / "target"
     with contextlib.ExitStack() as stack:
         service = stack.enter_context(start_service(models, "draft", folder))
         ours = start_engine(
-            *("0.36", target, service.endpoint, "--async-scheduling"),
+            "0.36",
+            target,
+            service.endpoint,
+            "--async-scheduling",
             *GRAMMAR,
             log=folder / "ours.log",
-            env={"STARSD_CPU_OPS_FORK": "0"},  # as `vllm serve` starts its workers by default
+            env={"STARSD_CPU_OPS_FORK": "0"},  # `vllm serve` does not fork by default.
             options={"overlap": True, "scope": "tests"},
             num_speculative_tokens_per_batch_size=[[1, 4, K], [5, 5, 1], [6, 8, 0]],
         )
@@ -51,6 +56,7 @@ def rig(models, tmp_path_factory):
             server.wait_healthy()
 
         def same(prompts, max_tokens, engine=ours, **fields):
+            """Assert that the engine gives the target's greedy answers."""
             found = generate(engine, prompts, max_tokens, **fields)
             assert found == greedy(target, prompts, max_tokens)
 
@@ -89,7 +95,7 @@ def test_a_json_schema_holds(rig):
     options["messages"] = [{"role": "user", "content": "Two colours?"}]
     expected, *found = (
         engine.client().chat.completions.create(**options).choices[0].message.content
-        for engine in (rig.suffix, rig.ours, rig.ours)  # the second time, it knows the answer
+        for engine in (rig.suffix, rig.ours, rig.ours)  # The second time, we know the answer.
     )
     assert found == [expected] * 2
     assert json.loads(expected)["a"] in ("red", "green")
@@ -102,7 +108,8 @@ def test_a_large_batch_gets_its_own_k(rig):
 
 
 def test_a_request_outlives_its_courier_and_drafting_resumes(rig):
-    courier, tokens = courier_of(rig.ours), []
+    courier = courier_of(rig.ours)
+    tokens = []
     body = {"ignore_eos": True, "return_token_ids": True}
     for chunk in rig.ours.client().completions.create(
         model="tiny", prompt=prompt(22), max_tokens=60, temperature=0, stream=True, extra_body=body
@@ -138,7 +145,9 @@ def test_a_request_can_keep_its_answer_out_of_the_scope(rig, fields):
         rig.same([prompt(24, str(fields))], 10, **more)
         return rig.ours.tokens_per_step(since=before)
 
-    kept_out, unaided, recalled = rate(vllm_xargs=fields), rate(), rate()
+    kept_out = rate(vllm_xargs=fields)
+    unaided = rate()
+    recalled = rate()
     assert max(kept_out, unaided) < 2 < recalled
 
 

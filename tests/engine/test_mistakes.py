@@ -1,4 +1,4 @@
-"""A mistake in an engine's own options stops it early, with the fix."""
+"""A mistake in an engine's options stops the engine early, with a message that names the fix."""
 
 import json
 import re
@@ -15,6 +15,7 @@ METHOD = {"method": "starsd", "model": "tcp://127.0.0.1:7400", "num_speculative_
 
 
 def run(version, program, *arguments):
+    """Run a program from the environment of this vLLM, and capture its output."""
     command = [venv_of(version) / "bin" / program, *arguments]
     return subprocess.run(
         command, env=cpu_environment(venv_of(version)), capture_output=True, text=True, timeout=400
@@ -112,7 +113,7 @@ check_interface(states)
 
 
 @pytest.mark.matrix
-def test_0_34_refuses_to_go_on_past_a_head_of_several_modules(heads):
+def test_0_34_refuses_to_draft_beyond_a_head_of_several_modules(heads):
     config = {"method": "starsd+mtp", "speculator_options": {"head_tokens": 3}}
     code = f"""
 from vllm import EngineArgs

@@ -1,4 +1,4 @@
-"""vLLM's `LLM` class."""
+"""Our plugin under vLLM's offline `LLM` class, and the examples that use that class."""
 
 import re
 import subprocess
@@ -26,20 +26,21 @@ PROPOSER = {
     "version", ["0.33", *(pytest.param(v, marks=pytest.mark.matrix) for v in ("0.22", "0.21"))]
 )
 def test_output_equals_plain_decoding_at_two_tokens_a_step(version, service, tmp_path):
-    # Fewer seats than requests of unequal lengths, so that rows move and are reused.
+    # There are fewer slots than requests, whose lengths differ, so rows move and are reused.
     llm = {"model": TARGET_MODEL, "max_model_len": 512, "max_num_seqs": 3}
     llm["num_gpu_blocks_override"] = 16
     batches = [[[text, {"max_tokens": 20 + 4 * i}] for i, text in enumerate(PROMPTS * 2)]]
-    plain = run_offline(version, tmp_path, plain={"llm": llm, "batches": batches})
+    plain_result = run_offline(version, tmp_path, plain={"llm": llm, "batches": batches})
     job = {"llm": {**llm, "speculative_config": PROPOSER}, "batches": batches}
-    ours = run_offline(
+    our_result = run_offline(
         version, tmp_path, ours={**job, "env": {"STARSD_ENDPOINT": service.endpoint}}
     )
-    plain, ours = plain("plain"), ours("ours")
+    plain = plain_result("plain")
+    ours = our_result("ours")
     assert ours["batches"] == plain["batches"]
     counters = ours["counters"]
     accepted = counters["vllm:spec_decode_num_accepted_tokens"]
-    # vLLM counts no draft for a step without one, so the steps come from the tokens.
+    # vLLM counts no draft for a step without one, so count the steps from the tokens too.
     tokens = counters["vllm:generation_tokens"]
     assert tokens / (tokens - accepted) >= 2
     assert 1 + accepted / counters["vllm:spec_decode_num_drafts"] >= 2

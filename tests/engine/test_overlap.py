@@ -1,4 +1,7 @@
-"""Parts of the real vLLM, run without an engine."""
+"""Our code against parts of the real vLLM, without an engine.
+
+Each test runs a program from tests/support in its own process, and checks what that prints.
+"""
 
 import json
 import subprocess
@@ -18,7 +21,10 @@ def last_line_of(module, *arguments, **env):
 
 @pytest.fixture(scope="module")
 def simulated(tmp_path_factory):
-    """With a service, since an engine without a lease also sweeps its index in some steps."""
+    """The timings and the calls that tests/support/fake_clock.py finds.
+
+    It gets a service, since an engine without a lease would also sweep its index in some steps.
+    """
     with Service("--memory-only", log=tmp_path_factory.mktemp("service") / "log") as service:
         return json.loads(last_line_of("fake_clock", service.wait_healthy().endpoint))
 
@@ -31,8 +37,10 @@ def test_the_scheduling_loop_keeps_its_pace_with_the_mailbox_and_not_when_we_blo
 def test_propose_only_takes_views_and_launches_the_same_kernels_for_any_batch(simulated):
     for kind, calls in simulated["mailbox calls"].items():
         others = [name for name in calls if name not in ("view", "stride", "__get__")]
-        assert others == ["enter_kernel", "exchange_kernel"] * (kind != "dummy run"), kind
-    assert "tolist" in simulated["blocking calls"]["four requests"]  # so a read would be seen
+        expected = [] if kind == "dummy run" else ["enter_kernel", "exchange_kernel"]
+        assert others == expected, kind
+    # The recording does show a read from the device, where there is one.
+    assert "tolist" in simulated["blocking calls"]["four requests"]
 
 
 def test_our_model_of_suffix_drafts_as_vllms_kernels_do():
@@ -43,7 +51,7 @@ def test_our_model_of_adaptive_verification_trims_as_vllm_does():
     assert int(last_line_of("vllm_budget")) == 30
 
 
-def test_beside_a_head_vllms_sampler_keeps_the_targets_distribution_unless_we_break_a_rule():
+def test_with_a_head_vllms_sampler_keeps_the_targets_distribution_unless_we_break_a_rule():
     p_values = json.loads(last_line_of("vllm_sampler"))
     assert [name for name, p in p_values.items() if p < 0.001] == [
         "wrong: swapped only where the head drew another",

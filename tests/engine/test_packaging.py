@@ -24,13 +24,16 @@ UV = shutil.which("uv") or ROOT / ".venvs/uv/bin/uv"
 
 
 class Environment:
+    """A new virtual environment. Its packages are at our locked versions, unless `newest`."""
+
     def __init__(self, folder, *packages, newest=False):
-        self.folder, self.python = folder, folder / "bin/python"
+        self.folder = folder
+        self.python = folder / "bin/python"
         self.variables = {k: v for k, v in cpu_environment().items() if k != "PYTHONPATH"}
         self.variables |= {"PATH": f"{folder / 'bin'}:{os.environ['PATH']}", "OMP_NUM_THREADS": "1"}
         subprocess.run([UV, "venv", "--seed", "--python", sys.executable, folder], check=True)
         if packages:
-            pins = ["--constraints", ROOT / "requirements/dev.lock"] * (not newest)
+            pins = [] if newest else ["--constraints", ROOT / "requirements/dev.lock"]
             self.run(UV, "pip", "install", "--python", self.python, *pins, *packages)
 
     def run(self, *command):
@@ -41,7 +44,7 @@ class Environment:
         return set(self.run("python", "-m", "pip", "list", "--format=freeze").split())
 
     def follow(self, dockerfile, **build_args):
-        """Return its entry point."""
+        """Run a Dockerfile's COPY and pip lines in this environment, and return its entry point."""
         text = (ROOT / "deploy" / dockerfile).read_text().replace("/src", f"{self.folder}/src")
         for name, default in re.findall(r"^ARG (\w+)=(.*)", text, re.M):
             text = text.replace(f"${name}", build_args.get(name, default))
@@ -58,6 +61,7 @@ class Environment:
 
 
 def built_source(kind, folder):
+    """Return the URL from which pip installs us: a newly built wheel, or this git checkout."""
     if kind == "wheel":
         subprocess.run([UV, "build", "--wheel", "--out-dir", folder, ROOT], check=True)
         return next(folder.glob("*.whl")).as_uri()
@@ -67,7 +71,9 @@ def built_source(kind, folder):
 
 
 def test_the_memory_image_serves_without_torch(tmp_path):
-    side, port, http_port = Environment(tmp_path / "memory"), free_port(), free_port()
+    side = Environment(tmp_path / "memory")
+    port = free_port()
+    http_port = free_port()
     command = [*side.follow("Dockerfile", EXTRA="memory"), "--memory-only"]
     assert not any(each.startswith("torch") for each in side.packages())
     with side.start([*command, "--port", port, "--http-port", http_port], http_port) as service:
@@ -83,37 +89,34 @@ def test_the_main_job_runs_and_vllms_packages_are_unchanged(source, models, tmp_
     before = engine_side.packages()
     if source == "dockerfiles":
         service_side = Environment(tmp_path / "service")
-        starsd, vllm = service_side.follow("Dockerfile"), engine_side.follow("Dockerfile.vllm")
+        starsd = service_side.follow("Dockerfile")
+        vllm = engine_side.follow("Dockerfile.vllm")
     else:
         url = built_source(source, tmp_path)
         service_side = Environment(
             tmp_path / "service", f"starsd-vllm[service] @ {url}", newest=True
         )
         engine_side.run("python", "-m", "pip", "install", url)
-        starsd, vllm = ["starsd", "serve"], ["vllm", "serve"]
+        starsd = ["starsd", "serve"]
+        vllm = ["vllm", "serve"]
     assert before < engine_side.packages()
     assert not any(each.startswith("vllm==") for each in service_side.packages())
 
-    port, http_port, api_port = free_port(), free_port(), free_port()
+    port = free_port()
+    http_port = free_port()
+    api_port = free_port()
     starsd += [models / "draft", "--port", port, "--http-port", http_port, "--device", "cpu"]
     with contextlib.ExitStack() as stack:
         service = stack.enter_context(service_side.start(starsd, http_port)).wait_healthy()
-        assert "Not using" not in service.log.read_text()  # the kernels' sources were shipped
+        assert "Not using" not in service.log.read_text()  # So the kernels' sources were shipped.
         # The engine starts with the flags that `starsd check` prints.
         report = engine_side.run(
             "starsd", "check", f"127.0.0.1:{port}", "--target", models / "target"
         )
         printed = shlex.split(next(line for line in report.splitlines() if "vllm serve" in line))
         assert printed[:2] == vllm
-        printed += [
-            "--dtype",
-            "float32",
-            "--enforce-eager",
-            "--host",
-            "127.0.0.1",
-            "--port",
-            api_port,
-        ]
+        printed += ["--dtype", "float32", "--enforce-eager"]
+        printed += ["--host", "127.0.0.1", "--port", api_port]
         engine = stack.enter_context(engine_side.start([*printed, *FLAGS], api_port)).wait_healthy()
         assert generate(engine, prompt(20), 48) == greedy(models / "target", [prompt(20)], 48)
         assert engine.metric("vllm:spec_decode_num_accepted_tokens_total") > 0

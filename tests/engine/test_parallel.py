@@ -1,4 +1,7 @@
-"""Each step under parallelism and async scheduling. Here the draft is padded, not the target."""
+"""Both kinds of step under each kind of parallelism, and under async scheduling.
+
+Here the draft model's vocabulary is padded. In test_features.py, the target's is.
+"""
 
 import contextlib
 import random
@@ -26,7 +29,7 @@ SEED = 11
 TENSOR = ["--tensor-parallel-size", 2]
 PIPELINE = ["--pipeline-parallel-size", 2, "--async-scheduling"]
 DATA = ["--data-parallel-size", 2, "--api-server-count", 1]
-# The version, whether it uses the mailbox, and its flags.
+# For each set-up: vLLM's version, whether the engine uses the mailbox, and its flags.
 SETUPS = {
     "tensor": ("0.36", False, TENSOR),
     "tensor-mailbox": ("0.36", True, TENSOR),
@@ -42,6 +45,8 @@ IN_CI = ("tensor-mailbox",)
 
 
 class JitteryProxy(Proxy):
+    """A proxy whose round trip changes at random with each delivery, up to `jitter_s`."""
+
     jitter_s = 0
 
     def deliver(self, target, data):
@@ -51,7 +56,7 @@ class JitteryProxy(Proxy):
 
 @pytest.fixture(scope="module")
 def answers(models):
-    """By temperature."""
+    """The target's answers at temperature 0, and at temperature 1."""
     target = models / "target"
     return greedy(target, PROMPTS, 24), sampled(target, PROMPTS, 24, SEED)
 
@@ -63,15 +68,15 @@ def service(models, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "setup", [pytest.param(s, marks=[pytest.mark.matrix] * (s not in IN_CI)) for s in SETUPS]
+    "setup", [pytest.param(s, marks=() if s in IN_CI else pytest.mark.matrix) for s in SETUPS]
 )
-def test_output_is_the_same_with_late_answers_and_faults_of_ours(
+def test_output_is_the_same_with_late_replies_and_faults_of_ours(
     setup, models, service, answers, tmp_path
 ):
     version, overlap, flags = SETUPS[setup]
     flags = [*flags, "--worker-extension-cls", "tests.support.saboteur.Extension"]
     env = {"SABOTAGE": str(tmp_path / "sabotage"), "STARSD_OVERLAP": str(overlap)}
-    env["STARSD_NGRAM"] = "false"  # so every accepted token is the service's
+    env["STARSD_NGRAM"] = "false"  # So every accepted token is the service's.
     options = {"log": tmp_path / "engine.log", "env": env, "timeout_ms": TIMEOUT_MS}
     temperatures = [0, 1, 0, 1] if version >= "0.35" else [0] * len(PROMPTS)
     expected = [answers[temperature][row] for row, temperature in enumerate(temperatures)]

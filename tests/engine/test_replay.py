@@ -31,25 +31,25 @@ DECODED_LENS = (5, 18, 33, 70)
 REPEATING_LEN = 41
 RANDOM_LEN = 42
 ANSWER_LEN = 30
-# Which look-ahead is ready depends on the machine, so every draft is waited for.
+# How far the service has looked ahead depends on the machine, so the engine waits for every draft.
 PATIENT = {"timeout_ms": 60_000, "min_confidence": 0}
 
 
 def predicted_steps(traces, draft_model, k):
-    """The steps of all requests together. An answer's first token is no step."""
+    """Return the simulator's steps for all requests together, not counting their prefills."""
     recorder = Recorder(str(draft_model), HubOptions(), torch.float32)
     model = RecordedModel(recorder.record_whole(traces), recorder.vocabulary, recorder.max_len)
     traffic = Traffic(Answer(pack(prompt), pack(output)) for prompt, output in traces)
     fleet = Fleet(1, 1, k, step_s=0.02, options=ClientOptions(**PATIENT))
     replica = Replica(Cost(0.002, 0.00001), model.window, num_slots=64)
     run = simulate(fleet, traffic, model, replica, num_steps=2 * traffic.num_places)
-    # The engine goes round the answers, so this is the length of one lap.
+    # The simulated engine repeats the answers in a cycle, so count the steps of one round.
     first, second, *_ = np.flatnonzero(run.places == 0)
     return second - first
 
 
 def recorded_traces(target):
-    """The draft model knows much of each answer's start, and the history has its end."""
+    """Return answers whose start the draft model predicts well, and whose end repeats a part."""
     prompts = [prompt(length) for length in range(8, 104, 12)]
     traces = []
     for text, answer in zip(prompts, greedy(target, prompts, 24), strict=True):
@@ -58,11 +58,13 @@ def recorded_traces(target):
 
 
 def replayed(trace):
+    """Return a request that makes the engine give this trace's answer."""
     params = {"trace_decode_token_ids": trace.output, "max_tokens": len(trace.output)}
     return [{"prompt_token_ids": trace.prompt}, params]
 
 
 def decoded(text):
+    """Return a request that the target answers by itself."""
     return [{"prompt_token_ids": text}, {"max_tokens": ANSWER_LEN, "ignore_eos": True}]
 
 
@@ -103,7 +105,7 @@ def job(target, endpoint, overlap, batches, **speculative):
     ],
 )
 def runs(request, models, tmp_path_factory):
-    """One engine verifies whole drafts, and then another adapts. They share one import of vLLM."""
+    """Run an engine that verifies whole drafts, and then one with adaptive verification."""
     folder = tmp_path_factory.mktemp("replay")
     target = models / "target"
     traces = recorded_traces(target)
@@ -128,6 +130,7 @@ def runs(request, models, tmp_path_factory):
 
 
 def lengths_of(run, prompt_len):
+    """Return how many draft tokens each step verified for the request with this prompt length."""
     [steps] = run["verified_lengths"]
     return [length for step in steps for name, length in step if name == prompt_len]
 

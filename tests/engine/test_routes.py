@@ -9,9 +9,9 @@ import pytest
 from starsd_vllm.engine.wrappers import KNOWN_ROUTES, HttpRequest
 from tests.engine.conftest import venv_of
 
-# These can generate, and their answers stay out of a scope. They have no private fields, or their
-# answers are labels and transcripts.
-KEEP_NOTHING = """/cohere/v2/chat /cohere/v2/chat/render /generative_scoring /v1/decisions
+# These routes can generate, but their answers stay out of a scope. They have no private fields, or
+# their answers are labels and transcripts.
+STORE_NOTHING = """/cohere/v2/chat /cohere/v2/chat/render /generative_scoring /v1/decisions
 /v1/systemone /v1/audio/transcriptions /v1/audio/translations /v1/realtime"""
 GENERATE_NOTHING = """/pooling /v1/embeddings /v2/embed /classify /score /v1/score /rerank
 /v1/rerank /v2/rerank /v1/chat/completions/derender /v1/completions/derender /tokenize /detokenize
@@ -25,7 +25,7 @@ GENERATE_NOTHING = """/pooling /v1/embeddings /v2/embed /classify /score /v1/sco
 
 
 def routes_of(version):
-    """From vLLM's source, since a server has only those that its model and its flags allow."""
+    """Find the routes in vLLM's source, since a server has only those that its flags allow."""
     [package] = venv_of(version).glob("lib/python*/site-packages/vllm")
     found = set()
     for path in package.glob("entrypoints/**/*.py"):
@@ -40,12 +40,12 @@ def routes_of(version):
 @pytest.mark.parametrize("version", ["0.36", pytest.param("0.35", marks=pytest.mark.matrix)])
 def test_each_of_vllms_routes_is_classified(version):
     found = routes_of(version)
-    assert found - KNOWN_ROUTES - {*KEEP_NOTHING.split(), *GENERATE_NOTHING.split()} == set()
+    assert found - KNOWN_ROUTES - {*STORE_NOTHING.split(), *GENERATE_NOTHING.split()} == set()
     assert version != "0.36" or found >= KNOWN_ROUTES
 
 
 def received(body, path="/v1/messages", root_path=""):
-    """The body arrives a few bytes at a time, and must reach vLLM as it was."""
+    """Return a request that has received this body in pieces, and passed them on unchanged."""
     parts = [body[at : at + 7] for at in range(0, len(body), 7)]
     messages = [{"type": "http.request", "body": part, "more_body": True} for part in parts]
     messages.append({"type": "http.request"})

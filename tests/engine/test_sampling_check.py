@@ -1,4 +1,4 @@
-"""The statistical test of the engines' samples can fail."""
+"""Shows that the statistical test of the engines' samples catches a biased sampler."""
 
 import pytest
 import torch
@@ -12,7 +12,8 @@ from tests.support.sampling import NUM_SAMPLES, fit, next_token_probs
 @pytest.mark.parametrize("biased", [False, True])
 def test_a_sampler_that_resamples_without_removing_the_draft_is_caught(models, biased):
     torch.manual_seed(0)
-    model, text = AutoModelForCausalLM.from_pretrained(models / "target"), prompt(6)
+    model = AutoModelForCausalLM.from_pretrained(models / "target")
+    text = prompt(6)
     first = next_token_probs(model, [text])[0].multinomial(NUM_SAMPLES, replacement=True)
     probs = next_token_probs(model, [[*text, token] for token in first.tolist()])
     chance, draft = probs.max(1)
@@ -24,8 +25,11 @@ def test_a_sampler_that_resamples_without_removing_the_draft_is_caught(models, b
 
 @pytest.mark.slow
 @pytest.mark.parametrize("looks", [False, True])
-def test_a_choice_that_looks_at_the_heads_sample_is_caught_at_a_later_place(models, looks):
-    """The third token is drafted, by a head that is close to the target or by its best token."""
+def test_a_choice_that_looks_at_the_heads_sample_is_caught_at_a_later_position(models, looks):
+    """The third token's draft is either a head's sample, or the target's likeliest token.
+
+    The output is biased if the choice between the two `looks` at what the head has sampled.
+    """
     torch.manual_seed(0)
     target, head = (AutoModelForCausalLM.from_pretrained(models / n) for n in ("target", "draft"))
     texts = torch.tensor([prompt(6)] * NUM_SAMPLES)
@@ -35,7 +39,9 @@ def test_a_choice_that_looks_at_the_heads_sample_is_caught_at_a_later_place(mode
     rows = zip(*(next_token_probs(model, texts.tolist()) for model in (target, head)), strict=True)
     for sample, (p, q) in zip(samples, rows, strict=True):
         token = int(q.multinomial(1))
-        if (token if looks else int(q.multinomial(1))) == p.argmax():  # so the draft is ours
+        # A fair choice goes by a second, independent sample.
+        deciding_token = token if looks else int(q.multinomial(1))
+        if deciding_token == p.argmax():  # Our token replaces the head's.
             token = int(p.argmax())
             q = torch.eye(len(q))[token]
         is_accepted = torch.rand(()) * q[token] < p[token]

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pydoc_data.topics import topics
+from types import SimpleNamespace
 
 import pytest
 
@@ -30,21 +31,27 @@ def version(request):
 
 @pytest.fixture(scope="module")
 def plain_answers(version, tmp_path_factory):
+    """Plain vLLM's greedy answers, its answer to the long prompt, and its seeded answers."""
     log = tmp_path_factory.mktemp("plain") / "plain.log"
     with Engine(TARGET_MODEL, None, *FLAGS, log=log, venv=venv_of(version)) as plain:
-        greedy = texts(plain.wait_healthy())
-        return greedy, complete(plain, LONG_PROMPT).choices[0].text, texts(plain, **SEEDED)
+        plain.wait_healthy()
+        return SimpleNamespace(
+            greedy=texts(plain),
+            long=complete(plain, LONG_PROMPT).choices[0].text,
+            seeded=texts(plain, **SEEDED),
+        )
 
 
 @pytest.fixture(scope="module")
 def expected(plain_answers):
-    return plain_answers[0]
+    return plain_answers.greedy
 
 
 @pytest.fixture(scope="module")
 def engines(version, expected, service, tmp_path_factory):
-    """They start after plain vLLM has ended: three engines would take more than 12 GB."""
-    folder, venv = tmp_path_factory.mktemp("engines"), venv_of(version)
+    """Two of our engines. They start after plain vLLM has ended, as three would take over 12 GB."""
+    folder = tmp_path_factory.mktemp("engines")
+    venv = venv_of(version)
     starsd = {"method": "starsd", "model": service.endpoint, "num_speculative_tokens": 4}
     # The machine is crowded, so one engine waits patiently, and one has the defaults.
     patient = {**starsd, "speculator_options": {"timeout_ms": 2000, "name": "patient"}}
@@ -60,7 +67,7 @@ def engines(version, expected, service, tmp_path_factory):
 
 
 def complete(engine, prompt=PROMPTS, **options):
-    """Unless told otherwise, its answers are kept nowhere, so only the draft model can speed it."""
+    """Request a completion. By default it is not stored, so it cannot speed up a later one."""
     usual = {"max_tokens": 48, "extra_body": {"vllm_xargs": {"starsd_scope": ""}}}
     options = {"model": TARGET_MODEL, "temperature": 0, **usual, **options}
     return engine.client().completions.create(prompt=prompt, **options)
@@ -83,7 +90,7 @@ def test_a_seed_gives_plain_decodings_sample_in_under_half_the_steps(
     if version == "0.34":
         pytest.skip("verification by equality needs vLLM 0.35 or later")
     before = engines["patient"].speculation()
-    assert texts(engines["patient"], **SEEDED) == plain_answers[2]
+    assert texts(engines["patient"], **SEEDED) == plain_answers.seeded
     assert engines["patient"].tokens_per_step(since=before) > 2
 
 
@@ -95,7 +102,7 @@ def test_a_prompt_of_several_windows_gets_the_models_drafts(engines, plain_answe
     read_before = service.metric("starsd:prefill_tokens_total")
     completion = complete(engines["patient"], LONG_PROMPT)
     assert completion.usage.prompt_tokens > 3 * WINDOW
-    assert completion.choices[0].text == plain_answers[1]
+    assert completion.choices[0].text == plain_answers.long
     assert eventually(lambda: from_the_model() >= accepted_before + 8)
     assert service.metric("starsd:prefill_tokens_total") - read_before < 2 * WINDOW
 
@@ -103,7 +110,7 @@ def test_a_prompt_of_several_windows_gets_the_models_drafts(engines, plain_answe
 def test_two_engines_share_passes_and_leave_no_session(engines, expected, service):
     before = service.metric("starsd:shared_passes_total")
     with ThreadPoolExecutor() as pool:
-        for _ in range(3):  # their steps must happen to overlap
+        for _ in range(3):  # The two engines' steps coincide only by chance.
             assert list(pool.map(texts, (engines["default"], engines["patient"]))) == [expected] * 2
             if service.metric("starsd:shared_passes_total") > before:
                 break
@@ -113,7 +120,8 @@ def test_two_engines_share_passes_and_leave_no_session(engines, expected, servic
 
 
 def test_a_request_outlives_the_service_and_drafting_resumes(engines, expected, service):
-    engine, pieces = engines["patient"], []
+    engine = engines["patient"]
+    pieces = []
     for chunk in complete(engine, PROMPTS[1], stream=True):
         pieces.append(chunk.choices[0].text)
         if len(pieces) == 3:
@@ -130,7 +138,8 @@ def test_a_request_outlives_the_service_and_drafting_resumes(engines, expected, 
 def test_an_answer_that_one_engine_gave_speeds_up_the_other_if_they_have_a_scope(
     engines, version, service
 ):
-    answers, rates = set(), []
+    answers = set()
+    rates = []
     for engine, options in (("patient", {}), ("default", {"extra_body": {}}), ("patient", {})):
         before = engines[engine].speculation()
         answers.add(complete(engines[engine], STORY, **options).choices[0].text)

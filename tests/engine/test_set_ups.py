@@ -1,4 +1,4 @@
-"""A real engine whose target is kept in an older way."""
+"""A real engine whose target has its tokenizer in the older files, vocab.json and merges.txt."""
 
 import json
 import shutil
@@ -16,7 +16,8 @@ pytestmark = [pytest.mark.vllm, pytest.mark.matrix]
 def test_without_its_tokenizer_or_a_tokenizer_json_an_engine_still_drafts(
     models, tmp_path, version
 ):
-    target, log = tmp_path / "target", tmp_path / "engine.log"
+    target = tmp_path / "target"
+    log = tmp_path / "engine.log"
     shutil.copytree(models / "target", target, ignore=shutil.ignore_patterns("tokenizer*"))
     Tokenizer.from_file(str(models / "target/tokenizer.json")).model.save(str(target))
     (target / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "GPT2Tokenizer"}))
@@ -24,7 +25,8 @@ def test_without_its_tokenizer_or_a_tokenizer_json_an_engine_still_drafts(
         start_service(models, "draft", tmp_path) as service,
         start_engine(version, target, service.endpoint, "--skip-tokenizer-init", log=log) as engine,
     ):
-        service.wait_healthy(), engine.wait_healthy()
+        service.wait_healthy()
+        engine.wait_healthy()
         generate(engine, prompt(3), 4)
         assert eventually(lambda: "Drafting with" in log.read_text())
         with drafting(engine, 1.5):

@@ -19,12 +19,14 @@ from tests.support.waiting import eventually, settled_memory
 
 pytestmark = pytest.mark.vllm
 OPTIONS = {"scope": "tests", "ngram": False}
+# The tests ask for an answer in parts of this many tokens.
 PART = 14
 
 
 @pytest.fixture(scope="module")
 def rig(models, tmp_path_factory):
-    folder, target = tmp_path_factory.mktemp("log"), models / "target"
+    folder = tmp_path_factory.mktemp("log")
+    target = models / "target"
     with contextlib.ExitStack() as stack:
         flags = "--memory-only", "--state-dir", folder / "state"
         service = stack.enter_context(Service(*flags, log=folder / "service.log"))
@@ -35,7 +37,8 @@ def rig(models, tmp_path_factory):
                 start_engine("0.36", target, service.endpoint, *flags, **more)
             )
 
-        writer, reader = start("writer"), start("reader", "--tensor-parallel-size", 2, overlap=True)
+        writer = start("writer")
+        reader = start("reader", "--tensor-parallel-size", 2, overlap=True)
         for server in (service, writer, reader):
             server.wait_healthy()
         assert eventually(lambda: service.metric("starsd:num_engines") == 2)
@@ -44,7 +47,7 @@ def rig(models, tmp_path_factory):
 
 @contextlib.contextmanager
 def half_written(rig, text):
-    """The writer stands still in the middle of its answer to this."""
+    """Freeze the writer in the middle of its answer to this prompt, while the block runs."""
     before = settled_memory(rig.service)
     with rig.writer.client().completions.create(
         model="tiny",
@@ -64,7 +67,11 @@ def half_written(rig, text):
 
 
 def is_recalled(engine, target, text, part):
-    """Each part of the answer is new to the engine. Ranks that differed would change it."""
+    """Ask for one part of a prompt's answer, and return whether an earlier answer drafted it.
+
+    A test asks for a later part each time, so that the engine has not written that part itself.
+    This also checks the output, which ranks with different drafts would change.
+    """
     [answer] = greedy(target, [text], (part + 1) * PART)
     before = engine.speculation()
     assert generate(engine, text + answer[:-PART], PART) == [answer[-PART:]]
@@ -77,7 +84,7 @@ def test_both_ranks_follow_an_answer_in_flight_and_a_forget(rig):
         assert is_recalled(rig.reader, rig.target, text, 0)
         assert main(["control", rig.service.endpoint, "forget", "--scope=tests", "--no-wait"]) == 0
         assert not is_recalled(rig.reader, rig.target, text, 1)
-    assert not is_recalled(rig.reader, rig.target, text, 2)  # nor does the writer bring it back
+    assert not is_recalled(rig.reader, rig.target, text, 2)  # The writer has not restored it.
 
 
 def test_an_answer_in_flight_drafts_without_the_service_until_the_lease_ends(rig):
@@ -95,7 +102,8 @@ def test_an_answer_in_flight_drafts_without_the_service_until_the_lease_ends(rig
 
 @pytest.mark.parametrize("overlap", [True, pytest.param(False, marks=pytest.mark.matrix)])
 def test_with_no_endpoint_an_engine_drafts_alone_and_starts_no_courier(models, tmp_path, overlap):
-    target, text = models / "target", prompt(20, "alone")
+    target = models / "target"
+    text = prompt(20, "alone")
     more = {"log": tmp_path / "log", "options": OPTIONS | {"overlap": overlap}}
     with start_engine("0.36", target, "", **more) as engine:
         engine.wait_healthy()

@@ -1,4 +1,4 @@
-"""What the mailbox and the blocking step both promise, with a real courier and a real service."""
+"""The behaviour that both kinds of step share, with a real courier and service but no vLLM."""
 
 import json
 import logging
@@ -29,12 +29,14 @@ from tests.support.slots import Worker
 from tests.support.waiting import eventually, has_no_sessions
 
 pytestmark = pytest.mark.slow
+# With these options, a step waits for the service's whole draft, and drafts nothing of its own.
 EXACT = {"ngram": False, "min_confidence": 0, "timeout_ms": 10_000}
 SEEDED = {"seed": np.int64(1), "temperature": 1.0}
 either_step = pytest.mark.parametrize("overlap", [True, False], ids=["mailbox", "blocking"])
 
 
 def nowhere():
+    """Return an endpoint at which nothing listens."""
     return f"127.0.0.1:{free_port()}"
 
 
@@ -45,17 +47,18 @@ def no_long_greeting(monkeypatch):
 
 
 def answer(worker, *steps, **fields):
-    """A whole request. Return its last draft."""
+    """Run a whole request that commits these tokens in each step, and return its last draft."""
     worker.add("request", [1, 2, 3], **fields)
     for tokens in steps:
         draft = worker.step({"request": list(tokens)})["request"]
     if getattr(worker.steps.current, "courier", None):
-        time.sleep(0.3)  # as a real engine hears of an end a step later
+        time.sleep(0.3)  # A real engine, too, learns of a request's end only a step later.
     worker.finish("request")
     return draft
 
 
 def drafts_exactly(worker, k=4):
+    """Run one step, and return whether every request got the toy model's own continuation."""
     drafts = worker.step({tag: [random.randrange(100)] for tag in worker.histories}, k)
     padding = [0] * (worker.k - k)
     return all(drafts[t] == toy.continuation(h, k) + padding for t, h in worker.histories.items())
@@ -85,29 +88,30 @@ def test_the_services_drafts_arrive_with_the_steps_own_k_and_confidences(
 
 
 @either_step
-def test_the_service_hears_of_the_gain_of_a_pause_and_of_requests_that_stay(overlap, toy_service):
+def test_the_service_hears_of_the_gain_of_a_pause_and_of_local_requests(overlap, toy_service):
     service = toy_service()
 
     def counts():
         return json.loads(service.get("/status"))["engines"]["ours"]
 
     def verifies():
-        """The target says what the model guesses."""
+        """Commit what the draft model would guess, and return whether a draft came."""
         return worker.step({"a": toy.continuation(worker.histories["a"], 5)})["a"] != [0] * 4
 
     with Worker(service.endpoint, overlap=overlap, name="ours", **EXACT) as worker:
-        worker.add("kept", [1, 2, 3], starsd="off")
+        worker.add("local", [1, 2, 3], starsd="off")
         assert eventually(lambda: counts()["kept_requests"] == 1)
         time.sleep(1.1)
-        assert eventually(lambda: worker.step({"kept": [4]}) and counts()["silent_seconds"] < 1, 3)
-        worker.finish("kept")
+        assert eventually(lambda: worker.step({"local": [4]}) and counts()["silent_seconds"] < 1, 3)
+        worker.finish("local")
 
         worker.add("a", [1, 2, 3])
         assert eventually(lambda: verifies() and counts()["compared_accepted_tokens"] >= 16)
         found = counts()
         assert found["accepted_model"] == found["accepted_tokens"] > 0
         assert found["alone_drafts"] > 2 * found["compared_drafts"]
-        assert (found["alone_accepted_tokens"], found["outcome_used"] > 2) == (0, True)
+        assert found["alone_accepted_tokens"] == 0
+        assert found["outcome_used"] > 2
 
         assert main(["control", service.endpoint, "pause"]) == 0
         assert eventually(lambda: not verifies())
@@ -120,7 +124,7 @@ def test_the_service_hears_of_the_gain_of_a_pause_and_of_requests_that_stay(over
 
 
 @either_step
-def test_a_preempted_request_goes_on_in_another_slot_and_its_whole_answer_is_kept_once(
+def test_a_preempted_request_goes_on_in_another_slot_and_its_whole_answer_is_stored_once(
     overlap, toy_service
 ):
     service = toy_service()
@@ -156,8 +160,9 @@ def test_the_service_gets_a_seed_only_if_the_verifier_allows_that(overlap, toy_s
     assert (num_seeded > 0) == (verifier is Verifier.SHARED_NOISE)
 
 
+# For each kind of request: its fields, whether it reads the shared answers, and whether its own
+# answer is added to them.
 KINDS = {
-    # Its fields, whether the engine's answers draft for it, and whether its answer joins them.
     "ordinary": ({}, True, True),
     "greedy, with a seed": ({"seed": 1}, True, True),
     "with an image": ({"mm_features": ["image"]}, True, True),
@@ -175,7 +180,7 @@ KINDS = {
 
 @either_step
 @pytest.mark.parametrize("scope", ["support", None])
-def test_with_no_endpoint_who_reads_and_who_joins_the_engines_answers(overlap, scope):
+def test_with_no_endpoint_each_kind_of_request_reads_and_writes_only_what_it_may(overlap, scope):
     with Worker(None, overlap=overlap, scope=scope) as worker:
         assert not psutil.Process().children()
 
@@ -186,19 +191,23 @@ def test_with_no_endpoint_who_reads_and_who_joins_the_engines_answers(overlap, s
             return draft
 
         answer(range(10, 15))
-        for index, (kind, (fields, reads, joins)) in enumerate(KINDS.items()):
+        for index, (kind, (fields, reads, writes)) in enumerate(KINDS.items()):
             own = range(100 + 10 * index, 105 + 10 * index)
             answer(own, **fields)
-            found = answer([10], **fields) == [11, 12, 13, 14], answer(own[:1]) == list(own[1:])
-            assert found == (bool(scope and reads), bool(scope and joins)), kind
-            assert answer([7, 8, 7], **fields) == [8, 7, 8, 7], kind  # its own history always does
+            has_read = answer([10], **fields) == [11, 12, 13, 14]
+            has_written = answer(own[:1]) == list(own[1:])
+            assert has_read == bool(scope and reads), kind
+            assert has_written == bool(scope and writes), kind
+            # Every request is drafted from its own history.
+            assert answer([7, 8, 7], **fields) == [8, 7, 8, 7], kind
 
 
 @either_step
 def test_answers_reach_the_memory_of_their_requests_scope_and_forget_reaches_the_engine(
     overlap, memory_service
 ):
-    service, text = memory_service(), list(range(100, 140))
+    service = memory_service()
+    text = list(range(100, 140))
     with (
         Worker(service.endpoint, overlap=overlap, scope="a", **EXACT) as worker,
         connect(service.endpoint, scope="a", required=True) as other,
@@ -208,7 +217,7 @@ def test_answers_reach_the_memory_of_their_requests_scope_and_forget_reaches_the
             worker.add("request", [1, 2, 3], **fields)
             for start in range(0, len(tokens), 5):
                 draft = worker.step({"request": tokens[start : start + 5]})["request"]
-            time.sleep(0.1)  # as a real engine hears of an end a step later
+            time.sleep(0.1)  # A real engine, too, learns of an end only a step later.
             worker.finish("request")
             return draft
 
@@ -218,7 +227,8 @@ def test_answers_reach_the_memory_of_their_requests_scope_and_forget_reaches_the
         answer(text, starsd_scope="customer-17")
         answer(text, lora="sql")
         assert has_tokens(80)
-        assert (recalls(other, text), recalls(other, text, scope="customer-17")) == (False, True)
+        assert not recalls(other, text)
+        assert recalls(other, text, scope="customer-17")
         answer(text)
         assert has_tokens(120)
         assert recalls(other, text)
@@ -227,7 +237,7 @@ def test_answers_reach_the_memory_of_their_requests_scope_and_forget_reaches_the
         time.sleep(2 * IDLE_POLL_S)
         assert answer(text[:20]) != text[20:24]
         assert has_tokens(20)
-        answer(text, queued_s=30)  # it came before the order
+        answer(text, queued_s=30)  # This request arrived before the order to forget.
         answer(text[:5])
         assert has_tokens(25)
 
@@ -237,18 +247,21 @@ def test_answers_reach_the_memory_of_their_requests_scope_and_forget_reaches_the
 @pytest.mark.parametrize(
     "ending", [{"max_tokens": 8}, {"eos": 107}, {"stop": ["t107"]}, {"stop": ["x" * 999]}], ids=str
 )
-def test_nothing_is_kept_past_an_answers_end(overlap, ending, has_service, memory_service):
-    service, text = has_service and memory_service(), list(range(100, 111))
-    is_endless = len(str(ending)) > 99  # and too long for the mailbox
-    count = 11 * (not overlap) if is_endless else 8
-    if overlap and "stop" in ending and not service:  # the device cannot find a stop string
-        count = 0
-    with Worker(
-        service.endpoint if service else None, overlap=overlap, scope="a", **EXACT
-    ) as worker:
+def test_nothing_is_stored_past_an_answers_end(overlap, ending, has_service, memory_service):
+    service = memory_service() if has_service else None
+    text = list(range(100, 111))
+    num_stored = 8
+    if ending == {"stop": ["x" * 999]}:
+        # This stop string never comes. It is too long for the mailbox, which then stores nothing.
+        num_stored = 0 if overlap else len(text)
+    if overlap and "stop" in ending and not service:
+        num_stored = 0  # There is no courier, and the device cannot find a stop string.
+    endpoint = service.endpoint if service else None
+    with Worker(endpoint, overlap=overlap, scope="a", **EXACT) as worker:
         answer(worker, text[:1], text[1:6], text[6:], **ending)
-        assert answer(worker, text[:6]) == [*text[6:count], 0, 0, 0, 0][:4]
-    assert not service or eventually(lambda: service.metric("starsd:memory_tokens") == count + 6)
+        assert answer(worker, text[:6]) == [*text[6:num_stored], 0, 0, 0, 0][:4]
+    if service:
+        assert eventually(lambda: service.metric("starsd:memory_tokens") == num_stored + 6)
 
 
 @either_step
@@ -261,7 +274,8 @@ def test_an_engine_whose_machine_was_suspended_forgets_its_answers(overlap, monk
 
 
 def test_an_answer_in_flight_does_not_return_with_a_new_courier(memory_service):
-    service, text = memory_service(), list(range(100, 130))
+    service = memory_service()
+    text = list(range(100, 130))
     with Worker(service.endpoint, overlap=True, scope="a", **EXACT) as worker:
 
         def say(tokens):
@@ -293,7 +307,8 @@ def test_the_engines_own_answers_keep_to_the_services_age_limit(overlap, memory_
         time.sleep(max(0, began_at + 4 - time.monotonic()))
         answer(worker, [200, 201, 202])
         time.sleep(max(0, began_at + 6.3 - time.monotonic()))
-        assert (answer(worker, [100]), answer(worker, [200])) == ([0] * 4, [201, 202, 0, 0])
+        assert answer(worker, [100]) == [0] * 4
+        assert answer(worker, [200]) == [201, 202, 0, 0]
 
 
 @either_step
@@ -306,6 +321,7 @@ def test_a_required_service_that_is_absent_stops_the_engine(overlap, monkeypatch
 
 @pytest.fixture
 def as_on_a_gpu(monkeypatch, caplog):
+    """Make `overlap: auto` try the mailbox step, and record the log of its choice."""
     monkeypatch.setattr(steps, "_has_gpu", lambda drafts: True)
     caplog.set_level(logging.INFO, "starsd_vllm")
 
@@ -335,6 +351,7 @@ def test_where_the_check_fails_auto_blocks_and_true_stops(
     if broken == "courier":
         monkeypatch.setattr("sys.executable", "/bin/false")
     elif broken == "draft":
+        # The kernels get some constants that are off by one, so they disagree with the host.
         table = [number + (at > 79) for at, number in enumerate(kernels.constants())]
         monkeypatch.setattr(kernels, "constants", lambda: table)
     else:
@@ -345,7 +362,8 @@ def test_where_the_check_fails_auto_blocks_and_true_stops(
         worker.add("a", [7, 8])
         assert worker.step({"a": [7]}) == {"a": [8, 7, 8, 7]}
     [warning] = [r for r in caplog.records if "Using the blocking step" in r.message]
-    assert (warning.levelname, cause in warning.message) == ("WARNING", True)
+    assert warning.levelname == "WARNING"
+    assert cause in warning.message
 
 
 def test_on_rocm_auto_blocks_and_true_stops(as_on_a_gpu, monkeypatch, caplog):

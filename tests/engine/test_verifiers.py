@@ -7,7 +7,9 @@ from tests.engine.test_beside_heads import LLM, SABOTEUR
 from tests.engine.tiny import K, prompt, sampled, start_service
 
 pytestmark = pytest.mark.vllm
-PROMPT, SEED, NUM_TOKENS = prompt(30), 3, 16
+PROMPT = prompt(30)
+SEED = 3
+NUM_TOKENS = 16
 RATIO_TEST = {"draft_sample_method": "probabilistic", "rejection_sample_method": "block"}
 
 
@@ -18,7 +20,7 @@ def service(heads, tmp_path_factory):
 
 
 def job(heads, config=None, seeds=(SEED,), env=None, **llm):
-    """Each seed's request is a batch of its own."""
+    """Return a job for `run_offline`, in which each seed's request is a batch of its own."""
     params = {"temperature": 1, "max_tokens": NUM_TOKENS, "ignore_eos": True}
     llm = LLM | {"model": str(heads / "target"), "worker_extension_cls": SABOTEUR} | llm
     return {
@@ -30,7 +32,7 @@ def job(heads, config=None, seeds=(SEED,), env=None, **llm):
 
 @pytest.fixture(scope="module", params=["0.36", pytest.param("0.35", marks=pytest.mark.matrix)])
 def results(request, heads, service, tmp_path_factory):
-    """Each engine's, with the prompts that reached the service, and its drafts that used a seed."""
+    """Each job's results. "sent" says how many prompts the service got, and whether any seed."""
     options = {"endpoint": service.endpoint, "timeout_ms": 3000}
     ours = {"method": "starsd", "num_speculative_tokens": K, "speculator_options": options}
     beside = ours | {"method": "starsd+eagle3", "model": str(heads / "eagle3")}
@@ -59,7 +61,7 @@ def test_a_seed_is_shared_and_gives_plain_decodings_tokens(results, heads, name)
     assert results[name]["sent"] == {"prompts": 1, "a seed": True}
 
 
-def test_the_log_says_what_takes_the_place_of_probabilistic_drafts(results):
+def test_the_log_says_what_replaces_probabilistic_drafts(results):
     assert "In their place, drafts use the target's own noise" in results["no head"]["log"]
 
 

@@ -1,4 +1,4 @@
-"""Real engines and a real service around the tiny models."""
+"""Starts real engines and services with the tiny models, and computes what they should output."""
 
 import contextlib
 import random
@@ -12,12 +12,14 @@ from starsd_vllm.drafting import noise
 from tests.engine.conftest import venv_of
 from tests.support.tiny_target import VOCAB_SIZE
 
-K, MAX_LEN = 5, 640
+K = 5
+MAX_LEN = 640
 FLAGS = ["--served-model-name", "tiny", "--max-model-len", MAX_LEN, "--max-num-seqs", 8]
 FLAGS += ["--max-num-batched-tokens", 64, "--block-size", 32, "--num-gpu-blocks-override", 24]
 
 
 def prompt(length, seed=0):
+    """Return random token ids, which are the same for the same arguments."""
     rng = random.Random(f"{length} {seed}")
     return [rng.randrange(3, VOCAB_SIZE) for _ in range(length)]
 
@@ -32,9 +34,9 @@ def start_service(models, name, folder, *more, port=None):
 def start_engine(
     version, target, endpoint, *flags, log, env=(), timeout_ms=3000, options=None, **more
 ):
-    """Plain vLLM, if `endpoint` is None, and no service if it is empty.
+    """Start a tiny engine. `more` goes into its speculative config.
 
-    `more` goes into the speculative config.
+    If `endpoint` is None, the engine is plain vLLM. If it is empty, the engine drafts alone.
     """
     config = {"method": "starsd", **({"model": endpoint} if endpoint else {}), **more}
     if version <= "0.33":
@@ -50,7 +52,7 @@ def start_engine(
 
 
 def generate(engine, prompt, max_tokens=16, model="tiny", **fields):
-    """Each choice's token ids."""
+    """Request a completion, greedy by default, and return each choice's token ids."""
     fields = {"temperature": 0, "ignore_eos": True, "return_token_ids": True, **fields}
     reply = engine.client().completions.create(
         model=model, prompt=prompt, max_tokens=max_tokens, extra_body=fields
@@ -64,11 +66,12 @@ def abort(engine, request_id):
     with engine.client().completions.create(
         model="tiny", prompt=prompt(20), max_tokens=600, stream=True, extra_body=body
     ) as stream:
-        next(stream), next(stream)
+        next(stream)
+        next(stream)
 
 
 def greedy(folder, prompts, max_tokens):
-    """What `transformers` makes of each prompt."""
+    """Return the greedy answer that `transformers` gives to each prompt."""
     model = AutoModelForCausalLM.from_pretrained(folder)
     options = {"do_sample": False, "max_new_tokens": max_tokens, "eos_token_id": None}
     return [model.generate(torch.tensor([p]), **options)[0, len(p) :].tolist() for p in prompts]
@@ -76,7 +79,7 @@ def greedy(folder, prompts, max_tokens):
 
 @torch.no_grad()
 def sampled(folder, prompts, max_tokens, seed):
-    """What `transformers` makes of each prompt at temperature 1, with vLLM's noise."""
+    """Return the answer of `transformers` to each prompt, at temperature 1 with vLLM's noise."""
     model = AutoModelForCausalLM.from_pretrained(folder)
     texts = [list(each) for each in prompts]
     for text in texts:
@@ -86,13 +89,15 @@ def sampled(folder, prompts, max_tokens, seed):
     return [text[-max_tokens:] for text in texts]
 
 
-def on_each(engines, function):
+def on_each(items, function):
+    """Call the function on all the items at the same time, and return the results."""
     with ThreadPoolExecutor() as pool:
-        return list(pool.map(function, engines))
+        return list(pool.map(function, items))
 
 
 @contextlib.contextmanager
 def drafting(engine, tokens_per_step=2):
+    """Assert that the engine makes at least this many tokens per step within the block."""
     before = engine.speculation()
     yield
     assert engine.tokens_per_step(since=before) >= tokens_per_step

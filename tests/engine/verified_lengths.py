@@ -21,5 +21,5 @@ GPUModelRunner.prepare_inputs = _recording
 
 class Extension:
     def verified_lengths(self):
-        """For each step, each drafted request's prompt length and its number of verified tokens."""
+        """Return, for each step, [prompt length, verified tokens] of each request with a draft."""
         return _steps
