@@ -1,4 +1,15 @@
-"""What a service would hold, if engines of one scope had served a log."""
+"""Fills a scope from a log, with what the scope would hold if its engines had served that log.
+
+`starsd control load` sends the answers to a running service, and `starsd eval --state-dir` writes
+them to a stopped service's folder. Other users can get drafts from these answers. So an answer
+stays out unless its record shows that an engine would have shared it. It stays out if:
+
+- its request's own options forbid sharing, as `store: false` does;
+- its record has a field that may ask for privacy, but cannot be read (see `logs/privacy.py`);
+- its logger leaves such fields out, unless the operator says that no request had any;
+- its record names a model other than the target, which may be a LoRA adapter;
+- its request began before a `forget` that covers it, or may have.
+"""
 
 from __future__ import annotations
 
@@ -26,11 +37,12 @@ from starsd_vllm.protocol.scopes import LEAD_IN, Owner, digest
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
 from starsd_vllm.protocol.vocabulary import Vocabulary
 
-# Between two answers' times. It keeps them in the log's order.
+# Loaded answers get times that are this far apart, which keeps them in the log's order.
 APART_S = 1e-6
 # A record may be this far in the future, since its logger has another clock.
 MAX_SKEW_S = 60.0
 
+# The reasons for which a record is skipped.
 _IN_DOUBT = "it may be private, so it stays out of the scope. It has a field that we cannot read"
 _MAY_HIDE = (
     "its logger leaves out cache_salt and vllm_xargs, so it stays out of the scope. If no request "
@@ -48,7 +60,7 @@ _UNTIMED = (
 
 
 class SeedingOptions(Protocol):
-    """What `starsd eval` and `starsd control load` both take."""
+    """The options that `starsd eval` and `starsd control load` both take."""
 
     @property
     def scope(self) -> str | None: ...
@@ -61,19 +73,24 @@ class SeedingOptions(Protocol):
 
 
 class Seeding:
-    """Chooses the answers of a log that may enter a scope. The log counts the others as skipped."""
+    """Chooses the answers of a log that may enter a scope.
+
+    A record that stays out for another reason than its request's options is counted as skipped in
+    the `Logs`, so that the operator is told.
+    """
 
     def __init__(self, logs: Logs, options: SeedingOptions) -> None:
-        """Raises StarSDError if none of them may."""
+        """Raises StarSDError if the whole log must stay out."""
         if logs.is_from_vllm:
             raise StarSDError(
                 "a scope cannot be filled from vLLM's own log, which does not show which requests "
                 "had a cache_salt or store: false."
             )
         names = {str(options.target), *served_names(options.served_model_name or "")}
-        self._names = set(map(_without_provider, names))
+        self._target_names = set(map(_without_provider, names))
         model = next(iter(logs.models))
-        if _without_provider(model) not in self._names:
+        # The names include "", unless `--served-model-name` is given. So a log may name no model.
+        if _without_provider(model) not in self._target_names:
             raise StarSDError(
                 f"these answers are by {model!r}, which is not --target. If that is the name under "
                 "which the target itself is served, say so with --served-model-name. A LoRA "
@@ -84,7 +101,10 @@ class Seeding:
         self._trusts_logger = options.scope_all_requests
 
     def chunks_to_load(self, cutoffs: Cutoffs, now: float, capacity: int) -> list[Chunk]:
-        """The answers for `starsd control load`, if they fit. `now` is on the cutoffs' clock."""
+        """The answers for `starsd control load`. Raises StarSDError unless all of them fit.
+
+        `now` is on the clock of the cutoffs, and `capacity` is the service's `--memory-tokens`.
+        """
         logs = self._logs
         if len(logs.models) > 1:
             names = ", ".join(map(repr, logs.models))
@@ -93,15 +113,16 @@ class Seeding:
             problem = "over a tenth of the records is unusable."
             raise StarSDError("\n".join([problem, *logs.notes()]))
         chunks = []
-        size = 0
+        num_tokens = 0
         for chunk in self.chunks(cutoffs, now, time.time()):
             chunks.append(chunk)
-            size += chunk.size
-            if size > capacity:
+            num_tokens += chunk.size
+            if num_tokens > capacity:
                 break
         if not chunks and logs.skipped.keys() & {_IN_DOUBT, _MAY_HIDE, _OTHER_MODEL}:
             raise StarSDError("\n".join(["none of the records can be loaded.", *logs.notes()]))
-        if size > room_for(capacity, size, len({chunk.answer for chunk in chunks})):
+        num_answers = len({chunk.answer for chunk in chunks})
+        if num_tokens > room_for(capacity, num_tokens, num_answers):
             raise StarSDError(
                 f"these answers do not fit in the service's --memory-tokens of {capacity:,}. Raise "
                 "that, or load fewer with --max-turns."
@@ -123,65 +144,77 @@ class Seeding:
         memory.scope_logs[scope].name = str(options.scope)
         for chunk in self.chunks(memory.erasures.tables[tenant], now, unix_now=now):
             memory.add(scope, [chunk])
-        more = memory.contents()
+        added = memory.contents()
+        merged = saved._replace(texts=saved.texts + added.texts, names=saved.names + added.names)
         try:
-            store.write(
-                saved._replace(texts=saved.texts + more.texts, names=saved.names + more.names)
-            )
+            store.write(merged)
         except OSError as error:
             raise StarSDError(f"cannot write to {store.folder}: {error.strerror}.") from None
 
     def chunks(self, cutoffs: Cutoffs, now: float, unix_now: float) -> Iterator[Chunk]:
-        """The most used model's answers, as if the last had come just before `now`."""
+        """Yield the most used model's answers that may enter the scope.
+
+        They are timed as if the last had come just before `now`, which is on the clock of the
+        cutoffs. `unix_now` is the same moment on the clock of the log's records.
+        """
         traffic = self._logs.main
         seen = Counter[bytes]()
         loaded_at = now - traffic.num_turns * APART_S
         complete_since = cutoffs.complete_since
 
         def max_age_s(owner: Owner) -> float:
+            """An older request began before a `forget` that covers this owner, or may cover it."""
             return now - max(cutoffs.time_for(self._scope, owner), complete_since)
 
         for conversation in traffic:
-            skipped = set()
+            skipped_records = set()  # A transcript has several turns, but is counted only once.
             for prompt, outputs, options, provenance in conversation.turns():
                 lead_in = prompt[-LEAD_IN * TOKEN_BYTES :]
-                request = admitted(len(lead_in) // TOKEN_BYTES, **options)
+                admission = admitted(len(lead_in) // TOKEN_BYTES, **options)
                 age_s = _age_of(provenance, unix_now)
-                may_write = Access.WRITES in request.access
+                may_write = Access.WRITES in admission.access
                 objection = self._objection(provenance)
-                if may_write and not objection and age_s > max_age_s(request.owner):
+                if may_write and not objection and age_s > max_age_s(admission.owner):
                     objection = NoTrafficError(_FORGOTTEN if age_s < math.inf else _UNTIMED)
-                if objection and provenance.where not in skipped:
-                    skipped.add(provenance.where)
+                if objection and provenance.where not in skipped_records:
+                    skipped_records.add(provenance.where)
                     self._logs.skip(provenance.where, objection)
-                for output in outputs if may_write else ():
-                    # An answer that stays out takes its id too, so that the others keep theirs.
-                    answer = id_by_text(request.owner, lead_in + output, seen)
+                if not may_write:
+                    continue
+                for output in outputs:
+                    # An id counts the earlier answers with the same text. An answer that stays out
+                    # is counted too, so that the others' ids do not depend on which stay out.
+                    answer_id = id_by_text(admission.owner, lead_in + output, seen)
                     loaded_at += APART_S
                     if objection:
                         continue
-                    request = request._replace(began_at=loaded_at, answer=answer)
-                    for chunk in Session(bytearray(lead_in + output), request).take_chunks():
+                    admission = admission._replace(began_at=loaded_at, answer=answer_id)
+                    for chunk in Session(bytearray(lead_in + output), admission).take_chunks():
+                        # A later `forget` goes by when the request really began.
                         chunk.age_at_load_s = max(age_s - (now - loaded_at), 0.0)
                         yield chunk
 
     def _objection(self, provenance: Provenance) -> NoTrafficError | None:
+        """Why a record must stay out of the scope whatever its age, if it must."""
         if provenance.doubt:
             return NoTrafficError(_IN_DOUBT, f"see {provenance.doubt}")
-        others = set(map(_without_provider, provenance.models)) - self._names
-        if others:
-            return NoTrafficError(_OTHER_MODEL, min(others))
+        other_models = set(map(_without_provider, provenance.models)) - self._target_names
+        if other_models:
+            return NoTrafficError(_OTHER_MODEL, min(other_models))
         if provenance.may_hide_fields and not self._trusts_logger:
             return NoTrafficError(_MAY_HIDE)
         return None
 
 
 def _without_provider(model: str) -> str:
-    """LiteLLM writes one of these before the name that vLLM serves."""
+    """Remove the provider that LiteLLM writes before the name that vLLM serves."""
     return re.sub("^(hosted_vllm|vllm|openai)/", "", model)
 
 
 def _age_of(provenance: Provenance, unix_now: float) -> float:
-    """A time in the future is no better than none."""
+    """How long ago a request may have begun. That is infinite if its record has no time.
+
+    A time that is further in the future than MAX_SKEW_S is no better than none.
+    """
     age_s = unix_now - provenance.began_at
     return max(age_s, 0.0) if age_s > -MAX_SKEW_S else math.inf

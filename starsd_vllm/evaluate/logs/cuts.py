@@ -13,8 +13,9 @@ from dataclasses import dataclass, field
 
 from starsd_vllm.evaluate.logs.exchange import LoggedByVllm, UnusableError
 
-# Each reason for skipping cut text has these words, by which the verdict counts them.
+# Every reason for skipping cut text has these words. The verdict counts such records by them.
 HAS_CUT = "has cut its text"
+# Each logger's marker, with the reason that is given. All the markers have the word "truncated".
 _MARKERS = {
     re.compile(r"\(litellm_truncated (?:skipped )?\d+ chars"): (
         f"LiteLLM {HAS_CUT}. Raise MAX_STRING_LENGTH_PROMPT_IN_DB there"
@@ -24,14 +25,14 @@ _MARKERS = {
     ),
     re.compile("<truncated due to size exceeding limit>"): f"Langfuse {HAS_CUT}",
 }
-# Whole texts are often of one length if they are shorter than this, as labels are.
+# No smaller limit is inferred, since very short texts such as labels are often of one length.
 _MIN_INFERRED_LIMIT = 16
-# So many different texts are hardly all the longest by chance.
+# If this many different texts all have the greatest length, that is hardly by chance.
 _MIN_TEXTS_AT_LIMIT = 3
 
 
 def check_unmarked(texts: Iterable[object]) -> None:
-    """Raise if one of these is a text with a logger's marker."""
+    """Raise UnusableError if one of these is a string with a logger's marker."""
     for text in texts:
         if isinstance(text, str) and "truncated" in text:
             for marker, reason in _MARKERS.items():
@@ -40,21 +41,22 @@ def check_unmarked(texts: Iterable[object]) -> None:
 
 
 @dataclass
-class Lengths:
-    """What one run of a server shows of its `--max-log-len`, within one file.
+class MaxLogLen:
+    """Finds the `--max-log-len` of one run of a server, from that run's lines in one file.
 
-    The server states its flags as it starts, but a rotated log has lost that line. Then the limit
-    shows in the longest text: several different texts have just that length, or one has as many
-    ids as characters.
+    A server states its flags as it starts, but a rotated log has lost that line. The limit then
+    shows in the longest texts: several different ones have just that length, or one has as many ids
+    as characters.
     """
 
-    is_stated: bool = False
+    is_stated: bool = False  # whether the line with the server's flags has been seen
     stated_limit: int | None = None
     _longest: int = 0  # in characters or in ids
-    _longest_texts: set[int] = field(default_factory=set)  # by their hashes
-    _has_as_many_ids: bool = False
+    _longest_texts: set[int] = field(default_factory=set)  # the hashes of texts of that length
+    _has_as_many_ids: bool = False  # whether one of those has as many ids as characters
 
     def note(self, text: str, num_ids: int) -> None:
+        """Take in a prompt or an answer, with the number of ids that were logged for it."""
         length = max(len(text), num_ids)
         if length > self._longest:
             self._longest = length
@@ -65,6 +67,7 @@ class Lengths:
             self._has_as_many_ids |= num_ids == len(text)
 
     def limit(self) -> int | None:
+        """The length at which the server cut its texts, or None if it seems to have cut none."""
         if self.is_stated:
             return self.stated_limit
         is_limit = self._has_as_many_ids or len(self._longest_texts) >= _MIN_TEXTS_AT_LIMIT
@@ -72,7 +75,7 @@ class Lengths:
 
 
 def check_within(limits: set[int | None], exchange: LoggedByVllm) -> None:
-    """Raise if its prompt or its answer has just the length at which a server cut its log."""
+    """Raise UnusableError if a prompt or an answer has just the length of a server's limit."""
     texts = [exchange.prompt, *exchange.choices] if exchange.has_prompt else exchange.choices
     for text in texts:
         if len(text) in limits:

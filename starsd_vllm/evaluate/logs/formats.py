@@ -1,4 +1,9 @@
-"""Finds the request and the answers in a record, whichever API or tool has written it."""
+"""Finds the request and the answers in a JSON record, whichever API or tool has written it.
+
+No record says what its format is, so that is told from its keys. A record is first split into a
+request and a response, and the request's keys then say which API it is for. docs/does-it-pay.md
+lists the formats.
+"""
 
 from __future__ import annotations
 
@@ -20,84 +25,109 @@ from starsd_vllm.evaluate.logs.exchange import (
     Text,
     UnusableError,
 )
-from starsd_vllm.evaluate.logs.messages import Messages, assembled, decoded, events_of, tool_of
+from starsd_vllm.evaluate.logs.messages import (
+    MessageConverter,
+    assembled,
+    decoded,
+    events_of,
+    tool_of,
+)
 from starsd_vllm.evaluate.logs.privacy import marks_of, may_hide_fields, sharing
 
-# Where proxies and tracers put a request's options.
-_NESTS = ("model_parameters", "modelParameters", "optional_params", "extra_body")
-_MODELS = ("model", "provided_model_name")
-_TIMES = ("startTime", "start_time", "timestamp", "created_at", "created", "time")
+# Proxies and tracers put a request's options under these keys.
+_OPTION_KEYS = ("model_parameters", "modelParameters", "optional_params", "extra_body")
+# The keys of a model's name and of a time, in the order of preference.
+_MODEL_KEYS = ("model", "provided_model_name")
+_TIME_KEYS = ("startTime", "start_time", "timestamp", "created_at", "created", "time")
 # A time with no zone may be local, and no zone is further ahead of UTC than this.
 _MAX_ZONE_S = 14 * 3600
 # A larger Unix time counts milliseconds, microseconds or nanoseconds.
 _MAX_UNIX_S = 1e11
-_TOKEN_FIELDS = ("prompt_token_ids", "output_token_ids")
-_ITEMS = ("reasoning", "function_call")
+# The Responses API's items of these types are an assistant's, although they have no role.
+_ASSISTANT_ITEMS = ("reasoning", "function_call")
 _ERROR = "its response is an error"
 
 
+class _Time(NamedTuple):
+    """A logged time, in Unix seconds."""
+
+    as_utc: float  # if a time without a zone is taken to be in UTC
+    earliest: float  # whatever its zone is
+
+
 def exchanges_of(record: Json) -> list[Exchange]:
-    """There are several if a request has several prompts."""
+    """A record's exchanges: one for each prompt. Raises UnusableError if it cannot be used."""
     try:
-        request, response = _halves(record)
-        messages = Messages()
-        exchanges = _exchanges(request, response, messages)
-        sources = [request, record, response if isinstance(response, dict) else {}]
-        marks = marks_of(record, request, _said_in(request, response))
-        models = [str(each[name]) for name in _MODELS for each in sources if each.get(name)]
-        named = {*models, *marks.request_models} or marks.other_models
-        found = (_time(each.get(name)) for each in (record, sources[2], request) for name in _TIMES)
-        times = list(filter(None, found))
-        options, cause = sharing(marks, has_media=messages.has_media)
+        request, response = _request_and_response(record)
+        converter = MessageConverter()
+        exchanges = _exchanges(request, response, converter)
+        marks = marks_of(record, request, said=_plain_texts(request, response))
+        response_fields = response if isinstance(response, dict) else {}
+        models = _models_in([request, record, response_fields])
+        times = _times_in([record, response_fields, request])
+        options, local_because = sharing(marks, has_media=converter.has_media)
     except (AttributeError, LookupError, TypeError, ValueError, RecursionError):
         raise UnusableError("a field is missing, or is not of the API's type") from None
-    began_at = min((time.earliest for time in times), default=-math.inf)
     provenance = Provenance(
-        began_at=began_at,
-        models=frozenset(named),
+        began_at=min((time.earliest for time in times), default=-math.inf),
+        # A name under a less certain key counts only if the record has no other.
+        models=frozenset({*models, *marks.request_models} or marks.other_models),
         doubt=marks.doubt,
         may_hide_fields=may_hide_fields(record, marks),
     )
-    for each in exchanges:
-        each.model = models[0] if models else ""
-        each.time = times[0].as_utc if times else None
-        each.options = options
-        each.kept_because = cause
-        each.provenance = provenance
-        each.temperature = request.get("temperature")
+    for exchange in exchanges:
+        exchange.model = models[0] if models else ""
+        exchange.time = times[0].as_utc if times else None
+        exchange.options = options
+        exchange.local_because = local_because
+        exchange.provenance = provenance
+        exchange.temperature = request.get("temperature")
     return exchanges
 
 
-def _halves(record: Json) -> tuple[Json, Any]:
+def _request_and_response(record: Json) -> tuple[Json, Any]:
     """The request, with all its options at its top level, and the response or None."""
     if record.get("cache_hit") in (True, "True", "true"):
         raise NoTrafficError("a cache answered it, and no engine")
     if record.get("status") in ("failure", "failed") or record.get("level") == "ERROR":
         raise UnusableError(_ERROR)
-    if record.keys() & {"traceId", "trace_id"} and {"type", "input"} <= record.keys():  # Langfuse
-        if str(record["type"]).upper() != "GENERATION":
-            raise NoTrafficError("it is part of a trace, but no generation")
-        given = decoded(record["input"])
-        response = _response(record.get("output"))
-        request = given if isinstance(given, dict) else {_key_for(given): given}
-        if response is None:
-            raise UnusableError("it has no answer")
+    is_langfuse = record.keys() & {"traceId", "trace_id"} and {"type", "input"} <= record.keys()
+    if is_langfuse:
+        request, response = _langfuse_halves(record)
     else:
         request = decoded(record.get("request") or record.get("body") or record)
         request = decoded(request.get("body") or request) if isinstance(request, dict) else {}
-        response = _response(_answer_field(record))
+        response = _response(_response_field(record))
         if response is None and record.get("error"):
             raise UnusableError(_ERROR)
     request = {**request}
     for holder in (record, request):
-        for name in _NESTS:
-            if isinstance(nested := decoded(holder.get(name)), dict):
+        for name in _OPTION_KEYS:
+            nested = decoded(holder.get(name))
+            if isinstance(nested, dict):
                 request |= {key: value for key, value in nested.items() if request.get(key) is None}
     return request, response
 
 
-def _said_in(request: Json, response: Any) -> list[str]:
-    """The prompts and answers that are plain strings, and so might pass for something else."""
+def _langfuse_halves(record: Json) -> tuple[Json, Any]:
+    """The request and the response. Langfuse's `input` is a whole request, or only its prompt."""
+    if str(record["type"]).upper() != "GENERATION":
+        raise NoTrafficError("it is part of a trace, but no generation")
+    given = decoded(record["input"])
+    response = _response(record.get("output"))
+    if isinstance(given, dict):
+        request = given
+    elif isinstance(given, list) and all("role" in each for each in given):
+        request = {"messages": given}
+    else:
+        request = {"input": given}
+    if response is None:
+        raise UnusableError("it has no answer")
+    return request, response
+
+
+def _plain_texts(request: Json, response: Any) -> list[str]:
+    """The prompts and answers that are plain strings, which the privacy scan must pass over."""
     texts = [request.get(name) for name in ("prompt", "input", "instruction")]
     if isinstance(response, dict):
         texts.append(response.get("content"))
@@ -105,12 +135,17 @@ def _said_in(request: Json, response: Any) -> list[str]:
     return [text for text in (*texts, response) if isinstance(text, str)]
 
 
-def _key_for(given: Any) -> str:
-    is_chat = isinstance(given, list) and all("role" in each for each in given)
-    return "messages" if is_chat else "input"
+def _models_in(objects: list[Json]) -> list[str]:
+    return [str(each[key]) for key in _MODEL_KEYS for each in objects if each.get(key)]
 
 
-def _answer_field(record: Json) -> Any:
+def _times_in(objects: list[Json]) -> list[_Time]:
+    times = (_time(each.get(key)) for each in objects for key in _TIME_KEYS)
+    return [time for time in times if time]
+
+
+def _response_field(record: Json) -> Any:
+    """The part of a record that holds its response. That may be the record itself, or None."""
     for name in ("response", "completion"):
         if record.get(name) is not None:
             return record[name]
@@ -121,7 +156,10 @@ def _answer_field(record: Json) -> Any:
 
 
 def _response(given: Any) -> Any:
-    """Text is the answer itself, unless it is a stream, or the JSON of a whole response."""
+    """Decode a response, and put it together if it was streamed. Raises if it is an error.
+
+    A string is the answer itself, unless it is a stream or the JSON of a whole response.
+    """
     response = decoded(given)
     if events := events_of(response):
         return assembled(events)
@@ -138,14 +176,19 @@ def _response(given: Any) -> Any:
 
 
 def _is_envelope(value: Any) -> bool:
+    """Whether decoded JSON is a response of some API, and not an answer that happens to be JSON."""
     if isinstance(value, list):
         return bool(value) and all(
             isinstance(each, dict)
-            and (each.get("role") == "assistant" or each.get("type") in _ITEMS)
+            and (each.get("role") == "assistant" or each.get("type") in _ASSISTANT_ITEMS)
             for each in value
         )
-    return isinstance(value, dict) and (
-        (isinstance(choices := value.get("choices"), list) and dict in map(type, choices))
+    if not isinstance(value, dict):
+        return False
+    choices = value.get("choices")
+    has_choices = isinstance(choices, list) and dict in map(type, choices)
+    return (
+        has_choices
         or value.get("object") in ("response", "error")
         or value.get("role") == "assistant"
         or isinstance(value.get("error"), dict)
@@ -153,35 +196,52 @@ def _is_envelope(value: Any) -> bool:
     )
 
 
-def _exchanges(request: Json, response: Any, messages: Messages) -> list[Exchange]:
+def _exchanges(request: Json, response: Any, converter: MessageConverter) -> list[Exchange]:
+    """The exchanges with their text alone. The caller fills in the other fields."""
     if "output_token_ids" in request or ("prompt_token_ids" in request and response is None):
-        prompt, output = (_ids(request.get(key), key) for key in _TOKEN_FIELDS)
+        prompt = _ids(request.get("prompt_token_ids"), "prompt_token_ids")
+        output = _ids(request.get("output_token_ids"), "output_token_ids")
         return [Completion(prompt, [output])]
-    if isinstance(given := decoded(request.get("messages")), list):
-        said = messages.system(request.get("system")) + messages.of_chat(given)
-    elif isinstance(given := request.get("conversations"), list):
-        said = messages.system(request.get("system")) + messages.of_sharegpt(given)
-    elif isinstance(given := request.get("instruction"), str):  # Alpaca
-        asked = "\n".join(filter(None, [given, request.get("input")]))
-        said = messages.system(request.get("system")) + messages.of_items(asked)
-    elif "input" in request:
-        said = messages.system(request.get("instructions")) + messages.of_items(request["input"])
-    elif isinstance(given := request.get("prompt"), list) and isinstance(given[0], dict):
-        said = messages.of_chat(given)
-    elif "prompt" in request:
-        return _completions(request["prompt"], response, request.get("n") or 1)
-    else:
-        check_unmarked([request.get("messages")])  # Cut as one string, they are no longer JSON.
-        raise UnusableError('it has no "messages", "conversations", "input", "prompt" or token ids')
-    choices = [] if response is None else _choices(response, messages)
-    _check_not_redacted(each["content"] for each in said + choices)
+    messages = _messages(request, converter)
+    if messages is not None:
+        return [_chat(request, messages, response, converter)]
+    if "prompt" in request:
+        return _completions(request["prompt"], response, n=request.get("n") or 1)
+    # Messages that were logged as one string are no longer JSON if a logger has cut them.
+    check_unmarked([request.get("messages")])
+    raise UnusableError('it has no "messages", "conversations", "input", "prompt" or token ids')
+
+
+def _messages(request: Json, converter: MessageConverter) -> list[Json] | None:
+    """The request's messages, or None if it is not a chat."""
+    messages = decoded(request.get("messages"))
+    if isinstance(messages, list):
+        return converter.system(request.get("system")) + converter.of_chat(messages)
+    turns = request.get("conversations")
+    if isinstance(turns, list):
+        return converter.system(request.get("system")) + converter.of_sharegpt(turns)
+    instruction = request.get("instruction")
+    if isinstance(instruction, str):  # Alpaca
+        question = "\n".join(filter(None, [instruction, request.get("input")]))
+        return converter.system(request.get("system")) + converter.of_items(question)
+    if "input" in request:  # the Responses API
+        return converter.system(request.get("instructions")) + converter.of_items(request["input"])
+    prompt = request.get("prompt")
+    if isinstance(prompt, list) and isinstance(prompt[0], dict):
+        return converter.of_chat(prompt)
+    return None
+
+
+def _chat(request: Json, messages: list[Json], response: Any, converter: MessageConverter) -> Chat:
+    choices = [] if response is None else _choices(response, converter)
+    _check_not_redacted(each["content"] for each in messages + choices)
     options = dict(decoded(request.get("chat_template_kwargs")) or {})
     if tools := decoded(request.get("tools")):
         options["tools"] = [tool_of(each) for each in tools]
-    is_prefilled = bool(request.get("continue_final_message") or said[-1].get("prefix"))
-    if is_prefilled and not choices:
-        return [Chat(said[:-1], [], options)]
-    return [Chat(said, choices, options, is_prefilled)]
+    is_prefilled = bool(request.get("continue_final_message") or messages[-1].get("prefix"))
+    if is_prefilled and not choices:  # The client wrote the last message, so that is no answer.
+        return Chat(messages[:-1], choices=[], template_options=options)
+    return Chat(messages, choices, template_options=options, is_prefilled=is_prefilled)
 
 
 def _check_not_redacted(texts: Iterable[object]) -> None:
@@ -189,14 +249,15 @@ def _check_not_redacted(texts: Iterable[object]) -> None:
         raise UnusableError("its text is redacted. In LiteLLM, unset turn_off_message_logging")
 
 
-def _choices(response: Any, messages: Messages) -> list[Json]:
+def _choices(response: Any, converter: MessageConverter) -> list[Json]:
+    """The answers in a chat's response, each as one assistant's message."""
     if isinstance(response, str):
         given = [{"content": response}]
     elif isinstance(response, list) and not any("type" in each for each in response):
         given = [each for each in response if each["role"] == "assistant"]
     elif isinstance(response, list) or "output" in response:
         items = response if isinstance(response, list) else response["output"]
-        given = messages.of_items(items, "assistant")[-1:]
+        given = converter.of_items(items, role="assistant")[-1:]
     elif "choices" in response:
         given = [each["message"] for each in response["choices"]]
     elif response.keys() & {"content", "tool_calls", "parts"}:
@@ -206,46 +267,46 @@ def _choices(response: Any, messages: Messages) -> list[Json]:
         raise UnusableError("its response is of a format that is not known")
     if not given:
         raise UnusableError("it has no answer")
-    return [messages.of_chat([{**each, "role": "assistant"}])[-1] for each in given]
+    return [converter.of_chat([{**each, "role": "assistant"}])[-1] for each in given]
 
 
 def _completions(prompts: Any, response: Any, n: int) -> list[Exchange]:
+    """Read the completions API, whose requests may have several prompts with n choices each."""
     if response is None:
         raise UnusableError("it has no answer")
     if isinstance(prompts, str) or isinstance(prompts[0], int):
         prompts = [prompts]
-    texts = defaultdict[int, list[Text]](list)
+    answers_by_prompt = defaultdict[int, list[Text]](list)
     choices: list[Json] = [{"text": response}] if isinstance(response, str) else response["choices"]
-    for at, choice in enumerate(choices):
-        which = choice.get("index", at) // n if len(prompts) > 1 else 0
-        text = Messages().text(choice["text"])
-        prompt = prompts[which]
+    for number, choice in enumerate(choices):
+        prompt_index = choice.get("index", number) // n if len(prompts) > 1 else 0
+        text = MessageConverter().text(choice["text"])
+        prompt = prompts[prompt_index]
         _check_not_redacted([text, prompt])
-        # With `echo`, the text repeats the prompt.
-        texts[which].append(text.removeprefix(prompt) if isinstance(prompt, str) else text)
+        if isinstance(prompt, str):
+            text = text.removeprefix(prompt)  # With `echo`, the text repeats the prompt.
+        answers_by_prompt[prompt_index].append(text)
     prompts = [each if isinstance(each, str) else _ids(each, "prompt") for each in prompts]
-    return [Completion(prompts[which], each) for which, each in texts.items()]
+    return [Completion(prompts[index], answers) for index, answers in answers_by_prompt.items()]
 
 
 def _ids(ids: Any, name: str) -> list[int]:
+    """Check that the field of this name is a list of token ids, and return it."""
     if not (isinstance(ids, list) and ids and all(type(i) is int and 0 <= i < 2**32 for i in ids)):
         raise UnusableError(f"{name} must be a list of token ids")
     return ids
 
 
-class _Time(NamedTuple):
-    as_utc: float
-    earliest: float  # whatever its zone
-
-
 def _time(value: Any) -> _Time | None:
+    """Read a Unix time, a time in ISO 8601 or a `datetime`. Anything else gives None."""
     with contextlib.suppress(ValueError, OverflowError):
         if isinstance(value, str):
             is_number = value.replace(".", "", 1).isdigit() and len(value) > len("YYYYMMDD")
             value = float(value) if is_number else datetime.fromisoformat(value)
         if isinstance(value, datetime):
             seconds = value.replace(tzinfo=value.tzinfo or UTC).timestamp()
-            return _Time(seconds, seconds if value.tzinfo else seconds - _MAX_ZONE_S)
+            earliest = seconds if value.tzinfo else seconds - _MAX_ZONE_S
+            return _Time(seconds, earliest)
         if isinstance(value, int | float) and math.isfinite(value):
             while value > _MAX_UNIX_S:
                 value /= 1000
