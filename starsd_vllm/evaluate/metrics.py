@@ -1,8 +1,12 @@
-"""What a running engine's /metrics say of its steps and of its head.
+"""Reads a running engine's load and its head's acceptance rates from the engine's /metrics.
 
-vLLM exports them in three ways. One API server has a plain registry. Several servers, which are the
-default under data parallelism, add their counts up through prometheus_client's multiprocess mode.
-Ray renames every metric, leaves out the counters that are 0, and lists a whole node's models.
+These are the sources of `--engine-metrics` and `--head-metrics`. vLLM exports its metrics in three
+ways, which all have to be understood:
+
+- One API server has a plain registry.
+- Several API servers add their counts up through prometheus_client's multiprocess mode. That is the
+  default under data parallelism.
+- Ray renames every metric, leaves out the counters that are 0, and lists a whole node's models.
 """
 
 from __future__ import annotations
@@ -25,15 +29,19 @@ logger = logging.getLogger(__name__)
 
 MAX_METRICS_BYTES = 32 << 20
 MAX_BATCH_SIZE = 4096
+_TIMEOUT_S = 10
 # If a smaller part of the drafts was verified, the operator is told that the rates are uncertain.
 _MOSTLY_VERIFIED = 0.9
+
+# The names of the metrics that are read begin with these, after vLLM's prefix.
 _SPECULATION = "spec_decode_num"
 # A gap is the time between two outputs of one request, which is one of its steps.
 _GAPS = "inter_token_latency_seconds"
 # An iteration is the part of a step that reached one API server.
 _ITERATIONS = "iteration_tokens_total"
 _RUNNING = "num_requests_running"
-# Ray puts its own name first. It and OpenTelemetry's collector turn the colon into an underscore.
+# Group 1 is Ray's prefix, and group 2 is the line without any prefix. Ray and OpenTelemetry's
+# collector both turn the colon of "vllm:" into an underscore.
 _OUR_LINE = re.compile(rf"(ray_)?vllm[:_]((?:{_SPECULATION}|{_GAPS}|{_ITERATIONS}|{_RUNNING}).*)")
 
 
@@ -41,7 +49,7 @@ _OUR_LINE = re.compile(rf"(ray_)?vllm[:_]((?:{_SPECULATION}|{_GAPS}|{_ITERATIONS
 class _Metrics:
     """One model's metrics without their prefix, added up over its ranks and replicas."""
 
-    # These are by name and draft position. A metric without positions is at 0.
+    # By name and draft position, in the order of the lines. A metric without positions is at 0.
     totals: dict[tuple[str, int], float] = field(default_factory=dict)
     running: list[float] = field(default_factory=list)  # each rank's requests at the scrape
     is_from_ray: bool = False
@@ -56,15 +64,18 @@ class _Metrics:
 
     @property
     def is_multiprocess(self) -> bool:
-        """No metric says so, but only this mode puts a histogram's sum before its buckets.
+        """Whether several API servers wrote these metrics.
 
-        vLLM's Rust front end has the sum first too, but its buckets come last.
+        No metric says so, but only that mode lists a histogram as sum, buckets, count. vLLM's Rust
+        front end has the sum first too, but its buckets come last.
         """
         order = [name.removeprefix(_GAPS) for name, _ in self.totals if name.startswith(_GAPS)]
         return order == ["_sum", "_bucket", "_count"]
 
 
 class MeanStep(NamedTuple):
+    """An engine's mean step, as the values of `--step-ms`, `--token-ms` and `--batch-size`."""
+
     step_ms: float
     token_ms: float
     batch_size: int
@@ -83,9 +94,10 @@ def read_head_rates(source: str) -> tuple[float, ...]:
     if not any(verified):  # An older vLLM does not count them.
         verified = [num_drafts] * len(accepted)
 
-    # Adaptive verification cuts drafts short, and a token that it cut was not rejected. A token is
-    # tried if it is verified and those before it passed, which vLLM does not count. But the drafts
-    # that it verifies furthest are the likeliest to pass, so we take the most that may have been.
+    # Adaptive verification cuts drafts short, and a token that it cut was not rejected. So each
+    # position is judged only on the tokens that were *tried*: verified, after all earlier ones had
+    # passed. vLLM does not count those. But the drafts that it verifies furthest are the likeliest
+    # to pass, so we assume that as many tokens were tried as the counts allow.
     rates = []
     rate = 1.0
     num_passed = num_drafts
@@ -107,7 +119,11 @@ def read_head_rates(source: str) -> tuple[float, ...]:
 
 
 def read_load(source: str, token_ms: float | None, batch_size: int | None) -> MeanStep:
-    """Its mean step since it started. That does not show what one more token costs."""
+    """Read the engine's mean step since it started. A given `token_ms` or `batch_size` stands.
+
+    A mean does not show what one more token costs. So without `token_ms`, a token is taken to cost
+    the same part of the fixed time as by default.
+    """
     metrics = _read(source, "--engine-metrics")
     num_gaps = metrics.total(f"{_GAPS}_count")
     gaps_s = metrics.total(f"{_GAPS}_sum")
@@ -145,7 +161,10 @@ def read_load(source: str, token_ms: float | None, batch_size: int | None) -> Me
 
 
 def _num_rejected(metrics: _Metrics) -> float:
-    """Under adaptive verification, many drafted tokens never reach the target, and cost nothing."""
+    """The draft tokens that the target verified but did not accept.
+
+    Under adaptive verification, many drafted tokens never reach the target, and cost nothing.
+    """
     name = f"{_SPECULATION}_verified_tokens_total"
     if (name, 0) not in metrics.totals:  # An older vLLM does not count them.
         name = f"{_SPECULATION}_draft_tokens_total"
@@ -153,12 +172,13 @@ def _num_rejected(metrics: _Metrics) -> float:
 
 
 def _mean_batch_size(metrics: _Metrics) -> float:
-    """The requests in a step of one rank.
+    """The mean number of requests in a step of one rank.
 
-    Each API server counts an iteration for every step in which it has a request, and their number
-    is not exported (vllm-project/vllm, pull request 51329). The gauge of running requests is the
-    engine's own, so it is used unless it was scraped in a lull. Then we assume vLLM's default of a
-    server for each rank, and at least two.
+    With one API server, that is the gaps for each iteration. With several, each server counts an
+    iteration for every step in which it has a request, and the number of servers is not exported
+    (vllm-project/vllm, pull request 51329). The gauge of running requests is the engine's own, so
+    it is used unless it was scraped in a lull. In that case we assume vLLM's default of one server
+    for each rank, and at least two servers.
     """
     per_iteration = metrics.total(f"{_GAPS}_count") / metrics.total(f"{_ITERATIONS}_count")
     if not metrics.is_multiprocess:
@@ -169,7 +189,8 @@ def _mean_batch_size(metrics: _Metrics) -> float:
         return num_running
     num_servers = max(num_ranks, 2)
     batch_size = per_iteration
-    for _ in range(100):  # This rises to the batch that would give such iterations.
+    # The estimate rises to the batch size that would give iterations of this size.
+    for _ in range(100):
         # Requests fall on the servers at random, so a small batch reaches only some of them.
         num_reached = num_servers * (1 - (1 - 1 / num_servers) ** batch_size)
         batch_size = per_iteration * max(num_reached, 1.0)
@@ -177,10 +198,14 @@ def _mean_batch_size(metrics: _Metrics) -> float:
 
 
 def _read(source: str, flag: str) -> _Metrics:
-    """From a URL or a file."""
+    """Read the metrics of the one model that has been used, from a URL or a file.
+
+    `flag` is the flag that gave the source, for the error messages.
+    """
     try:
         is_url = source.startswith(("http://", "https://"))
-        with open_url(source, 10) if is_url else Path(source).expanduser().open("rb") as file:
+        opened = open_url(source, _TIMEOUT_S) if is_url else Path(source).expanduser().open("rb")
+        with opened as file:
             data = file.read(MAX_METRICS_BYTES + 1)
         if len(data) > MAX_METRICS_BYTES:
             raise ValueError(f"it is over {MAX_METRICS_BYTES >> 20} MiB. Keep only vLLM's lines.")
@@ -198,6 +223,7 @@ def _read(source: str, flag: str) -> _Metrics:
 
 
 def _parsed(text: str) -> dict[str, _Metrics]:
+    """Parse the lines that we use of a scrape. The result is by `model_name`."""
     from prometheus_client.parser import text_string_to_metric_families
 
     matches = list(filter(None, map(_OUR_LINE.match, text.splitlines())))

@@ -1,8 +1,8 @@
 """The GPUs that we have costs for, which are the SXM models, eight to a machine.
 
-All but the memory is fitted by `benchmarks.cost_model`, to the times of vLLM's kernels that NVIDIA
-published in ai-dynamo/aiconfigurator (Apache-2.0) at commit 095f58a. They are vLLM 0.24's, and
-0.14's on the A100. So a rate is what the kernels reach, and not what a data sheet says.
+`benchmarks.cost_model` fits every figure but the memory to the times of vLLM's kernels that NVIDIA
+published in ai-dynamo/aiconfigurator (Apache-2.0) at commit 095f58a. Those kernels are from vLLM
+0.24, and from 0.14 on the A100. So a rate is what the kernels reach, not what a data sheet says.
 """
 
 from dataclasses import dataclass
@@ -12,28 +12,36 @@ GIB = 1 << 30
 
 @dataclass(frozen=True)
 class Gpu:
-    """A field that ends in `_s` alone is the fixed time of one call, inside a CUDA graph."""
+    """One GPU's memory, and the speed of each kind of kernel on it.
+
+    A field that ends in `_s`, but not in `_per_s`, is the fixed time of one call inside a CUDA
+    graph. A field that ends in `flops` is in operations a second.
+    """
 
     name: str
     memory_bytes: float
 
+    # Matrix products. `bytes_per_s` also serves for the small kernels between them.
     product_s: float
     bytes_per_s: float
     flops: float
     fp8_product_s: float  # which includes quantizing the input
     fp8_flops: float
 
+    # Attention.
     attention_s: float
-    kv_head_s: float  # for each KV head of each row
+    kv_head_s: float  # what each KV head of each row adds to a call
     kv_bytes_per_s: float
     fp8_kv_bytes_per_s: float
     attention_flops: float
 
+    # Routed experts.
     experts_s: float
     expert_bytes_per_s: float
     mxfp4_bytes_per_s: float
     expert_flops: float  # in bf16
 
+    # All-reduces between the GPUs of one machine.
     all_reduce_s: float
     all_reduce_bytes_per_s: float
 

@@ -1,7 +1,8 @@
-"""What a whole step of vLLM costs, for a shape on some GPUs, with CUDA graphs.
+"""Predicts the cost of a whole step of vLLM with CUDA graphs, for a model's shape on some GPUs.
 
-Each part of a shape has a cost, from the GPU's rates. A step is their sum, with the all-reduces,
-the small kernels between the parts, and sampling. Every time is that of one GPU, as all work alike.
+Each part of the shape gets a cost from the GPU's rates. A step is the sum of those, plus the
+all-reduces, the small kernels between the parts, and sampling. Under tensor parallelism all GPUs
+do the same work at once, so every time here is that of one GPU.
 """
 
 from __future__ import annotations
@@ -28,7 +29,7 @@ from starsd_vllm.evaluate.hardware.shapes import (
 
 GPUS_IN_A_MACHINE = 8
 
-# The next four are estimates, which no measurement that we have can separate from the rest.
+# The next four constants are estimates. No measurement that we have separates them from the rest.
 # Preparing a step's inputs, embedding them and launching the sampler's kernels take this long.
 STEP_S = 0.3e-3
 # The sampler reads or writes each logit about four times, in float32.
@@ -39,26 +40,29 @@ NORM_BYTES_PER_VALUE = 8 * BF16
 RESERVED_BYTES = 4 * GIB
 
 # The delta rule takes a prompt's tokens in turn and its heads at once, so a token takes this long
-# however many heads there are. It is rounded from an H100's kernels, from the source in gpus.py.
+# however many heads there are. The figure is rounded from an H100's kernels in the measurements
+# that gpus.py names.
 SCAN_S = 60e-9
 
 # A layer's small kernels, and the gaps between all of its kernels, take this long on any GPU.
-# `benchmarks.cost_model` fits it to whole runs of vLLM on H100s, from the same source.
+# `benchmarks.cost_model` fits it to whole runs of vLLM on H100s, from the same measurements.
 LAYER_S = 19.7e-6
 
 
 def cost_on(shape: Shape, gpu: Gpu, tensor_parallel_size: int) -> Cost:
-    """Raises StarSDError if vLLM would refuse to split this shape over that many GPUs."""
+    """The cost of a decode step, with that of a prefill in its `prefill` field.
+
+    Raises StarSDError if vLLM would refuse to split this shape over that many GPUs.
+    """
     num_gpus = tensor_parallel_size
     _check_split(shape, num_gpus)
 
+    # Decode and prefill both have the `common` costs. Only decode has those of the `logits`.
     norms_s = shape.hidden_size * NORM_BYTES_PER_VALUE / gpu.bytes_per_s
-    common = [Cost(STEP_S, 0.0)]
-    common += [Cost(LAYER_S, norms_s)] * shape.num_layers
-    logits = [
-        part_cost(shape.head, gpu, num_gpus),
-        Cost(0.0, shape.head.outputs * SAMPLING_BYTES_PER_LOGIT / gpu.bytes_per_s),
-    ]
+    common = [Cost(fixed_s=STEP_S, token_s=0.0)]
+    common += [Cost(fixed_s=LAYER_S, token_s=norms_s)] * shape.num_layers
+    sampling_s = shape.head.outputs * SAMPLING_BYTES_PER_LOGIT / gpu.bytes_per_s
+    logits = [part_cost(shape.head, gpu, num_gpus), Cost(fixed_s=0.0, token_s=sampling_s)]
     if num_gpus > 1:
         # One all-reduce follows the embedding, and one follows each half of a layer.
         common += [all_reduce_cost(shape.hidden_size, gpu)] * (1 + 2 * shape.num_layers)
@@ -68,7 +72,7 @@ def cost_on(shape: Shape, gpu: Gpu, tensor_parallel_size: int) -> Cost:
         if isinstance(part, Matrix):
             # A small kernel reads what each product wrote, such as the activation or the rotation.
             values = (part.inputs + part.outputs - shape.hidden_size) / num_gpus
-            common.append(Cost(0.0, max(values, 0) * BF16 / gpu.bytes_per_s))
+            common.append(Cost(fixed_s=0.0, token_s=max(values, 0) * BF16 / gpu.bytes_per_s))
 
     decoding = [part_cost(part, gpu, num_gpus) for part in shape.parts]
     prefill = [part_cost(part, gpu, num_gpus, is_prompt=True) for part in shape.parts]
@@ -76,7 +80,7 @@ def cost_on(shape: Shape, gpu: Gpu, tensor_parallel_size: int) -> Cost:
 
 
 def kv_room_bytes(gpu: Gpu, tensor_parallel_size: int, weight_bytes: float) -> float:
-    """What is left for KV cache on all the GPUs. It is negative if the weights don't fit.
+    """The memory that is left for KV cache on all the GPUs. It is negative if nothing fits.
 
     By default, vLLM 0.36 gives the cache all the memory that it measures to be free.
     """
@@ -84,6 +88,7 @@ def kv_room_bytes(gpu: Gpu, tensor_parallel_size: int, weight_bytes: float) -> f
 
 
 def part_cost(part: Part, gpu: Gpu, num_gpus: int, is_prompt: bool = False) -> Cost:
+    """The cost of one part's kernels in a decode step, or with `is_prompt` in a prefill."""
     match part:
         case Matrix():
             return _matrix_cost(part, gpu, num_gpus if part.is_split else 1)
@@ -96,11 +101,16 @@ def part_cost(part: Part, gpu: Gpu, num_gpus: int, is_prompt: bool = False) -> C
 
 
 def all_reduce_cost(values_per_token: float, gpu: Gpu) -> Cost:
-    return Cost(gpu.all_reduce_s, values_per_token * BF16 / gpu.all_reduce_bytes_per_s)
+    token_s = values_per_token * BF16 / gpu.all_reduce_bytes_per_s
+    return Cost(fixed_s=gpu.all_reduce_s, token_s=token_s)
 
 
 def total(costs: list[Cost]) -> Cost:
-    """The cost of all of these in turn. A model has at most one window and one expert share."""
+    """The cost of running all of these in turn.
+
+    The times add up. A model has at most one length of window and one `expert_share`, so the
+    maximum picks those out.
+    """
     counts = Counter(costs)
     times: dict[str, Any] = {
         field.name: sum(getattr(cost, field.name) * count for cost, count in counts.items())
@@ -133,7 +143,7 @@ def _attention_cost(attention: Attention, gpu: Gpu, num_gpus: int, is_prompt: bo
     context_s = num_kv_heads * attention.head_bytes / bytes_per_s
     pair_flops = attention.prompt_pair_flops if is_prompt else attention.pair_flops
     pair_s = attention.num_heads / num_gpus * pair_flops / gpu.attention_flops
-    cost = Cost(gpu.attention_s, 0.0, row_s=num_kv_heads * gpu.kv_head_s)
+    cost = Cost(fixed_s=gpu.attention_s, token_s=0.0, row_s=num_kv_heads * gpu.kv_head_s)
     if attention.window:
         return replace(
             cost, window=attention.window, window_context_s=context_s, window_pair_s=pair_s
@@ -147,9 +157,10 @@ def _recurrence_cost(recurrence: Recurrence, gpu: Gpu, num_gpus: int, is_prompt:
     state_s = recurrence.state_bytes / num_gpus / gpu.bytes_per_s
     if is_prompt:
         scan_s = SCAN_S if recurrence.has_delta_rule else 0.0
-        return Cost(fixed_s, scan_s, row_s=2 * state_s)
-    # A row reads its state once, and writes a new one after each of its tokens.
-    return Cost(fixed_s, state_s, row_s=state_s)
+        # In a prefill, a row reads its state once and writes it once.
+        return Cost(fixed_s, token_s=scan_s, row_s=2 * state_s)
+    # In a decode step, a row reads its state once, and writes a new one after each of its tokens.
+    return Cost(fixed_s, token_s=state_s, row_s=state_s)
 
 
 def _experts_cost(experts: Experts, gpu: Gpu, num_gpus: int) -> Cost:
@@ -172,7 +183,7 @@ def _experts_cost(experts: Experts, gpu: Gpu, num_gpus: int) -> Cost:
 def _check_split(shape: Shape, num_gpus: int) -> None:
     if num_gpus < 1:
         raise StarSDError(f"the tensor-parallel size must be at least 1, and is {num_gpus}")
-    # A count of heads is the cause that a user knows, so the matrices come last.
+    # The matrices are checked last, since a count of heads is a cause that a user will recognise.
     for part in sorted(shape.parts, key=lambda part: isinstance(part, Matrix)):
         if uneven := _uneven_size(part, shape.hidden_size, num_gpus):
             raise StarSDError(f"vLLM can't split {uneven} over {num_gpus} GPUs")
@@ -181,7 +192,7 @@ def _check_split(shape: Shape, num_gpus: int) -> None:
 
 
 def _uneven_size(part: Part, hidden_size: int, num_gpus: int) -> str | None:
-    """What in this part that many GPUs can't share evenly, in words."""
+    """Describe the size of this part that so many GPUs can't share evenly, if there is one."""
     match part:
         case Attention() if part.num_heads % num_gpus:
             return f"{part.num_heads} attention heads"

@@ -1,13 +1,13 @@
-"""The parts that a model is made of, with the sizes that their cost depends on.
+"""Reads a model's config.json into its `Shape`: the parts that it is made of, with their sizes.
 
-Every size is for the whole model, before tensor parallelism splits it.
+A layer is a *mixer*, which is attention or a recurrence, and then an MLP or experts. Each of those
+becomes a few parts, with the sizes that their cost depends on. Every size is for the whole model,
+before tensor parallelism splits it. Norms, biases and the weights of convolutions are left out,
+since they are under 1% of any model. A vision tower is left out too.
 
-Reads a raw config.json: which families we know, what they leave unsaid, and their precision.
-
-A model's shape: the parts of its layers, as its config.json describes them.
-
-A layer is a mixer (attention or a recurrence) and then an MLP or experts. Norms, biases and
-convolutions' weights are left out, since they are under 1% of any model. So is a vision tower.
+The file has the parts and the `Shape` first. Then come the model families that we know, `Config`,
+which checks a raw config and fills in its family's defaults, and `Precision`. Last is
+`_ShapeReader`, which turns a config into parts.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from typing import Any
 
 from starsd_vllm.errors import StarSDError
 
-# These are bytes for a value. vLLM runs a float16 or float32 checkpoint in 16 bits as well.
+# The bytes of one value. vLLM runs a float16 or float32 checkpoint in 16 bits as well.
 BF16 = 2.0
 FP8 = 1.0
 MXFP4 = 17 / 32  # 32 values of four bits share a scale of one byte.
@@ -34,7 +34,7 @@ class Matrix:
     inputs: int
     outputs: int
     value_bytes: float = BF16
-    is_split: bool = True  # If not, every GPU has all of it.
+    is_split: bool = True  # by tensor parallelism. If not, every GPU has the whole matrix.
 
     @property
     def weight_bytes(self) -> float:
@@ -47,19 +47,20 @@ class Attention:
 
     num_heads: int
     num_kv_heads: int
-    head_values: int  # in one token's key and value, for one KV head
-    value_bytes: float
+    head_values: int  # the values in one token's key and value together, for one KV head
+    value_bytes: float  # in the KV cache
     pair_flops: int  # for one token to attend to one other, in one head
-    prompt_pair_flops: int  # which is less under MLA, since a prompt's latents are expanded first
-    window: int = 0  # It sees all tokens if this is 0.
-    has_own_cache: bool = True  # If not, it reads an earlier layer's.
+    # The same in a prefill. It is less under MLA, since a prompt's latents are expanded first.
+    prompt_pair_flops: int
+    window: int = 0  # the length of the sliding window, or 0 for full attention
+    has_own_cache: bool = True  # If not, the layer reads an earlier layer's KV cache.
 
     @property
     def head_bytes(self) -> float:
         return self.head_values * self.value_bytes
 
     def kv_heads_on_each(self, num_gpus: int) -> float:
-        """A KV head is never split, so it is replicated if there are more GPUs than heads."""
+        """The KV heads on each GPU. With more GPUs than heads, the heads are replicated."""
         return max(self.num_kv_heads / num_gpus, 1)
 
 
@@ -84,6 +85,7 @@ class Experts:
 
     @property
     def weights_of_one(self) -> int:
+        """The number of weights in one expert's gate, up and down projections."""
         return 3 * self.hidden_size * self.width
 
     @property
@@ -98,10 +100,52 @@ class UnknownShape(StarSDError):
     """We can't model this config. The message names the cause."""
 
 
+@dataclass(frozen=True)
+class Shape:
+    """A whole model, as far as its time and its memory depend on it."""
+
+    num_layers: int
+    hidden_size: int
+    parts: tuple[Part, ...]  # of all the layers together
+    head: Matrix  # the output layer, which makes the logits
+    table_bytes: float  # of the embeddings that are only looked up. A tied one is `head` instead.
+
+    @staticmethod
+    def of(config: dict[str, Any]) -> Shape:
+        """The shape that a raw config.json describes. Raises UnknownShape if we can't model it."""
+        return _ShapeReader(Config(config)).shape()
+
+    @cached_property
+    def weight_bytes(self) -> float:
+        layers = sum(part.weight_bytes for part in self.parts if isinstance(part, Matrix | Experts))
+        return layers + self.head.weight_bytes + self.table_bytes
+
+    def request_bytes(self, context: float, tensor_parallel_size: int, k: int = 0) -> float:
+        """The KV cache and recurrent states that a request holds, on all the GPUs together."""
+        total = 0.0
+        for part in self.parts:
+            if isinstance(part, Attention) and part.has_own_cache:
+                num_tokens = min(context, part.window) if part.window else context
+                num_heads = part.kv_heads_on_each(tensor_parallel_size) * tensor_parallel_size
+                total += num_tokens * num_heads * part.head_bytes
+            elif isinstance(part, Recurrence):
+                # vLLM stores the state after each draft token, since any of them may be rejected.
+                total += (k + 1) * part.state_bytes
+        return total
+
+
 # No published model comes near these, so a larger number is a mistake.
 MAX_SIZE = 1 << 24
 MAX_LAYERS = 1024
 
+# The kinds of mixer, by their names in a config's `layer_types`.
+FULL = "full_attention"
+SLIDING = "sliding_attention"
+CHUNKED = "chunked_attention"
+DELTA_RULE = "linear_attention"
+CONVOLUTION = "conv"
+
+# Defaults that several families share. `has_experts` and `has_gated_mlp` are fields of our own.
 _TIED = {"tie_word_embeddings": True}
 _GEMMA = _TIED | {"head_dim": 256}
 _GEMMA_3_AND_4 = _GEMMA | {
@@ -110,7 +154,7 @@ _GEMMA_3_AND_4 = _GEMMA | {
     "full_attention_interval": 6,
 }
 _MOE = {"has_experts": True}
-_DELTA_RULE = {
+_DELTA_RULE_SIZES = {
     "head_dim": 256,
     "attn_output_gate": True,
     "full_attention_interval": 4,
@@ -153,10 +197,10 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "qwen2": _QWEN,
     "qwen2_moe": _MOE | _QWEN,
     "qwen3": _QWEN | {"head_dim": 128},
-    "qwen3_5_moe_text": _MOE | _DELTA_RULE,
-    "qwen3_5_text": _DELTA_RULE,
+    "qwen3_5_moe_text": _MOE | _DELTA_RULE_SIZES,
+    "qwen3_5_text": _DELTA_RULE_SIZES,
     "qwen3_moe": _MOE | _QWEN,
-    "qwen3_next": _MOE | _DELTA_RULE,
+    "qwen3_next": _MOE | _DELTA_RULE_SIZES,
     "qwen3_vl_moe_text": _MOE,
     "qwen3_vl_text": {"head_dim": 128},
     "smollm3": _TIED | _QWEN,
@@ -179,7 +223,10 @@ _ALIASES = {
 
 
 class Config:
-    """The fields of a text model. Each is checked as it is read, since a user supplied them."""
+    """The fields of a config.json's text model, over its family's defaults.
+
+    A user supplied the fields, so each is checked as it is read.
+    """
 
     def __init__(self, raw: Any) -> None:
         outer = _mapping(raw, "its config.json")
@@ -199,7 +246,10 @@ class Config:
         self._fields = FAMILIES[self.family] | inherited | given | renamed
 
     def for_layer(self, layer: int) -> Config:
-        """transformers saves the heads of Gemma 4's global layers under those layers' numbers."""
+        """This config with one layer's own fields from `per_layer_config`.
+
+        transformers saves the sizes of the attention heads in Gemma 4's global layers there.
+        """
         by_layer = _mapping(self.get("per_layer_config", {}), "per_layer_config")
         changes = {}
         for number, fields in by_layer.items():
@@ -215,7 +265,7 @@ class Config:
         return self._fields.get(name, default)
 
     def size(self, name: str, default: int | None = None, most: int = MAX_SIZE) -> int:
-        """A field with a default of 0 is optional. Any other must be positive."""
+        """Read a whole number. It must be positive, unless a default of 0 marks it as optional."""
         value = self._fields.get(name, default)
         if value is None:
             raise UnknownShape(f"its config.json has no {name}")
@@ -235,7 +285,10 @@ class Config:
 
 @dataclass(frozen=True)
 class Precision:
-    """The bytes for each value. Embeddings, routers and the head are always in 16 bits."""
+    """The bytes of one value in each kind of part.
+
+    Embeddings, routers and the output layer are always in 16 bits.
+    """
 
     mixers: float = BF16  # the projections around attention or a recurrence
     mlps: float = BF16
@@ -255,7 +308,7 @@ class Precision:
                 f"its quantization ({method!r:.60}) is neither FP8 nor gpt-oss's MXFP4"
             )
         skipped = str([fields.get(name) for name in _LISTS_OF_SKIPPED_MODULES])
-        # vLLM keeps the KV cache in FP8 if the checkpoint has scales for it.
+        # vLLM stores the KV cache in FP8 if the checkpoint has scales for it.
         has_kv_scales = fields.get("kv_cache_scheme") or fields.get("kv_cache_quant_algo")
         return Precision(
             mixers=BF16 if _SKIPS_ATTENTION.search(skipped) else FP8,
@@ -265,12 +318,15 @@ class Precision:
         )
 
 
+# A quantization config lists the modules that it leaves in 16 bits under one of these keys.
 _LISTS_OF_SKIPPED_MODULES = ("ignore", "ignored_layers", "modules_to_not_convert")
-# This matches a text model's whole attention or its queries' projection, and not a norm within it.
+# In the repr of such a list, this matches a whole attention module or its queries' projection. It
+# matches neither a norm within that module, nor anything in a vision tower.
 _SKIPS_ATTENTION = re.compile(r"'(?![^']*vis)[^']*self_attn(\.q_proj|\.?\*)?'")
 
 
 def _is_fp8(fields: dict[str, Any]) -> bool:
+    """Whether a quantization config, in any of three layouts, says that the weights are FP8."""
     if fields.get("quant_method") in ("fp8", "fbgemm_fp8"):
         return True
     if algorithm := fields.get("quant_algo"):
@@ -289,48 +345,7 @@ def _mapping(value: Any, name: str) -> dict[str, Any]:
     return value
 
 
-__all__ = ["Shape", "UnknownShape"]
-
-FULL = "full_attention"
-SLIDING = "sliding_attention"
-CHUNKED = "chunked_attention"
-DELTA_RULE = "linear_attention"
-CONVOLUTION = "conv"
-
-
-@dataclass(frozen=True)
-class Shape:
-    num_layers: int
-    hidden_size: int
-    parts: tuple[Part, ...]  # of all the layers together
-    head: Matrix  # which makes the logits
-    table_bytes: float  # of the embeddings that are only looked up, which a tied one is not
-
-    @staticmethod
-    def of(config: dict[str, Any]) -> Shape:
-        """The shape that a raw config.json describes. Raises UnknownShape if we can't model it."""
-        return _Reader(Config(config)).shape()
-
-    @cached_property
-    def weight_bytes(self) -> float:
-        layers = sum(part.weight_bytes for part in self.parts if isinstance(part, Matrix | Experts))
-        return layers + self.head.weight_bytes + self.table_bytes
-
-    def request_bytes(self, context: float, tensor_parallel_size: int, k: int = 0) -> float:
-        """The KV cache and recurrent states that a request holds, on all the GPUs together."""
-        total = 0.0
-        for part in self.parts:
-            if isinstance(part, Attention) and part.has_own_cache:
-                num_tokens = min(context, part.window) if part.window else context
-                num_heads = part.kv_heads_on_each(tensor_parallel_size) * tensor_parallel_size
-                total += num_tokens * num_heads * part.head_bytes
-            elif isinstance(part, Recurrence):
-                # vLLM keeps the state after each draft token, since any of them may be rejected.
-                total += (k + 1) * part.state_bytes
-        return total
-
-
-class _Reader:
+class _ShapeReader:
     """Turns a config's fields into parts."""
 
     def __init__(self, config: Config) -> None:
@@ -360,6 +375,7 @@ class _Reader:
         return Shape(self._num_layers, self._hidden, tuple(parts), head, table_bytes)
 
     def _layer_types(self) -> list[Any]:
+        """The kind of each layer's mixer. Families state that in several ways."""
         config = self._config
         layers = range(self._num_layers)
         if listed := config.items("layer_types"):
@@ -397,6 +413,7 @@ class _Reader:
         return self._attention(layer, window=0)
 
     def _attention(self, layer: int, window: int) -> list[Part]:
+        """Multi-head or grouped-query attention, with its projections."""
         config = self._config.for_layer(layer)
         num_heads = config.size("num_attention_heads")
         num_kv_heads = config.size("num_key_value_heads", num_heads)
@@ -424,9 +441,12 @@ class _Reader:
             window=window,
             has_own_cache=has_own_cache,
         )
-        return self._projected(attention, projected_heads * head_dim, num_heads * head_dim)
+        return self._projected(
+            attention, inputs=projected_heads * head_dim, outputs=num_heads * head_dim
+        )
 
     def _latent_attention(self) -> list[Part]:
+        """MLA, with its projections."""
         config = self._config
         value_bytes = self._precision.mixers
         num_heads = config.size("num_attention_heads")
@@ -436,29 +456,29 @@ class _Reader:
         key_dim = config.size("qk_nope_head_dim")
         value_dim = config.size("v_head_dim")
         latent = kv_rank + rope_dim
-        return [
-            Matrix(self._hidden, query_rank + latent, value_bytes, is_split=False),
-            Matrix(query_rank or self._hidden, num_heads * (key_dim + rope_dim), value_bytes),
-            Matrix(kv_rank, num_heads * key_dim, value_bytes),
-            Attention(
-                num_heads=num_heads,
-                num_kv_heads=1,
-                head_values=latent,
-                value_bytes=self._precision.kv_cache,
-                pair_flops=2 * (latent + kv_rank),
-                prompt_pair_flops=2 * (key_dim + rope_dim + value_dim),
-            ),
-            Matrix(kv_rank, num_heads * value_dim, value_bytes),
-            Matrix(num_heads * value_dim, self._hidden, value_bytes),
-        ]
+        down = Matrix(self._hidden, query_rank + latent, value_bytes, is_split=False)
+        queries = Matrix(query_rank or self._hidden, num_heads * (key_dim + rope_dim), value_bytes)
+        keys_up = Matrix(kv_rank, num_heads * key_dim, value_bytes)
+        attention = Attention(
+            num_heads=num_heads,
+            num_kv_heads=1,
+            head_values=latent,
+            value_bytes=self._precision.kv_cache,
+            pair_flops=2 * (latent + kv_rank),
+            prompt_pair_flops=2 * (key_dim + rope_dim + value_dim),
+        )
+        values_up = Matrix(kv_rank, num_heads * value_dim, value_bytes)
+        output = Matrix(num_heads * value_dim, self._hidden, value_bytes)
+        return [down, queries, keys_up, attention, values_up, output]
 
     def _delta_rule(self) -> list[Part]:
+        """A gated delta rule, with its gates and its projections."""
         config = self._config
         num_key_heads = config.size("linear_num_key_heads")
         num_value_heads = config.size("linear_num_value_heads")
         key_dim = config.size("linear_key_head_dim")
         values = num_value_heads * config.size("linear_value_head_dim")
-        convolved = 2 * num_key_heads * key_dim + values
+        convolved = 2 * num_key_heads * key_dim + values  # the queries, keys and values
         past_inputs = convolved * (config.size("linear_conv_kernel_dim") - 1)
         state_values = values * key_dim
         state_value_bytes = 4 if config.get("mamba_ssm_dtype") == "float32" else BF16
@@ -467,12 +487,13 @@ class _Reader:
             state_bytes=state_values * state_value_bytes + past_inputs * BF16,
         )
         gates = Matrix(self._hidden, 2 * num_value_heads)
-        return [gates, *self._projected(recurrence, convolved + values, values)]
+        return [gates, *self._projected(recurrence, inputs=convolved + values, outputs=values)]
 
     def _convolution(self) -> list[Part]:
+        """LFM2's short convolution, with its projections."""
         past_inputs = self._hidden * (self._config.size("conv_L_cache") - 1)
         recurrence = Recurrence(self._hidden, state_bytes=past_inputs * BF16, has_delta_rule=False)
-        return self._projected(recurrence, 3 * self._hidden, self._hidden)
+        return self._projected(recurrence, inputs=3 * self._hidden, outputs=self._hidden)
 
     def _projected(self, mixer: Part, inputs: int, outputs: int) -> list[Part]:
         """A mixer, between the projections that make its inputs and take its outputs."""
@@ -482,6 +503,7 @@ class _Reader:
         return [before, mixer, after]
 
     def _feed_forward(self, layer: int) -> list[Part]:
+        """A dense MLP, or else a router with its experts and any shared ones."""
         config = self._config
         if not self._has_experts(layer):
             return self._mlp(self._dense_width(layer))
@@ -518,6 +540,7 @@ class _Reader:
         )
 
     def _dense_width(self, layer: int) -> int:
+        """The intermediate size of this layer's dense MLP."""
         config = self._config
         if config.family == "gpt2":
             return config.size("intermediate_size", 4 * self._hidden)
