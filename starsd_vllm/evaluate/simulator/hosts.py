@@ -1,8 +1,9 @@
-"""The service's loop and an engine's courier, on a timeline.
+"""Runs the service's loop and each engine's courier on a timeline, and charges for their CPU time.
 
-Their computing takes stated times, so that a simulation gives the same result on a fast machine and
-on a busy one. Each also measures what it really takes here, and `benchmarks.draft_model_pace` sets
-the two side by side. The constants are round figures near its times on one core of an AMD EPYC.
+Their work takes the times that are stated below, so that a simulation gives the same result on a
+fast machine and on a busy one. Each also measures what its work really takes on this machine, and
+`benchmarks.draft_model_pace` compares the two. The constants are round figures near that
+benchmark's times on one core of an AMD EPYC.
 """
 
 from __future__ import annotations
@@ -12,7 +13,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from starsd_vllm.evaluate.simulator.device import Device, RecordedModel, RecordedSource, Replica
+from starsd_vllm.evaluate.simulator.device import (
+    RecordedModel,
+    RecordedSource,
+    Replica,
+    SimulatedGpu,
+)
 from starsd_vllm.evaluate.simulator.engine import SimulatedEngine
 from starsd_vllm.evaluate.simulator.network import OneWire, SimulatedService, Wire
 from starsd_vllm.evaluate.simulator.timeline import Alarm, Process, Timeline
@@ -22,50 +28,56 @@ from starsd_vllm.protocol.tokens import TOKEN_BYTES
 from starsd_vllm.service.core import Core
 from starsd_vllm.service.options import ServiceOptions
 
-# Between two passes, while the device is idle: a fixed time, and a time for each row.
+# The service's time between two passes, while its GPU is idle: a fixed time, and one for each row.
 PASS_S = 100e-6
 ROW_S = 1.5e-6
-# What ranking its candidates with the target's noise adds to a row.
+# A row takes this much longer if its candidates are ranked with the target's noise.
 SEEDED_ROW_S = 0.5e-6
-# To take in a message or to send one: a fixed time, and a time for each session of its engine.
+# The service's time to receive or send a message: a fixed time, and one for each session of an
+# average engine.
 MESSAGE_S = 100e-6
 SESSION_S = 3e-6
-# To enter one token of a new session's history in its index.
+# The service's time to enter one token of a new session's history in its index.
 INDEXED_TOKEN_S = 60e-9
-# What translation adds to the last three, as a part of each.
+# Translation adds this fraction to MESSAGE_S, SESSION_S and INDEXED_TOKEN_S.
 TRANSLATION_SHARE = 0.25
 # A courier's time for a step, for each request in it, and for passing on a reply.
 STEP_S = 400e-6
 REQUEST_S = 10e-6
 REPLY_S = 150e-6
 
+# A service or a courier that has nothing to do still takes a turn this often.
 _IDLE_S = 0.05
+# An engine's GPU checks this often whether its wait is over.
 _DEVICE_POLL_S = 100e-6
 
 
 @dataclass
 class HostTime:
+    """A process's CPU time: what the simulation has charged, and what it took on this machine."""
+
     stated_s: float = 0.0
     measured_s: float = 0.0
 
 
 class TimedService(SimulatedService):
-    """With no `replica`, it has no draft model."""
+    """A service on a timeline. With no `replica`, it has no draft model."""
 
     def __init__(self, timeline: Timeline, model: RecordedModel, replica: Replica | None) -> None:
         super().__init__()
         self.host_time = HostTime()
         self._timeline = timeline
-        self._alarm = Alarm(timeline, self._ring)
-        self._free_at = timeline.now
-        self._slowdown = 1 + TRANSLATION_SHARE * bool(replica and model.own_vocabulary)
-        self._device = None
+        self._alarm = Alarm(timeline, self._take_turn)
+        self._free_at = timeline.now  # when the host will have done its last turn's work
+        translates = replica and model.own_vocabulary
+        self._slowdown = 1 + TRANSLATION_SHARE if translates else 1.0
+        self._gpu = None
         if replica:
             options = ServiceOptions(
                 model="recorded", max_num_seqs=replica.max_num_seqs, lookahead=replica.looks_ahead
             )
-            self._device = Device(model, replica, timeline.monotonic)
-            self.core = Core({"recorded": RecordedSource(self._device, options)}, options)
+            self._gpu = SimulatedGpu(model, replica, timeline.monotonic)
+            self.core = Core({"recorded": RecordedSource(self._gpu, options)}, options)
         else:
             options = ServiceOptions(memory_only=True)
             self.core = Core({}, options)
@@ -76,40 +88,45 @@ class TimedService(SimulatedService):
     def expect(self, at: float) -> None:
         self._alarm.set(max(at, self._free_at))
 
-    def _own_time(self) -> float:
-        return time.thread_time() - (self._device.simulating_s if self._device else 0.0)
-
-    def _ring(self) -> None:
+    def _take_turn(self) -> None:
+        """Run one round of the loop, charge for its work, and set the alarm for the next."""
         core = self.core
         now = self._timeline.now
-        before = [(len(wire.up), len(wire.down)) for wire in self.wires]
-        num_bytes = core.totals.received_bytes
-        started = self._own_time()
+        backlog_before = self._backlog()
+        bytes_before = core.totals.received_bytes
+        started = self._cpu_time()
         self.turn()
-        self.host_time.measured_s += self._own_time() - started
+        self.host_time.measured_s += self._cpu_time() - started
 
-        num_messages = sum(
-            num_up - len(wire.up) + len(wire.down) - num_down
-            for wire, (num_up, num_down) in zip(self.wires, before, strict=True)
-        )
+        num_messages = backlog_before - self._backlog()
         busy_s = num_messages * (MESSAGE_S + SESSION_S * core.device.num_sessions / len(self.wires))
-        busy_s += (core.totals.received_bytes - num_bytes) / TOKEN_BYTES * INDEXED_TOKEN_S
+        busy_s += (core.totals.received_bytes - bytes_before) / TOKEN_BYTES * INDEXED_TOKEN_S
         busy_s *= self._slowdown
         due_at = min(self.next_arrival_at(), now + _IDLE_S)
-        if self._device and core.launched_at is not None:
-            if core.launched_at == now:
-                between_s = PASS_S + ROW_S * self._device.num_rows
-                between_s += SEEDED_ROW_S * self._device.num_seeded_rows
-                self._device.done_at += between_s
+        if self._gpu and core.launched_at is not None:
+            if (
+                core.launched_at == now
+            ):  # This turn launched the pass, which the host's work delays.
+                between_s = PASS_S + ROW_S * self._gpu.num_rows
+                between_s += SEEDED_ROW_S * self._gpu.num_seeded_rows
+                self._gpu.done_at += between_s
                 busy_s += between_s
-            due_at = min(due_at, self._device.done_at)
+            due_at = min(due_at, self._gpu.done_at)
         self.host_time.stated_s += busy_s
         self._free_at = now + busy_s
         self.expect(due_at)
 
+    def _backlog(self) -> int:
+        """A count that falls by one for each message that the service receives or sends."""
+        return sum(len(wire.up) - len(wire.down) for wire in self.wires)
+
+    def _cpu_time(self) -> float:
+        """This thread's CPU time, without the time that it has spent standing in for a GPU."""
+        return time.thread_time() - (self._gpu.simulating_s if self._gpu else 0.0)
+
 
 class TimedCourier:
-    """An engine's real courier, which notices a step `poll_s` late."""
+    """An engine's real courier on a timeline. It polls, so it notices a step `poll_s` late."""
 
     def __init__(
         self, timeline: Timeline, engine: SimulatedEngine, wire: Wire, poll_s: float
@@ -144,6 +161,7 @@ class TimedCourier:
                 self._wait([self._wire], _IDLE_S)
 
     def _wait(self, transports: list[Any], timeout_s: float) -> None:
+        """Sleep for the timeout. With any transport, a reply or a new step ends the sleep early."""
         if not transports:
             self._process.sleep(timeout_s)
             return
@@ -159,7 +177,7 @@ class TimedCourier:
 
 
 def waiting_in(process: Process) -> Callable[[float, Callable[[], bool]], None]:
-    """How an engine's device waits for its courier."""
+    """Make the `wait` of a `SimulatedEngine` that runs in this process. It polls, as a GPU does."""
 
     def wait(limit_s: float, is_over: Callable[[], bool]) -> None:
         deadline = process.timeline.now + limit_s

@@ -1,6 +1,10 @@
-"""The real service's core and its clients, joined by queues in memory in place of sockets.
+"""Joins the real service's core to its clients, with queues in memory in place of sockets.
 
-A client that waits for every draft, from a service whose passes take no time.
+A `SimulatedService` runs the core, and a `Wire` connects one client to it. The simulator gives both
+a simulated clock, and the tests add faults to the wires.
+
+The replay uses the same parts without a simulation. Its `PatientClient` has a service of its own,
+whose passes take no time, and waits for every draft.
 """
 
 from __future__ import annotations
@@ -17,7 +21,12 @@ from starsd_vllm.client.draft_client import DraftClient
 from starsd_vllm.client.endpoint import Addresses
 from starsd_vllm.cost import Cost
 from starsd_vllm.errors import StarSDError
-from starsd_vllm.evaluate.simulator.device import Device, RecordedModel, RecordedSource, Replica
+from starsd_vllm.evaluate.simulator.device import (
+    RecordedModel,
+    RecordedSource,
+    Replica,
+    SimulatedGpu,
+)
 from starsd_vllm.protocol import codec
 from starsd_vllm.service.core import Core
 from starsd_vllm.service.options import ServiceOptions
@@ -26,8 +35,18 @@ from starsd_vllm.service.options import ServiceOptions
 Queue = deque[tuple[float, Sequence[bytes]]]
 
 
+# The options of a `PatientClient`. Each step waits for whole drafts, and a prompt that has been
+# read is not read again.
+_PATIENT = {"timeout_ms": 3_600_000, "min_confidence": 0, "share_prefixes": True}
+# The cost of its service's passes, by which that service only chooses their size.
+_NOMINAL_COST = Cost(fixed_s=1e-3, token_s=1e-6)
+
+
 class SimulatedService:
-    """A subclass gives it a clock, and calls `turn` when there is something to do."""
+    """A service's core, with wires in place of its socket.
+
+    A subclass sets `core`, provides the clock, and calls `turn` when there is something to do.
+    """
 
     core: Core
 
@@ -39,10 +58,10 @@ class SimulatedService:
         raise NotImplementedError
 
     def expect(self, at: float) -> None:
-        """A message has been sent to it, and arrives at this time."""
+        """Called when a client has sent a message, which arrives at this time."""
 
     def turn(self, *, may_launch: bool = True) -> None:
-        """One round of `service.loop`. It launches a pass, unless one is running."""
+        """Do one round of the real loop in `service.loop`. Launch a pass, unless one is running."""
         core = self.core
         now = self.monotonic()
         core.collect(now)
@@ -53,7 +72,7 @@ class SimulatedService:
                 _, frames = wire.up.popleft()
                 core.receive(wire.peer, wire.tenant, list(frames), now)
         if not core.device.overlaps:
-            self._send()  # What needs no pass does not wait for one.
+            self._send()  # A reply that needs no pass does not wait for one.
         if may_launch and core.launched_at is None:
             self.launch()
         core.keep_up(now)
@@ -62,7 +81,7 @@ class SimulatedService:
         self._send()
 
     def launch(self) -> bool:
-        """Return whether there was any work."""
+        """Launch a pass, and return whether there was any work for one."""
         return self.core.launch(self.monotonic())
 
     def next_arrival_at(self) -> float:
@@ -76,17 +95,22 @@ class SimulatedService:
 
 
 class Wire:
-    """A client's `Transport`. Each message takes `delay_s`, in either direction."""
+    """A client's `Transport` to a simulated service. Each message takes `delay_s`, either way.
+
+    The queue `up` leads to the service, and `down` to the client.
+    """
 
     def __init__(self, service: SimulatedService, delay_s: float = 0.0, tenant: str = "") -> None:
         self.service = service
         self.delay_s = delay_s
         self.tenant = tenant
-        self.on_reply: Callable[[float], None] = lambda at: None  # It is told the time of arrival.
+        # Called as the service sends a reply, with the time at which that will arrive.
+        self.on_reply: Callable[[float], None] = lambda at: None
         self.reset()
         service.wires.append(self)
 
     def carry(self, queue: Queue, frames: Sequence[bytes]) -> None:
+        """Put a message on its way. The tests override this to lose, delay or repeat messages."""
         queue.append((self.service.monotonic() + self.delay_s, frames))
 
     def send(self, frame: bytes, parts: Sequence[bytes] = ()) -> bool:
@@ -111,6 +135,7 @@ class Wire:
         return frames[0]
 
     def reset(self) -> None:
+        """Start a new connection, which the service sees as another peer."""
         self.peer = b"%d" % next(self.service.peers)
         self.up: Queue = deque()
         self.down: Queue = deque()
@@ -126,7 +151,7 @@ class Wire:
 
 
 class OneWire:
-    """A client's `Network`, with one replica."""
+    """A client's `Network` that has only one replica, at the other end of this wire."""
 
     problem = ""
 
@@ -143,22 +168,17 @@ class OneWire:
         return self._wire
 
 
-# Each step waits for whole drafts, and a prompt that has been read is not read again.
-_PATIENT = {"timeout_ms": 3_600_000, "min_confidence": 0, "share_prefixes": True}
-# The service only sizes its passes by this.
-_NOMINAL_COST = Cost(fixed_s=1e-3, token_s=1e-6)
-
-
 class _InstantService(SimulatedService):
-    """It does all of its work as soon as a message has been sent to it."""
+    """A service that does all of its work as soon as a message has been sent to it."""
 
     def __init__(self, model: RecordedModel) -> None:
         super().__init__()
         options = ServiceOptions(model="recorded", lookahead=False, session_timeout_s=86400)
-        # The device's clock jumps a second whenever it is read, so each pass is done at once.
-        device = Device(model, Replica(_NOMINAL_COST, model.window), itertools.count().__next__)
-        source = RecordedSource(device, options)
-        self.core = Core({"recorded": source}, options, time.time() - time.monotonic())
+        # The GPU's clock jumps a second whenever it is read, so each pass is done at once.
+        clock = itertools.count().__next__
+        gpu = SimulatedGpu(model, Replica(_NOMINAL_COST, model.window), clock)
+        wall_offset_s = time.time() - time.monotonic()
+        self.core = Core({"recorded": RecordedSource(gpu, options)}, options, wall_offset_s)
 
     def monotonic(self) -> float:
         return time.monotonic()
@@ -172,10 +192,13 @@ class _InstantService(SimulatedService):
 
 
 class PatientClient(DraftClient):
-    """It stands for a whole fleet, whose engines would all get the same from a shared service."""
+    """A client that gets every one of a recorded model's drafts, from a service of its own.
 
-    _sample_size = 0
-    _lease_s = math.inf  # Nothing can forget behind its back.
+    It stands for a whole fleet, whose engines would all get the same drafts from a shared service.
+    """
+
+    _sample_size = 0  # It samples no requests to measure its live gain.
+    _lease_s = math.inf  # No order to forget can reach its service, so it cannot miss one.
 
     def __init__(self, model: RecordedModel, **options: Any) -> None:
         self._service = _InstantService(model)

@@ -1,4 +1,8 @@
-"""Records a draft model's candidates. It reads each answer as a prompt, which is quick."""
+"""Runs a real draft model over logged answers, and records its candidates after each token.
+
+The answers are known, so the model reads each one in a prefill, which is far quicker than decoding.
+The replay and the simulator then look the candidates up, and run no model.
+"""
 
 from __future__ import annotations
 
@@ -27,13 +31,15 @@ from starsd_vllm.sources.trees.source import MIN_TEMPERATURE
 _SOFTMAX_ROWS = 256
 # A pass records at most this many positions, which bounds its logits.
 _MAX_POSITIONS = 4096
-# A service's window leaves about this much room for guesses.
-_GUESS_ROOM = 17
+# A service leaves about this many tokens of a window free for guesses.
+_GUESS_TOKENS = 17
 
 
 class Recorder:
+    """A draft model, loaded through `transformers`."""
+
     def __init__(self, name: str, options: HubOptions, dtype: torch.dtype | None = None) -> None:
-        """By default it runs in bfloat16, where the device has that."""
+        """By default the model runs in bfloat16 if the device supports it, or else in float32."""
         quieten_transformers()
         config = read_config(name, options)
         if is_head(config):
@@ -46,7 +52,7 @@ class Recorder:
         self.vocabulary = Vocabulary.of(load_tokenizer(name, options), name)
 
     def record(self, traces: Iterable[Trace], max_len: int) -> RecordedCandidates:
-        """The model sees each answer through the windows that a service would give it."""
+        """Record each answer through the windows of `max_len` tokens that a service would use."""
         parts: list[tuple[Keys, Candidates]] = []
         for prompt, output in traces:
             text = prompt + output
@@ -54,7 +60,7 @@ class Recorder:
         return RecordedCandidates.of(parts)
 
     def record_whole(self, traces: Iterable[Trace]) -> RecordedCandidates:
-        """The model sees its longest windows, and reads a conversation's turns as one text."""
+        """Record with the model's longest windows, and read a conversation's turns as one text."""
         parts: list[tuple[Keys, Candidates]] = []
         for text, wanted in _joined(traces):
             parts += self._read(text, wanted, self.max_len)
@@ -63,10 +69,13 @@ class Recorder:
     def _read(
         self, text: list[int], wanted: NDArray[np.int64], max_len: int
     ) -> Iterator[tuple[Keys, Candidates]]:
-        """`wanted` has the positions after which the model's candidates are recorded."""
+        """Yield the candidates that follow the `wanted` positions, which are in rising order.
+
+        Each pass opens a window at the first position that is left, and takes all that fit in it.
+        """
         while len(wanted):
-            skipped = num_skipped(int(wanted[0]) + 1, max_len, _GUESS_ROOM)
-            count = min(wanted.searchsorted(skipped + max_len - _GUESS_ROOM), _MAX_POSITIONS)
+            skipped = num_skipped(int(wanted[0]) + 1, max_len, _GUESS_TOKENS)
+            count = min(wanted.searchsorted(skipped + max_len - _GUESS_TOKENS), _MAX_POSITIONS)
             positions = wanted[:count]
             window = text[: positions[-1] + 1]
             del window[SINK_LEN : SINK_LEN + skipped]
@@ -75,13 +84,13 @@ class Recorder:
 
     @torch.inference_mode()
     def candidates(self, window: list[int], rows: NDArray[np.int64]) -> Candidates:
-        """The model's likeliest tokens after each of these indices of a text."""
+        """The model's likeliest tokens after each of the positions `rows` of a window."""
         model = self._model
         tokens = torch.tensor([window], device=model.device)
         # The target's vocabulary may be padded beyond the draft model's.
         tokens[tokens >= model.get_input_embeddings().num_embeddings] = 0
-        kept = torch.from_numpy(rows).to(model.device)
-        logits = model(tokens, use_cache=False, logits_to_keep=kept).logits[0]
+        wanted = torch.from_numpy(rows).to(model.device)
+        logits = model(tokens, use_cache=False, logits_to_keep=wanted).logits[0]
         best = [
             (chunk.float() / MIN_TEMPERATURE).softmax(-1).topk(NUM_CANDIDATES)
             for chunk in logits.split(_SOFTMAX_ROWS)
@@ -92,10 +101,10 @@ class Recorder:
 
 
 def translation_of(target: Vocabulary, model: Vocabulary) -> Callable[[Trace], Trace]:
-    """It gives the tokens that a service's translator would put in a session's window.
+    """Make a function that gives a trace in the model's tokens, as a service's translator would.
 
-    A step may end inside a word, where a session has other loose tokens than the whole text has.
-    Those have no record, so such a step counts as one in which the model was wrong.
+    A step may end inside a word. The session's last tokens then differ from those of the whole
+    text, and have no record. So such a step counts as one in which the model was wrong.
     """
     reader = Reader.of(model)
     assert reader

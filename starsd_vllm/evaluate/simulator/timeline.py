@@ -1,7 +1,12 @@
-"""A simulated clock for a fleet's processes. Only one of them runs at a time, and takes no time.
+"""A simulated clock, on which a fleet's processes take turns.
 
-A courier or a target waits in the middle of its own code, so each is a thread that runs until it
-sleeps. A service never waits, so it is a function that is called when it is due.
+Only one process runs at a time, and the clock stands still while it runs. When the process sleeps,
+the clock jumps to the next alarm that is due. Alarms for the same time ring in the order in which
+they were set, so the order of events does not depend on how the threads are scheduled.
+
+A courier or a target waits in the middle of its own code, so each is a thread: a `Process`. A
+thread that goes to sleep hands the turn to the next one itself. A service never waits, so it is
+only a function that an `Alarm` calls.
 """
 
 from __future__ import annotations
@@ -15,7 +20,7 @@ from collections.abc import Callable
 
 
 class Alarm:
-    """It rings once, at the earliest of the times that it has been set for since it last rang."""
+    """Calls `ring` once, at the earliest time that it has been set for since it last rang."""
 
     def __init__(self, timeline: Timeline, ring: Callable[[], None] | None) -> None:
         self.timeline = timeline
@@ -37,10 +42,11 @@ class Process(Alarm):
 
     def __init__(self, timeline: Timeline) -> None:
         super().__init__(timeline, None)
-        self.turn = threading.Semaphore(0)
+        self.turn = threading.Semaphore(0)  # Releasing this lets the thread run.
         self._may_be_woken = False
 
     def sleep(self, seconds: float, *, may_be_woken: bool = False) -> None:
+        """Let the others run for this long. With `may_be_woken`, `wake` can end the sleep early."""
         timeline = self.timeline
         self._may_be_woken = may_be_woken
         self.set(timeline.now + seconds)
@@ -60,22 +66,23 @@ class Process(Alarm):
 
 
 class Timeline:
-    """Use it with `contextlib.closing`, which ends its threads."""
+    """The clock, with its queue of alarms. Call `close` at the end, which ends the threads."""
 
     def __init__(self) -> None:
         self.now = 1000.0
         self.is_closed = False
+        # A heap of each alarm's time, the order in which it was set, and the alarm.
         self._queue: list[tuple[float, int, Alarm]] = []
         self._order = itertools.count()
         self._threads: dict[Process, threading.Thread] = {}
-        self._caller = Process(self)
+        self._caller = Process(self)  # stands for the thread that calls `run`
         self._error: Exception | None = None
 
     def monotonic(self) -> float:
         return self.now
 
     def start(self, process: Process, run: Callable[[], None]) -> None:
-        """`run` never returns."""
+        """Start the process's thread, which calls `run`. That function must never return."""
 
         def main() -> None:
             try:
@@ -106,10 +113,10 @@ class Timeline:
         heapq.heappush(self._queue, (alarm.due_at, next(self._order), alarm))
 
     def next_process(self) -> Process:
-        """Ring the alarms in their order, up to the first that is a process's."""
+        """Advance the clock and ring the alarms in order, until a process is due. Return it."""
         while not self.is_closed:
             at, _, alarm = heapq.heappop(self._queue)
-            if at != alarm.due_at:  # It was set for an earlier time afterwards.
+            if at != alarm.due_at:  # This entry is stale: the alarm was then set to ring earlier.
                 continue
             self.now = max(self.now, at)
             alarm.due_at = math.inf
