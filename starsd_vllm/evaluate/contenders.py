@@ -1,6 +1,8 @@
-"""The drafts of a fleet of engines that share a scope. They all have the same log.
+"""The contenders that are replayed with our own code: our drafter, and a draft model.
 
-The ways of drafting that are replayed, each as one drafter that stands for a whole fleet.
+Each is one `Proposer` that stands for a whole fleet, because its drafts do not depend on which
+engine runs a request. The engines of a scope all have the same shared answers, and a draft model
+gives every engine the same guesses. That is not so for vLLM's `suffix`, which is in `suffix.py`.
 """
 
 from __future__ import annotations
@@ -27,26 +29,43 @@ from starsd_vllm.protocol.chunks import Chunk
 from starsd_vllm.protocol.tokens import pack, pack_each, unpack_each
 from starsd_vllm.protocol.vocabulary import Vocabulary
 
-# A step's tokens are drafted from this many steps later, even on their own engine.
+# A step's tokens join the shared answers this many steps later, even on the engine that wrote them.
 LAG_STEPS = 2
+# Each confidence out of 255, as a fraction.
 _FRACTIONS = [byte / 255 for byte in range(256)]
+
+# Starts a contender from an empty state, and stops it at the end of the block.
+Start = Callable[[], contextlib.AbstractContextManager[Proposer]]
+# Takes an engine's options, and gives a client that waits for each of the draft model's drafts.
+Connect = Callable[..., DraftClient]
 
 
 class Engines:
+    """Our drafter in all the engines of a fleet, with no draft model.
+
+    With `has_scope`, the engines share their answers in one scope. Without it, each request is
+    drafted from its own history alone.
+    """
+
     def __init__(self, vocab_size: int, *, has_scope: bool = True) -> None:
         self.drafter = Drafter(vocab_size)
         self._answers = None
-        if has_scope:  # with a fixed key, so that a replay can be repeated
+        if has_scope:
+            # The key of the hashes is fixed, so that a replay can be repeated.
             self._answers = AnswerIndex(ClientOptions().memory_tokens, Labels(0, b"replay"))
         self._sessions: dict[int, Session] = {}
+        # The chunks that each of the last steps wrote, which have not reached the index yet.
         self.on_the_way = deque[list[Chunk]]([] for _ in range(LAG_STEPS))
 
     def open(self, tag: int, prompt: Sequence[int], /, **options: Any) -> None:
-        request = admitted(len(prompt), **options)
+        admission = admitted(len(prompt), **options)
         tokens = pack(prompt)
-        session = self._sessions[tag] = Session(bytearray(tokens), request)
-        answers = self._answers if Access.READS_ANSWERS in request.access else None
-        session.slot = self.drafter.open(tokens, True, answers, request.owner)
+        session = Session(bytearray(tokens), admission)
+        answers = self._answers if Access.READS_ANSWERS in admission.access else None
+        session.slot = self.drafter.open(
+            tokens, reads_history=True, answers=answers, owner=admission.owner
+        )
+        self._sessions[tag] = session
 
     def propose(self, new_tokens: Mapping[int, list[int]], k: int, /) -> dict[int, list[int]]:
         sessions = [self._sessions[tag] for tag in new_tokens]
@@ -56,14 +75,15 @@ class Engines:
         if self._answers:
             self._answers.add(self.on_the_way.popleft())
             chunks = list[Chunk]()
-            self.on_the_way.append(chunks)
             for session, tokens in zip(sessions, packed, strict=True):
                 if Access.WRITES in session.admission.access:
                     session.history += tokens
                     chunks += session.take_chunks()
+            self.on_the_way.append(chunks)
         for session, drafted in zip(sessions, self.drafter.draft(slots, k), strict=True):
             session.draft, session.confidences, _ = drafted
-        return dict(zip(new_tokens, unpack_each([s.draft for s in sessions]), strict=True))
+        drafts = unpack_each([session.draft for session in sessions])
+        return dict(zip(new_tokens, drafts, strict=True))
 
     def confidences(self, tag: int, /) -> list[float]:
         return [_FRACTIONS[byte] for byte in self._sessions[tag].confidences]
@@ -72,24 +92,26 @@ class Engines:
         self.drafter.close(self._sessions.pop(tag).slot)
 
 
-# It starts a contender from an empty state, and stops it afterwards.
-Start = Callable[[], contextlib.AbstractContextManager[Proposer]]
-# It takes an engine's options, and gives a client that waits for each of the model's drafts.
-Connect = Callable[..., DraftClient]
-
-
 class Contenders(NamedTuple):
-    starts: dict[str, Start]
-    # If a draft model's candidates are not known, its pace is simulated on invented text.
+    """The contenders to replay, apart from `suffix`."""
+
+    starts: dict[str, Start]  # by the contender's name
+    # The shared draft model's recorded candidates, for the simulator. If a contender has a draft
+    # model but this is None, the simulator runs on invented text.
     model: RecordedModel | None = None
 
 
 def without_model(vocabulary: Vocabulary) -> Contenders:
+    """The one contender that needs no draft model: our drafter with a scope."""
     return Contenders({MEMORY: lambda: contextlib.nullcontext(Engines(vocabulary.size))})
 
 
 def with_model(served: RecordedModel, local: RecordedModel | None) -> Contenders:
-    """One draft model: as the service runs it on a short window, and as an engine can."""
+    """Our drafter with a scope, and the contenders that run one draft model.
+
+    `served` is that model as the service runs it, on a short window. `local` is the same model as
+    vLLM's `draft_model` runs it in an engine, or None to leave that rival out.
+    """
     from starsd_vllm.evaluate.simulator.network import PatientClient
 
     starts = without_model(served.vocabulary).starts
@@ -104,26 +126,35 @@ def with_model(served: RecordedModel, local: RecordedModel | None) -> Contenders
 def model_starts(
     connect: Connect, scopes: dict[str, str | None], connect_local: Connect | None
 ) -> dict[str, Start]:
-    """vLLM's `draft_model`, and our contenders that have a draft model, each with its scope."""
+    """How to start each contender that has a draft model.
+
+    `scopes` names our contenders, and gives each one's scope. With `connect_local`, vLLM's
+    `draft_model` is included too. Its drafts are the model's alone, without our drafter.
+    """
 
     @contextlib.contextmanager
-    def ours(scope: str | None) -> Iterator[Proposer]:
+    def start_ours(scope: str | None) -> Iterator[Proposer]:
         with connect(ngram=True, scope=scope) as client:
             yield cast(Proposer, client)
 
     @contextlib.contextmanager
-    def local(connect: Connect) -> Iterator[Proposer]:
+    def start_local(connect: Connect) -> Iterator[Proposer]:
         with connect(ngram=False, scope=None) as client:
-            yield cast(Proposer, _ForEveryRequest(client))
+            yield cast(Proposer, _IgnoringOptions(client))
 
     starts: dict[str, Start] = {}
     if connect_local:
-        starts[DRAFT_MODEL] = functools.partial(local, connect_local)
-    return starts | {name: functools.partial(ours, scope) for name, scope in scopes.items()}
+        starts[DRAFT_MODEL] = functools.partial(start_local, connect_local)
+    for name, scope in scopes.items():
+        starts[name] = functools.partial(start_ours, scope)
+    return starts
 
 
-class _ForEveryRequest:
-    """A draft model inside an engine also drafts for the requests that may not leave it."""
+class _IgnoringOptions:
+    """A client that drops each request's options, to stand for a draft model inside an engine.
+
+    Such a model also drafts for local requests, which a real client would not send to a service.
+    """
 
     def __init__(self, client: DraftClient) -> None:
         self._client = client
@@ -136,31 +167,38 @@ class _ForEveryRequest:
 
 
 class DraftModel:
-    """A real draft model, which reads the counted half of a log."""
+    """Runs a real draft model over the counted half of a log, and records its candidates.
+
+    If the model has another tokenizer than the target, it reads a translation of the log.
+    """
 
     def __init__(self, name: str, options: HubOptions, vocabulary: Vocabulary) -> None:
+        """Load the model. `vocabulary` is the target's."""
         from starsd_vllm.evaluate.simulator.recorder import Recorder, translation_of
 
         self._recorder = Recorder(name, options)
         self._vocabulary = vocabulary
         self._translate: Callable[[Trace], Trace] = lambda trace: trace
-        own = self._recorder.vocabulary
-        self.translates = not own.accepts(vocabulary.fingerprint())
+        own_vocabulary = self._recorder.vocabulary
+        self.translates = not own_vocabulary.accepts(vocabulary.fingerprint())
         if not self.translates:
             return
-        for whose, each in (("the target", vocabulary), (name, own)):
+        for whose, each in (("the target", vocabulary), (name, own_vocabulary)):
             if each.untranslatable:
                 raise StarSDError(
                     f"the tokenizers of the target and of {name} give tokens different ids, and "
                     f"that of {whose} cannot be translated, since {each.untranslatable}. Give a "
                     "draft model of the target's family."
                 )
-        self._translate = translation_of(vocabulary, own)
+        self._translate = translation_of(vocabulary, own_vocabulary)
 
     def record(self, traffic: Spool, window: int | None, progress: Progress) -> RecordedModel:
-        """With no `window`, it sees as much of each history as it can, as in vLLM's engines."""
+        """Record the model on a service's window of this many tokens.
 
-        def counted() -> Iterator[Trace]:
+        With no `window`, the model sees as much of each history as it can, as in vLLM's engines.
+        """
+
+        def counted_traces() -> Iterator[Trace]:
             first = traffic.first_counted
             traces = itertools.islice(itertools.chain.from_iterable(traffic), first, None)
             for number, trace in enumerate(traces):
@@ -170,9 +208,9 @@ class DraftModel:
         recorder = self._recorder
         if window is None:
             window = recorder.max_len
-            candidates = recorder.record_whole(counted())
+            candidates = recorder.record_whole(counted_traces())
         else:
             window = min(window, recorder.max_len)
-            candidates = recorder.record(counted(), window)
-        own = recorder.vocabulary if self.translates else None
-        return RecordedModel(candidates, self._vocabulary, window, own)
+            candidates = recorder.record(counted_traces(), window)
+        own_vocabulary = recorder.vocabulary if self.translates else None
+        return RecordedModel(candidates, self._vocabulary, window, own_vocabulary)

@@ -1,6 +1,7 @@
-"""Answers as tokens.
+"""A log's conversations as tokens, and the temporary file that holds them.
 
-Conversations in a file, so that any number of replays take no more memory than one.
+A log is read and tokenized once, and then replayed many times, by several processes. So its
+conversations wait in a file, a `Spool`, and any number of replays take no more memory than one.
 """
 
 from __future__ import annotations
@@ -20,56 +21,70 @@ import numpy as np
 
 from starsd_vllm.protocol.tokens import TOKEN_BYTES, pack, unpack
 
+# A callback that is told what fraction of a pass over the logs is done.
+Progress = Callable[[float], None]
+
+# In an `ObjectFile`, each pickle follows its length, which takes this many bytes.
+_SIZE_BYTES = 8
+
 
 class Trace(NamedTuple):
+    """One answer and its whole prompt, as token ids."""
+
     prompt: list[int]
     output: list[int]
 
 
 class Provenance(NamedTuple):
-    """What decides whether a logged answer may enter a scope, beside its request's options."""
+    """Where a logged answer came from.
 
-    where: str = ""  # its record's file and line
-    began_at: float = -math.inf  # the earliest Unix time at which its request may have begun
-    models: frozenset[str] = frozenset()  # all that its record names
-    doubt: str = ""  # a key of its record that may ask for privacy, in a way that we cannot read
-    may_hide_fields: bool = False  # Its logger leaves private fields out.
+    Together with the request's options, this decides whether the answer may enter a scope.
+    """
+
+    where: str = ""  # the record's file and line
+    began_at: float = -math.inf  # the earliest Unix time at which the request may have begun
+    models: frozenset[str] = frozenset()  # all the models that the record names
+    doubt: str = ""  # a key of the record that may ask for privacy, in a way that we cannot read
+    may_hide_fields: bool = False  # whether the record's logger leaves private fields out
 
 
 class Turn(NamedTuple):
-    """One request, with its tokens packed."""
+    """One request with its answers. The tokens are packed."""
 
     prompt: bytes
-    outputs: list[bytes]  # its choices, which run at once
-    options: Mapping[str, Any]  # for `DraftClient.open`
+    outputs: list[bytes]  # one answer for each of the request's choices, which run at once
+    options: Mapping[str, Any]  # the keyword arguments of `DraftClient.open`
     provenance: Provenance = Provenance()
 
     @property
     def prompt_ids(self) -> Sequence[int]:
-        """A long chat's prompts would take long as lists."""
+        """The prompt's ids as an array, since making lists of a long chat's prompts is slow."""
         return array("I", _ids(self.prompt).astype(np.uint32).tobytes())
 
 
 @dataclass
 class Conversation:
-    """Its turns, in order. Each holds only the part of its prompt that the last turn lacks."""
+    """The turns of one chat, in order.
 
-    stored: list[tuple[int, Turn]]  # the bytes in common, and the turn without them
+    A prompt usually repeats the previous turn's prompt and first answer. That common prefix is not
+    stored again, and `turns` puts it back.
+    """
+
+    # For each turn: the bytes of the common prefix, and the turn without that prefix.
+    stored: list[tuple[int, Turn]]
 
     @classmethod
     def of(cls, turns: Iterable[Turn]) -> Conversation:
         stored = []
-        last = b""
+        previous = b""
         for turn in turns:
-            size = min(len(last), len(turn.prompt))
-            differs = _ids(last[:size]) != _ids(turn.prompt[:size])
-            size = int(differs.argmax()) * TOKEN_BYTES if differs.any() else size
-            stored.append((size, turn._replace(prompt=turn.prompt[size:])))
-            last = turn.prompt + turn.outputs[0]
+            common_bytes = _common_prefix_bytes(previous, turn.prompt)
+            stored.append((common_bytes, turn._replace(prompt=turn.prompt[common_bytes:])))
+            previous = turn.prompt + turn.outputs[0]
         return cls(stored)
 
     def __len__(self) -> int:
-        """The number of its answers."""
+        """The number of answers."""
         return sum(len(turn.outputs) for _, turn in self.stored)
 
     def __iter__(self) -> Iterator[Trace]:
@@ -79,33 +94,37 @@ class Conversation:
 
     @property
     def first_prompt(self) -> bytes:
-        return self.stored[0][1].prompt
+        _, first_turn = self.stored[0]
+        return first_turn.prompt
 
     def turns(self) -> Iterator[Turn]:
-        last = b""
-        for size, turn in self.stored:
-            turn = turn._replace(prompt=last[:size] + turn.prompt)
+        """Yield each turn with its whole prompt."""
+        previous = b""
+        for common_bytes, turn in self.stored:
+            turn = turn._replace(prompt=previous[:common_bytes] + turn.prompt)
             yield turn
-            last = turn.prompt + turn.outputs[0]
+            previous = turn.prompt + turn.outputs[0]
 
 
 def conversation_of(traces: Iterable[Trace]) -> Conversation:
+    """Make a conversation with one turn for each trace, and no request options."""
     return Conversation.of(Turn(pack(prompt), [pack(output)], {}) for prompt, output in traces)
+
+
+def _common_prefix_bytes(one: bytes, other: bytes) -> int:
+    """The size of the whole tokens that two packed texts both begin with."""
+    size = min(len(one), len(other))
+    differs = _ids(one[:size]) != _ids(other[:size])
+    return int(differs.argmax()) * TOKEN_BYTES if differs.any() else size
 
 
 def _ids(packed: bytes) -> Any:
     return np.frombuffer(packed, "<u4")
 
 
-# It is told the part of a pass over the logs that is done.
-Progress = Callable[[float], None]
-
-_SIZE_BYTES = 8
-
-
 @dataclass
 class ObjectFile:
-    """Objects in a file without a name. Any process that has its descriptor can read them."""
+    """Pickled objects in a file without a name. Any process with its descriptor can read them."""
 
     fd: int
     num_bytes: int = 0
@@ -118,47 +137,53 @@ class ObjectFile:
             yield cls(file.fileno())
 
     def append(self, value: object) -> int:
-        """Return its place."""
-        place = self.num_bytes
+        """Store the value, and return the offset that `load` takes."""
+        offset = self.num_bytes
         data = pickle.dumps(value)
         with open(self.fd, "ab", closefd=False) as file:
             self.num_bytes += file.write(len(data).to_bytes(_SIZE_BYTES) + data)
         self.count += 1
-        return place
+        return offset
 
-    def load(self, place: int) -> Any:
-        return pickle.loads(os.pread(self.fd, self._size(place), place + _SIZE_BYTES))
+    def load(self, offset: int) -> Any:
+        return pickle.loads(os.pread(self.fd, self._size(offset), offset + _SIZE_BYTES))
 
     def __iter__(self) -> Iterator[Any]:
-        place = 0
-        while place < self.num_bytes:
-            yield self.load(place)
-            place += _SIZE_BYTES + self._size(place)
+        offset = 0
+        while offset < self.num_bytes:
+            yield self.load(offset)
+            offset += _SIZE_BYTES + self._size(offset)
 
-    def _size(self, place: int) -> int:
-        return int.from_bytes(os.pread(self.fd, _SIZE_BYTES, place))
+    def _size(self, offset: int) -> int:
+        return int.from_bytes(os.pread(self.fd, _SIZE_BYTES, offset))
 
 
 @dataclass
 class Spool:
-    """One model's traffic."""
+    """One model's conversations in a file, with their totals."""
 
     objects: ObjectFile
-    num_turns: int = 0  # its answers
+    num_turns: int = 0  # the number of answers, so a request with n choices counts n times
     num_answer_tokens: int = 0
-    num_new_prompt_tokens: int = 0
-    # Of the answers' tokens: those that stay in their engines, by cause, and those with no prompt.
+    num_new_prompt_tokens: int = 0  # without what a prompt repeats of the previous turn
+
+    # The log's reader fills in these parts of `num_answer_tokens`, for the verdict's remarks.
+    # The tokens of local requests, by the reason why those stay in their engines.
     kept_tokens: Counter[str] = field(default_factory=Counter)
-    num_unprompted_tokens: int = 0
-    num_hot_tokens: int = 0  # those that may have been sampled at a high temperature
+    num_unprompted_tokens: int = 0  # of answers whose prompts the log lacks
+    num_hot_tokens: int = 0  # of answers that may have been sampled at a high temperature
 
     @property
     def first_counted(self) -> int:
-        """The first half of the answers only teaches the contenders. The rest are counted."""
+        """The index of the first answer that is counted.
+
+        Contenders start empty, so the first half of the answers only warms them up.
+        """
         return self.num_turns // 2
 
     @property
     def prompt_ratio(self) -> float:
+        """The new prompt tokens for each token of an answer."""
         return self.num_new_prompt_tokens / self.num_answer_tokens
 
     def append(self, conversation: Conversation) -> None:

@@ -1,10 +1,20 @@
-"""Replays one model's traffic for every contender, and finds each one's speed at each load."""
+"""Replays one model's traffic for every contender, and finds each one's speed at each load.
+
+`evaluate` drives the whole package, from a log that has been read to the cases that are judged. A
+*load* is an `EngineModel` at one batch size, and a `Case` has every contender's best speed for one
+fleet at one load.
+
+The work is shared where it can be. Most contenders have the same steps in any fleet, so they are
+replayed once. Only `suffix` is replayed for each fleet, and only a shared draft model is simulated
+for each number of engines.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from starsd_vllm.cost import Cost
 from starsd_vllm.engine.draft_length import USUAL_K
@@ -37,21 +47,25 @@ from starsd_vllm.evaluate.verdict import (
 )
 from starsd_vllm.protocol.tokens import NO_TOKEN
 
-# For the report's plots, beside the values that were asked for.
+# The report's plots show these values, beside those that were asked for.
 FLEET_SIZES = (1, 4, 16, 64)
 DRAFT_LENGTHS = (1, 2, 4, 8, 16)
-# A long log is replayed in larger batches, which is several times as fast.
+# A log with more answer tokens than this is replayed in larger batches, which is several times as
+# fast.
 LONG_LOG_TOKENS = 200_000
 LONG_LOG_AT_ONCE = 128
 ONE_ENGINE = Fleet(1, ROUND_ROBIN)
-# Our drafter with no scope and no model. It is the lower bound of others, and never advised.
+# Our drafter with no scope and no model. It is replayed only to build other contenders' figures on,
+# and is never advised.
 ALONE = "no scope"
-# By contender with a shared draft model: what its engines are like without that model's drafts.
+# For each contender with a shared draft model: what its engines are without that model's drafts.
 WITHOUT_MODEL = {MODEL: ALONE, MIX: MEMORY}
+# Why vLLM's `draft_model` is left out, if the draft model was replayed only in the service.
 NOT_LOCAL = "it has another tokenizer than the target, and vLLM does not translate"
 
+# Takes a label, and starts a progress bar.
 NewBar = Callable[[str], Progress]
-# By load, and then by contender.
+# Speeds by load, and then by contender.
 Speeds = dict[EngineModel, dict[str, Speed]]
 
 
@@ -60,29 +74,40 @@ class Figures:
     """One contender's tokens per step."""
 
     by_k: dict[int, float]
-    by_tokens_seen: list[tuple[int, float]]
+    by_tokens_seen: list[tuple[int, float]]  # see `Recording.by_tokens_seen`
+
+
+class HeadFigures(NamedTuple):
+    """The operator's head at its own k, and what our drafter adds to it there."""
+
+    k: int
+    tokens_per_step: float  # of the head alone
+    estimated_gain: float  # the tokens per step with our drafter and a scope, over those
 
 
 @dataclass
 class Evaluation:
+    """All that was found for one model's traffic."""
+
     traffic: Spool
-    k: int
+    k: int  # at which the tokens per step are reported. Each speed has its own best k.
     fleets: list[Fleet]  # that are judged. The first is the main one.
     loads: list[EngineModel]
     costs: Costs
     gpu_price: float | None
     cases: dict[tuple[Fleet, EngineModel], Case]
     others: dict[str, Figures]  # of the contenders whose drafts do not depend on the fleet
-    suffix: dict[Fleet, Figures]
-    # Beside a head: its k, its tokens per step, and the gain in those at that k.
-    head: tuple[int, float, float] | None
+    suffix: dict[Fleet, Figures]  # for the fleets that are judged or plotted
+    head: HeadFigures | None
 
     @property
     def main(self) -> Case:
+        """The case that the verdict is for: the first fleet, at the medium or the first load."""
         load = next((each for each in self.loads if each.name == MEDIUM), self.loads[0])
         return self.cases[self.fleets[0], load]
 
     def of(self, fleet: Fleet) -> dict[str, Figures]:
+        """Every replayed contender's tokens per step in this fleet."""
         return {SUFFIX: self.suffix[fleet]} | self.others
 
 
@@ -94,73 +119,100 @@ def evaluate(
     head_rates: tuple[float, ...] = (),
     new_bar: NewBar = lambda label: lambda part: None,
 ) -> Evaluation:
+    """Compare the contenders, `suffix` and plain decoding on this traffic.
+
+    `head_rates` has the acceptance rates of the operator's head, if the engines run one.
+    """
     k = options.num_speculative_tokens
-    fleets = _fleets(options)
-    plotted = [_fleet(size, fleets[0].routing) for size in FLEET_SIZES] if options.report else []
-    replayed = list(dict.fromkeys(fleets + plotted))
+    fleets = _judged_fleets(options)
+    main_fleet = fleets[0]
+    plotted = [_fleet(size, main_fleet.routing) for size in FLEET_SIZES] if options.report else []
+    suffix_fleets = list(dict.fromkeys(fleets + plotted))
     is_long = traffic.num_answer_tokens > LONG_LOG_TOKENS
     at_once = options.concurrency or (LONG_LOG_AT_ONCE if is_long else AT_ONCE)
-    workload = workload_of(traffic, fleets[0])
+    workload = workload_of(traffic, main_fleet)
     loads = costs.loads(options.batch_size, workload)
-    free = [name for name in contenders.starts if name not in (DRAFT_MODEL, *SERVED)]
-    # A head's confidences are not known, so beside one nobody adapts.
+    modelless = [name for name in contenders.starts if name not in (DRAFT_MODEL, *SERVED)]
+    # A head's confidences are not known, so with a head, every contender runs at a fixed k.
     may_adapt = options.adaptive_verification and not head_rates
 
-    with replaying_suffix(traffic, replayed, at_once) as recording_of:
+    with replaying_suffix(traffic, suffix_fleets, at_once) as suffix_recording_of:
         recordings = replay_each(
             traffic, contenders, at_once, new_bar, beside_head=bool(head_rates)
         )
-        speeds = {load: _without_gpu(recordings, free, load, may_adapt) for load in loads}
+
+        # The contenders whose steps are the same in every fleet.
+        speeds = {load: _modelless_speeds(recordings, modelless, load, may_adapt) for load in loads}
         head = None
         if head_rates:
             head = _add_head(speeds, recordings, head_rates, options.head_ms)
+
+        # The draft model, in each engine and in a service.
         served: dict[int, Speeds] = {}
         no_local = ""
-        if any(name in recordings for name in SERVED):
+        if _has_shared_model(recordings):
             no_local = costs.why_not_local(workload) if DRAFT_MODEL in recordings else NOT_LOCAL
             if not no_local:
-                _add_draft_model(speeds, recordings, costs, may_adapt)
-            pacer = pacer_of(traffic, fleets[0], workload, contenders, recordings, costs.window())
-            replica = costs.replica(pacer.model.window)
-            service = Service(pacer, replica, 1 / costs.num_gpus, options.link_ms / 1000)
+                _add_local_draft_model(speeds, recordings, costs, may_adapt)
+            pacer = pacer_of(traffic, main_fleet, workload, contenders, recordings, costs.window())
+            planner = Service(
+                pacer,
+                costs.replica(pacer.model.window),
+                cost=1 / costs.num_gpus,
+                link_s=options.link_ms / 1000,
+            )
             sizes = list(dict.fromkeys(fleet.num_engines for fleet in fleets))
-            served = _served(service, recordings, loads, sizes, may_adapt, new_bar("Simulating"))
+            bar = new_bar("Simulating")
+            served = _served_speeds(planner, recordings, loads, sizes, may_adapt, bar)
 
+        # `suffix` completes each fleet's cases. Its background replays start at the first fleet.
         suffix = {}
         cases = {}
         bar = new_bar(SUFFIX)
-        for number, fleet in enumerate(reversed(replayed)):
-            bar(number / len(replayed))
-            recording = recording_of(fleet)
+        for number, fleet in enumerate(reversed(suffix_fleets)):
+            bar(number / len(suffix_fleets))
+            recording = suffix_recording_of(fleet)
             suffix[fleet] = _figures(recording, k)
             if fleet not in fleets:
                 continue
-            prompts = workload if fleet == fleets[0] else workload_of(traffic, fleet)
+            own_workload = workload if fleet == main_fleet else workload_of(traffic, fleet)
             for load in loads:
                 found = {SUFFIX: speed.best(recording, load, may_adapt=may_adapt)} | speeds[load]
-                found |= served[fleet.num_engines][load] if served else {}
-                found = {name: each.with_prompts_of(prompts) for name, each in found.items()}
-                cases[fleet, load] = Case(*fleet, load, found, no_local)
-    # A draft model has read only the counted half.
+                if served:
+                    found |= served[fleet.num_engines][load]
+                found = {name: each.with_prompts_of(own_workload) for name, each in found.items()}
+                cases[fleet, load] = Case(fleet.num_engines, fleet.routing, load, found, no_local)
+
+    # A draft model has read only the counted half, so its drafts for the first half mean nothing.
     others = {
-        name: _figures(recordings[name], k, only_counted=name not in free)
+        name: _figures(recordings[name], k, only_counted=name not in modelless)
         for name in contenders.starts
     }
     return Evaluation(
-        traffic, k, fleets, loads, costs, options.gpu_price, cases, others, suffix, head
+        traffic=traffic,
+        k=k,
+        fleets=fleets,
+        loads=loads,
+        costs=costs,
+        gpu_price=options.gpu_price,
+        cases=cases,
+        others=others,
+        suffix=suffix,
+        head=head,
     )
 
 
 def replay_each(
     traffic: Spool, contenders: Contenders, at_once: int, new_bar: NewBar, *, beside_head: bool
 ) -> dict[str, Recording]:
+    """Record each contender, and ALONE too if a head or a shared draft model needs it."""
     recordings = {}
     for name, start in contenders.starts.items():
         with start() as drafter:
             recordings[name] = record(traffic, [drafter], at_once, ROUND_ROBIN, new_bar(name))
     if DRAFT_MODEL in recordings:
         recordings[DRAFT_MODEL].is_ours = False
-    if beside_head or any(name in recordings for name in SERVED):
+    if beside_head or _has_shared_model(recordings):
         alone = Engines(NO_TOKEN, has_scope=False)
         recordings[ALONE] = record(traffic, [alone], at_once, ROUND_ROBIN, new_bar(ALONE))
     return recordings
@@ -174,7 +226,11 @@ def pacer_of(
     recordings: Mapping[str, Recording],
     window: int,
 ) -> Pacer:
-    """`window` is for invented text. A recorded model has its own."""
+    """Prepare the simulation of the shared draft model.
+
+    If the model's candidates were recorded, the simulation runs on the log itself. Otherwise it
+    runs on invented text with the same acceptance rate, and only then is `window` used.
+    """
     if contenders.model:
         return Pacer(
             traffic=Traffic(counted_answers(traffic, fleet)),
@@ -191,13 +247,21 @@ def pacer_of(
     )
 
 
-def _fleets(options: EvalOptions) -> list[Fleet]:
+def _has_shared_model(recordings: Mapping[str, Recording]) -> bool:
+    return any(name in recordings for name in SERVED)
+
+
+def _judged_fleets(options: EvalOptions) -> list[Fleet]:
+    """Without `--routing`, both routers are judged. Without `--engines`, one engine is too."""
     routings = [options.routing] if options.routing else [ROUND_ROBIN, PREFIX]
     fleets = [_fleet(options.engines or DEFAULT_ENGINES, routing) for routing in routings]
-    return list(dict.fromkeys(fleets + [ONE_ENGINE] * (options.engines is None)))
+    if options.engines is None:
+        fleets.append(ONE_ENGINE)
+    return list(dict.fromkeys(fleets))
 
 
 def _fleet(num_engines: int, routing: str) -> Fleet:
+    """With one engine the router makes no difference, so all such fleets are the same one."""
     return Fleet(num_engines, routing) if num_engines > 1 else ONE_ENGINE
 
 
@@ -206,10 +270,10 @@ def _figures(recording: Recording, k: int, *, only_counted: bool = False) -> Fig
     return Figures(by_k, recording.by_tokens_seen(k, only_counted=only_counted))
 
 
-def _without_gpu(
+def _modelless_speeds(
     recordings: Mapping[str, Recording], names: list[str], load: EngineModel, may_adapt: bool
 ) -> dict[str, Speed]:
-    """The contenders whose drafts cost nothing."""
+    """The speeds of plain decoding, and of the named contenders, whose drafts cost nothing."""
     speeds = {PLAIN: speed.at_fixed_k(recordings[MEMORY].num_tokens, load, 0)}
     for name in names:
         speeds[name] = speed.best(recordings[name], load, may_adapt=may_adapt)
@@ -218,47 +282,51 @@ def _without_gpu(
 
 def _add_head(
     speeds: Speeds, recordings: Mapping[str, Recording], rates: tuple[float, ...], head_ms: float
-) -> tuple[int, float, float]:
-    head = Cost(fixed_s=head_ms / 1000, token_s=0)
-    engines = [dataclasses.replace(load, drafter=head) for load in speeds]
-    for name, own in zip(WITH_HEAD, (ALONE, MEMORY), strict=True):
-        estimate = Estimate(recordings[own], rates)
-        for found, each in zip(speeds.values(), estimate.best(engines), strict=True):
-            found[name] = each
-    for found, each in zip(speeds.values(), estimate.best(engines, is_alone=True), strict=True):
-        found[HEAD] = each
-    return len(rates), 1 + sum(rates), estimate.gain()
+) -> HeadFigures:
+    """Add the head's speeds: with our drafter, both without a scope and with one, and alone."""
+    head_cost = Cost(fixed_s=head_ms / 1000, token_s=0)
+    engines = [dataclasses.replace(load, drafter=head_cost) for load in speeds]
+    name_without_scope, name_with_scope = WITH_HEAD
+    _add_contender(speeds, name_without_scope, Estimate(recordings[ALONE], rates).best(engines))
+    with_scope = Estimate(recordings[MEMORY], rates)
+    _add_contender(speeds, name_with_scope, with_scope.best(engines))
+    _add_contender(speeds, HEAD, with_scope.best(engines, is_alone=True))
+    return HeadFigures(len(rates), 1 + sum(rates), with_scope.gain())
 
 
-def _add_draft_model(
+def _add_local_draft_model(
     speeds: Speeds, recordings: Mapping[str, Recording], costs: Costs, may_adapt: bool
 ) -> None:
-    """The draft model inside each engine, alone and with our drafter beside it."""
+    """Add the speeds of the draft model inside each engine: alone, and with our drafter."""
     local = recordings[DRAFT_MODEL]
-    engines = {load: costs.with_draft_model(load) for load in speeds}
-    for load, engine in engines.items():
-        speeds[load][DRAFT_MODEL] = speed.best(local, engine, may_adapt=may_adapt)
-    for name, own in zip(WITH_DRAFT_MODEL, (ALONE, MEMORY), strict=True):
-        found = BesideDraftModel(recordings[own], local).best(list(engines.values()))
-        for load, each in zip(engines, found, strict=True):
-            speeds[load][name] = each
+    engines = [costs.with_draft_model(load) for load in speeds]
+    alone = [speed.best(local, engine, may_adapt=may_adapt) for engine in engines]
+    _add_contender(speeds, DRAFT_MODEL, alone)
+    for name, drafter in zip(WITH_DRAFT_MODEL, (ALONE, MEMORY), strict=True):
+        _add_contender(speeds, name, BesideDraftModel(recordings[drafter], local).best(engines))
 
 
-def _served(
-    service: Service,
+def _add_contender(speeds: Speeds, name: str, at_each_load: list[Speed]) -> None:
+    for by_contender, each in zip(speeds.values(), at_each_load, strict=True):
+        by_contender[name] = each
+
+
+def _served_speeds(
+    planner: Service,
     recordings: Mapping[str, Recording],
     loads: list[EngineModel],
     fleet_sizes: list[int],
     may_adapt: bool,
     progress: Progress,
 ) -> dict[int, Speeds]:
-    """By the number of engines."""
-    found: dict[int, Speeds] = {size: {load: {} for load in loads} for size in fleet_sizes}
+    """The speeds of the contenders with a shared draft model, by the number of engines."""
+    names = [name for name in SERVED if name in recordings]
+    speeds: dict[int, Speeds] = {size: {load: {} for load in loads} for size in fleet_sizes}
     for number, load in enumerate(loads):
         progress(number / len(loads))
-        for name in (each for each in SERVED if each in recordings):
+        for name in names:
             own = recordings[WITHOUT_MODEL[name]]
             choices = bounds_of(recordings[name], own, load, may_adapt=may_adapt)
             for size in fleet_sizes:
-                found[size][load][name] = service.best(choices, size)
-    return found
+                speeds[size][load][name] = planner.best(choices, size)
+    return speeds

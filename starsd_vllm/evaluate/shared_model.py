@@ -1,11 +1,13 @@
-"""How much of a draft model's gain a replica delivers in time, as the simulator finds it.
+"""Finds the speed of engines that share a draft model, at their best k and number of replicas.
 
-A replay gives two bounds for every part of a log: the steps that it takes if each draft of the
-model is there in time, and the steps that engines take alone. A short simulation then shows how
-far between the two a replica gets. It is compared with both bounds on the very tokens that it ran,
-so it matters little which tokens those were.
+A replay waits for every draft, but a real engine does not. So replays give two bounds for every
+part of a log: the steps that it takes if all of the model's drafts come in time, and the steps that
+engines take with none of them. A short simulation of one replica then shows how far between the two
+a real service gets. That is the replica's `Pace`, and it is applied to the whole log.
 
-The speed of engines that share a draft model, at their best k and number of replicas.
+For example, if some tokens take 100 steps without the model, 60 with all of its drafts and 70 in
+the simulation, the replica delivers a share of 0.75. The simulation is compared with both bounds on
+the very tokens that it ran, so it matters little which tokens those were.
 """
 
 from __future__ import annotations
@@ -22,28 +24,54 @@ from starsd_vllm.evaluate.replay import RECORDED_K, Ints, Recording, steps_of_ru
 from starsd_vllm.evaluate.simulator.device import RecordedModel, Replica
 from starsd_vllm.evaluate.simulator.fleet import Fleet, Run, simulate
 from starsd_vllm.evaluate.simulator.traffic import Traffic
-from starsd_vllm.evaluate.speed import Speed, at_each_k, fastest, score
+from starsd_vllm.evaluate.speed import Speed, at_each_k, score
 
-# A run takes about this many requests' steps, where an engine's step counts as so many more.
+# A simulation may take about as long as this many steps of single requests. Beyond its requests,
+# each step of an engine counts as ENGINE_OVERHEAD more.
 REQUEST_STEPS = 40_000
 ENGINE_OVERHEAD = 8
+# Whatever that allows, each engine takes a number of measured steps between these two.
 MIN_STEPS = 60
 MAX_STEPS = 240
 
+# The search for the number of replicas starts with this many sessions on each.
+FIRST_SESSIONS = 128
+# A replica never gets more sessions than this, which would take all of its host thread's time.
+MAX_SESSIONS = 1024
+# Nor does it get more engines than this, since each engine takes two threads to simulate.
+MAX_ENGINES = 128
+# Each token of a draft costs a pass, so a short k can pay under adaptive verification too.
+ADAPTIVE_KS = (2, 4, RECORDED_K)
+
 
 class Pace(NamedTuple):
-    share: float  # of the steps that the model could save. Below 0, its guesses do harm.
-    wait_s: float  # what an engine spends on drafts in a step, on average
+    """How well a replica keeps up with its engines."""
+
+    # The steps that it saves, over those that all of the model's drafts would save. Below 0, its
+    # guesses do harm.
+    share: float
+    wait_s: float  # the mean time that an engine spends on drafts in a step
+
+
+# The search for k starts at the k that would be best at this pace.
+FIRST_PACE = Pace(share=0.6, wait_s=0.0)
+PERFECT_PACE = Pace(share=1.0, wait_s=0.0)
+# The pace where there is no step to measure, since nearly all answers have only one token.
+_NO_PACE = Pace(share=0.0, wait_s=0.0)
 
 
 class Pacer(NamedTuple):
+    """Simulates a replica on some traffic, and measures its pace."""
+
     traffic: Traffic
     model: RecordedModel
-    # As in a `Recording`: with all of the model's drafts, and with none.
+    # The `run_ends` of two recordings of the same traffic: with all of the model's drafts, and with
+    # only the engines' own.
     full_run_ends: Ints
     own_run_ends: Ints
 
     def run(self, fleet: Fleet, replica: Replica | None) -> Run:
+        """Simulate the fleet for as many steps as are affordable and useful."""
         affordable = REQUEST_STEPS // (fleet.num_engines * (ENGINE_OVERHEAD + fleet.num_requests))
         # More steps would only go over the same text again.
         useful = self.traffic.num_places // (fleet.num_engines * fleet.num_requests)
@@ -51,46 +79,38 @@ class Pacer(NamedTuple):
         return simulate(fleet, self.traffic, self.model, replica, num_steps)
 
     def pace_of(self, run: Run, k: int) -> Pace:
-        if not len(run.places):  # Nearly all of its answers have one token.
-            return Pace(0.0, 0.0)
-        full = _steps_over(run, self.full_run_ends, k)
-        own = _steps_over(run, self.own_run_ends, k)
-        share = (own - len(run.places)) / (own - full) if own > full else 0.0
-        return Pace(min(max(share, -1.0), 1.0), float(run.waits_s.mean()))
+        num_steps = len(run.places)
+        if not num_steps:
+            return _NO_PACE
+        full = _steps_for_same_tokens(run, self.full_run_ends, k)
+        own = _steps_for_same_tokens(run, self.own_run_ends, k)
+        share = (own - num_steps) / (own - full) if own > full else 0.0
+        return Pace(share=min(max(share, -1.0), 1.0), wait_s=float(run.waits_s.mean()))
 
 
-def _steps_over(run: Run, run_ends: Ints, k: int) -> float:
-    """The steps that a recording takes for the tokens that the simulation committed."""
-    places = np.append(0, run_ends)
-    num_steps = np.append(0, steps_of_runs(np.diff(places), k).cumsum())
-    before = np.interp(run.places, places, num_steps)
-    after = np.interp(run.places + run.num_tokens, places, num_steps)
+def _steps_for_same_tokens(run: Run, run_ends: Ints, k: int) -> float:
+    """The steps that a recording takes for the tokens that the simulation committed.
+
+    The recording's steps are spread evenly over the tokens between two of its `run_ends`.
+    """
+    bounds = np.append(0, run_ends)
+    steps_so_far = np.append(0, steps_of_runs(np.diff(bounds), k).cumsum())
+    before = np.interp(run.places, bounds, steps_so_far)
+    after = np.interp(run.places + run.num_tokens, bounds, steps_so_far)
     return float((after - before).sum())
 
 
-# The search for the number of replicas starts with this many sessions on each, and never gives one
-# more than the second figure, which would take all of its host thread's time.
-FIRST_SESSIONS = 128
-MAX_SESSIONS = 1024
-# Nor does it give one more engines than this, each of which takes two threads to simulate.
-MAX_ENGINES = 128
-# Each token of a draft costs a pass, so a short k can pay under adaptive verification too.
-ADAPTIVE_KS = (2, 4, RECORDED_K)
-# The search for k starts where it would be best at this pace, and goes on to shorter ones.
-FIRST_PACE = Pace(0.6, 0.0)
-PERFECT_PACE = Pace(1.0, 0.0)
-
-
 class Bounds(NamedTuple):
-    """One way to verify drafts, with all of the model's drafts and with none."""
+    """The two extreme speeds at one setting: one k, with or without adaptive verification."""
 
-    full: Speed
-    own: Speed
+    full: Speed  # if all of the model's drafts come in time
+    own: Speed  # if the engines have only their own drafts
 
 
 def bounds_of(
     full: Recording, own: Recording, engine: EngineModel, *, may_adapt: bool
 ) -> list[Bounds]:
+    """The bounds for each setting that the engine allows, up to the k that was recorded."""
     adaptive_ks = ADAPTIVE_KS if may_adapt else ()
     pairs = map(Bounds, at_each_k(full, engine, adaptive_ks), at_each_k(own, engine, adaptive_ks))
     return [each for each in pairs if each.full.k <= RECORDED_K]
@@ -98,67 +118,92 @@ def bounds_of(
 
 @dataclass
 class Service:
+    """Searches for the setting and the number of replicas at which a shared model pays best.
+
+    In these methods, a `choice` is the bounds of one setting, and `count` is a number of replicas.
+    """
+
     pacer: Pacer
     replica: Replica
     cost: float  # of a replica's hardware, counted in engines
-    link_s: float = 0.0
+    link_s: float = 0.0  # what the network adds to a round trip
     sync_s: float = 0.0  # what an engine loses in each step, if it blocks
-    max_sessions: float = MAX_SESSIONS
-    _paces: dict[object, Pace] = field(default_factory=dict)
+    max_sessions: float = MAX_SESSIONS  # of one replica
+    _paces: dict[object, Pace] = field(default_factory=dict)  # that have been simulated
 
     def best(self, choices: Sequence[Bounds], num_engines: int) -> Speed:
-        """Each speed takes a simulation, so this climbs: first over k, and then over replicas."""
-        choice = min(
-            choices, key=lambda each: score(self.speed_at(each, FIRST_PACE, num_engines, 1))
-        )
+        """The best speed that a local search finds: first over k, and then over replicas.
+
+        Trying everything would be too slow, since each speed takes a simulation.
+        """
+        choice = self._best_at(FIRST_PACE, choices, num_engines, count=1)
         engine = choice.full.engine
         fewest = self.fewest_replicas(engine, num_engines)
         count = max(fewest, math.ceil(num_engines * engine.batch_size / FIRST_SESSIONS))
-        found = self.speed(choice, num_engines, count)
+        best = self.speed(choice, num_engines, count)
+
+        # Shorten k for as long as that helps.
         while shorter := [each for each in choices if each.full.k < choice.full.k]:
             pace = self.pace(choice, num_engines, count)
-            other = min(
-                shorter, key=lambda each: score(self.speed_at(each, pace, num_engines, count))
-            )
-            better = self._if_better(found, other, num_engines, count)
-            if better is found:
+            other = self._best_at(pace, shorter, num_engines, count)
+            better = self._faster_than(best, other, num_engines, count)
+            if better is None:
                 break
             choice = other
-            found = better
+            best = better
 
+        # Double the replicas for as long as that helps. If it never does, halve them likewise.
         for factor in (2, 0.5):
             while True:
-                other_count = max(fewest, math.ceil(found.num_replicas * factor))
-                better = self._if_better(found, choice, num_engines, other_count)
-                if better is found:
+                other_count = max(fewest, math.ceil(best.num_replicas * factor))
+                better = self._faster_than(best, choice, num_engines, other_count)
+                if better is None:
                     break
-                found = better
-            if found.num_replicas != count:
+                best = better
+            if best.num_replicas != count:
                 break
-        return found
+        return best
 
     def fewest_replicas(self, engine: EngineModel, num_engines: int) -> int:
-        """The fewest whose memory holds a session for every running request."""
-        most = max(min(self.replica.num_slots, self.max_sessions), 1)
-        return math.ceil(num_engines / min(most / engine.batch_size, MAX_ENGINES) - 1e-9)
+        """The fewest replicas that have a session for every running request."""
+        sessions_each = max(min(self.replica.num_slots, self.max_sessions), 1)
+        engines_each = min(sessions_each / engine.batch_size, MAX_ENGINES)
+        # A rounding error in a whole quotient must not add a replica.
+        return math.ceil(num_engines / engines_each - 1e-9)
 
     def speed(self, choice: Bounds, num_engines: int, count: int) -> Speed:
-        """With `count` replicas."""
+        """The speed at the pace that the simulator finds."""
         return self.speed_at(choice, self.pace(choice, num_engines, count), num_engines, count)
 
+    def speed_at(self, choice: Bounds, pace: Pace, num_engines: int, count: int) -> Speed:
+        """The speed at a given pace, between the two bounds, with the replicas' GPUs counted."""
+        full, own = choice
+        num_steps = own.num_steps + pace.share * (full.num_steps - own.num_steps)
+        ms = own.ms + pace.share * (full.ms - own.ms)
+        return full._replace(
+            num_steps=num_steps,
+            ms=ms + num_steps * 1000 * (pace.wait_s + self.sync_s),
+            num_replicas=count,
+            service_share=count * self.cost / num_engines,
+        )
+
     def pace(self, choice: Bounds, num_engines: int, count: int) -> Pace:
-        """It is simulated with no scope, and taken to be the same with one."""
+        """Simulate one replica. That is done with no scope, which is taken not to change a pace."""
         if not self.pacer.traffic.num_places:
-            return Pace(0.0, 0.0)
+            return _NO_PACE
         fleet = self.fleet_of(choice, num_engines, count)
-        size = choice.full.engine.batch_size
-        key = fleet.num_engines, fleet.num_requests, size, fleet.k, choice.full.is_adaptive
+        batch_size = choice.full.engine.batch_size
+        key = fleet.num_engines, fleet.num_requests, batch_size, fleet.k, choice.full.is_adaptive
         if key not in self._paces:
-            self._paces[key] = self.pacer.pace_of(self.pacer.run(fleet, self.replica), fleet.k)
+            run = self.pacer.run(fleet, self.replica)
+            self._paces[key] = self.pacer.pace_of(run, fleet.k)
         return self._paces[key]
 
     def fleet_of(self, choice: Bounds, num_engines: int, count: int) -> Fleet:
-        """One replica's part of the fleet. Replicas know nothing of each other."""
+        """One replica's part of the fleet. That is enough, as replicas know nothing of each other.
+
+        The part may have only some of each engine's requests.
+        """
         full = choice.full
         engine = full.engine
         own_engines = math.ceil(num_engines / count)
@@ -173,18 +218,17 @@ class Service:
             link_s=self.link_s,
         )
 
-    def _if_better(self, found: Speed, choice: Bounds, num_engines: int, count: int) -> Speed:
-        if score(self.speed_at(choice, PERFECT_PACE, num_engines, count)) >= score(found):
-            return found
-        return fastest([found, self.speed(choice, num_engines, count)])
+    def _best_at(
+        self, pace: Pace, choices: Sequence[Bounds], num_engines: int, count: int
+    ) -> Bounds:
+        """The choice that would be fastest if all of them had this pace."""
+        return min(choices, key=lambda each: score(self.speed_at(each, pace, num_engines, count)))
 
-    def speed_at(self, choice: Bounds, pace: Pace, num_engines: int, count: int) -> Speed:
-        full, own = choice
-        num_steps = own.num_steps + pace.share * (full.num_steps - own.num_steps)
-        ms = own.ms + pace.share * (full.ms - own.ms)
-        return full._replace(
-            num_steps=num_steps,
-            ms=ms + num_steps * 1000 * (pace.wait_s + self.sync_s),
-            num_replicas=count,
-            service_share=count * self.cost / num_engines,
-        )
+    def _faster_than(
+        self, best: Speed, choice: Bounds, num_engines: int, count: int
+    ) -> Speed | None:
+        """This choice's speed, if it beats `best`. It is not simulated if no pace would do so."""
+        if score(self.speed_at(choice, PERFECT_PACE, num_engines, count)) >= score(best):
+            return None
+        speed = self.speed(choice, num_engines, count)
+        return speed if score(speed) < score(best) else None

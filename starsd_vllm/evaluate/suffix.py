@@ -1,8 +1,16 @@
-"""vLLM's `suffix` method at its defaults, for one engine. Its own kernels need a GPU.
+"""A model of vLLM's `suffix` method at its defaults, which is the rival that needs no model.
 
-tests/engine/test_overlap.py checks it against them, draft for draft. Only its hash differs.
+vLLM's own kernels need a GPU. tests/engine/test_overlap.py checks `Suffix` against them, draft for
+draft. Only the hash function differs.
 
-Replays `suffix` in processes of its own, while our contenders are replayed beside it.
+`suffix` matches the last tokens of a request's history against two texts. One is the history
+itself, where the longest match gives the draft. The other is the *corpus*, which holds the answers
+that this engine has finished. There several matches vote, and their draft is taken if they are
+longer than the match in the history.
+
+Each engine has a corpus of its own, so the drafts depend on the number of engines and on their
+router, and each such fleet needs a replay of its own. `replaying_suffix` runs those replays in
+other processes, while the caller replays our contenders. Those processes run this module.
 """
 
 from __future__ import annotations
@@ -30,174 +38,224 @@ from starsd_vllm.protocol.messages import MAX_DRAFT_LEN
 from starsd_vllm.protocol.tokens import TOKEN_BYTES, pack, unpack
 from starsd_vllm.sources.interface import preallocate
 
-HASH_SHIFT = 32
-
+# A match is compared over at most this many tokens.
 DEPTH = 24
+# An answer enters the corpus with this many of its prompt's last tokens.
 LEAD_IN = 3
+# The corpus drops its oldest tokens beyond this many.
 CORPUS_TOKENS = 1 << 20
-# A bucket holds the places that followed a key, one for each of the last WAYS answers.
-WAYS = 8
+
+# The corpus is indexed by n-grams of these lengths. An n-gram's bucket holds WAYS positions in the
+# corpus, each of a token that followed such an n-gram. Successive answers write to the ways in
+# turn, so each of the last WAYS answers has one position in the bucket, if it had the n-gram.
 KEY_LENGTHS = (2, 4)
+WAYS = 8
 NUM_BUCKETS = 1 << 19
-# Its confidences are the shares that have passed at each place, for matches of each kind: from the
-# history or the corpus, and of up to each of these lengths. The half-life is in steps.
+HASH_SHIFT = 32  # A hash's bits from this one upwards choose its bucket.
+
+# A draft's confidences are the acceptance rates that drafts of its kind have had at each position.
+# A kind is where the match was found, in the history or the corpus, and the first of these lengths
+# that it does not exceed. All the counts are halved after every HALF_LIFE steps.
 MATCH_LENGTHS = (1, 2, 3, 4, 5, 6, 10, 20)
 HALF_LIFE = 1024
 
-_END = b"\xff" * TOKEN_BYTES  # of an answer
-_CHARACTERS = (1 << 20) - 1  # no vocabulary is larger
-# By place: the tokens that have passed, and all that were judged.
+# At most this many replays run in other processes at a time. Each takes 20 MiB for an engine.
+MAX_PROCESSES = 2
+# A shorter log is replayed in less time than a process takes to start.
+MIN_TOKENS_FOR_PROCESSES = 20_000
+
+# Follows each answer in the corpus.
+_END = b"\xff" * TOKEN_BYTES
+# Makes a token id a valid code point. No vocabulary has larger ids.
+_CODE_POINT_MASK = (1 << 20) - 1
+# For each position of a draft: how many tokens were accepted, and how many were judged.
 _Counts = tuple[list[int], list[int]]
 
 
 class Suffix:
+    """`suffix` in one engine, as a `Proposer`."""
+
     def __init__(self) -> None:
+        # By tag: the packed history, and the length of the prompt.
         self._requests: dict[int, tuple[bytearray, int]] = {}
-        self._texts: dict[int, str] = {}  # each history again, since text is searched faster
+        # By tag: the history again, with a character for each token. A string is searched faster.
+        self._texts: dict[int, str] = {}
+        # By tag: the counts for the last draft's kind, and that draft's length without padding.
+        self._last_drafts: dict[int, tuple[_Counts, int]] = {}
+
         self._corpus = bytearray(_END)
-        self._num_dropped = 0
+        self._num_dropped = 0  # tokens, which the positions in the buckets still count
         self._num_answers = 0
         self._buckets = preallocate((NUM_BUCKETS, WAYS), np.uint32)
+
         self._num_steps = 0
-        self._counts: dict[tuple[bool, int], _Counts] = {}
-        self._last: dict[int, tuple[_Counts, int]] = {}  # each draft's kind, and its real tokens
+        self._counts: dict[tuple[bool, int], _Counts] = {}  # by the kind of draft
 
     def open(self, tag: int, prompt: Sequence[int], /, **options: Any) -> None:
-        """It knows no scopes, and no request can stay out of it."""
+        """The options are ignored, since `suffix` has no scopes and no request can opt out."""
         packed = pack(prompt)
         self._requests[tag] = bytearray(packed), len(prompt)
         self._texts[tag] = _as_text(packed)
 
-    def release(self, tag: int) -> None:
-        history, prompt_len = self._requests.pop(tag)
-        self._last.pop(tag, None)
-        del self._texts[tag]
-        text = history[max(0, prompt_len - LEAD_IN) * TOKEN_BYTES :]
-        tokens = np.frombuffer(text, "<u4").astype(np.int64)
-        first = self._num_dropped + len(self._corpus) // TOKEN_BYTES
-        hashes = np.zeros_like(tokens)
-        places = np.arange(first, first + len(tokens))
-        for n, multiplier in enumerate(MULTIPLIERS[: max(KEY_LENGTHS)], 1):
-            hashes[n:] += (tokens[:-n] + 1) * multiplier
-            if n in KEY_LENGTHS:
-                buckets = hashes[n:] >> HASH_SHIFT & NUM_BUCKETS - 1
-                self._buckets[buckets, self._num_answers % WAYS] = places[n:]
-        self._num_answers += 1
-        self._corpus += text + _END
-        excess = max(0, len(self._corpus) // TOKEN_BYTES - CORPUS_TOKENS)
-        del self._corpus[: excess * TOKEN_BYTES]
-        self._num_dropped += excess
-
     def propose(self, new_tokens: Mapping[int, list[int]], k: int) -> dict[int, list[int]]:
-        self._observe(new_tokens)
+        self._count_accepted(new_tokens)
         drafts = {}
         for tag, tokens in new_tokens.items():
-            history = self._requests[tag][0]
+            history, _ = self._requests[tag]
             history += pack(tokens)
-            text = self._texts.pop(tag)  # with no other reference, it grows in place
-            text += "".join([chr(token & _CHARACTERS) for token in tokens])
+            text = self._texts.pop(tag)  # A string with no other reference grows without a copy.
+            text += "".join([chr(token & _CODE_POINT_MASK) for token in tokens])
             self._texts[tag] = text
+
             tail = history[-DEPTH * TOKEN_BYTES :]
-            length, draft = _longest_match(history, text, tail, k)
-            is_voted = False
-            if length < DEPTH and (found := self._matches(tail, k)) and max(found)[0] > length:
-                voted_length, voted = _vote(found)
-                if is_voted := voted_length > length:
-                    length = voted_length
-                    draft = voted
-            if (kind := (is_voted, bisect.bisect_left(MATCH_LENGTHS, length))) not in self._counts:
+            match_len, draft = _longest_match(history, text, tail, k)
+            is_from_corpus = False
+            matches = self._corpus_matches(tail, k) if match_len < DEPTH else None
+            if matches and max(matches)[0] > match_len:
+                voted_len, voted_draft = _vote(matches)
+                if voted_len > match_len:
+                    is_from_corpus = True
+                    match_len = voted_len
+                    draft = voted_draft
+
+            kind = is_from_corpus, bisect.bisect_left(MATCH_LENGTHS, match_len)
+            if kind not in self._counts:
                 self._counts[kind] = [0] * MAX_DRAFT_LEN, [0] * MAX_DRAFT_LEN
-            self._last[tag] = self._counts[kind], len(draft)
+            self._last_drafts[tag] = self._counts[kind], len(draft)
+            # A short draft is padded with the history's last token.
             drafts[tag] = draft + unpack(tail[-TOKEN_BYTES:]) * (k - len(draft))
         return drafts
 
     def confidences(self, tag: int) -> list[float]:
-        """One for each matched token of the draft. Those that only fill it up have none."""
-        (passed, judged), size = self._last[tag]
-        return [(passed[at] + 1) / (judged[at] + 2) for at in range(size)]
+        """One confidence for each token of the last draft, except for its padding."""
+        (accepted, judged), draft_len = self._last_drafts[tag]
+        return [(accepted[position] + 1) / (judged[position] + 2) for position in range(draft_len)]
 
-    def _observe(self, new_tokens: Mapping[int, list[int]]) -> None:
+    def release(self, tag: int) -> None:
+        """End a request, and add its answer to the corpus."""
+        history, prompt_len = self._requests.pop(tag)
+        self._last_drafts.pop(tag, None)
+        del self._texts[tag]
+        self._add_to_corpus(history[max(0, prompt_len - LEAD_IN) * TOKEN_BYTES :])
+
+    def _add_to_corpus(self, answer: bytearray) -> None:
+        tokens = np.frombuffer(answer, "<u4").astype(np.int64)
+        first = self._num_dropped + len(self._corpus) // TOKEN_BYTES
+        positions = np.arange(first, first + len(tokens))
+        # After round n, hashes[i] is the hash of the n tokens before token i.
+        hashes = np.zeros_like(tokens)
+        for n, multiplier in enumerate(MULTIPLIERS[: max(KEY_LENGTHS)], 1):
+            hashes[n:] += (tokens[:-n] + 1) * multiplier
+            if n in KEY_LENGTHS:
+                buckets = (hashes[n:] >> HASH_SHIFT) & (NUM_BUCKETS - 1)
+                self._buckets[buckets, self._num_answers % WAYS] = positions[n:]
+        self._num_answers += 1
+        self._corpus += answer + _END
+        excess = max(0, len(self._corpus) // TOKEN_BYTES - CORPUS_TOKENS)
+        del self._corpus[: excess * TOKEN_BYTES]
+        self._num_dropped += excess
+
+    def _count_accepted(self, new_tokens: Mapping[int, list[int]]) -> None:
+        """Count how the last drafts fared. All but the last of a step's tokens were accepted."""
         for tag, tokens in new_tokens.items():
-            if tag in self._last:
-                (passed, judged), size = self._last[tag]
-                for at in range(min(len(tokens), size)):
-                    passed[at] += at < len(tokens) - 1
-                    judged[at] += 1
+            if tag in self._last_drafts:
+                (accepted, judged), draft_len = self._last_drafts[tag]
+                for position in range(min(len(tokens), draft_len)):
+                    accepted[position] += position < len(tokens) - 1
+                    judged[position] += 1
         self._num_steps += 1
-        if not self._num_steps % HALF_LIFE:
-            for counts in (each for pair in self._counts.values() for each in pair):
-                counts[:] = [count >> 1 for count in counts]
+        if self._num_steps % HALF_LIFE == 0:
+            for pair in self._counts.values():
+                for counts in pair:
+                    counts[:] = [count >> 1 for count in counts]
 
-    def _matches(self, tail: bytearray, k: int) -> list[tuple[int, bytes]]:
-        """Each one's length and what followed it, the newest first."""
+    def _corpus_matches(self, tail: bytearray, k: int) -> list[tuple[int, bytes]]:
+        """Each match's length, and up to k packed tokens that followed it. The newest is first."""
         last = unpack(tail[-max(KEY_LENGTHS) * TOKEN_BYTES :])
         corpus = self._corpus
-        places = set()
+        positions = set()
         terms = list(map(operator.mul, [token + 1 for token in reversed(last)], MULTIPLIERS))
         for n in KEY_LENGTHS:
-            places.update(self._buckets[sum(terms[:n]) >> HASH_SHIFT & NUM_BUCKETS - 1].tolist())
-        found = []
-        for place in sorted(places, reverse=True):
-            end = (place - self._num_dropped) * TOKEN_BYTES
-            if end > 0 and (length := common_suffix(tail, corpus, end)) >= min(KEY_LENGTHS):
-                following = corpus[end : end + k * TOKEN_BYTES]
-                stop = following.find(_END)
-                found.append(
-                    (length, bytes(following if stop < 0 else following[: stop - stop % 4]))
-                )
-        return found
+            bucket = (sum(terms[:n]) >> HASH_SHIFT) & (NUM_BUCKETS - 1)
+            positions.update(self._buckets[bucket].tolist())
+        matches = []
+        for position in sorted(positions, reverse=True):
+            end = (position - self._num_dropped) * TOKEN_BYTES
+            if end <= 0:  # The way is empty, or its text has been dropped.
+                continue
+            length = common_suffix(tail, corpus, end)
+            if length < min(KEY_LENGTHS):
+                continue
+            following = corpus[end : end + k * TOKEN_BYTES]
+            stop = following.find(_END)
+            if stop >= 0:
+                following = following[: stop - stop % TOKEN_BYTES]
+            matches.append((length, bytes(following)))
+        return matches
 
 
-def _vote(found: list[tuple[int, bytes]]) -> tuple[int, list[int]]:
-    """For each least length, the matches that reach it vote token by token. Most agreement wins."""
-    texts = [(length, unpack(following)) for length, following in found]
+def _vote(matches: list[tuple[int, bytes]]) -> tuple[int, list[int]]:
+    """Choose a draft from the corpus's matches. Return the length that its voters reach, and it.
+
+    There is a ballot for each length, among the matches that are at least that long. They vote
+    token by token, and those that lose drop out. The ballot with the most winning votes for each
+    voter gives the draft.
+    """
+    continuations = [(length, unpack(following)) for length, following in matches]
     best: tuple[float, int, list[int]] = (0, 0, [])
-    for least in {length for length, _ in texts}:
-        voters = [tokens for length, tokens in texts if length >= least]
-        at = 0
-        num_votes = 0
+    for min_length in {length for length, _ in continuations}:
+        voters = [tokens for length, tokens in continuations if length >= min_length]
         num_voters = len(voters)
+        num_votes = 0
+        position = 0
         while voters.count(voters[0]) < len(voters):
-            votes = [tokens[at] for tokens in voters if len(tokens) > at]
+            votes = [tokens[position] for tokens in voters if len(tokens) > position]
             winner = [max(votes, key=votes.count)]
-            voters = [tokens for tokens in voters if tokens[at : at + 1] == winner]
-            at = at + 1
-            num_votes = num_votes + len(voters)
-        num_votes += len(voters) * (len(voters[0]) - at)
-        best = max(best, (num_votes / num_voters, least, voters[0]))
+            voters = [tokens for tokens in voters if tokens[position : position + 1] == winner]
+            position += 1
+            num_votes += len(voters)
+        # The voters that are left agree on all their remaining tokens.
+        num_votes += len(voters) * (len(voters[0]) - position)
+        best = max(best, (num_votes / num_voters, min_length, voters[0]))
     return best[1:]
 
 
 def _as_text(packed: bytes) -> str:
-    characters = np.frombuffer(packed, "<u4") & np.uint32(_CHARACTERS)
+    """Make a string with one character for each token."""
+    characters = np.frombuffer(packed, "<u4") & np.uint32(_CODE_POINT_MASK)
     return str(characters.astype("<u4").tobytes(), "utf-32-le", "surrogatepass")
 
 
 def _longest_match(history: bytearray, text: str, tail: bytearray, k: int) -> tuple[int, list[int]]:
-    """Each search goes on backwards, for one token more than the last one found."""
+    """Find the latest of the longest matches in the history itself.
+
+    Return its length, and up to k tokens that followed it. Each search goes on backwards from the
+    last match, and asks for one token more than that match had.
+    """
     length = 0
     end = len(text)
-    while length < min(DEPTH, end) and (at := text.rfind(text[-length - 1 :], 0, end - 1)) >= 0:
-        end = at + length + 1
+    while length < min(DEPTH, end):
+        start = text.rfind(text[-length - 1 :], 0, end - 1)
+        if start < 0:
+            break
+        end = start + length + 1
         length = max(length + 1, common_suffix(tail, history, end * TOKEN_BYTES))
     return length, unpack(history[end * TOKEN_BYTES : (end + k) * TOKEN_BYTES])
 
 
 def common_suffix(tail: bytes | bytearray, text: bytearray, end: int) -> int:
-    """How many of the tail's last tokens come just before byte `end` of the text."""
+    """How many of the tail's last tokens come just before byte `end` of the packed text."""
     size = min(len(tail), end)
-    # Read this way, the last token is the lowest digits.
+    # In a big-endian number the last token is the lowest bits. So the trailing zeros of the
+    # difference are the bits that the two texts end with in common.
     difference = int.from_bytes(tail[-size:], "big") ^ int.from_bytes(text[end - size : end], "big")
     num_bits = (difference & -difference).bit_length() - 1 if difference else 8 * size
     return num_bits // (8 * TOKEN_BYTES)
 
 
-MAX_PROCESSES = 2  # each takes 20 MiB for an engine
-# A shorter log is replayed before a process would have started.
-MIN_TOKENS_FOR_PROCESSES = 20_000
-
-
 class Fleet(NamedTuple):
+    """A number of engines, and the kind of router that spreads conversations over them."""
+
     num_engines: int
     routing: str
 
@@ -206,9 +264,10 @@ class Fleet(NamedTuple):
 def replaying_suffix(
     traffic: Spool, fleets: Sequence[Fleet], at_once: int
 ) -> Iterator[Callable[[Fleet], Recording]]:
-    """Yields a function that gives a fleet's recording, and makes it if no process has begun to.
+    """Replay `suffix` on each fleet in the background. Yield a function that gives a recording.
 
-    The processes begin with the first fleet, so ask for the last one first.
+    That function may be called once for each fleet. If no process has begun on the fleet, it runs
+    the replay itself. The processes begin with the first fleet, so ask for the last one first.
     """
     if traffic.num_answer_tokens < MIN_TOKENS_FOR_PROCESSES:
         yield lambda fleet: _record(traffic, fleet, at_once)
@@ -216,12 +275,13 @@ def replaying_suffix(
     processes = list[subprocess.Popen[bytes]]()
     lock = threading.Lock()
 
-    def in_a_process(fleet: Fleet) -> Recording:
-        pipe = subprocess.PIPE
-        command = [sys.executable, "-m", __name__]
+    def record_in_a_process(fleet: Fleet) -> Recording:
         with lock:
             process = subprocess.Popen(
-                command, stdin=pipe, stdout=pipe, pass_fds=[traffic.objects.fd]
+                [sys.executable, "-m", __name__],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                pass_fds=[traffic.objects.fd],
             )
             processes.append(process)
         output, _ = process.communicate(pickle.dumps((traffic, fleet, at_once)))
@@ -230,12 +290,15 @@ def replaying_suffix(
         recording: Recording = pickle.loads(output)
         return recording
 
-    with ThreadPoolExecutor(min(MAX_PROCESSES, max((os.cpu_count() or 1) - 1, 1))) as pool:
-        futures = {fleet: pool.submit(in_a_process, fleet) for fleet in fleets}
+    num_other_cores = max((os.cpu_count() or 1) - 1, 1)
+    with ThreadPoolExecutor(min(MAX_PROCESSES, num_other_cores)) as pool:
+        futures = {fleet: pool.submit(record_in_a_process, fleet) for fleet in fleets}
 
         def recording_of(fleet: Fleet) -> Recording:
             future = futures.pop(fleet)
-            return _record(traffic, fleet, at_once) if future.cancel() else future.result()
+            if future.cancel():
+                return _record(traffic, fleet, at_once)
+            return future.result()
 
         try:
             yield recording_of
@@ -248,10 +311,17 @@ def replaying_suffix(
 
 def _record(traffic: Spool, fleet: Fleet, at_once: int) -> Recording:
     engines = [Suffix() for _ in range(fleet.num_engines)]
-    recording = record(traffic, engines, at_once, fleet.routing, lambda part: None)
+    recording = record(traffic, engines, at_once, fleet.routing, progress=lambda part: None)
     return dataclasses.replace(recording, is_ours=False)
 
 
+def _main() -> None:
+    """Run one replay for `replaying_suffix`, with pickles on standard input and output."""
+    # Either exception means that the command that started this process has ended too.
+    with contextlib.suppress(KeyboardInterrupt, BrokenPipeError):
+        traffic, fleet, at_once = pickle.load(sys.stdin.buffer)
+        pickle.dump(_record(traffic, fleet, at_once), sys.stdout.buffer)
+
+
 if __name__ == "__main__":
-    with contextlib.suppress(KeyboardInterrupt, BrokenPipeError):  # the command has ended too
-        pickle.dump(_record(*pickle.load(sys.stdin.buffer)), sys.stdout.buffer)
+    _main()
