@@ -1,11 +1,11 @@
-"""From the target's tokens to the model's: each step's new tokens, and its drafts.
+"""Translates from the target's tokens to the model's.
 
-Translates a whole history, when its session opens.
+`translate_history` handles a whole history, when its session opens. `update` handles each step's
+new tokens, and the drafts that the engine is verifying. `translator.py` explains loose tokens and
+the overhang.
 
-A coding agent sends tens of thousands of tokens for each short answer, so this has to be quick. The
-history is cut into *segments*, at the places where the model's tokenizer splits whatever comes
-before or after. Most segments are one word, and a long text repeats most of its words. So each is
-encoded once, and is then found again by its tokens. That table ends with the call.
+A `guess` is one GUESS of `trees/state.py`. Most helpers pass their text and its tokens on in the
+pair's scratch space, `pair.text` and `pair.tokens`.
 """
 
 from __future__ import annotations
@@ -30,6 +30,7 @@ from starsd_vllm.sources.translation.pair import (
     MAX_LOOSE,
     Pair,
     always_splits,
+    encode_for_model,
     entry,
     inner,
     spell_all,
@@ -38,15 +39,119 @@ from starsd_vllm.sources.translation.pair import (
 from starsd_vllm.sources.trees import guesses, sessions
 from starsd_vllm.sources.trees.state import NONE, Record, State
 
-# A session's `stretch` remembers about this many of the target's tokens.
-STRETCH_TOKENS = 24
-# The rows of the array that `update` fills.
+# Of a longer history, only the end is translated. This much holds the service up for a few
+# milliseconds if it is English, and for up to 50 if it is Chinese, which takes many merges.
+MAX_HISTORY_BYTES = 1 << 19
+# A history's last segment has at least this many of the target's tokens, so that all loose tokens
+# come from that segment.
+LAST_SEGMENT_LEN = 4
+# The cache of segments has a row for every so many tokens of the history.
+TOKENS_PER_CACHE_ROW = 4
+# A row has the hash of a segment's tokens, and where in the output its translation starts and ends.
+HASH, START, END, NUM_CACHE_FIELDS = range(4)
+
+# A session's `token_ratio` is a running mean over about this many of the target's tokens.
+RATIO_TOKENS = 24
+# The rows of the array that `update` fills. For each session they have the number of tokens that
+# have settled, or NONE if it failed, and then the start and the length of its translated draft.
 SETTLED_COUNTS, DRAFT_STARTS, DRAFT_LENGTHS, NUM_STEP_FIELDS = range(4)
+
+_int64: Any = np.int64
+
+
+# A whole history
+
+
+def translate_history(
+    pair: Pair, history: Tokens, num_cached: int
+) -> tuple[NDArray[np.uint32], int, int]:
+    """Translate a history, of which the engine had the first `num_cached` tokens in its cache.
+
+    Return the model's tokens, which begin with its start token. Also return how many at the end are
+    loose, and how many at the start depend on nothing but the cached tokens.
+    """
+    max_bytes = min(text_len(len(history)), MAX_HISTORY_BYTES)
+    tokens = np.empty(1 + max_bytes, np.uint32)
+    tokens[0] = pair.start_id
+    text = np.empty(max_bytes, np.uint8)
+    num_rows = power_of_two(len(history) // TOKENS_PER_CACHE_ROW + 1)
+    segment_cache = np.zeros((num_rows, NUM_CACHE_FIELDS), np.int64)
+    count, num_loose, num_from_cached = _translate_segments(
+        pair, history, num_cached, text, segment_cache, tokens[1:]
+    )
+    return tokens[: 1 + count], num_loose, 1 + num_from_cached
 
 
 @inner
-def _loose_text(state: State, pair: Pair, slot: int) -> int:
-    """Put the committed bytes of the window's loose tokens in `pair.text`. Return their number."""
+def _translate_segment(
+    pair: Pair,
+    segment: Tokens,  # [any number], the target's
+    text: Text,  # scratch space: [more than the segment's bytes]
+    out: Tokens,  # out: [at least the segment's bytes], the model's
+) -> tuple[int, int]:
+    """Return the number of the model's tokens, and how many of them have settled."""
+    size = 0
+    for token in segment:
+        size = spell(pair.target, token, pair.model, text, size)
+    return encode_for_model(pair, text, size, out)
+
+
+@entry
+def _translate_segments(
+    pair: Pair,
+    history: Tokens,  # [any number], the target's
+    num_cached: int,
+    text: Text,  # scratch space: [max bytes]. Of a longer history, only the end is translated.
+    segment_cache: NDArray[np.int64],  # zeroed scratch space: [a power of two, NUM_CACHE_FIELDS]
+    tokens: Tokens,  # out: [max bytes], the model's
+) -> tuple[int, int, int]:
+    """The loop of `translate_history`. Return the number of tokens, and that function's two counts.
+
+    A coding agent sends tens of thousands of tokens for each short answer, so this has to be quick.
+    The history is cut into *segments*, wherever the model's tokenizer splits no matter what comes
+    before or after. Most segments are one word, and a long text repeats most of its words. So each
+    segment is encoded once, and its repeats are copied. The cache lasts only for this call.
+    """
+    start = len(history)
+    size = 0
+    while start and size + length_of(pair.target, history[start - 1]) < len(text):
+        start -= 1
+        size += length_of(pair.target, history[start])
+
+    count = 0
+    num_from_cached = 0
+    hashed = 0  # of history[start:end]
+    for end in range(start + 1, len(history) + 1 - LAST_SEGMENT_LEN):
+        hashed = (hashed + _int64(history[end - 1]) + 1) * MIXER
+        hashed ^= hashed >> 32
+        if not always_splits(pair, history[end - 1], history[end]):
+            continue
+        row = segment_cache[hashed & (len(segment_cache) - 1)]
+        if row[HASH] == hashed:
+            for earlier in range(row[START], row[END]):
+                tokens[count] = tokens[earlier]
+                count += 1
+        else:
+            row[HASH] = hashed
+            row[START] = count
+            count += _translate_segment(pair, history[start:end], text, tokens[count:])[0]
+            row[END] = count
+        # The token after the segment has decided where it ends, so that one must be cached too.
+        if end < num_cached:
+            num_from_cached = count
+        start = end
+        hashed = 0
+
+    num_last, num_settled = _translate_segment(pair, history[start:], text, tokens[count:])
+    return count + num_last, num_last - num_settled, num_from_cached
+
+
+# A step's new tokens and drafts
+
+
+@inner
+def _spell_loose(state: State, pair: Pair, slot: int) -> int:
+    """Put the bytes of the window's loose tokens in `pair.text`. Count all but the overhang."""
     window = state.windows[slot]
     size = 0
     for index in range(window.length - window.num_loose, window.length):
@@ -55,109 +160,126 @@ def _loose_text(state: State, pair: Pair, slot: int) -> int:
 
 
 @inner
-def _num_kept(state: State, pair: Pair, slot: int, count: int) -> int:
-    """How many of the window's loose tokens are the first of the `count` in `pair.tokens`."""
+def _num_unchanged(state: State, pair: Pair, slot: int, count: int) -> int:
+    """With how many of the window's loose tokens the first `count` of `pair.tokens` begin."""
     window = state.windows[slot]
-    first = window.length - window.num_loose
-    for at in range(min(window.num_loose, count)):
-        if state.tokens[slot, first + at] != pair.tokens[at]:
-            return at
+    first_loose = window.length - window.num_loose
+    for i in range(min(window.num_loose, count)):
+        if state.tokens[slot, first_loose + i] != pair.tokens[i]:
+            return i
     return min(window.num_loose, count)
 
 
 @inner
-def _token_with(state: State, slot: int, guess: Record, at: int) -> int:
-    """Counting from the window's first loose token, and going on with this guess."""
+def _unsettled_token(state: State, slot: int, guess: Record, i: int) -> int:
+    """Token number i of the window's loose tokens followed by the guess's."""
     window = state.windows[slot]
-    place = at - window.num_loose
-    if place < 0:
-        return state.tokens[slot, window.length + place]
-    return guess.tokens[place, 0]
+    position = i - window.num_loose
+    if position < 0:
+        return state.tokens[slot, window.length + position]
+    return guess.tokens[position, 0]
 
 
 @inner
-def _could_follow(pair: Pair, last: int, token: int, overhang: int) -> bool:
-    """Whether the target would have ended its `last` token, had this overhang been coming.
+def _could_follow(pair: Pair, last_target_token: int, model_token: int, overhang: int) -> bool:
+    """Whether the target would have said its last token, had this overhang been coming next.
 
-    After " the", a guess of " they" is wrong. After " Pyth", " Pythagorean" may well be right.
+    After " the", a guess of " they" is wrong, since the target would have said " they" at once.
+    After " Pyth", " Pythagorean" may well be right.
     """
-    size = spell(pair.target, last, pair.target, pair.spare_text, 0)
-    size = spell_end(pair.model, token, overhang, pair.target, pair.spare_text, size)
+    size = spell(pair.target, last_target_token, pair.target, pair.spare_text, 0)
+    size = spell_end(pair.model, model_token, overhang, pair.target, pair.spare_text, size)
     count = encode(pair.target, pair.spare_text, size, pair.spare_tokens)[0]
-    return bool(count and pair.spare_tokens[0] == last)
+    return bool(count and pair.spare_tokens[0] == last_target_token)
 
 
 @inner
 def _cover(
     state: State, pair: Pair, slot: int, guess: Record, size: int, num_settled: int
 ) -> tuple[int, int]:
-    """How many tokens it takes this guess to spell `pair.text`, or NONE, and their overhang."""
+    """Check whether the loose tokens and then this guess begin with `size` bytes of `pair.text`.
+
+    They must also begin with the `num_settled` first of `pair.tokens`, and leave at most MAX_LOOSE
+    after those. Return how many tokens cover the bytes, or NONE, and the last token's overhang.
+    """
     num_known = state.windows[slot].num_loose + guess.length
     offset = 0
-    for at in range(min(num_known, num_settled + MAX_LOOSE)):
-        token = _token_with(state, slot, guess, at)
+    for i in range(min(num_known, num_settled + MAX_LOOSE)):
+        token = _unsettled_token(state, slot, guess, i)
         length = length_of(pair.model, token)
-        if not length or (at < num_settled and token != pair.tokens[at]):
+        if not length or (i < num_settled and token != pair.tokens[i]):
             return NONE, 0
         for byte in range(min(length, size - offset)):
             if pair.model.joined[pair.model.starts[token] + byte] != pair.text[offset + byte]:
                 return NONE, 0
         offset += length
         if offset >= size:
-            return at + 1, offset - size
+            return i + 1, offset - size
     return NONE, 0
 
 
 @inner
-def _take_guess(
-    state: State, pair: Pair, slot: int, size: int, num_settled: int, last: int
+def _adopt_guess(
+    state: State, pair: Pair, slot: int, size: int, num_settled: int, last_target_token: int
 ) -> tuple[int, int]:
-    """If a guess foresaw the text, put its tokens in `pair.tokens`. Return as `_cover` does.
+    """If a guess foresaw `pair.text`, put that guess's tokens in `pair.tokens`.
 
-    The model may know better than the encoder how the end of a text will be split. And only with
-    the guess's own tokens can the session go on from that guess.
+    The model may know better than the encoder how the end of a text will be split. And the session
+    can go on from a guess only if the window has that guess's own tokens. Return as `_cover` does.
     """
     for number in range(1 + state.sessions[slot].num_branches):
-        guess = guesses.numbered(state, slot, number)
+        guess = guesses.live_guess(state, slot, number)
         count, overhang = _cover(state, pair, slot, guess, size, num_settled)
         if count == NONE:
             continue
         if overhang:
-            token = _token_with(state, slot, guess, count - 1)
-            if not _could_follow(pair, last, token, overhang):
+            model_token = _unsettled_token(state, slot, guess, count - 1)
+            if not _could_follow(pair, last_target_token, model_token, overhang):
                 continue
-        for at in range(num_settled, count):
-            pair.tokens[at] = _token_with(state, slot, guess, at)
+        for i in range(num_settled, count):
+            pair.tokens[i] = _unsettled_token(state, slot, guess, i)
         return count, overhang
     return NONE, 0
 
 
 @inner
-def _commit(state: State, pair: Pair, slot: int, new: Tokens) -> int:
-    """Return how many of `pair.tokens` have settled, or NONE if they are too many for a step."""
+def _commit(
+    state: State,
+    pair: Pair,
+    slot: int,
+    new: Tokens,  # [at least 1], the target's
+) -> int:
+    """Add the target's new tokens to the session's window, and apply them to its guesses.
+
+    Return how many of the model's tokens have settled, which are the first of `pair.tokens`. If the
+    text is too long for one step, change nothing and return NONE.
+    """
     window = state.windows[slot]
     session = state.sessions[slot]
-    size, is_whole = spell_all(pair, new, pair.text, _loose_text(state, pair, slot))
-    count, num_settled = encode(pair.model, pair.text, size, pair.tokens)
-    num_settled = max(num_settled, count - MAX_LOOSE)
-    num_guessed, overhang = _take_guess(state, pair, slot, size, num_settled, new[-1])
+    size = _spell_loose(state, pair, slot)
+    size, is_whole = spell_all(pair, new, pair.text, size)
+    count, num_settled = encode_for_model(pair, pair.text, size, pair.tokens)
+    num_guessed, overhang = _adopt_guess(state, pair, slot, size, num_settled, new[-1])
     if num_guessed != NONE:
         count = num_guessed
     if not is_whole or count > MAX_UPDATE_TOKENS:
         return NONE
 
-    first = window.length - window.num_loose
+    # The `count` tokens replace the window's loose ones.
+    first_loose = window.length - window.num_loose
     old_length = window.length
-    num_valid = first + _num_kept(state, pair, slot, count)
-    for at in range(count):
-        state.tokens[slot, first + at] = pair.tokens[at]
-    window.length = first + count
+    num_valid = first_loose + _num_unchanged(state, pair, slot, count)
+    for i in range(count):
+        state.tokens[slot, first_loose + i] = pair.tokens[i]
+    window.length = first_loose + count
     window.num_loose = count - num_settled
     window.num_committed += len(new)
     session.overhang = overhang
     session.last_token = new[-1]
+
     num_added = window.length - old_length
-    session.stretch += (num_added - session.stretch * len(new)) / (STRETCH_TOKENS + len(new))
+    surplus = num_added - session.token_ratio * len(new)
+    session.token_ratio += surplus / (RATIO_TOKENS + len(new))
     if num_valid < old_length:
         sessions.retract(state, slot, num_valid)
     elif num_added:
@@ -166,19 +288,29 @@ def _commit(state: State, pair: Pair, slot: int, new: Tokens) -> int:
 
 
 @inner
-def _translate_draft(state: State, pair: Pair, slot: int, draft: Tokens, out: Tokens) -> int:
-    """Return the length of `out`. A draft that changes the loose tokens agrees with no guess."""
+def _translate_draft(
+    state: State,
+    pair: Pair,
+    slot: int,
+    draft: Tokens,  # [at least 1], the target's
+    out: Tokens,  # out: [at least MAX_DRAFT_LEN], the model's
+) -> int:
+    """Translate a draft as a continuation of the session's window, and return its length.
+
+    A draft that would change the window's loose tokens agrees with no guess, and gets the length 0.
+    """
     session = state.sessions[slot]
+    # Where the tokenizer always splits before the draft, the loose tokens need not be encoded too.
     stands_alone = not session.overhang and always_splits(pair, session.last_token, draft[0])
-    size = 0 if stands_alone else _loose_text(state, pair, slot)
+    size = 0 if stands_alone else _spell_loose(state, pair, slot)
     size = spell_all(pair, draft, pair.text, size)[0]
     count = encode(pair.model, pair.text, size, pair.tokens)[0]
     num_loose = 0 if stands_alone else state.windows[slot].num_loose
-    if num_loose and _num_kept(state, pair, slot, count) < num_loose:
+    if num_loose and _num_unchanged(state, pair, slot, count) < num_loose:
         return 0
     length = min(count - num_loose, MAX_DRAFT_LEN)
-    for at in range(length):
-        out[at] = pair.tokens[num_loose + at]
+    for position in range(length):
+        out[position] = pair.tokens[num_loose + position]
     return length
 
 
@@ -186,22 +318,26 @@ def _translate_draft(state: State, pair: Pair, slot: int, draft: Tokens, out: To
 def update(
     state: State,
     pair: Pair,
-    slots: Slots,
-    k: int,
-    counts: Counts,  # Each history takes so many of `tokens`, which come before its end.
-    ends: Counts,
-    tokens: Tokens,
-    draft_starts: Counts,  # These three are as in `Verifying`.
-    draft_lengths: Counts,
-    drafts: Tokens,
+    slots: Slots,  # [sessions]
+    k: int,  # in the target's tokens
+    counts: Counts,  # [sessions]: how many new tokens each history has
+    ends: Counts,  # [sessions]: where those end in `tokens`
+    tokens: Tokens,  # [any number], the target's
+    draft_starts: Counts,  # [sessions]: where each draft begins in `drafts`
+    draft_lengths: Counts,  # [sessions]: NONE if the engine has no draft yet
+    drafts: Tokens,  # [any number], the target's
     per_session: NDArray[np.int64],  # out: [NUM_STEP_FIELDS, sessions]
-    settled: Tokens,  # out: all that have settled, one session's after another's
-    own_drafts: Tokens,  # out
+    settled: Tokens,  # out: [sessions * MAX_UPDATE_TOKENS], the newly settled tokens, joined
+    model_drafts: Tokens,  # out: [sessions * MAX_DRAFT_LEN], the drafts in the model's tokens
 ) -> tuple[int, int, float]:
-    """Return the length of `settled`, the number of sessions that failed, and the mean stretch."""
+    """Apply one engine's step to its sessions' windows and guesses, and translate its drafts.
+
+    Return the length used of `settled`, the number of sessions whose text was too long for one
+    step, and the other sessions' mean `token_ratio`.
+    """
     num_settled = 0
     num_failed = 0
-    total_stretch = 0.0
+    total_ratio = 0.0
     for i, slot in enumerate(slots):
         count = 0
         if counts[i]:
@@ -210,93 +346,17 @@ def update(
         if count == NONE:
             num_failed += 1
             continue
-        for at in range(count):
-            settled[num_settled] = pair.tokens[at]
+        for j in range(count):
+            settled[num_settled] = pair.tokens[j]
             num_settled += 1
 
         state.sessions[slot].engine_k = k
-        total_stretch += state.sessions[slot].stretch
+        total_ratio += state.sessions[slot].token_ratio
         start = i * MAX_DRAFT_LEN
         length = draft_lengths[i]
         if length > 0:
             draft = drafts[draft_starts[i] : draft_starts[i] + length]
-            length = _translate_draft(state, pair, slot, draft, own_drafts[start:])
+            length = _translate_draft(state, pair, slot, draft, model_drafts[start:])
         per_session[DRAFT_STARTS, i] = start
         per_session[DRAFT_LENGTHS, i] = length
-    return num_settled, num_failed, total_stretch / max(len(slots) - num_failed, 1)
-
-
-# Of a longer history, only the end is translated. This much holds the service up for a few
-# milliseconds if it is English, and for up to 50 if it is Chinese, which takes many merges.
-MAX_HISTORY_BYTES = 1 << 19
-# The last segment has at least this many tokens, so that all the loose ones are in it.
-LAST_SEGMENT_LEN = 4
-# The table has a row for so many tokens of the history. A row has a segment's hash, and where its
-# translation starts and ends.
-TOKENS_PER_ROW = 4
-HASH, START, END = range(3)
-
-_widened: Any = np.int64
-
-
-def translate_history(
-    pair: Pair, history: Tokens, num_cached: int
-) -> tuple[NDArray[np.uint32], int, int]:
-    """Return the model's tokens, how many are loose, and how many stand for the cached ones."""
-    size = min(text_len(len(history)), MAX_HISTORY_BYTES)
-    tokens = np.empty(1 + size, np.uint32)
-    tokens[0] = pair.start_id
-    text = np.empty(size, np.uint8)
-    seen = np.zeros((power_of_two(len(history) // TOKENS_PER_ROW + 1), 3), np.int64)
-    count, num_loose, num_cached = _translate(pair, history, num_cached, text, seen, tokens[1:])
-    return tokens[: 1 + count], num_loose, 1 + num_cached
-
-
-@inner
-def _encode(pair: Pair, segment: Tokens, text: Text, out: Tokens) -> tuple[int, int]:
-    size = 0
-    for token in segment:
-        size = spell(pair.target, token, pair.model, text, size)
-    return encode(pair.model, text, size, out)
-
-
-@entry
-def _translate(
-    pair: Pair,
-    history: Tokens,
-    num_cached: int,
-    text: Text,  # scratch space. Of a history that would not fit, only the end is translated.
-    seen: NDArray[np.int64],  # zeroed scratch space
-    tokens: Tokens,  # out
-) -> tuple[int, int, int]:
-    first = len(history)
-    size = 0
-    while first and size + length_of(pair.target, history[first - 1]) < len(text):
-        first -= 1
-        size += length_of(pair.target, history[first])
-
-    count = 0
-    num_within = 0
-    hashed = 0
-    for end in range(first + 1, len(history) + 1 - LAST_SEGMENT_LEN):
-        hashed = (hashed + _widened(history[end - 1]) + 1) * MIXER
-        hashed ^= hashed >> 32
-        if not always_splits(pair, history[end - 1], history[end]):
-            continue
-        row = seen[hashed & len(seen) - 1]
-        if row[HASH] == hashed:
-            for at in range(row[START], row[END]):
-                tokens[count] = tokens[at]
-                count += 1
-        else:
-            row[HASH] = hashed
-            row[START] = count
-            count += _encode(pair, history[first:end], text, tokens[count:])[0]
-            row[END] = count
-        if end < num_cached:  # The next token has decided where this segment ends.
-            num_within = count
-        first = end
-        hashed = 0
-
-    num_last, num_settled = _encode(pair, history[first:], text, tokens[count:])
-    return count + num_last, min(num_last - num_settled, MAX_LOOSE), num_within
+    return num_settled, num_failed, total_ratio / max(len(slots) - num_failed, 1)

@@ -1,4 +1,8 @@
-"""What the compiled loops know of an engine's vocabulary and a draft model's."""
+"""A *pair* is all that the compiled loops know of one engine vocabulary and one draft model's.
+
+This module builds pairs, and has the steps of translation that histories, updates and shared
+answers have in common. Its `inner` and `entry` compile the functions that take a pair.
+"""
 
 from __future__ import annotations
 
@@ -20,39 +24,41 @@ from starsd_vllm.sources.trees.state import MAX_GUESS_LEN
 from starsd_vllm.sources.trees.state import SOURCES as TREE_SOURCES
 from starsd_vllm.sources.trees.state import TYPES as TREE_TYPES
 
-# A window ends in at most this many loose tokens, which the shortest window's tail has room for.
+# A window ends in at most this many loose tokens, which fit in the tail of the shortest window.
 MAX_LOOSE = 16
-# Tokens are translated only as far as they have this many bytes on average, and a few more in all.
-# Real text has about four. So what an engine can make the service do follows from what it sends.
+# The target's tokens are translated only as far as they have MEAN_TOKEN_LEN bytes on average, plus
+# SPARE_LEN in all. Real text has about four bytes a token. The limit keeps the work that an engine
+# can cause in proportion to what it sends.
 MEAN_TOKEN_LEN = 16
 SPARE_LEN = 1024
+# What an earlier text's end can add to a translation: CONTEXT_LEN settled tokens, and the bytes of
+# its loose ones.
 MAX_TAIL_BYTES = CONTEXT_LEN + MAX_LOOSE * MAX_TOKEN_LEN
 _SCRATCH_LEN = MAX_TAIL_BYTES + MAX_UPDATE_TOKENS * MEAN_TOKEN_LEN + SPARE_LEN + 1
 
-# The end of one of a scope's answers, as in answers.py.
+# The last tokens of a shared answer that is being written, in the model's tokens: see answers.py.
 TAIL = np.dtype(
     [
-        ("answer", "i8"),
-        ("seed", "i8"),  # its owner's, in the index
-        ("second", "i8"),  # as in the index's labels
-        ("end", "i8"),  # in the target's tokens
-        ("length", "i4"),
-        ("num_loose", "i4"),
-        ("num_prompt_bytes", "i4"),  # with which the loose tokens begin
+        ("answer", "i8"),  # the answer's id
+        ("seed", "i8"),  # the secret from which the index's hashes for its owner start
+        ("second", "i8"),  # when its request began, as in the index's labels, or 0 if unused
+        ("end", "i8"),  # the answer's length so far, in the target's tokens
+        ("length", "i4"),  # how many of `tokens` are in use
+        ("num_loose", "i4"),  # how many of those, at the end, are loose
+        ("num_prompt_bytes", "i4"),  # If positive, the loose tokens begin with so much prompt.
         ("tokens", "u4", (CONTEXT_LEN + MAX_LOOSE,)),
     ],
     align=True,
 )
-Tails = Any
-
-_numbers = itertools.count(1)
-
+Tails = Any  # an array of TAIL
 
 Result = TypeVar("Result")
 
+_pair_numbers = itertools.count(1)  # A session that is not translated has the number 0.
+
 
 def finished(slices: Generator[None, None, Result]) -> Result:
-    """Do all of some work at once, where no engine can be waiting."""
+    """Run all slices of some work at once, and return its result. No engine must be waiting."""
     while True:
         try:
             next(slices)
@@ -62,39 +68,47 @@ def finished(slices: Generator[None, None, Result]) -> Result:
 
 
 class Reader(NamedTuple):
-    """A draft model's side of every pair."""
+    """A draft model's side of translation, which all of that model's pairs share."""
 
     encoder: Encoder
-    start_id: int  # Many models fail on a text that lacks their own first token.
+    start_id: int  # Each window begins with this, since many models fail without their first token.
 
     @classmethod
     def of(cls, vocabulary: Vocabulary) -> Reader | None:
+        """Build it at once. The result is None if the vocabulary cannot be translated."""
         if vocabulary.token_bytes is None:
             return None
-        return cls(finished(encoder.building(vocabulary.token_bytes)), vocabulary.start_id)
+        return cls(finished(encoder.build(vocabulary.token_bytes)), vocabulary.start_id)
 
 
 class Pair(NamedTuple):
-    number: int  # by which its sessions are known
+    """The encoders of a target and a draft model, and scratch space for translating."""
+
+    number: int  # Its sessions have this as their `pair_number`.
     start_id: int  # as in `Reader`
     target: Encoder
     model: Encoder
-    target_ids: NDArray[np.int32]  # of each of the model's tokens, or ABSENT
-    # Scratch space. `text` and `tokens` hold what is being translated, and the spares a side check.
+    # For each of the model's tokens, the target's token with the same bytes, or ABSENT.
+    target_ids: NDArray[np.int32]
+
+    # The rest is scratch space. These two hold the text that is being translated, and its tokens.
     text: Text
     tokens: Tokens
+    # These two are for `inbound._could_follow`, which runs while the first two are in use.
     spare_text: Text
     spare_tokens: Tokens
-    token_starts: NDArray[np.int32]  # of a guess's tokens, in `text`
+    token_starts: NDArray[np.int32]  # [MAX_GUESS_LEN]: where a guess's tokens begin in `text`
 
     @classmethod
-    def of(cls, target: Encoder, reader: Reader) -> Pair:
+    def of(cls, target: Encoder, model_side: Reader) -> Pair:
+        """A pair whose `target_ids` are yet to be filled in."""
+        num_model_tokens = len(model_side.encoder.starts) - 1
         return cls(
-            number=next(_numbers),
-            start_id=reader.start_id,
+            number=next(_pair_numbers),
+            start_id=model_side.start_id,
             target=target,
-            model=reader.encoder,
-            target_ids=np.full(len(reader.encoder.starts) - 1, ABSENT, np.int32),
+            model=model_side.encoder,
+            target_ids=np.full(num_model_tokens, ABSENT, np.int32),
             text=np.zeros(_SCRATCH_LEN, np.uint8),
             tokens=np.zeros(_SCRATCH_LEN, np.uint32),
             spare_text=np.zeros(2 * MAX_TOKEN_LEN, np.uint8),
@@ -104,31 +118,54 @@ class Pair(NamedTuple):
 
 
 _EXAMPLE = Pair.of(Encoder.empty(1, 1), Reader(Encoder.empty(1, 1), start_id=0))
-_TYPES = TREE_TYPES | encoder.TYPES
-_TYPES |= {"Pair": by_reference(_EXAMPLE), "Tails": numba.from_dtype(TAIL)[::1]}
+_TYPES = {
+    **TREE_TYPES,
+    **encoder.TYPES,
+    "Pair": by_reference(_EXAMPLE),
+    "Tails": numba.from_dtype(TAIL)[::1],
+}
 _COMPILER = Compiler(_TYPES, TREE_SOURCES + encoder.SOURCES, boundscheck=True)
 inner = _COMPILER.inner
 entry = _COMPILER.entry
 
 
-def text_len(num_tokens: int, num_parts: int = 1) -> int:
-    """The room that `spell_all` needs for so many tokens, in so many calls."""
-    return num_tokens * MEAN_TOKEN_LEN + num_parts * SPARE_LEN + 1
+@entry
+def _match_tokens(pair: Pair, first: int, stop: int) -> None:
+    """Fill `pair.target_ids` for the model's tokens from `first` up to `stop`."""
+    starts = pair.model.starts
+    for token in range(first, stop):
+        if starts[token] < starts[token + 1]:
+            found = encoder.find(pair.target, pair.model.joined, starts[token], starts[token + 1])
+            pair.target_ids[token] = found
+
+
+def pairing(token_bytes: TokenBytes, model_side: Reader) -> Generator[None, None, Pair]:
+    """Build the pair for a target with these tokens, and yield after each slice of the work."""
+    target = yield from encoder.build(token_bytes)
+    pair = Pair.of(target, model_side)
+    num_tokens = len(pair.target_ids)
+    for first in range(0, num_tokens, SLICE_TOKENS):
+        yield
+        _match_tokens(pair, first, min(first + SLICE_TOKENS, num_tokens))
+    return pair
+
+
+def text_len(num_tokens: int, num_calls: int = 1) -> int:
+    """The capacity that a text needs if `spell_all` adds so many tokens in so many calls."""
+    return num_tokens * MEAN_TOKEN_LEN + num_calls * SPARE_LEN + 1
 
 
 @inner
-def always_splits(pair: Pair, left: int, right: int) -> bool:
-    """Whether the model's tokenizer splits between these tokens of the target's, in any text."""
-    if not (encoder.length_of(pair.target, left) and encoder.length_of(pair.target, right)):
-        return False
-    last = pair.target.joined[pair.target.starts[left + 1] - 1]
-    first = pair.target.joined[pair.target.starts[right]]
-    return encoder.always_splits(pair.model, last, first)
+def spell_all(
+    pair: Pair,
+    tokens: Tokens,  # [any number], the target's
+    text: Text,  # in and out: [at least size + text_len(len(tokens))]
+    size: int,
+) -> tuple[int, bool]:
+    """Append the tokens' bytes to a text that has `size` bytes, for the model to encode.
 
-
-@inner
-def spell_all(pair: Pair, tokens: Tokens, text: Text, size: int) -> tuple[int, bool]:
-    """Add the target's tokens to a text. Return its new size, and whether all of them fitted."""
+    Return the new size, and whether all tokens were within the limit that MEAN_TOKEN_LEN sets.
+    """
     limit = size + len(tokens) * MEAN_TOKEN_LEN + SPARE_LEN
     for token in tokens:
         if size + encoder.length_of(pair.target, token) > limit:
@@ -137,21 +174,27 @@ def spell_all(pair: Pair, tokens: Tokens, text: Text, size: int) -> tuple[int, b
     return size, True
 
 
-@entry
-def _match_tokens(pair: Pair, first: int, stop: int) -> None:
-    starts = pair.model.starts
-    for token in range(first, stop):
-        if starts[token] < starts[token + 1]:
-            found = encoder.find(pair.target, pair.model.joined, starts[token], starts[token + 1])
-            pair.target_ids[token] = found
+@inner
+def encode_for_model(
+    pair: Pair,
+    text: Text,  # [at least size]
+    size: int,
+    tokens: Tokens,  # out: [at least size]
+) -> tuple[int, int]:
+    """Encode a text in the model's tokens. Return their number, and how many have settled.
+
+    At most MAX_LOOSE stay loose. Any before those count as settled, even if more text could still
+    change them.
+    """
+    count, num_settled = encoder.encode(pair.model, text, size, tokens)
+    return count, max(num_settled, count - MAX_LOOSE)
 
 
-def pairing(token_bytes: TokenBytes, reader: Reader) -> Generator[None, None, Pair]:
-    """It yields after each slice of its work."""
-    target = yield from encoder.building(token_bytes)
-    pair = Pair.of(target, reader)
-    num_tokens = len(pair.target_ids)
-    for first in range(0, num_tokens, SLICE_TOKENS):
-        yield
-        _match_tokens(pair, first, min(first + SLICE_TOKENS, num_tokens))
-    return pair
+@inner
+def always_splits(pair: Pair, left: int, right: int) -> bool:
+    """Whether the model's tokenizer splits between these two of the target's tokens in any text."""
+    if not (encoder.length_of(pair.target, left) and encoder.length_of(pair.target, right)):
+        return False
+    last_byte = pair.target.joined[pair.target.starts[left + 1] - 1]
+    first_byte = pair.target.joined[pair.target.starts[right]]
+    return encoder.always_splits(pair.model, last_byte, first_byte)

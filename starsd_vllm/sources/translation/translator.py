@@ -4,10 +4,10 @@ A translated session is like any other inside the source. Its window, its guesse
 index are all in the model's tokens, which are those that the model's own tokenizer would give.
 
 More text can change how the last word or two of a text are split. So a window ends in a few *loose*
-tokens, which are encoded again with each step's bytes. The others have *settled*. Mostly the loose
-ones stay as they are. If they change, the session loses its guesses and reads those tokens again.
-Only settled tokens enter the index, an adapter's training or a recurrent state, since none of those
-can be taken back.
+tokens, which are encoded again with each step's bytes. The tokens before them have *settled*.
+Mostly the loose tokens stay as they are. If they change, the session loses its guesses, and the
+model reads the changed tokens again. Only settled tokens enter the index, an adapter's training or
+a recurrent state, since none of these can take a token back.
 
 The target may stop inside a token that the model has guessed:
 
@@ -15,8 +15,9 @@ The target may stop inside a token that the model has guessed:
     the window ends in         | the| Pythagorean|
                                           ^^^^^^^ the overhang
 
-That token then joins the window, as a loose one. Its *overhang* begins each of the session's
-guesses when they are translated back, so the look-ahead that followed it is not lost.
+The whole token then joins the window, as a loose one. The bytes that the target has yet to say are
+its *overhang*. They are put before each of the session's guesses when those are translated back, so
+the look-ahead that followed the token is not lost.
 """
 
 from __future__ import annotations
@@ -52,24 +53,29 @@ from starsd_vllm.sources.translation.pair import Pair
 from starsd_vllm.sources.trees.source import TreeSource
 from starsd_vllm.sources.trees.state import NONE
 
-# A session's stretch starts here, which is usual for English.
-FIRST_STRETCH = 1.1
-# The model drafts this many tokens more than it needs on average, since the number varies.
+# At first, one of the target's tokens is taken to be this many of the model's, as in English.
+FIRST_TOKEN_RATIO = 1.1
+# The ratio varies, so the model drafts this many tokens more than the engine's k takes on average.
 EXTRA_TOKENS = 0.5
 
 
 class TreeTranslator:
-    """A `Translator` for one vocabulary and one draft model."""
+    """Translates for the engines that have one vocabulary, to and from one draft model.
+
+    It implements the `Translator` of `sources/interface.py`, which describes its methods.
+    """
 
     def __init__(self, source: TreeSource, pair: Pair) -> None:
         self._source = source
         self._pair = pair
-        self._has_seeds = False  # whether any of its sessions has had one
+        self._has_seeds = False  # whether any of its sessions has ever used shared noise
+        # `update` returns views of these two, which hold a step's settled tokens and its drafts.
         self._settled = preallocate((MAX_SESSIONS_PER_ENGINE * MAX_UPDATE_TOKENS,), np.uint32)
         self._drafts = preallocate((MAX_SESSIONS_PER_ENGINE * MAX_DRAFT_LEN,), np.uint32)
 
     def translate_opening(self, opening: Open) -> tuple[Open, int]:
         history = np.frombuffer(opening.tokens, "<u4").astype(np.uint32)
+        # `num_cached` counts in the whole history, so it does not fit one that has a gap.
         num_cached = 0 if opening.num_skipped else opening.num_cached
         tokens, num_loose, num_cached = translate_history(self._pair, history, num_cached)
         translated = replace(
@@ -79,8 +85,8 @@ class TreeTranslator:
 
     def adopt(self, slot: int) -> None:
         session = self._source.state.sessions[slot]
-        session["translator"] = self._pair.number
-        session["stretch"] = FIRST_STRETCH
+        session["pair_number"] = self._pair.number
+        session["token_ratio"] = FIRST_TOKEN_RATIO
         session["last_token"] = NO_TOKEN
         self._has_seeds |= bool(session["noise_scale"])
 
@@ -88,9 +94,7 @@ class TreeTranslator:
         self, slots: Slots, commits: Commits, verifying: Verifying, wanted: Wanted
     ) -> Translated:
         per_session = np.empty((inbound.NUM_STEP_FIELDS, len(slots)), np.int64)
-        settled = self._settled
-        drafts = self._drafts
-        num_settled, num_failed, stretch = inbound.update(
+        num_settled, num_failed, token_ratio = inbound.update(
             self._source.state,
             self._pair,
             slots,
@@ -102,8 +106,8 @@ class TreeTranslator:
             verifying.lengths,
             verifying.tokens,
             per_session,
-            settled,
-            drafts,
+            self._settled,
+            self._drafts,
         )
         failed = slots[:0]
         if num_failed:
@@ -115,11 +119,13 @@ class TreeTranslator:
             slots=slots,
             failed=failed,
             counts=per_session[inbound.SETTLED_COUNTS],
-            tokens=settled[:num_settled],
+            tokens=self._settled[:num_settled],
             verifying=Verifying(
-                drafts, per_session[inbound.DRAFT_STARTS], per_session[inbound.DRAFT_LENGTHS]
+                tokens=self._drafts,
+                starts=per_session[inbound.DRAFT_STARTS],
+                lengths=per_session[inbound.DRAFT_LENGTHS],
             ),
-            k=max(math.ceil(wanted.k * stretch + EXTRA_TOKENS), 1),
+            k=max(math.ceil(wanted.k * token_ratio + EXTRA_TOKENS), 1),
         )
 
     def guesses(self, slots: Slots) -> tuple[Counts, bytes, bytes]:
@@ -129,5 +135,9 @@ class TreeTranslator:
         return TranslatedIndex(self._pair, capacity, Labels(now))
 
     def write_noise_keys(self, ids: NDArray[np.int32], model_ids: NDArray[np.int32]) -> None:
+        """Look up the target's ids and positions for a pass's candidates, before they are ranked.
+
+        The source calls this after each pass. The arguments are as for `trees.passes.unpack`.
+        """
         if self._has_seeds:
             outbound.write_noise_keys(self._source.state, self._pair, ids, model_ids)

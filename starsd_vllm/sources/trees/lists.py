@@ -1,7 +1,10 @@
-"""Circular, doubly linked lists in an array of [nodes, 2].
+"""Circular, doubly linked lists in one array.
 
-A link is the distance to a neighbour, so in zeroed memory every node is alone. A list has a node of
-its own, whose neighbours are its first and its last.
+`links` is [nodes, 2], with the distances from each node to the next one and to the previous one.
+Since links are distances, every node in zeroed memory is alone, and the array needs no setting up.
+
+Each list has a node of its own, its *anchor*. The list's first member follows the anchor, and its
+last member precedes it. The anchor of an empty list is alone.
 """
 
 from __future__ import annotations
@@ -11,34 +14,39 @@ from typing import Any
 from starsd_vllm.sources.trees.state import inner
 
 Links = Any
+NEXT, PREVIOUS = range(2)
 
 
 @inner
 def after(links: Links, node: int) -> int:
-    return node + links[node, 0]
+    return node + links[node, NEXT]
 
 
 @inner
 def unlink(links: Links, node: int) -> None:
-    """A node that is alone stays so."""
-    following = node + links[node, 0]
-    previous = node + links[node, 1]
-    links[previous, 0] = following - previous
-    links[following, 1] = previous - following
-    links[node, 0] = links[node, 1] = 0
+    """Take the node out of its list, if it is in one."""
+    following = node + links[node, NEXT]
+    previous = node + links[node, PREVIOUS]
+    links[previous, NEXT] = following - previous
+    links[following, PREVIOUS] = previous - following
+    links[node, NEXT] = 0
+    links[node, PREVIOUS] = 0
 
 
 @inner
 def push_front(links: Links, anchor: int, node: int) -> None:
+    """Move the node from wherever it is to just after the anchor."""
     unlink(links, node)
     following = after(links, anchor)
-    links[anchor, 0] = node - anchor
-    links[node, 1] = anchor - node
-    links[node, 0] = following - node
-    links[following, 1] = node - following
+    links[anchor, NEXT] = node - anchor
+    links[node, PREVIOUS] = anchor - node
+    links[node, NEXT] = following - node
+    links[following, PREVIOUS] = node - following
 
 
 @inner
 def push_back(links: Links, anchor: int, node: int) -> None:
-    unlink(links, node)
-    push_front(links, anchor + links[anchor, 1], node)
+    """Move the node from wherever it is to the end of the anchor's list."""
+    unlink(links, node)  # It may be the last member itself.
+    last = anchor + links[anchor, PREVIOUS]
+    push_front(links, last, node)

@@ -1,4 +1,9 @@
-"""A pass's rows to the model's inputs, and its candidates back to the guesses."""
+"""Turns a pass's rows into the model's inputs, and the model's candidates into guessed tokens.
+
+The scheduler adds rows in the order of their value, but a `Batch` needs each session's spans side
+by side. So `pack` and `unpack` both go through the pass session by session, and through each
+session's rows along their links. The nth predicting row in that order has the nth candidates.
+"""
 
 from __future__ import annotations
 
@@ -18,12 +23,12 @@ STARTS, SLOTS, FORKS, SHIFTS, SIDES, LOADED_AT, SAVED_AT, LOGIT_SPANS, NUM_SPAN_
 
 
 @inner
-def _token(state: State, slot: int, row: Record, index: int) -> int:
-    """The token at this index of the row's text."""
-    place = index - state.windows[slot].length
-    if place < 0:
+def _token_at(state: State, slot: int, row: Record, index: int) -> int:
+    """The token at this index of the text that a ROW reads: the window, and then its guess."""
+    position = index - state.windows[slot].length
+    if position < 0:
         return state.tokens[slot, index]
-    return state.guesses[row.guess].tokens[place, 0]
+    return state.guesses[row.guess_id].tokens[position, 0]
 
 
 @entry
@@ -32,76 +37,84 @@ def pack(
     per_token: NDArray[np.int32],  # out: [NUM_TOKEN_FIELDS, tokens]
     per_span: NDArray[np.int32],  # out: [NUM_SPAN_FIELDS, spans + 1]
     logit_scales: NDArray[np.float32],  # out: [1, logits]
-    tails: NDArray[np.int64],  # out: [any length, logits], the last tokens of each predicting row
+    tails: NDArray[np.int64],  # out: [any length, logits], each predicting row's last tokens
 ) -> None:
+    """Write the scheduled rows as the fields of a `Batch`, with one span for each row.
+
+    A tail ends with its newest token, and has NO_TOKEN where it reaches before the text's start.
+    """
     span = 0
-    at = 0
+    num_tokens = 0
     num_logits = 0
     for running in state.running[: state.common.num_sessions]:
         slot = running.slot
         session = state.sessions[slot]
         saved_at = session.saved_at
-        number = running.first_row
-        while number != NONE:
-            row = state.rows[number]
-            guess = state.guesses[row.guess]
-            per_span[STARTS, span] = at
+        row_id = running.first_row
+        while row_id != NONE:
+            row = state.rows[row_id]
+            guess = state.guesses[row.guess_id]
+            per_span[STARTS, span] = num_tokens
             per_span[SLOTS, span] = slot
             per_span[FORKS, span] = guess.fork
             per_span[SHIFTS, span] = guess.shift
             per_span[SIDES, span] = session.side
             per_span[LOADED_AT, span] = session.saved_at
             per_span[SAVED_AT, span] = session.saved_at
-            if state.common.is_recurrent and row.guess == session.trunk:
-                # A state cannot be rolled back, so it never includes a token that is only guessed.
+            if state.common.is_recurrent and row.guess_id == session.trunk:
+                # A state cannot be rolled back, so it never includes a guessed or a loose token.
                 window = state.windows[slot]
                 num_certain = min(row.end, window.length - window.num_loose)
                 saved_at = num_certain // STATE_INTERVAL * STATE_INTERVAL
                 per_span[SAVED_AT, span] = saved_at
 
             for index in range(row.start, row.end):
-                token = _token(state, slot, row, index)
-                # The target's vocabulary may be padded beyond ours.
-                per_token[TOKEN_IDS, at] = token if token < state.common.vocab_size else 0
-                per_token[INDICES, at] = index
-                at += 1
+                token = _token_at(state, slot, row, index)
+                # The target's vocabulary may be padded beyond the model's.
+                per_token[TOKEN_IDS, num_tokens] = token if token < state.common.vocab_size else 0
+                per_token[INDICES, num_tokens] = index
+                num_tokens += 1
             if row.predicts:
                 per_span[LOGIT_SPANS, num_logits] = span
                 logit_scales[0, num_logits] = session.logit_scale
-                for back, index in enumerate(range(row.end - len(tails), row.end)):
-                    token = _token(state, slot, row, index) if index >= 0 else NO_TOKEN
-                    tails[back, num_logits] = token
+                for offset, index in enumerate(range(row.end - len(tails), row.end)):
+                    token = _token_at(state, slot, row, index) if index >= 0 else NO_TOKEN
+                    tails[offset, num_logits] = token
                 num_logits += 1
             span += 1
-            number = row.next
+            row_id = row.next
+
+        # All of this pass's spans load the old state. The next pass loads the one that it saves.
         if saved_at > session.saved_at:
             session.saved_at = saved_at
             session.side = 1 - session.side
-    per_span[STARTS, span] = at
+    per_span[STARTS, span] = num_tokens
 
 
 @inner
-def _extend(
+def _append_token(
     state: State,
     slot: int,
-    index: int,
-    keys: Record,  # This is one row of `noise_keys`, and the next four are one of `unpack`'s.
-    ids: Record,
-    probs: Record,
-    model_ids: Record,
-    model_probs: Record,
+    guess_id: int,
+    keys: Record,  # the row's NOISE_KEYS
+    ids: Record,  # [candidates]. This and the next three are one row of `unpack`'s arguments.
+    probs: Record,  # [candidates]
+    model_ids: Record,  # [top tokens]
+    model_probs: Record,  # [top tokens]
 ) -> None:
-    guess = state.guesses[index]
+    """Add one position to the guess, with the best candidate as its token."""
+    guess = state.guesses[guess_id]
     has_noise = state.sessions[slot].noise_scale > 0
     if has_noise:
-        if not state.sessions[slot].translator:
-            shared_noise.write_keys(state, slot, index, keys, ids, model_ids)
-        shared_noise.describe(state, slot, index, keys, ids, probs, model_ids, model_probs)
+        if not state.sessions[slot].pair_number:  # Otherwise a translator has written the keys.
+            shared_noise.write_keys(state, slot, guess_id, keys, ids, model_ids)
+        # The alternatives are needed for learning, even while the noise is not trusted.
+        shared_noise.describe(state, slot, guess_id, keys, ids, probs, model_ids, model_probs)
     if has_noise and shared_noise.is_trusted(state, slot):
-        shared_noise.rank_outcomes(state, slot, index)
+        shared_noise.rank_alternatives(state, slot, guess_id)
     else:
         for rank in range(NUM_CANDIDATES):
-            prob = probs[rank]  # which may be NaN
+            prob = probs[rank]  # It may be NaN, which gets a confidence of 0.
             guess.tokens[guess.length, rank] = ids[rank]
             guess.confidences[guess.length, rank] = min(prob, 1) * 255 + 0.5 if prob > 0 else 0
     guess.chance *= guess.confidences[guess.length, 0] / 255
@@ -109,61 +122,89 @@ def _extend(
     guess.running = False
 
 
+@inner
+def _find_completed(
+    state: State,
+    slots: Slots,  # [sessions]
+    completed: Slots,  # out: [at least as many]
+) -> int:
+    """List the sessions whose engines wait for a draft that is complete. Return their number."""
+    count = 0
+    for slot in slots:
+        session = state.sessions[slot]
+        trunk = state.guesses[session.trunk]
+        is_complete = guesses.is_complete(trunk, session.k, session.min_confidence)
+        if state.statuses[slot].awaited and is_complete:
+            completed[count] = slot
+            count += 1
+    return count
+
+
+@inner
+def _release_engines(state: State) -> int:
+    """Note that no engine has a row in a running pass any longer. Return how many had one."""
+    count = 0
+    for engine in state.engines[: state.common.num_engines]:
+        count += engine.is_running
+        engine.is_running = False
+    return count
+
+
 @entry
 def unpack(
     state: State,
-    ids: NDArray[np.int32],  # as in `Candidates`, with the n-gram index mixed in
-    probs: NDArray[np.float32],
-    model_ids: NDArray[np.int32],  # the same, of the model alone
-    model_probs: NDArray[np.float32],
-    guessed: Slots,  # out
-    completed: Slots,  # out
+    ids: NDArray[np.int32],  # [logits, candidates], best first, with the n-gram index mixed in
+    probs: NDArray[np.float32],  # [logits, candidates]
+    model_ids: NDArray[np.int32],  # [logits, top tokens], best first, from the model alone
+    model_probs: NDArray[np.float32],  # [logits, top tokens]
+    guessed: Slots,  # out: [logits], the sessions that have new tokens
+    completed: Slots,  # out: [logits], those of them whose awaited draft is complete
 ) -> tuple[int, int, int]:
-    """End the pass. Return the lengths of `guessed` and `completed`, and the number of engines."""
+    """End the pass: add each predicted token to its guess, and queue the sessions again.
+
+    Return the lengths used of `guessed` and `completed`, and the number of engines in the pass.
+    """
     common = state.common
     all_running = state.running[: common.num_sessions]
-    num_logits = 0
+    logit = 0
     num_guessed = 0
     for running in all_running:
         slot = running.slot
-        has_news = False
-        number = running.first_row
-        while number != NONE:
-            row = state.rows[number]
-            guess = state.guesses[row.guess]
-            if row.predicts and guess.running:  # Otherwise an update has overtaken it.
-                at = num_logits
-                keys = state.noise_keys[at]
-                _extend(
-                    state, slot, row.guess, keys, ids[at], probs[at], model_ids[at], model_probs[at]
-                )
-                has_news = True
-            num_logits += row.predicts
-            common.seeded_draft_tokens += row.predicts and state.sessions[slot].noise_scale > 0
-            number = row.next
-        if has_news:
+        has_new_token = False
+        row_id = running.first_row
+        while row_id != NONE:
+            row = state.rows[row_id]
+            if row.predicts:
+                # A guess that is no longer running was dropped while the pass ran.
+                if state.guesses[row.guess_id].running:
+                    _append_token(
+                        state,
+                        slot,
+                        row.guess_id,
+                        state.noise_keys[logit],
+                        ids[logit],
+                        probs[logit],
+                        model_ids[logit],
+                        model_probs[logit],
+                    )
+                    has_new_token = True
+                logit += 1
+                if state.sessions[slot].noise_scale > 0:
+                    common.seeded_draft_tokens += 1
+            row_id = row.next
+        if has_new_token:
             guessed[num_guessed] = slot
             num_guessed += 1
-    common.draft_tokens += num_logits
+    common.draft_tokens += logit
 
-    # Backwards, so that the sessions that go on keep their order at the front of their queues.
+    # Each session goes to the front of its queue, so going backwards keeps them in order.
     for running in all_running[::-1]:
         session = state.sessions[running.slot]
         session.num_reading = 0
         session.last_row = NONE
         if session.is_open:
-            queues.file(state, running.slot, True)
+            queues.requeue(state, running.slot, True)
 
-    num_completed = 0
-    for slot in guessed[:num_guessed]:
-        session = state.sessions[slot]
-        trunk = state.guesses[session.trunk]
-        is_complete = guesses.is_complete(trunk, session.k, session.min_confidence)
-        if state.statuses[slot].awaited and is_complete:
-            completed[num_completed] = slot
-            num_completed += 1
-    num_engines = 0
-    for engine in state.engines[: common.num_engines]:
-        num_engines += engine.is_running
-        engine.is_running = False
+    num_completed = _find_completed(state, guessed[:num_guessed], completed)
+    num_engines = _release_engines(state)
     return num_guessed, num_completed, num_engines

@@ -1,6 +1,11 @@
 """Picks the rows of the next pass: awaited drafts, then chunks of prompts, then look-ahead.
 
-A pass is sized by its work, as in `estimate.py`, so it takes fewer sessions with long windows.
+For each of those three kinds, the engines take turns. A turn goes to the engine whose best row has
+the highest priority, and adds that one row. A heap keeps the engines in order meanwhile.
+
+A pass is sized by its work, in the unit of `sources/estimate.py`, so it takes fewer sessions if
+their windows are long. `break_even` is the work that takes as long as the fixed part of a pass, and
+a `limit` is the work that the whole pass may reach.
 """
 
 from __future__ import annotations
@@ -13,24 +18,31 @@ from starsd_vllm.sources.trees import guesses, queues
 from starsd_vllm.sources.trees.queues import AHEAD, DRAFTS, PROMPTS, URGENT_PROMPTS, VALUES
 from starsd_vllm.sources.trees.state import NONE, State, entry, inner
 
-# After this many passes without a chunk of a prompt, one goes first.
+# Once prompts have waited for this many passes, a chunk of one goes before the awaited drafts.
 MAX_PASSES_WITHOUT_PROMPT = 4
-# An awaited row, on the scale of look-ahead's values. On a CPU, two leave room for hardly any.
+# What an awaited row is worth, on the scale of look-ahead's values. On a CPU, hardly any look-ahead
+# is worth holding up two such rows.
 AWAITED_VALUE = 12.0
-# These two were chosen in the simulator, where figures hardly change within a third either way.
-# Look-ahead takes at most this many times a pass's fixed cost.
+
+# The next two were chosen in the simulator, where a third more or less hardly changes the results.
+# A pass's look-ahead takes at most this many times the pass's fixed cost.
 LOOK_AHEAD_PASSES = 2
-# It goes on down to rows that are worth this part of the pass's average. A pass that stopped at the
-# average would soon be over, but the next would have no better rows for its fixed cost.
-LEAST_OF_AVERAGE = 0.5
+# Look-ahead goes on down to rows that are worth this part of the pass's average. A pass that
+# stopped at the average would soon be over, but the next would pay its fixed cost for no better
+# rows.
+MIN_PART_OF_AVERAGE = 0.5
+
+
+# Adding one row
 
 
 @inner
-def _add_row(state: State, slot: int, guess: int, start: int, end: int, predicts: bool) -> None:
+def _add_row(state: State, slot: int, guess_id: int, start: int, end: int, predicts: bool) -> None:
+    """Add a row that reads the guess's text from index `start` to `end`."""
     common = state.common
     session = state.sessions[slot]
     row = state.rows[common.num_rows]
-    row.guess = guess
+    row.guess_id = guess_id
     row.start = start
     row.end = end
     row.next = NONE
@@ -47,38 +59,33 @@ def _add_row(state: State, slot: int, guess: int, start: int, end: int, predicts
     common.num_rows += 1
     common.num_tokens += end - start
     common.num_logits += predicts
-    state.guesses[guess].running = predicts
+    state.guesses[guess_id].running = predicts
     state.engines[state.statuses[slot].engine].is_running = True
 
 
 @inner
-def _has_room(state: State) -> bool:
-    common = state.common
-    return bool(common.num_tokens < common.max_tokens and common.num_rows < common.max_rows)
-
-
-@inner
-def _num_fitting(state: State, slot: int, room: float) -> int:
-    """How many more of the trunk's tokens take about `room` work. One always fits."""
+def _num_fitting(state: State, slot: int, max_work: float) -> int:
+    """How many of the trunk's unread tokens a row can read with about `max_work`: at least one."""
     common = state.common
     start = state.sessions[slot].num_computed
-    num_tokens = room / (1 + start * common.read_context_work)
-    if guesses.num_unread(state, slot) <= MAX_CATCH_UP:  # too few to split over two passes
+    num_tokens = max_work / (1 + start * common.read_context_work)
+    if guesses.num_unread(state, slot) <= MAX_CATCH_UP:  # So few are not split over two passes.
         num_tokens = MAX_CATCH_UP
     num_tokens = min(max(num_tokens, 1), common.max_tokens - common.num_tokens)
     return int(min(num_tokens, guesses.cell_limit(state, slot) - start))
 
 
 @inner
-def _add_trunk(state: State, slot: int, room: float, now: float) -> None:
-    """Add a row of about `room` work at most."""
+def _add_trunk_row(state: State, slot: int, max_work: float, now: float) -> None:
+    """Add a row for the trunk's unread tokens, or for as many as take about `max_work`."""
     common = state.common
     session = state.sessions[slot]
     status = state.statuses[slot]
     trunk = state.guesses[session.trunk]
     num_unread = guesses.num_unread(state, slot)
-    wants = trunk.length < trunk.wanted_len
-    count = min(num_unread - (not wants), _num_fitting(state, slot, room))
+    # Reading the last token predicts the next, so it is left unread if no more are wanted.
+    num_to_read = num_unread if trunk.length < trunk.wanted_len else num_unread - 1
+    count = min(num_to_read, _num_fitting(state, slot, max_work))
     start = session.num_computed
     predicts = count == num_unread
     _add_row(state, slot, session.trunk, start, start + count, predicts)
@@ -86,32 +93,48 @@ def _add_trunk(state: State, slot: int, room: float, now: float) -> None:
     session.num_reading = count
     common.prefill_tokens += max(0, min(count, session.prompt_len - start))
     if status.awaited:
-        session.begun = True
+        session.draft_begun = True
         common.worth += AWAITED_VALUE
         if predicts and not trunk.length:
             common.queue_seconds += now - status.heard_at
 
 
 @inner
-def _serve(state: State, slot: int, room: float, now: float) -> None:
-    """Give a turn to the first session of a queue."""
+def _take_turn(state: State, engine: int, level: int, limit: float, now: float) -> None:
+    """Give a row to the first session in one of the engine's queues, and charge the engine."""
+    common = state.common
+    slot = queues.first(state, engine, level)
     session = state.sessions[slot]
-    level, index = queues.next_row(state, slot)
-    # Otherwise its value has changed since it was filed, and it only moves to another queue.
-    if level == session.level:
-        if index == session.trunk:
-            _add_trunk(state, slot, room, now)
+    work_before = common.work
+    current_level, guess_id = queues.next_row(state, slot)
+    # If the row's value has changed since it was queued, the session only moves to another queue.
+    if current_level == session.level:
+        if guess_id == session.trunk:
+            _add_trunk_row(state, slot, limit - work_before, now)
         else:
-            if index == NONE:
-                index = guesses.fork(state, slot)
-            end = state.windows[slot].length + state.guesses[index].length
-            _add_row(state, slot, index, end - 1, end, True)
-    queues.file(state, slot, True)
+            if guess_id == NONE:
+                guess_id = guesses.start_branch(state, slot)
+            end = state.windows[slot].length + state.guesses[guess_id].length
+            _add_row(state, slot, guess_id, end - 1, end, True)
+    queues.requeue(state, slot, True)
+
+    work = common.work - work_before
+    state.shares[engine].usage += work
+    if level < queues.PROMPT:
+        common.awaited_work += work
+    if level >= queues.FIRST_AHEAD:
+        common.worth += MIN_PART_OF_AVERAGE * VALUES[level] * work
+
+
+# Deciding whose turn it is
 
 
 @inner
 def _priority(state: State, engine: int, value: float) -> float:
-    """Proportional fairness: the best value for an engine's weight and recent usage."""
+    """A row's value, times its engine's weight, over its engine's recent usage.
+
+    This is proportional fairness. The constant keeps an idle engine's priority finite.
+    """
     share = state.shares[engine]
     return value * share.weight / (share.usage + MAX_CATCH_UP)
 
@@ -129,102 +152,144 @@ def urgency(state: State) -> float:
 
 
 @inner
-def _sift(heap: Records, size: int, at: int, engine: int, priority: float) -> None:
-    """Put the engine at this place of the heap, or as far below it as it belongs."""
-    while 2 * at + 1 < size:
-        child = 2 * at + 1
-        child += child + 1 < size and heap[child + 1].priority > heap[child].priority
+def _sift_down(heap: Records, size: int, node: int, engine: int, priority: float) -> None:
+    """Put the engine at this node of the heap, or as far below it as it belongs.
+
+    `heap` is [at least `size`] of TURN, with the highest priority first.
+    """
+    while 2 * node + 1 < size:
+        child = 2 * node + 1
+        if child + 1 < size and heap[child + 1].priority > heap[child].priority:
+            child += 1
         if heap[child].priority <= priority:
             break
-        heap[at].engine = heap[child].engine
-        heap[at].priority = heap[child].priority
-        at = child
-    heap[at].engine = engine
-    heap[at].priority = priority
+        heap[node].engine = heap[child].engine
+        heap[node].priority = heap[child].priority
+        node = child
+    heap[node].engine = engine
+    heap[node].priority = priority
 
 
 @inner
-def _may_look_ahead(state: State, slot: int, value: float, limit: float, break_even: int) -> bool:
-    """`value` is that of the session's next row, for each unit of its work."""
-    common = state.common
-    work = queues.row_work(state, slot, 1, state.windows[slot].length)
-    if common.awaited_work and common.work + work > limit:
-        return False
-    # A row that is worth much less than the others would only hold them up.
-    return bool(value * (break_even + common.work) >= common.worth)
-
-
-@inner
-def _fill(state: State, kind: int, limit: float, break_even: int, now: float) -> None:
-    """Add rows of one kind, engine by engine, until the pass has `limit` work."""
-    common = state.common
+def _build_heap(state: State, mask: int) -> int:
+    """Put the engines that have work at the levels in `mask` into `state.turns`. Count them."""
     heap = state.turns
     size = 0
-    for engine in range(common.num_engines):
-        level = queues.best_level(state, engine, kind)
+    for engine in range(state.common.num_engines):
+        level = queues.best_level(state, engine, mask)
         if level != NONE:
             heap[size].engine = engine
             heap[size].priority = _priority(state, engine, VALUES[level])
             size += 1
-    for at in range(size // 2 - 1, -1, -1):
-        _sift(heap, size, at, heap[at].engine, heap[at].priority)
-    while size and common.work < limit and _has_room(state):
-        engine = heap[0].engine
-        level = queues.best_level(state, engine, kind)
-        goes_on = level != NONE
-        if goes_on:
-            slot = queues.first(state, engine, level)
-            value = VALUES[level]
-            before = common.work
-            goes_on = kind != AHEAD or _may_look_ahead(state, slot, value, limit, break_even)
-            if goes_on:
-                _serve(state, slot, limit - before, now)
-            work = common.work - before
-            state.shares[engine].usage += work
-            common.worth += LEAST_OF_AVERAGE * value * work * (kind == AHEAD)
-            common.awaited_work += work * (level < queues.PROMPT)
-            level = queues.best_level(state, engine, kind)
-        if goes_on and level != NONE:
-            _sift(heap, size, 0, engine, _priority(state, engine, VALUES[level]))
-        else:
-            size -= 1
-            _sift(heap, size, 0, heap[size].engine, heap[size].priority)
+    for node in range(size // 2 - 1, -1, -1):
+        _sift_down(heap, size, node, heap[node].engine, heap[node].priority)
+    return size
+
+
+# Filling a pass
 
 
 @inner
-def _waiting(state: State) -> int:
+def _is_full(state: State) -> bool:
+    common = state.common
+    return bool(common.num_tokens >= common.max_tokens or common.num_rows >= common.max_rows)
+
+
+@inner
+def _may_look_ahead(state: State, engine: int, level: int, limit: float, break_even: int) -> bool:
+    """Whether the first session in this queue of look-ahead should get a row.
+
+    A row makes the pass longer, and so holds up all the others. It must therefore be worth at least
+    `common.worth` over the pass's whole cost, for each unit of its own work. That sum has
+    AWAITED_VALUE for each awaited row, and MIN_PART_OF_AVERAGE of the value of the look-ahead.
+    """
+    common = state.common
+    slot = queues.first(state, engine, level)
+    work = queues.row_work(state, slot, 1, state.windows[slot].length)
+    # The last row may take a pass over its limit only if no engine is waiting for that pass.
+    if common.awaited_work and common.work + work > limit:
+        return False
+    return bool(VALUES[level] * (break_even + common.work) >= common.worth)
+
+
+@inner
+def _fill(state: State, mask: int, limit: float, break_even: int, now: float) -> None:
+    """Add rows of one kind, turn by turn, until the pass has `limit` work or none are left.
+
+    `mask` is DRAFTS, PROMPTS or AHEAD.
+    """
+    heap = state.turns
+    size = _build_heap(state, mask)
+    while size and state.common.work < limit and not _is_full(state):
+        engine = heap[0].engine
+        level = queues.best_level(state, engine, mask)
+        if level != NONE:
+            if mask != AHEAD or _may_look_ahead(state, engine, level, limit, break_even):
+                _take_turn(state, engine, level, limit, now)
+                level = queues.best_level(state, engine, mask)
+            else:
+                level = NONE
+
+        if level == NONE:  # The engine gets no more turns.
+            size -= 1
+            _sift_down(heap, size, 0, heap[size].engine, heap[size].priority)
+        else:
+            _sift_down(heap, size, 0, engine, _priority(state, engine, VALUES[level]))
+
+
+@inner
+def _fill_prompts(state: State, limit: float, break_even: int, now: float) -> None:
+    num_rows_before = state.common.num_rows
+    _fill(state, PROMPTS, limit, break_even, now)
+    if state.common.num_rows > num_rows_before:
+        state.common.passes_without_prompt = 0
+
+
+@inner
+def _queued_levels(state: State) -> int:
+    """A mask of the levels at which any engine has a session."""
     levels = 0
     for engine in range(state.common.num_engines):
         levels |= state.engines[engine].levels
     return levels
 
 
-@inner
-def _fill_prompts(state: State, limit: float, break_even: int, now: float) -> None:
-    num_rows = state.common.num_rows
-    _fill(state, PROMPTS, limit, break_even, now)
-    if state.common.num_rows > num_rows:
-        state.common.passes_without_prompt = 0
-
-
 @entry
 def schedule(state: State, break_even: int, now: float) -> tuple[int, int, int]:
-    """Fill `state.rows`. Return their number, their tokens, and how many of them predict."""
+    """Choose the next pass's rows, and put them in `state.rows` and `state.running`.
+
+    Return the number of rows, the number of tokens that they read, and how many rows predict.
+    """
     common = state.common
-    waiting = _waiting(state)
-    common.num_sessions = common.num_rows = common.num_tokens = common.num_logits = 0
-    common.work = common.awaited_work = common.worth = 0
-    # Work that nobody waits for must not make a wait much longer, now or for the next to ask.
-    spare = break_even // 2 if waiting & DRAFTS else SPARE_PASSES * break_even
-    if waiting & PROMPTS and common.passes_without_prompt >= MAX_PASSES_WITHOUT_PROMPT:
-        alone = common.max_rows == 1
-        _fill_prompts(state, SPARE_PASSES * break_even if alone else spare, break_even, now)
+    common.num_sessions = 0
+    common.num_rows = 0
+    common.num_tokens = 0
+    common.num_logits = 0
+    common.work = 0
+    common.awaited_work = 0
+    common.worth = 0
+
+    # Work that nobody waits for must not make a wait much longer, whether an engine is waiting
+    # already or begins to during the pass.
+    queued = _queued_levels(state)
+    spare_work = break_even // 2 if queued & DRAFTS else SPARE_PASSES * break_even
+
+    if queued & PROMPTS and common.passes_without_prompt >= MAX_PASSES_WITHOUT_PROMPT:
+        # If a pass has only one row, no draft can share this one, so the chunk has its full size.
+        chunk_work = SPARE_PASSES * break_even if common.max_rows == 1 else spare_work
+        _fill_prompts(state, chunk_work, break_even, now)
+
     _fill(state, DRAFTS, math.inf, break_even, now)
-    limit = common.work + max(spare, common.work // 4)
-    if _waiting(state) & PROMPTS:
+    limit = common.work + max(spare_work, common.work // 4)
+
+    if _queued_levels(state) & PROMPTS:
         common.passes_without_prompt += 1
-        shares = waiting & AHEAD and not waiting & URGENT_PROMPTS
-        own_limit = common.work + (limit - common.work) // 2 if shares else limit
-        _fill_prompts(state, own_limit, break_even, now)
-    _fill(state, AHEAD, min(limit, common.work + LOOK_AHEAD_PASSES * break_even), break_even, now)
+        prompt_limit = limit
+        if queued & AHEAD and not queued & URGENT_PROMPTS:
+            # Nobody waits for these prompts, so they leave half of what is spare to look-ahead.
+            prompt_limit = common.work + (limit - common.work) // 2
+        _fill_prompts(state, prompt_limit, break_even, now)
+
+    ahead_limit = min(limit, common.work + LOOK_AHEAD_PASSES * break_even)
+    _fill(state, AHEAD, ahead_limit, break_even, now)
     return common.num_rows, common.num_tokens, common.num_logits

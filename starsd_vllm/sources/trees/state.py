@@ -1,11 +1,11 @@
 """All that a source knows of its sessions, in preallocated arrays of records.
 
-A guess is one continuation of a history. Each session has a trunk, its likeliest
-continuation, and may have branches. A session's text is its window and then a guess's tokens.
-The first `num_computed` tokens of the trunk's text are in the session's slot of the cache, or will
-be once the running pass has ended. `models/batch.py` shows where the branches lie in that slot.
+The package's docstring explains trunks, branches, passes and rows. A guess's *text* is its
+session's window followed by the guess's tokens. A *position* counts from the guess's first token,
+and an *index* from the text's first. `models/batch.py` shows where the trunk and the branches lie
+in the session's slot of the KV cache.
 
-Compiles this package's loops with numba. Their indices are checked.
+The decorators at the end compile this package's loops with numba, which checks their indices.
 """
 
 from __future__ import annotations
@@ -29,14 +29,16 @@ from starsd_vllm.sources.interface import (
     preallocate,
 )
 
+# Compiled code uses this in place of None. It must be -1, which is also the length that `Verifying`
+# gives a draft that does not exist.
 NONE = -1
-MAX_BRANCHES = 14  # of a session
+MAX_BRANCHES = 14  # for each session
 GUESSES_PER_SLOT = 1 + MAX_BRANCHES
-# An accepted draft, the target's own token, and the next draft.
+# The longest guess has an accepted draft, the target's own token, and the next draft.
 MAX_GUESS_LEN = 2 * MAX_DRAFT_LEN + 1
-NUM_FEATURES = 4  # of an outcome: see shared_noise.py
-NUM_LEVELS = 25  # of an engine's queues: see queues.py
-# Each queue has a node of its own in `State.links`, after the sessions' nodes.
+NUM_FEATURES = 4  # by which shared_noise.py scores a token
+NUM_LEVELS = 25  # Each engine has this many queues, which queues.py describes.
+# In `State.links`, a session's node is its slot. The queues' own nodes follow, from this one on.
 FIRST_QUEUE = MAX_SESSIONS
 
 Record = Any  # one element of an array with named fields
@@ -46,140 +48,178 @@ def _record(*fields: tuple[Any, ...]) -> np.dtype[Any]:
     return np.dtype(list(fields), align=True)
 
 
+# A trunk or a branch. Its *id* is its index in `State.guesses`.
 GUESS = _record(
-    ("length", "i4"),
-    ("wanted_len", "i4"),
-    ("chance", "f4"),  # that all its tokens are right
-    ("running", "?"),  # the running pass is computing its next token
-    # As in `Batch`. Both are 0 for a trunk.
+    ("length", "i4"),  # its tokens so far, including those that a branch shares with the trunk
+    ("wanted_len", "i4"),  # It is given rows until it has this length.
+    ("chance", "f4"),  # the probability that all its tokens are right
+    ("running", "?"),  # whether the running pass is computing its next token
+    # Token i of its text is in cell i if i < fork, and else in cell i + shift. A trunk has 0 and 0.
     ("fork", "i4"),
     ("shift", "i4"),
-    # At each place, its own token and then the runners-up.
+    # These two are [position, rank]. Rank 0 is the guess's own token, and the runners-up follow,
+    # best first. Up to and at its fork, a branch has only rank 0. A confidence is the chance, out
+    # of 255, that the target says the token if it has said the guess's earlier ones.
     ("confidences", "u1", (MAX_GUESS_LEN, NUM_CANDIDATES)),
     ("tokens", "u4", (MAX_GUESS_LEN, NUM_CANDIDATES)),
 )
-# What may come at one place of a guess that uses noise: each token, and then any other.
-OUTCOMES = _record(
-    ("num_tokens", "i4"),
-    ("tokens", "u4", (NUM_TOP_TOKENS,)),
+
+# What the target may say at one position of a guess that uses shared noise.
+ALTERNATIVES = _record(
+    ("num_tokens", "i4"),  # how many of `tokens` are in use
+    ("tokens", "u4", (NUM_TOP_TOKENS,)),  # The first is the one that a greedy draft would take.
+    # One row for each token, and then a row that stands for any other token.
     ("features", "f4", (NUM_TOP_TOKENS + 1, NUM_FEATURES)),
 )
-# What the target's noise depends on, for one row's candidates. NONE is a token that it lacks.
+
+# What the target hashes with the seed, to get the noise of one row's candidates. The ids are the
+# target's, and NONE stands for a token that the target's vocabulary lacks.
 NOISE_KEYS = _record(
-    ("index", "i8"),  # of the next token, in the engine's history
-    ("ids", "i4", (NUM_CANDIDATES,)),
-    ("model_ids", "i4", (NUM_TOP_TOKENS,)),
+    ("position", "i8"),  # that the predicted token will have in the engine's whole history
+    ("ids", "i4", (NUM_CANDIDATES,)),  # the candidates, with the n-gram index mixed in
+    ("model_ids", "i4", (NUM_TOP_TOKENS,)),  # the best tokens of the model alone
 )
+
+# One request. Lengths are in the model's tokens, unless a field says otherwise.
 SESSION = _record(
-    ("is_open", "?"),
-    ("begun", "?"),  # its awaited draft has had a row
-    ("level", "i4"),  # of the queue that it is in
-    ("trunk", "i4"),
-    ("num_branches", "i4"),
-    ("free_cell", "i4"),  # where the next branch's cells begin, once there is a branch
+    ("is_open", "?"),  # whether a request holds this slot
+    ("draft_begun", "?"),  # whether the draft that its engine waits for has had a row
+    ("level", "i4"),  # the number of the queue that it is in, or NONE if it has no work
+    ("trunk", "i4"),  # the id of its trunk
+    ("num_branches", "i4"),  # how many of `branches` are live
+    ("free_cell", "i4"),  # where the next branch's cells begin. Only valid once there is a branch.
+    # How many tokens of the trunk's text are in the KV cache, or will be once the running pass has
+    # ended. The count outlasts the session, so that the slot's next one can reuse those cells.
     ("num_computed", "i4"),
-    ("num_reading", "i4"),  # the trunk's tokens in the running pass
-    ("last_row", "i4"),  # of its rows in the running pass, or NONE
-    # Which of its two recurrent states is the newer, and after how many tokens that was saved.
-    ("side", "i4"),
-    ("saved_at", "i4"),
-    ("prompt_len", "i4"),  # of its window, when that was opened or last slid
-    ("logit_scale", "f4"),
-    ("noise_scale", "f4"),  # 0 if its guesses use no noise
-    ("seed", "i8"),
-    ("k", "i4"),
-    ("min_confidence", "f8"),
-    # These five are for `sources.translation`:
-    ("translator", "i8"),  # its pair's number, or 0 if the engine has the model's tokens
+    ("num_reading", "i4"),  # how many of those tokens the running pass is reading
+    ("last_row", "i4"),  # the last of its rows in the running pass, or NONE if it has none
+    ("side", "i4"),  # which of a recurrent model's two saved states is the newer: 0 or 1
+    ("saved_at", "i4"),  # how many tokens that state includes
+    # The window's length when it was opened or last slid. Reading up to there counts as prefill.
+    ("prompt_len", "i4"),
+    ("logit_scale", "f4"),  # one over the temperature at which the model's logits are read
+    ("noise_scale", "f4"),  # what the target's noise is multiplied by, or 0 if no noise is used
+    ("seed", "i8"),  # the seed of that noise
+    ("k", "i4"),  # the length of draft that is wanted, or 0 if none is
+    ("min_confidence", "f8"),  # A draft ends early where its chance falls below this.
+    # The next five are for `sources.translation`.
+    ("pair_number", "i8"),  # its `Pair.number`, or 0 if the engine has the model's own tokens
     ("engine_k", "i4"),  # k in the engine's tokens
-    ("stretch", "f4"),  # how many of the model's tokens one of the engine's has lately become
-    ("overhang", "i4"),  # the bytes of the window's last token that are only guessed
-    ("last_token", "u4"),  # that the engine has committed in a step
-    ("need", "f4"),  # for the model, as in `Blender.needs`
-    ("useful_steps", "f4"),  # the sum of its needs so far
-    ("draft_len", "i4"),  # of the draft that the engine is verifying, or NONE
-    ("branches", "i4", (MAX_BRANCHES,)),  # its guesses other than the trunk. The live come first.
-    ("num_forks", "u1", (MAX_DRAFT_LEN + 1,)),  # at each place of the trunk
-    ("draft", "u4", (MAX_DRAFT_LEN,)),
+    ("token_ratio", "f4"),  # how many of the model's tokens one of the engine's has lately become
+    ("overhang", "i4"),  # how many bytes at the end of the window's last token are only guessed
+    ("last_token", "u4"),  # the engine's last token, by its own id, or NO_TOKEN before any step
+    ("need", "f4"),  # how much the model can add to the engine's drafts: see `Blender.needs`
+    ("useful_steps", "f4"),  # the sum of `need` over its steps so far
+    # The length of the draft that the engine is verifying. It is NONE if the engine has no draft
+    # yet, or if this source does not look ahead.
+    ("draft_len", "i4"),
+    ("branches", "i4", (MAX_BRANCHES,)),  # the ids of the slot's other guesses, the live ones first
+    ("num_forks", "u1", (MAX_DRAFT_LEN + 1,)),  # how many branches start at each trunk position
+    ("draft", "u4", (MAX_DRAFT_LEN,)),  # the tokens that the engine is verifying
 )
+
+# What the source has learned about an engine. A new engine starts with all of these at 0.
+_LEARNED = (
+    # The mean `useful_steps` of its recent answers. It is 0 until an answer has ended.
+    ("useful_steps", "f4"),
+    # The next three are for shared_noise.py.
+    ("weight_changes", "f8", (NUM_FEATURES,)),  # how far each weight has moved from its first value
+    ("information", "f8", (NUM_FEATURES,)),  # the Fisher information behind each weight
+    ("noise_lead", "f8"),  # how many more recent tokens the noise foresaw than greedy drafts did
+)
+LEARNED_FIELDS = [field[0] for field in _LEARNED]
 ENGINE = _record(
-    ("levels", "i4"),  # a bit for each of its queues that holds a session
-    ("is_running", "?"),
-    ("useful_steps", "f4"),  # of its recent answers, on average. 0 until one has ended.
-    # For shared_noise.py: how far each weight has moved, and the Fisher information behind it.
-    ("weight_changes", "f8", (NUM_FEATURES,)),
-    ("information", "f8", (NUM_FEATURES,)),
-    ("noise_lead", "f8"),  # how many more of its recent tokens the noise foresaw than greedy drafts
+    ("levels", "i4"),  # Bit n is set if its queue number n holds a session.
+    ("is_running", "?"),  # whether it has a row in the running pass
+    *_LEARNED,
 )
-TURN = _record(("priority", "f8"), ("engine", "i4"))
-# A row is tokens `start` to `end` of one guess's text. It becomes a span of the `Batch`.
+
+# An engine's entry in the heap by which the scheduler decides whose row comes next.
+TURN = _record(
+    ("priority", "f8"),  # that of the engine's best row: see `scheduler._priority`
+    ("engine", "i4"),  # its index in `State.engines`
+)
+
+# A row reads a range of one guess's text. It becomes one span of the model's `Batch`.
 ROW = _record(
-    ("guess", "i4"),
-    ("start", "i4"),
-    ("end", "i4"),
-    ("next", "i4"),  # the session's next row, or NONE
-    ("predicts", "?"),
+    ("guess_id", "i4"),  # the guess whose text it reads
+    ("start", "i4"),  # the index of the first token that it reads
+    ("end", "i4"),  # the index after the last
+    ("next", "i4"),  # the same session's next row in `State.rows`, or NONE
+    ("predicts", "?"),  # whether it reads to the text's end, and so gives the guess's next token
 )
-# A session of a pass. Its rows are a linked list, which outlasts it if it is closed meanwhile.
-RUNNING = _record(("slot", "i4"), ("first_row", "i4"))
+
+# A session that has rows in a pass. The record stays valid if the session is closed meanwhile.
+RUNNING = _record(
+    ("slot", "i4"),  # the session's slot
+    ("first_row", "i4"),  # the first of its rows in `State.rows`, which `ROW.next` links
+)
+
+# What belongs to the source as a whole. Work is in the unit of `sources/estimate.py`.
 COMMON = _record(
-    ("slot_len", "i8"),
-    ("vocab_size", "i8"),
-    ("is_recurrent", "?"),
-    ("looks_ahead", "?"),
-    ("reads_all_prompts", "?"),  # whether they are worth it or not
-    ("max_rows", "i8"),
-    ("max_tokens", "i8"),
-    ("num_engines", "i8"),  # one more than the highest index so far
-    ("num_open", "i8"),
-    ("passes_without_prompt", "i8"),
-    # Work is as in `estimate.py`, and these two are the `Estimate`'s.
+    ("slot_len", "i8"),  # the cells in each slot of the KV cache
+    ("vocab_size", "i8"),  # the model's
+    ("is_recurrent", "?"),  # whether the model has convolutions or recurrent layers
+    ("looks_ahead", "?"),  # whether to draft while engines verify
+    ("reads_all_prompts", "?"),  # whether to read a prompt even if its answer is not worth that
+    ("max_rows", "i8"),  # the most rows in a pass
+    ("max_tokens", "i8"),  # the most tokens in a pass
+    ("num_engines", "i8"),  # one more than the highest index of an engine that has had a session
+    ("num_open", "i8"),  # how many sessions are open
+    ("passes_without_prompt", "i8"),  # for how many passes prompts have waited without a row
+    # What each token of context adds to the work of a drafted token, and to that of a prompt's
+    # token. Both are copied from the `Estimate`.
     ("draft_context_work", "f8"),
     ("read_context_work", "f8"),
-    # Of the newest pass:
-    ("num_sessions", "i8"),
-    ("num_rows", "i8"),
-    ("num_tokens", "i8"),
-    ("num_logits", "i8"),
-    ("work", "f8"),
-    ("awaited_work", "f8"),
-    ("worth", "f8"),
+    # The next seven describe the newest pass.
+    ("num_sessions", "i8"),  # how much of `State.running` is in use
+    ("num_rows", "i8"),  # how much of `State.rows` is in use
+    ("num_tokens", "i8"),  # the tokens that its rows read
+    ("num_logits", "i8"),  # how many of its rows predict
+    ("work", "f8"),  # the work of all its rows
+    ("awaited_work", "f8"),  # the work of the rows that engines are waiting for
+    ("worth", "f8"),  # what its rows set against more look-ahead: see `scheduler._may_look_ahead`
     ("chances", "f8", (NUM_TOP_TOKENS + 1,)),  # scratch space for shared_noise.py
-    # Totals:
-    ("prefill_tokens", "i8"),
-    ("reused_tokens", "i8"),
-    ("draft_tokens", "i8"),
-    ("seeded_draft_tokens", "i8"),
-    ("queue_seconds", "f8"),
+    # The rest are totals for the metrics of the same names.
+    ("prefill_tokens", "i8"),  # tokens of prompts, and of windows that slid, that were read
+    ("reused_tokens", "i8"),  # tokens of prompts that were in their slots already
+    ("draft_tokens", "i8"),  # tokens that were predicted
+    ("seeded_draft_tokens", "i8"),  # those of them in sessions that use shared noise
+    ("queue_seconds", "f8"),  # from asking for each awaited draft to the pass that began it
 )
 
 
 class State(NamedTuple):
-    # These four are the `SessionArrays`'s:
-    tokens: NDArray[np.uint32]
-    windows: Records
-    statuses: Records
-    shares: Records
+    """The arrays on which every compiled function of this package works."""
 
-    common: Record
-    sessions: Records
-    guesses: Records  # GUESSES_PER_SLOT for each slot in turn
-    outcomes: Records  # [guesses, MAX_GUESS_LEN]
-    links: NDArray[np.int32]  # [nodes, 2]: see lists.py
-    engines: Records
-    turns: Records  # a heap
-    # The newest pass's sessions, and their rows.
-    running: Records
-    rows: Records
-    noise_keys: Records  # for each of its rows that predicts
+    # These four are the service's `SessionArrays`.
+    tokens: NDArray[np.uint32]  # [slots, width]: each session's window
+    windows: Records  # [slots] of WINDOW
+    statuses: Records  # [slots] of STATUS
+    shares: Records  # [MAX_ENGINES] of SHARE
+
+    common: Record  # one COMMON
+    sessions: Records  # [slots] of SESSION
+    guesses: Records  # [slots * GUESSES_PER_SLOT] of GUESS, one slot's after another's
+    alternatives: Records  # [guesses, MAX_GUESS_LEN] of ALTERNATIVES
+    links: NDArray[np.int32]  # [nodes, 2]: all engines' queues, as lists.py describes
+    engines: Records  # [MAX_ENGINES] of ENGINE
+    turns: Records  # [MAX_ENGINES] of TURN: scratch space for the scheduler's heap
+
+    # These three describe the newest pass.
+    running: Records  # [max_rows] of RUNNING
+    rows: Records  # [max_rows] of ROW
+    noise_keys: Records  # [max_rows] of NOISE_KEYS: for the rows that predict, in the batch's order
 
     @classmethod
     def of(cls, session_arrays: SessionArrays, profile: Profile, max_rows: int) -> State:
+        """A state without sessions, for a model with this profile."""
         common = np.zeros(1, COMMON)[0]
         common["slot_len"] = slot_len(profile.max_len)
         common["vocab_size"] = profile.vocab_size
         common["is_recurrent"] = profile.is_recurrent
         common["max_rows"] = max_rows
+        num_guesses = profile.num_slots * GUESSES_PER_SLOT
         return cls(
             tokens=session_arrays.tokens,
             windows=session_arrays.windows,
@@ -187,8 +227,8 @@ class State(NamedTuple):
             shares=session_arrays.shares,
             common=common,
             sessions=preallocate((profile.num_slots,), SESSION),
-            guesses=preallocate((profile.num_slots * GUESSES_PER_SLOT,), GUESS),
-            outcomes=preallocate((profile.num_slots * GUESSES_PER_SLOT, MAX_GUESS_LEN), OUTCOMES),
+            guesses=preallocate((num_guesses,), GUESS),
+            alternatives=preallocate((num_guesses, MAX_GUESS_LEN), ALTERNATIVES),
             links=preallocate((FIRST_QUEUE + MAX_ENGINES * NUM_LEVELS, 2), np.int32),
             engines=np.zeros(MAX_ENGINES, ENGINE),
             turns=np.zeros(MAX_ENGINES, TURN),
@@ -199,13 +239,15 @@ class State(NamedTuple):
 
     @classmethod
     def example(cls) -> State:
-        """It has the types of any other."""
+        """A tiny state, from which numba learns the types that every state has."""
         profile = Profile(num_slots=1, max_len=1, vocab_size=1, cost=Cost(1, 1), device="", path="")
         return cls.of(SessionArrays.empty(num_slots=1, max_len=1), profile, max_rows=1)
 
 
+# The numba type that each annotation stands for in a compiled function. An annotation thus also
+# fixes an array's number of dimensions.
 TYPES = {
-    "State": by_reference(State.example()),  # by value it would be over a hundred words
+    "State": by_reference(State.example()),  # By value, each call would copy over a hundred words.
     "Slots": numba.int64[::1],
     "Counts": numba.int64[::1],
     "NDArray[np.int64]": numba.int64[:, ::1],
@@ -215,9 +257,18 @@ TYPES = {
     "NDArray[np.uint32]": numba.uint32[::1],
     "NDArray[np.uint8]": numba.uint8[::1],
 }
-SOURCES = ["sources/*.py", "sources/trees/*.py", "protocol/*.py", "cost.py"]
-SOURCES += ["models/batch.py", "models/interface.py", "models/window.py", "drafting/noise.py"]
+# The files whose code or constants end up in the compiled loops. A change to one compiles anew.
+SOURCES = [
+    "sources/*.py",
+    "sources/trees/*.py",
+    "protocol/*.py",
+    "cost.py",
+    "models/batch.py",
+    "models/interface.py",
+    "models/window.py",
+    "drafting/noise.py",
+]
 
 _COMPILER = Compiler(TYPES, SOURCES, boundscheck=True)
-inner = _COMPILER.inner
-entry = _COMPILER.entry
+inner = _COMPILER.inner  # for functions that only compiled code calls
+entry = _COMPILER.entry  # for functions that Python calls
