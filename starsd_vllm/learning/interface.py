@@ -1,4 +1,4 @@
-"""What the service asks of `--learn`. This imports no torch."""
+"""What the service asks of `--learn`. This module imports no torch."""
 
 from __future__ import annotations
 
@@ -17,52 +17,66 @@ Weights = dict[str, NDArray[Any]]  # an `Adapter` on the host, by its fields' na
 TOTALS = ("learned_tokens", "adapter_swaps")
 
 _MULTIPLIERS = np.array([random.Random(n).getrandbits(63) for n in range(CONTEXT_LEN)])
-
-
-class Base(NamedTuple):
-    """The draft model that adapters are made for."""
-
-    identity: str
-    vocab_size: int
-    hidden_size: int
-    shapes: dict[str, tuple[int, ...]]  # of its adapters' weights
+# The low bits of a sum of products are not well mixed, so a key leaves out this many.
+_UNMIXED_BITS = 26
 
 
 def context_keys(tails: NDArray[np.int64]) -> NDArray[np.int64]:
-    """[CONTEXT_LEN, n] tokens to n keys, by which a prediction finds the token that followed it."""
+    """Hash n contexts, given as [CONTEXT_LEN, n] tokens, to n keys.
+
+    A row is stored under the key of the tokens before its prediction. When the target commits a
+    token after the same ones, the key finds the row again.
+    """
     keys: NDArray[np.int64] = _MULTIPLIERS @ (tails + 1)
-    return keys >> 26  # the lower bits are not well mixed
+    return keys >> _UNMIXED_BITS
+
+
+class BaseModel(NamedTuple):
+    """The draft model that adapters are made for."""
+
+    identity: str  # a digest of its weights: see `trainer.identity_of`
+    vocab_size: int
+    hidden_size: int
+    shapes: dict[str, tuple[int, ...]]  # of an adapter's `Weights`
 
 
 class Saved(NamedTuple):
-    """An adapter that serves."""
+    """An adapter that serves, with all that its file holds."""
 
-    key: Key
-    time: float  # when it began to
+    key: Key  # its scope
+    time: float  # when it began to serve
     learned_since: float  # the time of the oldest text that has shaped it
     weights: Weights
 
 
 class AdapterStatus(NamedTuple):
+    """What the service reports about one scope's adapter."""
+
     key: Key
     is_serving: bool
-    num_learned: int
-    num_swaps: int
-    shares_right: tuple[float, float] | None  # lately: the plain model's, and that of what served
+    num_learned: int  # the tokens that it has trained on
+    num_swaps: int  # how often its weights have begun to serve, or have been withdrawn
+    # The part of the recent tokens that the plain model foresaw, and the part that whatever served
+    # foresaw. It is None until there have been enough tokens.
+    shares_right: tuple[float, float] | None
 
 
 class Learning(Protocol):
-    """Times are Unix times."""
+    """One draft model's adapters. Scopes are given by their numbers, and times are Unix times."""
 
-    base: Base
-    totals: dict[str, int]
-    num_changes: int  # of `contents`
+    base: BaseModel
+    totals: dict[str, int]  # for the metrics that TOTALS names
+    num_changes: int  # how often the result of `contents` has changed
 
     def start(self, scopes: Scopes, join: Callable[[Key], int]) -> None:
-        """`join` holds a scope, as `Memory.join` does."""
+        """Connect to the service's scopes. `join` holds a scope and returns its number."""
 
     def assign(self, slot: int, shared: int, own: int, trains: bool) -> None:
-        """A session has opened or closed. It may train `own`, and uses `shared` until that wins."""
+        """Say which adapters a session uses, when it opens or closes.
+
+        It uses that of its `own` scope, or that of the wider scope `shared` while its own does not
+        serve. With `trains`, its tokens train the adapter of `own`.
+        """
 
     def commit(
         self,
@@ -71,21 +85,32 @@ class Learning(Protocol):
         tokens: NDArray[np.int64],
         times: NDArray[np.float64],
     ) -> None:
-        """Tokens that are kept, with their `context_keys` and their requests' times."""
+        """Report tokens that targets have said and that may be trained on.
 
-    def forget(self, scopes: list[int]) -> None: ...
+        Each has its session's slot, the `context_keys` of the tokens before it, and the time at
+        which its request began.
+        """
 
-    def keep_up(self, time: float) -> None: ...
+    def forget(self, scopes: list[int]) -> None:
+        """Erase these scopes' adapters and their training samples."""
 
-    def has_work(self) -> bool: ...
+    def keep_up(self, time: float) -> None:
+        """Note the current time, and erase the adapters whose oldest text has expired."""
+
+    def has_work(self) -> bool:
+        """Whether `run_slice` has anything to do."""
 
     def run_slice(self) -> None:
-        """Call it only while no pass is running."""
+        """Run the next short slice of training. Call this only while no pass is running."""
 
     def contents(self) -> list[Saved]:
-        """Another thread may read them. An adapter that has not changed is the same object."""
+        """The adapters that serve. Another thread may read the result.
 
-    def restore(self, contents: list[Saved], time: float) -> None: ...
+        An adapter that has not changed since the last call is the same object again.
+        """
+
+    def restore(self, contents: list[Saved], time: float) -> None:
+        """Let saved adapters serve, as many as there is capacity for. `time` is the current one."""
 
     def statuses(self) -> list[AdapterStatus]:
-        """Any thread may call this."""
+        """The status of each adapter that trains or serves. Any thread may call this."""

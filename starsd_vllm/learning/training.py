@@ -1,6 +1,11 @@
-"""Decides which weights serve, by how often each was right on the same tokens.
+"""One adapter's training steps, and the trials that decide which weights serve.
 
-One adapter's life: samples come in, each lesson tries and then trains on them, winners serve.
+Trained weights never serve untried. After a training step they are copied as the *candidate*, which
+then stays fixed for a *trial* of `NUM_TOKENS` fresh samples. Each fresh batch is used for the
+trial first and for training afterwards, so the candidate is judged on tokens that it has not seen.
+
+A trial counts how often three variants foresaw the target's token: the plain model, what serves at
+present, and the candidate. The winner serves from then on, and the next candidate's trial begins.
 """
 
 from __future__ import annotations
@@ -24,24 +29,35 @@ from starsd_vllm.models.transfer import upload
 
 logger = logging.getLogger(__name__)
 
-# Harm is found by the end of the next trial, so in twice this many tokens.
+# The length of a trial. An adapter that begins to do harm is found out by the end of the next
+# trial, so within twice this many tokens.
 NUM_TOKENS = 512
-# A clear lead is this many tokens, and this many standard deviations of a lead by luck.
+# A clear lead has at least this many tokens, and this many standard deviations of a lead by luck.
 CLEAR_TOKENS = 12
 CLEAR_DEVIATIONS = 2.5
-# The plain model is the safe choice, so it needs only more than a few lucky guesses.
+# The plain model is the safe choice, so it wins with a lead of this many tokens, which is only just
+# more than a few lucky guesses.
 PLAIN_TOKENS = 4
+
+# A training step takes one batch of fresh samples, and then draws NUM_DRAWS batches of older ones.
+BATCH_SIZE = 64
+NUM_DRAWS = 3
 
 
 class Variant(enum.IntEnum):
-    PLAIN = 0
-    SERVING = 1
+    """What a trial compares."""
+
+    PLAIN = 0  # the draft model without an adapter
+    SERVING = 1  # what the scope's requests get at present, which may be the plain model too
     CANDIDATE = 2
 
 
 class Trial:
+    """Counts how often each variant was right on the same tokens, and names the winner."""
+
     def __init__(self) -> None:
         self._num_tokens = 0
+        # [a, b] counts the tokens that both variants got right, so [a, a] has all of a's.
         self._both_right = np.zeros((len(Variant), len(Variant)), np.int64)
 
     @property
@@ -49,144 +65,197 @@ class Trial:
         return self._num_tokens >= NUM_TOKENS
 
     def add(self, plain: ArrayLike, serving: ArrayLike, candidate: ArrayLike) -> None:
-        """Whether each was right, token by token."""
+        """Count more tokens. Each argument says, token by token, whether that variant was right."""
         right = np.array([plain, serving, candidate], np.int64)
         self._both_right += right @ right.T
         self._num_tokens += right.shape[1]
 
-    def share_right(self, variant: Variant) -> float:
+    def accuracy(self, variant: Variant) -> float:
         return float(self._both_right[variant, variant] / self._num_tokens)
 
     def winner(self, *, succeeds: bool) -> Variant:
-        """`succeeds`: the serving weights are an earlier candidate, so that any lead will do."""
-        plain, serving, candidate = Variant
-        beats = self._lead(candidate, serving) > 0 if succeeds else self._clear(candidate, serving)
-        if beats and self._clear(candidate, plain):
-            return candidate
-        return plain if self._lead(plain, serving) >= PLAIN_TOKENS else serving
+        """The variant that should serve.
+
+        The candidate needs a clear lead over both others. But `succeeds` says that the serving
+        weights are an earlier candidate of the same adapter, and over those any lead will do.
+        """
+        if succeeds:
+            beats_serving = self._lead(Variant.CANDIDATE, Variant.SERVING) > 0
+        else:
+            beats_serving = self._leads_clearly(Variant.CANDIDATE, Variant.SERVING)
+        if beats_serving and self._leads_clearly(Variant.CANDIDATE, Variant.PLAIN):
+            return Variant.CANDIDATE
+        if self._lead(Variant.PLAIN, Variant.SERVING) >= PLAIN_TOKENS:
+            return Variant.PLAIN
+        return Variant.SERVING
 
     def _lead(self, a: Variant, b: Variant) -> int:
+        """How many more tokens `a` got right than `b`."""
         return int(self._both_right[a, a] - self._both_right[b, b])
 
-    def _clear(self, a: Variant, b: Variant) -> bool:
+    def _leads_clearly(self, a: Variant, b: Variant) -> bool:
+        """Whether `a` is ahead of `b` by more than luck, according to a sign test.
+
+        Only the n tokens that just one of them got right matter. If the two were equally good, the
+        lead would have a standard deviation of sqrt(n).
+        """
         right = self._both_right
         num_split = right[a, a] + right[b, b] - 2 * right[a, b]
         return self._lead(a, b) >= max(CLEAR_TOKENS, CLEAR_DEVIATIONS * math.sqrt(num_split))
 
 
-# A lesson takes one batch of fresh samples, and then draws so many more from the older ones.
-BATCH_SIZE = 64
-NUM_DRAWS = 3
-
-
 class Training:
-    def __init__(self, workspace: Workspace, place: int, like: int = PLAIN) -> None:
-        """Training starts from the adapter at the place `like`."""
-        # Both are places in the bank.
+    """One scope's adapter: its samples, its trainer, its candidate and the weights that serve."""
+
+    def __init__(self, workspace: Workspace, place: int, start_from: int = PLAIN) -> None:
+        """Take the workspace's adapter number `place`, which is also where its weights will serve.
+
+        Training starts from the weights at the bank index `start_from`.
+        """
         self.place = place
-        self._candidate = place + workspace.num_places
-        self.serving: Weights | None = None  # a copy of what its place holds, if that serves
-        # How often the plain model was right lately, and how often what served.
+        self._candidate_index = place + workspace.num_places
+        # The host's copy of the weights at `place`, or None while the adapter does not serve.
+        self.serving: Weights | None = None
+        # These three are as in `AdapterStatus`.
         self.shares_right: tuple[float, float] | None = None
-        self.num_learned = self.num_swaps = 0
+        self.num_learned = 0
+        self.num_swaps = 0
         self._workspace = workspace
         self._bank = workspace.bank
         self._trainer = workspace.trainers[place]
-        self._watch = Trial()
-        self.start_over(like)
+        # A second trial, without a candidate, compares what really served with the plain model.
+        self._monitor = Trial()
+        self._start_over(start_from)
 
     @property
     def has_lesson(self) -> bool:
-        return self.samples.num_fresh >= BATCH_SIZE
-
-    def start_over(self, like: int) -> None:
-        """Drop the samples and the candidate."""
-        self.samples = Samples(self._workspace.base.hidden_size)
-        self._trainer.start(None if like == PLAIN else self._bank[like])
-        self._trial: Trial | None = None
+        """Whether there are enough fresh samples for a training step."""
+        return self._samples.num_fresh >= BATCH_SIZE
 
     def restore(self, weights: Weights) -> None:
-        self._bank[self.place] = Adapter(**{k: torch.tensor(v) for k, v in weights.items()})
+        """Let saved weights serve, and train on from them."""
+        tensors = {name: torch.tensor(array) for name, array in weights.items()}
+        self._bank[self.place] = Adapter(**tensors)
         self.serving = weights
-        self.start_over(self.place)
+        self._start_over(self.place)
 
     def erase(self) -> None:
+        """Drop the samples, and overwrite all weights that have learned from them."""
         self.serving = None
-        self.start_over(PLAIN)
-        for place in (self.place, self._candidate):
-            self._bank.clear(place)
+        self._start_over(PLAIN)
+        self._bank.clear(self.place)
+        self._bank.clear(self._candidate_index)
 
     def add(self, samples: Records) -> None:
-        """An adapter that does harm is withdrawn here, since a busy service has no lessons."""
-        self.samples.add(samples)
-        right = samples["served"] == samples["token"]
-        self._watch.add(samples["ids"][:, 0] == samples["token"], right, right)
-        if (watch := self._watch).is_over:
-            self._watch = Trial()
-            plain, served = map(watch.share_right, (Variant.PLAIN, Variant.SERVING))
-            self.shares_right = plain, served
-            if watch.winner(succeeds=True) == Variant.PLAIN:
-                self._serve(None)
+        """Take in new samples, and withdraw the adapter if they show that it does harm.
+
+        That check cannot wait for a training step, since a busy service may have no time for any.
+        """
+        self._samples.add(samples)
+        plain_right = samples["ids"][:, 0] == samples["token"]
+        served_right = samples["served"] == samples["token"]
+        monitor = self._monitor
+        # A candidate that equals what served can never win.
+        monitor.add(plain=plain_right, serving=served_right, candidate=served_right)
+        if monitor.is_over:
+            self._monitor = Trial()
+            self.shares_right = monitor.accuracy(Variant.PLAIN), monitor.accuracy(Variant.SERVING)
+            if monitor.winner(succeeds=True) == Variant.PLAIN:
+                self._withdraw()
 
     def lesson(self, fallback: int) -> Iterator[None]:
-        """It pauses between slices. `fallback` is the place that serves while its own does not."""
-        samples = self.samples.take_fresh(BATCH_SIZE)
-        rows, said = self._on_device(samples)
-        if self._trial:
-            yield from self._try(self._trial, samples, rows, fallback)
+        """Run one training step, and yield after each slice of it.
+
+        `fallback` is the bank index that serves the scope while this adapter does not, or PLAIN.
+        """
+        samples = self._samples.take_fresh(BATCH_SIZE)
+        rows, target_tokens = self._upload(samples)
+        if self._trial is not None:
+            yield from self._continue_trial(self._trial, samples, rows, fallback)
+
         is_missed = (samples["ids"] != samples["token"][:, None]).all(1)
         self._trainer.look(rows.hidden, samples["token"][is_missed])
         yield
-        yield from self._trainer.step(rows, said)
+        yield from self._trainer.gradient_step(rows, target_tokens)
         self.num_learned += len(samples)
         for _ in range(NUM_DRAWS):
             yield
-            if len(drawn := self.samples.draw(BATCH_SIZE)):
-                yield from self._trainer.step(*self._on_device(drawn))
+            drawn = self._samples.draw(BATCH_SIZE)
+            if len(drawn):
+                drawn_rows, drawn_tokens = self._upload(drawn)
+                yield from self._trainer.gradient_step(drawn_rows, drawn_tokens)
+
         if self._trial is None:
             yield
-            self._nominate()
+            self._begin_trial()
 
-    def _try(
+    def _start_over(self, start_from: int) -> None:
+        """Drop the samples and the trial, and train from the weights at this bank index."""
+        self._samples = Samples(self._workspace.base.hidden_size)
+        self._trainer.start(None if start_from == PLAIN else self._bank[start_from])
+        self._trial: Trial | None = None
+
+    def _begin_trial(self) -> None:
+        """Make the trainer's present weights the candidate, unless training has diverged."""
+        candidate = self._trainer.candidate()
+        sums = torch.stack([candidate.down.sum(), candidate.bias.sum(), candidate.up.sum()])
+        if sums.isfinite().all():
+            self._bank[self._candidate_index] = candidate
+            self._trial = Trial()
+        else:
+            logger.warning("A candidate adapter is not finite, and is dropped with its samples.")
+            self._start_over(self.place if self.serving else PLAIN)
+
+    def _continue_trial(
         self, trial: Trial, samples: Records, rows: PlainRows, fallback: int
     ) -> Iterator[None]:
-        """The candidate was fixed before any of these samples was taken."""
-        plain = samples["ids"][:, 0]
-        best = [plain]
-        for place in (self.place if self.serving else fallback, self._candidate):
-            yield
-            best.append(plain if place == PLAIN else self._bank.best(rows, place))
-        trial.add(*(np.array(best) == samples["token"]))
+        """Add a fresh batch to the trial. If that ends the trial, let its winner serve."""
+        serving_index = self.place if self.serving else fallback
+        plain_tokens = samples["ids"][:, 0]
+        yield
+        if serving_index == PLAIN:
+            serving_tokens = plain_tokens
+        else:
+            serving_tokens = self._bank.best_tokens(rows, serving_index)
+        yield
+        candidate_tokens = self._bank.best_tokens(rows, self._candidate_index)
+        trial.add(
+            plain=plain_tokens == samples["token"],
+            serving=serving_tokens == samples["token"],
+            candidate=candidate_tokens == samples["token"],
+        )
         yield
         if trial.is_over:
             winner = trial.winner(succeeds=bool(self.serving))
             self._trial = None
-            if winner != Variant.SERVING:
-                self._serve(self._bank[self._candidate] if winner == Variant.CANDIDATE else None)
+            if winner == Variant.CANDIDATE:
+                self._serve_candidate()
+                yield
+            elif winner == Variant.PLAIN:
+                self._withdraw()
                 yield
 
-    def _nominate(self) -> None:
-        candidate = self._trainer.candidate()
-        if torch.stack([tensor.sum() for tensor in candidate[:3]]).isfinite().all():
-            self._bank[self._candidate] = candidate
-            self._trial = Trial()
-        else:
-            logger.warning("A candidate adapter is not finite, and is dropped with its samples.")
-            self.start_over(self.place if self.serving else PLAIN)
-
-    def _serve(self, adapter: Adapter | None) -> None:
-        if adapter:
-            self._bank[self.place] = adapter
-            self.serving = {k: v.to("cpu", copy=True).numpy() for k, v in adapter._asdict().items()}
-        elif self.serving:
-            self.serving = None
-            self._watch = Trial()
-        else:
-            return
+    def _serve_candidate(self) -> None:
+        candidate = self._bank[self._candidate_index]
+        self._bank[self.place] = candidate
+        self.serving = {
+            name: tensor.to("cpu", copy=True).numpy()
+            for name, tensor in candidate._asdict().items()
+        }
         self.num_swaps += 1
 
-    def _on_device(self, samples: Records) -> tuple[PlainRows, Tensor]:
-        names = ("hidden", "ids", "probs", "token")
-        device = self._workspace.device
-        hidden, ids, probs, said = (upload(samples[name].copy(), device) for name in names)
-        return PlainRows(hidden.float(), ids, probs), said
+    def _withdraw(self) -> None:
+        """Stop serving this adapter's weights, if they serve. Training goes on."""
+        if self.serving:
+            self.serving = None
+            self._monitor = Trial()
+            self.num_swaps += 1
+
+    def _upload(self, samples: Records) -> tuple[PlainRows, Tensor]:
+        """Copy samples to the device, as the plain model's rows and the targets' tokens."""
+
+        def field(name: str) -> Tensor:
+            return upload(samples[name].copy(), self._workspace.device)
+
+        rows = PlainRows(hidden=field("hidden").float(), ids=field("ids"), probs=field("probs"))
+        return rows, field("token")
