@@ -10,7 +10,7 @@ import numpy as np
 from benchmarks.support.common import DRAFT_MODEL, arguments, save, show
 from starsd_vllm.evaluate import speed
 from starsd_vllm.evaluate.bench.fleet import BUILT_IN_CHATS
-from starsd_vllm.evaluate.contenders import Engines
+from starsd_vllm.evaluate.contenders import FleetDrafter
 from starsd_vllm.evaluate.costs import Costs
 from starsd_vllm.evaluate.engine_model import Workload
 from starsd_vllm.evaluate.logs.reader import read_logs
@@ -59,7 +59,7 @@ def main():
     results = {}
     for path in args.files:
         with read_logs([str(path)], renderer := Renderer(args.target, args.chat_template)) as logs:
-            engines = [Engines(renderer.vocabulary().size)]
+            engines = [FleetDrafter(renderer.vocabulary().size)]
             recording = record(logs.main, engines, args.concurrency, ROUND_ROBIN, lambda part: None)
         results[name := Path(path).name.partition(".")[0]] = {
             "tokens_per_step": recording.tokens_per_step(4),

@@ -297,7 +297,7 @@ def read_runs(checkout):
             shape = shape_of_run(checkout, engine_rows[0])
         except UnknownShape:
             continue
-        room_bytes = passes.kv_room_bytes(gpu, num_gpus, shape.weight_bytes)
+        room_bytes = passes.kv_capacity_bytes(gpu, num_gpus, shape.weight_bytes)
         loads = []
         for row in engine_rows:
             num_requests = float(row["batch_size"])

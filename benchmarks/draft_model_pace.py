@@ -13,14 +13,14 @@ import numpy as np
 
 from benchmarks.support.common import save, show
 from benchmarks.support.pairs import PAIRS, pair_arguments, sample
-from starsd_vllm.evaluate.contenders import Engines
+from starsd_vllm.evaluate.contenders import FleetDrafter
 from starsd_vllm.evaluate.engine_model import workload_of
 from starsd_vllm.evaluate.evaluation import ALONE, pacer_of
 from starsd_vllm.evaluate.replay import AT_ONCE, record
 from starsd_vllm.evaluate.routing import ROUND_ROBIN
-from starsd_vllm.evaluate.shared_model import Bounds, Service
+from starsd_vllm.evaluate.shared_model import Bounds, ServicePlanner
 from starsd_vllm.evaluate.speed import at_fixed_k, ratio
-from starsd_vllm.evaluate.suffix import Fleet
+from starsd_vllm.evaluate.suffix import RoutedFleet
 from starsd_vllm.evaluate.verdict import MODEL
 
 
@@ -63,16 +63,16 @@ def host_times(totals, host, scale):
 
 
 def measure_pair(log, costs, args):
-    fleet = Fleet(args.engines, ROUND_ROBIN)
+    fleet = RoutedFleet(args.engines, ROUND_ROBIN)
     window = args.window or costs.window()
     contenders = log.contenders(window)
     with contenders.starts[MODEL]() as client:
         recordings = {MODEL: record(log.traffic, [client], AT_ONCE, ROUND_ROBIN, no_progress)}
-    alone = Engines(log.vocabulary.size, has_scope=False)
+    alone = FleetDrafter(log.vocabulary.size, has_scope=False)
     recordings[ALONE] = record(log.traffic, [alone], AT_ONCE, ROUND_ROBIN, no_progress)
     workload = workload_of(log.traffic, fleet)
     pacer = pacer_of(log.traffic, fleet, workload, contenders, recordings, window)
-    service = Service(pacer, costs.replica(window), 1 / costs.num_gpus)
+    service = ServicePlanner(pacer, costs.replica(window), 1 / costs.num_gpus)
     for engine in costs.loads(tuple(args.batch_sizes), workload):
         full = at_fixed_k(recordings[MODEL].num_steps(args.k), engine, args.k)
         own = at_fixed_k(recordings[ALONE].num_steps(args.k), engine, args.k)

@@ -88,7 +88,7 @@ class Sampler:
 
     def _note(self, slot, token, ids, probs):
         given = np.zeros(0, np.uint32), ids, probs, self._kinds, self._strengths, self._scratch
-        if count := loops.explain(self._drafter.readers, slot, *given):
+        if count := loops.explain(self._drafter.states, slot, *given):
             self._kinds[count, 1:] = 0  # which is the kind of an empty group, and has no weight
             right = [*self._scratch[loops.TOKENS, :count].tolist(), token].index(token)
             kinds = self._kinds[: count + 1]
@@ -143,7 +143,7 @@ def fit(files):
     shares = torch.cat([torch.full((len(each),), 1 / len(each) / len(files)) for each in files])
     basis = smooth_basis()
     has_weight = torch.ones(mixer.NUM_WEIGHTS)
-    has_weight[: mixer.LONGEST].view(mixer.VOTES_SHAPE)[:, 0] = 0
+    has_weight[: mixer.LEVEL_WEIGHTS_AT].view(mixer.VOTES_SHAPE)[:, 0] = 0
     smooth, rough = (torch.zeros(size, requires_grad=True) for size in basis.shape[::-1])
 
     def weights():
@@ -153,7 +153,7 @@ def fit(files):
         optimizer.zero_grad()
         table = weights()
         scores = table.index_select(0, kinds.ravel()).view(kinds.shape).sum(1)
-        scores = scores + table[mixer.MODEL] * strengths
+        scores = scores + table[mixer.MODEL_WEIGHT_AT] * strengths
         totals = torch.zeros(len(sizes)).index_add(0, owners, scores.clamp(max=60).exp())
         penalty = (PENALTY * rough.square().sum() + smooth.square().sum() / 10) / len(sizes)
         (value := shares @ (totals.log() - scores[rights]) + penalty).backward()

@@ -16,7 +16,7 @@ from benchmarks.support.common import CPUS, DRAFT_MODEL, arguments, running_serv
 from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.cost import Cost
 from starsd_vllm.evaluate.bench.fleet import BUILT_IN_CHATS
-from starsd_vllm.evaluate.contenders import Engines
+from starsd_vllm.evaluate.contenders import FleetDrafter
 from starsd_vllm.evaluate.logs.reader import read_logs
 from starsd_vllm.evaluate.logs.rendering import Renderer
 from starsd_vllm.evaluate.options import STEP_MS, TOKEN_MS
@@ -86,7 +86,7 @@ class Stated:
 
 def compare(traffic, vocabulary, at_once):
     suffix = run(traffic, [Stated() for _ in range(NUM_ENGINES)], at_once)
-    replayed = run(traffic, [Engines(vocabulary.size)], at_once)
+    replayed = run(traffic, [FleetDrafter(vocabulary.size)], at_once)
     with contextlib.ExitStack() as stack:
         service = stack.enter_context(running_service(model="--memory-only", cpus=CPUS))
         os.sched_setaffinity(0, CPUS)

@@ -21,10 +21,10 @@ from starsd_vllm.evaluate.evaluation import pacer_of, replay_each
 from starsd_vllm.evaluate.hardware.shapes import Shape
 from starsd_vllm.evaluate.replay import AT_ONCE
 from starsd_vllm.evaluate.routing import ROUND_ROBIN
-from starsd_vllm.evaluate.shared_model import FIRST_PACE, MAX_STEPS, Service, bounds_of
+from starsd_vllm.evaluate.shared_model import FIRST_PACE, MAX_STEPS, ServicePlanner, bounds_of
 from starsd_vllm.evaluate.simulator.device import RecordedCandidates
 from starsd_vllm.evaluate.simulator.fleet import Family, simulate_mixed
-from starsd_vllm.evaluate.suffix import Fleet, replaying_suffix
+from starsd_vllm.evaluate.suffix import RoutedFleet, replaying_suffix
 from starsd_vllm.evaluate.verdict import DRAFT_MODEL, MEMORY, MIX, SUFFIX
 from starsd_vllm.models.interface import Candidates
 
@@ -43,11 +43,11 @@ class Replayed(NamedTuple):
     costs: Costs
     workload: object
     recordings: dict
-    service: Service
+    service: ServicePlanner
 
 
 def replayed(log, costs, num_engines):
-    fleet = Fleet(num_engines, ROUND_ROBIN)
+    fleet = RoutedFleet(num_engines, ROUND_ROBIN)
     window = SERVICE.window()
     contenders = with_model(log.model(window), log.model(None) if costs.draft else None)
     with replaying_suffix(log.traffic, [fleet], AT_ONCE) as recording_of:
@@ -55,7 +55,7 @@ def replayed(log, costs, num_engines):
         recordings[SUFFIX] = recording_of(fleet)
     workload = workload_of(log.traffic, fleet)
     pacer = pacer_of(log.traffic, fleet, workload, contenders, recordings, window)
-    service = Service(pacer, SERVICE.replica(window), cost=1 / costs.num_gpus)
+    service = ServicePlanner(pacer, SERVICE.replica(window), cost=1 / costs.num_gpus)
     return Replayed(costs, workload, recordings, service)
 
 

@@ -19,10 +19,10 @@ from starsd_vllm.cost import Cost
 from starsd_vllm.drafting.host import Drafter
 from starsd_vllm.drafting.mixer import for_budget
 from starsd_vllm.engine.draft_length import safe_schedule
-from starsd_vllm.evaluate.contenders import Engines
+from starsd_vllm.evaluate.contenders import FleetDrafter
 from starsd_vllm.evaluate.conversation import ObjectFile, Spool, Trace, conversation_of
 from starsd_vllm.evaluate.engine_model import EngineModel
-from starsd_vllm.evaluate.head import Estimate
+from starsd_vllm.evaluate.head import HeadEstimate
 from starsd_vllm.evaluate.options import HEAD_MS
 from starsd_vllm.evaluate.replay import AT_ONCE, record
 from starsd_vllm.evaluate.routing import ROUND_ROBIN
@@ -149,10 +149,10 @@ def rates_of(answers, k):
 def estimate_of(requests, rates):
     with ObjectFile.temporary() as objects:
         traffic = Spool(objects)
-        own = [Engines(NO_TOKEN, has_scope=False)]
+        own = [FleetDrafter(NO_TOKEN, has_scope=False)]
         for trace, _ in requests:
             traffic.append(conversation_of([trace]))
-        return Estimate(record(traffic, own, AT_ONCE, ROUND_ROBIN, lambda part: None), rates)
+        return HeadEstimate(record(traffic, own, AT_ONCE, ROUND_ROBIN, lambda part: None), rates)
 
 
 def measure(requests):

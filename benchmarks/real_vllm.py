@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 from benchmarks.support.common import DRAFT_MODEL, arguments, save, show
 from benchmarks.support.contender import ON_CPU, Contender, EngineError
-from harness.launch import FRUGAL, Service, cpu_environment
+from harness.launch import FRUGAL_CPU_ENV, Service, cpu_environment
 from starsd_vllm.client.options import unshared_name
 from starsd_vllm.evaluate.bench.fleet import BUILT_IN_CHATS
 from starsd_vllm.evaluate.conversation import Trace, conversation_of
@@ -183,7 +183,7 @@ class Fleet:
     def _environment(self, gpus):
         if self._on_gpu:
             return {**os.environ, "CUDA_VISIBLE_DEVICES": gpus}
-        return {**cpu_environment(), **FRUGAL}
+        return {**cpu_environment(), **FRUGAL_CPU_ENV}
 
 
 def room_for_drafts(args):

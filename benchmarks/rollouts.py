@@ -10,7 +10,7 @@ from collections import deque
 
 from benchmarks.support.common import DRAFT_MODEL, arguments, save, show
 from starsd_vllm.evaluate.bench.fleet import BUILT_IN_CHATS
-from starsd_vllm.evaluate.contenders import LAG_STEPS, Engines
+from starsd_vllm.evaluate.contenders import LAG_STEPS, FleetDrafter
 from starsd_vllm.evaluate.logs.reader import read_logs
 from starsd_vllm.evaluate.logs.rendering import Renderer
 from starsd_vllm.evaluate.options import STEP_MS, TOKEN_MS
@@ -45,7 +45,7 @@ def finish(answers, drafters, k_of, tags):
 
 
 def ours():
-    (fleet := Engines(NO_TOKEN)).on_the_way = deque([] for _ in range(LAG_STEPS * NUM_ENGINES))
+    (fleet := FleetDrafter(NO_TOKEN)).on_the_way = deque([] for _ in range(LAG_STEPS * NUM_ENGINES))
     return [fleet] * NUM_ENGINES
 
 

@@ -26,7 +26,7 @@ from starsd_vllm.evaluate.options import EvalOptions
 from starsd_vllm.evaluate.replay import replay
 from starsd_vllm.evaluate.routing import ROUND_ROBIN
 from starsd_vllm.evaluate.simulator.device import RecordedCandidates, RecordedModel, keys_in
-from starsd_vllm.evaluate.simulator.fleet import Fleet, simulate
+from starsd_vllm.evaluate.simulator.fleet import SimulatedFleet, simulate
 from starsd_vllm.evaluate.simulator.network import PatientClient
 from starsd_vllm.evaluate.simulator.traffic import Answer, Traffic
 from starsd_vllm.evaluate.verdict import MIX, MODEL, PLAIN, SUFFIX
@@ -111,7 +111,9 @@ def never_waiting(
     """A run of the scoreboard's fleet of Llama engines, on one replica."""
     costs = PAIRS["llama"].costs()
     step_s = costs.engine(num_requests, Workload()).step_ms(num_requests * K) / 1000
-    fleet = Fleet(num_engines, num_requests, K, step_s, options=ClientOptions(timeout_ms=0))
+    fleet = SimulatedFleet(
+        num_engines, num_requests, K, step_s, options=ClientOptions(timeout_ms=0)
+    )
     traffic = Traffic(Answer(turn.prompt, turn.outputs[0], 0, turn.options) for turn in turns)
     return simulate(fleet, traffic, model, costs.replica(model.window), num_steps)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from benchmarks.support.common import DRAFT_MODEL, arguments, save
 from starsd_vllm.evaluate.bench.fleet import BUILT_IN_CHATS
-from starsd_vllm.evaluate.contenders import Contenders, Engines, without_model
+from starsd_vllm.evaluate.contenders import Contenders, FleetDrafter, without_model
 from starsd_vllm.evaluate.costs import Costs
 from starsd_vllm.evaluate.evaluation import ALONE, evaluate
 from starsd_vllm.evaluate.logs.reader import read_logs
@@ -28,7 +28,9 @@ def measure(path, args):
             adaptive_verification=not args.fixed_k,
         )
         vocabulary = renderer.vocabulary()
-        alone = {ALONE: lambda: contextlib.nullcontext(Engines(vocabulary.size, has_scope=False))}
+        alone = {
+            ALONE: lambda: contextlib.nullcontext(FleetDrafter(vocabulary.size, has_scope=False))
+        }
         contenders = Contenders(alone | without_model(vocabulary).starts)
         # Prompts cost nothing here, so each contender has the k at which it decodes fastest.
         return of_model(evaluate(options, logs.main, contenders, Costs(prompt_token_ms=0)), [])

@@ -13,7 +13,7 @@ from benchmarks.support import head_rule, recorded_logits
 from benchmarks.support.common import arguments, save, show
 from benchmarks.support.conversations import read_conversations, replay
 from starsd_vllm.evaluate.bench.fleet import BUILT_IN_CHATS
-from starsd_vllm.evaluate.contenders import Engines
+from starsd_vllm.evaluate.contenders import FleetDrafter
 
 NUM_ENGINES = 8
 HEAD_TOKENS = 4
@@ -21,7 +21,7 @@ HEAD_TOKENS = 4
 UNRECORDED_GAP = 2
 
 
-class Fleet(Engines):
+class Fleet(FleetDrafter):
     """Conversations take turns on the engines, each of which has weights of its own."""
 
     def __init__(self, conversations, recording, rule, has_scope=True):

@@ -20,7 +20,7 @@ ROOT = Path(__file__).resolve().parent.parent
 DRAFT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TARGET_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 # These variables let several CPU engines share a small machine. See patches/cpu-ops/env.sh.
-FRUGAL = {"OMP_NUM_THREADS": "1", "STARSD_CPU_OPS_FORK": "1"}
+FRUGAL_CPU_ENV = {"OMP_NUM_THREADS": "1", "STARSD_CPU_OPS_FORK": "1"}
 
 # This opener ignores any proxy that the environment names.
 _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -188,7 +188,7 @@ class Engine(Server):
             command += ["--speculative-config", json.dumps(speculative_config)]
         if not gpu:
             command += ["--dtype", "float32", "--enforce-eager"]
-        base_env = os.environ if gpu else {**FRUGAL, **cpu_environment(venv)}
+        base_env = os.environ if gpu else {**FRUGAL_CPU_ENV, **cpu_environment(venv)}
         super().__init__([*command, *flags], port, log, env={**base_env, **dict(env)}, **options)
 
     def speculation(self):

@@ -3,12 +3,12 @@
 import math
 
 # The decay's time constant. After this long, an amount counts for 1/e of its value.
-MEMORY_S = 1.5
+DECAY_TIME_S = 1.5
 
 
-def kept_after(seconds: float) -> float:
+def decay_factor(seconds: float) -> float:
     """Return the fraction of an amount that still counts after this long."""
-    return math.exp(-max(0, seconds) / MEMORY_S)
+    return math.exp(-max(0, seconds) / DECAY_TIME_S)
 
 
 class RecentSum:
@@ -23,8 +23,8 @@ class RecentSum:
         self._updated_at = now
 
     def value(self, now: float) -> float:
-        return self._sum * kept_after(now - self._updated_at)
+        return self._sum * decay_factor(now - self._updated_at)
 
     def per_second(self, now: float) -> float:
-        """Return the recent rate. A steady rate r makes the sum settle at r * `MEMORY_S`."""
-        return self.value(now) / MEMORY_S
+        """Return the recent rate. A steady rate r makes the sum settle at r * `DECAY_TIME_S`."""
+        return self.value(now) / DECAY_TIME_S

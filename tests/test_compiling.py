@@ -31,7 +31,8 @@ def test_a_tuple_goes_by_reference_and_an_address_becomes_a_pointer(compiler):
         pair.counts[1] += words(address)[2]
         return pair.weights[0]
 
-    pair, other = Pair(np.array([0, 5]), np.array([0.5])), np.array([0, 0, 7])
+    pair = Pair(np.array([0, 5]), np.array([0.5]))
+    other = np.array([0, 0, 7])
     assert (add(pair, other.ctypes.data), pair.counts[1]) == (0.5, 12)
     assert "NRT_incref" not in next(iter(add.inspect_llvm().values()))
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from harness.launch import FRUGAL, ROOT, Server, cpu_environment, free_port
+from harness.launch import FRUGAL_CPU_ENV, ROOT, Server, cpu_environment, free_port
 from starsd_vllm.cli import COMMANDS
 from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.options import from_mapping
@@ -85,7 +85,9 @@ def test_its_benchmarks_and_make_targets_exist():
 )
 def test_a_pages_commands_run_in_their_order(page, models, heads, tmp_path):
     """With tiny models and free ports. test_advice.py has the other pages' lines for vLLM."""
-    port, http_port, api_port = free_port(), free_port(), free_port()
+    port = free_port()
+    http_port = free_port()
+    api_port = free_port()
     names = {"TARGET": models / "target", "DRAFT_MODEL": models / "draft", "7400": port}
     names |= {"7401": http_port, "HEAD": heads / "eagle3", "::": "127.0.0.1"}
     names["OTHER_MODEL"] = models / "stranger"
@@ -93,7 +95,7 @@ def test_a_pages_commands_run_in_their_order(page, models, heads, tmp_path):
     answer = {"role": "assistant", "content": "The quick brown fox jumps over the lazy dog."}
     records = (json.dumps({"messages": [*chat, answer]}) for chat in chats)
     (tmp_path / "requests.jsonl").write_text("\n".join(records))
-    env = cpu_environment() | FRUGAL | {"STARSD_KV_CACHE_MEMORY_BYTES": "32M"}
+    env = cpu_environment() | FRUGAL_CPU_ENV | {"STARSD_KV_CACHE_MEMORY_BYTES": "32M"}
     env |= {"STARSD_PORT": str(port), "STARSD_HTTP_PORT": str(http_port)}
     where = {"log": tmp_path / "log", "env": env, "cwd": tmp_path}
 

@@ -55,7 +55,8 @@ def test_a_killed_replica_comes_back_at_its_endpoint(start_replicas, models):
             return client.propose({tag: [] for tag in range(6)}, k=4)
 
         client.wait_ready()
-        expected, url = drafts(), replicas.http_urls[0]
+        expected = drafts()
+        url = replicas.http_urls[0]
         assert [len(draft) for draft in expected.values()] == [4] * 6
         assert [each["engines"] for each in status(url)["models"].values()] == [0, 1]
         boot_id = status(url)["boot_id"]

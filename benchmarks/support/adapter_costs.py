@@ -73,11 +73,13 @@ def adapter_costs(model, settings, sizes, num_rounds):
     for _ in range(num_rounds + 1):
         keys = 1 + np.arange(BATCH_SIZE) % max(sizes)
         training.add(unconfirmed.confirm(keys, rng.integers(vocab_size, size=BATCH_SIZE))[1])
-        lesson = training.lesson(PLAIN)
+        training_step = training.training_step(PLAIN)
         times = []
         goes_on = True
         while goes_on:
-            seconds, goes_on = timed(lambda own=lesson: next(own, 0) is None, settings.device)
+            seconds, goes_on = timed(
+                lambda own=training_step: next(own, 0) is None, settings.device
+            )
             times.append(1e3 * seconds)
         slices[len(times)].append(times)
     usual = np.median(max(slices.values(), key=len), axis=0)

@@ -19,9 +19,9 @@ from starsd_vllm.models.batch import STATE_INTERVAL, Span, make_batch, slot_len
 from starsd_vllm.models.cache import Cache, CacheSize, bytes_of, kv_slab
 from starsd_vllm.models.fused_model import FusedModel
 from starsd_vllm.models.inputs import Inputs
-from starsd_vllm.models.window import DEFAULT_LENS
 from starsd_vllm.models.kernels.tree_attention import tree_attention
 from starsd_vllm.models.triton_runner import TritonRunner
+from starsd_vllm.models.window import DEFAULT_LENS
 from tests.support.tiny_models import tiny_model
 
 CONTEXT = 128

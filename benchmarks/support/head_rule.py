@@ -53,18 +53,18 @@ class Weights:
 
     def __init__(self):
         self.values = np.array(mixer.HEAD_WEIGHTS)
-        self._squares = np.full_like(self.values, mixer.FIRST_SQUARES)
+        self._squares = np.full_like(self.values, mixer.INITIAL_SQUARES)
 
     def mix(self, drafter, slot, tokens, log_probs_of):
         """The candidates that may follow these tokens. `log_probs_of` gives the head's opinion."""
         given = np.array(tokens, np.uint32), *_NO_MODEL, _KINDS, _SPARE, _SCRATCH
-        count = loops.explain(drafter.readers, slot, *given)
+        count = loops.explain(drafter.states, slot, *given)
         ids = _SCRATCH[loops.TOKENS, :count].copy()
         kinds = _KINDS[:count]
         scores = np.append(mixer.ALONE[kinds].sum(1), mixer.ALONE[_KINDS[count, 0]])
         odds = mixer.ODDS[np.minimum(scores.max() - scores, len(mixer.ODDS) - 1)].astype(float)
         log_odds = np.log((odds[:-1] + 1) / (odds.sum() - odds[:-1] + 1))
-        own, theirs = np.divmod(kinds[:, -1] - mixer.LONGEST, NUM_LEVELS)
+        own, theirs = np.divmod(kinds[:, -1] - mixer.LEVEL_WEIGHTS_AT, NUM_LEVELS)
         heads = log_probs_of(ids)
         rest = 1 - np.exp(heads).sum()
         is_absent = heads == -np.inf
@@ -83,5 +83,7 @@ class Weights:
             ((each.ids == said) - each.chances) @ each.features for each, said in lessons
         )
         if np.any(gradient):
-            self._squares = mixer.SQUARES_KEPT * self._squares + gradient**2
-            self.values += mixer.HEAD_RATE * gradient / np.sqrt(self._squares + mixer.FIRST_SQUARES)
+            self._squares = mixer.SQUARES_DECAY * self._squares + gradient**2
+            self.values += (
+                mixer.HEAD_LEARNING_RATE * gradient / np.sqrt(self._squares + mixer.INITIAL_SQUARES)
+            )

@@ -15,7 +15,7 @@ from benchmarks.support.common import DRAFT_MODEL, arguments
 from benchmarks.support.published_configs import CONFIGS
 from harness import vocabularies
 from starsd_vllm.evaluate.bench.fleet import BUILT_IN_CHATS
-from starsd_vllm.evaluate.contenders import DraftModel, with_model
+from starsd_vllm.evaluate.contenders import DraftModelRecorder, with_model
 from starsd_vllm.evaluate.conversation import Spool
 from starsd_vllm.evaluate.costs import Costs
 from starsd_vllm.evaluate.hardware.shapes import Shape
@@ -84,7 +84,7 @@ class Sample(NamedTuple):
         stem = f"{self.name}-{checksum_of(self.traffic):08x}-{window or 'whole'}"
         path = self.recordings / f"{stem}.npz"
         if not path.exists():
-            draft_model = DraftModel(DRAFT_MODEL, HubOptions(), self.vocabulary)
+            draft_model = DraftModelRecorder(DRAFT_MODEL, HubOptions(), self.vocabulary)
             model = draft_model.record(self.traffic, window, lambda part: None)
             self.recordings.mkdir(parents=True, exist_ok=True)
             np.savez(path, **model.candidates._asdict(), window=model.window)

@@ -30,7 +30,7 @@ from starsd_vllm.evaluate.options import EvalOptions
 from starsd_vllm.logs import plain
 
 if TYPE_CHECKING:
-    from starsd_vllm.evaluate.contenders import Contenders, DraftModel
+    from starsd_vllm.evaluate.contenders import Contenders, DraftModelRecorder
     from starsd_vllm.evaluate.conversation import Spool
     from starsd_vllm.evaluate.costs import Costs
     from starsd_vllm.evaluate.verdict import Verdict
@@ -114,7 +114,7 @@ def _check(options: EvalOptions, logs: list[str]) -> None:
 def _evaluate(options: EvalOptions, paths: list[str]) -> _Findings:
     """Replays each model's traffic, and adds the answers to `--state-dir` if there is one."""
     from starsd_vllm.evaluate import head, metrics
-    from starsd_vllm.evaluate.contenders import DraftModel, without_model
+    from starsd_vllm.evaluate.contenders import DraftModelRecorder, without_model
     from starsd_vllm.evaluate.evaluation import evaluate
     from starsd_vllm.evaluate.logs.reader import read_logs
     from starsd_vllm.evaluate.logs.rendering import Renderer
@@ -131,7 +131,7 @@ def _evaluate(options: EvalOptions, paths: list[str]) -> _Findings:
     vocabulary = functools.cache(renderer.vocabulary)
     draft_model = None
     if options.draft:
-        draft_model = DraftModel(options.draft, options.for_another_model(), vocabulary())
+        draft_model = DraftModelRecorder(options.draft, options.for_another_model(), vocabulary())
     costs = _costs(options)
     if options.engine_metrics:
         options, costs = _at_measured_load(options.engine_metrics, options, costs)
@@ -204,7 +204,7 @@ def _at_measured_load(source: str, options: EvalOptions, costs: Costs) -> tuple[
 
 
 def _with_draft_model(
-    draft_model: DraftModel, traffic: Spool, costs: Costs, new_bar: NewBar
+    draft_model: DraftModelRecorder, traffic: Spool, costs: Costs, new_bar: NewBar
 ) -> Contenders:
     """Runs the draft model over the traffic, as an engine would and as the service would."""
     from starsd_vllm.evaluate.contenders import with_model

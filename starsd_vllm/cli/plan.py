@@ -175,7 +175,7 @@ def _on_gpu_memory(options: PlanOptions, costs: Costs) -> str:
     """Says how much GPU memory an engine gains by having no draft model of its own."""
     from starsd_vllm.evaluate.costs import read_shape
     from starsd_vllm.evaluate.hardware.gpus import GPUS
-    from starsd_vllm.evaluate.hardware.passes import kv_room_bytes
+    from starsd_vllm.evaluate.hardware.passes import kv_capacity_bytes
 
     if not (options.draft_model and options.target):
         return "Add --draft-model and --target to see the GPU memory that each engine gains."
@@ -190,7 +190,7 @@ def _on_gpu_memory(options: PlanOptions, costs: Costs) -> str:
     target_token_bytes = target.request_bytes(context, options.tensor_parallel_size) / context
     free_bytes: float = options.kv_cache_memory_bytes
     if costs.gpu:
-        free_bytes = kv_room_bytes(GPUS[costs.gpu], costs.num_gpus, target.weight_bytes)
+        free_bytes = kv_capacity_bytes(GPUS[costs.gpu], costs.num_gpus, target.weight_bytes)
     tokens_without_draft = free_bytes / target_token_bytes
     left_bytes = max(free_bytes - draft.weight_bytes, 0)
     tokens_with_draft = left_bytes / (target_token_bytes + draft_token_bytes)

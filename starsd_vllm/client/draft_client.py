@@ -96,7 +96,7 @@ class DraftClient:
             time.monotonic,
             drafter=Drafter(vocabulary.size),
             num_in_lockstep=self._num_in_lockstep,
-            comparison=self._new_gain_sampler(now),
+            gain_sampler=self._new_gain_sampler(now),
             spelling=self._spelling,
             has_endpoint=self._has_endpoint,
         )
@@ -242,8 +242,8 @@ class DraftClient:
         self._sessions[tag] = session
         with self._idle_poller:
             self._stepper.open(session)
-            if request.is_kept:
-                self._stepper.note_kept(1)
+            if request.is_local:
+                self._stepper.note_local(1)
 
     def _new_local_log(self, now: float) -> LocalLog | None:
         if not self._options.scope:

@@ -125,7 +125,7 @@ class StateOutbox:
         return [
             session
             for session, unsent in self._unsent.items()
-            if unsent and session.number and session.placed_at == replica.link.label
+            if unsent and session.number and session.replica_label == replica.link.label
         ]
 
 

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 
 from starsd_vllm.client.retention import Changes, Retention
 from starsd_vllm.client.session import Session
-from starsd_vllm.memory.log import CutoffOf, Index, Indexer, Log, room_for
+from starsd_vllm.memory.log import CutoffOf, Index, Indexer, Log, max_retained_tokens
 from starsd_vllm.protocol.chunks import Chunk
 
 # The most tokens that one step indexes, which takes the host about 2 ms. Only a new engine has so
@@ -116,7 +116,7 @@ class LocalLog:
     def _trim_to_capacity(self) -> bool:
         """Erase the oldest text if the log is too large. Return whether it was."""
         size = self.log.num_tokens
-        excess = size - room_for(self.capacity, size, self.log.num_answers)
+        excess = size - max_retained_tokens(self.capacity, size, self.log.num_answers)
         if excess <= 0:
             return False
         self.has_overflowed = True

@@ -72,7 +72,7 @@ from starsd_vllm.protocol.chunks import (
     write_batch,
 )
 from starsd_vllm.protocol.codec import ProtocolError
-from starsd_vllm.protocol.messages import MAX_LIVE_BYTES, Position, Renew, Renewal, Sync, Synced
+from starsd_vllm.protocol.messages import MAX_LIVE_BYTES, LogPosition, Renew, Renewal, Sync, Synced
 
 # How often an engine asks a replica to renew its lease.
 RENEW_S = 1.0
@@ -162,12 +162,14 @@ class Round:
 
     def __init__(self) -> None:
         self.is_over = False
-        self.position: Position | None = None  # where the next batch starts. None is the newest.
+        self.position: LogPosition | None = None  # where the next batch starts. None is the newest.
         # For a whole round: the time of the `control load` that made it necessary.
         self.loaded_at: float | None = None
         self._may_skip = True  # False after a batch with nothing new
 
-    def advance(self, following: Position | None, had_news: bool, receiver_oldest: float) -> None:
+    def advance(
+        self, following: LogPosition | None, had_news: bool, receiver_oldest: float
+    ) -> None:
         """Move on after a batch, which was new to the receiver at least in part if `had_news`.
 
         `following` is where the sender's log goes on, or None at its end. `receiver_oldest` is the
@@ -179,7 +181,7 @@ class Round:
         self.position = following
         self._may_skip = had_news
 
-    def advance_whole(self, following: Position | None, oldest_wanted: float) -> None:
+    def advance_whole(self, following: LogPosition | None, oldest_wanted: float) -> None:
         """Move on in a whole round, which ends only at text from before `oldest_wanted`."""
         self.position = following
         self.is_over = following is None or following[0] < oldest_wanted
@@ -212,7 +214,7 @@ class LogSync:
         self._cursor: int | None = None  # into the replica's journal
         self._unsent: dict[int, list[Chunk]] = {}  # the engine's own live text, by answer
         self._query: Sync | None = None  # the open one
-        self._push_continues_at: Position | None = None  # after the open query's backlog
+        self._push_continues_at: LogPosition | None = None  # after the open query's backlog
         self._reply: Synced | None = None  # to the open query, until `take_in` uses it
         self._arrived: deque[bytes] = deque()  # live batches that are not in the log yet
 

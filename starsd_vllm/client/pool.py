@@ -185,7 +185,7 @@ class Pool:
         up = [replica for replica in self.replicas if replica.link.is_up]
         up = [replica for replica in up if replica.has_model] or up
         up_labels = {replica.link.label for replica in up}
-        if len(up) == 1 and {session.placed_at for session in sessions} == up_labels:
+        if len(up) == 1 and {session.replica_label for session in sessions} == up_labels:
             return {up[0]: list(sessions)}  # the usual case
 
         not_full = [replica for replica in up if not replica.is_full(now)]
@@ -193,19 +193,19 @@ class Pool:
         if not_full:
             full_labels = up_labels - {replica.link.label for replica in not_full}
         for session in sessions:
-            must_leave = session.was_turned_away and session.placed_at in full_labels
-            if up and session.remote and (session.placed_at not in up_labels or must_leave):
+            must_leave = session.was_turned_away and session.replica_label in full_labels
+            if up and session.remote and (session.replica_label not in up_labels or must_leave):
                 self._place(session, not_full or up, now)
 
         groups: Groups = {replica: [] for replica in (*self.replicas, None)}
         by_label = {replica.link.label: groups[replica] for replica in self.replicas}
         unplaced = groups[None]
         for session in sessions:
-            by_label.get(session.placed_at, unplaced).append(session)
+            by_label.get(session.replica_label, unplaced).append(session)
         return {replica: group for replica, group in groups.items() if group}
 
     def replica_of(self, session: Session) -> Replica | None:
-        return next((r for r in self.replicas if r.link.label == session.placed_at), None)
+        return next((r for r in self.replicas if r.link.label == session.replica_label), None)
 
     def take_guessed(self) -> dict[Replica | None, set[Session]]:
         """The sessions that have had a new table since the last call, by replica."""
@@ -244,7 +244,7 @@ class Pool:
         if len(self.replicas) > 1:
             staying = [r for r in candidates if not r.draining and r.link.label in self._addresses]
             replica = self._placement.choose(session, staying or candidates, now)
-        session.placed_at = replica.link.label
+        session.replica_label = replica.link.label
 
     # The scope's text.
 

@@ -155,7 +155,7 @@ class Admission(NamedTuple):
     seed: int | None = None
 
     @property
-    def is_kept(self) -> bool:
+    def is_local(self) -> bool:
         """Whether this is a local request: one that wants drafts, but stays in the engine.
 
         A request that wants no drafts at all has a `prompt_len` of 0.
@@ -218,7 +218,7 @@ class Session:
     num_published: int = 0  # how many of its answer's tokens `take_chunks` has returned
 
     # Its state at its replica, which `replica.py` explains.
-    placed_at: str = ""  # the replica's label, or empty while it has none
+    replica_label: str = ""  # the replica's label, or empty while it has none
     number: int = 0  # by which the replica knows it, or 0 while it is not open there
     num_sent_bytes: int = 0  # how much of `history` has been sent
     table: ReadTable = NO_TABLE  # the service's latest guesses

@@ -64,7 +64,7 @@ class Stepper:
         *,
         drafter: Drafter | None = None,
         num_in_lockstep: int = 1,
-        comparison: GainSampler | None = None,
+        gain_sampler: GainSampler | None = None,
         spelling: Spelling | None = None,
         has_endpoint: bool = True,
     ) -> None:
@@ -77,7 +77,7 @@ class Stepper:
         self._has_endpoint = has_endpoint
         self._sessions: set[Session] = set()
         self._pacing = Pacing(options, num_in_lockstep)
-        self._gain_sampler = comparison or GainSampler(0)
+        self._gain_sampler = gain_sampler or GainSampler(0)
         self._counters = EngineCounters()
         self.counters = self._counters.totals
         self._stats = StatsLog()
@@ -141,7 +141,7 @@ class Stepper:
         """Add to the counters of these names, for the engine as a whole."""
         self._counters.add(counts)
 
-    def note_kept(self, num_requests: int) -> None:
+    def note_local(self, num_requests: int) -> None:
         """Count new local requests. The count is sent at once, since no step may follow."""
         self._counters.add({"kept_requests": num_requests})
         if replica := self._counters.hand_over(self.pool.replicas):
@@ -221,7 +221,7 @@ class Stepper:
                 if accepted and (session.draft.startswith(accepted) or session.is_drawn):
                     count = len(accepted) // TOKEN_BYTES
                     num_accepted[complete] += count
-                    by_origin[session.placed_at, session.origin] += count
+                    by_origin[session.replica_label, session.origin] += count
             session.draft = b""
             session.confidences = b""
             session.complete = False

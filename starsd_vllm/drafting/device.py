@@ -37,7 +37,7 @@ from starsd_vllm.protocol.scopes import Owner
 
 # The space for histories' indexes, which take 18 bytes a token. The first amount is divided evenly
 # among the slots, and the second is for the histories that outgrow their slot's part.
-HOME_TOKENS = 8 << 20
+RESERVED_TOKENS = 8 << 20
 SHARED_TOKENS = 16 << 20
 # The number of tokens that one program of `enter_kernel` enters at once.
 BLOCK = 128
@@ -64,7 +64,7 @@ class BuddyAllocator:
     def __init__(self, num_slots: int, max_model_len: int) -> None:
         longest = power_of_two(max_model_len)
         self._max_size = min(max(longest, MIN_HISTORY_TOKENS), MAX_HISTORY_TOKENS)
-        share = HOME_TOKENS // power_of_two(num_slots)
+        share = RESERVED_TOKENS // power_of_two(num_slots)
         self.reserved_size = min(max(share, MIN_HISTORY_TOKENS), self._max_size)
         self._pool_size = 0
         if self.reserved_size < self._max_size:
@@ -74,7 +74,7 @@ class BuddyAllocator:
         self._free[self._pool_size].add(0)
         self._taken: dict[int, tuple[int, int]] = {}  # by slot: a start and a size in the pool
 
-    def of(self, slot: int) -> tuple[int, int]:
+    def block_of(self, slot: int) -> tuple[int, int]:
         """The start and the size of the slot's present block."""
         reserved = self._pool_size + slot * self.reserved_size, self.reserved_size
         return self._taken.get(slot, reserved)
@@ -87,7 +87,7 @@ class BuddyAllocator:
         free_sizes = [size for size, starts in self._free.items() if starts]
         suitable_size = history_capacity(length, self.reserved_size, self._max_size)
         wanted = min(suitable_size, max(free_sizes, default=0))
-        _, present_size = self.of(slot)
+        _, present_size = self.block_of(slot)
         if wanted <= present_size:
             return False
         size = min(size for size in free_sizes if size >= wanted)
@@ -251,7 +251,7 @@ class DeviceDrafter:
         `lengths` is by slot. The next step enters each moved history again from vLLM's table.
         """
         for slot, length in lengths.items():
-            _, size = self.allocator.of(slot)
+            _, size = self.allocator.block_of(slot)
             must_move = length > MAX_FILL * size and slot not in self._fixed_slots
             if must_move and self.allocator.fit(slot, length):
                 header = np.array(self._new_index(slot, length))
@@ -318,7 +318,7 @@ class DeviceDrafter:
 
     def _new_index(self, slot: int, length: int) -> tuple[int, int, int]:
         """Start an empty index in the slot's block. Return its ADDRESS, CAPACITY and ENTERED."""
-        start, size = self.allocator.of(slot)
+        start, size = self.allocator.block_of(slot)
         address = self._histories_at + index.num_history_words(start)
         # Only the buckets are cleared. No old record is read before it has been overwritten.
         self.words[address + size : address + index.num_history_words(size)].zero_()
@@ -334,7 +334,7 @@ class DeviceDrafter:
         if answer is None or not self.remembers or len(answer.stop_ids) > len(stop_ids):
             return
         stop_ids[: len(answer.stop_ids)] = list(answer.stop_ids)
-        state[kernels.WRITE_KEY.value] = self.labels.seed(answer.owner)
+        state[kernels.WRITE_KEY.value] = self.labels.owner_key(answer.owner)
         state[kernels.WRITE_SECOND.value] = self.labels.second(self.labels.now)
         state[kernels.ANSWER_START.value] = answer.start
         state[kernels.ANSWER_END.value] = answer.end
@@ -347,7 +347,7 @@ class DeviceDrafter:
         """Follow a launch that has added up to this many tokens to the index of answers."""
         self._parity = 1 - self._parity
         self._num_entered += max_count
-        if self._num_entered > index.MAX_PLACES:
+        if self._num_entered > index.MAX_POSITIONS:
             # Subtracting whole laps leaves each position at the same record.
             cursor = self._cursors[self._parity]
             capacity = self.capacity

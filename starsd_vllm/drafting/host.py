@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from starsd_vllm.drafting import index, loops, mixer
-from starsd_vllm.drafting.index import ENTRY_WORDS, LAST_SECOND, MAX_PLACES, Labels, Sweep
+from starsd_vllm.drafting.index import ENTRY_WORDS, LAST_SECOND, MAX_POSITIONS, Labels, Sweep
 from starsd_vllm.drafting.loops import ADDRESS, CAPACITY, ENTERED, FIRST_SECOND, Ints, Rows
 from starsd_vllm.protocol.chunks import Chunk
 from starsd_vllm.protocol.scopes import Owner
@@ -26,7 +26,7 @@ Drafted = tuple[bytes, bytes, int]
 
 def entries_of(chunks: Sequence[Chunk], labels: Labels, capacity: int) -> Rows:
     """The entries that these chunks add to an index of answers, on the host or on a GPU."""
-    key_of = labels.seed
+    key_of = labels.owner_key
     second_of = labels.second
     described = [
         (key_of(c.owner), second_of(c.time), c.num_leading, len(c.tokens) // TOKEN_BYTES)
@@ -45,7 +45,7 @@ class AnswerIndex:
     """The index of a scope's shared answers. Once it is full, new text overwrites the oldest."""
 
     # The log asks an `Index` how many tokens it can take now. This one can take any number.
-    room = 1 << 62
+    free_space = 1 << 62
 
     def __init__(self, capacity: int, labels: Labels) -> None:
         self.labels = labels
@@ -75,7 +75,7 @@ class AnswerIndex:
         if not chunks:
             return
         next_position = self.words.item(ENTERED)
-        if next_position > MAX_PLACES:
+        if next_position > MAX_POSITIONS:
             # Subtracting whole laps leaves each position at the same record.
             shift = (next_position // self.capacity - 1) * self.capacity
             np.maximum(self._buckets - shift, 0, out=self._buckets)
@@ -108,7 +108,7 @@ class Drafter:
         capacities: tuple[int, int] = (index.MIN_HISTORY_TOKENS, index.MAX_HISTORY_TOKENS),
     ) -> None:
         """`capacities` are the smallest and the largest for a history's index, as powers of two."""
-        self.readers = np.zeros((0, loops.STATE_WORDS), np.int64)  # each slot's state
+        self.states = np.zeros((0, loops.STATE_WORDS), np.int64)  # each slot's state
         self._vocab_size = vocab_size
         self._min_capacity, self._max_capacity = capacities
         # The states hold raw addresses. These two keep the memory at those addresses alive.
@@ -123,20 +123,20 @@ class Drafter:
     ) -> int:
         """Index a new history, and return its slot. It reads the `answers` that `owner` may."""
         if not self._free_slots:
-            num_slots = len(self.readers)
-            self.readers = np.pad(self.readers, ((0, num_slots + 16), (0, 0)))
-            self._free_slots = list(reversed(range(num_slots, len(self.readers))))
+            num_slots = len(self.states)
+            self.states = np.pad(self.states, ((0, num_slots + 16), (0, 0)))
+            self._free_slots = list(reversed(range(num_slots, len(self.states))))
         slot = self._free_slots.pop()
-        self.readers[slot, loops.READS_HISTORY] = reads_history
+        self.states[slot, loops.READS_HISTORY] = reads_history
         if answers is not None:
             self._answers[slot] = answers
-            self.readers[slot, loops.ANSWERS] = answers.words.ctypes.data
-            self.readers[slot, loops.READ_KEYS :] = answers.labels.keys_read_by(owner)
+            self.states[slot, loops.ANSWERS] = answers.words.ctypes.data
+            self.states[slot, loops.READ_KEYS :] = answers.labels.keys_read_by(owner)
         self._build_index(slot, np.frombuffer(tokens, np.uint32), num_coming=0)
         return slot
 
     def close(self, slot: int) -> None:
-        self.readers[slot] = 0
+        self.states[slot] = 0
         del self._histories[slot]
         self._answers.pop(slot, None)
         self._free_slots.append(slot)
@@ -151,12 +151,12 @@ class Drafter:
         """As `append`, with all tokens in one array. `counts` says how many each slot has."""
         while True:
             full_row = loops.append(
-                self.readers, slots, counts, tokens, self._max_capacity, self._scratch
+                self.states, slots, counts, tokens, self._max_capacity, self._scratch
             )
             if full_row < 0:
                 return
             slot = slots.item(full_row)
-            history = self._histories[slot][: self.readers[slot, ENTERED]] & NO_TOKEN
+            history = self._histories[slot][: self.states[slot, ENTERED]] & NO_TOKEN
             self._build_index(slot, history.astype(np.uint32), num_coming=counts.item(full_row))
 
     def draft(
@@ -192,7 +192,7 @@ class Drafter:
         """
         assert len(tails) == index.LONG_MATCH, "the loop does not check its indices"
         loops.blend(
-            self.readers,
+            self.states,
             slots,
             tails,
             self._vocab_size,
@@ -218,7 +218,7 @@ class Drafter:
         confidences = np.empty((count, k), np.uint8)
         outcomes = np.empty((count, 2), np.int64)
         loops.draft(
-            self.readers,
+            self.states,
             slots,
             guess_lens,
             np.frombuffer(b"".join(guess_tokens), np.uint32),
@@ -238,10 +238,10 @@ class Drafter:
         capacity = index.history_capacity(length, self._min_capacity, self._max_capacity)
         words = np.zeros(index.num_history_words(capacity), np.int64)
         self._histories[slot] = words
-        self.readers[slot, : ENTERED + 1] = words.ctypes.data, capacity, 0
+        self.states[slot, : ENTERED + 1] = words.ctypes.data, capacity, 0
         # The ring holds only the last `capacity` tokens, and the first of them needs its context.
         tokens = tokens[-(capacity + index.LONG_MATCH) :]
         slots = np.array([slot])
         counts = np.array([len(tokens)])
         max_capacity = 0  # so that the loop never asks for a larger index
-        loops.append(self.readers, slots, counts, tokens, max_capacity, self._scratch)
+        loops.append(self.states, slots, counts, tokens, max_capacity, self._scratch)

@@ -94,7 +94,7 @@ LAST_SECOND = (1 << SECOND_BITS) - 1
 #     hash = (total ^ total >> 32) * HASH_FINALIZER
 # So one cumulative sum gives the totals for all lengths.
 MULTIPLIERS = tuple(random.Random(n).getrandbits(63) | 1 for n in range(LONG_MATCH))
-MIXER = 0x2545F4914F6CDD1D
+HASH_FINALIZER = 0x2545F4914F6CDD1D
 # Bits 13 to 43 of a hash choose the bucket. The fingerprint comes from the bits above them.
 BUCKET_SHIFT = 13
 BUCKET_BITS = 31
@@ -104,7 +104,7 @@ BUCKET_BITS = 31
 MAX_READ_KEYS = 3
 # Positions are 32 bits wide. Once an index of answers has counted this many, it subtracts whole
 # laps of its ring from all of them.
-MAX_PLACES = 1 << 30
+MAX_POSITIONS = 1 << 30
 # The bounds on the capacity of a history's index.
 MIN_HISTORY_TOKENS = 1 << 10
 MAX_HISTORY_TOKENS = 1 << 20
@@ -168,15 +168,15 @@ class Labels:
         self.key = key or os.urandom(16)
         # `now` is in the middle of the range of seconds, which allows two years either way.
         self._origin = math.floor(now) - LAST_SECOND // 2
-        self.seed = functools.lru_cache(1024)(self._derive_key)
+        self.owner_key = functools.lru_cache(1024)(self._derive_key)
 
     def keys_read_by(self, owner: Owner) -> tuple[int, int, int]:
         """The keys of the text that this owner's requests read, the widest first. 0 is no key."""
         adapter, narrowed, salt = owner
         return (
-            self.seed(Owner(adapter)),
-            self.seed(Owner(adapter, narrowed)) if narrowed else 0,
-            self.seed(owner) if salt else 0,
+            self.owner_key(Owner(adapter)),
+            self.owner_key(Owner(adapter, narrowed)) if narrowed else 0,
+            self.owner_key(owner) if salt else 0,
         )
 
     def second(self, time: float) -> int:

@@ -49,7 +49,7 @@ TOKEN_BITS = tl.constexpr(index.TOKEN_BITS)
 FIRST_FINGERPRINT_SHIFT = tl.constexpr(index.FIRST_FINGERPRINT_SHIFT)
 SECOND_BITS = tl.constexpr(index.SECOND_BITS)
 LAST_SECOND = tl.constexpr(index.LAST_SECOND)
-MIXER = tl.constexpr(index.MIXER)
+HASH_FINALIZER = tl.constexpr(index.HASH_FINALIZER)
 BUCKET_SHIFT = tl.constexpr(index.BUCKET_SHIFT)
 BUCKET_BITS = tl.constexpr(index.BUCKET_BITS)
 BUCKET_MASK = tl.constexpr((1 << index.BUCKET_BITS) - 1)
@@ -61,7 +61,7 @@ FROM_HISTORY = tl.constexpr(index.FROM_HISTORY)
 FROM_GUESS = tl.constexpr(index.FROM_GUESS)
 NUM_GROUPS = tl.constexpr(mixer.NUM_GROUPS)
 NUM_LEVELS = tl.constexpr(mixer.NUM_LEVELS)
-LONGEST = tl.constexpr(mixer.LONGEST)
+LEVEL_WEIGHTS_AT = tl.constexpr(mixer.LEVEL_WEIGHTS_AT)
 OTHER_WEIGHTS_AT = tl.constexpr(mixer.OTHER_WEIGHTS_AT)
 GUESS_ADVANTAGE = tl.constexpr(mixer.GUESS_ADVANTAGE)
 MIN_CHANCE = tl.constexpr(mixer.MIN_CHANCE)
@@ -371,7 +371,7 @@ def _contexts_in(
 @triton.jit
 def _finalize(totals: tl.tensor) -> tl.tensor:
     """The second stage of the hash that `index` defines."""
-    return (totals ^ totals >> 32) * MIXER
+    return (totals ^ totals >> 32) * HASH_FINALIZER
 
 
 @triton.jit
@@ -575,7 +575,7 @@ def score_candidates(
     by_votes = by_size * (BUCKET_SIZE + 1) + (votes >> (4 * groups) & 15)
     has_latest = votes >> (groups + _LATEST_SHIFT) & 1
     scores = tl.sum(tl.load(weights + 2 * by_votes + has_latest), 0)
-    scores += tl.load(weights + LONGEST + history_levels * NUM_LEVELS + answers_levels)
+    scores += tl.load(weights + LEVEL_WEIGHTS_AT + history_levels * NUM_LEVELS + answers_levels)
     other_weights = weights + OTHER_WEIGHTS_AT + tl.max(history_levels) * NUM_LEVELS
     other_score = tl.load(other_weights + tl.max(answers_levels))
 

@@ -33,20 +33,20 @@ from starsd_vllm.drafting.index import (
     FROM_ANSWERS,
     FROM_GUESS,
     FROM_HISTORY,
+    HASH_FINALIZER,
     LAST_SECOND,
     LONG_MATCH,
     MAX_FILL,
     MAX_READ_KEYS,
-    MIXER,
     SECOND_BITS,
     TOKENS_PER_BUCKET,
     TOKENS_PER_LONG_BUCKET,
 )
 from starsd_vllm.drafting.mixer import (
     GUESS_ADVANTAGE,
-    LONGEST,
+    LEVEL_WEIGHTS_AT,
     MIN_PROBABILITY,
-    MODEL,
+    MODEL_WEIGHT_AT,
     NUM_GROUPS,
     NUM_LEVELS,
     OTHER_WEIGHTS_AT,
@@ -160,7 +160,7 @@ def _sum_context(scratch: Rows) -> None:
 def _hash(scratch: Rows, key: int, length: int) -> int:
     """The hash of the context's last `length` tokens."""
     total = scratch[_SUMS, length - 1] + key
-    return (total ^ total >> 32) * MIXER
+    return (total ^ total >> 32) * HASH_FINALIZER
 
 
 @_inner
@@ -423,7 +423,7 @@ def _weight_index(scratch: Rows, column: int, group: int) -> int:
     if group == NUM_GROUPS:
         history_level = scratch[_HISTORY_LEVELS, column]
         answers_level = scratch[_ANSWERS_LEVELS, column]
-        return LONGEST + history_level * NUM_LEVELS + answers_level
+        return LEVEL_WEIGHTS_AT + history_level * NUM_LEVELS + answers_level
     votes = scratch[_VOTES, column]
     num_votes = votes >> (4 * group) & 15
     has_latest = votes >> (_LATEST_SHIFT + group) & 1
@@ -599,10 +599,10 @@ def blend(
         count, other_strength = _add_model(scratch, num_voted, ids[row], probs[row], strengths)
         _score(scratch, count, weights)
         other_weight = weights[_other_weight_index(scratch, count)]
-        other_score = other_weight + weights[MODEL] * other_strength
+        other_score = other_weight + weights[MODEL_WEIGHT_AT] * other_strength
         total = 1.0  # All odds are relative to those of the tokens that are no candidate.
         for column in range(count):
-            score = scratch[_SCORES, column] + weights[MODEL] * strengths[column]
+            score = scratch[_SCORES, column] + weights[MODEL_WEIGHT_AT] * strengths[column]
             odds[column] = math.exp((score - other_score) / SCALE)
             total += odds[column]
         for rank in range(ids.shape[1]):

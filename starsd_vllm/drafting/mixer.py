@@ -36,12 +36,12 @@ NUM_LEVELS = len(LENGTHS) + 1  # Level 0 stands for no match.
 # 1. The groups' weights: [group, its size, its votes for the candidate, whether its latest is one].
 VOTES_SHAPE = (NUM_GROUPS, BUCKET_SIZE + 1, BUCKET_SIZE + 1, 2)
 # 2. The levels' weights: [the candidate's highest level in the history, and in the answers].
-LONGEST = int(np.prod(VOTES_SHAPE))
+LEVEL_WEIGHTS_AT = int(np.prod(VOTES_SHAPE))
 # 3. The score of all other tokens: [any match's highest level in the history, and in the answers].
-OTHER_WEIGHTS_AT = LONGEST + NUM_LEVELS**2
+OTHER_WEIGHTS_AT = LEVEL_WEIGHTS_AT + NUM_LEVELS**2
 # 4. The one weight that multiplies a draft model's log-probability.
-MODEL = OTHER_WEIGHTS_AT + NUM_LEVELS**2
-NUM_WEIGHTS = MODEL + 1
+MODEL_WEIGHT_AT = OTHER_WEIGHTS_AT + NUM_LEVELS**2
+NUM_WEIGHTS = MODEL_WEIGHT_AT + 1
 
 _FITTED = json.loads(resources.files(__package__).joinpath("weights.json").read_bytes())
 # The weights for the drafter on its own, and for blending votes with a draft model's candidates.
@@ -84,9 +84,9 @@ MIN_LOG_PROB = -8.0
 MAX_LOG_ODDS = 6.0
 # The weights are fitted by Adagrad. These are its learning rate, its initial sum of squared
 # gradients, and the factor by which that sum decays in each training step.
-HEAD_RATE = 0.3
-FIRST_SQUARES = 1.0
-SQUARES_KEPT = 0.999
+HEAD_LEARNING_RATE = 0.3
+INITIAL_SQUARES = 1.0
+SQUARES_DECAY = 0.999
 # The training samples come from the first rows of each batch, up to this many.
 NUM_TRAINING_ROWS = 16
 # If a head does not show its logits, our token replaces the head's from this confidence on, out of

@@ -123,16 +123,16 @@ class MailboxStep:
             self.device.end(request.previous_slot)
         self.device.begin(request.slot, admission, num_tokens)
         # A resumed request that still held a slot has been counted already.
-        is_new_local = admission.is_kept and request.previous_slot is None
-        self.device.mailbox.note_kept(is_new_local, self._requests.num_local)
-        if self.courier and (Access.SERVICE in admission.access or admission.is_kept):
+        is_new_local = admission.is_local and request.previous_slot is None
+        self.device.mailbox.note_local(is_new_local, self._requests.num_local)
+        if self.courier and (Access.SERVICE in admission.access or admission.is_local):
             self.courier.wake()
 
     def end(self, request: Request) -> None:
         """Release a finished request's slot, unless another request has taken that over."""
         if request.slot is not None:
             self.device.end(request.slot)
-            self.device.mailbox.note_kept(0, self._requests.num_local)
+            self.device.mailbox.note_local(0, self._requests.num_local)
 
     def propose(self, batch: Any, num_sampled: Tensor, k: int, hidden: Sequence[Tensor]) -> None:
         """Launch the kernels that draft up to k tokens for each request of vLLM's InputBatch."""

@@ -84,7 +84,7 @@ class RequestTable:
         request.admission = admission
         if request.slot is None:
             return
-        if admission.is_kept:
+        if admission.is_local:
             self._local_slots.add(request.slot)
         else:
             self._local_slots.discard(request.slot)

@@ -158,7 +158,7 @@ class Drafting:
         self.drafts = Drafts.zeros(vllm_config.scheduler_config.max_num_seqs, self._k, device)
         self._steps: Steps | None = None
         # The part of the mailbox step that works with the head. Only the first rank has it.
-        self._beside: BesideHead | None = None
+        self._head_step: BesideHead | None = None
         self._mixes = False  # Whether this rank edits the head's logits.
         self._has_begun = False  # Whether `begin_step` succeeded in the current step.
         self.head: heads.HeadSpec | None = None
@@ -208,8 +208,8 @@ class Drafting:
         if not self._has_begun:
             # The tensor may still have the last step's drafts, in which vLLM may have written -1.
             self.drafts.ids.zero_()
-            if self._beside:
-                self._beside.skip()
+            if self._head_step:
+                self._head_step.skip()
 
     def mix(self, logits: Tensor, speculator: Any) -> None:
         """Set our candidates' logits in the head's logits for one position, on every rank.
@@ -218,13 +218,15 @@ class Drafting:
         """
         if not (self._mixes and self.edits and self.head and self.head.can_mix(logits)):
             return
-        if self._beside:
+        if self._head_step:
             # This edits the first rank's logits, and records the edits for the other ranks.
-            has_mixed = self._faults.guard(self._beside.mix, logits, *heads.mix_inputs(speculator))
+            has_mixed = self._faults.guard(
+                self._head_step.mix, logits, *heads.mix_inputs(speculator)
+            )
             if not has_mixed:
                 self.edits.logits.fill_(-1)  # -1 means no edit.
         self._ranks.broadcast(self.edits.logits[: len(logits)])
-        if not self._beside:
+        if not self._head_step:
             self.edits.edit(logits)
 
     def finish_step(self, batch: Any, proposal: heads.Proposal | None) -> None:
@@ -237,9 +239,9 @@ class Drafting:
                 self._ranks.broadcast(self.drafts.confidences[:num_reqs])
             return
         head_drafts, temperatures, predictions, sampled = proposal
-        if self._beside:
+        if self._head_step:
             has_finished = self._has_begun and self._faults.guard(
-                self._beside.finish, slots, num_reqs, head_drafts.ids, temperatures
+                self._head_step.finish, slots, num_reqs, head_drafts.ids, temperatures
             )
             if not has_finished:
                 self.edits.clear()  # The head's draft then stands unchanged.
@@ -282,7 +284,7 @@ class Drafting:
 
         self.close()
         self._steps = None
-        self._beside = None
+        self._head_step = None
         self.edits.clear()
         if must_succeed:
             raise StarSDError(f"overlap is true, but {problem}.")
@@ -300,7 +302,7 @@ class Drafting:
         try:
             step = self._start_steps().current
             assert isinstance(step, MailboxStep)
-            self._beside = step.attach_head(head.traits(), edits)
+            self._head_step = step.attach_head(head.traits(), edits)
         except MailboxUnusableError as error:
             return f"the mailbox cannot be used: {error}"
         except StarSDError:  # For example, a service that is `required` is unreachable.

@@ -40,7 +40,7 @@ Start = Callable[[], contextlib.AbstractContextManager[Proposer]]
 Connect = Callable[..., DraftClient]
 
 
-class Engines:
+class FleetDrafter:
     """Our drafter in all the engines of a fleet, with no draft model.
 
     With `has_scope`, the engines share their answers in one scope. Without it, each request is
@@ -103,7 +103,7 @@ class Contenders(NamedTuple):
 
 def without_model(vocabulary: Vocabulary) -> Contenders:
     """The one contender that needs no draft model: our drafter with a scope."""
-    return Contenders({MEMORY: lambda: contextlib.nullcontext(Engines(vocabulary.size))})
+    return Contenders({MEMORY: lambda: contextlib.nullcontext(FleetDrafter(vocabulary.size))})
 
 
 def with_model(served: RecordedModel, local: RecordedModel | None) -> Contenders:
@@ -166,7 +166,7 @@ class _IgnoringOptions:
         self._client.open(tag, prompt)
 
 
-class DraftModel:
+class DraftModelRecorder:
     """Runs a real draft model over the counted half of a log, and records its candidates.
 
     If the model has another tokenizer than the target, it reads a translation of the log.

@@ -169,7 +169,7 @@ class Spool:
 
     # The log's reader fills in these parts of `num_answer_tokens`, for the verdict's remarks.
     # The tokens of local requests, by the reason why those stay in their engines.
-    kept_tokens: Counter[str] = field(default_factory=Counter)
+    local_tokens: Counter[str] = field(default_factory=Counter)
     num_unprompted_tokens: int = 0  # of answers whose prompts the log lacks
     num_hot_tokens: int = 0  # of answers that may have been sampled at a high temperature
 

@@ -16,7 +16,7 @@ from starsd_vllm.engine.draft_length import OwnHead, text_config
 from starsd_vllm.errors import StarSDError, first_line
 from starsd_vllm.evaluate.engine_model import EngineModel, Workload
 from starsd_vllm.evaluate.hardware.gpus import GPUS
-from starsd_vllm.evaluate.hardware.passes import cost_on, kv_room_bytes
+from starsd_vllm.evaluate.hardware.passes import cost_on, kv_capacity_bytes
 from starsd_vllm.evaluate.hardware.shapes import Shape
 from starsd_vllm.evaluate.options import (
     BATCH_SIZES,
@@ -27,7 +27,7 @@ from starsd_vllm.evaluate.options import (
     STEP_MS,
     TOKEN_MS,
 )
-from starsd_vllm.evaluate.simulator.device import Replica
+from starsd_vllm.evaluate.simulator.device import ReplicaSpec
 from starsd_vllm.hub import HubOptions, model_file
 from starsd_vllm.models.batch import slot_len
 from starsd_vllm.models.window import default_len
@@ -138,17 +138,17 @@ class Costs:
         """The length of the service's default window, for this draft model on this GPU."""
         return default_len(self._draft_cost(1), "cuda")
 
-    def replica(self, window: int) -> Replica:
+    def replica(self, window: int) -> ReplicaSpec:
         """A replica on a GPU of its own, whose windows have this many tokens."""
         if not self.draft:
-            return Replica(self._draft_cost(1), window)
+            return ReplicaSpec(self._draft_cost(1), window)
         gpu = self.gpu or DEFAULT_GPU
-        capacity = kv_room_bytes(GPUS[gpu], 1, self.draft.weight_bytes)
+        capacity = kv_capacity_bytes(GPUS[gpu], 1, self.draft.weight_bytes)
         slot_bytes = self.draft.request_bytes(slot_len(window), tensor_parallel_size=1)
         num_slots = int(capacity / slot_bytes)
         if num_slots < 1:
             raise StarSDError(f"the draft model does not fit in one {gpu}. Take a smaller one.")
-        return Replica(self._draft_cost(1), window, num_slots)
+        return ReplicaSpec(self._draft_cost(1), window, num_slots)
 
     def and_draft_model(self, name: str, target: str | None, options: HubOptions) -> Costs:
         """Add the draft model of this name, and note whether vLLM could run it in an engine.
@@ -205,7 +205,7 @@ class Costs:
             return sum(model.request_bytes(context, self.num_gpus, k) for model in models)
 
         weight_bytes = sum(model.weight_bytes for model in models)
-        capacity = kv_room_bytes(GPUS[self.gpu], self.num_gpus, weight_bytes)
+        capacity = kv_capacity_bytes(GPUS[self.gpu], self.num_gpus, weight_bytes)
         own_bytes = request_bytes(max(workload.context - workload.shared_context, 1))
         shared_bytes = max(request_bytes(workload.context) - own_bytes, 0)
         return max(int((capacity - shared_bytes) / own_bytes), 0)

@@ -23,7 +23,7 @@ from starsd_vllm.evaluate.conversation import Spool
 from starsd_vllm.evaluate.replay import Floats, groups_of
 from starsd_vllm.evaluate.routing import router
 from starsd_vllm.evaluate.simulator.traffic import Answer
-from starsd_vllm.evaluate.suffix import Fleet
+from starsd_vllm.evaluate.suffix import RoutedFleet
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
 
 # An engine's prefix cache is taken to hold this many blocks of conversations' first prompts.
@@ -51,7 +51,7 @@ class _AnswerLengths(NamedTuple):
     output: int
 
 
-def workload_of(traffic: Spool, fleet: Fleet) -> Workload:
+def workload_of(traffic: Spool, fleet: RoutedFleet) -> Workload:
     counted = itertools.islice(_answer_lengths(traffic, fleet), traffic.first_counted, None)
     prompts, cached, shared, outputs = np.fromiter(counted, (np.float64, 4)).T
     uncached = prompts - cached
@@ -64,7 +64,7 @@ def workload_of(traffic: Spool, fleet: Fleet) -> Workload:
     )
 
 
-def counted_answers(traffic: Spool, fleet: Fleet) -> Iterator[Answer]:
+def counted_answers(traffic: Spool, fleet: RoutedFleet) -> Iterator[Answer]:
     """Yield the counted half of the answers for the simulator, each with its prefix cache hit."""
     turns = (turn for conversation in traffic for turn in conversation.turns())
     choices = ((turn, output) for turn in turns for output in turn.outputs)
@@ -73,7 +73,7 @@ def counted_answers(traffic: Spool, fleet: Fleet) -> Iterator[Answer]:
         yield Answer(turn.prompt, output, lengths.cached, turn.options)
 
 
-def _answer_lengths(traffic: Spool, fleet: Fleet) -> Iterator[_AnswerLengths]:
+def _answer_lengths(traffic: Spool, fleet: RoutedFleet) -> Iterator[_AnswerLengths]:
     """Yield the lengths of every answer, in order.
 
     A conversation stays on its engine, whose prefix cache always has its previous turn. So only a

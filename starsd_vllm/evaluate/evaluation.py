@@ -19,22 +19,23 @@ from typing import NamedTuple
 from starsd_vllm.cost import Cost
 from starsd_vllm.engine.draft_length import USUAL_K
 from starsd_vllm.evaluate import speed
-from starsd_vllm.evaluate.contenders import Contenders, Engines
+from starsd_vllm.evaluate.contenders import Contenders, FleetDrafter
 from starsd_vllm.evaluate.conversation import Progress, Spool
 from starsd_vllm.evaluate.costs import Costs
 from starsd_vllm.evaluate.engine_model import EngineModel, Workload, counted_answers, workload_of
-from starsd_vllm.evaluate.head import BesideDraftModel, Estimate
+from starsd_vllm.evaluate.head import BesideDraftModel, HeadEstimate
 from starsd_vllm.evaluate.options import DEFAULT_ENGINES, MEDIUM, EvalOptions
 from starsd_vllm.evaluate.replay import AT_ONCE, Recording, record
 from starsd_vllm.evaluate.routing import PREFIX, ROUND_ROBIN
-from starsd_vllm.evaluate.shared_model import Pacer, Service, bounds_of
+from starsd_vllm.evaluate.shared_model import Pacer, ServicePlanner, bounds_of
 from starsd_vllm.evaluate.simulator.traffic import Traffic
 from starsd_vllm.evaluate.speed import Speed
-from starsd_vllm.evaluate.suffix import Fleet, replaying_suffix
+from starsd_vllm.evaluate.suffix import RoutedFleet, replaying_suffix
 from starsd_vllm.evaluate.synthetic import acceptance_of, invented_pacer
 from starsd_vllm.evaluate.verdict import (
     DRAFT_MODEL,
     HEAD,
+    LABELS,
     MEMORY,
     MIX,
     MODEL,
@@ -44,6 +45,7 @@ from starsd_vllm.evaluate.verdict import (
     WITH_DRAFT_MODEL,
     WITH_HEAD,
     Case,
+    has_shared_model,
 )
 from starsd_vllm.protocol.tokens import NO_TOKEN
 
@@ -54,7 +56,7 @@ DRAFT_LENGTHS = (1, 2, 4, 8, 16)
 # fast.
 LONG_LOG_TOKENS = 200_000
 LONG_LOG_AT_ONCE = 128
-ONE_ENGINE = Fleet(1, ROUND_ROBIN)
+ONE_ENGINE = RoutedFleet(1, ROUND_ROBIN)
 # Our drafter with no scope and no model. It is replayed only to build other contenders' figures on,
 # and is never advised.
 ALONE = "no scope"
@@ -91,13 +93,13 @@ class Evaluation:
 
     traffic: Spool
     k: int  # at which the tokens per step are reported. Each speed has its own best k.
-    fleets: list[Fleet]  # that are judged. The first is the main one.
+    fleets: list[RoutedFleet]  # that are judged. The first is the main one.
     loads: list[EngineModel]
     costs: Costs
     gpu_price: float | None
-    cases: dict[tuple[Fleet, EngineModel], Case]
+    cases: dict[tuple[RoutedFleet, EngineModel], Case]
     others: dict[str, Figures]  # of the contenders whose drafts do not depend on the fleet
-    suffix: dict[Fleet, Figures]  # for the fleets that are judged or plotted
+    suffix: dict[RoutedFleet, Figures]  # for the fleets that are judged or plotted
     head: HeadFigures | None
 
     @property
@@ -106,7 +108,7 @@ class Evaluation:
         load = next((each for each in self.loads if each.name == MEDIUM), self.loads[0])
         return self.cases[self.fleets[0], load]
 
-    def of(self, fleet: Fleet) -> dict[str, Figures]:
+    def of(self, fleet: RoutedFleet) -> dict[str, Figures]:
         """Every replayed contender's tokens per step in this fleet."""
         return {SUFFIX: self.suffix[fleet]} | self.others
 
@@ -150,12 +152,12 @@ def evaluate(
         # The draft model, in each engine and in a service.
         served: dict[int, Speeds] = {}
         no_local = ""
-        if _has_shared_model(recordings):
+        if has_shared_model(recordings):
             no_local = costs.why_not_local(workload) if DRAFT_MODEL in recordings else NOT_LOCAL
             if not no_local:
                 _add_local_draft_model(speeds, recordings, costs, may_adapt)
             pacer = pacer_of(traffic, main_fleet, workload, contenders, recordings, costs.window())
-            planner = Service(
+            planner = ServicePlanner(
                 pacer,
                 costs.replica(pacer.model.window),
                 cost=1 / costs.num_gpus,
@@ -168,7 +170,7 @@ def evaluate(
         # `suffix` completes each fleet's cases. Its background replays start at the first fleet.
         suffix = {}
         cases = {}
-        bar = new_bar(SUFFIX)
+        bar = new_bar(LABELS[SUFFIX])
         for number, fleet in enumerate(reversed(suffix_fleets)):
             bar(number / len(suffix_fleets))
             recording = suffix_recording_of(fleet)
@@ -209,18 +211,19 @@ def replay_each(
     recordings = {}
     for name, start in contenders.starts.items():
         with start() as drafter:
-            recordings[name] = record(traffic, [drafter], at_once, ROUND_ROBIN, new_bar(name))
+            bar = new_bar(LABELS.get(name, name))  # A benchmark may add contenders of its own.
+            recordings[name] = record(traffic, [drafter], at_once, ROUND_ROBIN, bar)
     if DRAFT_MODEL in recordings:
         recordings[DRAFT_MODEL].is_ours = False
-    if beside_head or _has_shared_model(recordings):
-        alone = Engines(NO_TOKEN, has_scope=False)
-        recordings[ALONE] = record(traffic, [alone], at_once, ROUND_ROBIN, new_bar(ALONE))
+    if beside_head or has_shared_model(recordings):
+        alone = FleetDrafter(NO_TOKEN, has_scope=False)
+        recordings[ALONE] = record(traffic, [alone], at_once, ROUND_ROBIN, new_bar("n-gram drafts"))
     return recordings
 
 
 def pacer_of(
     traffic: Spool,
-    fleet: Fleet,
+    fleet: RoutedFleet,
     workload: Workload,
     contenders: Contenders,
     recordings: Mapping[str, Recording],
@@ -247,11 +250,7 @@ def pacer_of(
     )
 
 
-def _has_shared_model(recordings: Mapping[str, Recording]) -> bool:
-    return any(name in recordings for name in SERVED)
-
-
-def _judged_fleets(options: EvalOptions) -> list[Fleet]:
+def _judged_fleets(options: EvalOptions) -> list[RoutedFleet]:
     """Without `--routing`, both routers are judged. Without `--engines`, one engine is too."""
     routings = [options.routing] if options.routing else [ROUND_ROBIN, PREFIX]
     fleets = [_fleet(options.engines or DEFAULT_ENGINES, routing) for routing in routings]
@@ -260,9 +259,9 @@ def _judged_fleets(options: EvalOptions) -> list[Fleet]:
     return list(dict.fromkeys(fleets))
 
 
-def _fleet(num_engines: int, routing: str) -> Fleet:
+def _fleet(num_engines: int, routing: str) -> RoutedFleet:
     """With one engine the router makes no difference, so all such fleets are the same one."""
-    return Fleet(num_engines, routing) if num_engines > 1 else ONE_ENGINE
+    return RoutedFleet(num_engines, routing) if num_engines > 1 else ONE_ENGINE
 
 
 def _figures(recording: Recording, k: int, *, only_counted: bool = False) -> Figures:
@@ -287,8 +286,8 @@ def _add_head(
     head_cost = Cost(fixed_s=head_ms / 1000, token_s=0)
     engines = [dataclasses.replace(load, drafter=head_cost) for load in speeds]
     name_without_scope, name_with_scope = WITH_HEAD
-    _add_contender(speeds, name_without_scope, Estimate(recordings[ALONE], rates).best(engines))
-    with_scope = Estimate(recordings[MEMORY], rates)
+    _add_contender(speeds, name_without_scope, HeadEstimate(recordings[ALONE], rates).best(engines))
+    with_scope = HeadEstimate(recordings[MEMORY], rates)
     _add_contender(speeds, name_with_scope, with_scope.best(engines))
     _add_contender(speeds, HEAD, with_scope.best(engines, is_alone=True))
     return HeadFigures(len(rates), 1 + sum(rates), with_scope.gain())
@@ -312,7 +311,7 @@ def _add_contender(speeds: Speeds, name: str, at_each_load: list[Speed]) -> None
 
 
 def _served_speeds(
-    planner: Service,
+    planner: ServicePlanner,
     recordings: Mapping[str, Recording],
     loads: list[EngineModel],
     fleet_sizes: list[int],

@@ -111,7 +111,7 @@ class _DrafterBesideHead:
         return self._recording.by_group(np.flatnonzero(starts_step), None)
 
 
-class Estimate(_DrafterBesideHead):
+class HeadEstimate(_DrafterBesideHead):
     """Our drafter beside a head of which only the acceptance rates are known.
 
     `rates` has the part of all drafts that pass each position, as vLLM logs it.

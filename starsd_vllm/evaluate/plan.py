@@ -14,7 +14,7 @@ import numpy as np
 from starsd_vllm.evaluate.costs import Costs
 from starsd_vllm.evaluate.engine_model import EngineModel, Workload
 from starsd_vllm.evaluate.options import PlanOptions
-from starsd_vllm.evaluate.shared_model import MAX_SESSIONS, Bounds, Service
+from starsd_vllm.evaluate.shared_model import MAX_SESSIONS, Bounds, ServicePlanner
 from starsd_vllm.evaluate.speed import FIXED_KS, Speed, at_fixed_k, fastest
 from starsd_vllm.evaluate.synthetic import acceptance_of, invented_pacer, tokens_per_step
 from starsd_vllm.evaluate.verdict import DRAFT_MODEL, MODEL, PLAIN, SUFFIX, Case
@@ -106,13 +106,13 @@ class Plan:
             num_tokens=full.engine.batch_size * self._tokens_per_step,
         )
 
-    def _service_of(self, acceptance: float, costs: Costs) -> Service:
+    def _service_of(self, acceptance: float, costs: Costs) -> ServicePlanner:
         options = self._options
         # Prompts' hidden states travel between steps, but they use up a replica's link too.
         session_link_s = self._tokens_per_step * (1 + options.prompt_ratio) * self._token_link_s
         max_sessions = self._step_s / session_link_s if session_link_s else MAX_SESSIONS
         replica = costs.replica(costs.window())
-        return Service(
+        return ServicePlanner(
             pacer=invented_pacer(
                 acceptance, options.prompt_ratio, options.context_tokens, replica.window
             ),

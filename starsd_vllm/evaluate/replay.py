@@ -51,7 +51,7 @@ _FLUSH_STEPS = 256
 
 
 @dataclass(slots=True)
-class Request:
+class ReplayedRequest:
     """A request whose answer is already known, with the draft that waits to be verified."""
 
     output: list[int]
@@ -100,11 +100,11 @@ class ReplayBatch:
         self.drafter = drafter
         self.k = k
         self._num_extra = num_extra
-        self.requests: dict[int, Request] = {}
+        self.requests: dict[int, ReplayedRequest] = {}
         self._new_tokens: dict[int, list[int]] = {}
 
     def add(self, tag: int, prompt: Sequence[int], output: list[int], **options: Any) -> None:
-        self.requests[tag] = Request(output)
+        self.requests[tag] = ReplayedRequest(output)
         self.drafter.open(tag, prompt, **options)
 
     def verify(self) -> list[Verified]:

@@ -16,7 +16,7 @@ from starsd_vllm.evaluate.logs.cuts import HAS_CUT
 from starsd_vllm.evaluate.logs.exchange import HIGH_TEMPERATURE
 from starsd_vllm.evaluate.logs.reader import NOTABLE, Logs
 from starsd_vllm.evaluate.options import ENOUGH_TOKENS
-from starsd_vllm.evaluate.suffix import Fleet
+from starsd_vllm.evaluate.suffix import RoutedFleet
 from starsd_vllm.evaluate.verdict import (
     HEAD,
     NOTHING,
@@ -56,7 +56,7 @@ def of_model(evaluation: Evaluation, warnings: list[str]) -> Json:
     main_case = of_case(evaluation.main)
     figures = evaluation.of(main_fleet)
 
-    def tokens_per_step(k: int = evaluation.k, fleet: Fleet = main_fleet) -> dict[str, float]:
+    def tokens_per_step(k: int = evaluation.k, fleet: RoutedFleet = main_fleet) -> dict[str, float]:
         return {name: evaluation.of(fleet)[name].by_k[k] for name in figures}
 
     plotted_fleets = sorted(
@@ -219,7 +219,7 @@ def _remarks(traffic: Spool, main: Case) -> list[str]:
     """What in the log holds the gain down, and what the user could try next."""
     num_tokens = traffic.num_answer_tokens
     remarks = []
-    for cause, count in traffic.kept_tokens.most_common():
+    for cause, count in traffic.local_tokens.most_common():
         if count / num_tokens > NOTABLE:
             remarks.append(
                 f"{count / num_tokens:.0%} of the tokens answer requests that {cause}. Those "

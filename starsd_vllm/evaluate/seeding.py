@@ -26,7 +26,7 @@ from starsd_vllm.evaluate.conversation import Provenance
 from starsd_vllm.evaluate.logs.exchange import NoTrafficError
 from starsd_vllm.evaluate.logs.reader import NOTABLE, Logs, served_names
 from starsd_vllm.evaluate.options import EvalOptions
-from starsd_vllm.memory.log import room_for
+from starsd_vllm.memory.log import max_retained_tokens
 from starsd_vllm.memory.options import MemoryOptions
 from starsd_vllm.memory.scope_logs import Memory
 from starsd_vllm.memory.scopes import KEYLESS, MAX_INNER_SCOPES, Key
@@ -122,7 +122,7 @@ class Seeding:
         if not chunks and logs.skipped.keys() & {_IN_DOUBT, _MAY_HIDE, _OTHER_MODEL}:
             raise StarSDError("\n".join(["none of the records can be loaded.", *logs.notes()]))
         num_answers = len({chunk.answer for chunk in chunks})
-        if num_tokens > room_for(capacity, num_tokens, num_answers):
+        if num_tokens > max_retained_tokens(capacity, num_tokens, num_answers):
             raise StarSDError(
                 f"these answers do not fit in the service's --memory-tokens of {capacity:,}. Raise "
                 "that, or load fewer with --max-turns."

@@ -21,8 +21,8 @@ import numpy as np
 
 from starsd_vllm.evaluate.engine_model import EngineModel
 from starsd_vllm.evaluate.replay import RECORDED_K, Ints, Recording, steps_of_runs
-from starsd_vllm.evaluate.simulator.device import RecordedModel, Replica
-from starsd_vllm.evaluate.simulator.fleet import Fleet, Run, simulate
+from starsd_vllm.evaluate.simulator.device import RecordedModel, ReplicaSpec
+from starsd_vllm.evaluate.simulator.fleet import Run, SimulatedFleet, simulate
 from starsd_vllm.evaluate.simulator.traffic import Traffic
 from starsd_vllm.evaluate.speed import Speed, at_each_k, score
 
@@ -70,16 +70,16 @@ class Pacer(NamedTuple):
     full_run_ends: Ints
     own_run_ends: Ints
 
-    def run(self, fleet: Fleet, replica: Replica | None) -> Run:
+    def run(self, fleet: SimulatedFleet, replica: ReplicaSpec | None) -> Run:
         """Simulate the fleet for as many steps as are affordable and useful."""
         affordable = REQUEST_STEPS // (fleet.num_engines * (ENGINE_OVERHEAD + fleet.num_requests))
         # More steps would only go over the same text again.
-        useful = self.traffic.num_places // (fleet.num_engines * fleet.num_requests)
+        useful = self.traffic.num_positions // (fleet.num_engines * fleet.num_requests)
         num_steps = min(max(min(affordable, useful), MIN_STEPS), MAX_STEPS)
         return simulate(fleet, self.traffic, self.model, replica, num_steps)
 
     def pace_of(self, run: Run, k: int) -> Pace:
-        num_steps = len(run.places)
+        num_steps = len(run.positions)
         if not num_steps:
             return _NO_PACE
         full = _steps_for_same_tokens(run, self.full_run_ends, k)
@@ -95,8 +95,8 @@ def _steps_for_same_tokens(run: Run, run_ends: Ints, k: int) -> float:
     """
     bounds = np.append(0, run_ends)
     steps_so_far = np.append(0, steps_of_runs(np.diff(bounds), k).cumsum())
-    before = np.interp(run.places, bounds, steps_so_far)
-    after = np.interp(run.places + run.num_tokens, bounds, steps_so_far)
+    before = np.interp(run.positions, bounds, steps_so_far)
+    after = np.interp(run.positions + run.num_tokens, bounds, steps_so_far)
     return float((after - before).sum())
 
 
@@ -117,14 +117,14 @@ def bounds_of(
 
 
 @dataclass
-class Service:
+class ServicePlanner:
     """Searches for the setting and the number of replicas at which a shared model pays best.
 
     In these methods, a `choice` is the bounds of one setting, and `count` is a number of replicas.
     """
 
     pacer: Pacer
-    replica: Replica
+    replica: ReplicaSpec
     cost: float  # of a replica's hardware, counted in engines
     link_s: float = 0.0  # what the network adds to a round trip
     sync_s: float = 0.0  # what an engine loses in each step, if it blocks
@@ -189,7 +189,7 @@ class Service:
 
     def pace(self, choice: Bounds, num_engines: int, count: int) -> Pace:
         """Simulate one replica. That is done with no scope, which is taken not to change a pace."""
-        if not self.pacer.traffic.num_places:
+        if not self.pacer.traffic.num_positions:
             return _NO_PACE
         fleet = self.fleet_of(choice, num_engines, count)
         batch_size = choice.full.engine.batch_size
@@ -199,7 +199,7 @@ class Service:
             self._paces[key] = self.pacer.pace_of(run, fleet.k)
         return self._paces[key]
 
-    def fleet_of(self, choice: Bounds, num_engines: int, count: int) -> Fleet:
+    def fleet_of(self, choice: Bounds, num_engines: int, count: int) -> SimulatedFleet:
         """One replica's part of the fleet. That is enough, as replicas know nothing of each other.
 
         The part may have only some of each engine's requests.
@@ -208,7 +208,7 @@ class Service:
         engine = full.engine
         own_engines = math.ceil(num_engines / count)
         num_requests = math.ceil(num_engines * engine.batch_size / (count * own_engines))
-        return Fleet(
+        return SimulatedFleet(
             num_engines=own_engines,
             num_requests=num_requests,
             k=full.k,

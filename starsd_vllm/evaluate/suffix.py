@@ -253,7 +253,7 @@ def common_suffix(tail: bytes | bytearray, text: bytearray, end: int) -> int:
     return num_bits // (8 * TOKEN_BYTES)
 
 
-class Fleet(NamedTuple):
+class RoutedFleet(NamedTuple):
     """A number of engines, and the kind of router that spreads conversations over them."""
 
     num_engines: int
@@ -262,8 +262,8 @@ class Fleet(NamedTuple):
 
 @contextlib.contextmanager
 def replaying_suffix(
-    traffic: Spool, fleets: Sequence[Fleet], at_once: int
-) -> Iterator[Callable[[Fleet], Recording]]:
+    traffic: Spool, fleets: Sequence[RoutedFleet], at_once: int
+) -> Iterator[Callable[[RoutedFleet], Recording]]:
     """Replay `suffix` on each fleet in the background. Yield a function that gives a recording.
 
     That function may be called once for each fleet. If no process has begun on the fleet, it runs
@@ -275,7 +275,7 @@ def replaying_suffix(
     processes = list[subprocess.Popen[bytes]]()
     lock = threading.Lock()
 
-    def record_in_a_process(fleet: Fleet) -> Recording:
+    def record_in_a_process(fleet: RoutedFleet) -> Recording:
         with lock:
             process = subprocess.Popen(
                 [sys.executable, "-m", __name__],
@@ -294,7 +294,7 @@ def replaying_suffix(
     with ThreadPoolExecutor(min(MAX_PROCESSES, num_other_cores)) as pool:
         futures = {fleet: pool.submit(record_in_a_process, fleet) for fleet in fleets}
 
-        def recording_of(fleet: Fleet) -> Recording:
+        def recording_of(fleet: RoutedFleet) -> Recording:
             future = futures.pop(fleet)
             if future.cancel():
                 return _record(traffic, fleet, at_once)
@@ -309,7 +309,7 @@ def replaying_suffix(
                     process.kill()
 
 
-def _record(traffic: Spool, fleet: Fleet, at_once: int) -> Recording:
+def _record(traffic: Spool, fleet: RoutedFleet, at_once: int) -> Recording:
     engines = [Suffix() for _ in range(fleet.num_engines)]
     recording = record(traffic, engines, at_once, fleet.routing, progress=lambda part: None)
     return dataclasses.replace(recording, is_ours=False)

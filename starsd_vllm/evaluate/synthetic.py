@@ -70,7 +70,7 @@ def invented_pacer(acceptance: float, prompt_ratio: float, context: float, windo
         traffic=traffic,
         model=RecordedModel(RecordedCandidates.of(parts), vocabulary, window),
         full_run_ends=np.flatnonzero(np.concatenate(ends_run)) + 1,
-        own_run_ends=np.arange(traffic.num_places) + 1,
+        own_run_ends=np.arange(traffic.num_positions) + 1,
     )
 
 

@@ -13,8 +13,6 @@ from starsd_vllm.memory.scopes import Key, Scopes
 from starsd_vllm.protocol.scopes import CONTEXT_LEN
 
 Weights = dict[str, NDArray[Any]]  # an `Adapter` on the host, by its fields' names
-# The keys of `Learning.totals`.
-TOTALS = ("learned_tokens", "adapter_swaps")
 
 _MULTIPLIERS = np.array([random.Random(n).getrandbits(63) for n in range(CONTEXT_LEN)])
 # The low bits of a sum of products are not well mixed, so a key leaves out this many.
@@ -58,14 +56,14 @@ class AdapterStatus(NamedTuple):
     num_swaps: int  # how often its weights have begun to serve, or have been withdrawn
     # The part of the recent tokens that the plain model foresaw, and the part that whatever served
     # foresaw. It is None until there have been enough tokens.
-    shares_right: tuple[float, float] | None
+    accuracies: tuple[float, float] | None
 
 
 class Learning(Protocol):
     """One draft model's adapters. Scopes are given by their numbers, and times are Unix times."""
 
     base: BaseModel
-    totals: dict[str, int]  # for the metrics that TOTALS names
+    totals: dict[str, int]  # by the names in `sources/interface.py: LEARNING_TOTALS`
     num_changes: int  # how often the result of `contents` has changed
 
     def start(self, scopes: Scopes, join: Callable[[Key], int]) -> None:

@@ -92,7 +92,7 @@ class Trainer:
         self._choose_favourites()
 
     @torch.no_grad()
-    def look(self, hidden: Tensor, misses: NDArray[np.int32]) -> None:
+    def observe(self, hidden: Tensor, misses: NDArray[np.int32]) -> None:
         """Update the normalization and the favourites from a fresh batch, before training on it.
 
         `hidden` is [rows, hidden], and `misses` are the batch's tokens that were not candidates.
@@ -167,10 +167,10 @@ class Workspace:
     """All that learning holds on the model's device, for a fixed number of adapters.
 
     Adapter number i has trainer i. Its serving weights are at bank index i, and its candidate is at
-    bank index `num_places` + i.
+    bank index `max_adapters` + i.
     """
 
-    def __init__(self, model: Any, device: torch.device, num_places: int) -> None:
+    def __init__(self, model: Any, device: torch.device, max_adapters: int) -> None:
         """`model` is a `transformers` causal LM, whose output layer is copied."""
         output = model.get_output_embeddings().weight.detach()
         output = output.to(device, torch.bfloat16, copy=True)
@@ -183,9 +183,9 @@ class Workspace:
             shapes={name: tuple(tensor.shape) for name, tensor in tensors.items()},
         )
         self.device = device
-        self.num_places = num_places
-        self.bank = Bank(output, 2 * num_places, in_torch=device.type != "cpu")
-        self.trainers = [Trainer(output) for _ in range(num_places)]
+        self.max_adapters = max_adapters
+        self.bank = Bank(output, 2 * max_adapters, in_torch=device.type != "cpu")
+        self.trainers = [Trainer(output) for _ in range(max_adapters)]
         self._warm_up()
 
     def _warm_up(self) -> None:

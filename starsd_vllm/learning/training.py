@@ -1,7 +1,7 @@
 """One adapter's training steps, and the trials that decide which weights serve.
 
 Trained weights never serve untried. After a training step they are copied as the *candidate*, which
-then stays fixed for a *trial* of `NUM_TOKENS` fresh samples. Each fresh batch is used for the
+then stays fixed for a *trial* of `TRIAL_TOKENS` fresh samples. Each fresh batch is used for the
 trial first and for training afterwards, so the candidate is judged on tokens that it has not seen.
 
 A trial counts how often three variants foresaw the target's token: the plain model, what serves at
@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 
 # The length of a trial. An adapter that begins to do harm is found out by the end of the next
 # trial, so within twice this many tokens.
-NUM_TOKENS = 512
+TRIAL_TOKENS = 512
 # A clear lead has at least this many tokens, and this many standard deviations of a lead by luck.
 CLEAR_TOKENS = 12
 CLEAR_DEVIATIONS = 2.5
@@ -62,7 +62,7 @@ class Trial:
 
     @property
     def is_over(self) -> bool:
-        return self._num_tokens >= NUM_TOKENS
+        return self._num_tokens >= TRIAL_TOKENS
 
     def add(self, plain: ArrayLike, serving: ArrayLike, candidate: ArrayLike) -> None:
         """Count more tokens. Each argument says, token by token, whether that variant was right."""
@@ -73,13 +73,13 @@ class Trial:
     def accuracy(self, variant: Variant) -> float:
         return float(self._both_right[variant, variant] / self._num_tokens)
 
-    def winner(self, *, succeeds: bool) -> Variant:
+    def winner(self, *, is_successor: bool) -> Variant:
         """The variant that should serve.
 
-        The candidate needs a clear lead over both others. But `succeeds` says that the serving
+        The candidate needs a clear lead over both others. But `is_successor` says that the serving
         weights are an earlier candidate of the same adapter, and over those any lead will do.
         """
-        if succeeds:
+        if is_successor:
             beats_serving = self._lead(Variant.CANDIDATE, Variant.SERVING) > 0
         else:
             beats_serving = self._leads_clearly(Variant.CANDIDATE, Variant.SERVING)
@@ -107,43 +107,43 @@ class Trial:
 class Training:
     """One scope's adapter: its samples, its trainer, its candidate and the weights that serve."""
 
-    def __init__(self, workspace: Workspace, place: int, start_from: int = PLAIN) -> None:
-        """Take the workspace's adapter number `place`, which is also where its weights will serve.
+    def __init__(self, workspace: Workspace, bank_index: int, start_from: int = PLAIN) -> None:
+        """Use the workspace's trainer at `bank_index`. The adapter will serve from that index too.
 
         Training starts from the weights at the bank index `start_from`.
         """
-        self.place = place
-        self._candidate_index = place + workspace.num_places
-        # The host's copy of the weights at `place`, or None while the adapter does not serve.
+        self.bank_index = bank_index
+        self._candidate_index = bank_index + workspace.max_adapters
+        # The host's copy of the weights at `bank_index`, or None while the adapter does not serve.
         self.serving: Weights | None = None
         # These three are as in `AdapterStatus`.
-        self.shares_right: tuple[float, float] | None = None
+        self.accuracies: tuple[float, float] | None = None
         self.num_learned = 0
         self.num_swaps = 0
         self._workspace = workspace
         self._bank = workspace.bank
-        self._trainer = workspace.trainers[place]
+        self._trainer = workspace.trainers[bank_index]
         # A second trial, without a candidate, compares what really served with the plain model.
         self._monitor = Trial()
         self._start_over(start_from)
 
     @property
-    def has_lesson(self) -> bool:
+    def has_fresh_batch(self) -> bool:
         """Whether there are enough fresh samples for a training step."""
         return self._samples.num_fresh >= BATCH_SIZE
 
     def restore(self, weights: Weights) -> None:
         """Let saved weights serve, and train on from them."""
         tensors = {name: torch.tensor(array) for name, array in weights.items()}
-        self._bank[self.place] = Adapter(**tensors)
+        self._bank[self.bank_index] = Adapter(**tensors)
         self.serving = weights
-        self._start_over(self.place)
+        self._start_over(self.bank_index)
 
     def erase(self) -> None:
         """Drop the samples, and overwrite all weights that have learned from them."""
         self.serving = None
         self._start_over(PLAIN)
-        self._bank.clear(self.place)
+        self._bank.clear(self.bank_index)
         self._bank.clear(self._candidate_index)
 
     def add(self, samples: Records) -> None:
@@ -159,11 +159,11 @@ class Training:
         monitor.add(plain=plain_right, serving=served_right, candidate=served_right)
         if monitor.is_over:
             self._monitor = Trial()
-            self.shares_right = monitor.accuracy(Variant.PLAIN), monitor.accuracy(Variant.SERVING)
-            if monitor.winner(succeeds=True) == Variant.PLAIN:
+            self.accuracies = monitor.accuracy(Variant.PLAIN), monitor.accuracy(Variant.SERVING)
+            if monitor.winner(is_successor=True) == Variant.PLAIN:
                 self._withdraw()
 
-    def lesson(self, fallback: int) -> Iterator[None]:
+    def training_step(self, fallback: int) -> Iterator[None]:
         """Run one training step, and yield after each slice of it.
 
         `fallback` is the bank index that serves the scope while this adapter does not, or PLAIN.
@@ -174,7 +174,7 @@ class Training:
             yield from self._continue_trial(self._trial, samples, rows, fallback)
 
         is_missed = (samples["ids"] != samples["token"][:, None]).all(1)
-        self._trainer.look(rows.hidden, samples["token"][is_missed])
+        self._trainer.observe(rows.hidden, samples["token"][is_missed])
         yield
         yield from self._trainer.gradient_step(rows, target_tokens)
         self.num_learned += len(samples)
@@ -204,13 +204,13 @@ class Training:
             self._trial = Trial()
         else:
             logger.warning("A candidate adapter is not finite, and is dropped with its samples.")
-            self._start_over(self.place if self.serving else PLAIN)
+            self._start_over(self.bank_index if self.serving else PLAIN)
 
     def _continue_trial(
         self, trial: Trial, samples: Records, rows: PlainRows, fallback: int
     ) -> Iterator[None]:
         """Add a fresh batch to the trial. If that ends the trial, let its winner serve."""
-        serving_index = self.place if self.serving else fallback
+        serving_index = self.bank_index if self.serving else fallback
         plain_tokens = samples["ids"][:, 0]
         yield
         if serving_index == PLAIN:
@@ -226,7 +226,7 @@ class Training:
         )
         yield
         if trial.is_over:
-            winner = trial.winner(succeeds=bool(self.serving))
+            winner = trial.winner(is_successor=bool(self.serving))
             self._trial = None
             if winner == Variant.CANDIDATE:
                 self._serve_candidate()
@@ -237,7 +237,7 @@ class Training:
 
     def _serve_candidate(self) -> None:
         candidate = self._bank[self._candidate_index]
-        self._bank[self.place] = candidate
+        self._bank[self.bank_index] = candidate
         self.serving = {
             name: tensor.to("cpu", copy=True).numpy()
             for name, tensor in candidate._asdict().items()

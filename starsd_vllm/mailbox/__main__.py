@@ -85,7 +85,7 @@ def courier_of(
         pool,
         clock,
         num_in_lockstep=config.num_in_lockstep,
-        comparison=GainSampler(MAILBOX_SAMPLE, alone),
+        gain_sampler=GainSampler(MAILBOX_SAMPLE, alone),
         spelling=config.spelling,
     )
     return Courier(mailbox, stepper, clock)

@@ -82,7 +82,7 @@ class BesideHead:
             return torch.zeros(shape, dtype=dtype, device=edits.words.device)
 
         # `head_kernels` describes these tensors.
-        squares = (mixer.FIRST_SQUARES,) * num_features
+        squares = (mixer.INITIAL_SQUARES,) * num_features
         self.weights = torch.tensor(
             [mixer.HEAD_WEIGHTS, mixer.HEAD_WEIGHTS, squares], device=edits.words.device
         )

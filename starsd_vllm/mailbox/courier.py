@@ -63,7 +63,7 @@ class Courier:
         self._batch_size = 1
         # The mailbox has running totals, and the stepper is told what they have grown by.
         self._num_local_requests = mailbox.num_local_requests
-        self._counters = mailbox.tallies()
+        self._counters = mailbox.counters()
         mailbox.forget_tokens()
         mailbox.forget_guesses()
 
@@ -92,7 +92,7 @@ class Courier:
         num_new_local = mailbox.num_local_requests - self._num_local_requests
         if num_new_local:
             self._num_local_requests += num_new_local
-            stepper.note_kept(num_new_local)
+            stepper.note_local(num_new_local)
         has_model = any(replica.has_model for replica in stepper.pool.replicas)
         wait_rule = stepper.wait_rule(self._batch_size)
         mailbox.post_wait_rule(self._last_number + 1, wait_rule, has_model)
@@ -153,7 +153,7 @@ class Courier:
         self._last_number = step.number
         self._batch_size = len(step.slots)
         rows = self._commit(step)
-        _set_drafts(step.picks, rows.items())
+        _set_drafts(step.first_drafts, rows.items())
 
         awaited: dict[Session, int] = {}
         if step.limit_s:
@@ -215,7 +215,7 @@ class Courier:
         """Give these sessions their final drafts. Return False if those do not arrive in time."""
         deadline = self._clock() + timeout_s
         wanted = list(rows.values())
-        while (drafts := self._mailbox.read_second_picks(step.number, wanted)) is None:
+        while (drafts := self._mailbox.read_final_drafts(step.number, wanted)) is None:
             if self._clock() >= deadline:
                 return False
             self._stepper.pool.network.wait([], _POLL_S)
@@ -239,7 +239,7 @@ class Courier:
 
     def _pass_on_counters(self) -> None:
         before = self._counters
-        self._counters = self._mailbox.tallies()
+        self._counters = self._mailbox.counters()
         names = before.keys() - _COUNTED_BY_STEPPER
         self._stepper.count({name: self._counters[name] - before[name] for name in names})
 
@@ -279,7 +279,7 @@ class Feed:
         self.clear(capacity)
 
     @property
-    def room(self) -> int:
+    def free_space(self) -> int:
         """How many more entries fit without overwriting any that the device has yet to take."""
         fed = self._control.item(FED)
         taken = self._control.item(TAKEN)

@@ -132,7 +132,7 @@ class Device:
                 layout.ring_len,
                 vector_len(layout.num_slots),
             )
-            for wait_decision in shared["verdicts"]
+            for wait_decision in shared["wait_decisions"]
         ]
         self._pinned = _pin(torch.from_numpy(memory.words), device) if drafts.is_cuda else None
 
@@ -325,7 +325,7 @@ class Device:
         self._checked_at_wall = time.time()
         self._follow_lease()
         if self._stats:
-            self._stats.note(Counters(**self.mailbox.tallies()), None, time.monotonic())
+            self._stats.note(Counters(**self.mailbox.counters()), None, time.monotonic())
 
     def _tend(self) -> None:
         """Carry out erasures while the engine is idle. This runs on the `IdlePoller`'s thread."""

@@ -62,9 +62,9 @@ from starsd_vllm.mailbox.exchange_kernels import (
 MIN_LOG_PROB = tl.constexpr(mixer.MIN_LOG_PROB)
 MIN_PROB = tl.constexpr(math.exp(mixer.MIN_LOG_PROB))
 MAX_LOG_ODDS = tl.constexpr(mixer.MAX_LOG_ODDS)
-HEAD_RATE = tl.constexpr(mixer.HEAD_RATE)
-FIRST_SQUARES = tl.constexpr(mixer.FIRST_SQUARES)
-SQUARES_KEPT = tl.constexpr(mixer.SQUARES_KEPT)
+HEAD_LEARNING_RATE = tl.constexpr(mixer.HEAD_LEARNING_RATE)
+INITIAL_SQUARES = tl.constexpr(mixer.INITIAL_SQUARES)
+SQUARES_DECAY = tl.constexpr(mixer.SQUARES_DECAY)
 NUM_TRAINING_ROWS = tl.constexpr(mixer.NUM_TRAINING_ROWS)
 NUM_FEATURES = tl.constexpr(len(mixer.HEAD_WEIGHTS))
 FROM_HEAD = tl.constexpr(ORIGINS.index(Origin.HEAD))
@@ -472,8 +472,10 @@ def learn_kernel(
 
     fitted = weights + FITTED * NUM_FEATURES + columns
     squares = weights + SQUARES * NUM_FEATURES + columns
-    new_squares = SQUARES_KEPT * tl.load(squares) + gradient * gradient
-    new_weights = tl.load(fitted) + HEAD_RATE * gradient / tl.sqrt(new_squares + FIRST_SQUARES)
+    new_squares = SQUARES_DECAY * tl.load(squares) + gradient * gradient
+    new_weights = tl.load(fitted) + HEAD_LEARNING_RATE * gradient / tl.sqrt(
+        new_squares + INITIAL_SQUARES
+    )
     tl.debug_barrier()  # Every thread must have read these words before any writes them.
     if tl.max(tl.abs(gradient)) > 0:
         tl.store(squares, new_squares)

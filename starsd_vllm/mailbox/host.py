@@ -82,7 +82,7 @@ class PostedStep(NamedTuple):
     generations: Words
     lengths: Words  # of the histories
     sampled: NDArray[np.bool_]  # False for a request that is still in prefill
-    picks: PostedDrafts
+    first_drafts: PostedDrafts
 
 
 class Mailbox:
@@ -94,7 +94,7 @@ class Mailbox:
         self._descriptors = arrays["descriptors"]
         self._headers = arrays["headers"]
         self._records = arrays["records"]
-        self._wait_decisions = arrays["verdicts"][:, 0]
+        self._wait_decisions = arrays["wait_decisions"][:, 0]
         self._guesses = arrays["guesses"]
         self._tokens = arrays["tokens"]
         self._acks = arrays["acks"]
@@ -144,7 +144,7 @@ class Mailbox:
         self._control[layout.LAUNCHED] = number
         return may_wait
 
-    def note_kept(self, num_new: int, num_running: int) -> None:
+    def note_local(self, num_new: int, num_running: int) -> None:
         """Count local requests, of which the courier gets no description."""
         self._control[layout.LOCAL_REQUESTS] += num_new
         self._control[layout.LOCAL_RUNNING] = num_running
@@ -181,7 +181,7 @@ class Mailbox:
 
     # Both sides.
 
-    def tallies(self) -> dict[str, int]:
+    def counters(self) -> dict[str, int]:
         """The totals over all slots, by the names of `Counters`."""
         totals = dict(zip(layout.COUNTER_NAMES, self._counters.sum(0).tolist(), strict=False))
         # The head's own draft is judged once for each compared draft, so it needs no column.
@@ -222,7 +222,7 @@ class Mailbox:
             generations=slot_words >> layout.GENERATION_SHIFT & layout.STAMP_MASK,
             lengths=records[:, layout.RECORD_LENGTH],
             sampled=slot_words & 1 > 0,
-            picks=_decode_drafts(records[:, FIRST_DRAFT:]),
+            first_drafts=_decode_drafts(records[:, FIRST_DRAFT:]),
         )
 
     # The courier's side.
@@ -256,7 +256,7 @@ class Mailbox:
         data = words[1:, None].view(np.uint8)[:, :_FIELD_BYTES].tobytes()
         return _DESCRIPTION_DECODER.decode(data[:num_bytes])
 
-    def read_second_picks(self, number: int, rows: Sequence[int]) -> PostedDrafts | None:
+    def read_final_drafts(self, number: int, rows: Sequence[int]) -> PostedDrafts | None:
         """The final drafts of these rows of a step's batch, or None until all have arrived.
 
         After a wait, only the rows that waited have a final draft. Beside a head, all rows do.

@@ -199,7 +199,7 @@ class Layout:
             "records": (NUM_STEPS, self.num_slots, FIRST_DRAFT + 2 * self.k),
             # The second word is padding. Triton specializes a kernel on whether a pointer is a
             # multiple of 16 bytes, so each step's must be.
-            "verdicts": (NUM_STEPS, 2),
+            "wait_decisions": (NUM_STEPS, 2),
             "tokens": (self.num_slots, self.ring_len),
             "acks": (self.num_slots,),
             "counters": (self.num_slots + 1, COUNTER_WORDS),

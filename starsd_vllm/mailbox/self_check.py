@@ -111,7 +111,7 @@ def _compare_forms(device: Device, memory: SharedMemory, vocab_size: int) -> Non
 
     # With indexes of the same sizes, the same contexts collide in both forms.
     answers = AnswerIndex(on_device.capacity, on_device.labels) if on_device.capacity else None
-    _, history_capacity = on_device.allocator.of(SLOT)
+    _, history_capacity = on_device.allocator.block_of(SLOT)
     on_host = Drafter(vocab_size, capacities=(history_capacity, history_capacity))
     host_slot = on_host.open(prompt, on_device.reads_history, answers, owner)
     if answers and not on_device.remembers:

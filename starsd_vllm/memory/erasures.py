@@ -20,7 +20,7 @@ from starsd_vllm.protocol.messages import MAX_FOLDERS, Folder
 
 # A new order may push an old one out of a full table only after this long, so that every order
 # outlasts the wait of the command that gave it.
-MIN_KEPT_S = 10 * LEASE_S
+MIN_RETAINED_S = 10 * LEASE_S
 
 
 class Erasure(NamedTuple):
@@ -69,13 +69,13 @@ class Erasures:
     def all(self) -> list[Erasure]:
         return list(self._records.values())
 
-    def has_room(self, tenant: str, name: bytes, time: float) -> bool:
+    def can_take(self, tenant: str, name: bytes, time: float) -> bool:
         """Whether the tenant's table can take an order for this name and lose no recent one."""
         by_name = self.tables[tenant].by_name
         if name in by_name or len(by_name) < MAX_NAMES:
             return True
         oldest = min(by_name.values(), key=lambda cutoff: cutoff.number)
-        return self._records[tenant, oldest.name].heard_at < time - MIN_KEPT_S
+        return self._records[tenant, oldest.name].heard_at < time - MIN_RETAINED_S
 
 
 class KnownFolder(NamedTuple):

@@ -4,9 +4,9 @@ A replica has a log for each scope, and each engine has one for its own. Text co
 any order and any number of times, and a log has each token once. It stores an answer as a sorted
 list of *pieces*: chunks that do not overlap, but may have gaps between them.
 
-Answers are ordered by the time at which their requests began, and then by their ids. A `Position`
-in the log is such a time and id, and the index of a token in that answer. It stays valid while the
-log changes, so a walk through the log can stop at a position and go on later.
+Answers are ordered by the time at which their requests began, and then by their ids. A
+`LogPosition` is such a time and id, and the index of a token in that answer. It stays valid while
+the log changes, so a walk through the log can stop at a position and go on later.
 
 The log is the record, and an index is only a copy for drafting. An index can expire text by time,
 but cannot erase it by name. So after a `forget`, it is emptied and filled again from the log.
@@ -25,11 +25,11 @@ from typing import Protocol
 from sortedcontainers import SortedList
 
 from starsd_vllm.protocol.chunks import MAX_CHUNK_TOKENS, Chunk, extend, take
-from starsd_vllm.protocol.messages import Position
+from starsd_vllm.protocol.messages import LogPosition
 from starsd_vllm.protocol.scopes import Owner
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
 
-OLDEST: Position = (-math.inf, 0, 0)  # comes before all text
+OLDEST: LogPosition = (-math.inf, 0, 0)  # comes before all text
 _START = operator.attrgetter("start")
 # An answer takes about 600 bytes of RAM beside its tokens, so their number is bounded too: one for
 # every `TOKENS_PER_ANSWER` of a log's capacity, but at least `MIN_ANSWERS`. A log then takes under
@@ -43,7 +43,7 @@ MAX_PAST_OWNERS = 1 << 16
 CutoffOf = Callable[[Owner], float]
 
 
-def room_for(capacity: int, num_tokens: int, num_answers: int) -> int:
+def max_retained_tokens(capacity: int, num_tokens: int, num_answers: int) -> int:
     """How many tokens may stay in a log of this size, given the bounds on tokens and answers."""
     max_answers = max(capacity // TOKENS_PER_ANSWER, MIN_ANSWERS)
     return min(capacity, num_tokens * max_answers // max(num_answers, 1))
@@ -113,7 +113,7 @@ class Log:
             news.append(chunk)
         return news
 
-    def newest_first(self, position: Position | None) -> Iterator[Chunk]:
+    def newest_first(self, position: LogPosition | None) -> Iterator[Chunk]:
         """Walk from this position, or from the newest answer, back to the oldest.
 
         The pieces of one answer still come in their own order.
@@ -122,7 +122,7 @@ class Log:
         keys = self._all.order.irange(maximum=newest_key, reverse=True)
         return self._walk(keys, position or OLDEST)
 
-    def oldest_first(self, position: Position = OLDEST) -> Iterator[Chunk]:
+    def oldest_first(self, position: LogPosition = OLDEST) -> Iterator[Chunk]:
         """Walk from this position on to the newest answer."""
         return self._walk(self._all.order.irange(minimum=position[:2]), position)
 
@@ -241,7 +241,7 @@ class Log:
         self.parts[owner].num_tokens += change
         self._all.num_tokens += change
 
-    def _walk(self, keys: Iterable[tuple[float, int]], position: Position) -> Iterator[Chunk]:
+    def _walk(self, keys: Iterable[tuple[float, int]], position: LogPosition) -> Iterator[Chunk]:
         """Yield these answers' pieces. The answer that `position` is in starts at that token."""
         for key in keys:
             _, answer = key
@@ -267,7 +267,7 @@ class Index(Protocol):
         """How many tokens it holds. Further ones replace the oldest."""
 
     @property
-    def room(self) -> int:
+    def free_space(self) -> int:
         """How many tokens `add` can take right now."""
 
     def add(self, chunks: Sequence[Chunk]) -> None: ...
@@ -294,12 +294,14 @@ class Indexer:
         self._max_capacity = max_capacity
         self._waiting: deque[Chunk] = deque()
         self._oldest_waiting = math.inf  # No waiting chunk has an earlier time.
-        self._rebuild_at: Position | None = OLDEST  # where the walk goes on. None once it is done.
+        self._rebuild_at: LogPosition | None = (
+            OLDEST  # where the walk goes on. None once it is done.
+        )
 
     @property
     def has_work(self) -> bool:
         """Whether there is text to index, and the index can take a chunk of it."""
-        return bool(self._waiting or self._rebuild_at) and self.index.room >= MAX_CHUNK_TOKENS
+        return bool(self._waiting or self._rebuild_at) and self.index.free_space >= MAX_CHUNK_TOKENS
 
     def add(self, news: list[Chunk]) -> None:
         """Queue chunks that are new to the log, except those that a rebuild will still reach."""
@@ -332,7 +334,7 @@ class Indexer:
             self.rebuild()
         chunks = []
         # The last chunk may go past the budget, and must still fit in the index.
-        budget = min(max_tokens, self.index.room - MAX_CHUNK_TOKENS + 1)
+        budget = min(max_tokens, self.index.free_space - MAX_CHUNK_TOKENS + 1)
         while self._waiting and budget > 0:
             chunk = self._waiting.popleft()
             chunks.append(chunk)

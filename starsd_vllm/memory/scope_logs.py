@@ -27,7 +27,7 @@ from typing import NamedTuple
 import numpy as np
 
 from starsd_vllm.memory.erasures import Erasure, Erasures, KnownFolders
-from starsd_vllm.memory.log import MIN_CAPACITY, Index, Indexer, Log, room_for
+from starsd_vllm.memory.log import MIN_CAPACITY, Index, Indexer, Log, max_retained_tokens
 from starsd_vllm.memory.options import MemoryOptions
 from starsd_vllm.memory.scopes import KEYLESS, NO_SCOPE, NUM_SCOPES, Key, Scopes
 from starsd_vllm.memory.store import Contents
@@ -37,7 +37,7 @@ from starsd_vllm.protocol.messages import Pauses
 from starsd_vllm.protocol.scopes import Owner, digest
 
 # A journal holds each batch for this long. Even an idle engine reads more often than that.
-KEPT_S = 3.0
+JOURNAL_RETAINED_S = 3.0
 # A journal drops its oldest batches early to stay within these bounds.
 MAX_BYTES = 16 << 20
 MAX_BATCHES = 4096
@@ -105,9 +105,9 @@ class Journal:
         return time - self._entries[-num_unread].came_at if num_unread > 0 else None
 
     def expire(self, horizon: float, time: float) -> None:
-        """Drop the batches that came `KEPT_S` ago, and any with text from before the horizon."""
+        """Drop the batches that are too old to retain, or have text from before the horizon."""
         entries = self._entries
-        while entries and entries[0].came_at < time - KEPT_S:
+        while entries and entries[0].came_at < time - JOURNAL_RETAINED_S:
             self._num_bytes -= len(entries.popleft().batch)
         if any(entry.oldest < horizon for entry in entries):
             self._entries = deque(entry for entry in entries if entry.oldest >= horizon)
@@ -284,7 +284,7 @@ class Memory:
 
     def _trim_to_capacity(self, grown: set[int]) -> None:
         """Trim scopes above their shares until all text fits. `grown` have just got new text."""
-        capacity = room_for(self.capacity, self.num_tokens, int(self._num_answers.sum()))
+        capacity = max_retained_tokens(self.capacity, self.num_tokens, int(self._num_answers.sum()))
         # A little more than the excess goes, so that not every message causes a trim.
         margin = min(capacity // 256, BATCH_TOKENS)
         while (excess := self.num_tokens - capacity) > 0:

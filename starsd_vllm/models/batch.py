@@ -65,9 +65,9 @@ CELL_ALIGNMENT = 16
 TILE_TOKENS = 16
 
 # The length of a slot's ring of latest inputs.
-RECENT_CELLS = 128
+CELLS_PER_RING = 128
 # A convolution reads at most this many tokens before the current one.
-REACH = 3
+MAX_LOOKBACK = 3
 # A recurrent state is saved only after a multiple of this many tokens.
 STATE_INTERVAL = 16
 # A slot has two recurrent states, on *sides* 0 and 1. A pass reads one side and writes the other,
@@ -145,13 +145,13 @@ class Batch:
         indices = self.indices - np.arange(count, dtype=np.int32)[:, None]
         return np.where(indices < self.forks[spans], indices, indices + self.shifts[spans])
 
-    def recent_cells(self) -> Ints:
+    def ring_cells(self) -> Ints:
         """[1 + MAX_LOOKBACK, num_tokens]: like `cells_before`, but the entries in the rings.
 
         Entries are numbered through the rings of all slots, and are -1 before the text's start.
         """
-        cells = self.cells_before(1 + REACH)
-        in_rings = self.slots[self.spans] * RECENT_CELLS + cells % RECENT_CELLS
+        cells = self.cells_before(1 + MAX_LOOKBACK)
+        in_rings = self.slots[self.spans] * CELLS_PER_RING + cells % CELLS_PER_RING
         return np.where(cells < 0, np.int32(-1), in_rings)
 
 

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from starsd_vllm.models.batch import RECENT_CELLS
+from starsd_vllm.models.batch import CELLS_PER_RING
 
 
 class Slab(NamedTuple):
@@ -39,7 +39,7 @@ def kv_slab(num_heads: int, head_dim: int, dtype: torch.dtype) -> Slab:
 
 def ring_slab(width: int, dtype: torch.dtype) -> Slab:
     """[1, num_rings, CELLS_PER_RING, width]: a layer's latest inputs for each slot."""
-    return Slab(depth=1, shape=(RECENT_CELLS, width), dtype=dtype, per_ring=True)
+    return Slab(depth=1, shape=(CELLS_PER_RING, width), dtype=dtype, per_ring=True)
 
 
 def bytes_of(slabs: Sequence[Slab], *, per_ring: bool) -> int:

@@ -32,7 +32,7 @@ from torch import Tensor
 from torch.linalg import solve_triangular
 from torch.nn.functional import softplus
 
-from starsd_vllm.models.batch import RECENT_CELLS, STATE_INTERVAL, Batch
+from starsd_vllm.models.batch import CELLS_PER_RING, STATE_INTERVAL, Batch
 from starsd_vllm.models.ops import DeltaRule
 from starsd_vllm.models.transfer import upload
 
@@ -158,7 +158,7 @@ class DeltaPass:
             # Past the span's end the ring has stale inputs, so its last token is repeated there.
             indices = np.minimum(np.arange(chunk_start, chunk_end), end - 1)
             in_slot = np.where(indices < fork, indices, indices + shift)
-            cells = slot * RECENT_CELLS + in_slot % RECENT_CELLS
+            cells = slot * CELLS_PER_RING + in_slot % CELLS_PER_RING
             if chunk_end < end or chunk_end == saved_at:
                 after = state_after(chunk_end)
                 self._rounds[round_number][after] = _Fold(before, cells, after)

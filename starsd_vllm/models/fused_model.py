@@ -20,7 +20,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from starsd_vllm.models import llama_weights
-from starsd_vllm.models.batch import REACH, STATES_PER_SLOT
+from starsd_vllm.models.batch import MAX_LOOKBACK, STATES_PER_SLOT
 from starsd_vllm.models.cache import Slab, kv_slab, ring_slab
 from starsd_vllm.models.kernels.int8 import Quantize
 from starsd_vllm.models.llama_weights import Projection, sliding_window_of
@@ -346,8 +346,8 @@ class Loader:
         # torch's weight is [width, 1, num_taps], with the current token's tap last.
         weight = self.copy(module.weight[:, 0].flip(1).T)
         num_taps, width = weight.shape
-        if num_taps > 1 + REACH:
-            raise NotImplementedError(f"its convolutions span more than {1 + REACH} tokens")
+        if num_taps > 1 + MAX_LOOKBACK:
+            raise NotImplementedError(f"its convolutions span more than {1 + MAX_LOOKBACK} tokens")
         slab = self.add_slab(ring_slab(width, self.dtype))
         bias = None if module.bias is None else self.copy(module.bias)
         return Convolution(slab, weight, bias, activation)

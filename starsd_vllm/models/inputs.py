@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from starsd_vllm.models.batch import REACH, TILE_TOKENS, Batch
+from starsd_vllm.models.batch import MAX_LOOKBACK, TILE_TOKENS, Batch
 from starsd_vllm.models.cache import Cache
 
 
@@ -60,7 +60,7 @@ class Inputs:
     def __init__(self, num_tokens: int, num_logits: int, cache: Cache) -> None:
         self.num_tokens = num_tokens
         self._is_recurrent = cache.is_recurrent
-        num_rows = Row.RING_CELLS + 1 + REACH if cache.is_recurrent else int(Row.SPANS)
+        num_rows = Row.RING_CELLS + 1 + MAX_LOOKBACK if cache.is_recurrent else int(Row.SPANS)
         # TILES and SPANS need two more entries, for the count and the end. Rows are aligned to 16
         # bytes, because Triton would compile a kernel again for pointers that are not.
         width = num_tokens + 2
@@ -110,7 +110,7 @@ class Inputs:
                 Row.LOADED_AT: batch.loaded_at,
                 Row.SAVED_AT: batch.saved_at,
             }
-            host[Row.RING_CELLS :, : len(spans)] = batch.recent_cells()
+            host[Row.RING_CELLS :, : len(spans)] = batch.ring_cells()
         for row, values in rows.items():
             host[row, : len(values)] = values
         self._buffer.copy_(staged, non_blocking=True)

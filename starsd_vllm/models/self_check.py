@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from starsd_vllm.models.batch import RECENT_CELLS, Batch, Span, make_batch, slot_len
+from starsd_vllm.models.batch import CELLS_PER_RING, Batch, Span, make_batch, slot_len
 from starsd_vllm.models.runner import Runner
 
 SAMPLE_TEXT = (
@@ -107,7 +107,7 @@ def _stages(sample: list[int], *, has_long: bool) -> list[_Stage]:
 
     def right(start: int, end: int) -> Span:
         # This branch starts two entries before the ring's end, so that it wraps around.
-        shift = RECENT_CELLS - 2 - 26
+        shift = CELLS_PER_RING - 2 - 26
         return Span(right_text, start, end, _TREE_SLOT, fork=26, shift=shift, side=1, loaded_at=16)
 
     # A trunk of more than one tile saves a recurrent state and loads it, beside another session.

@@ -114,7 +114,7 @@ class TorchOps:
 
     @functools.cached_property
     def _ring_cells(self) -> Tensor:
-        return upload(self._batch.recent_cells(), self._cache.device).long()
+        return upload(self._batch.ring_cells(), self._cache.device).long()
 
     @functools.cached_property
     def _delta_pass(self) -> DeltaPass:

@@ -19,7 +19,13 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from starsd_vllm.protocol.codec import ProtocolError
-from starsd_vllm.protocol.messages import MAX_BATCH_BYTES, MAX_HISTORY_LEN, Length, Position, Time
+from starsd_vllm.protocol.messages import (
+    MAX_BATCH_BYTES,
+    MAX_HISTORY_LEN,
+    Length,
+    LogPosition,
+    Time,
+)
 from starsd_vllm.protocol.scopes import CONTEXT_LEN, Owner
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
 
@@ -68,7 +74,7 @@ class Chunk(Struct, array_like=True, gc=False):
         return self.start + len(self.tokens) // TOKEN_BYTES - self.num_leading
 
     @property
-    def position(self) -> Position:
+    def position(self) -> LogPosition:
         """The key by which a scope's log sorts the chunk."""
         return self.time, self.answer, self.start
 
@@ -114,7 +120,7 @@ def extend(pieces: list[Chunk], chunk: Chunk) -> None:
     pieces.append(chunk)
 
 
-def take(chunks: Iterator[Chunk], num_bytes: int) -> tuple[list[Chunk], Position | None]:
+def take(chunks: Iterator[Chunk], num_bytes: int) -> tuple[list[Chunk], LogPosition | None]:
     """Take chunks until they would fill `num_bytes` of a batch. The last one may go beyond that.
 
     Also return the log position of the first chunk that was not taken, or None if all were.

@@ -98,7 +98,7 @@ Checksum = Annotated[bytes, Meta(max_length=8)]
 # Chunks of answers, as `chunks.write_batch` writes them. Empty bytes are a batch without chunks.
 ChunkBatch = Annotated[bytes, Meta(max_length=MAX_BATCH_BYTES)]
 # Where a chunk stands in a scope's log, which is sorted by these: its `time`, `answer` and `start`.
-Position = tuple[Time, int, int]
+LogPosition = tuple[Time, int, int]
 _PER_SESSION = Meta(max_length=MAX_SESSIONS_PER_ENGINE)
 
 
@@ -113,7 +113,7 @@ class Pauses(NamedTuple):
     tenant_order: OrderNumber = 0  # the newest order that the tenant gave for itself
     operator_order: OrderNumber = 0  # the newest order that the operator gave for all tenants
     # An HMAC of `operator_order` under the service's key, so that no tenant can forge that order.
-    seal: Annotated[bytes, Meta(max_length=16)] = b""
+    signature: Annotated[bytes, Meta(max_length=16)] = b""
 
     @property
     def is_paused(self) -> bool:
@@ -122,10 +122,10 @@ class Pauses(NamedTuple):
 
     def merged(self, other: Pauses) -> Pauses:
         """The newer order of each kind. The operator's order keeps its signature."""
-        operator_order, seal = max(
-            (self.operator_order, self.seal), (other.operator_order, other.seal)
+        operator_order, signature = max(
+            (self.operator_order, self.signature), (other.operator_order, other.signature)
         )
-        return Pauses(max(self.tenant_order, other.tenant_order), operator_order, seal)
+        return Pauses(max(self.tenant_order, other.tenant_order), operator_order, signature)
 
 
 NEVER_PAUSED = Pauses()
@@ -458,7 +458,7 @@ class Sync(Struct, tag="sync", omit_defaults=True):
     wants_backlog: bool = False  # whether the engine asks for a batch of older text
     # Where that batch begins, going back in time: the last `Synced.position`, or an older one. None
     # begins at the newest text.
-    position: Position | None = None
+    position: LogPosition | None = None
 
 
 class Synced(Struct, tag="synced", omit_defaults=True):
@@ -472,7 +472,9 @@ class Synced(Struct, tag="synced", omit_defaults=True):
     cursor: Count = 0  # marks the newest live text that the replica has, for the next `Sync`
     live: Annotated[list[ChunkBatch], _PER_SESSION] = []  # the other engines' live text, if asked
     backlog: ChunkBatch = b""  # older text, if asked for, with the newest answers first
-    position: Position | None = None  # where the next batch of that begins, or None after the last
+    position: LogPosition | None = (
+        None  # where the next batch of that begins, or None after the last
+    )
     # The next three fields are set only if the `Sync` brought a backlog.
     had_news: bool = False  # whether any of that text was new to the replica, which now holds it
     is_whole: bool = True  # whether the replica now holds every chunk of that text

@@ -18,7 +18,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from starsd_vllm.recent import RecentSum, kept_after
+from starsd_vllm.recent import RecentSum, decay_factor
 from starsd_vllm.service.registry import Engine
 from starsd_vllm.sources.estimate import LEARNING_RATE, Estimate
 from starsd_vllm.sources.interface import (
@@ -26,7 +26,7 @@ from starsd_vllm.sources.interface import (
     MAX_ENGINES,
     Counts,
     PassResult,
-    Quote,
+    RemainingTokens,
     SessionArrays,
     Slots,
 )
@@ -93,7 +93,7 @@ class Fairness:
 
     def fade(self, now: float) -> None:
         """Let all engines' usage decay for the time since the last call."""
-        self._usage *= kept_after(now - self._faded_at)
+        self._usage *= decay_factor(now - self._faded_at)
         self._faded_at = now
 
     def load(self, now: float) -> float:
@@ -149,7 +149,7 @@ class Deadlines:
     def decide(
         self,
         engine: Engine,
-        remaining: Quote,
+        remaining: RemainingTokens,
         waiting: Collection[Engine],
         due_s: float,
         may_end_early: bool,
@@ -159,16 +159,16 @@ class Deadlines:
         `waiting` has all engines with awaited drafts at this model. `due_s` counts from the start
         of the next pass. `may_end_early` says that a draft is complete once it becomes unlikely.
         """
-        num_unread = remaining.num_read
-        candidates = np.flatnonzero(remaining.num_drafted > 0)
+        num_unread = remaining.num_to_read
+        candidates = np.flatnonzero(remaining.num_to_draft > 0)
         admitted = np.zeros(len(num_unread), np.bool_)
         if not len(candidates):
             return Decision(admitted, retry_s=0.0)
 
         row_work = self._cost.draft_work(remaining.context)
-        work = remaining.num_drafted * row_work + self._read_work(num_unread, remaining.context)
+        work = remaining.num_to_draft * row_work + self._read_work(num_unread, remaining.context)
         order = candidates[work[candidates].argsort(kind="stable")]
-        cheapest_first = Quote._make(column[order] for column in remaining)
+        cheapest_first = RemainingTokens._make(column[order] for column in remaining)
         ready_s = self._ready_s(engine, cheapest_first, waiting)
         usable_s = USABLE_WAIT * due_s
         num_admitted = int(ready_s.searchsorted(usable_s, "right"))
@@ -199,7 +199,7 @@ class Deadlines:
         return work
 
     def _ready_s(
-        self, engine: Engine, remaining: Quote, waiting: Collection[Engine]
+        self, engine: Engine, remaining: RemainingTokens, waiting: Collection[Engine]
     ) -> NDArray[np.float64]:
         """For each n, the time until the first n drafts are ready, if only those are admitted.
 
@@ -208,15 +208,15 @@ class Deadlines:
         cost = self._cost
         contexts = self._awaited_contexts
         # A draft gains one token in each pass, so the longest draft sets the rounds of passes.
-        depth = np.maximum.accumulate(remaining.num_drafted)
+        depth = np.maximum.accumulate(remaining.num_to_draft)
         num_rows = np.arange(1, len(depth) + 1) + len(engine.awaited)
-        num_tokens = remaining.num_drafted.cumsum()
-        draft_work = (remaining.num_drafted * cost.draft_work(remaining.context)).cumsum()
+        num_tokens = remaining.num_to_draft.cumsum()
+        draft_work = (remaining.num_to_draft * cost.draft_work(remaining.context)).cumsum()
         if engine.awaited:  # The drafts that were admitted earlier are taken to be as long.
             num_earlier = len(engine.awaited) * depth
             num_tokens += num_earlier
             draft_work += num_earlier * cost.draft_work(contexts[engine.index])
-        read_work = self._read_work(remaining.num_read, remaining.context).cumsum()
+        read_work = self._read_work(remaining.num_to_read, remaining.context).cumsum()
 
         # Meanwhile the other waiting engines get their shares, as far as they have drafts to make.
         others = [other for other in waiting if other is not engine]

@@ -345,7 +345,7 @@ class Core:
 
     def _expire_sessions(self, model: ServedModel, silent_since: float) -> None:
         for slot in model.sessions.silent_since(silent_since):
-            engine = model.sessions.owners[slot]
+            engine = model.sessions.engine_by_slot[slot]
             self.totals.expired_sessions += 1
             model.close(slot)
             if not engine.slots and engine.heard_at <= silent_since:

@@ -191,7 +191,7 @@ def _adapters(core: Core, engines: list[Engine]) -> list[dict[str, Any]]:
         if not model.source.learning:
             continue
         for status in model.source.learning.statuses():
-            plain_right, served_right = status.shares_right or (None, None)
+            plain_right, served_right = status.accuracies or (None, None)
             adapters.append(
                 {
                     "scope": _scope_path(status, scope_names),

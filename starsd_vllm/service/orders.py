@@ -14,7 +14,7 @@ import math
 from collections.abc import Callable, Iterable
 
 from starsd_vllm.logs import plain
-from starsd_vllm.memory.erasures import MIN_KEPT_S
+from starsd_vllm.memory.erasures import MIN_RETAINED_S
 from starsd_vllm.memory.scope_logs import Memory, ScopeLog
 from starsd_vllm.memory.scopes import KEYLESS
 from starsd_vllm.protocol.cutoffs import (
@@ -58,7 +58,8 @@ OPERATORS_KEY = Refusal(
 )
 _TOO_MANY_NAMES = Refusal(
     "full",
-    f"{MAX_NAMES} names were forgotten in the last {MIN_KEPT_S / 60:.0f} minutes. Try again later.",
+    f"{MAX_NAMES} names were forgotten in the last {MIN_RETAINED_S / 60:.0f} minutes. "
+    "Try again later.",
 )
 _HELD_FOR_A_TENANT = (
     "it has text of that name that was saved under --keys. Start it with those keys, and give "
@@ -107,7 +108,7 @@ class Pausing:
             tenant = OPERATOR
             known = [self.of(each).operator_order for each in self._memory.pauses]
             number = _order_number(order, newest_known=max(known, default=0))
-            given = Pauses(operator_order=number, seal=self._sign(number))
+            given = Pauses(operator_order=number, signature=self._sign(number))
         else:
             number = _order_number(order, newest_known=self.of(tenant).tenant_order)
             given = Pauses(tenant_order=number)
@@ -119,7 +120,7 @@ class Pausing:
         known = self.of(tenant)
         if known.merged(carried) == known or is_guest(tenant):
             return
-        is_signed = hmac.compare_digest(carried.seal, self._sign(carried.operator_order))
+        is_signed = hmac.compare_digest(carried.signature, self._sign(carried.operator_order))
         self._merge(tenant, carried if is_signed else Pauses(tenant_order=carried.tenant_order))
 
     def _sign(self, number: int) -> bytes:
@@ -220,7 +221,7 @@ class Forgetting:
         time = memory.time(now)
         if memory.folders.note_gone(tenant, order.gone, time):
             memory.num_changes += 1
-        if memory.erasures.has_room(tenant, order.name, time):
+        if memory.erasures.can_take(tenant, order.name, time):
             self._forget(tenant, [Cutoff(order.name, order.number, time - order.age_s)], now)
         erasure = memory.erasures.get(tenant, order.name)
         if erasure is None:

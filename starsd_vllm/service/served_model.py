@@ -175,7 +175,7 @@ class ServedModel:
         self.source.blender.close(slot)
         if self._training_feed:
             self._training_feed.close(slot)
-        self._outbox.withdraw(self.sessions.owners[slot], slot)
+        self._outbox.withdraw(self.sessions.engine_by_slot[slot], slot)
         self.sessions.close(slot)
         self._free_slots.put(slot)
 
@@ -281,7 +281,7 @@ class ServedModel:
         """Evict one session that has gone silent. Return whether there was one."""
         for slot in self.sessions.silent_since(now - STALE_S):
             silent_s = now - self.sessions.heard_at(slot)
-            engine = self.sessions.owners[slot]
+            engine = self.sessions.engine_by_slot[slot]
             if silent_s >= STALE_STEPS * engine.step_s:
                 self.lose(engine, [self.sessions.numbers.item(slot)])
                 return True
@@ -319,12 +319,12 @@ class ServedModel:
 
     def _admit(self, engine: Engine, slots: Slots, wanted: Wanted, due_s: float) -> None:
         """Handle the drafts that the engine waits for: send, await or decline each of them."""
-        remaining = self.source.quote(slots, wanted)
+        remaining = self.source.remaining_tokens(slots, wanted)
         admitted, retry_s = self.deadlines.decide(
             engine, remaining, self.sessions.waiting, due_s, may_end_early=wanted.min_confidence > 0
         )
         self.sessions.wait(engine, slots[admitted])
-        is_complete = remaining.num_drafted == 0  # Look-ahead has already made these drafts.
+        is_complete = remaining.num_to_draft == 0  # Look-ahead has already made these drafts.
         declined = slots[~(admitted | is_complete)]
         if complete := slots[is_complete].tolist():
             self._outbox.send_now(engine, complete)

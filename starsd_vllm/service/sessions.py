@@ -210,7 +210,7 @@ class Sessions:
     """
 
     def __init__(self, session_arrays: SessionArrays) -> None:
-        self.owners: dict[int, Engine] = {}
+        self.engine_by_slot: dict[int, Engine] = {}
         # By slot, the number that the session's engine gave it.
         self.numbers = np.zeros(len(session_arrays.statuses), "<u8")
         self.waiting: set[Engine] = set()  # the engines that have awaited sessions
@@ -220,16 +220,16 @@ class Sessions:
         self._heard_at[:] = math.nan  # A closed slot has NaN, so `silent_since` never finds it.
 
     def __len__(self) -> int:
-        return len(self.owners)
+        return len(self.engine_by_slot)
 
     def open(self, slot: int, engine: Engine, number: int, now: float) -> None:
         engine.slots[number] = slot
-        self.owners[slot] = engine
+        self.engine_by_slot[slot] = engine
         self.numbers[slot] = number
         self._statuses[slot] = (now, engine.index, False)
 
     def close(self, slot: int) -> None:
-        engine = self.owners.pop(slot)
+        engine = self.engine_by_slot.pop(slot)
         del engine.slots[self.numbers.item(slot)]
         self._heard_at[slot] = math.nan
         self._awaited[slot] = False
@@ -256,7 +256,7 @@ class Sessions:
     def by_engine(self, slots: Slots) -> dict[Engine, list[int]]:
         """Group these slots by their engines."""
         groups: dict[Engine, list[int]] = {}
-        for engine, run in itertools.groupby(slots.tolist(), self.owners.__getitem__):
+        for engine, run in itertools.groupby(slots.tolist(), self.engine_by_slot.__getitem__):
             groups.setdefault(engine, []).extend(run)
         return groups
 

@@ -26,7 +26,14 @@ from starsd_vllm.protocol.codec import ProtocolError
 from starsd_vllm.protocol.messages import Hello, Open, Refusal, States, Target
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
 from starsd_vllm.protocol.vocabulary import Vocabulary
-from starsd_vllm.sources.interface import Counts, Quote, SessionArrays, Slots, Verifying, Wanted
+from starsd_vllm.sources.interface import (
+    Counts,
+    RemainingTokens,
+    SessionArrays,
+    Slots,
+    Verifying,
+    Wanted,
+)
 from starsd_vllm.sources.options import SourceOptions
 from starsd_vllm.sources.trees import sessions
 from starsd_vllm.sources.trees.source import TreeSource
@@ -126,7 +133,7 @@ class EagleSource(TreeSource):
         new_tokens = np.frombuffer(record.tokens, "<u4")[num_skipped:]
         self._extend_window(slot, old_length, new_tokens, headroom=1)
 
-    def quote(self, slots: Slots, wanted: Wanted) -> Quote:
+    def remaining_tokens(self, slots: Slots, wanted: Wanted) -> RemainingTokens:
         """What each draft still needs. This first slides the windows that have no space for one.
 
         A draft can start only from the state of the history's last token but one. A session that
@@ -134,12 +141,12 @@ class EagleSource(TreeSource):
         """
         for slot in slots[self._lengths[slots] + wanted.k > self.max_len].tolist():
             self._extend_window(slot, int(self._lengths[slot]), new_tokens=(), headroom=wanted.k)
-        remaining = super().quote(slots, wanted)
+        remaining = super().remaining_tokens(slots, wanted)
         histories = self._histories[slots]
         history_lens = histories["length"] + histories["num_skipped"]
         ends = np.array([self._states[slot].end for slot in slots.tolist()])
         has_newest_state = (ends > 0) & (ends + 1 == history_lens)
-        remaining.num_drafted[~has_newest_state] = -1
+        remaining.num_to_draft[~has_newest_state] = -1
         return remaining
 
     def ask(self, slots: Slots, wanted: Wanted, verifying: Verifying) -> None:

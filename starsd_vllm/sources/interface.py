@@ -4,9 +4,9 @@ The service owns the sessions: their tokens, their engines, and who waits for wh
 that in `SessionArrays`, which the source reads in place. The source owns the model, its KV cache
 and the guesses. A session is known to both by its *slot*, and an engine by its *index*.
 
-For an engine's step, the service changes the arrays and then calls `commit`, `quote` for the drafts
-that the engine waits for, and `ask`. Independently of the steps, it runs passes with `launch` and
-`collect`, and reads their results with `guesses`.
+For an engine's step, the service changes the arrays and then calls `commit`, `remaining_tokens` for
+the drafts that the engine waits for, and `ask`. Independently of the steps, it runs passes with
+`launch` and `collect`, and reads their results with `guesses`.
 
 This module imports no torch or numba, so the service can be imported without them.
 """
@@ -166,11 +166,13 @@ class Translated(NamedTuple):
     k: int  # how many of the model's tokens should make the engine's k
 
 
-class Quote(NamedTuple):
+class RemainingTokens(NamedTuple):
     """For each session, what remains to be done until its draft is complete, in tokens."""
 
-    num_drafted: Counts  # the tokens to draft: 0 if it is complete, and -1 if there can be no draft
-    num_read: Counts  # the tokens that must be read before the first can be drafted
+    num_to_draft: (
+        Counts  # the tokens to draft: 0 if it is complete, and -1 if there can be no draft
+    )
+    num_to_read: Counts  # the tokens that must be read before the first can be drafted
     context: Counts  # the tokens that each drafted one attends to
 
 
@@ -299,7 +301,7 @@ class Source(Protocol):
     def slide(self, slot: int) -> int:
         """Follow a window that has slid. Return how many of its tokens must be read again."""
 
-    def quote(self, slots: Slots, wanted: Wanted) -> Quote:
+    def remaining_tokens(self, slots: Slots, wanted: Wanted) -> RemainingTokens:
         """What each of these sessions still needs for a complete draft."""
 
     def ask(self, slots: Slots, wanted: Wanted, verifying: Verifying) -> None:

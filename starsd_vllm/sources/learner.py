@@ -7,7 +7,7 @@ for the session's scope. The scopes that have enough samples take turns at train
 service runs in slices between its passes.
 
 The bank of weights has space for `--max-adapters` scopes. A scope is admitted with its first
-sample, and `yielding` decides which other scope, if any, must leave for it.
+sample, and `choose_eviction` decides which other scope, if any, must leave for it.
 """
 
 from __future__ import annotations
@@ -73,7 +73,7 @@ class Learner:
         self._max_age_s = max_age_s or math.inf
         # By scope, in the order of their next turns to train. Each holds its scope's number.
         self._adapters: dict[int, _ScopeAdapter] = {}
-        self._free_indices = list(reversed(range(workspace.num_places)))  # in the bank
+        self._free_indices = list(reversed(range(workspace.max_adapters)))  # in the bank
         # By scope, the index in the bank of the adapter that serves it, or PLAIN.
         self._serving = np.full(NUM_SCOPES, PLAIN)
         # By slot, the two scopes that `assign` was given.
@@ -149,7 +149,7 @@ class Learner:
     def has_work(self) -> bool:
         if self._running_step:
             return True
-        return any(each.training.has_lesson for each in self._adapters.values())
+        return any(each.training.has_fresh_batch for each in self._adapters.values())
 
     def run_slice(self) -> None:
         """Run one slice of the current training step, or of the next scope's if none is running."""
@@ -162,7 +162,7 @@ class Learner:
         except StopIteration:
             self._running_step = None
         except Exception as error:  # such as a device that is out of memory
-            logger.error("A lesson failed with %s", without_text(error))
+            logger.error("A training step failed with %s", without_text(error))
             self._running_step = None
 
     def contents(self) -> list[Saved]:
@@ -188,17 +188,19 @@ class Learner:
                 bool(each.training.serving),
                 each.training.num_learned,
                 each.training.num_swaps,
-                each.training.shares_right,
+                each.training.accuracies,
             )
             for each in adapters
         ]
 
     def _begin_step(self) -> tuple[int, Iterator[None]]:
         """Begin a training step for the first scope with enough samples, which then goes last."""
-        scope = next(scope for scope, each in self._adapters.items() if each.training.has_lesson)
+        scope = next(
+            scope for scope, each in self._adapters.items() if each.training.has_fresh_batch
+        )
         adapter = self._adapters.pop(scope)
         self._adapters[scope] = adapter
-        return scope, adapter.training.lesson(self._fallback(adapter.key))
+        return scope, adapter.training.training_step(self._fallback(adapter.key))
 
     def _restore_one(self, scope: int, saved: Saved) -> None:
         """Serve these weights for the scope, if the bank has free space."""
@@ -208,7 +210,7 @@ class Learner:
             adapter.saved = saved
             adapter.heard_at = saved.time
             adapter.learned_since = saved.learned_since
-            self._serving[scope] = adapter.training.place
+            self._serving[scope] = adapter.training.bank_index
 
     @contextlib.contextmanager
     def _tracking(self, scope: int) -> Iterator[Training]:
@@ -225,7 +227,7 @@ class Learner:
                 self.totals["adapter_swaps"] += training.num_swaps - num_swaps
                 self.num_changes += 1
                 if training.serving:
-                    self._serving[scope] = training.place
+                    self._serving[scope] = training.bank_index
                     adapter.saved = Saved(
                         adapter.key, self._time, adapter.learned_since, training.serving
                     )
@@ -246,10 +248,12 @@ class Learner:
         key = self._scopes.keys[scope]
         if not self._free_indices:
             candidates = [
-                Holder(each.key, silent_s=self._time - each.heard_at, is_serving=bool(each.saved))
+                EvictionCandidate(
+                    each.key, silent_s=self._time - each.heard_at, is_serving=bool(each.saved)
+                )
                 for each in self._adapters.values()
             ]
-            evicted = yielding(candidates, newcomer=key)
+            evicted = choose_eviction(candidates, newcomer=key)
             if evicted is None:
                 return None
             self._remove(self._scopes.numbers[evicted.key])
@@ -258,7 +262,7 @@ class Learner:
         inherited_since = [
             each.learned_since
             for each in self._adapters.values()
-            if each.training.place == fallback
+            if each.training.bank_index == fallback
         ]
         adapter = _ScopeAdapter(
             key,
@@ -283,12 +287,12 @@ class Learner:
         if training.serving:
             self.num_changes += 1
         training.erase()
-        self._free_indices.append(training.place)
+        self._free_indices.append(training.bank_index)
         self._serving[scope] = PLAIN
         self._scopes.release(scope)
 
 
-class Holder(NamedTuple):
+class EvictionCandidate(NamedTuple):
     """A scope that has an adapter, and might have to give it up for another scope."""
 
     key: Key
@@ -296,7 +300,7 @@ class Holder(NamedTuple):
     is_serving: bool
 
 
-def yielding(candidates: list[Holder], newcomer: Key) -> Holder | None:
+def choose_eviction(candidates: list[EvictionCandidate], newcomer: Key) -> EvictionCandidate | None:
     """Choose the scope that must give up its adapter for a newcomer, or None if none must.
 
     A scope must if it has been silent for too long. Beyond that, tenants share the adapters
@@ -305,7 +309,7 @@ def yielding(candidates: list[Holder], newcomer: Key) -> Holder | None:
     """
     counts = Counter(each.key.tenant for each in candidates)
 
-    def may_be_evicted(candidate: Holder) -> bool:
+    def may_be_evicted(candidate: EvictionCandidate) -> bool:
         grace_s = SERVING_GRACE_S if candidate.is_serving else TRAINING_GRACE_S
         if candidate.silent_s > grace_s:
             return True
@@ -313,7 +317,7 @@ def yielding(candidates: list[Holder], newcomer: Key) -> Holder | None:
             return bool(candidate.key.narrowed and not newcomer.narrowed)
         return counts[candidate.key.tenant] > counts[newcomer.tenant] + 1
 
-    def worth(candidate: Holder) -> tuple[bool, bool, float]:
+    def worth(candidate: EvictionCandidate) -> tuple[bool, bool, float]:
         return not candidate.key.narrowed, candidate.is_serving, -candidate.silent_s
 
     return min(filter(may_be_evicted, candidates), key=worth, default=None)

@@ -11,7 +11,7 @@ from starsd_vllm.protocol.messages import Open, TokenBytes
 from starsd_vllm.protocol.vocabulary import Vocabulary
 from starsd_vllm.sources.interface import Counts, Slots, Translator
 from starsd_vllm.sources.options import SourceOptions
-from starsd_vllm.sources.translation.pair import Reader, pairing
+from starsd_vllm.sources.translation.pair import ModelSide, build_pair
 from starsd_vllm.sources.translation.translator import TreeTranslator
 from starsd_vllm.sources.trees import sessions
 from starsd_vllm.sources.trees.source import TreeSource
@@ -25,13 +25,13 @@ class ModelSource(TreeSource):
         self.overlaps = model.profile.device != "cpu"
         self.looks_ahead = options.lookahead
         self._model = model
-        self._reader = Reader.of(vocabulary)  # None if the vocabulary cannot be translated
+        self._reader = ModelSide.of(vocabulary)  # None if the vocabulary cannot be translated
         self._translators = WeakSet[TreeTranslator]()
         self.untranslatable = vocabulary.untranslatable
 
     def prepare(self, token_bytes: TokenBytes) -> Generator[None, None, Translator]:
         assert self._reader is not None
-        pair = yield from pairing(token_bytes, self._reader)
+        pair = yield from build_pair(token_bytes, self._reader)
         translator = TreeTranslator(self, pair)
         self._translators.add(translator)
         return translator

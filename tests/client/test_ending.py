@@ -24,7 +24,8 @@ class Wrapped:
             inner.decoder = decoders.ByteLevel()
             options["initial_alphabet"] = pre_tokenizers.ByteLevel.alphabet()
         else:  # which drops the space at a text's start
-            inner.pre_tokenizer, inner.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+            inner.pre_tokenizer = pre_tokenizers.Metaspace()
+            inner.decoder = decoders.Metaspace()
         inner.train_from_iterator(
             ["".join(WORDS[:5])] * 9 + ["é 停"], trainers.BpeTrainer(**options)
         )
@@ -44,8 +45,10 @@ texts = st.lists(st.sampled_from(WORDS), min_size=1, max_size=12).map("".join)
 def test_it_never_ends_after_a_stop_string_and_for_ascii_exactly_there(
     kind, text, stop, size, skips, chunk
 ):
-    tokenizer, stop = TOKENIZERS[kind], stop[-size:]
-    tokens, start = tokenizer.encode("a" + text), len(tokenizer.encode("a"))
+    tokenizer = TOKENIZERS[kind]
+    stop = stop[-size:]
+    tokens = tokenizer.encode("a" + text)
+    start = len(tokenizer.encode("a"))
     lengths = range(start + 1, len(tokens) + 1)
     said = {n: tokenizer.decode(tokens[:n], skip_special_tokens=skips)[1:] for n in lengths}
     expected = next((n for n in lengths if stop in said[n]), None)

@@ -12,7 +12,7 @@ from starsd_vllm.client.live_gain import Alone, GainSampler, NamedCounts
 from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.client.session import Access, Admission, Session
 from starsd_vllm.evaluate.conversation import Trace
-from starsd_vllm.evaluate.replay import Request
+from starsd_vllm.evaluate.replay import ReplayedRequest
 from starsd_vllm.protocol.tokens import pack
 from tests.client.test_alone import alone
 from tests.support import toy
@@ -41,19 +41,19 @@ def nonzero(counters, prefix):
 
 @given(texts, texts, st.integers(1, 6), st.randoms())
 def test_however_the_real_steps_fall_the_count_alone_is_that_of_a_run_alone(prompt, text, k, rng):
-    request, num_drafts = Request(text), 0
+    request = ReplayedRequest(text)
+    num_drafts = 0
     with alone() as client:
         client.open(0, prompt)
         while request.position < len(text):
-            request.draft, num_drafts = client.propose({0: request.verify()}, k)[0], num_drafts + 1
+            request.draft = client.propose({0: request.verify()}, k)[0]
+            num_drafts = num_drafts + 1
 
-    comparison, session, counts, at, size = (
-        comparison_of_one(),
-        session_of(prompt),
-        NamedCounts(),
-        0,
-        1,
-    )
+    comparison = comparison_of_one()
+    session = session_of(prompt)
+    counts = NamedCounts()
+    at = 0
+    size = 1
     comparison.begin(session)
     while at < len(text):
         session.history += pack(text[at : (at := at + size)])
@@ -69,9 +69,12 @@ def test_however_the_real_steps_fall_the_count_alone_is_that_of_a_run_alone(prom
 def test_drafts_that_a_budget_cuts_short_count_as_if_they_were_verified_whole(runs, k, rng):
     """Our drafts are all 7, so each other token ends a run."""
     text = [token for run in runs for token in [7] * (run - 1) + [8]]
-    comparison, session, counts = comparison_of_one(), session_of([1]), NamedCounts()
+    comparison = comparison_of_one()
+    session = session_of([1])
+    counts = NamedCounts()
     comparison.begin(session)
-    request, session.draft = Request([9, *text]), pack([7] * k)
+    request = ReplayedRequest([9, *text])
+    session.draft = pack([7] * k)
     while request.position <= len(text):
         session.history += pack(request.verify(rng.randrange(k)))
         request.draft = [7] * k
@@ -80,7 +83,9 @@ def test_drafts_that_a_budget_cuts_short_count_as_if_they_were_verified_whole(ru
 
 
 def test_an_answer_that_ends_within_a_draft_counts_its_last_step():
-    comparison, session, counts = comparison_of_one(), session_of([1]), NamedCounts()
+    comparison = comparison_of_one()
+    session = session_of([1])
+    counts = NamedCounts()
     comparison.begin(session)
     session.draft = pack([7] * 4)
     for tokens in ([9], [7, 7]):
@@ -91,7 +96,9 @@ def test_an_answer_that_ends_within_a_draft_counts_its_last_step():
 
 
 def test_steps_that_want_no_drafts_count_for_neither_side():
-    comparison, session, counts = comparison_of_one(), session_of([1]), NamedCounts()
+    comparison = comparison_of_one()
+    session = session_of([1])
+    counts = NamedCounts()
     comparison.begin(session)
     for token, k in enumerate([0, 0, 4, 4, 0, 0, 4, 0], 2):
         session.history += pack([token])
@@ -100,7 +107,9 @@ def test_steps_that_want_no_drafts_count_for_neither_side():
 
 
 def test_a_long_run_of_tokens_that_no_step_made_is_passed_over():
-    comparison, session, counts = comparison_of_one(), session_of([1]), NamedCounts()
+    comparison = comparison_of_one()
+    session = session_of([1])
+    counts = NamedCounts()
     comparison.begin(session)
     for tokens in ([2], range(10_000)):
         session.history += pack(tokens)
@@ -110,7 +119,8 @@ def test_a_long_run_of_tokens_that_no_step_made_is_passed_over():
 
 @pytest.mark.slow
 def test_the_figure_without_the_service_is_within_3_percent_of_a_real_run(memory_service):
-    rng, service = random.Random(0), memory_service()
+    rng = random.Random(0)
+    service = memory_service()
     phrases = [rng.choices(range(200), k=rng.randint(2, 12)) for _ in range(1600)]
 
     def text(count):
@@ -124,7 +134,8 @@ def test_the_figure_without_the_service_is_within_3_percent_of_a_real_run(memory
         served.wait_ready()
         for client in (served, unserved):
             replay(conversations, [client], 4)
-        live, real = served.stats(), unserved.stats()
+        live = served.stats()
+        real = unserved.stats()
     assert live["compared_drafts"] < 0.4 * live["drafts"]
     assert rate(live, "compared_") == pytest.approx(rate(live), rel=0.03)
     assert rate(live, "alone_") == pytest.approx(rate(real), rel=0.03)

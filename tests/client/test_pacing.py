@@ -6,9 +6,9 @@ import pytest
 from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.client.pacing import NO_WAIT, Pacing, WaitRule
 from starsd_vllm.cost import Cost
-from starsd_vllm.evaluate.simulator.device import Replica
+from starsd_vllm.evaluate.simulator.device import ReplicaSpec
 from starsd_vllm.evaluate.simulator.engine import DEVICE_S
-from starsd_vllm.evaluate.simulator.fleet import Fleet, simulate
+from starsd_vllm.evaluate.simulator.fleet import SimulatedFleet, simulate
 from starsd_vllm.evaluate.simulator.network import Wire
 from starsd_vllm.evaluate.synthetic import invented_pacer
 from starsd_vllm.protocol.tokens import pack
@@ -91,7 +91,8 @@ def test_min_confidence_ends_a_draft_where_its_chance_falls_below():
 
 
 def test_good_drafts_that_are_at_hand_do_not_justify_waiting_for_bad_ones():
-    engine, num_waits = Engine(World(token_s=1e-5), delay_s=0.001), 0
+    engine = Engine(World(token_s=1e-5), delay_s=0.001)
+    num_waits = 0
     for tag in range(8):
         engine.open(tag, [7] * 20)
     for _ in range(100):
@@ -112,7 +113,8 @@ def test_only_a_sure_draft_of_the_engines_own_needs_no_wait(length, waits):
     engine.open(0, [1, 2, 3])
     for _ in range(6):
         engine.step()
-    earlier, waited = engine.histories[0], engine.counters.wait_seconds
+    earlier = engine.histories[0]
+    waited = engine.counters.wait_seconds
     engine.open(0, earlier + earlier[: length - 1])
     engine.step()
     assert (engine.drafts[0] == earlier[length : length + 4]) != waits  # else the model overrules
@@ -133,7 +135,8 @@ def test_an_engine_that_was_idle_for_long_gets_its_draft_in_the_same_step():
 
 def test_far_past_capacity_a_flood_is_told_not_to_wait_and_a_light_engine_is_not():
     world = World(model={"num_slots": 1024, "check": False})
-    flood, light = Engine(world), Engine(world)
+    flood = Engine(world)
+    light = Engine(world)
     for tag in range(600):
         flood.open(tag, 3)
     light.open(0, 3)
@@ -153,7 +156,8 @@ def test_a_wait_that_pays_for_one_engine_does_not_when_it_stalls_sixteen():
         engine = Engine(World(lookahead=False), ngram=False, num_in_lockstep=num_in_lockstep)
         engine.open(0, 20)
         engine.rate(0.05, 20)
-        before, started = engine.counters.wait_seconds, engine.world.now
+        before = engine.counters.wait_seconds
+        started = engine.world.now
         engine.rate(0.05, 100)
         return (engine.counters.wait_seconds - before) / (engine.world.now - started)
 
@@ -178,7 +182,7 @@ def test_the_blocking_step_waits_for_just_as_long_as_its_terms_say(
 def mailbox_run(fleet, cost, num_steps, looks_ahead=True):
     """Real couriers and a real service, with a model whose tokens are right 70% of the time."""
     pacer = invented_pacer(0.7, 0.1, 0, 512)
-    replica = Replica(cost, 512, num_slots=256, looks_ahead=looks_ahead)
+    replica = ReplicaSpec(cost, 512, num_slots=256, looks_ahead=looks_ahead)
     return simulate(fleet, pacer.traffic, pacer.model, replica, num_steps)
 
 
@@ -190,7 +194,7 @@ def test_the_courier_fetches_the_drafts_that_its_device_waits_for(monkeypatch):
     """The engine's own rule would refuse these waits, which take longer than its steps."""
     monkeypatch.setattr(Pacing, "wait_rule", lambda *args, **kwargs: WaitRule(1, 1.0))
     monkeypatch.setattr(Pacing, "patience_s", lambda *args: 1.0)
-    fleet = Fleet(1, 4, 4, step_s=0.01, options=ClientOptions(min_confidence=0))
+    fleet = SimulatedFleet(1, 4, 4, step_s=0.01, options=ClientOptions(min_confidence=0))
     run = mailbox_run(fleet, Cost(0.01, 1e-5), num_steps=30, looks_ahead=False)
     assert run.totals["guessed"] > 0.95 * run.totals["drafts"]
 
@@ -207,7 +211,7 @@ def test_a_device_that_has_stopped_waiting_for_a_slow_link_starts_again(timeout_
         carry(wire, queue, frames)
 
     monkeypatch.setattr(Wire, "carry", carry_slowly_for_a_while)
-    fleet = Fleet(1, 1, 4, step_s=0.05, options=ClientOptions(timeout_ms=timeout_ms))
+    fleet = SimulatedFleet(1, 1, 4, step_s=0.05, options=ClientOptions(timeout_ms=timeout_ms))
     run = mailbox_run(fleet, Cost(0.002, 4e-6), num_steps=800, looks_ahead=False)
     share_by_period = [period.mean() for period in np.array_split(has_waited(run), 20)]
     assert share_by_period[0] > 0.9
@@ -219,10 +223,14 @@ def test_a_device_that_has_stopped_waiting_for_a_slow_link_starts_again(timeout_
 @pytest.mark.parametrize(
     ("fleet", "cost", "num_steps"),
     [
-        pytest.param(Fleet(1, 32, 4, 0.04), Cost(0.001, 2e-6), 300, id="large batch"),
-        pytest.param(Fleet(2, 32, 4, 0.03), Cost(0.001, 3e-5), 300, id="busy service"),
-        pytest.param(Fleet(4, 4, 4, 0.03), Cost(0.001, 4.5e-4), 400, id="overloaded service"),
-        pytest.param(Fleet(1, 8, 4, 0.025, link_s=0.03), Cost(0.002, 4e-6), 1000, id="slow link"),
+        pytest.param(SimulatedFleet(1, 32, 4, 0.04), Cost(0.001, 2e-6), 300, id="large batch"),
+        pytest.param(SimulatedFleet(2, 32, 4, 0.03), Cost(0.001, 3e-5), 300, id="busy service"),
+        pytest.param(
+            SimulatedFleet(4, 4, 4, 0.03), Cost(0.001, 4.5e-4), 400, id="overloaded service"
+        ),
+        pytest.param(
+            SimulatedFleet(1, 8, 4, 0.025, link_s=0.03), Cost(0.002, 4e-6), 1000, id="slow link"
+        ),
     ],
 )
 def test_waits_that_gain_little_do_not_stretch_the_gaps_between_tokens(fleet, cost, num_steps):
@@ -233,7 +241,7 @@ def test_waits_that_gain_little_do_not_stretch_the_gaps_between_tokens(fleet, co
 
 @pytest.mark.parametrize("num_requests", [1, 32])
 def test_long_waits_go_on_where_they_bring_all_of_the_drafts(num_requests):
-    fleet = Fleet(1, num_requests, 4, step_s=0.3)
+    fleet = SimulatedFleet(1, num_requests, 4, step_s=0.3)
     run = mailbox_run(fleet, Cost(0.012, 2e-5), num_steps=60, looks_ahead=False)
     assert has_waited(run).mean() > 0.95
     assert run.waits_s.mean() > 0.1 * fleet.step_s

@@ -21,7 +21,7 @@ def fleet(size=3, engine=EXACT, **options):
 
 def homes(engine):
     return {
-        tag: engine.network.listed_once[session.placed_at][0]
+        tag: engine.network.listed_once[session.replica_label][0]
         for tag, session in engine.sessions.items()
     }
 
@@ -83,7 +83,8 @@ def test_a_silent_replica_is_waited_for_once_and_its_sessions_move():
     open_chats(engine, 9)
     engine.rate(verify_s=0.1, steps=3)
     healthy = [tag for tag, world in homes(engine).items() if world is not worlds[1]]
-    worlds[1].paused, waited = True, engine.counters.wait_seconds
+    worlds[1].paused = True
+    waited = engine.counters.wait_seconds
     for _ in range(50):
         engine.rate(verify_s=0.1, steps=1)
         assert all(len(engine.drafts[tag]) == 4 for tag in healthy)
@@ -140,7 +141,8 @@ def test_drafts_stay_true_through_any_events_and_recover(seed):
     worlds, engine = fleet(engine={**EXACT, "timeout_ms": 100}, token_s=1e-5, lookahead=False)
     everything = engine.network.listed
     for _ in range(30):
-        world, event = rng.choice(worlds), rng.randrange(8)
+        world = rng.choice(worlds)
+        event = rng.randrange(8)
         if event == 0:
             world.restart()
         elif event == 1:

@@ -57,7 +57,10 @@ def test_nine_steps_in_ten_have_model_drafts_through_a_rolling_restart(toy_servi
             service.start().wait_healthy()
             assert eventually(lambda service=service: service.metric("starsd:num_sessions"))
 
-    rng, histories, drafts, whole_steps = random.Random(0), {}, {}, []
+    rng = random.Random(0)
+    histories = {}
+    drafts = {}
+    whole_steps = []
     endpoints = ",".join(service.endpoint for service in services)
     with connect(endpoints, timeout_ms=500) as client, ThreadPoolExecutor() as pool:
         client.wait_ready()
@@ -66,7 +69,8 @@ def test_nine_steps_in_ten_have_model_drafts_through_a_rolling_restart(toy_servi
             for tag in range(12):
                 # Three requests never end, and so outlast the draining.
                 if tag not in histories or (tag >= 3 and rng.random() < 0.05):
-                    histories[tag], drafts[tag] = rng.sample(range(1000), 20), []
+                    histories[tag] = rng.sample(range(1000), 20)
+                    drafts[tag] = []
                     client.open(tag, histories[tag])
             new = {tag: toy.verify(histories[tag], drafts[tag], rng) for tag in histories}
             drafts = client.propose(new, k=4)
@@ -85,7 +89,8 @@ class TestAHostName:
         """The hosts that drafts.test has. A lookup hangs while `open` is clear."""
 
         class Zone:
-            hosts, open = (), threading.Event()
+            hosts = ()
+            open = threading.Event()
 
         def look_up(host, port, **options):
             assert threading.current_thread() is not threading.main_thread()

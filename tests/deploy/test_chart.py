@@ -49,7 +49,8 @@ RULED = ",".join(
 
 
 def definition(kind, spec):
-    plural, version = f"{kind.lower()}s", {"name": "v1", "served": True, "storage": True}
+    plural = f"{kind.lower()}s"
+    version = {"name": "v1", "served": True, "storage": True}
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
@@ -65,7 +66,8 @@ def definition(kind, spec):
 
 @pytest.fixture(scope="module")
 def kubectl(tmp_path_factory):
-    folder, port = tmp_path_factory.mktemp("cluster"), free_port()
+    folder = tmp_path_factory.mktemp("cluster")
+    port = free_port()
     clients, peers = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
     pem = ec.generate_private_key(ec.SECP256R1()).private_bytes(
         serialization.Encoding.PEM,
@@ -179,7 +181,8 @@ def test_a_restricted_namespace_admits_its_pod_under_a_user_id_of_the_clusters(k
     context = pod["spec"]["securityContext"]
     assert not context.keys() & {"runAsUser", "fsGroup"}
     # What the cluster and the StatefulSet's controller would add.
-    context["runAsUser"], pod["metadata"]["name"] = 1000660000, "replica"
+    context["runAsUser"] = 1000660000
+    pod["metadata"]["name"] = "replica"
     pod["spec"]["volumes"].append({"name": "state", "persistentVolumeClaim": {"claimName": "a"}})
     runtime = {"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "handler": "nvidia"}
     kubectl("create", "-f", "-", input=json.dumps(runtime | {"metadata": {"name": "nvidia"}}))

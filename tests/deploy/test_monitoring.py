@@ -42,7 +42,8 @@ def test_each_alert_fires_when_it_should_and_not_before():
 
 
 def test_every_query_returns_data(toy_service, tmp_path):
-    service, port = toy_service(), free_port()
+    service = toy_service()
+    port = free_port()
     scrape = {"job_name": "starsd", "static_configs": [{"targets": [service.url.split("/")[-1]]}]}
     config = {
         "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
@@ -59,7 +60,8 @@ def test_every_query_returns_data(toy_service, tmp_path):
         Server(command, port, tmp_path / "log") as prometheus,
         connect(service.endpoint, scope="a") as client,
     ):
-        request, empty = Request(client), set(queries())
+        request = Request(client)
+        empty = set(queries())
 
         def has_data(query):
             try:

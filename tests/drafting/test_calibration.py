@@ -12,7 +12,7 @@ import pytest
 from benchmarks.confidences import errors_by_tenth, judged_places
 from harness.launch import DRAFT_MODEL
 from starsd_vllm import DraftClient
-from starsd_vllm.evaluate.contenders import Engines
+from starsd_vllm.evaluate.contenders import FleetDrafter
 from starsd_vllm.evaluate.conversation import ObjectFile, Spool, Trace, conversation_of
 from starsd_vllm.evaluate.logs.rendering import Renderer
 from starsd_vllm.evaluate.replay import record
@@ -29,7 +29,8 @@ TEXTS = {
 def test_confidences_are_calibrated_where_the_target_strays_one_time_in_five():
     rng = random.Random(0)
     last = {tag: tag for tag in range(16)}
-    drafts, verdicts = {}, []
+    drafts = {}
+    verdicts = []
     with DraftClient(None, toy.VOCABULARY, scope="a") as client:
         for tag in last:
             client.open(tag, [tag])
@@ -53,7 +54,7 @@ def test_on_real_text_each_tenth_of_the_scale_passes_as_often_as_it_says(kind):
         for start in range(500, len(tokens) - 500, 500):
             trace = Trace(tokens[start - 500 : start], tokens[start : start + 500])
             traffic.append(conversation_of([trace]))
-        engines = [Engines(renderer.vocabulary().size)]
+        engines = [FleetDrafter(renderer.vocabulary().size)]
         recording = record(traffic, engines, 4, ROUND_ROBIN, lambda part: None)
     errors = [each for each in errors_by_tenth(*judged_places(recording)) if each is not None]
     assert len(errors) >= 8

@@ -14,7 +14,8 @@ from starsd_vllm.protocol.scopes import Owner
 from starsd_vllm.protocol.tokens import NO_TOKEN, pack, unpack
 from tests.support.toy import CHANCES
 
-PLAIN, TEXT = Owner(), list(range(100, 140))
+PLAIN = Owner()
+TEXT = list(range(100, 140))
 # The last 32 tokens were once followed by a 7. Since then, the last 18 have often led to a 9.
 ENUMERATION = [*TEXT[:32], 7, *[*TEXT[14:32], 9] * 8, *TEXT[:32]]
 OWNERS = [
@@ -48,21 +49,23 @@ def may_read(reader, writer):
 @pytest.mark.parametrize("seed", range(4))
 def test_no_draft_or_confidence_reveals_another_owners_text(seed, capacity):
     """All say much the same, so a reader's contexts are those of text that it may not read."""
-    rng, answers, owners = (
-        random.Random(seed),
-        AnswerIndex(capacity, Labels(0, bytes([seed]))),
-        [None],
-    )
-    phrases, num_drafted = [rng.choices(range(6), k=rng.randint(2, 9)) for _ in range(6)], 0
+    rng = random.Random(seed)
+    answers = AnswerIndex(capacity, Labels(0, bytes([seed])))
+    owners = [None]
+    phrases = [rng.choices(range(6), k=rng.randint(2, 9)) for _ in range(6)]
+    num_drafted = 0
     for _ in range(150):
-        writer, text = rng.choice(OWNERS), rng.choice(phrases) + rng.choice(phrases)
+        writer = rng.choice(OWNERS)
+        text = rng.choice(phrases) + rng.choice(phrases)
         answers.add([Chunk(0, 0, 0, pack(text), 0, writer)])
         owners += [writer] * len(text)
-        reader, history = rng.choice([writer, *OWNERS[:9]]), text[: rng.randint(1, len(text))]
+        reader = rng.choice([writer, *OWNERS[:9]])
+        history = text[: rng.randint(1, len(text))]
         found = draft(history, answers, reader, ngram=False)
 
         records, _ = answers._text
-        kept, places = records.copy(), range(max(len(owners) - capacity, 1), len(owners))
+        kept = records.copy()
+        places = range(max(len(owners) - capacity, 1), len(owners))
         secret = [place % capacity for place in places if not may_read(reader, owners[place])]
         records[secret] = [rng.choice([0, rng.getrandbits(63), kept[at] ^ 1]) for at in secret]
         assert draft(history, answers, reader, ngram=False) == found
@@ -116,7 +119,8 @@ def test_a_guess_stands_unless_the_index_is_much_surer(guess, confidences, expec
 
 
 def test_a_repeat_is_found_a_hundred_thousand_tokens_back_however_the_history_came():
-    history, drafter = [*range(100_000), *range(500, 509)], Drafter(1 << 17)
+    history = [*range(100_000), *range(500, 509)]
+    drafter = Drafter(1 << 17)
     slot = drafter.open(b"", True, None, PLAIN)
     for start in range(0, len(history), 777):
         drafter.append([slot], [pack(history[start : start + 777])])
@@ -137,7 +141,7 @@ def test_old_text_stops_voting_at_once_and_is_soon_erased():
 
 
 def test_places_start_again_before_they_would_overflow(monkeypatch):
-    monkeypatch.setattr(host, "MAX_PLACES", 1000)
+    monkeypatch.setattr(host, "MAX_POSITIONS", 1000)
     answers = answers_of([], capacity=256)
     for first in range(0, 4000, 40):
         answers.add([Chunk(0, 0, 0, pack(range(first, first + 40)), 0, PLAIN)])
@@ -151,25 +155,30 @@ def test_places_start_again_before_they_would_overflow(monkeypatch):
     [(CHANCES, 0, 10), ([1] + [0] * 7, 2, 10), (CHANCES, 20, 120), ([np.nan] * 8, 20, 120)],
 )
 def test_in_a_models_pass_only_a_good_match_overrules_it(probs, num_matched, winner):
-    drafter, history = Drafter(1000), [*range(900, 932), *TEXT[20 - num_matched : 20]]
+    drafter = Drafter(1000)
+    history = [*range(900, 932), *TEXT[20 - num_matched : 20]]
     slot = drafter.open(pack(history), True, answers_of([TEXT]), PLAIN)
-    ids, mixed = np.arange(10, 18, dtype=np.int32)[None].copy(), np.array([probs], np.float32)
+    ids = np.arange(10, 18, dtype=np.int32)[None].copy()
+    mixed = np.array([probs], np.float32)
     drafter.blend(np.array([slot]), np.array(history[-LONG_MATCH:])[:, None].copy(), ids, mixed)
     assert (ids[0, 0], 0 < mixed[0, 0] <= mixed.sum() <= 1.001) == (winner, True)
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_no_two_histories_share_a_devices_room_and_all_of_it_comes_back(seed, monkeypatch):
-    monkeypatch.setattr(device, "HOME_TOKENS", 1 << 13)
+    monkeypatch.setattr(device, "RESERVED_TOKENS", 1 << 13)
     monkeypatch.setattr(device, "SHARED_TOKENS", 1 << 16)
-    rng, ours = random.Random(seed), device.BuddyAllocator(7, 1 << 20)
+    rng = random.Random(seed)
+    ours = device.BuddyAllocator(7, 1 << 20)
     for _ in range(300):
         slot = rng.randrange(7)
         ours.free(slot) if rng.random() < 0.4 else ours.fit(slot, 2 ** rng.randint(8, 15))
         bounds = [
-            at for start, size in sorted(map(ours.of, range(7))) for at in (start, start + size)
+            at
+            for start, size in sorted(map(ours.block_of, range(7)))
+            for at in (start, start + size)
         ]
         assert [*bounds, ours.size] == sorted([*bounds, ours.size])
     for slot in range(7):
         ours.free(slot)
-    assert (ours.fit(0, 1 << 20), ours.of(0)) == (True, (0, 1 << 16))
+    assert (ours.fit(0, 1 << 20), ours.block_of(0)) == (True, (0, 1 << 16))

@@ -58,7 +58,9 @@ def test_one_with_crlf_takes_about_as_few_steps_as_an_exact_one(ending, num_extr
     def num_steps(prediction):
         with DraftClient(None, DRAFT_MODEL) as client:
             client.open(0, [1], prediction=prediction)
-            said, at, count = [], 0, 0
+            said = []
+            at = 0
+            count = 0
             while at < len(answer):
                 draft = client.propose({0: said}, 16)[0]
                 said = answer[at : at + num_common(pack(draft), pack(answer[at:])) + 1]

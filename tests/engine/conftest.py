@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from harness.launch import DRAFT_MODEL, FRUGAL, ROOT, Service, cpu_environment
+from harness.launch import DRAFT_MODEL, FRUGAL_CPU_ENV, ROOT, Service, cpu_environment
 
 # The real draft model's window. It is short, so that a test's prompt can outgrow it.
 WINDOW = 128
@@ -36,7 +36,7 @@ def run_offline(version, folder, **jobs):
     script = [venv_of(version) / "bin/python", ROOT / "tests/support/offline.py"]
     process = subprocess.Popen(
         [*script, *(folder / f"{name}.json" for name in jobs)],
-        env={**cpu_environment(venv_of(version)), **FRUGAL, "PYTHONPATH": str(ROOT)},
+        env={**cpu_environment(venv_of(version)), **FRUGAL_CPU_ENV, "PYTHONPATH": str(ROOT)},
         start_new_session=True,
     )
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel
 
-from harness.launch import FRUGAL, ROOT, TARGET_MODEL, cpu_environment
+from harness.launch import FRUGAL_CPU_ENV, ROOT, TARGET_MODEL, cpu_environment
 from starsd_vllm.models.self_check import SAMPLE_TEXT
 from tests.engine.conftest import run_offline, venv_of
 from tests.engine.tiny import greedy, prompt
@@ -71,7 +71,12 @@ def test_the_offline_example_runs(service):
 @pytest.mark.matrix
 def test_the_rollout_example_drafts_from_its_first_round_and_equals_plain_decoding():
     command = [venv_of("0.36") / "bin/python", ROOT / "examples/rollouts.py"]
-    env = {**cpu_environment(), **FRUGAL, "RAY_USAGE_STATS_ENABLED": "0", "RAY_ADDRESS": "local"}
+    env = {
+        **cpu_environment(),
+        **FRUGAL_CPU_ENV,
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ADDRESS": "local",
+    }
     env["STARSD_CPU_OPS_RELOAD"] = "1"
     output = subprocess.check_output(command, env=env, text=True)
     first, second = map(float, re.findall(r"Round \d: ([\d.]+) tokens per step", output))

@@ -14,8 +14,8 @@ import torch
 from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.cost import Cost
 from starsd_vllm.evaluate.conversation import Trace
-from starsd_vllm.evaluate.simulator.device import RecordedModel, Replica
-from starsd_vllm.evaluate.simulator.fleet import Fleet, simulate
+from starsd_vllm.evaluate.simulator.device import RecordedModel, ReplicaSpec
+from starsd_vllm.evaluate.simulator.fleet import SimulatedFleet, simulate
 from starsd_vllm.evaluate.simulator.recorder import Recorder
 from starsd_vllm.evaluate.simulator.traffic import Answer, Traffic
 from starsd_vllm.hub import HubOptions
@@ -40,11 +40,11 @@ def predicted_steps(traces, draft_model, k):
     recorder = Recorder(str(draft_model), HubOptions(), torch.float32)
     model = RecordedModel(recorder.record_whole(traces), recorder.vocabulary, recorder.max_len)
     traffic = Traffic(Answer(pack(prompt), pack(output)) for prompt, output in traces)
-    fleet = Fleet(1, 1, k, step_s=0.02, options=ClientOptions(**PATIENT))
-    replica = Replica(Cost(0.002, 0.00001), model.window, num_slots=64)
-    run = simulate(fleet, traffic, model, replica, num_steps=2 * traffic.num_places)
+    fleet = SimulatedFleet(1, 1, k, step_s=0.02, options=ClientOptions(**PATIENT))
+    replica = ReplicaSpec(Cost(0.002, 0.00001), model.window, num_slots=64)
+    run = simulate(fleet, traffic, model, replica, num_steps=2 * traffic.num_positions)
     # The simulated engine repeats the answers in a cycle, so count the steps of one round.
-    first, second, *_ = np.flatnonzero(run.places == 0)
+    first, second, *_ = np.flatnonzero(run.positions == 0)
     return second - first
 
 

@@ -13,7 +13,7 @@ from benchmarks.support.shapes import SHAPES
 from starsd_vllm.cost import Cost
 from starsd_vllm.errors import StarSDError
 from starsd_vllm.evaluate.hardware.gpus import GPUS
-from starsd_vllm.evaluate.hardware.passes import cost_on, kv_room_bytes
+from starsd_vllm.evaluate.hardware.passes import cost_on, kv_capacity_bytes
 from starsd_vllm.evaluate.hardware.shapes import FAMILIES, Shape, UnknownShape
 
 KIB = 1 << 10
@@ -186,8 +186,8 @@ def test_a_hybrid_holds_a_state_for_each_draft_token():
 
 def test_the_room_for_kv_is_what_the_weights_leave():
     weight_bytes = Shape.of(LLAMA).weight_bytes
-    assert kv_room_bytes(H100, 1, weight_bytes) < 0
-    assert 150e9 < kv_room_bytes(H100, 4, weight_bytes) < 4 * 85e9 - weight_bytes
+    assert kv_capacity_bytes(H100, 1, weight_bytes) < 0
+    assert 150e9 < kv_capacity_bytes(H100, 4, weight_bytes) < 4 * 85e9 - weight_bytes
 
 
 # These are sums of an H100's measured kernels, in milliseconds, plain and at k=4.

@@ -21,7 +21,7 @@ from starsd_vllm.evaluate.conversation import (
 )
 from starsd_vllm.evaluate.costs import Costs
 from starsd_vllm.evaluate.engine_model import EngineModel, Workload
-from starsd_vllm.evaluate.head import Estimate
+from starsd_vllm.evaluate.head import HeadEstimate
 from starsd_vllm.evaluate.replay import record, replay
 from starsd_vllm.evaluate.routing import PREFIX, ROUND_ROBIN, router
 from starsd_vllm.evaluate.speed import adaptive_lengths, simulate_adaptive
@@ -173,7 +173,8 @@ def test_the_interval_narrows_with_more_conversations():
 def test_beside_a_head_the_estimate_overrules_where_we_are_sure_and_then_goes_on(ours, head):
     found = recording_of([[counting(random.Random(0), 20_000, ours)]], confidence=ours)
     rates = [
-        found.num_tokens.sum() / each.sum() for each in Estimate(found, [head]).num_steps(1, [1, 3])
+        found.num_tokens.sum() / each.sum()
+        for each in HeadEstimate(found, [head]).num_steps(1, [1, 3])
     ]
     first = ours if ours > 0.9 else head
     assert rates == pytest.approx([1 + first, 1 + first * (1 + ours + ours**2)], rel=0.04)

@@ -16,11 +16,11 @@ from starsd_vllm.evaluate.conversation import Trace
 from starsd_vllm.evaluate.simulator.device import (
     RecordedCandidates,
     RecordedModel,
-    Replica,
+    ReplicaSpec,
     keys_in,
 )
 from starsd_vllm.evaluate.simulator.engine import SimulatedEngine
-from starsd_vllm.evaluate.simulator.fleet import Fleet, simulate
+from starsd_vllm.evaluate.simulator.fleet import SimulatedFleet, simulate
 from starsd_vllm.evaluate.simulator.traffic import Answer, Traffic
 from starsd_vllm.evaluate.synthetic import invented_pacer, tokens_per_step
 from starsd_vllm.models.interface import Candidates
@@ -48,7 +48,7 @@ def test_the_simulated_device_posts_the_kernels_drafts():
             history = history + new
             rig.step({0: new})
             simulated.propose({0: new}, 4)
-            real, ours = (each.read_step(number).picks[:3] for each in mailboxes)
+            real, ours = (each.read_step(number).first_drafts[:3] for each in mailboxes)
             assert ours == real
             seen.add((*real[1], *real[2]))
     assert len(seen) > 2
@@ -63,18 +63,18 @@ def test_lanes_start_evenly_over_the_answers_and_know_the_position_of_each_token
     traffic = Traffic(Answer(pack([7]), pack(output)) for output in outputs)
     for number in range(count):
         requests = list(itertools.islice(traffic.lane(number, count), 10))
-        assert requests[0].first_place == number * sum(lengths) // count
+        assert requests[0].first_position == number * sum(lengths) // count
         for request in requests:
-            assert request.output[1] == request.first_place
+            assert request.output[1] == request.first_position
             assert (request.prompt + request.output)[1:] in outputs
 
 
 FAST = Cost(0.002, 0.000004)
-FLEET = Fleet(2, 8, 4, step_s=0.04)
+FLEET = SimulatedFleet(2, 8, 4, step_s=0.04)
 
 
 def run_on(pacer, cost, fleet=FLEET, **more):
-    replica = Replica(cost, pacer.model.window, **{"num_slots": 64, **more})
+    replica = ReplicaSpec(cost, pacer.model.window, **{"num_slots": 64, **more})
     return simulate(fleet, pacer.traffic, pacer.model, replica, num_steps=30)
 
 
@@ -95,7 +95,7 @@ def test_look_ahead_serves_a_fleet_with_hardly_a_wait():
         parts.append((keys_in(text, np.arange(8, 67)), Candidates(ids.astype(np.int32), probs)))
         answers.append(Answer(pack(text[:8].tolist()), pack(text[8:].tolist())))
     model = RecordedModel(RecordedCandidates.of(parts), toy.VOCABULARY, window=512)
-    replica = Replica(FAST, model.window, num_slots=64)
+    replica = ReplicaSpec(FAST, model.window, num_slots=64)
     run = simulate(FLEET, Traffic(answers), model, replica, num_steps=75)
     assert run.num_tokens.mean() > 2.2
     assert run.totals["waits"] < 0.1 * run.totals["steps"]
@@ -106,7 +106,9 @@ def test_look_ahead_serves_a_fleet_with_hardly_a_wait():
 def test_engines_that_wait_for_every_draft_get_the_models_own_acceptance(context):
     pacer = invented_pacer(0.7, 0.1, context, 256)
     patient = ClientOptions(timeout_ms=60_000, min_confidence=0)
-    run = run_on(pacer, FAST, Fleet(2, 16, 4, step_s=0.04, options=patient), looks_ahead=False)
+    run = run_on(
+        pacer, FAST, SimulatedFleet(2, 16, 4, step_s=0.04, options=patient), looks_ahead=False
+    )
     assert run.num_tokens.mean() == pytest.approx(tokens_per_step(0.7, 4), rel=0.05)
     assert pacer.pace_of(run, 4).share == pytest.approx(1, abs=0.02)
     assert run.waits_s.mean() > 4 * FAST.fixed_s
@@ -143,7 +145,7 @@ def test_a_simulation_repeats_itself_and_leaves_no_thread():
     pacer = invented_pacer(0.7, 1, 0, 512)
     num_threads = threading.active_count()
     first, second = (run_on(pacer, Cost(0.008, 0.00004)) for _ in range(2))
-    assert first.places.tolist() == second.places.tolist()
+    assert first.positions.tolist() == second.positions.tolist()
     assert first.gaps_s.tolist() == second.gaps_s.tolist()
     assert threading.active_count() == num_threads
 

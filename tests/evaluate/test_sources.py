@@ -170,7 +170,7 @@ def test_vllms_own_log_is_read_as_its_logger_writes_it(read, renderer):
     trap = renderer.tokenizer.encode('it\'s "x", output_token_ids: [9]\n')
     found = {name: [tuple(t) for each in log for t in each] for name, log in debug.models.items()}
     assert found == {"": [([1, 2], [7, 8]), ([3, 4], trap)], "sql": [([5], [9])]}
-    assert debug.main.kept_tokens == {"opt out": 2}
+    assert debug.main.local_tokens == {"opt out": 2}
     assert debug.skipped.total() == 1
     assert debug.main.num_hot_tokens == len(trap)
     assert [trace.output for each in info.main for trace in each] == [trap, trap]

@@ -13,7 +13,7 @@ from starsd_vllm.evaluate.conversation import Trace
 from starsd_vllm.evaluate.costs import Costs
 from starsd_vllm.evaluate.engine_model import EngineModel, Workload
 from starsd_vllm.evaluate.results import of_case, price_remarks
-from starsd_vllm.evaluate.shared_model import Bounds, Pace, Service
+from starsd_vllm.evaluate.shared_model import Bounds, Pace, ServicePlanner
 from starsd_vllm.evaluate.speed import Speed, at_fixed_k
 from starsd_vllm.evaluate.verdict import LABELS, RIVALS, SIMPLEST_FIRST, Case, percent, verdict_on
 from starsd_vllm.hub import HubOptions
@@ -238,7 +238,7 @@ def test_a_local_draft_model_pays_for_its_passes_its_prompts_and_its_kv_cache():
     assert local.at(4).drafting_ms == pytest.approx(4 * 5.9 * local.at(4).batch_size / 16, rel=0.25)
 
 
-class StatedService(Service):
+class StatedService(ServicePlanner):
     """A replica serves `capacity` sessions in full, and more of them in proportion."""
 
     capacity = 1000

@@ -24,18 +24,16 @@ OURS = [5, 6, 7, 8]
 class Rig:
     def __init__(self, num_slots=3, k=4, ring_len=16, max_len=256, has_courier=True, **options):
         where = "cuda" if torch.cuda.is_available() else "cpu"
-        self.slots, self.drafts = (
-            Slots(num_slots, max_len, where),
-            Drafts.zeros(num_slots, k, where),
-        )
-        self.memory, self.options = (
-            SharedMemory(Layout(num_slots, k, ring_len, feed_len=2048)),
-            ClientOptions(**{"memory_tokens": 1024, **options}),
-        )
+        self.slots = Slots(num_slots, max_len, where)
+        self.drafts = Drafts.zeros(num_slots, k, where)
+        self.memory = SharedMemory(Layout(num_slots, k, ring_len, feed_len=2048))
+        self.options = ClientOptions(**{"memory_tokens": 1024, **options})
         self.device = Device(
             self.memory, self.options, *self.drafts, VOCAB_SIZE, max_len, has_courier
         )
-        self.mailbox, self.requests, self.k = self.device.mailbox, {}, k
+        self.mailbox = self.device.mailbox
+        self.requests = {}
+        self.k = k
         self.histories = TokenTable(self.slots.all_token_ids.gpu, self.slots.total_len.gpu)
         self.mailbox.post_wait_rule(0, NO_WAIT, has_model=has_courier)
         drafter = self.device.drafter
@@ -70,17 +68,14 @@ class StandInHead:
     """What a speculator does beside its head, whose logits the test gives."""
 
     def __init__(self, device, histories, slots, num_tokens=2, mixes=True, **described):
-        (num_slots, k), where = device.drafts.shape, device.drafts.device
-        self.edits, self.own = (
-            Edits(num_slots, k, num_tokens, where),
-            Drafts.zeros(num_slots, k, where),
-        )
+        (num_slots, k) = device.drafts.shape
+        where = device.drafts.device
+        self.edits = Edits(num_slots, k, num_tokens, where)
+        self.own = Drafts.zeros(num_slots, k, where)
         head = HeadTraits(num_tokens, described.pop("vocab_size", VOCAB_SIZE), mixes, **described)
-        self.beside, self._histories, self._slots = (
-            BesideHead(device, head, self.edits),
-            histories,
-            slots,
-        )
+        self.beside = BesideHead(device, head, self.edits)
+        self._histories = histories
+        self._slots = slots
         self.out, self.temperatures = (
             Drafts(device.drafts, device.confidences),
             self.own[1][:, 0].clone(),
@@ -95,7 +90,10 @@ class StandInHead:
     def step(self, new_tokens, logits_after, k=None, draw=lambda logits, place: logits.argmax(1)):
         """`logits_after` takes a request's id and the head's tokens so far."""
         batch, num_sampled = self._slots.commit(new_tokens)
-        n, slots, head, tokens = batch.num_reqs, batch.idx_mapping, self.beside.head, self.own.ids
+        n = batch.num_reqs
+        slots = batch.idx_mapping
+        head = self.beside.head
+        tokens = self.own.ids
         self.beside.begin(self._histories, slots, num_sampled, n, k or tokens.shape[1])
         self.logits = []
         for place in range(head.num_tokens):

@@ -78,7 +78,8 @@ def test_a_stopped_one_holds_up_one_step_at_most(service):
         worker.add("a", [1, 2, 3])
         assert eventually(lambda: drafts_exactly(worker))
         (courier := courier_of(worker)).suspend()
-        mailbox, limits = worker.steps.current.device.mailbox, []
+        mailbox = worker.steps.current.device.mailbox
+        limits = []
         for token in range(12):
             worker.step({"a": [token]})
             limits.append(mailbox.read_step(mailbox.launched).limit_s)
@@ -90,7 +91,8 @@ def test_a_stopped_one_holds_up_one_step_at_most(service):
 def test_look_ahead_gives_drafts_with_no_wait_at_all(service):
     with Worker(service.endpoint, overlap=True, **EXACT | {"timeout_ms": 0}) as worker:
         worker.add("a", [1, 2, 3])
-        history, hits = worker.histories["a"], 0
+        history = worker.histories["a"]
+        hits = 0
         for _ in range(20):
             draft = worker.step({"a": toy.continuation(history, 2)})["a"]
             hits += draft[:2] == toy.continuation(history, 2)

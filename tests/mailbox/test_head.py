@@ -54,7 +54,9 @@ def fitted(head):
 
 @EITHER
 def test_in_any_order_of_blocks_the_kernels_draft_and_learn_as_the_hosts_form(mixes):
-    rng, weights, kinds = random.Random(0), head_rule.Weights(), set()
+    rng = random.Random(0)
+    weights = head_rule.Weights()
+    kinds = set()
     phrases = [rng.choices(range(12), k=rng.randint(3, 20)) for _ in range(4)]
     texts = {tag: [t for _ in range(40) for t in rng.choice(phrases)] for tag in "ab"}
     table = 2 * torch.randn(13, VOCAB_SIZE, generator=torch.Generator().manual_seed(0))
@@ -65,12 +67,14 @@ def test_in_any_order_of_blocks_the_kernels_draft_and_learn_as_the_hosts_form(mi
         return table[min([*rig.slots.histories[tag], *before][-1], 12)].clone()
 
     def expected(tag, places):
-        tokens, sure = [], []
+        tokens = []
+        sure = []
         for _ in range(3):
             logits = logits_after(tag, tokens).log_softmax(0).double().numpy()
             if mixes:
                 places.append(place := weights.mix(host, slots[tag], tokens, logits.__getitem__))
-                logits[place.ids], best = place.log_probs, place.chances.max(initial=0)
+                logits[place.ids] = place.log_probs
+                best = place.chances.max(initial=0)
                 sure.append(round(255 * best) if best > 0.5 else None)
             tokens.append(int(logits.argmax()))
         if not mixes:
@@ -79,8 +83,10 @@ def test_in_any_order_of_blocks_the_kernels_draft_and_learn_as_the_hosts_form(mi
         return tokens + more, sure + confidences
 
     with Rig(k=5, scope="a") as rig, shuffled_blocks(rng):
-        ours, head = rig.device.drafter, StandInHead.on(rig, num_tokens=3, mixes=mixes)
-        host, answers = Drafter(VOCAB_SIZE, (1024, 1024)), AnswerIndex(ours.capacity, ours.labels)
+        ours = rig.device.drafter
+        head = StandInHead.on(rig, num_tokens=3, mixes=mixes)
+        host = Drafter(VOCAB_SIZE, (1024, 1024))
+        answers = AnswerIndex(ours.capacity, ours.labels)
         chunks = [Chunk(1, 0, 0, pack(texts["a"][-60:]), ours.labels.now, Owner())]
         rig.feed.add(chunks), answers.add(chunks)
         slots = {
@@ -88,7 +94,8 @@ def test_in_any_order_of_blocks_the_kernels_draft_and_learn_as_the_hosts_form(mi
         }
         for tag, text in texts.items():
             rig.add(tag, text[:20])
-        said, places = {tag: text[20:21] for tag, text in texts.items()}, {"a": [], "b": []}
+        said = {tag: text[20:21] for tag, text in texts.items()}
+        places = {"a": [], "b": []}
         for _ in range(10):
             drafts = head.step(said, logits_after)
             host.append([*slots.values()], [*map(pack, said.values())])
@@ -115,13 +122,13 @@ def test_a_long_match_overrules_a_sure_head_outside_its_vocabulary_and_goes_on(r
     said = {"known": [4], "new": [2], "still being read": []}
     drafts = StandInHead.on(rig, mixes=mixes).step(said, saying(THEIRS, 0.999))
     assert list(drafts.values()) == [OURS, [9, 9, 0, 0], [9, 9, 0, 0]]
-    picks = rig.mailbox.read_second_picks(rig.mailbox.launched, [0, 1])
-    assert [ORIGINS[each] for each in picks.origins] == ["engine", "head"]
-    assert picks.drafts[0] == pack(OURS)
+    final_drafts = rig.mailbox.read_final_drafts(rig.mailbox.launched, [0, 1])
+    assert [ORIGINS[each] for each in final_drafts.origins] == ["engine", "head"]
+    assert final_drafts.drafts[0] == pack(OURS)
     rig.step({"known": [*OURS, 1], "new": [9, 9, 1], "still being read": [1]})
-    tallies = rig.mailbox.tallies()
+    counters = rig.mailbox.counters()
     names = "compared_drafts", "compared_accepted_tokens", "alone_accepted_tokens"
-    assert [tallies[name] for name in names] == [2, 4 + 2, 0 + 2]
+    assert [counters[name] for name in names] == [2, 4 + 2, 0 + 2]
 
 
 def test_a_head_that_keeps_a_state_of_its_hidden_tokens_is_only_continued(rig):
@@ -176,9 +183,9 @@ def test_a_place_and_its_confidence_do_not_depend_on_what_the_head_drew_there(ri
 def test_the_service_hears_nothing_of_a_heads_draws(rig):
     rig.add("a", KNOWN, temperature=1.0)
     StandInHead.on(rig, samples=True).step({"a": [4]}, saying(THEIRS))
-    picks = rig.mailbox.read_second_picks(rig.mailbox.launched, [0])
+    final_drafts = rig.mailbox.read_final_drafts(rig.mailbox.launched, [0])
     rig.step({"a": [1]})
-    assert (picks.drafts, rig.mailbox.tallies()["compared_drafts"]) == ([b""], 0)
+    assert (final_drafts.drafts, rig.mailbox.counters()["compared_drafts"]) == ([b""], 0)
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
@@ -204,12 +211,15 @@ def test_watermarked_samples_keep_the_heads_draft():
 @pytest.mark.parametrize("width", [2, 4])
 def test_the_sampler_gets_the_heads_row_for_its_token_and_a_certain_one_for_ours(rig, rows, width):
     rig.add("a", [*[*range(19, 36)] * 9, 99]), rig.add("greedy", KNOWN)
-    head, where = StandInHead.on(rig, num_tokens=width, mixes=False), rig.drafts.ids.device
-    logits, head.predictions = torch.rand(3, 4, 9000, device=where), torch.zeros(3, 4, device=where)
+    head = StandInHead.on(rig, num_tokens=width, mixes=False)
+    where = rig.drafts.ids.device
+    logits = torch.rand(3, 4, 9000, device=where)
+    head.predictions = torch.zeros(3, 4, device=where)
     own = logits if width == 4 else torch.rand(3, width, 9000, device=where)
     candidates = torch.ones(3, 4, 2, dtype=torch.int64, device=where) if width == 4 else None
     head.sampled = Sampled(logits, own, rows and torch.tensor(rows, device=where), candidates)
-    head.temperatures[0], expected = 1, logits.clone()
+    head.temperatures[0] = 1
+    expected = logits.clone()
 
     def logits_after(tag, before):
         return saying([20, 21, 22, 23])(tag, before)
@@ -242,10 +252,8 @@ def test_after_a_fault_or_in_padding_the_heads_graphs_mix_nothing(rig):
     head.step({"a": [4]}, saying(THEIRS))
 
     def choice(slot):
-        logits, given = (
-            saying(THEIRS)("a", [])[None].to(head.own.ids.device),
-            head.own.ids.new_tensor,
-        )
+        logits = saying(THEIRS)("a", [])[None].to(head.own.ids.device)
+        given = head.own.ids.new_tensor
         head.beside.mix(logits, given([slot]), head.own.ids, head.temperatures, given(0))
         return logits.argmax()
 
@@ -256,7 +264,9 @@ def test_after_a_fault_or_in_padding_the_heads_graphs_mix_nothing(rig):
 
 def test_a_steps_launches_and_a_wait_that_ends_by_itself(rig, monkeypatch):
     rig.add("a", [1])
-    head, launched, launch = StandInHead.on(rig), [], Launcher.__call__
+    head = StandInHead.on(rig)
+    launched = []
+    launch = Launcher.__call__
 
     def counted(self, *arguments):
         launched.append(self._kernel.__name__.removesuffix("_kernel"))
@@ -281,7 +291,8 @@ def test_a_services_guess_is_a_candidate_while_the_draft_follows_it(rig, mixes, 
 def test_a_models_guess_arrives_in_a_wait_and_the_head_is_judged_alone(toy_service):
     service = toy_service()
     with Worker(service.endpoint, beside_head=True, timeout_ms=5000, min_confidence=0) as worker:
-        head, mailbox = head_of(worker), worker.steps.current.device.mailbox
+        head = head_of(worker)
+        mailbox = worker.steps.current.device.mailbox
         worker.add("b", list(range(10, 40)))
         head.step({"b": [41]}, saying(THEIRS))
         for token in range(900, 903):
@@ -299,7 +310,8 @@ def test_a_models_guess_arrives_in_a_wait_and_the_head_is_judged_alone(toy_servi
 
 
 def test_another_engines_answer_overrules_the_head(memory_service):
-    service, text = memory_service(), list(range(100, 130))
+    service = memory_service()
+    text = list(range(100, 130))
     with connect(service.endpoint, scope="team", required=True) as other:
         answer(other, text)
     with Worker(service.endpoint, beside_head=True, scope="team") as worker:
@@ -312,4 +324,4 @@ def test_another_engines_answer_overrules_the_head(memory_service):
 def test_a_prediction_overrules_the_head_and_goes_on(rig, mixes):
     rig.add("a", [1], prediction=pack([4, *OURS]))
     assert StandInHead.on(rig, mixes=mixes).step({"a": [4]}, saying(THEIRS))["a"] == OURS
-    assert ORIGINS[rig.mailbox.read_second_picks(rig.mailbox.launched, [0]).origins[0]] == "engine"
+    assert ORIGINS[rig.mailbox.read_final_drafts(rig.mailbox.launched, [0]).origins[0]] == "engine"

@@ -26,7 +26,8 @@ class SlowBus:
     """Two views of the memory. Writes to one word keep their order, and no others do."""
 
     def __init__(self, views, rng):
-        self._views, self._rng = views, rng
+        self._views = views
+        self._rng = rng
         self._known = [view.copy() for view in views]
         self._on_the_way = defaultdict(deque)
         self.held_back = set()  # addresses
@@ -44,10 +45,14 @@ class SlowBus:
 class Guesser:
     """Stands for the stepper, its pool and a service. It checks all that the courier tells it."""
 
-    retention, replicas = None, [SimpleNamespace(has_model=True)]
+    retention = None
+    replicas = (SimpleNamespace(has_model=True),)
 
     def __init__(self, truth, rng):
-        self.pool, self.sessions, self._truth, self._rng = self, set(), truth, rng
+        self.pool = self
+        self.sessions = set()
+        self._truth = truth
+        self._rng = rng
 
     def open(self, session):
         self.sessions.add(session)
@@ -73,7 +78,8 @@ class Guesser:
             assert {token // IDS for token in unpack(session.draft)} <= {self._owner(session)}
 
     def take_guesses(self):
-        rng, sessions = self._rng, sorted(self.sessions, key=self._owner)
+        rng = self._rng
+        sessions = sorted(self.sessions, key=self._owner)
         for session in sessions:
             own = [self._owner(session) * IDS + n for n in (0, 1, 2, 3, 4)]
             rows = [[first, *rng.choices([*own, *own, VOCAB_SIZE], k=5)] for first in own[:3]]
@@ -98,7 +104,10 @@ class Guesser:
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 3))])
 def test_no_torn_or_stale_word_gives_an_invalid_id_or_another_requests_tokens(seed):
-    rng, truth, private, num_guessed = random.Random(seed), {}, set(), 0
+    rng = random.Random(seed)
+    truth = {}
+    private = set()
+    num_guessed = 0
     with Rig(num_slots=2, k=2, ring_len=8, ngram=False) as rig:
         theirs = SharedMemory(rig.memory.layout)
         bus = SlowBus([rig.memory.words, theirs.words], rng)

@@ -72,19 +72,24 @@ def test_in_any_order_of_blocks_all_equals_the_hosts(seed, max_k, options, monke
     monkeypatch.setattr(drafting_device, "BLOCK", 16)
     monkeypatch.setattr(drafting_device, "MIN_HISTORY_TOKENS", 64)
     monkeypatch.setattr(drafting_device, "MAX_HISTORY_TOKENS", 64)
-    rng, sessions, sources = random.Random(seed), {}, set()
+    rng = random.Random(seed)
+    sessions = {}
+    sources = set()
     phrases = [rng.choices(range(9), k=rng.randint(1, 20)) for _ in range(5)]
 
     def text(count):
         return [token for _ in range(count) for token in rng.choice(phrases)][-count:]
 
     with Rig(k=max_k, **options) as rig, shuffled_blocks(rng):
-        ours, host = rig.device.drafter, Drafter(VOCAB_SIZE, (64, 64))
+        ours = rig.device.drafter
+        host = Drafter(VOCAB_SIZE, (64, 64))
         answers = AnswerIndex(ours.capacity, ours.labels) if ours.capacity else None
         for step in range(24):
             while len(sessions) < 3:
                 access = rng.choice([Access.ALL] * 4 + [Access.ALL & ~Access.WRITES, Access.NONE])
-                prompt, owner, tag = text(rng.randint(1, 100)), rng.choice(OWNERS), rng.random()
+                prompt = text(rng.randint(1, 100))
+                owner = rng.choice(OWNERS)
+                tag = rng.random()
                 ending = Ending(len(prompt) + rng.randint(2, 40), frozenset(rng.choice([[], [8]])))
                 rig.add(tag, prompt, access, owner=owner, ending=ending)
                 request = rig.requests[tag]._replace(began_at=ours.labels.now)
@@ -106,16 +111,17 @@ def test_in_any_order_of_blocks_all_equals_the_hosts(seed, max_k, options, monke
                 session.end.read(session.history, Spelling())
                 host.append([session.slot], [pack(new[tag])])
             k = rng.choice([max_k, max_k, rng.randint(1, max_k)])
-            drafts, picks = rig.step(new, k), rig.mailbox.read_step(rig.mailbox.launched).picks
+            drafts = rig.step(new, k)
+            first_drafts = rig.mailbox.read_step(rig.mailbox.launched).first_drafts
             choose(sessions.values(), k, RULES, host)
             for row, (tag, session) in enumerate(sessions.items()):
                 padding = [0] * (max_k - len(session.confidences))
                 assert drafts[tag] == unpack(session.draft) + padding
                 [told] = for_budget(np.array([[*session.confidences, *padding]]) / 255)
                 assert rig.drafts.confidences[row].tolist() == pytest.approx(told, rel=1e-5)
-                assert picks.drafts[row] == session.draft * session.remote
-                assert picks.complete[row] == session.complete
-                assert ORIGINS[picks.origins[row]] == session.origin
+                assert first_drafts.drafts[row] == session.draft * session.remote
+                assert first_drafts.complete[row] == session.complete
+                assert ORIGINS[first_drafts.origins[row]] == session.origin
                 sources.add(bool(session.draft) and session.origin)
             writers = [each for each in sessions.values() if Access.WRITES in each.admission.access]
             chunks = [chunk for session in writers for chunk in session.take_chunks()]
@@ -160,14 +166,14 @@ def test_a_step_takes_only_so_much_of_the_feed_and_makes_room_for_more(monkeypat
         for _ in range(2):  # the second time, the feed wraps
             feed(rig, [7] * 1000)
             feed(rig, TEXT)
-            rooms_left = [(after(rig, 100), rig.feed.room)[1] for _ in range(3)]
+            rooms_left = [(after(rig, 100), rig.feed.free_space)[1] for _ in range(3)]
             assert rooms_left == [2048 - 540, 2048 - 40, 2048]
             assert after(rig, 100) == TEXT[1:5]
 
 
 @pytest.mark.parametrize("has_courier", [True, False])
 def test_places_start_again_before_they_would_overflow(has_courier, monkeypatch):
-    monkeypatch.setattr(index, "MAX_PLACES", 150)
+    monkeypatch.setattr(index, "MAX_POSITIONS", 150)
     with Rig(scope="a", ngram=False, memory_tokens=32, has_courier=has_courier) as rig:
         for first in range(100, 400, 24):
             text = list(range(first, first + 24))
@@ -190,7 +196,7 @@ def test_an_enumeration_goes_on_from_its_long_match():
 
 def test_a_long_history_moves_to_shared_room_unless_it_may_be_seeded(monkeypatch):
     monkeypatch.setattr(drafting_device, "MIN_HISTORY_TOKENS", 64)
-    monkeypatch.setattr(drafting_device, "HOME_TOKENS", 4 * 64)
+    monkeypatch.setattr(drafting_device, "RESERVED_TOKENS", 4 * 64)
     monkeypatch.setattr(device, "GROWTH_STEPS", 2)
     with Rig(max_len=512) as rig:
         rig.add("long", list(range(300)))
@@ -230,7 +236,7 @@ def test_the_device_waits_only_on_terms_that_are_met_and_current(steps_ahead, mi
         rig.mailbox.post_wait_rule(steps_ahead, WaitRule(min_missing, 0.002))
         rig.step({tag: [2] for tag in range(3)})  # and returns, though nobody releases it
         assert rig.mailbox.read_step(1).limit_s == 0.002 * waits
-        assert (rig.mailbox.read_second_picks(1, [0, 1]) is not None) == waits
+        assert (rig.mailbox.read_final_drafts(1, [0, 1]) is not None) == waits
 
 
 @pytest.mark.parametrize("arch", [80, 90, 100])
@@ -239,8 +245,10 @@ def test_the_kernels_compile_once_for_any_step(arch):
     command = [sys.executable, "-m", "tests.support.absent_gpu", str(arch)]
     loaded = subprocess.check_output(command, env=env, cwd=ROOT, text=True).split()
     # Later set-ups share some of the earlier ones' kernels.
-    step, alone = "enter exchange", "enter remember"
-    mixing, swapping = "enter exchange learn sum mix finish apply", "finish apply rows"
+    step = "enter exchange"
+    alone = "enter remember"
+    mixing = "enter exchange learn sum mix finish apply"
+    swapping = "finish apply rows"
     expected = f"{step} {alone} {step} {mixing} {swapping} edit"
     assert loaded == [f"{name}_kernel" for name in expected.split()]
 

@@ -9,7 +9,7 @@ import pytest
 from starsd_vllm.memory import log as indexing
 from starsd_vllm.memory.log import Indexer, Log
 from starsd_vllm.memory.options import MemoryOptions
-from starsd_vllm.memory.scope_logs import KEPT_S, Journal, Memory
+from starsd_vllm.memory.scope_logs import JOURNAL_RETAINED_S, Journal, Memory
 from starsd_vllm.memory.scopes import Key
 from starsd_vllm.protocol.chunks import Chunk, read_batch, take, write_batch
 from starsd_vllm.protocol.scopes import Owner
@@ -38,12 +38,15 @@ def any_chunk(rng):
 
 @pytest.mark.parametrize("seed", range(10))
 def test_it_has_each_token_once_whatever_comes_and_goes(seed):
-    rng, log, held = random.Random(seed), Log(), set()
+    rng = random.Random(seed)
+    log = Log()
+    held = set()
     for _ in range(200):
         chunks = [any_chunk(rng) for _ in range(3)]
         assert sorted(tokens_of(log.add(chunks))) == sorted(set(tokens_of(chunks)) - held)
         held |= set(tokens_of(chunks))
-        count, parity = rng.randrange(60), rng.randrange(2)
+        count = rng.randrange(60)
+        parity = rng.randrange(2)
         own = sorted(token for token in held if token // 10_000 % 2 == parity)
         action = rng.randrange(20)
         if action == 0:
@@ -64,9 +67,12 @@ def test_it_has_each_token_once_whatever_comes_and_goes(seed):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_pages_give_all_of_it_once_though_answers_grow_meanwhile(seed):
-    rng, log = random.Random(seed), Log()
+    rng = random.Random(seed)
+    log = Log()
     log.add(any_chunk(rng) for _ in range(50))
-    before, found, position = set(tokens_of(log.oldest_first())), [], None
+    before = set(tokens_of(log.oldest_first()))
+    found = []
+    position = None
     while position or not found:
         chunks, position = take(log.newest_first(position), rng.randint(1, 900))
         found += tokens_of(read_batch(write_batch(chunks, 5), 5, -math.inf, math.inf))
@@ -85,28 +91,32 @@ class Listed:
     """An `Index` that lists what it is given."""
 
     def __init__(self):
-        self.room = 1 << 20
+        self.free_space = 1 << 20
         self.clear(64)
 
     def add(self, chunks):
-        assert sum(chunk.size for chunk in chunks) <= self.room
+        assert sum(chunk.size for chunk in chunks) <= self.free_space
         self.tokens += tokens_of(chunks)
 
     def expire(self, horizon):
         self.tokens = [token for token in self.tokens if token // 10_000 >= horizon]
 
     def clear(self, capacity):
-        self.capacity, self.tokens = capacity, []
+        self.capacity = capacity
+        self.tokens = []
 
 
 @pytest.mark.parametrize("seed", range(10))
 def test_an_index_gets_each_token_once_as_it_grows_stalls_and_starts_again(seed, monkeypatch):
     monkeypatch.setattr(indexing, "MAX_WAITING_CHUNKS", 8)
-    rng, log, index, horizon = random.Random(seed), Log(), Listed(), 0
+    rng = random.Random(seed)
+    log = Log()
+    index = Listed()
+    horizon = 0
     indexer = Indexer(log, index, 4096)
     for _ in range(150):
         indexer.add(log.add(c for c in (any_chunk(rng), any_chunk(rng)) if c.time >= horizon))
-        index.room = rng.choice([0, 0, 1030, 1 << 20])
+        index.free_space = rng.choice([0, 0, 1030, 1 << 20])
         indexer.work(rng.randint(1, 200))
         if rng.random() < 0.05:
             indexer.rebuild()
@@ -114,7 +124,7 @@ def test_an_index_gets_each_token_once_as_it_grows_stalls_and_starts_again(seed,
             log.expire(horizon := horizon + 1)
             indexer.expire(horizon)
         assert len(set(index.tokens)) == len(index.tokens)
-    index.room = 1 << 20
+    index.free_space = 1 << 20
     while indexer.work(100) or indexer.has_work:
         pass
     assert sorted(index.tokens) == tokens_of(log.oldest_first())
@@ -127,13 +137,14 @@ def test_a_journal_gives_a_reader_all_of_a_few_engines_and_soon_forgets():
         for origin in range(8):
             journal.add(origin, bytes([origin, time]), oldest=origin, time=time)
     assert journal.read(0, 8, 8) == [bytes([o, time]) for time in (1, 2) for o in (1, 2)]
-    journal.expire(horizon=6, time=KEPT_S + 1.5)
+    journal.expire(horizon=6, time=JOURNAL_RETAINED_S + 1.5)
     assert journal.read(0, 0, 99) == [bytes([6, 2]), bytes([7, 2])]
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_tenants_share_equally_and_then_their_scopes_and_then_those_within(seed):
-    rng, memory = random.Random(seed), Memory(MemoryOptions(memory_tokens=12_000))
+    rng = random.Random(seed)
+    memory = Memory(MemoryOptions(memory_tokens=12_000))
     shares = {Key("alone", b"", b"a"): 6000, Key("crowd", b"", b"a"): 3000}
     shares |= {Key("crowd", b"", b"b", narrowed=name): 1000 for name in (b"", b"one", b"two")}
 
@@ -142,7 +153,8 @@ def test_tenants_share_equally_and_then_their_scopes_and_then_those_within(seed)
         return {key: sum(chunk.size for chunk in texts.get(key, ())) for key in shares}
 
     for answer in range(150):
-        before, busy = sizes(), rng.choice(list(shares))
+        before = sizes()
+        busy = rng.choice(list(shares))
         memory.add(memory.join(busy.outer), [chunk_of(answer, 0, 500, busy.owner)])
         assert sum(sizes().values()) == memory.num_tokens <= 12_000
         for key in shares.keys() - {busy}:
@@ -153,8 +165,10 @@ def test_tenants_share_equally_and_then_their_scopes_and_then_those_within(seed)
 @pytest.mark.slow
 @pytest.mark.parametrize(("answer_len", "num_owners"), [(2, 1), (3, 1000), (16, 1), (400, 1)])
 def test_a_token_of_the_capacity_takes_under_60_bytes(answer_len, num_owners):
-    capacity, owners = 1 << 18, [Owner(narrowed=n.to_bytes(10)) for n in range(num_owners)]
-    memory, tokens = Memory(MemoryOptions(memory_tokens=capacity)), range(8 + answer_len)
+    capacity = 1 << 18
+    owners = [Owner(narrowed=n.to_bytes(10)) for n in range(num_owners)]
+    memory = Memory(MemoryOptions(memory_tokens=capacity))
+    tokens = range(8 + answer_len)
     scope = memory.join(Key("", b"", b""))
     tracemalloc.start()
     for first in range(0, 2 * capacity // max(answer_len, 16), 128):

@@ -90,7 +90,8 @@ def test_check_sees_what_the_engine_will(mistral, folder, mode):
 
 
 def test_an_engine_that_skips_its_tokenizer_starts_with_old_files_or_none(models, tmp_path, caplog):
-    old, bare = tmp_path / "old", tmp_path / "bare"
+    old = tmp_path / "old"
+    bare = tmp_path / "bare"
     tiny_model("gpt2").config.save_pretrained(old)
     Tokenizer.from_file(str(models / "target/tokenizer.json")).model.save(str(old))
     assert {path.name for path in old.iterdir()} == {"config.json", "vocab.json", "merges.txt"}
@@ -123,7 +124,9 @@ def test_downloads_go_to_the_download_dir_and_follow_the_revision(tmp_path):
 def test_every_command_takes_the_flags_and_none_repeats_the_token(
     memory_service, models, tmp_path, capsys
 ):
-    endpoint, log, out = memory_service().endpoint, tmp_path / "log.jsonl", tmp_path / "out.json"
+    endpoint = memory_service().endpoint
+    log = tmp_path / "log.jsonl"
+    out = tmp_path / "out.json"
     chat = [{"role": "user", "content": "Say it"}, {"role": "assistant", "content": "it " * 9}]
     log.write_text("\n".join(json.dumps({"messages": chat, "id": i}) for i in range(4)))
     flags = ["--tokenizer", models / "target", "--trust-remote-code", "--hf-overrides", '{"a": 1}']

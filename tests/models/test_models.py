@@ -88,14 +88,16 @@ def test_a_hybrid_gives_transformers_logits(family, quantized, tolerance):
 )
 def test_a_pass_in_torch_can_use_the_c_passes_linear_layers(family, kind):
     in_c(tiny_model("llama"))
-    model, linear = tiny_model(family), functools.partial(NativeLinear, native.instruction_set(), 2)
+    model = tiny_model(family)
+    linear = functools.partial(NativeLinear, native.instruction_set(), 2)
     runner = TorchRunner(kind(model, CPU, torch.float32, linear))
     assert logit_error(model, runner, lengths=(44, 5)) < 0.25
 
 
 def test_a_compiler_without_openmp_is_named(tmp_path, monkeypatch, caplog):
     in_c(tiny_model("llama"))
-    real, fake = shlex.join(native.find_compiler()), tmp_path / "clang"
+    real = shlex.join(native.find_compiler())
+    fake = tmp_path / "clang"
     fake.write_text(f'#!/bin/sh\ncase "$*" in *-fopenmp*) exit 1;; esac\nexec {real} "$@" -O0\n')
     fake.chmod(0o755)
     monkeypatch.setenv("CC", str(fake))

@@ -60,7 +60,7 @@ def a_ring_that_does_not_wrap(runner, monkeypatch):
     cells_before = batches.Batch.cells_before
 
     def faulty(batch, count):
-        return np.minimum(cells_before(batch, count), batches.RECENT_CELLS - 1)
+        return np.minimum(cells_before(batch, count), batches.CELLS_PER_RING - 1)
 
     monkeypatch.setattr(batches.Batch, "cells_before", faulty)
 

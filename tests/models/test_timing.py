@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from starsd_vllm.cost import Cost
-from starsd_vllm.models.batch import REACH, RECENT_CELLS, STATE_INTERVAL, TILE_TOKENS
+from starsd_vllm.models.batch import CELLS_PER_RING, MAX_LOOKBACK, STATE_INTERVAL, TILE_TOKENS
 from starsd_vllm.models.interface import graph_size
 from starsd_vllm.models.timing import measure_cost, num_timed_cells
 
@@ -64,7 +64,7 @@ def test_the_timed_passes_fit_the_cache_and_a_recurrent_models_rings(device, max
         assert last_cell < num_timed_cells(max_len, num_slots, device)
         assert (batch.loaded_at % STATE_INTERVAL == 0).all()
         replayed = batch.indices - batch.loaded_at[batch.spans]
-        assert 0 <= replayed.min() <= replayed.max() < RECENT_CELLS - REACH
+        assert 0 <= replayed.min() <= replayed.max() < CELLS_PER_RING - MAX_LOOKBACK
         return seconds_of(batch)
 
     measure_cost(checked, max_len, num_slots, device)

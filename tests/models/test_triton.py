@@ -105,7 +105,8 @@ class TestPasses:
 
     @pytest.mark.parametrize(("num_wanted", "expected"), [(0, []), (1, [1]), (2, [4])])
     def test_the_output_layer_runs_for_the_rows_that_want_logits(self, num_wanted, expected):
-        runner, rows = runner_for(tiny_model("qwen3", num_hidden_layers=1), (1, 4, 16)), []
+        runner = runner_for(tiny_model("qwen3", num_hidden_layers=1), (1, 4, 16))
+        rows = []
         logits = runner.model.logits
         runner.model.logits = lambda hidden: rows.append(len(hidden)) or logits(hidden)
         allocate(runner)

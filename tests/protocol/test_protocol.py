@@ -126,7 +126,8 @@ class TestVocabulary:
         ],
     )
     def test_compatible_both_ways(self, words, special):
-        first, second = self.vocabulary(), self.vocabulary(words, special)
+        first = self.vocabulary()
+        second = self.vocabulary(words, special)
         assert first.accepts(second.fingerprint())
         assert second.accepts(first.fingerprint())
 
@@ -136,7 +137,8 @@ class TestVocabulary:
 
     @given(st.lists(st.integers(0, 99), min_size=2, max_size=2, unique=True))
     def test_two_swapped_ids_are_not_compatible(self, pair):
-        words, (a, b) = list(self.WORDS), pair
+        words = list(self.WORDS)
+        (a, b) = pair
         words[a], words[b] = words[b], words[a]
         assert not self.vocabulary().accepts(self.vocabulary(words).fingerprint())
 

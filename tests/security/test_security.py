@@ -99,7 +99,8 @@ def test_a_tenant_is_added_and_revoked_while_the_service_runs(toy_service, folde
         connect(service.endpoint, key_file=folder / "alpha.key") as alpha,
         connect(service.endpoint, key_file=keygen(folder, "beta"), timeout_ms=200) as beta,
     ):
-        staying, leaving = Request(alpha, PROMPT), Request(beta, PROMPT)
+        staying = Request(alpha, PROMPT)
+        leaving = Request(beta, PROMPT)
         assert staying.recovers()
         assert leaving.recovers()
         (folder / "beta.key").unlink()
@@ -111,7 +112,8 @@ def test_a_tenant_is_added_and_revoked_while_the_service_runs(toy_service, folde
 
 def test_the_key_names_the_tenant_and_prefixes_stay_with_it(toy_service, folder):
     keygen(folder, "beta")
-    service, reused = toy_service("--keys", folder), []
+    service = toy_service("--keys", folder)
+    reused = []
     for tenant in ("alpha", "beta", "alpha"):
         with connect(service.endpoint, key_file=folder / f"{tenant}.key", name="same") as client:
             client.wait_ready()
@@ -123,7 +125,8 @@ def test_the_key_names_the_tenant_and_prefixes_stay_with_it(toy_service, folder)
 
 def test_no_tenant_counts_as_gone_while_a_key_file_or_the_folder_cannot_be_read(tmp_path):
     key = create_tenant(folder := tmp_path / "keys", "search").rename(folder / "search-old.key")
-    tenants, found = Tenants(folder), []
+    tenants = Tenants(folder)
+    found = []
     for change in (
         int,
         lambda: key.write_text("{"),

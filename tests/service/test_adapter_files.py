@@ -75,7 +75,8 @@ def test_training_goes_on_from_a_restored_adapter(saved, tmp_path):
         speak(speaker(world), 512)
         world.workspace.bank[0] = world.workspace.trainers[0].candidate()
         assert knows(world)
-        before, after = world.source.learning.contents()[0].weights, world.workspace.bank[0]
+        before = world.source.learning.contents()[0].weights
+        after = world.workspace.bank[0]
         assert np.corrcoef(before["down"].ravel(), after.down.ravel())[0, 1] > 0.9
 
 

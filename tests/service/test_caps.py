@@ -17,7 +17,8 @@ BIG = {"num_slots": 4100, "check": False}
 
 
 def replies_to(engine, step):
-    core, now = engine.world.core, engine.world.now
+    core = engine.world.core
+    now = engine.world.now
     core.receive(engine.wire.peer, "", [codec.encode(step)], now)
     return [message for _, message in core.take_messages(now)]
 
@@ -51,7 +52,8 @@ def test_a_session_beyond_the_services_limit_gets_drafts_once_there_is_room():
 
 def test_an_engine_beyond_the_limit_replaces_an_idle_one_or_is_refused(monkeypatch):
     monkeypatch.setattr(registry, "MAX_ENGINES", 2)
-    world, engines = World(), []
+    world = World()
+    engines = []
     Engine(world)  # idle
     for _ in range(3):
         engines.append(engine := Engine(world, **EXACT))
@@ -101,7 +103,8 @@ def test_a_draft_is_at_most_32_tokens_long():
 
 def test_a_pass_stays_within_its_rows_and_tokens():
     world = World(model=BIG, max_num_seqs=5, max_num_batched_tokens=9)
-    sizes, note_pass = [], world.note_pass
+    sizes = []
+    note_pass = world.note_pass
     world.note_pass = lambda *rows: (sizes.append(rows[1].sum()), note_pass(*rows))
     engine = Engine(world, **EXACT)
     for tag in range(12):

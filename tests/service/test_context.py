@@ -5,7 +5,7 @@ from typing import NamedTuple
 import pytest
 
 from starsd_vllm.protocol.messages import Step
-from starsd_vllm.recent import MEMORY_S
+from starsd_vllm.recent import DECAY_TIME_S
 from tests.support.simulation import EXACT, Engine, World
 
 MODEL = {"num_slots": 256, "max_len": 4096, "check": False}
@@ -120,13 +120,13 @@ class TestAdmission:
 
 
 class TestLoad:
-    """The load is a rate, so a single burst adds its time over `MEMORY_S`."""
+    """The load is a rate, so a single burst adds its time over `DECAY_TIME_S`."""
 
     def test_counts_the_time_that_long_drafts_take(self):
         world = TimedWorld(lookahead=False, max_num_seqs=16)
         engine_with(world, [LONG] * 16, **EXACT).step()
         seconds = sum(each.seconds for each in world.timed)
-        assert world.core.device.load(world.now) == pytest.approx(seconds / MEMORY_S, rel=0.05)
+        assert world.core.device.load(world.now) == pytest.approx(seconds / DECAY_TIME_S, rel=0.05)
 
     def test_counts_the_time_that_a_long_prompt_will_take(self):
         world = TimedWorld(pair_s=CONTEXT_S / 8)
@@ -135,7 +135,7 @@ class TestLoad:
         load = world.core.device.load(world.now)
         world.sleep(1)
         seconds = sum(each.seconds for each in world.timed)
-        assert load == pytest.approx(seconds / MEMORY_S, rel=0.05)
+        assert load == pytest.approx(seconds / DECAY_TIME_S, rel=0.05)
 
     def test_only_the_engine_with_long_histories_is_told_that_it_asks_too_much(self):
         world = TimedWorld()

@@ -135,7 +135,9 @@ class TestOneBadEngine:
     @pytest.fixture
     def dealer(self, service):
         with zmq.Context() as context, context.socket(zmq.DEALER) as dealer:
-            dealer.linger, dealer.rcvtimeo, dealer.rcvhwm = 0, 30_000, 1
+            dealer.linger = 0
+            dealer.rcvtimeo = 30_000
+            dealer.rcvhwm = 1
             dealer.connect(service.endpoint)
             name = 'evil\n\x1b[31m"} 1\n' + "x" * 500
             hello = Hello(VERSION, b"12345678", name, 1, "toy", toy.VOCABULARY.fingerprint())

@@ -120,7 +120,7 @@ class TestTheCommand:
         world = World(memory_only=True)
         problems = [command(world, name=name).begin(2).problems for name in "abca"]
         assert list(map(bool, problems)) == [False, False, True, False]
-        world.sleep(erasures.MIN_KEPT_S + 1)
+        world.sleep(erasures.MIN_RETAINED_S + 1)
         assert not command(world, name="c").begin(2).problems
 
 
@@ -184,7 +184,8 @@ def test_answers_that_waited_in_a_frozen_replicas_socket_are_not_kept_after_the_
 
 
 def test_a_newcomer_hears_a_slow_replica_before_it_uses_one_that_has_missed_the_order():
-    stale, informed = World(memory_only=True), World(memory_only=True)
+    stale = World(memory_only=True)
+    informed = World(memory_only=True)
     scoped(stale).answer(TEXT)
     informed.run_until(stale.now)
     informed.forget("a")

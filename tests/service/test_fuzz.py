@@ -84,10 +84,8 @@ def converse(engine, steps=6):
 @given(data=st.data())
 def test_a_hostile_engine_costs_the_others_nothing(kind, data):
     world = kind.World(token_s=1e-5, model={"check": False})
-    hostile, honest = (
-        kind.Engine(world, timeout_ms=200),
-        kind.Engine(world, seed=1, tenant="b", **EXACT),
-    )
+    hostile = kind.Engine(world, timeout_ms=200)
+    honest = kind.Engine(world, seed=1, tenant="b", **EXACT)
     honest.open(0, 20)
     spoil(hostile, "up", data)
     converse(hostile)
@@ -101,7 +99,8 @@ def test_a_hostile_engine_costs_the_others_nothing(kind, data):
 @given(data=st.data())
 def test_a_hostile_engine_cannot_change_another_scopes_memory(memory_only, data):
     world = World(token_s=1e-5, model={"check": False}, memory_only=memory_only)
-    hostile, honest = Engine(world, timeout_ms=200, scope="a"), scoped(world, tenant="b")
+    hostile = Engine(world, timeout_ms=200, scope="a")
+    honest = scoped(world, tenant="b")
     honest.answer(TEXT)
     spoil(hostile, "up", data)
     hostile.answer(range(300), scope="customer", lora="sql")  # too long for an update

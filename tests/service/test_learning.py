@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 
 
 def right(world, narrowed=False):
-    return world.statuses()[narrowed].shares_right[1]
+    return world.statuses()[narrowed].accuracies[1]
 
 
 @pytest.fixture
@@ -78,7 +78,7 @@ def test_an_adapter_that_has_become_harmful_is_withdrawn_within_2000_tokens(taug
     speak(engine, 1536, lambda count, rng: rng.choice(texts))
     assert not world.statuses()[False].is_serving
     speak(engine, 1024, lambda count, rng: rng.choice(texts))  # for a whole trial without it
-    assert world.statuses()[False].shares_right == (1, 1)
+    assert world.statuses()[False].accuracies == (1, 1)
 
 
 def test_a_candidate_with_a_nan_is_dropped_and_training_recovers(taught, caplog):
@@ -101,9 +101,9 @@ def test_a_lesson_that_raises_costs_no_session_and_logs_no_text(monkeypatch, cap
 
     engine = speaker(world := LearningWorld())
     with monkeypatch.context() as patch:
-        patch.setattr(Trainer, "look", fail)
+        patch.setattr(Trainer, "observe", fail)
         speak(engine, 512)
-    assert "A lesson failed with RuntimeError" in caplog.text
+    assert "A training step failed with RuntimeError" in caplog.text
     assert "no room for [" not in caplog.text
     speak(engine, TO_WIN)
     assert right(world) > 0.9

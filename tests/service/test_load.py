@@ -67,7 +67,8 @@ def test_lookahead_starts_no_branch_while_it_has_no_room():
 
 @pytest.mark.slow
 def test_an_answer_too_large_for_a_frame_is_split(monkeypatch):
-    sizes, carry = [], Wire.carry
+    sizes = []
+    carry = Wire.carry
     monkeypatch.setattr(Wire, "carry", lambda *args: (sizes.append(len(args[2][0])), carry(*args)))
     model = {**BIG, "num_slots": 3200, "max_len": 256}
     world = World(
@@ -84,7 +85,8 @@ def test_an_answer_too_large_for_a_frame_is_split(monkeypatch):
 
 
 def test_a_replicas_window_limits_the_drafts_of_its_own_sessions_only():
-    small, large = World(model={"max_len": 64}), World()
+    small = World(model={"max_len": 64})
+    large = World()
     engine = Engine(small, large, **{**EXACT, "timeout_ms": 2000})
     for tag in range(8):
         engine.open(tag, 10)
@@ -107,7 +109,9 @@ def test_an_engines_counters_do_not_fall_when_its_predecessors_record_expires():
     assert snapshot(world.core)["engines"]["sim"]["steps"] == 35
 
 
-@pytest.mark.parametrize("method", ["open", "commit", "quote", "ask", "collect", "guesses"])
+@pytest.mark.parametrize(
+    "method", ["open", "commit", "remaining_tokens", "ask", "collect", "guesses"]
+)
 def test_an_exception_outside_the_model_loses_only_the_sessions_involved(method, caplog):
     world = World(survives=True, lookahead=False)
     bystander, victim = (Engine(world, **{**EXACT, "timeout_ms": 500}) for _ in range(2))

@@ -32,7 +32,8 @@ def kept_text(world):
 def test_an_answer_drafts_for_another_engine_while_it_is_still_in_flight(memory_only, k):
     """Beside a model the reader has no drafter, so its draft is the service's own mix."""
     world = World(memory_only=memory_only)
-    writer, reader = scoped(world), scoped(world, has_drafter=memory_only)
+    writer = scoped(world)
+    reader = scoped(world, has_drafter=memory_only)
     assert not recalls(reader)
     writer.open("a", [1, 2, 3])
     for start in range(0, len(TEXT), 5):
@@ -60,7 +61,8 @@ def test_nothing_is_kept_without_a_scope_or_of_an_answer_of_one_token(memory_onl
 
 @pytest.mark.parametrize("ngram", [True, False])
 def test_without_a_scope_the_model_is_mixed_with_the_history_unless_ngram_is_false(ngram):
-    engine, text = scoped(World(), scope=None, ngram=ngram, has_drafter=False), [1, 2, 3]
+    engine = scoped(World(), scope=None, ngram=ngram, has_drafter=False)
+    text = [1, 2, 3]
     for _ in range(40):
         text.append(toy.candidates(text)[1])  # the model's second choice
     prompt = text + text[:20]
@@ -68,7 +70,8 @@ def test_without_a_scope_the_model_is_mixed_with_the_history_unless_ngram_is_fal
 
 
 def test_without_a_scope_a_long_match_in_the_answer_so_far_counts_too():
-    engine, text = scoped(World(), scope=None, ngram=True, has_drafter=False), [1, 2, 3]
+    engine = scoped(World(), scope=None, ngram=True, has_drafter=False)
+    text = [1, 2, 3]
     engine.open("a", text)
     for _ in range(60):
         text.append(toy.candidates(text)[1])
@@ -160,7 +163,8 @@ def test_only_what_the_user_received_is_kept(ending, chunk):
 class TestReplicas:
     def test_each_learns_every_finished_answer_once(self):
         worlds = [World(memory_only=True) for _ in range(3)]
-        writer, texts = scoped(*worlds), [list(range(at, at + 40)) for at in range(100, 900, 100)]
+        writer = scoped(*worlds)
+        texts = [list(range(at, at + 40)) for at in range(100, 900, 100)]
         for text in texts:
             writer.answer(text)
         for world in worlds:

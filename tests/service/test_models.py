@@ -138,7 +138,8 @@ def test_a_draft_that_is_waited_for_goes_before_another_models_look_ahead():
             world.sleep(0.1)
         return waiting.counters.wait_seconds, waiting.counters.misses
 
-    (alone_s, _), (shared_s, num_misses) = wait_s(0), wait_s(100)
+    (alone_s, _) = wait_s(0)
+    (shared_s, num_misses) = wait_s(100)
     assert num_misses == 0
     assert shared_s < alone_s + 40 * 0.05
 

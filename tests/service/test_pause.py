@@ -49,7 +49,8 @@ def test_no_step_waits_and_no_token_travels_until_it_resumes():
 def test_it_holds_for_engines_that_come_later_but_not_for_other_tenants():
     world = World()
     order(world, True, "ours")
-    ours, theirs = running(world, tenant="ours"), running(world, tenant="theirs")
+    ours = running(world, tenant="ours")
+    theirs = running(world, tenant="theirs")
     assert (ours.drafts["a"], theirs.has_exact_drafts()) == ([], True)
     order(world, False, "theirs")
     ours.rate(0.05, 3)
@@ -85,12 +86,13 @@ def test_the_last_order_holds_though_an_earlier_one_came_from_a_clock_that_was_a
 
 
 def test_no_tenant_can_lift_the_operators_pause_or_pause_another():
-    world, other = World(), World()
+    world = World()
+    other = World()
     order(world, True, OPERATOR, time=100)
     sealed = world.core.pausing.of("ours")
     order(world, False, "ours", time=200)
     order(world, False, "ours", time=200, all_tenants=True)
-    world.core.pausing.hear("ours", Pauses(0, 200, sealed.seal))
+    world.core.pausing.hear("ours", Pauses(0, 200, sealed.signature))
     assert world.core.pausing.of("ours").is_paused
     for tenant in ("ours", guest(1000)):
         other.core.pausing.hear(tenant, sealed)

@@ -81,7 +81,9 @@ def test_within_its_share_nothing_that_others_send_changes_a_scopes_drafts(
         world = World(memory_only=memory_only, memory_tokens=6000, lookahead=False, token_s=1e-6)
         ours = scoped(world, ngram=True)
         others = [(scoped(world, **each), {}) for each in ({"scope": "b"}, {"tenant": "b"})]
-        rng, noise, found = random.Random(seed), random.Random(seed + 100), []
+        rng = random.Random(seed)
+        noise = random.Random(seed + 100)
+        found = []
         for step in range(60):
             if step % 12 == 0:
                 ours.open("a", text(rng, 10))

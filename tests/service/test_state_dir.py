@@ -34,7 +34,8 @@ from tests.support.waiting import eventually
 # From format 2 on, it has SALTED under a salt, and an order. In format 3, LATER is from a log,
 # and a replica's folder is known.
 SAMPLES = sorted((Path(__file__).parent.parent / "releases").glob("memory-format-*.gz"))
-LATER, SALTED = list(range(300, 340)), list(range(500, 540))
+LATER = list(range(300, 340))
+SALTED = list(range(500, 540))
 
 
 def restored(folder, **options):
@@ -60,7 +61,8 @@ def test_every_format_opens_whole(sample, tmp_path):
     assert recalls(engine)
     assert (recalls(engine, SALTED, salt="salt"), recalls(engine, SALTED)) == (has_salts, False)
     assert bool(world.core.memory.erasures.get("", digest("a"))) == has_salts
-    saved, is_newest = world.core.memory.contents(), sample == SAMPLES[2]
+    saved = world.core.memory.contents()
+    is_newest = sample == SAMPLES[2]
     ages = {chunk.age_at_load_s for _, chunks in saved.texts for chunk in chunks}
     assert (ages - {None}, len(saved.folders)) == (({0.25}, 1) if is_newest else (set(), 0))
     assert (recalls(engine, LATER, scope="customer-17"), recalls(engine, LATER)) == (True, False)
@@ -92,7 +94,8 @@ def test_a_real_service_keeps_its_memory_in_private_files(memory_service, tmp_pa
 def test_a_start_with_less_room_stops_and_leaves_the_file_unless_told_to_trim(
     memory_service, saved
 ):
-    before, flags = saved.read_bytes(), ["--state-dir", saved.parent, "--memory-tokens", 50]
+    before = saved.read_bytes()
+    flags = ["--state-dir", saved.parent, "--memory-tokens", 50]
     with pytest.raises(RuntimeError, match=r"80 tokens .* --memory-tokens 50.* --trim-state"):
         memory_service(*flags)
     assert saved.read_bytes() == before
@@ -172,7 +175,8 @@ def test_a_kill_during_a_save_leaves_the_last_state(saved):
 
 
 def test_a_full_disk_leaves_the_last_state_and_fails_an_erasure(memory_service, saved, capsys):
-    before, service = saved.read_bytes(), memory_service("--state-dir", saved.parent)
+    before = saved.read_bytes()
+    service = memory_service("--state-dir", saved.parent)
     unlimited = resource.RLIM_INFINITY
     resource.prlimit(service.process.pid, resource.RLIMIT_FSIZE, (4096, unlimited))
     with driver.connect(service.endpoint, scope="b", required=True) as client:

@@ -52,7 +52,8 @@ def logged(engine):
 
 def test_an_answer_in_flight_drafts_on_another_engine_two_steps_later():
     world = World(memory_only=True)
-    writer, reader = scoped(world), scoped(world)
+    writer = scoped(world)
+    reader = scoped(world)
     writer.open("a", [1, 2, 3])
     reader.open("b", TEXT[:1])
     writer.say("a", TEXT[:5])
@@ -82,7 +83,8 @@ def test_a_replica_catches_up_within_10_s_and_nothing_is_entered_twice(how, smal
             engine.network.listed = {"sim-0": (first,)}
     text = write(engines[0], 1000, 20)
     idle(engines, 1)
-    saved, second.paused = second.core.memory.contents(), True
+    saved = second.core.memory.contents()
+    second.paused = True
     text += write(engines[1], 5000, 20)
     idle(engines, 5)
     second.restart()
@@ -101,7 +103,8 @@ def test_full_replicas_and_engines_stop_offering_each_other_what_they_cannot_kee
     worlds = [World(memory_only=True, memory_tokens=size) for size in (300, 3000)]
     write(engine := scoped(*worlds, memory_tokens=1000), 1000, 60)
     idle([engine], 20)
-    before, changes = engine.wire.bytes_sent, [world.core.memory.num_tokens for world in worlds]
+    before = engine.wire.bytes_sent
+    changes = [world.core.memory.num_tokens for world in worlds]
     idle([engine], 20)
     assert sum(r.link.transport.bytes_sent for r in engine.pool.replicas) - 2 * before < 25_000
     assert [world.core.memory.num_tokens for world in worlds] == changes
@@ -109,7 +112,8 @@ def test_full_replicas_and_engines_stop_offering_each_other_what_they_cannot_kee
 
 def test_an_answer_that_has_outlasted_its_place_in_the_log_is_still_entered_once():
     worlds = [World(memory_only=True) for _ in range(2)]
-    writer, reader = scoped(*worlds), scoped(*worlds, memory_tokens=400, seed=1)
+    writer = scoped(*worlds)
+    reader = scoped(*worlds, memory_tokens=400, seed=1)
     writer.open("long", [1])
     writer.sleep(2)
     write(writer, 1000, 12)
@@ -121,8 +125,10 @@ def test_an_answer_that_has_outlasted_its_place_in_the_log_is_still_entered_once
 
 def test_a_step_publishes_and_takes_in_only_so_much_and_the_rest_follows(monkeypatch):
     monkeypatch.setattr(log_sync, "STEP_BYTES", 1)
-    world, count = World(memory_only=True), 3 * local_log.STEP_CHUNKS
-    writer, reader = scoped(world), scoped(world)
+    world = World(memory_only=True)
+    count = 3 * local_log.STEP_CHUNKS
+    writer = scoped(world)
+    reader = scoped(world)
     for tag in range(count):
         writer.open(tag, [1])
     sizes = []
@@ -155,7 +161,8 @@ def test_in_a_large_fleet_an_engine_sends_fewer_and_longer_chunks():
 def test_an_engine_that_reads_nothing_costs_the_service_nothing(monkeypatch):
     monkeypatch.setattr(scope_logs, "MAX_BYTES", 2000)
     world = World(memory_only=True)
-    writer, dead = scoped(world), scoped(world)
+    writer = scoped(world)
+    dead = scoped(world)
     write(writer, 1000, 50)
     assert not dead.wire.down
     assert sum(map(len, world.core.memory.scope_logs[1].journal.read(-1, 0, 1 << 20))) <= 2000
@@ -206,11 +213,13 @@ def test_no_id_beyond_the_vocabulary_is_drafted_and_no_time_lies_ahead():
 
 @pytest.mark.parametrize("seed", range(3))
 def test_no_text_gets_younger_on_its_way_between_clocks(seed):
-    rng, worlds = random.Random(seed), [World(memory_only=True) for _ in range(2)]
+    rng = random.Random(seed)
+    worlds = [World(memory_only=True) for _ in range(2)]
     for world in worlds:
         world.core.memory.offset_s = rng.uniform(1e9, 2e9)
     writer = scoped(worlds[0], delay_s=0.01)
-    relay, began_at = scoped(*worlds, delay_s=0.02), worlds[0].now
+    relay = scoped(*worlds, delay_s=0.02)
+    began_at = worlds[0].now
     writer.answer(TEXT)
     idle([relay, writer], 12)
     [chunk] = scoped(worlds[1], delay_s=0.003).local_log.log.oldest_first()
@@ -219,7 +228,8 @@ def test_no_text_gets_younger_on_its_way_between_clocks(seed):
 
 def test_a_pause_takes_the_fleets_text_out_of_an_engine_until_it_resumes():
     scoped(world := World(memory_only=True)).answer(TEXT)
-    engine, found = scoped(world), []
+    engine = scoped(world)
+    found = []
     for paused in (True, False):
         order(world, paused)
         idle([engine], 1)

@@ -119,7 +119,8 @@ def test_an_engine_without_states_is_told_which_vllm_has_them():
     ],
 )
 def test_the_handshake_names_a_mismatch(offered, wanted, message):
-    offered, wanted = replace(TARGET, **offered), replace(TARGET, **wanted)
+    offered = replace(TARGET, **offered)
+    wanted = replace(TARGET, **wanted)
     assert message in target.check(offered, wanted).message
     assert target.check(replace(wanted, name="a copy", dtype="float16"), wanted) is None
 

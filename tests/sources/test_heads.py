@@ -135,7 +135,8 @@ class TestPublishedForms:
         [("scale", ()), ("scale", (256,)), ("scale", (256, 1)), ("scale_inv", (3, 2))],
     )
     def test_fp8_scales_are_applied(self, changed, suffix, shape):
-        name, scale = "mlp.up_proj.weight", (torch.rand(shape) + 0.5) / 300
+        name = "mlp.up_proj.weight"
+        scale = (torch.rand(shape) + 0.5) / 300
         whole = scale.reshape(-1, 1)
         if suffix == "scale_inv":
             whole = torch.kron(scale, torch.ones(96, 96))[:256, :128]
@@ -180,7 +181,8 @@ class TestPublishedForms:
         ],
     )
     def test_llama_layers_under_another_label_compute_the_same(self, changed, changes):
-        tokens, features = torch.arange(5), torch.randn(5, 128)
+        tokens = torch.arange(5)
+        features = torch.randn(5, 128)
         found, expected = (
             Head(*checkpoint[:2]).forward(tokens, tokens, features, lambda _, q, *more: q)
             for checkpoint in (changed(**changes), changed())

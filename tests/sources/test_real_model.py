@@ -34,7 +34,8 @@ def test_drafts_equal_the_greedy_continuation_of_their_windows_across_rejections
     text = tokenizer.encode("".join(PROMPTS))
 
     def run_engine(seed):
-        rng, seen = random.Random(seed), []
+        rng = random.Random(seed)
+        seen = []
         histories = {f"req-{i}": text[seed + i : seed + i + rng.randint(5, 150)] for i in range(4)}
         drafts = {tag: [] for tag in histories}
         with DraftClient(service.endpoint, tokenizer=TARGET_MODEL, **EXACT) as client:

@@ -34,7 +34,8 @@ def test_a_pass_holds_the_rows_of_all_waiting_engines():
 
 def test_a_long_prompt_is_read_in_chunks_beside_drafts():
     world = World(model=BIG, lookahead=False)
-    quick, slow = Engine(world, **EXACT), Engine(world, **EXACT)
+    quick = Engine(world, **EXACT)
+    slow = Engine(world, **EXACT)
     quick.open(0, 10)
     quick.step()
     slow.open(0, 4000)
@@ -49,7 +50,8 @@ def test_a_long_prompt_is_read_in_chunks_beside_drafts():
 @pytest.mark.parametrize("max_num_seqs", [1, 64])
 def test_prompts_do_not_starve_behind_awaited_drafts(max_num_seqs):
     world = World(model=BIG, max_num_seqs=max_num_seqs, lookahead=False)
-    busy, other = Engine(world, **EXACT), Engine(world, **EXACT)
+    busy = Engine(world, **EXACT)
+    other = Engine(world, **EXACT)
     for tag in range(200):
         busy.open(tag, 2)
     other.open(0, 100)
@@ -60,7 +62,8 @@ def test_prompts_do_not_starve_behind_awaited_drafts(max_num_seqs):
 
 def test_engines_get_shares_by_weight_not_by_number_of_sessions():
     world = World(model=BIG, max_num_seqs=8, lookahead=False)
-    heavy, flood = Engine(world, weight=3, **EXACT), Engine(world, weight=1, **EXACT)
+    heavy = Engine(world, weight=3, **EXACT)
+    flood = Engine(world, weight=1, **EXACT)
     for engine, count in ((heavy, 400), (flood, 1200)):
         for tag in range(count):
             engine.open(tag, 1)
@@ -90,7 +93,8 @@ def test_lookahead_removes_most_waits_and_changes_no_draft():
 
 def test_lookahead_gets_no_rows_while_awaited_drafts_fill_the_passes():
     world = World(model=BIG, max_num_seqs=8)
-    busy, verifying = Engine(world, **EXACT), Engine(world, **EXACT)
+    busy = Engine(world, **EXACT)
+    verifying = Engine(world, **EXACT)
     for tag in range(80):
         busy.open(tag, 1)
     verifying.open(0, 5)
@@ -146,7 +150,8 @@ def test_a_request_that_copies_leaves_the_passes_to_one_that_needs_them():
     engine.open("copying", text + text[:20])
     engine.open("needy", text[:20])
     world.sleep(5)
-    rows, note_pass = Counter(), world.note_pass
+    rows = Counter()
+    note_pass = world.note_pass
     world.note_pass = lambda slots, *sizes: (rows.update(slots), note_pass(slots, *sizes))
     for at in range(20, 120, 5):
         engine.say_each(dict.fromkeys(engine.sessions, text[at : at + 5]))
@@ -174,6 +179,7 @@ def test_a_busy_service_reads_a_long_prompt_only_if_answers_are_worth_that(answe
 
 def test_the_drafter_goes_on_past_a_short_guess():
     engine = Engine(World(model=BIG), timeout_ms=60_000, min_confidence=0)
-    engine.replica.max_draft_len, guess = 4, toy.continuation([1, 2, 3], 4)
+    engine.replica.max_draft_len = 4
+    guess = toy.continuation([1, 2, 3], 4)
     engine.open(0, [9, *guess, *range(20, 40), 1, 2])
     assert engine.say(0, [3], k=12) == [*guess, *range(20, 28)]

@@ -72,7 +72,8 @@ def test_noise_that_does_not_help_is_soon_ignored(told_seed, chances):
 
 def test_one_engines_wrong_seeds_do_not_change_anothers_weights():
     world = World()
-    misled, told = Engine(world, **EXACT), Engine(world, **EXACT)
+    misled = Engine(world, **EXACT)
+    told = Engine(world, **EXACT)
     run(misled, SEED + 1)
     assert run(told, SEED, num_tokens=200)[0] > 0.95 * rate(SEED, num_tokens=200)
 
@@ -110,7 +111,7 @@ def test_a_token_that_only_the_index_offers_is_guessed_as_often_as_it_is_likely(
         engine.open("a", text + text[:33], seed=seed)
         engine.say("a", text[33:34], k=1)
         engine.sleep(0.1)
-        [slot] = engine.world.sessions.owners
+        [slot] = engine.world.sessions.engine_by_slot
         trunk = state.guesses[state.sessions[slot]["trunk"]]
         return trunk["tokens"][0, 0], trunk["confidences"][0, 0] / 255
 

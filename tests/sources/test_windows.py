@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from starsd_vllm.cost import Cost
 from starsd_vllm.models.window import SINK_LEN, default_len, num_skipped
-from starsd_vllm.recent import MEMORY_S
+from starsd_vllm.recent import DECAY_TIME_S
 from starsd_vllm.service.served_model import STALE_S
 from tests.support import toy
 from tests.support.simulation import EXACT, Engine, World
@@ -72,7 +72,7 @@ class TestALongHistory:
         world.sleep(30)
         engine.say(0, [1] * 4)
         world.sleep(1)
-        assert world.core.device.load(world.now) > 0.5 * 112 * 0.001 / MEMORY_S
+        assert world.core.device.load(world.now) > 0.5 * 112 * 0.001 / DECAY_TIME_S
 
     def test_is_all_in_the_services_index(self):
         """The passage has the model's second choices, and the engine has no drafter."""

@@ -72,7 +72,8 @@ if __name__ == "__main__":
             if not mixes:
                 head.predictions = torch.zeros(17, 2)
                 logits = (torch.zeros(17, k, 150_000, dtype=torch.bfloat16) for k in (5, 2))
-                rows, candidates = torch.zeros(17).int(), torch.zeros(17, 2, 8).long()
+                rows = torch.zeros(17).int()
+                candidates = torch.zeros(17, 2, 8).long()
                 head.sampled = Sampled(*logits, rows, candidates)
             for count in range(1, 18):
                 rig.add(count, [1] * count)

@@ -27,13 +27,15 @@ def adapted_error(model, runner, in_torch):
     adapters = {place: random_adapter(output) for place in (1, 3)}
     for place, adapter in adapters.items():
         bank[place] = adapter
-    texts, errors = [list(range(3 + i, 10 + 2 * i)) for i in range(4)], []
+    texts = [list(range(3 + i, 10 + 2 * i)) for i in range(4)]
+    errors = []
     spans = [Span(text, 0, len(text), slot) for text, slot in zip(texts, SLOTS, strict=True)]
     batch = make_batch(spans, MAX_LEN)
     batch.logit_scales *= np.array([1, 1.2, 0.5, 1], np.float32)
     plain = Candidates(*(each[:, :NUM_CANDIDATES] for each in runner.launch(batch).result()))
     for places in ([3, PLAIN, 1, 3], [1, 1, 1, 1], [PLAIN] * 4):
-        unconfirmed, keys = Unconfirmed(output.shape[1]), np.array([5, 6, 7, 0])
+        unconfirmed = Unconfirmed(output.shape[1])
+        keys = np.array([5, 6, 7, 0])
         found = adapt(
             runner.launch_on_device(batch),
             batch.logit_scales,

@@ -41,7 +41,8 @@ def run_passes(model, dtype, num_bytes):
 
 
 if __name__ == "__main__":
-    arch, dtype = int(sys.argv[1]), getattr(torch, sys.argv[2])
+    arch = int(sys.argv[1])
+    dtype = getattr(torch, sys.argv[2])
     shared_bytes, sizes = GPUS[arch]
     pretend(arch, print, shared_bytes)
     for name in SHAPES:

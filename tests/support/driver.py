@@ -25,7 +25,10 @@ def connect(endpoint, **options):
 
 class Request:
     def __init__(self, client, prompt=(1, 2, 3), tag="req"):
-        self.client, self.tag, self.history, self.draft = client, tag, list(prompt), []
+        self.client = client
+        self.tag = tag
+        self.history = list(prompt)
+        self.draft = []
         self._rng = random.Random(0)
         client.open(tag, prompt)
 

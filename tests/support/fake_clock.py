@@ -23,7 +23,10 @@ from starsd_vllm.engine.startup import Setup
 from tests.support import toy
 from tests.support.slots import Slots, new_request
 
-PREFILL_MS, STEP_MS, HOST_MS, K = 30, 10, 2, 4
+PREFILL_MS = 30
+STEP_MS = 10
+HOST_MS = 2
+K = 4
 READS = {"tolist", "item", "cpu", "numpy", "__array__", "__bool__", "__int__", "__index__"}
 
 
@@ -53,7 +56,8 @@ class TorchCalls(TorchFunctionMode):
 
 def make_speculator(slots, endpoint=None, **options):
     """Without an endpoint, its service is dead."""
-    endpoint, num_slots = endpoint or f"127.0.0.1:{free_port()}", len(slots.max_seq_len)
+    endpoint = endpoint or f"127.0.0.1:{free_port()}"
+    num_slots = len(slots.max_seq_len)
     config = mock.Mock(additional_config={}, kv_transfer_config=None)
     config.speculative_config = SimpleNamespace(
         method=None, model=endpoint, num_speculative_tokens=K, enable_adaptive_verification=True
@@ -82,7 +86,8 @@ def calls_in_propose(drafter, slots, new_tokens, **keywords):
 
 def timeline(drafter, slots, num_steps=12):
     """When the first token is handed out, and the time between the later ones."""
-    clock, handed_out = SimpleNamespace(host=0, device=0), []
+    clock = SimpleNamespace(host=0, device=0)
+    handed_out = []
     if drafter:
         drafter.add_request(slots.add("a", [1, 2, 3]), new_request([1, 2, 3]))
 

@@ -10,7 +10,8 @@ from triton.runtime.interpreter import interpreter_builder
 @contextlib.contextmanager
 def shuffled_blocks(rng):
     """It runs a launch's blocks one after the other, and so would hide any race between them."""
-    order, set_grid_idx = [], interpreter_builder.set_grid_idx
+    order = []
+    set_grid_idx = interpreter_builder.set_grid_idx
 
     def begin_block(*index):
         if not any(index):

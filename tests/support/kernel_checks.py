@@ -82,16 +82,22 @@ def is_spoiled_by_an_earlier_nan(device, dtype, make_ops=in_triton):
 
 def delta_rule_error(device, dtype, make_ops=in_triton):
     """The text is read in uneven chunks, and after two of them some tokens are taken back."""
-    heads, key_dim, value_dim, length = 2, 20, 72, 150
+    heads = 2
+    key_dim = 20
+    value_dim = 72
+    length = 150
     log = ring_slab(key_dim + heads * (value_dim + 2), dtype)
     states = Slab(1, (STATES_PER_SLOT, heads, key_dim, value_dim), torch.float32, per_ring=True)
     cache = _random_cache([log, states], 2, device)
     cache[0].fill_(torch.nan)  # what a ring held before must not matter
-    rates, biases = torch.tensor([1e-3, 0.1]), torch.tensor([0.5, -0.5])
+    rates = torch.tensor([1e-3, 0.1])
+    biases = torch.tensor([0.5, -0.5])
     layer = DeltaRule(0, 1, 1, rates.to(device), biases.to(device))
     rows = torch.randn(length, 2 * key_dim + heads * (value_dim + 2))
-    rows[10:35, : 2 * key_dim], rows[10:35, -2 * heads : -heads] = rows[10, : 2 * key_dim], 6
-    rows, found = rows.to(dtype), torch.empty(length, heads, value_dim)
+    rows[10:35, : 2 * key_dim] = rows[10, : 2 * key_dim]
+    rows[10:35, -2 * heads : -heads] = 6
+    rows = rows.to(dtype)
+    found = torch.empty(length, heads, value_dim)
     text = range(length)
     passes = [
         (Span(text, 0, 1), 0),
@@ -111,10 +117,12 @@ def delta_rule_error(device, dtype, make_ops=in_triton):
         x[: count - num_wrong] = rows[span.start : span.end - num_wrong]
         qkv, gates = x.to(device).tensor_split((-2 * heads,), 1)
         found[span.start : span.end] = ops.delta_rule(qkv, gates, layer)[:count]
-    state, expected = torch.zeros(heads, key_dim, value_dim).double(), []
+    state = torch.zeros(heads, key_dim, value_dim).double()
+    expected = []
     for row in rows.double():
         q, k, v, writing, fading = row.split([key_dim, key_dim, heads * value_dim, heads, heads])
-        q, k = normalize(q, dim=0) * key_dim**-0.5, normalize(k, dim=0)
+        q = normalize(q, dim=0) * key_dim**-0.5
+        k = normalize(k, dim=0)
         state = state * (-rates * softplus(fading + biases)).exp()[:, None, None]
         update = writing.sigmoid()[:, None] * (v.view(heads, -1) - k @ state)
         state = state + k[:, None] * update[:, None]
@@ -124,11 +132,13 @@ def delta_rule_error(device, dtype, make_ops=in_triton):
 
 def rotation_error(device, dtype):
     """A text of one token attends to itself alone, so this reads the key that was kept."""
-    cache, position = _random_cache([kv_slab(1, 24, dtype)], 1, device), 3_000_001
+    cache = _random_cache([kv_slab(1, 24, dtype)], 1, device)
+    position = 3_000_001
     batch = make_batch([Span([0], 0, 1)], MAX_LEN)
     batch.positions = batch.indices + position
     ops = in_triton(batch, cache)
-    heads, inv_freq = torch.randn(3, 3, 24).to(dtype), torch.tensor([1, 0.3, 0.01, 1e-4])
+    heads = torch.randn(3, 3, 24).to(dtype)
+    inv_freq = torch.tensor([1, 0.3, 0.01, 1e-4])
     ops.attend(heads.to(device), Attention(0, 1, 1.0, 0, None, Rotary(inv_freq, 1.25, device)))
     key = heads[0, 1].double()
     turned = 1.25 * torch.complex(key[:4], key[4:8]) * (1j * position * inv_freq.double()).exp()
@@ -138,7 +148,8 @@ def rotation_error(device, dtype):
 def check_best_tokens(vocab_size, device, dtype):
     """One row has its best tokens side by side, and one has them all equal."""
     torch.manual_seed(0)
-    logits, scales = (3 * torch.randn(3, vocab_size)).to(dtype), torch.tensor([1, 0.4, 1.2])
+    logits = (3 * torch.randn(3, vocab_size)).to(dtype)
+    scales = torch.tensor([1, 0.4, 1.2])
     logits[1, -17:] += 20
     logits[2, :: max(1, vocab_size // 20)] = 30
     ids, bits = rowwise.best_candidates(logits.to(device), scales.to(device)).cpu()

@@ -24,16 +24,15 @@ class WatchedLearningSource(Watched, LearningSource):
 
 class LearningWorld(World):
     def __init__(self, base=(), **options):
-        self._base, self.slices = dict(base), []
+        self._base = dict(base)
+        self.slices = []
         options = {"learn": True, "max_adapters": 3, "lookahead": False, "token_s": 1e-5, **options}
         super().__init__(model={"check": False}, **options)
 
     def load(self, options, cost):
         torch.set_num_threads(1)
-        model, cpu = (
-            tiny_model("qwen3", vocab_size=toy.VOCAB_SIZE, **self._base),
-            torch.device("cpu"),
-        )
+        model = tiny_model("qwen3", vocab_size=toy.VOCAB_SIZE, **self._base)
+        cpu = torch.device("cpu")
         with torch.no_grad():  # so that a hidden state tells the last token, and is soon learned
             model.model.embed_tokens.weight *= 100
         self.workspace = Workspace(model, cpu, options.max_adapters)

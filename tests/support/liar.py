@@ -29,7 +29,8 @@ def tables_of(tables):
 
 class Liar:
     def __init__(self, port, row, wants_states=False):
-        self.row, self._wants_states = row, wants_states
+        self.row = row
+        self._wants_states = wants_states
         self.num_tables = 0
         self._context = zmq.Context()
         self._router = self._context.socket(zmq.ROUTER)

@@ -102,7 +102,7 @@ class RecitingWorld(World):
 
     def window(self):
         """The tokens of its one session, how many of those are loose, and their overhang."""
-        [slot] = self.sessions.owners
+        [slot] = self.sessions.engine_by_slot
         state = self.source.state
         window = state.windows[slot]
         tokens = state.tokens[slot, : window["length"]].tolist()

@@ -27,7 +27,7 @@ def _counting(head):
 
 def _is_changed(head, draft):
     """For a batch of one request."""
-    if not (beside := hasattr(head, "starsd") and head.starsd._beside):
+    if not (beside := hasattr(head, "starsd") and head.starsd._head_step):
         return False
     count = beside.head.num_tokens
     own = beside.mixed[0, CHOICES.value] if beside.head.mixes else head.draft_tokens[0]
@@ -36,7 +36,8 @@ def _is_changed(head, draft):
 
 def _recording(self, *args, **kwargs):
     with _counting(head := self.speculator) as passes:
-        output, states = _sample_tokens(self, *args, **kwargs), self.req_states
+        output = _sample_tokens(self, *args, **kwargs)
+        states = self.req_states
     with open(os.environ["DRAFTS"], "a") as file:
         for name, slot in states.req_id_to_index.items():
             length = int(states.total_len.gpu[slot])
@@ -56,7 +57,8 @@ def _run_any_module(self, input_ids, positions, hidden_states, inputs_embeds=Non
     return self.model(input_ids, positions, hidden_states, inputs_embeds, spec_step_idx)
 
 
-GPUModelRunner.sample_tokens, MiMoMTP.forward = _recording, _run_any_module
+GPUModelRunner.sample_tokens = _recording
+MiMoMTP.forward = _run_any_module
 
 
 class Extension:
@@ -66,20 +68,24 @@ class Extension:
         """Two parts of a start that an eager engine on a CPU leaves out. Return graphs' sizes."""
         runner = self.model_runner
         runner.profile_run()
-        target, head = copy.copy(runner.vllm_config), replace(runner.speculator.vllm_config)
+        target = copy.copy(runner.vllm_config)
+        head = replace(runner.speculator.vllm_config)
         graphs = CompilationConfig(cudagraph_mode=CUDAGraphMode.FULL_AND_PIECEWISE)
-        model, sizes = copy.copy(target.model_config), []
+        model = copy.copy(target.model_config)
+        sizes = []
         model.enforce_eager = False
         for config in (target, head):
-            config.compilation_config, config.model_config = graphs, model
+            config.compilation_config = graphs
+            config.model_config = model
             config._set_cudagraph_sizes()
             sizes.append(graphs.cudagraph_capture_sizes)
         return sizes
 
     def count_captured(self):
         """The head's passes and our calls in the graphs of a step, as vLLM would capture them."""
-        head, one = self.model_runner.speculator, BatchExecutionDescriptor(CUDAGraphMode.FULL, 1, 1)
-        beside = head.starsd._beside
+        head = self.model_runner.speculator
+        one = BatchExecutionDescriptor(CUDAGraphMode.FULL, 1, 1)
+        beside = head.starsd._head_step
 
         def run_once(manager, create_forward_fn, *_):
             warms_up = [False] * ("warmup" in inspect.signature(create_forward_fn).parameters)

@@ -27,13 +27,15 @@ def _failing(method):
     return call
 
 
-Stepper.step, DeviceDrafter.enter = _failing(Stepper.step), _failing(DeviceDrafter.enter)
+Stepper.step = _failing(Stepper.step)
+DeviceDrafter.enter = _failing(DeviceDrafter.enter)
 
 
 if "UNTOLD" in os.environ:
     Edits.write_rows = lambda *args: None
 if "DEAF" in os.environ:
-    self_check._answer, self_check.ANSWERED_WAIT_S = lambda *args: False, 0.01
+    self_check._answer = lambda *args: False
+    self_check.ANSWERED_WAIT_S = 0.01
 if "UNMOVED" in os.environ:
     wrappers.replace_rejection_sample = lambda *args: None
 

@@ -3,7 +3,8 @@
 import torch
 from transformers import AutoModelForCausalLM, TopPLogitsWarper
 
-TOP_P, NUM_SAMPLES = 0.9, 400
+TOP_P = 0.9
+NUM_SAMPLES = 400
 
 
 @torch.no_grad()

@@ -62,12 +62,15 @@ class World(simulated.SimulatedService):
         self.paused = False
         self.passes = []  # the engine of each session of each pass
         name = None if options.get("memory_only") else "toy"
-        self._options, self._model = ServiceOptions(model=name, **options), dict(model)
+        self._options = ServiceOptions(model=name, **options)
+        self._model = dict(model)
         self.checks_cells = self._model.pop("check", True)
-        self.token_s, self.fixed_s = token_s, break_even * token_s
+        self.token_s = token_s
+        self.fixed_s = break_even * token_s
         self.context_s = context_s  # for each token of a row's context
         self.pair_s = pair_s  # the same for each of the row's tokens, if that takes longer
-        self._overlaps, self._survives = overlaps, survives
+        self._overlaps = overlaps
+        self._survives = survives
         self.restart()
 
     def monotonic(self):
@@ -105,7 +108,7 @@ class World(simulated.SimulatedService):
 
     def note_pass(self, slots, lengths, contexts):
         """Each session has a number of tokens and a context."""
-        self.passes.append([self.core._running.sessions.owners[slot] for slot in slots])
+        self.passes.append([self.core._running.sessions.engine_by_slot[slot] for slot in slots])
         attention_s = float(contexts @ np.maximum(self.context_s, lengths * self.pair_s))
         self.pass_ends_at = (
             self.now + self.fixed_s + int(lengths.sum()) * self.token_s + attention_s
@@ -137,9 +140,10 @@ class World(simulated.SimulatedService):
         return has_work
 
     def check_accounts(self):
-        sessions, engines = self.sessions, self.core.registry.all_engines()
-        self.source.check_accounts(set(sessions.owners))
-        assert {slot: e for e in engines for slot in e.slots.values()} == sessions.owners
+        sessions = self.sessions
+        engines = self.core.registry.all_engines()
+        self.source.check_accounts(set(sessions.engine_by_slot))
+        assert {slot: e for e in engines for slot in e.slots.values()} == sessions.engine_by_slot
         awaited = np.flatnonzero(self.source.state.statuses["awaited"][:4096])
         assert {slot for e in sessions.waiting for slot in e.awaited} == set(awaited)
 
@@ -174,7 +178,8 @@ class Network:
         self.worlds = list(worlds)
         self.listed = {f"sim-{i}": (world,) for i, world in enumerate(worlds)}
         self.listed_once = dict(self.listed)
-        self.unresolved, self._wire_options = [], wire_options
+        self.unresolved = []
+        self._wire_options = wire_options
 
     def addresses(self, now):
         return self.listed
@@ -184,7 +189,8 @@ class Network:
 
     def wait(self, wires, timeout_s):
         first, *others = self.worlds
-        end, ticks = first.now + max(timeout_s, 1e-9), others and wires
+        end = first.now + max(timeout_s, 1e-9)
+        ticks = others and wires
 
         def has_frame():
             return any(wire.has_frame() for wire in wires)
@@ -220,8 +226,11 @@ class Engine:
         **options,
     ):
         world = worlds[0]
-        self.world, self.rng, self.acceptance = world, random.Random(seed), acceptance
-        self.network, self.vocabulary = network or Network(worlds, delay_s, tenant), vocabulary
+        self.world = world
+        self.rng = random.Random(seed)
+        self.acceptance = acceptance
+        self.network = network or Network(worlds, delay_s, tenant)
+        self.vocabulary = vocabulary
         self.options = options = ClientOptions(**{"name": "sim", **options})
         self.local_log = None
         if options.scope:
@@ -239,11 +248,13 @@ class Engine:
             lambda: world.now,
             drafter=Drafter(vocab_size) if has_drafter else None,
             num_in_lockstep=num_in_lockstep,
-            comparison=GainSampler(sample_size, alone),
+            gain_sampler=GainSampler(sample_size, alone),
             spelling=spelling,
         )
         self.counters = self.stepper.counters
-        self.sessions, self.histories, self.drafts = {}, {}, {}
+        self.sessions = {}
+        self.histories = {}
+        self.drafts = {}
         for _ in range(2 + bool(options.scope)):
             self.pool.poll(world.now)
             self.sleep(2 * delay_s + 0.1)
@@ -289,7 +300,8 @@ class Engine:
             num_cached, temperature, access, len(prompt), owner, Ending(**ending), seed=seed
         )
         self.sessions[tag] = Session(bytearray(pack(prompt)), request)
-        self.histories[tag], self.drafts[tag] = list(prompt), []
+        self.histories[tag] = list(prompt)
+        self.drafts[tag] = []
         self.stepper.open(self.sessions[tag])
 
     def release(self, tag):
@@ -331,7 +343,8 @@ class Engine:
 
     def rate(self, verify_s, steps, k=4):
         """Tokens a second."""
-        start, tokens = self.world.now, 0
+        start = self.world.now
+        tokens = 0
         for _ in range(steps):
             tokens += self.step(k)
             self.sleep(verify_s)

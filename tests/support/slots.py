@@ -21,24 +21,30 @@ class Slots:
             return SimpleNamespace(gpu=torch.zeros(shape, dtype=torch.int32, device=device))
 
         self.device = torch.device(device)
-        self.all_token_ids, self.total_len = zeros(num_slots, max_len), zeros(num_slots)
+        self.all_token_ids = zeros(num_slots, max_len)
+        self.total_len = zeros(num_slots)
         self.prompt_len, self.prefill_len = (
             SimpleNamespace(np=np.zeros(num_slots, np.int32)) for _ in range(2)
         )
         self.max_seq_len = np.full(num_slots, max_len + 2)
         self.num_computed_prefill_tokens = np.zeros(num_slots, np.int32)
-        self.index_to_req_id, self.req_id_to_index, self.histories = {}, {}, {}
+        self.index_to_req_id = {}
+        self.req_id_to_index = {}
+        self.histories = {}
         self._free = list(range(num_slots))[::-1]
 
     def add(self, req_id, tokens, prompt_len=None):
         slot = self.req_id_to_index[req_id] = self._free.pop()
-        self.index_to_req_id[slot], self.histories[req_id] = req_id, []
-        self.prompt_len.np[slot], self.prefill_len.np[slot] = prompt_len or len(tokens), len(tokens)
+        self.index_to_req_id[slot] = req_id
+        self.histories[req_id] = []
+        self.prompt_len.np[slot] = prompt_len or len(tokens)
+        self.prefill_len.np[slot] = len(tokens)
         self.append(req_id, tokens)
         return slot
 
     def append(self, req_id, tokens):
-        slot, history = self.req_id_to_index[req_id], self.histories[req_id]
+        slot = self.req_id_to_index[req_id]
+        history = self.histories[req_id]
         start = len(history)
         history += tokens
         self.all_token_ids.gpu[slot, start : len(history)] = torch.tensor(tokens)
@@ -62,8 +68,10 @@ class Slots:
 def new_request(tokens, seed=None, temperature=0.0, mm_features=(), lora=None, **xargs):
     params = SimpleNamespace(seed=seed, temperature=temperature, extra_args=xargs)
     params.watermarking = xargs.pop("watermarking", True)
-    params.eos_token_id, params.skip_special_tokens = xargs.pop("eos", None), True
-    params.stop_token_ids, params.stop = xargs.pop("stop_token_ids", []), xargs.pop("stop", [])
+    params.eos_token_id = xargs.pop("eos", None)
+    params.skip_special_tokens = True
+    params.stop_token_ids = xargs.pop("stop_token_ids", [])
+    params.stop = xargs.pop("stop", [])
     carried = {"starsd_salt": salt_digest(xargs.pop("cache_salt", None))}
     carried["starsd_age_s"] = xargs.pop("queued_s", 0.0)
     carried["starsd_prediction"] = xargs.pop("prediction", None)
@@ -86,10 +94,8 @@ class Worker:
 
     def __init__(self, endpoint, num_slots=4, k=4, max_len=256, watermarks=False, **options):
         device = "cuda" if torch.cuda.is_available() else "cpu"
-        self.slots, self.drafts = (
-            Slots(num_slots, max_len, device),
-            Drafts.zeros(num_slots, k, device),
-        )
+        self.slots = Slots(num_slots, max_len, device)
+        self.drafts = Drafts.zeros(num_slots, k, device)
         described = {"beside_head": options.pop("beside_head", False), "watermarks": watermarks}
         described["spelling"] = Spelling(tuple(f" t{i}" for i in range(toy.VOCAB_SIZE)))
         setup = Setup(endpoint, options, toy.VOCABULARY, toy.VOCAB_SIZE, **described)
@@ -97,7 +103,8 @@ class Worker:
         self.steps = Steps(
             setup, self.slots, self.requests, self.drafts, adaptive=True, reports_hits=True
         )
-        self.k, self.histories = k, self.slots.histories
+        self.k = k
+        self.histories = self.slots.histories
 
     def add(self, req_id, tokens, prompt_len=None, max_tokens=10_000, **fields):
         verifier = fields.pop("verifier", Verifier.SHARED_NOISE)

@@ -11,7 +11,9 @@ from transformers import PreTrainedTokenizerFast
 from starsd_vllm.models.self_check import SAMPLE_TEXT
 from tests.support.tiny_models import tiny_model
 
-VOCAB_SIZE, PADDING, HIDDEN = 320, 128, 128
+VOCAB_SIZE = 320
+PADDING = 128
+HIDDEN = 128
 CHAT_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
 
 

@@ -10,7 +10,7 @@ import time
 import numpy as np
 
 from starsd_vllm.cost import Cost
-from starsd_vllm.models.batch import REACH, RECENT_CELLS, STATES_PER_SLOT, slot_len
+from starsd_vllm.models.batch import CELLS_PER_RING, MAX_LOOKBACK, STATES_PER_SLOT, slot_len
 from starsd_vllm.models.interface import Candidates, Profile
 from starsd_vllm.protocol.vocabulary import Vocabulary, load_vocabulary
 
@@ -72,7 +72,7 @@ class ToyModel:
     def __init__(self, num_slots=64, max_len=256, cost=COST, pass_s=0, is_recurrent=False):
         self.profile = Profile(num_slots, max_len, POISON + 1, cost, "cpu", "toy", is_recurrent)
         self.kv = np.zeros((num_slots * slot_len(max_len), 2), np.int64)
-        self._rings = np.zeros((num_slots, RECENT_CELLS), np.int64)
+        self._rings = np.zeros((num_slots, CELLS_PER_RING), np.int64)
         self._states = np.zeros((num_slots, STATES_PER_SLOT), np.int64)
         self._pass_s = pass_s
 
@@ -84,18 +84,20 @@ class ToyModel:
         cells = batch.first_cells[batch.spans] + batch.cells_before(1)[0]
         self.kv[cells] = np.stack([batch.token_ids, batch.positions], 1)
         if self.profile.is_recurrent:
-            self._rings.reshape(-1)[batch.recent_cells()[0]] = batch.token_ids
+            self._rings.reshape(-1)[batch.ring_cells()[0]] = batch.token_ids
             for span in range(len(batch.slots)):
                 self._recur(batch, span)
 
     def _recur(self, batch, span):
         """The state and the ring must agree with the text in the cells."""
-        slot, side, start = batch.slots[span], batch.sides[span], batch.loaded_at[span]
+        slot = batch.slots[span]
+        side = batch.sides[span]
+        start = batch.loaded_at[span]
         assert start <= batch.indices[batch.span_starts[span]]
         cells = cells_of(batch, span, np.arange(batch.indices[batch.span_starts[span + 1] - 1] + 1))
         text = self.kv[batch.first_cells[span] + cells, 0]
-        recent = slice(max(start - REACH, 0), None)
-        assert (self._rings[slot, cells[recent] % RECENT_CELLS] == text[recent]).all()
+        recent = slice(max(start - MAX_LOOKBACK, 0), None)
+        assert (self._rings[slot, cells[recent] % CELLS_PER_RING] == text[recent]).all()
         assert not start or self._states[slot, side] == text[:start].sum()
         if batch.saved_at[span] > start:
             assert batch.saved_at[span] <= len(text)

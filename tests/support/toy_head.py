@@ -22,7 +22,8 @@ STATE_BYTES = 4 * WIDTH
 class ToyHead(toy.ToyModel):
     def run(self, batch, inputs):
         self.store(batch)
-        contexts, starts = [], batch.span_starts
+        contexts = []
+        starts = batch.span_starts
         for start, end, given in zip(starts[:-1], starts[1:], inputs, strict=True):
             if isinstance(given, HiddenStates):
                 assert len(given.data) == (end - start) * STATE_BYTES
@@ -51,7 +52,7 @@ class World(simulation.World):
     def check_accounts(self):
         super().check_accounts()
         states = self.source._states
-        assert states.keys() == self.sessions.owners.keys()
+        assert states.keys() == self.sessions.engine_by_slot.keys()
         assert self.source.num_unread_bytes == sum(len(own.unread) for own in states.values())
 
 

@@ -31,7 +31,9 @@ SALT = "s"
 CUSTOMERS = ({}, {}, {"scope": "x"}, {"scope": "y"}, {"cache_salt": SALT})
 EPOCH_S = 1e6  # A right wall clock is this far ahead of the simulation's.
 TICK_S = 0.5  # as often as an idle engine is tended
-FIRST_ID, ANSWER_LEN, CHUNK = 1000, 24, 6
+FIRST_ID = 1000
+ANSWER_LEN = 24
+CHUNK = 6
 LATE_S = 0.1  # the service's upkeep comes that often
 SAVE_S = 5.0
 # The slowest link takes 1.2 s each way, and a time may cross it twice.
@@ -67,7 +69,8 @@ class Traffic(list):
 class Replica(World):
     """With a `folder`, it is its own saver, and its disk is a variable."""
 
-    is_down, is_listed = False, True
+    is_down = False
+    is_listed = True
     wall_offset_s = EPOCH_S
 
     def __init__(self, folder, **options):
@@ -106,7 +109,8 @@ class Replica(World):
 
 class Wire(simulation.Wire):
     def __init__(self, world, network):
-        self._network, self.up = network, ()
+        self._network = network
+        self.up = ()
         super().__init__(world)
 
     def is_connected(self):
@@ -132,7 +136,8 @@ class Wire(simulation.Wire):
 
 
 class Network(simulation.Network):
-    is_cut_off, delay_s = False, 0.0001
+    is_cut_off = False
+    delay_s = 0.0001
     TICK_S = 0.005
 
     def __init__(self, fleet):
@@ -275,7 +280,8 @@ class Fleet:
         running.is_down = True
         stopped.is_listed = True
         stopped.restart()
-        informed, self.engines = self.engines, []
+        informed = self.engines
+        self.engines = []
         self.engines = [Engine(self)]
         self.run(4)
         self._ask_everything(self.engines[0])

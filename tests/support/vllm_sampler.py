@@ -18,7 +18,9 @@ from starsd_vllm.mailbox.edits import Sampled
 from tests.mailbox.rig import Rig, StandInHead
 from tests.support.toy import VOCAB_SIZE
 
-K, SIZE, NUM_REQUESTS = 3, 4, 400
+K = 3
+SIZE = 4
+NUM_REQUESTS = 400
 TARGET = torch.tensor([[2, 5, 2, 1], [1, 1, 5, 3], [4, 2, 1, 3], [3, 3, 3, 1]]) / 10
 HEAD = torch.tensor([[1, 4, 1, 4], [4, 1, 3, 2], [2, 2, 2, 4], [1, 6, 2, 1]]) / 10
 # The drafter is sure of a 1 next, and less so after that.
@@ -32,7 +34,8 @@ def drafted(mixes, samples):
     with Rig(num_slots=len(PAIRS), k=K) as rig:
         head = StandInHead.on(rig, mixes=mixes, samples=samples)
         head.sampled = Sampled(*(torch.zeros(len(PAIRS), k, VOCAB_SIZE) for k in (K, 2)))
-        head.temperatures[:], chances = 1, torch.ones(len(PAIRS))
+        head.temperatures[:] = 1
+        chances = torch.ones(len(PAIRS))
         for tag in range(len(PAIRS)):
             rig.add(tag, HISTORY[:-1], Access.NONE, temperature=1.0)
 
@@ -57,8 +60,10 @@ def drafted(mixes, samples):
 def p_value(chances, drafts, confidences, logits):
     """Of the committed tokens, given the place and the token before each."""
     torch.manual_seed(0)
-    pairs, slots = chances.multinomial(NUM_REQUESTS, True), torch.arange(NUM_REQUESTS)
-    counts, scratch = torch.full_like(slots, K).int(), torch.empty(NUM_REQUESTS * K).int()
+    pairs = chances.multinomial(NUM_REQUESTS, True)
+    slots = torch.arange(NUM_REQUESTS)
+    counts = torch.full_like(slots, K).int()
+    scratch = torch.empty(NUM_REQUESTS * K).int()
     assign_draft_token_budget(confidences[pairs], slots, counts, NUM_REQUESTS * 3 // 2, scratch)
     inputs = torch.nn.functional.pad(drafts[pairs], (1, 0), value=HISTORY[-1])
     rows, places = (torch.arange(K + 1) <= counts[:, None]).nonzero().T.contiguous()
@@ -85,7 +90,8 @@ if __name__ == "__main__":
         "swapped": drafted(mixes=False, samples=True),
     }
     chances, drafts, confidences, logits = cases["swapped"]
-    agrees, peeking = PAIRS[:, 0] == drafts[:, 0], logits.clone()
+    agrees = PAIRS[:, 0] == drafts[:, 0]
+    peeking = logits.clone()
     peeking[agrees, 0] = HEAD[HISTORY[-1]].log()
     cases["wrong: swapped only where the head drew another"] = chances, drafts, confidences, peeking
     chances, drafts, confidences, logits = cases["drawn from our logits"]

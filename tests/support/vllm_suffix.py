@@ -9,7 +9,8 @@ from vllm.v1.worker.gpu.spec_decode.suffix.speculator import SuffixSpeculator
 from starsd_vllm.evaluate.suffix import DEPTH, Suffix
 from tests.support.slots import Slots
 
-K, MAX_LEN = 4, 128
+K = 4
+MAX_LEN = 128
 config = SimpleNamespace(
     speculative_config=SimpleNamespace(
         num_speculative_tokens=K,
@@ -21,7 +22,10 @@ config = SimpleNamespace(
     scheduler_config=SimpleNamespace(max_num_seqs=1),
     model_config=SimpleNamespace(max_model_len=MAX_LEN),
 )
-rng, slots, model, count = random.Random(0), Slots(1, MAX_LEN), Suffix(), 0
+rng = random.Random(0)
+slots = Slots(1, MAX_LEN)
+model = Suffix()
+count = 0
 real = SuffixSpeculator(config, slots.device, slots)
 phrases = [rng.choices(range(1, 12), k=rng.randint(2, 4)) for _ in range(6)]
 for tag in range(10):

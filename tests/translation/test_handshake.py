@@ -62,7 +62,8 @@ def test_the_bytes_travel_once_and_only_to_a_service_that_needs_them(caplog):
     matching = engine_with(TARGET, RecitingWorld(TARGET))
     assert "translated" not in caplog.text
     world = RecitingWorld()
-    first, second = engine_with(TARGET, world), engine_with(TARGET, world)
+    first = engine_with(TARGET, world)
+    second = engine_with(TARGET, world)
     assert max(matching.wire.bytes_sent, second.wire.bytes_sent) < size < first.wire.bytes_sent
     assert caplog.text.count("so its drafts are translated") == 2
     assert world.totals.refusals == 0

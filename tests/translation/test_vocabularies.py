@@ -108,7 +108,8 @@ def test_a_marker_that_the_model_spells_out_is_drafted_as_the_targets_one_token(
 def test_two_tokenizers_that_differ_in_a_few_ids_give_right_drafts():
     own = tokenizer_of("smollm")
     ids = own.get_vocab()
-    first, second = ids["Ġand"], ids["Ġhad"]
+    first = ids["Ġand"]
+    second = ids["Ġhad"]
     swapped = Vocabulary("swapped", ids | {"Ġand": second, "Ġhad": first}, range(17))
     text = [{first: second, second: first}.get(id_, id_) for id_ in ids_of(own, PROSE)]
     world = RecitingWorld(own)

@@ -79,7 +79,7 @@ def cost_on(shape: Shape, gpu: Gpu, tensor_parallel_size: int) -> Cost:
     return replace(total(common + decoding + logits), prefill=total(common + prefill))
 
 
-def kv_room_bytes(gpu: Gpu, tensor_parallel_size: int, weight_bytes: float) -> float:
+def kv_capacity_bytes(gpu: Gpu, tensor_parallel_size: int, weight_bytes: float) -> float:
     """The memory that is left for KV cache on all the GPUs. It is negative if nothing fits.
 
     By default, vLLM 0.36 gives the cache all the memory that it measures to be free.

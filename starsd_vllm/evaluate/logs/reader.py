@@ -262,7 +262,7 @@ class _SpoolWriter:
         except UnusableError as error:
             self._logs.skip(where, error)
         if exchange.local_because:
-            spool.kept_tokens[exchange.local_because] += num_tokens
+            spool.local_tokens[exchange.local_because] += num_tokens
         if exchange.is_hot:
             spool.num_hot_tokens += num_tokens
         if isinstance(exchange, LoggedByVllm) and not exchange.has_prompt:

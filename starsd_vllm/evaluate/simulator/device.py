@@ -78,7 +78,7 @@ class RecordedCandidates(NamedTuple):
         return Candidates(self.ids[rows], self.probs[rows])
 
 
-class Replica(NamedTuple):
+class ReplicaSpec(NamedTuple):
     """The costs and settings of one replica of a service with a draft model, on one GPU."""
 
     cost: Cost  # of the draft model
@@ -103,7 +103,9 @@ class SimulatedGpu:
     Only one pass runs at a time, so this object is also the `Pass` that `launch` returns.
     """
 
-    def __init__(self, model: RecordedModel, replica: Replica, clock: Callable[[], float]) -> None:
+    def __init__(
+        self, model: RecordedModel, replica: ReplicaSpec, clock: Callable[[], float]
+    ) -> None:
         self.vocabulary = model.own_vocabulary or model.vocabulary
         self._candidates = model.candidates
         self._cost = replica.cost

@@ -171,7 +171,7 @@ class SimulatedEngine:
         # Post the wait decision. After a wait, the incomplete drafts are picked a second time.
         missing = np.flatnonzero((words[:, 0] & lay.COMPLETE) == 0)
         limit_us = self._limit_us(stamped, len(missing)) if may_wait else 0
-        self._arrays["verdicts"][index, 0] = stamped | limit_us
+        self._arrays["wait_decisions"][index, 0] = stamped | limit_us
         self.wake()
         if limit_us and len(missing):
             control = self._arrays["control"]

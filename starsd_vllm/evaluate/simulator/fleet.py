@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 
 from starsd_vllm.client.options import ClientOptions
 from starsd_vllm.evaluate.replay import ReplayBatch
-from starsd_vllm.evaluate.simulator.device import RecordedModel, Replica
+from starsd_vllm.evaluate.simulator.device import RecordedModel, ReplicaSpec
 from starsd_vllm.evaluate.simulator.engine import DEVICE_S, SimulatedEngine
 from starsd_vllm.evaluate.simulator.hosts import TimedCourier, TimedService, waiting_in
 from starsd_vllm.evaluate.simulator.network import Wire
@@ -40,7 +40,7 @@ READING_STEPS = 10
 WARM_UP = 0.5
 
 
-class Fleet(NamedTuple):
+class SimulatedFleet(NamedTuple):
     """Identical engines that share the simulated replica."""
 
     num_engines: int
@@ -55,7 +55,7 @@ class Fleet(NamedTuple):
 class Run(NamedTuple):
     """What a simulation has measured. Each array has an entry for each step of each request."""
 
-    places: NDArray[np.int64]  # in the traffic, of the step's first token
+    positions: NDArray[np.int64]  # in the traffic, of the step's first token
     num_tokens: NDArray[np.int64]  # that the step committed
     gaps_s: NDArray[np.float64]  # the step's whole time
     waits_s: NDArray[np.float64]  # the part of that time which the engine spent on drafts
@@ -65,20 +65,24 @@ class Run(NamedTuple):
 class Family(NamedTuple):
     """The engines that run one target, with their traffic and that target's vocabulary."""
 
-    fleet: Fleet
+    fleet: SimulatedFleet
     traffic: Traffic
     vocabulary: Vocabulary
 
 
 def simulate(
-    fleet: Fleet, traffic: Traffic, model: RecordedModel, replica: Replica | None, num_steps: int
+    fleet: SimulatedFleet,
+    traffic: Traffic,
+    model: RecordedModel,
+    replica: ReplicaSpec | None,
+    num_steps: int,
 ) -> Run:
     """Measure about `num_steps` steps of each engine. With no `replica`, they draft alone."""
     return simulate_mixed([Family(fleet, traffic, model.vocabulary)], model, replica, num_steps)[0]
 
 
 def simulate_mixed(
-    families: Sequence[Family], model: RecordedModel, replica: Replica | None, num_steps: int
+    families: Sequence[Family], model: RecordedModel, replica: ReplicaSpec | None, num_steps: int
 ) -> list[Run]:
     """Simulate several families on one replica. Each gets its own run, with the totals of all."""
     with contextlib.ExitStack() as stack:
@@ -144,7 +148,7 @@ def _run_of(targets: list[_Target], totals: dict[str, float]) -> Run:
     return Run(positions.astype(np.int64), num_tokens.astype(np.int64), gaps_s, waits_s, totals)
 
 
-def _let_service_read(timeline: Timeline, service: TimedService, fleet: Fleet) -> None:
+def _let_service_read(timeline: Timeline, service: TimedService, fleet: SimulatedFleet) -> None:
     """Let time pass until the service has stopped reading the first requests' histories.
 
     A real service would have read those answers as they were written, before the simulation began.
@@ -159,7 +163,9 @@ def _let_service_read(timeline: Timeline, service: TimedService, fleet: Fleet) -
         timeline.run(READING_STEPS * fleet.step_s)
 
 
-def _run_steps(timeline: Timeline, fleet: Fleet, targets: list[_Target], count: int) -> None:
+def _run_steps(
+    timeline: Timeline, fleet: SimulatedFleet, targets: list[_Target], count: int
+) -> None:
     """Let time pass until the engines have taken `count` more steps on average."""
     end = sum(each.engine.num_steps for each in targets) + count * len(targets)
     while sum(each.engine.num_steps for each in targets) < end:
@@ -175,7 +181,7 @@ class _Target:
     def __init__(
         self,
         timeline: Timeline,
-        fleet: Fleet,
+        fleet: SimulatedFleet,
         engine: SimulatedEngine,
         traffic: Traffic,
         number: int,
@@ -252,6 +258,6 @@ class _Target:
             if self.is_held:
                 self._unsent[tag] = request.prompt[num_opened:]
             self._batch.add(tag, request.prompt[:num_opened], request.output, **request.options)
-            self._positions[tag] = request.first_place
+            self._positions[tag] = request.first_position
             num_uncached += len(request.prompt) - request.options["num_cached_tokens"]
         return num_uncached

@@ -16,7 +16,7 @@ from typing import Any
 from starsd_vllm.evaluate.simulator.device import (
     RecordedModel,
     RecordedSource,
-    Replica,
+    ReplicaSpec,
     SimulatedGpu,
 )
 from starsd_vllm.evaluate.simulator.engine import SimulatedEngine
@@ -63,7 +63,9 @@ class HostTime:
 class TimedService(SimulatedService):
     """A service on a timeline. With no `replica`, it has no draft model."""
 
-    def __init__(self, timeline: Timeline, model: RecordedModel, replica: Replica | None) -> None:
+    def __init__(
+        self, timeline: Timeline, model: RecordedModel, replica: ReplicaSpec | None
+    ) -> None:
         super().__init__()
         self.host_time = HostTime()
         self._timeline = timeline

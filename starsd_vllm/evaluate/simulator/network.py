@@ -24,7 +24,7 @@ from starsd_vllm.errors import StarSDError
 from starsd_vllm.evaluate.simulator.device import (
     RecordedModel,
     RecordedSource,
-    Replica,
+    ReplicaSpec,
     SimulatedGpu,
 )
 from starsd_vllm.protocol import codec
@@ -176,7 +176,7 @@ class _InstantService(SimulatedService):
         options = ServiceOptions(model="recorded", lookahead=False, session_timeout_s=86400)
         # The GPU's clock jumps a second whenever it is read, so each pass is done at once.
         clock = itertools.count().__next__
-        gpu = SimulatedGpu(model, Replica(_NOMINAL_COST, model.window), clock)
+        gpu = SimulatedGpu(model, ReplicaSpec(_NOMINAL_COST, model.window), clock)
         wall_offset_s = time.time() - time.monotonic()
         self.core = Core({"recorded": RecordedSource(gpu, options)}, options, wall_offset_s)
 

@@ -24,7 +24,7 @@ from starsd_vllm.models.paths import max_len_of
 from starsd_vllm.models.window import SINK_LEN, num_skipped
 from starsd_vllm.protocol.vocabulary import Vocabulary, load_tokenizer
 from starsd_vllm.sources.translation.inbound import translate_history
-from starsd_vllm.sources.translation.pair import Reader, finished, pairing
+from starsd_vllm.sources.translation.pair import ModelSide, build_pair, run_all_slices
 from starsd_vllm.sources.trees.source import MIN_TEMPERATURE
 
 # The logits of this many positions are widened to float32 at a time.
@@ -106,10 +106,10 @@ def translation_of(target: Vocabulary, model: Vocabulary) -> Callable[[Trace], T
     A step may end inside a word. The session's last tokens then differ from those of the whole
     text, and have no record. So such a step counts as one in which the model was wrong.
     """
-    reader = Reader.of(model)
+    reader = ModelSide.of(model)
     assert reader
     assert target.token_bytes
-    pair = finished(pairing(target.token_bytes, reader))
+    pair = run_all_slices(build_pair(target.token_bytes, reader))
 
     def translate(trace: Trace) -> Trace:
         history = np.array(trace.prompt + trace.output, np.uint32)

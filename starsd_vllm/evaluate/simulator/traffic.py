@@ -36,7 +36,7 @@ class LaneRequest(NamedTuple):
     prompt: list[int]
     output: list[int]
     options: Mapping[str, Any]
-    first_place: int  # the position of the output's second token, which the first step commits
+    first_position: int  # the position of the output's second token, which the first step commits
     num_done: int  # how many of the prompt's last tokens are really the answer's first
 
 
@@ -53,11 +53,11 @@ class Traffic:
             num_bytes += len(answer.prompt) + len(answer.output)
             if num_bytes > MAX_BYTES:
                 break
-        self.num_places = self._starts[-1]
+        self.num_positions = self._starts[-1]
 
     def lane(self, number: int, count: int) -> Iterator[LaneRequest]:
         """Yield the requests of one of `count` evenly spaced lanes. They wrap around forever."""
-        position = number * self.num_places // count
+        position = number * self.num_positions // count
         first = bisect.bisect(self._starts, position) - 1
         yield self._request(first, num_done=position - self._starts[first])
         for index in itertools.count(first + 1):
@@ -70,6 +70,6 @@ class Traffic:
             prompt=unpack(answer.prompt) + output[:num_done],
             output=output[num_done:],
             options={**answer.options, "num_cached_tokens": answer.num_cached},
-            first_place=self._starts[index] + num_done,
+            first_position=self._starts[index] + num_done,
             num_done=num_done,
         )

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from starsd_vllm.models.batch import RECENT_CELLS, STATE_INTERVAL, STATES_PER_SLOT
+from starsd_vllm.models.batch import CELLS_PER_RING, STATE_INTERVAL, STATES_PER_SLOT
 from starsd_vllm.models.delta_rule import L2_NORM_EPS
 from starsd_vllm.models.inputs import Inputs, Row
 from starsd_vllm.models.kernels.rowwise import COLUMNS_PER_PROGRAM, activate
@@ -21,7 +21,7 @@ from starsd_vllm.models.ops import Convolution, DeltaRule
 MAX_PROGRAMS = 128
 _CHUNK = tl.constexpr(STATE_INTERVAL)
 _LOG2_CHUNK = tl.constexpr(STATE_INTERVAL.bit_length() - 1)
-_CELLS_PER_RING = tl.constexpr(RECENT_CELLS)
+_CELLS_PER_RING = tl.constexpr(CELLS_PER_RING)
 _STATES_PER_SLOT = tl.constexpr(STATES_PER_SLOT)
 _L2_NORM_EPS = tl.constexpr(L2_NORM_EPS)
 

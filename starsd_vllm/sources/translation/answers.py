@@ -102,11 +102,11 @@ def _translate_chunks(
         num_read += chunk[NUM_TOKENS]
         out = translated[num_written:]
         tail = tails[chunk[ANSWER] % len(tails)]
-        is_same_answer = tail.answer == chunk[ANSWER] and tail.seed == chunk[OWNER_KEY]
+        is_same_answer = tail.answer == chunk[ANSWER] and tail.owner_key == chunk[OWNER_KEY]
         if not (is_same_answer and tail.end == chunk[START]):
             # No tail ends where this chunk starts, so make one of the chunk's leading tokens.
             tail.answer = chunk[ANSWER]
-            tail.seed = chunk[OWNER_KEY]
+            tail.owner_key = chunk[OWNER_KEY]
             tail.second = chunk[SECOND]
             tail.length = 0
             tail.num_loose = 0
@@ -165,7 +165,7 @@ class TranslatedIndex(AnswerIndex):
 
     def _row_of(self, chunk: Chunk) -> tuple[int, ...]:
         """The chunk's columns, from ANSWER to NUM_TOKENS."""
-        seed = self.labels.seed(chunk.owner)
+        owner_key = self.labels.owner_key(chunk.owner)
         second = self.labels.second(chunk.time)
         num_tokens = len(chunk.tokens) // TOKEN_BYTES
-        return chunk.answer, seed, second, chunk.start, chunk.num_leading, num_tokens
+        return chunk.answer, owner_key, second, chunk.start, chunk.num_leading, num_tokens

@@ -28,7 +28,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from starsd_vllm.compiling import Compiler, by_reference
-from starsd_vllm.drafting.index import MIXER
+from starsd_vllm.drafting.index import HASH_FINALIZER
 from starsd_vllm.protocol.codec import ProtocolError
 from starsd_vllm.protocol.messages import TokenBytes
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
@@ -178,8 +178,8 @@ def _probe(encoder: Encoder, text: Text, start: int, end: int) -> tuple[int, int
     """
     hashed = 0
     for at in range(start, end):
-        hashed = (hashed + text[at] + 1) * MIXER
-    hashed = ((hashed ^ (hashed >> 32)) * MIXER) >> _ID_BITS
+        hashed = (hashed + text[at] + 1) * HASH_FINALIZER
+    hashed = ((hashed ^ (hashed >> 32)) * HASH_FINALIZER) >> _ID_BITS
     mask = len(encoder.table) - 1
     for probe in range(MAX_PROBES):
         bucket = ((hashed >> _ID_BITS) + probe) & mask

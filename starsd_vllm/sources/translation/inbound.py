@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from starsd_vllm.drafting.index import MIXER, power_of_two
+from starsd_vllm.drafting.index import HASH_FINALIZER, power_of_two
 from starsd_vllm.protocol.messages import MAX_DRAFT_LEN, MAX_UPDATE_TOKENS
 from starsd_vllm.sources.interface import Counts, Slots
 from starsd_vllm.sources.translation.encoder import (
@@ -122,7 +122,7 @@ def _translate_segments(
     num_from_cached = 0
     hashed = 0  # of history[start:end]
     for end in range(start + 1, len(history) + 1 - LAST_SEGMENT_LEN):
-        hashed = (hashed + _int64(history[end - 1]) + 1) * MIXER
+        hashed = (hashed + _int64(history[end - 1]) + 1) * HASH_FINALIZER
         hashed ^= hashed >> 32
         if not always_splits(pair, history[end - 1], history[end]):
             continue

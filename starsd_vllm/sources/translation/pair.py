@@ -40,7 +40,7 @@ _SCRATCH_LEN = MAX_TAIL_BYTES + MAX_UPDATE_TOKENS * MEAN_TOKEN_LEN + SPARE_LEN +
 TAIL = np.dtype(
     [
         ("answer", "i8"),  # the answer's id
-        ("seed", "i8"),  # the secret from which the index's hashes for its owner start
+        ("owner_key", "i8"),  # the secret from which the index's hashes for its owner start
         ("second", "i8"),  # when its request began, as in the index's labels, or 0 if unused
         ("end", "i8"),  # the answer's length so far, in the target's tokens
         ("length", "i4"),  # how many of `tokens` are in use
@@ -57,7 +57,7 @@ Result = TypeVar("Result")
 _pair_numbers = itertools.count(1)  # A session that is not translated has the number 0.
 
 
-def finished(slices: Generator[None, None, Result]) -> Result:
+def run_all_slices(slices: Generator[None, None, Result]) -> Result:
     """Run all slices of some work at once, and return its result. No engine must be waiting."""
     while True:
         try:
@@ -67,25 +67,25 @@ def finished(slices: Generator[None, None, Result]) -> Result:
             return result
 
 
-class Reader(NamedTuple):
+class ModelSide(NamedTuple):
     """A draft model's side of translation, which all of that model's pairs share."""
 
     encoder: Encoder
     start_id: int  # Each window begins with this, since many models fail without their first token.
 
     @classmethod
-    def of(cls, vocabulary: Vocabulary) -> Reader | None:
+    def of(cls, vocabulary: Vocabulary) -> ModelSide | None:
         """Build it at once. The result is None if the vocabulary cannot be translated."""
         if vocabulary.token_bytes is None:
             return None
-        return cls(finished(encoder.build(vocabulary.token_bytes)), vocabulary.start_id)
+        return cls(run_all_slices(encoder.build(vocabulary.token_bytes)), vocabulary.start_id)
 
 
 class Pair(NamedTuple):
     """The encoders of a target and a draft model, and scratch space for translating."""
 
     number: int  # Its sessions have this as their `pair_number`.
-    start_id: int  # as in `Reader`
+    start_id: int  # as in `ModelSide`
     target: Encoder
     model: Encoder
     # For each of the model's tokens, the target's token with the same bytes, or ABSENT.
@@ -100,7 +100,7 @@ class Pair(NamedTuple):
     token_starts: NDArray[np.int32]  # [MAX_GUESS_LEN]: where a guess's tokens begin in `text`
 
     @classmethod
-    def of(cls, target: Encoder, model_side: Reader) -> Pair:
+    def of(cls, target: Encoder, model_side: ModelSide) -> Pair:
         """A pair whose `target_ids` are yet to be filled in."""
         num_model_tokens = len(model_side.encoder.starts) - 1
         return cls(
@@ -117,7 +117,7 @@ class Pair(NamedTuple):
         )
 
 
-_EXAMPLE = Pair.of(Encoder.empty(1, 1), Reader(Encoder.empty(1, 1), start_id=0))
+_EXAMPLE = Pair.of(Encoder.empty(1, 1), ModelSide(Encoder.empty(1, 1), start_id=0))
 _TYPES = {
     **TREE_TYPES,
     **encoder.TYPES,
@@ -139,7 +139,7 @@ def _match_tokens(pair: Pair, first: int, stop: int) -> None:
             pair.target_ids[token] = found
 
 
-def pairing(token_bytes: TokenBytes, model_side: Reader) -> Generator[None, None, Pair]:
+def build_pair(token_bytes: TokenBytes, model_side: ModelSide) -> Generator[None, None, Pair]:
     """Build the pair for a target with these tokens, and yield after each slice of the work."""
     target = yield from encoder.build(token_bytes)
     pair = Pair.of(target, model_side)

@@ -11,7 +11,7 @@ A `session` is one SESSION of state.py, and a `guess`, `trunk` or `branch` is on
 
 from __future__ import annotations
 
-from starsd_vllm.models.batch import REACH, RECENT_CELLS
+from starsd_vllm.models.batch import CELLS_PER_RING, MAX_LOOKBACK
 from starsd_vllm.models.interface import NUM_CANDIDATES
 from starsd_vllm.sources.trees import shared_noise
 from starsd_vllm.sources.trees.state import MAX_BRANCHES, NONE, Record, State, inner
@@ -50,7 +50,9 @@ def cell_limit(state: State, slot: int) -> int:
     A recurrent model must not overwrite the inputs that follow its saved state in their ring.
     """
     if state.common.is_recurrent:
-        return min(state.common.slot_len, state.sessions[slot].saved_at - REACH + RECENT_CELLS)
+        return min(
+            state.common.slot_len, state.sessions[slot].saved_at - MAX_LOOKBACK + CELLS_PER_RING
+        )
     return state.common.slot_len
 
 

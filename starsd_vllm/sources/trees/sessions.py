@@ -25,7 +25,7 @@ from starsd_vllm.sources.trees.state import (
 
 # Each answer that ends moves its engine's mean `useful_steps` this far toward its own.
 ANSWER_WEIGHT = 0.05
-# The rows of the array that `quote` fills. Each is a field of `Quote`.
+# The rows of the array that `remaining_tokens` fills. Each is a field of `RemainingTokens`.
 NUM_TO_DRAFT, NUM_TO_READ, CONTEXT, NUM_REMAINING_FIELDS = range(4)
 
 
@@ -147,7 +147,7 @@ def restart(state: State, slot: int, num_valid: int) -> None:
 
 
 @entry
-def quote(
+def remaining_tokens(
     state: State,
     slots: Slots,  # [sessions]
     k: int,

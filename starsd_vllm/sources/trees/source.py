@@ -32,7 +32,7 @@ from starsd_vllm.sources.interface import (
     TOTALS,
     Counts,
     PassResult,
-    Quote,
+    RemainingTokens,
     Report,
     SessionArrays,
     Slots,
@@ -182,12 +182,12 @@ class TreeSource:
     def close(self, slot: int) -> None:
         sessions.end(self.state, slot)
 
-    def quote(self, slots: Slots, wanted: Wanted) -> Quote:
+    def remaining_tokens(self, slots: Slots, wanted: Wanted) -> RemainingTokens:
         fields = np.zeros((sessions.NUM_REMAINING_FIELDS, len(slots)), np.int64)
-        sessions.quote(self.state, slots, wanted.k, wanted.min_confidence, fields)
-        return Quote(
-            num_drafted=fields[sessions.NUM_TO_DRAFT],
-            num_read=fields[sessions.NUM_TO_READ],
+        sessions.remaining_tokens(self.state, slots, wanted.k, wanted.min_confidence, fields)
+        return RemainingTokens(
+            num_to_draft=fields[sessions.NUM_TO_DRAFT],
+            num_to_read=fields[sessions.NUM_TO_READ],
             context=fields[sessions.CONTEXT],
         )
 
