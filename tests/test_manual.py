@@ -90,7 +90,7 @@ def test_a_pages_commands_run_in_their_order(page, models, heads, tmp_path):
     api_port = free_port()
     names = {"TARGET": models / "target", "DRAFT_MODEL": models / "draft", "7400": port}
     names |= {"7401": http_port, "HEAD": heads / "eagle3", "::": "127.0.0.1"}
-    names["OTHER_MODEL"] = models / "stranger"
+    names |= {"OTHER_MODEL": models / "stranger", "SERVICE_HOST": "127.0.0.1"}
     chats = [[{"role": "user", "content": f"Say {n}."}] for n in range(24)]
     answer = {"role": "assistant", "content": "The quick brown fox jumps over the lazy dog."}
     records = (json.dumps({"messages": [*chat, answer]}) for chat in chats)

@@ -1,4 +1,4 @@
-# Drafts from the fleet's memory alone, for any targets. A replica uses one core.
+# A service that only passes shared answers between engines, of any targets. A replica uses one core.
 memoryOnly: true
 options:
   memory-tokens: 16M

@@ -54,8 +54,8 @@ class ClientOptions:
         shown_default="the first that has its tokenizer, or else the first, with translation",
     )
     scope: str | None = scope_option(
-        "The name of a group of users who may learn of each other's answers. Engines with the same "
-        "scope share their answers, and draft from them. Without a scope, nothing outlives a "
+        "The name of a group of engines that share their answers, and draft from them. The users "
+        "of one scope can learn of each other's answers. Without a scope, nothing outlives a "
         "request.",
     )
     memory_tokens: int = option(
@@ -84,7 +84,7 @@ class ClientOptions:
         boolean_or_auto,
         "Use the mailbox, so that drafting never blocks vLLM's worker. `auto` uses it on a GPU "
         "where its start-up check passes. `true` stops the engine at start-up if the mailbox "
-        "cannot be used. `false` always uses the blocking step.",
+        "cannot be used. `false` uses the blocking step, unless the engine has a head.",
     )
     required: bool = option(
         False,
@@ -95,8 +95,8 @@ class ClientOptions:
         "auto",
         number(0, 1, auto=True),
         "End a draft where the chance that all of it is accepted falls below this. `0` always "
-        "drafts k tokens. `auto` cuts no draft, but stops waiting for more tokens where another "
-        "pass of the draft model would cost more than it gains.",
+        "drafts k tokens. `auto` cuts no draft. It only treats an unlikely draft as complete, so "
+        "that a step does not wait for the draft model to add tokens that would seldom be used.",
     )
     key_file: str | None = option(
         None,

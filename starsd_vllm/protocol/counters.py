@@ -52,19 +52,19 @@ class Counters(Struct, array_like=True):
 
     # For the live gain, the engine replays a sample of its requests as if there were no service.
     compared_drafts: Annotated[
-        int, _COUNT, "Drafts of the requests that are sampled for the live gain."
+        int, _COUNT, "Drafts of the requests that are picked to measure the live gain."
     ] = 0
     compared_accepted_tokens: Annotated[
-        int, _COUNT, "Tokens that the target accepted of the sampled requests' drafts."
+        int, _COUNT, "Tokens that the target accepted of the picked requests' drafts."
     ] = 0
     alone_drafts: Annotated[
-        int, _COUNT, "Drafts that the sampled requests would have needed without the service."
+        int, _COUNT, "Drafts that the picked requests would have needed without the service."
     ] = 0
     alone_accepted_tokens: Annotated[
         int, _COUNT, "Tokens that the target would have accepted of those drafts."
     ] = 0
     aided_drafts: Annotated[
-        int, _COUNT, "Drafts of all the requests that the service can help. The sample is of these."
+        int, _COUNT, "Drafts of all the requests that the service can help, picked or not."
     ] = 0
     unaided_drafts: Annotated[
         int, _COUNT, "Drafts of the other requests, which stay in the engine or have a prediction."

@@ -1,7 +1,7 @@
 # The draft model: a Hugging Face name, or a folder in `extraVolumes`. Required, unless `memoryOnly`.
 # A list serves several. An engine whose tokenizer none of them has gets translated drafts.
 model: ""
-# Draft from the fleet's memory alone, for any tokenizers. See ../values-memory.yaml.
+# Run no draft model, and only pass shared answers between engines. See ../values-memory.yaml.
 memoryOnly: false
 # Further options of `starsd serve`, by their flags' names. The chart sets the ports and keys.
 options: {}
@@ -24,7 +24,7 @@ hfTokenSecret: ""
 # Where downloaded models are kept: any source of a volume, such as
 # {persistentVolumeClaim: {claimName: models}}. Without it, each new pod downloads its model.
 modelCache: {}
-# A claim for each replica, as its --state-dir, so that memory and adapters outlast a pod.
+# A claim for each replica, as its --state-dir, so that shared answers and adapters outlast a pod.
 # The replicas are then a StatefulSet, which replaces one at a time.
 stateVolume:
   enabled: false
@@ -71,7 +71,7 @@ autoscaling:
   minReplicas: 2
   maxReplicas: 8
   metricName: starsd_load
-  # What lies above this is left for look-ahead.
+  # Replicas are added above a load of 0.5, so that each has time left to draft ahead.
   targetLoad: 500m
 
 serviceMonitor:
@@ -79,7 +79,7 @@ serviceMonitor:
   interval: 15s
   labels: {}
 
-# These two cover all releases, so turn them on in one only.
+# The alerts and the dashboard cover every release of this chart, so enable them in only one.
 # The alerts, as a PrometheusRule.
 alerts:
   enabled: false
