@@ -21,10 +21,11 @@ with nothing new, a round skips back to where the receiver's text begins. It end
 batches in a row, or at the end of the sender's log.
 
 `LogSync.restart` begins both rounds again. That happens after a welcome, a failed send, a query
-with no reply for `SILENCE_S`, and whenever the replica goes into or out of use. There are two
-special cases. Replicas do not talk to each other, so an engine that has several repeats its push
-round every few seconds, to relay text between them. And `starsd control load` can put text anywhere
-in a replica's log, so after a load the engine pulls a *whole* round, which skips nothing.
+with no reply for `SILENCE_S`, and whenever the replica starts or stops being both up and able to
+take text. There are two special cases. Replicas do not talk to each other, so an engine that has
+several repeats its push round every few seconds, to relay text between them. And `starsd control
+load` can put text anywhere in a replica's log, so after a load the engine pulls a *whole* round,
+which skips nothing.
 
 Why forgotten text does not come back
 -------------------------------------
@@ -37,10 +38,10 @@ Why forgotten text does not come back
 2. Every `Sync` has the engine's checksum. The replica takes and gives no text unless its own is the
    same, and the engine uses no reply that has another. Chunks are not checked against cutoffs one
    by one, since equal checksums mean that both ends have carried out the same orders.
-3. The log has no version number. What takes the place of one is the pair of the checksum and
-   `LocalLog.num_resets`. When either changes, `LogSync` drops all text that is in transit, in both
-   directions, and restarts.
-4. Chunks from before the horizon are dropped as they arrive, and as live text leaves.
+3. When the checksum or `LocalLog.num_resets` changes, `LogSync` drops all text that is in transit,
+   in both directions, and restarts.
+4. Chunks from before the horizon are dropped as they arrive, and as live text leaves. A running
+   request that began before a cutoff of its name stores no more of its answer (`Retention.allows`).
 
 If an engine gets no shared answers
 -----------------------------------

@@ -1,18 +1,22 @@
 """Decides whether a step waits for its missing drafts, and for how long.
 
-A draft is *missing* if no complete one is at hand when the step needs it. The step can go on with a
-*fallback*, which is whatever the engine can draft at once, or it can wait for the service.
+A draft is *complete* if no wait could improve it. It is *missing* if it is not complete when the
+step needs it, and the service could still supply it. The step can go on with a *fallback*, which is
+whatever the engine can draft at once, or it can wait for the service.
 
 **The policy is `Pacing.wait_rule`.** A GPU must know the policy before its step begins, when nobody
 knows yet how many drafts will be missing. So the result is a `WaitRule`: "if at least n drafts are
 missing, wait for at most t seconds". The blocking step applies that rule in `Stepper._decide_waits`
-and the mailbox step applies it in a kernel. The rest of `Pacing` measures what the policy needs.
+and the mailbox step applies it in `exchange_kernels._wait`. Besides the rule, `patience_s` can end
+a wait early, and `min_confidence` decides which short guesses count as complete. The rest of
+`Pacing` measures what these need.
 
-With a number for `timeout_ms`, a step waits that long for any missing draft. With `auto`, it weighs
-the cost. A wait stalls the whole batch, so it breaks even when the drafts that it brings add as
-many tokens as the batch would have made meanwhile. For example, if 4 requests make 8 tokens in a
-step of 20 ms, and a wait adds 1.5 tokens to a draft, then each missing draft is worth 3.75 ms. If
-waits take 5 ms, a step waits only when at least 2 drafts are missing.
+With a number for `timeout_ms`, a step waits up to that long for any missing draft, unless the
+engine is backing off or the service is silent (see below). With `auto`, it weighs the cost. A wait
+stalls the whole batch, so it breaks even when the drafts that it brings add as many tokens as the
+batch would have made meanwhile. For example, if 4 requests make 8 tokens in a step of 20 ms, and a
+wait adds 1.5 tokens to a draft, then each missing draft is worth 3.75 ms. If waits take 5 ms, a
+step waits only when at least 2 drafts are missing.
 
 A long wait also stretches the gap between every request's tokens, and its drafts take the service's
 time from everyone's look-ahead. So a large batch waits only briefly, and so does any batch when the
@@ -23,6 +27,9 @@ Two measurements can stop an engine's waits. One is the forecast that a wait wou
 it is worth. The other is a count of *strikes*, the waits that did not pay, which covers slow links,
 overload and silence alike. After a few strikes, the engine backs off for some steps. Only a wait
 can correct either measurement, so the measured latency fades as steps pass, and each back-off ends.
+The service can stop waits too. After `STRIKES_TO_BACK_OFF` strikes, an engine does not wait until
+the service has sent something. With `auto`, it does not wait while the service reports that it is
+`overloaded`.
 """
 
 from __future__ import annotations

@@ -125,7 +125,8 @@ class Replica:
         self.overloaded = False
         self.load = 0.0
         self.draining = False
-        # Counts its welcomes, and its resumptions after a pause. It may lack any session after one.
+        # Counts its welcomes, and its resumptions after a pause. After either, the replica may have
+        # lost our sessions.
         self.num_fresh_starts = 0
         self._turned_away_at = -math.inf  # when it last turned a session away
 
@@ -170,7 +171,7 @@ class Replica:
     def takes_text(self) -> bool:
         """Whether the engine may open sessions here, and exchange the scope's text.
 
-        A replica that has missed a `forget` must carry it out before it drafts for anyone.
+        A replica whose cutoffs differ from ours gets no new session and no text until they agree.
         """
         has_cutoffs = self.renewals is None or (self.renewals.cutoffs_agree and not self.is_held)
         return has_cutoffs and self.link.limits is not None

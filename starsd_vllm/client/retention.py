@@ -33,7 +33,9 @@ The monotonic clock stops while a machine is suspended, so a lease could outlast
 An engine therefore watches for the wall clock to jump ahead, and then drops all of its answers.
 
 This module only decides. `LocalLog.keep_up` erases the log and its index, `Pool` and `Stepper` drop
-the service's guesses, and `log_sync.py` renews the lease and drops the text that is in transit.
+the service's guesses, and `log_sync.py` renews the lease and drops the text that is in transit. In
+the mailbox step, `mailbox/device.py` erases the GPU's index, by the lease and the epoch that the
+courier posts.
 """
 
 from __future__ import annotations
@@ -69,7 +71,7 @@ class Lease:
         return self.renewed_at < now - self.length_s
 
     def horizon(self, now: float) -> float:
-        """The time before which a request began, if its answer is too old to retain."""
+        """The answers of requests that began before this time must go."""
         if self.has_lapsed(now):
             return now - min(self.max_age_s, self.length_s)
         return now - self.max_age_s

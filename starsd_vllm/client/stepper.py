@@ -15,9 +15,9 @@ In the mailbox step, the GPU chooses the drafts. The courier copies them into th
 of part 3, and calls the other parts itself.
 
 **Whether a step waits** is decided in two stages. Before the step, `Stepper.wait_rule` gets a rule
-from `Pacing.wait_rule`, which has the whole policy (see `pacing.py`). Once the missing drafts are
-known, `Stepper._decide_waits` applies that rule. In the mailbox step a kernel applies it, and the
-courier passes `wait` a rule that only repeats the kernel's decision.
+from `Pacing.wait_rule`, if any replica can be waited for (see `pacing.py`). Once the missing drafts
+are known, `Stepper._decide_waits` applies that rule. In the mailbox step a kernel applies it, and
+the courier passes `wait` a rule that only repeats the kernel's decision.
 
 The stepper has no socket or clock of its own, so tests can run it against services in one process.
 """
@@ -401,7 +401,7 @@ class Stepper:
     # Part 5: report to the replicas.
 
     def report(self, waited_s: float, timed_out: bool = False) -> None:
-        """End a step whose wait took this long. Tell the replicas which drafts are verified."""
+        """End a step whose wait took this long, and tell the replicas what the target verifies."""
         self._observe_wait(waited_s, timed_out)
         self.counters.wait_seconds += waited_s
         for share in self._unreported.values():

@@ -10,18 +10,18 @@ An index is a ring of records and a hash table of buckets. The n-th token that e
 are its *context*.
 
 A *record* is one 64-bit word. It holds the token, and a *fingerprint* (a few bits of a hash) of its
-context at each of the LENGTHS. Comparing two records therefore tells how far their contexts agree,
-without reading any neighbouring record. So the tokens of an answer need not be adjacent in the
-ring, and many answers can grow at once.
+context at each of the LENGTHS, which are 1, 2, 3, 4, 6, 8 and 16 tokens. Comparing two records
+therefore tells how far their contexts agree, without reading any neighbouring record. So the tokens
+of an answer need not be adjacent in the ring, and many answers can grow at once.
 
 A *bucket* holds the last BUCKET_SIZE positions whose context hashed to it, the latest first. Each
-position is entered in four buckets, for its contexts of 1, 2, 4 and 8 tokens. A 0 in a bucket means
-that the entry is empty.
+position is entered in four buckets, for its contexts of 1, 2, 4 and 8 tokens. A 0 in a bucket
+stands for no position.
 
 A lookup reads the four buckets of the current context. A position in one of them is a *match* if
 its fingerprints agree with the context's for at least that bucket's length. So a bucket is only a
-hint, and a stale or colliding entry is harmless. The *level* of a match is the number of LENGTHS at
-which it agrees. Each match votes for its own token, and `mixer` weighs the votes.
+hint, and a stale or colliding position is harmless. The *level* of a match is the number of LENGTHS
+at which it agrees. Each match votes for its own token, and `mixer` weighs the votes.
 
 Example
 -------
@@ -114,7 +114,9 @@ MAX_FILL = 0.75
 # words are the record, the label, and two words with a bucket's number in each 32-bit half.
 ENTRY_WORDS = 4
 ENTRY_RECORD, ENTRY_LABEL, ENTRY_BUCKETS = range(3)
-# A draft's *origin* says where its first token came from. These numbers index `ORIGINS`.
+# A draft's *origin* says where its first token came from. These numbers index
+# `client.session.ORIGINS`. There, and in the metrics, the three are called engine, memory and
+# model.
 FROM_HISTORY, FROM_ANSWERS, FROM_GUESS = range(3)
 # Expired text stops voting at once, and is erased within this time.
 SWEEP_S = 4.0

@@ -66,9 +66,10 @@ MIN_CHANCE = 0.01
 
 # The remaining constants are for the drafter beside a head: see `mailbox/beside_head.py`.
 #
-# A candidate's log-probability is the head's, plus each of these features times its weight. Heads
-# differ widely, so an engine fits the weights as it serves. They start at values with which weak
-# evidence changes little and a long match overrules the head, as EAGLE-3's recorded drafts advise.
+# A candidate's log-probability is the head's, plus each of these features times its weight.
+# `head_kernels._features` scales each feature first. Heads differ widely, so an engine fits the
+# weights as it serves. They start at values with which weak evidence changes little and a long
+# match overrules the head, as EAGLE-3's recorded drafts advise.
 HEAD_WEIGHTS = (
     1.0,  # a constant 1
     0.6,  # the mixer's log-odds for the candidate
@@ -91,7 +92,7 @@ SQUARES_DECAY = 0.999
 NUM_TRAINING_ROWS = 16
 # If a head does not show its logits, our token replaces the head's from this confidence on, out of
 # 255. That is 90%. On EAGLE-3's recordings, 80% gains 0.6% more on code edits, and loses 0.4% on
-# sums.
+# GSM8K's arithmetic.
 MIN_SWAP = 230
 
 

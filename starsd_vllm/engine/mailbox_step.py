@@ -42,7 +42,7 @@ class MailboxUnusableError(Exception):
 
 
 class MailboxStep:
-    """Owns the mailbox, its device side and its courier, and fills `drafts` from the device."""
+    """Owns the mailbox, its courier, and the `Device` whose kernels fill `drafts`."""
 
     def __init__(
         self, setup: Setup, req_states: Any, requests: RequestTable, drafts: Drafts

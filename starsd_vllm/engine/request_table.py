@@ -14,7 +14,7 @@ finished. From those two calls, a record has this life cycle:
    request with the same id starts afresh.
 
 Every tensor-parallel rank has a table, because all ranks must sample with the same seeds. Only the
-first rank has steps, so the other ranks' records never get an admission.
+first rank has a `Steps`, so the other ranks' records never get an admission.
 
 `add` and `finish` run outside the guard that keeps our faults out of the engine, so that no fault
 in a step can leave one rank with other seeds than the rest. They must therefore never raise, and

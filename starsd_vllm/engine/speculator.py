@@ -7,7 +7,8 @@ which has all of our state.
 
 With a head, one call of `propose` has three parts:
 
-1. `Drafting.begin_step` launches the kernels that find our candidates.
+1. `Drafting.begin_step` launches the kernels that index the new tokens and find the service's
+   guess.
 2. The head runs. If it drafts token by token, `Drafting.mix` edits its logits at each position.
 3. `Drafting.finish_step` combines the head's draft with ours.
 
@@ -58,7 +59,8 @@ logger = logging.getLogger(__name__)
 class Speculator(BaseSpeculator):
     """The class that vLLM is told to build. Calling it returns an instance of another class.
 
-    vLLM wants one class for each method, but a head's class depends on the target and checkpoint.
+    vLLM wants one class for each speculative `method`, but a head's class depends on the target and
+    checkpoint.
     """
 
     def __new__(cls, vllm_config: Any, device: torch.device, req_states: Any) -> Any:
@@ -134,7 +136,7 @@ class _NoHead(BaseSpeculator):
 
 
 class Drafting:
-    """All of our state in one worker. Every rank has one, but only the first has steps.
+    """All of our state in one worker. Every rank has one, but only the first has a `Steps`.
 
     Our tensors are allocated here and not in `load_model`, since an engine that sleeps may lose
     the tensors that were allocated there.

@@ -108,7 +108,7 @@ class Verification:
             )
 
     def assign_seed(self, request: Request, data: Any) -> None:
-        """Draw a seed for a request that samples without one, just before vLLM's sampler would.
+        """With shared noise, draw a seed for a sampled request that has none, as vLLM would.
 
         That way we know the seed, and the request stays on one stream of noise. Otherwise vLLM
         would draw a new seed after a preemption, and in a step with no drafts it might use

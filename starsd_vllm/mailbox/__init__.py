@@ -10,6 +10,9 @@ the host, to send them to the service, would end that overlap. So three parties 
 - The **courier** is a process of its own. It sends the posted tokens to the service, and posts the
   guesses that come back.
 
+The class `Device` runs on the host, and launches the device's kernels. The module `host` is for any
+code on the CPU, including the courier's.
+
 The device never depends on the courier. Without a guess it drafts from its own index, and it ends
 every wait at a deadline by its own clock. vLLM verifies every draft. So a courier that is slow,
 stopped or dead costs some speed, but cannot change the output or hang the engine.
@@ -28,7 +31,7 @@ The life of a step
 3. Device: `exchange_kernel` looks for a guess that foresaw those tokens, and makes each request's
    *first draft* from that guess and the indexes. It posts the tokens and the drafts.
 4. Courier: it polls, finds step n, and sends the tokens and the drafts to the service.
-5. Device, only if the step may wait: `exchange_kernel` runs again. If enough drafts are incomplete,
+5. Device, only if the step may wait: `exchange_kernel` runs again. If enough drafts are missing,
    it spins until the courier releases the step or a deadline passes. Meanwhile the courier asks the
    service for those drafts, and posts the guesses. The kernel then makes and posts a *final draft*
    for each request that waited.

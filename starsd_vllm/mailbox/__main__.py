@@ -77,8 +77,8 @@ def courier_of(
         feed = Feed(arrays, options.memory_tokens, Labels(labels_time, labels_key), lease)
         local_log = LocalLog(Retention(options.scope, lease), feed, options.memory_tokens)
     pool = Pool(network, config.hello, random.Random(), local_log)
-    # The live gain compares with the engine's own drafter. Beside a head it compares with the head,
-    # which the device does.
+    # The live gain needs a baseline. Without a head, the courier replays the engine's own drafter.
+    # Beside a head, the device counts the head's own tokens.
     alone = None if config.beside_head else Alone(options, config.vocab_size, clock())
     stepper = Stepper(
         options,

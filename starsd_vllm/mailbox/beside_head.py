@@ -6,8 +6,9 @@ should go to whichever knows more. We join in three ways:
 - **Mixing.** If the head runs a pass for each position and shows its logits, we rewrite the logits
   of our candidates before the head picks its token. The head then goes on from that token, so one
   draft can pass back and forth between the two.
-- **Swapping.** Other heads hide their logits, so we see only their finished draft. We take over at
-  the first position at which our token differs and our confidence is at least `mixer.MIN_SWAP`.
+- **Swapping.** Other heads hide their logits, so we see only their finished draft. Wherever our
+  confidence is at least `mixer.MIN_SWAP`, our token replaces the head's, even if the two are the
+  same. The first replacement that differs ends the head's part of the draft.
 - **Continuing.** In both cases, the drafter goes on from the head's last token, up to k.
 
 A step launches these, and the host waits for none of them:
@@ -53,9 +54,8 @@ class HeadTraits(NamedTuple):
 
     num_tokens: int  # how many tokens the head drafts
     vocab_size: int  # the number of ids that both the head and the target have
-    mixes: (
-        bool  # whether it shows each position's logits, and goes on from the token that they give
-    )
+    # Whether it shows each position's logits, and goes on from the token that they give.
+    mixes: bool
     may_swap: bool = True  # False if it keeps a state that fits only its own tokens
     samples: bool = False  # whether it draws its drafts from its distribution, above temperature 0
     shows_seeds: bool = True  # If False, any request above temperature 0 may be a seeded one.

@@ -1,13 +1,15 @@
 """The courier, which carries an engine's steps from the mailbox to the service, and replies back.
 
 The courier is a client like the blocking step's, and uses the same `Stepper`. The difference is
-that it decides nothing about a step. The device has already chosen the drafts, and whether to wait.
-The courier reads those decisions, reports them to the service, and posts what comes back: tables of
-guesses (`Courier`), and the scope's shared answers (`Feed`).
+that it chooses no drafts, and does not apply the wait rule. It posts that rule before a step, and
+the device applies it. The courier reports the device's decisions to the service, ends a wait once
+no more drafts are worth waiting for, and posts what comes back: tables of guesses (`Courier`), and
+the scope's shared answers (`Feed`).
 
-A courier may be replaced at any time. A new one finds the running requests in the mailbox, and has
-the device post their histories again. This module has no socket or clock of its own, so the
-simulator and the tests run it too. `__main__` is the real process.
+A courier may be replaced at any time. A new one finds the running requests in the mailbox, and
+reads their histories from the start. The device posts again any that no longer fit their rings.
+This module has no socket or clock of its own, so the simulator and the tests run it too. `__main__`
+is the real process.
 """
 
 from __future__ import annotations
@@ -308,7 +310,8 @@ class Feed:
 
     def clear(self, capacity: int) -> None:
         """Begin a new epoch. `capacity` is ignored, since the GPU's index has a fixed size."""
-        # The lease goes first, or the worker would apply an old lapse to the new epoch's text.
+        # Post the lease before the epoch, or the worker would apply an old lapse to the new epoch's
+        # text. If the worker saw the two in the other order, that would cost only drafts.
         self._mailbox.post_lease(self._lease)
         fed = self._control.item(FED)
         if fed & FIELDS_MASK:

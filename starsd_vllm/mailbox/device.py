@@ -1,8 +1,8 @@
 """The host's side of a mailbox step: it launches the kernels, and never waits for them.
 
 The package's docstring follows a step from start to end. Besides launching steps, this module makes
-sure that the GPU stops drafting from shared answers that it may no longer hold. It does that by
-itself, also when the courier hangs or the engine is idle:
+sure that the GPU stops drafting from shared answers that it is no longer allowed to hold. It does
+that by itself, also when the courier hangs or the engine is idle:
 
 - When the feed begins a new epoch, as after a `forget`, the whole index of answers is erased.
 - Answers expire by the scope's `Lease`: when they are too old, or when no replica has been heard

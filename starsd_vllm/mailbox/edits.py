@@ -30,7 +30,7 @@ from starsd_vllm.drafting.device import vector_len
 from starsd_vllm.drafting.kernels import ID_BITS, ID_MASK, MAX_MATCHES, for_budget
 from starsd_vllm.drafting.launcher import Launcher
 
-KEEP = tl.constexpr(-1)  # It has the bit DRAWN too, so without that bit the token is ours.
+KEEP = tl.constexpr(-1)  # All of its bits are set, so a word without DRAWN is our token.
 DRAWN = tl.constexpr(1 << 30)
 EDIT_ID_SHIFT = tl.constexpr(32)
 # The number of logits that one program of `rows_kernel` writes.
@@ -81,9 +81,9 @@ class Edits:
     ) -> None:
         """Combine the head's drafts with the decisions.
 
-        `head` and `out` are each a pair of tokens and confidences. `predictions` are those of
-        vLLM's estimator of acceptance, which vLLM grades by them. A confidence of ours replaces the
-        estimator's there too.
+        `head` and `out` are each a pair of tokens and confidences. `predictions` are the chances
+        from vLLM's estimator of acceptance, which vLLM later compares with what was accepted. A
+        confidence of ours replaces the estimator's there too.
         """
         head_drafts, head_confidences = head
         drafts, confidences = out

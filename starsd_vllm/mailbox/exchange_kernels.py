@@ -107,7 +107,7 @@ SERVICE = tl.constexpr(int(Access.SERVICE))
 SAMPLES = tl.constexpr(Access.ALL + 1)
 
 # A request's *note* is what `exchange_kernel` leaves for the step's later launches.
-IS_MISSING = tl.constexpr(0)  # whether a wait could improve its draft
+IS_MISSING = tl.constexpr(0)  # whether it is incomplete, and the service could draft for it now
 NUM_WANTED = tl.constexpr(1)  # how many draft tokens it wants: k, or 0 during prefill
 IS_COMPLETE = tl.constexpr(2)  # whether its draft is complete
 FIRST_SECOND = tl.constexpr(3)  # the step's `first_second`

@@ -395,7 +395,8 @@ def finish_kernel(
             swaps = (lanes == position) & (drafted >> ID_BITS >= MIN_SWAP)
             swaps_first = (position == 0) & (tl.max(swaps.to(tl.int32)) > 0)
             origin = tl.where(swaps_first, own_origin, origin)
-            # The head's later tokens follow its own, so they are worth nothing after another token.
+            # If our token differs, the head's later tokens continue a text that is no longer the
+            # draft.
             end = tl.min(tl.where(swaps & (drafted & ID_MASK != tokens), position + 1, end))
             decided = tl.where(swaps, drafted, decided)
             tokens = tl.where(swaps, drafted & ID_MASK, tokens)
@@ -506,8 +507,8 @@ def _num_allowed(
 ) -> tl.tensor:
     """How many positions of a request's draft we may decide. At 0, the head's draft stands.
 
-    We leave a request that samples alone if it may be watermarked, or if we cannot tell whether it
-    is seeded. A watermarked request is admitted with no access.
+    We do not touch a sampled request's draft if the request may be watermarked, or if we cannot
+    tell whether it is seeded. A watermarked request is admitted with no access.
     """
     is_unmarked = (flags & ACCESS_MASK != 0) | (not WATERMARKS)
     may_sample = is_unmarked & SHOWS_SEEDS

@@ -25,9 +25,9 @@ What the stamps do not cover
 ----------------------------
 - The device may read a table of guesses while the courier replaces it, and so get tokens from both
   versions. All are for the right request and position, and the target verifies every draft.
-- The feed's entries have no stamps. A stale or torn entry can spoil only drafts: the kernel keeps
-  its bucket numbers in range, and it votes only if both its record and its label fit a request's
-  owner key (see `drafting/index.py`).
+- The *feed* is the ring that takes shared answers to the GPU. Its entries have no stamps. A stale
+  or torn entry can spoil only drafts: the kernel keeps its bucket numbers in range, and the entry
+  votes only if both its record and its label fit a request's owner key (see `drafting/index.py`).
 - The counters, and the control words that have no stamp, each mean something alone. A stale one is
   merely an earlier value.
 
@@ -125,8 +125,9 @@ MAX_LEN_BITS = 8
 CONFIDENCE_SCALE = 1 << 16
 
 # The columns of `counters`, each named after a field of `Counters`. The kernels and the host find
-# a column by its name, so the order is free. The host counts the two kinds of predictions, and the
-# device the rest. It counts `compared_*` and `alone_*` only beside a head.
+# a column by its name, so the order is free. The host counts `predictions` and
+# `refused_predictions`, and the device the rest. It counts `compared_*` and `alone_*` only beside a
+# head.
 COUNTER_NAMES = (
     "drafts",
     "accepted_tokens",
@@ -144,7 +145,7 @@ COUNTER_NAMES = (
 COUNTER_WORDS = power_of_two(len(COUNTER_NAMES))
 
 # The number of steps that the mailbox holds. The host is a step or two ahead of the device. A
-# courier that falls further behind than this skips steps, but loses no running request's tokens,
+# courier that falls more than NUM_STEPS behind skips steps, but loses no running request's tokens,
 # since those have rings of their own.
 NUM_STEPS = 8
 # This leaves about 500 bytes for a request's stop strings. With more, its answer is not stored.

@@ -294,9 +294,8 @@ class Indexer:
         self._max_capacity = max_capacity
         self._waiting: deque[Chunk] = deque()
         self._oldest_waiting = math.inf  # No waiting chunk has an earlier time.
-        self._rebuild_at: LogPosition | None = (
-            OLDEST  # where the walk goes on. None once it is done.
-        )
+        # Where the walk goes on. None once it is done.
+        self._rebuild_at: LogPosition | None = OLDEST
 
     @property
     def has_work(self) -> bool:

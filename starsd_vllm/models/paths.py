@@ -42,7 +42,8 @@ from starsd_vllm.models.window import default_len
 
 logger = logging.getLogger(__name__)
 
-# Without --max-model-len, `max_len_of` allows no more than this.
+# Without --max-model-len, `max_len_of` allows no more than this. It is only an upper bound:
+# `window.default_len` then picks the window.
 MAX_DEFAULT_LEN = 8192
 # Without --max-model-len, a recurrent model's memory is split between cells and rings as if the
 # window had this length.

@@ -25,7 +25,7 @@ the replica knows that from the connection's key.
 
 Token ids travel as little-endian uint32, packed into `bytes`. A *session* is one request at one
 replica, and its *history* is the request's prompt and its answer so far. The *replica's clock* is
-the Unix time as that replica keeps it: read once at its start, and never stepped afterwards.
+the Unix time as that replica keeps it: read at its start, and then advanced by a monotonic clock.
 """
 
 from __future__ import annotations
@@ -228,7 +228,8 @@ class Welcome(Struct, tag="welcome"):
     wants_states: bool = False  # whether the model is a head, so that steps must carry `States`
     has_model: bool = True  # whether a model drafts for this engine. If not, it opens no sessions.
     translates: bool = False  # whether that model has another tokenizer than the engine
-    # Whether the model drafts ahead while the target verifies. If not, it drafts only in waits.
+    # Whether the model drafts past the draft that is being verified. If not, most drafts need a
+    # wait.
     looks_ahead: bool = True
     # Why the engine has no model, for its log. It completes "The draft service at HOST ...".
     warning: Text = ""
@@ -244,7 +245,8 @@ class Refusal(Struct, tag="refusal"):
     """
 
     code: Text  # a short name for the cause, such as "version", "tokenizer" or "protocol"
-    message: Text  # the cause and its fix, for the operator. Its "it" is the replica.
+    # The cause and its fix. It completes "the draft service at HOST refuses this engine: ...".
+    message: Text
     # If the engine offered the wrong layers' states: the `Target.aux_layers` that the head needs.
     aux_layers: Layers | None = None
 
@@ -366,17 +368,18 @@ class StepReply(Struct, tag="step_reply", omit_defaults=True):
     """A replica's guesses for an engine, and its own state.
 
     Replies do not pair up with steps. The replica sends one whenever it has something to tell:
-    awaited drafts at once, and look-ahead shortly before the engine's next step. Also see
-    ACKNOWLEDGE_S.
+    awaited drafts at once, and look-ahead by the middle of the engine's step and again near its
+    end. Also see ACKNOWLEDGE_S.
     """
 
     tables: Tables | None = None
-    # Sessions whose awaited drafts cannot be ready in time. The engine stops waiting for them.
+    # Sessions whose drafts the engine should not wait for. Either they cannot be ready in time, or
+    # a head lacks their newest hidden state.
     declined: Annotated[list[int], _PER_SESSION] = []
     # Sessions that the replica no longer has. The engine opens them again.
     lost: Annotated[list[int], _PER_SESSION] = []
-    # Sessions that got no slot in the KV cache, or had to give theirs up. The engine opens them
-    # again later, or at another replica.
+    # Sessions that got no slot in the KV cache, or gave theirs up because the engine had more than
+    # its share. The engine opens them again later, or at another replica.
     no_room: Annotated[list[int], _PER_SESSION] = []
     pass_s: Seconds = 0.0  # the time to draft one token for a typical session of this engine
     overloaded: bool = False  # whether the engine asks for so much that waiting would not pay
@@ -451,7 +454,8 @@ class Sync(Struct, tag="sync", omit_defaults=True):
     # batch on to the scope's other engines as it came.
     live: ChunkBatch = b""
     backlog: ChunkBatch = b""  # older text, which the replica may lack
-    # The last `Synced.cursor`, to ask for the other engines' live text since then. None does not.
+    # The last `Synced.cursor`, to ask for the other engines' live text since then. With None, the
+    # engine asks for no live text.
     cursor: Count | None = None
     # The replica adds live batches to its reply until they have at least this many bytes.
     max_live_bytes: Annotated[int, Meta(ge=0, le=MAX_LIVE_BYTES)] = 0
@@ -472,9 +476,8 @@ class Synced(Struct, tag="synced", omit_defaults=True):
     cursor: Count = 0  # marks the newest live text that the replica has, for the next `Sync`
     live: Annotated[list[ChunkBatch], _PER_SESSION] = []  # the other engines' live text, if asked
     backlog: ChunkBatch = b""  # older text, if asked for, with the newest answers first
-    position: LogPosition | None = (
-        None  # where the next batch of that begins, or None after the last
-    )
+    # Where the next batch of that begins, or None after the last.
+    position: LogPosition | None = None
     # The next three fields are set only if the `Sync` brought a backlog.
     had_news: bool = False  # whether any of that text was new to the replica, which now holds it
     is_whole: bool = True  # whether the replica now holds every chunk of that text

@@ -126,7 +126,9 @@ class Fairness:
 class Decision(NamedTuple):
     """What `Deadlines.decide` has made of the drafts that an engine wants to wait for."""
 
-    admitted: NDArray[np.bool_]  # for each session, whether the service will make its draft
+    # For each session, whether its draft is now awaited, and so goes first. It is False for a
+    # complete draft too. A declined one is still queued, but only as work that nobody waits for.
+    admitted: NDArray[np.bool_]
     retry_s: float  # as in `StepReply`
 
 
@@ -140,10 +142,10 @@ class Deadlines:
         # By an engine's index, the mean context of the drafts that it waits for.
         self._awaited_contexts = [0.0] * MAX_ENGINES
 
-    def observe(self, outcome: PassResult) -> None:
+    def observe(self, result: PassResult) -> None:
         """Learn from a finished pass how much other work delays awaited drafts."""
-        if outcome.awaited_work:
-            spare_work = outcome.work - outcome.awaited_work
+        if result.awaited_work:
+            spare_work = result.work - result.awaited_work
             self._spare_work += LEARNING_RATE * (spare_work - self._spare_work)
 
     def decide(
@@ -230,8 +232,8 @@ class Deadlines:
             num_other_tokens = np.minimum(
                 max_other_tokens, weight_ratio * (draft_work + read_work) / other_row_work
             )
-            # Whatever their share, their rows also fill any free rows of these passes. Rows beyond
-            # their share are charged only for reading their contexts.
+            # A pass that is not full takes the other engines' rows even beyond their share. Such
+            # rows are charged only for reading their contexts.
             num_free = np.ceil(num_rows / cost.full_rows) * depth * cost.full_rows - num_tokens
             num_joining = np.minimum(max_other_tokens, np.maximum(num_other_tokens, num_free))
             num_tokens = num_tokens + num_other_tokens

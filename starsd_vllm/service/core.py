@@ -204,7 +204,7 @@ class Core:
         try:
             if not model.source.is_done():
                 return
-            outcome = model.source.collect()
+            result = model.source.collect()
         except Exception as error:
             self._fail_pass(model, error)
             return
@@ -212,10 +212,10 @@ class Core:
         self.launched_at = None
         self._inbox_delay_s = 0.0 if model.source.overlaps else seconds
         self._passes_since_slice_s += seconds
-        model.note_pass(outcome, seconds, now)
-        for engine, slots in model.sessions.by_engine(outcome.guessed).items():
+        model.note_pass(result, seconds, now)
+        for engine, slots in model.sessions.by_engine(result.guessed).items():
             self._outbox.send_later(engine, slots)
-        for engine, slots in model.sessions.by_engine(outcome.completed).items():
+        for engine, slots in model.sessions.by_engine(result.completed).items():
             model.sessions.complete(engine, slots)
             self._outbox.send_now(engine, slots)
 
@@ -459,7 +459,7 @@ class Core:
             model.lose(engine, model.sessions.numbers[slots].tolist())
 
     def _step_replies(self, engine: Engine, pending: PendingReply) -> list[StepReply]:
-        """One reply for each batch of tables, or one without tables. The last has the lists."""
+        """One reply for each batch of tables. The last has `declined`, `lost` and `no_room`."""
         replies = [StepReply(tables) for tables in self._tables(engine, pending.guessed)]
         if not replies:
             replies.append(StepReply())

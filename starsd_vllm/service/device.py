@@ -1,9 +1,10 @@
 """The one device that the draft models share. A pass runs one model, and one pass runs at a time.
 
-Each row of work has a value, and its engine has a weight and a recent usage. Within a pass, a
-source takes the rows in the order of value * weight / usage. The next pass goes to the model that
-has the highest such row, with usage counted in the device's seconds. So an engine's share of a busy
-device follows from its weight, whichever model it uses.
+Each row of work has a value, and its engine has a weight and a recent usage. A pass takes awaited
+drafts, then prompts, then look-ahead, and each kind in the order of value * weight / usage. The
+next pass goes to the model whose best row has the highest such figure. For that choice, all awaited
+rows have one fixed value, and usage is counted in the device's seconds. So an engine's share of a
+busy device follows from its weight, whichever model it uses.
 """
 
 from __future__ import annotations
@@ -30,7 +31,7 @@ class Device:
         self.models = models
         self.sources = [model.source for model in models.values()]
         self.learnings: list[Learning] = [each.learning for each in self.sources if each.learning]
-        # Whether the loop goes on while a pass runs, as it does on a GPU.
+        # Whether the loop goes on while a pass runs, as it does for a draft model on a GPU.
         self.overlaps = any(source.overlaps for source in self.sources)
         self._loop_s = RecentSum()  # the loop's recent time outside passes
 

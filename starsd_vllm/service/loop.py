@@ -3,7 +3,7 @@
 Each round receives messages, collects the running pass if it is done, launches the next, and sends
 replies. While a GPU runs a pass, the loop sends the last pass's guesses, takes in steps and queues
 their work. So between two passes, it only has to store the tokens of one and pick the rows of the
-next. On a CPU a pass runs in the loop's own thread, and messages wait for it.
+next. On a CPU, and for a head, a pass runs in the loop's own thread, and messages wait for it.
 
 Under `--learn`, a slice of training may run instead of a pass. `Core.next_learning` says when.
 """

@@ -2,8 +2,8 @@
 
 Most things go out at once: a draft that an engine waits for, and sessions that were declined, lost
 or turned away. Look-ahead is different, since it grows with every pass and each reply repeats a
-session's whole table. So it is held back until the engine has no more work at the source, or its
-next step is near.
+session's whole table. So it is held back until the engine has no more work at the source, or half
+of its step has passed. Whatever is added after that follows shortly before the step ends.
 """
 
 from __future__ import annotations

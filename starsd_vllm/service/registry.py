@@ -295,7 +295,7 @@ def _is_welcome_without_model(hello: Hello, no_model: Refusal) -> bool:
 
 
 def _warning(hello: Hello, no_model: Refusal) -> str:
-    """The `Welcome.warning` for an engine without a model. There is none if that is as intended."""
+    """The `Welcome.warning` for an engine without a model. It is empty if nothing is amiss."""
     if not hello.scope:
         warning = f"gives this engine no drafts: {no_model.message}"
     elif no_model.code != "no_model":

@@ -1,8 +1,9 @@
 """One draft model as the service serves it: its source, its sessions, and its engines' shares.
 
-`ServedModel` applies engines' steps. It always changes its own records of a session first, and then
-tells the source. A step may have thousands of sessions, so its updates are applied in arrays, all
-at once. Under `--learn`, `TrainingFeed` also passes the committed tokens on to the learner.
+`ServedModel` applies engines' steps. It changes a session's window first, or has a translator do
+so, and then tells the source. Only closing a session goes the other way round. A step may have
+thousands of sessions, so its updates are applied in arrays, all at once. Under `--learn`,
+`TrainingFeed` also passes the committed tokens on to the learner.
 """
 
 from __future__ import annotations
@@ -119,7 +120,7 @@ class ServedModel:
         num_drafts = int(np.count_nonzero(counts))  # A session with new tokens needs a new draft.
         if engine.translator:  # After this, all tokens are the model's, and not the engine's.
             translated = engine.translator.update(slots, commits, verifying, wanted)
-            if len(translated.failed):  # An opening can take more text than an update.
+            if len(translated.failed):  # These were too long for an update, and must reopen.
                 self.lose(engine, self.sessions.numbers[translated.failed].tolist())
             slots = translated.slots
             counts = translated.counts
@@ -148,16 +149,16 @@ class ServedModel:
             self._admit(engine, waiting, wanted, due_s)
         source.ask(slots, wanted, verifying)
 
-    def note_pass(self, outcome: PassResult, seconds: float, now: float) -> None:
+    def note_pass(self, result: PassResult, seconds: float, now: float) -> None:
         """Count a pass that has succeeded, and correct the estimates by its time."""
         self.num_failures = 0
-        self.source.cost.observe(outcome.num_tokens, outcome.work, seconds)
-        self.deadlines.observe(outcome)
-        self.fairness.note_pass(outcome.work, seconds, now)
+        self.source.cost.observe(result.num_tokens, result.work, seconds)
+        self.deadlines.observe(result)
+        self.fairness.note_pass(result.work, seconds, now)
         self.pass_seconds += seconds
         totals = self._totals
         totals.passes += 1
-        if outcome.num_engines > 1:
+        if result.num_engines > 1:
             totals.shared_passes += 1
         totals.pass_seconds += seconds
         totals.pass_seconds_squared += seconds**2
@@ -339,7 +340,8 @@ class ServedModel:
 class TrainingFeed:
     """Under `--learn`: says whose adapter each session uses, and which tokens may train that.
 
-    An adapter trains only on what the scope may store. That is the part of an answer that its user
+    An *adapter* here is one of `--learn`. Only `Owner.adapter` means a request's LoRA adapter. An
+    adapter trains only on what the scope may store. That is the part of an answer that its user
     receives, unless it is too old or has been forgotten. The answer must also have two tokens at
     least, since scoring and beam search ask for just one.
     """
@@ -410,9 +412,8 @@ class TrainingFeed:
         has_two_tokens = ends - self._starts[slots] > 1
         is_recent = self._began_at[slots] >= self._memory.horizon(now)
         counts = np.maximum(ends - fed, 0) * (has_two_tokens & is_recent)
-        rows = np.arange(len(slots)).repeat(
-            counts
-        )  # for each token, its session's index in `slots`
+        # For each token, its session's index in `slots`.
+        rows = np.arange(len(slots)).repeat(counts)
         if not len(rows):
             return
         self._fed[slots] += counts

@@ -24,9 +24,10 @@ from starsd_vllm.protocol.tokens import TOKEN_BYTES
 from starsd_vllm.service.registry import Engine
 from starsd_vllm.sources.interface import Commits, Counts, SessionArrays, Slots
 
-# A session that matches no free slot takes one that was never used. It overwrites the oldest free
-# slot instead once more than this many are free, and more than are in use. A CPU commits the KV
-# cache's memory as it is first used, so that memory follows the number of sessions.
+# A session that matches no closed session's slot takes one that was never used. It overwrites the
+# oldest closed session's instead, once there are more of those than this, and more than there are
+# open sessions. A CPU commits the KV cache's memory as it is first used, so that memory follows the
+# number of sessions.
 MIN_CACHED_SLOTS = 16
 # A new window is compared with this many of the newest free slots that begin like it.
 MAX_COMPARED = 32
@@ -202,8 +203,10 @@ class FreeSlots:
 class Sessions:
     """The open sessions. Only this class changes a session's status:
 
-        closed -- open --> open -- wait --> awaited
-        closed <- close -- open <- complete, or hear -- awaited
+        open()               closed  -> open
+        wait()               open    -> awaited
+        complete(), hear()   awaited -> open
+        close()              either  -> closed
 
     Closing an awaited session ends the wait too. The status is kept in two forms that must agree:
     in `SessionArrays.statuses` for the source, and in the `Engine`'s `slots` and `awaited`.

@@ -3,7 +3,8 @@
 The scheduler, admission, fairness and `starsd:load` all count in *work*. One unit of work is the
 time that a pass takes for one more token that has nothing to attend to. A row's work is its tokens,
 plus more for its *context*, which is the part of its history that it attends to. A pass takes a
-fixed time, plus the time for its rows' work.
+fixed time, plus the time for its rows' work. Note that `Cost` means something else by a row: one
+reading of a slot, which several of these rows may share.
 """
 
 from __future__ import annotations
@@ -17,7 +18,8 @@ from starsd_vllm.cost import Cost
 SPARE_PASSES = 4
 # Each pass moves the estimate this fraction of the way toward its own time.
 LEARNING_RATE = 0.1
-# A pass counts as at most this many times its estimate, so that one stall declines no drafts.
+# A pass counts as at most this many times its estimate, so that one stall cannot make the service
+# decline many drafts.
 MAX_SURPRISE = 4
 # The work for context stays within this factor of what start-up measured. Short histories say
 # little about it, and it would otherwise absorb whatever else a pass of many rows costs.

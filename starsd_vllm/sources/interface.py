@@ -85,7 +85,8 @@ STATUS = np.dtype(
     align=True,
 )
 # An engine's share. The service sets the weight and lets the usage fade. The source adds the work
-# that it does to the usage, and next serves the row with the highest value * weight / usage.
+# that it does to the usage, and among rows of one kind it next serves the one with the highest
+# value * weight / usage.
 SHARE = np.dtype([("weight", "f8"), ("usage", "f8")])
 
 # MAP_NORESERVE, which the `mmap` module has only from Python 3.13 on.
@@ -169,9 +170,8 @@ class Translated(NamedTuple):
 class RemainingTokens(NamedTuple):
     """For each session, what remains to be done until its draft is complete, in tokens."""
 
-    num_to_draft: (
-        Counts  # the tokens to draft: 0 if it is complete, and -1 if there can be no draft
-    )
+    # The tokens to draft: 0 if it is complete, and -1 if there can be no draft.
+    num_to_draft: Counts
     num_to_read: Counts  # the tokens that must be read before the first can be drafted
     context: Counts  # the tokens that each drafted one attends to
 
@@ -254,15 +254,16 @@ class Translator(Protocol):
 class Source(Protocol):
     """One model's guesses: it follows the sessions, says what their drafts cost, and runs passes.
 
-    The service changes the `SessionArrays` first, and then calls the source. One pass runs at a
-    time, and every method but `launch` and `collect` may be called while it runs.
+    The service changes the `SessionArrays` first, and then calls the source. Only closing a session
+    goes the other way round. One pass runs at a time, and every method but `launch` and `collect`
+    may be called while it runs.
     """
 
     cost: Estimate  # what its passes take
     max_len: int  # the longest window, including the guess that continues it
     num_slots: int  # the most sessions that it can hold
     overlaps: bool  # whether `launch` returns while the device is still working
-    looks_ahead: bool  # whether it drafts while a target verifies, and not only in waits
+    looks_ahead: bool  # whether it drafts past the draft that is being verified
     untranslatable: str  # why it can draft for no other tokenizer, or empty if it can
     details: dict[str, str]  # further fields for the model's part of /status
     learning: Learning | None  # set under `--learn`

@@ -55,7 +55,8 @@ from starsd_vllm.sources.trees.state import NONE
 
 # At first, one of the target's tokens is taken to be this many of the model's, as in English.
 FIRST_TOKEN_RATIO = 1.1
-# The ratio varies, so the model drafts this many tokens more than the engine's k takes on average.
+# The ratio varies, so this is added to the number of the model's tokens that the engine's k takes
+# on average, before that is rounded up.
 EXTRA_TOKENS = 0.5
 
 

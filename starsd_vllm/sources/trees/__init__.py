@@ -20,7 +20,10 @@ follows the trunk up to some position, its *fork*, and takes one of the runners-
               |
               +-- B - p - q - r           branch: the target accepts a, and says B in place of b
 
-Each guess goes on for k tokens after the outcome that it bets on, and those are the next draft.
+Positions count from 0 at "a". So "B" forks at position 1, and "D" at position 3. A fork at position
+0 bets that the target rejects the whole draft. Each guess goes on for up to k tokens after the
+outcome that it bets on, and those are the next draft. The engine's draft may differ from the trunk,
+since its own drafter has a say. Branches then start only up to the first difference.
 
 When the outcome arrives
 ------------------------
@@ -47,14 +50,15 @@ those that it has.
 
 Where to change the rules
 -------------------------
-    which branch is started next        `guesses.best_fork` and `guesses.MIN_BRANCH_CHANCE`
-    at which positions one may start    `guesses.num_fork_positions` and `state.MAX_BRANCHES`
+    which branch is next, and where     `guesses.best_fork` and `guesses.MIN_BRANCH_CHANCE`
+    the last position for a fork        `guesses.num_fork_positions`
+    how many branches there may be      `state.MAX_BRANCHES`
     how long a branch gets              `guesses.start_branch`
     what a row is worth                 `queues._trunk_value` and `queues._branch_value`
     how much look-ahead a pass takes    `scheduler._may_look_ahead` and `scheduler.schedule`
 
-`queues._joint_value` counts the branches that are yet to start, so keep it in line with
-`best_fork`.
+`queues._joint_value` repeats the loop of `best_fork`, to count the branches that are yet to start,
+so change both. A position that gets no branch must still be multiplied into `prefix_chance`.
 
 The files
 ---------

@@ -41,7 +41,8 @@ def pack(
 ) -> None:
     """Write the scheduled rows as the fields of a `Batch`, with one span for each row.
 
-    A tail ends with its newest token, and has NO_TOKEN where it reaches before the text's start.
+    A *tail* here is the last tokens of a row's text, which the n-gram index looks up. It ends with
+    its newest token, and has NO_TOKEN where it reaches before the text's start.
     """
     span = 0
     num_tokens = 0

@@ -108,8 +108,8 @@ def _trunk_has_row(session: Record, trunk: Record) -> bool:
 def _trunk_value(session: Record, trunk: Record) -> float:
     """What the trunk's next token is worth as look-ahead, or 0 if it can have no row.
 
-    Every outcome ends in the target's own token, which uses up a guess's first token. So a trunk
-    that has begun is worth more than one that has not, and depth comes first.
+    An outcome has at least one token, so a trunk of one token leaves nothing for the next draft.
+    Its second and third tokens are therefore worth more than its first.
     """
     if _trunk_has_row(session, trunk) or trunk.length >= trunk.wanted_len:
         return 0.0
@@ -224,7 +224,8 @@ def next_row(state: State, slot: int) -> tuple[int, int]:
                 level = BEGUN_PROMPT if session.draft_begun else AWAITED_PROMPT
             return _int64(level), trunk_id
 
-        # A row that predicts can read a few more tokens on the way. Any others count as a prompt.
+        # A row that predicts may read up to MAX_CATCH_UP tokens on the way. A session with more
+        # unread tokens than that counts as a prompt.
         max_unread = MAX_CATCH_UP if wants_token else 1
         if not trunk.length and num_unread > max_unread:
             value = _prompt_value(state, slot, num_unread)

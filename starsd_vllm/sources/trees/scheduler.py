@@ -199,9 +199,10 @@ def _is_full(state: State) -> bool:
 def _may_look_ahead(state: State, engine: int, level: int, limit: float, break_even: int) -> bool:
     """Whether the first session in this queue of look-ahead should get a row.
 
-    A row makes the pass longer, and so holds up all the others. It must therefore be worth at least
-    `common.worth` over the pass's whole cost, for each unit of its own work. That sum has
-    AWAITED_VALUE for each awaited row, and MIN_PART_OF_AVERAGE of the value of the look-ahead.
+    A row makes the pass longer, and so holds up all the others. So its value for each unit of its
+    work must be at least `common.worth` divided by the pass's whole work, including the fixed part.
+    `common.worth` adds up AWAITED_VALUE for each awaited row, and MIN_PART_OF_AVERAGE of the value
+    of each row of look-ahead.
     """
     common = state.common
     slot = queues.first(state, engine, level)

@@ -45,8 +45,9 @@ def _rewind(state: State, slot: int, num_valid: int) -> None:
 def retract(state: State, slot: int, num_valid: int) -> None:
     """Drop all guesses, since translation has changed the window after its first `num_valid`.
 
-    Only loose tokens change. A recurrent state includes none of those, so it stays valid. The
-    window's last token is always read again, since reading it predicts the next.
+    Only loose tokens change (see `translation/translator.py`). A recurrent state includes none of
+    those, so it stays valid. The window's last token is always read again, since reading it
+    predicts the next.
     """
     session = state.sessions[slot]
     guesses.drop_all(state, slot)

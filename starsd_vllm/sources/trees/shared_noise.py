@@ -41,10 +41,11 @@ FIRST_INFORMATION = 60.0
 DECAY = 0.9995
 # The noise's choice may fall behind the greedy one by this many tokens, as it can by chance.
 MAX_LAG = 4.0
-# The noise multiplies a token's probability by at most 1 / uniform, and the sampled token's product
-# is usually near 1. A token whose product must be below this is ruled out.
+# The target draws a uniform number u for each token, and the noise multiplies the token's
+# probability by at most 1 / u. The sampled token's product is usually near 1. A token whose product
+# must be below this is ruled out.
 MIN_ODDS = 0.02
-# A token's probability is raised to this before its logarithm is taken.
+# A smaller probability counts as this much when its logarithm is taken.
 MIN_PROBABILITY = 1e-5
 # The least chance of any other token, before the noise is known.
 MIN_REST = 1e-3
@@ -55,8 +56,8 @@ NEUTRAL_UNIFORM = 0.43
 def noise_scale(temperature: float) -> float:
     """What a session's noise is multiplied by at this temperature.
 
-    Below temperature 1, the model's errors grow beside the noise, which then counts for less. With
-    this exponent, the same weight fits best at temperature 1 and at 0.6 with top-p 0.95.
+    Below temperature 1, the model's errors are larger relative to the noise, which then counts for
+    less. With this exponent, the same weight fits best at temperature 1 and at 0.6 with top-p 0.95.
     """
     return min(temperature, 1.0) ** 1.5
 
@@ -120,8 +121,8 @@ def _offer(
 ) -> None:
     """List the token, unless the noise has ruled it out or the list is full.
 
-    The first token is always listed, since it is the greedy choice. The device is idle while this
-    runs, so no logarithm is spent on a token that is left out.
+    The first token is always listed, since it is the greedy choice. The GPU's next pass waits for
+    this function, so no logarithm is spent on a token that is left out.
     """
     count = alternatives.num_tokens
     may_win = prob > MIN_ODDS * uniform
@@ -139,7 +140,7 @@ def describe(
     slot: int,
     guess_id: int,
     keys: Record,
-    ids: Record,  # [at least NUM_CANDIDATES], of which so many have the n-gram index mixed in
+    ids: Record,  # [at least NUM_CANDIDATES]. The first NUM_CANDIDATES have the index mixed in.
     probs: Record,  # as `ids`
     model_ids: Record,  # [top tokens], from the model alone, best first
     model_probs: Record,  # as `model_ids`

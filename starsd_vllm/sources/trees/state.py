@@ -160,7 +160,7 @@ COMMON = _record(
     ("slot_len", "i8"),  # the cells in each slot of the KV cache
     ("vocab_size", "i8"),  # the model's
     ("is_recurrent", "?"),  # whether the model has convolutions or recurrent layers
-    ("looks_ahead", "?"),  # whether to draft while engines verify
+    ("looks_ahead", "?"),  # whether to draft past the draft that is being verified
     ("reads_all_prompts", "?"),  # whether to read a prompt even if its answer is not worth that
     ("max_rows", "i8"),  # the most rows in a pass
     ("max_tokens", "i8"),  # the most tokens in a pass
@@ -178,7 +178,7 @@ COMMON = _record(
     ("num_logits", "i8"),  # how many of its rows predict
     ("work", "f8"),  # the work of all its rows
     ("awaited_work", "f8"),  # the work of the rows that engines are waiting for
-    ("worth", "f8"),  # what its rows set against more look-ahead: see `scheduler._may_look_ahead`
+    ("worth", "f8"),  # the value that a further row would delay: see `scheduler._may_look_ahead`
     ("chances", "f8", (NUM_TOP_TOKENS + 1,)),  # scratch space for shared_noise.py
     # The rest are totals for the metrics of the same names.
     ("prefill_tokens", "i8"),  # tokens of prompts, and of windows that slid, that were read
