@@ -1,1 +1,1 @@
-"""What the benchmarks are built from. None of these is a program."""
+"""Code that the benchmarks share. None of these modules is a benchmark itself."""

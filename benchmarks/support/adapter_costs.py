@@ -1,4 +1,4 @@
-"""What `--learn` costs on a device: an adapter in a forward pass, and a slice of training."""
+"""Measures what `--learn` costs on a device: an adapter in a pass, and a slice of training."""
 
 import collections
 import time
@@ -19,6 +19,7 @@ NUM_ADAPTERS = 16
 
 
 def timed(function, device):
+    """Call a function, and return the seconds until the device has finished, and the result."""
     started = time.perf_counter()
     result = function()
     if device.type == "cuda":
@@ -27,7 +28,10 @@ def timed(function, device):
 
 
 def adapter_costs(model, settings, sizes, num_rounds):
-    """The adapters are trained on random answers, which takes as long as on any others."""
+    """Time passes of each size with 0, 1 and NUM_ADAPTERS adapters, and then time training.
+
+    The adapters are trained on random answers, which takes as long as on any others.
+    """
     workspace = Workspace(model, settings.device, NUM_ADAPTERS)
     rng = np.random.default_rng(0)
     cached = build_model(model, list(range(60)), replace(settings, max_model_len=CONTEXT))
@@ -35,9 +39,9 @@ def adapter_costs(model, settings, sizes, num_rounds):
     unconfirmed = Unconfirmed(workspace.base.hidden_size)
     vocab_size = workspace.base.vocab_size
     figures = {}
-    for place in range(NUM_ADAPTERS):
-        favourites = rng.permutation(vocab_size)[: len(workspace.bank[place].favourites)]
-        workspace.bank[place] = (
+    for bank_index in range(NUM_ADAPTERS):
+        favourites = rng.permutation(vocab_size)[: len(workspace.bank[bank_index].favourites)]
+        workspace.bank[bank_index] = (
             workspace.trainers[0].candidate()._replace(favourites=torch.tensor(favourites))
         )
 
@@ -47,17 +51,16 @@ def adapter_costs(model, settings, sizes, num_rounds):
         batch = make_batch(spans, CONTEXT)
         if not num_adapters:
             return timed(lambda: cached.launch(batch).result(), settings.device)[0]
-        more = (
-            batch.logit_scales,
-            workspace.bank,
-            np.arange(size) % num_adapters,
-            unconfirmed,
-            1 + np.arange(size),
-        )
-        seconds, *_ = timed(
-            lambda: adapt(cached.launch_on_device(batch), *more).result(), settings.device
-        )
-        return seconds
+        bank_indices = np.arange(size) % num_adapters
+        keys = 1 + np.arange(size)
+
+        def adapted_pass():
+            found = cached.launch_on_device(batch)
+            return adapt(
+                found, batch.logit_scales, workspace.bank, bank_indices, unconfirmed, keys
+            ).result()
+
+        return timed(adapted_pass, settings.device)[0]
 
     for size in sizes:
         rounds = np.array([[run(size, n) for n in (0, 1, NUM_ADAPTERS)] for _ in range(num_rounds)])
@@ -82,6 +85,7 @@ def adapter_costs(model, settings, sizes, num_rounds):
             )
             times.append(1e3 * seconds)
         slices[len(times)].append(times)
+    # Steps differ in their number of slices, so only those with the commonest number are compared.
     usual = np.median(max(slices.values(), key=len), axis=0)
     figures["training"] = {
         "slice_ms": np.median(usual),

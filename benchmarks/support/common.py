@@ -1,4 +1,4 @@
-"""What the benchmarks share."""
+"""The benchmarks' common arguments, their way to start a service, and their output."""
 
 import argparse
 import contextlib
@@ -22,8 +22,13 @@ ENGINE_CPUS = CPUS[:1]
 
 
 def arguments(doc, traces=False):
-    parser = argparse.ArgumentParser(description=doc)
-    parser.add_argument("--out", type=Path, default=Path("build/bench"), help="for JSON and plots")
+    """Make a parser that has `--out`, and whose `--help` shows `doc` with its paragraphs."""
+    parser = argparse.ArgumentParser(
+        description=doc, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument(
+        "--out", type=Path, default=Path("build/bench"), help="the folder for JSON files and plots"
+    )
     if traces:
         parser.add_argument(
             "--traces", help="JSON lines of token ids (default: the built-in chats)"
@@ -38,6 +43,10 @@ def load_traces(path, tokenizer=DRAFT_MODEL):
 
 @contextlib.contextmanager
 def running_service(*flags, model=DRAFT_MODEL, cpus=SERVICE_CPUS, **options):
+    """Run a service with one CPU thread on the cores `cpus`.
+
+    The calling process is pinned to ENGINE_CPUS, and stays so after the service has stopped.
+    """
     os.sched_setaffinity(0, ENGINE_CPUS)
     with tempfile.TemporaryDirectory() as folder:
         flags = ["--device", "cpu", "--threads", "1", *flags]
@@ -46,6 +55,7 @@ def running_service(*flags, model=DRAFT_MODEL, cpus=SERVICE_CPUS, **options):
 
 
 def _rounded(value):
+    """Round every float in a nested value to four significant digits."""
     if isinstance(value, dict):
         return {key: _rounded(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
@@ -58,6 +68,7 @@ def show(label, figures):
 
 
 def save(args, name, results):
+    """Write the results, with a description of this machine, to NAME.json in the `--out` folder."""
     cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     machine = {"cpu": cpu[1] if cpu else platform.machine(), "cores": len(CPUS)}
     args.out.mkdir(parents=True, exist_ok=True)

@@ -10,16 +10,16 @@ from pathlib import Path
 
 from harness.launch import ROOT
 
-# What vLLM needs beside the variables of patches/cpu-ops.
+# The engine arguments that vLLM needs on a CPU, in addition to the variables of patches/cpu-ops.
 ON_CPU = {"dtype": "float32", "enforce_eager": True, "block_size": 32}
 
 
 class EngineError(Exception):
-    """The text ends with the engine's last lines."""
+    """An engine has stopped. The message ends with the last lines of its log."""
 
 
 class Contender:
-    """Leaving the `with` block kills the engine. Its first job waits until it has started."""
+    """A running engine. Its first job waits until it has started, and leaving `with` kills it."""
 
     def __init__(self, llm_arguments, env, log, python=(sys.executable,)):
         self._log = Path(log)
@@ -38,6 +38,7 @@ class Contender:
         self._send(llm_arguments)
 
     def begin(self, job, **arguments):
+        """Start a job without waiting for it. `result` waits."""
         self._send((job, arguments))
 
     def result(self):
@@ -55,6 +56,7 @@ class Contender:
         return self.result()
 
     def signal(self, number):
+        """Send a signal to all of the engine's processes."""
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._process.pid, number)
 

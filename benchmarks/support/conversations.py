@@ -1,4 +1,4 @@
-"""Replays conversations as `starsd eval` does, with the further figures that benchmarks want."""
+"""Replays conversations as `starsd eval` does, and returns the figures that benchmarks need."""
 
 import itertools
 import time
@@ -16,11 +16,13 @@ WAITING = {"timeout_ms": 60_000, "min_confidence": 0, "required": True}
 
 class Figures(NamedTuple):
     tokens_per_step: float  # in the second half of the answers
-    us: float  # of the drafter's, for a request's step
-    committed: list  # the tokens of each step that had a draft, counted or not
+    us: float  # the drafter's mean microseconds for one request's step
+    committed: list  # how many tokens each step with a draft committed, in all the answers
 
 
-class Timed:
+class TimedDrafter:
+    """Wraps a drafter, and adds up its time in `propose`."""
+
     def __init__(self, drafter):
         self.open = drafter.open
         self.release = drafter.release
@@ -38,18 +40,19 @@ class Timed:
 
 
 def read_conversations(path, template):
-    """Each is a list of its answers, as far as they end within MAX_LEN tokens."""
+    """Return each conversation's traces, up to the last one that fits in MAX_LEN tokens."""
 
     def fits(trace):
         return len(trace.prompt) + len(trace.output) <= MAX_LEN
 
     with read_logs([str(path)], Renderer(DRAFT_MODEL, template)) as logs:
-        return list(filter(None, (list(itertools.takewhile(fits, each)) for each in logs.main)))
+        conversations = (list(itertools.takewhile(fits, each)) for each in logs.main)
+        return [traces for traces in conversations if traces]
 
 
 def replay(conversations, drafters, k):
-    """Each drafter is one engine's, and has the calls of a `DraftClient`."""
-    timed = list(map(Timed, drafters))
+    """Replay the conversations on one engine for each drafter. A drafter acts as a `DraftClient`."""
+    timed = list(map(TimedDrafter, drafters))
     first_counted = sum(map(len, conversations)) // 2
     counted = []
     committed = []

@@ -1,6 +1,7 @@
-"""The draft model's pass on a GPU, and its attention beside torch's and FlashInfer's.
+"""Times the draft model's pass on a GPU, and compares its attention with torch's and FlashInfer's.
 
-`benchmarks.gpu` runs these. Off a GPU they take tiny sizes, and their times mean nothing.
+`benchmarks.gpu` runs these timings. Without a GPU they use tiny sizes, and their times mean
+nothing.
 """
 
 import gc
@@ -35,7 +36,10 @@ FLASHINFER_PAGE_SIZE = 16
 
 
 class Pass(NamedTuple):
-    """Each row drafts a token for its trunk and for each branch. More sessions may read prompts."""
+    """The size of a pass. Each row drafts one token for its trunk and one for each branch.
+
+    Further sessions prefill `prompt_len` tokens in all, in the same pass.
+    """
 
     rows: int
     context: int
@@ -60,19 +64,19 @@ PASSES = [
     *(Pass(rows, context) for context in (512, 1024, MAX_LEN) for rows in (1, 32, 256)),
     *(Pass(rows, context, branches=7) for context in (512, 1024) for rows in (1, 32, 128)),
 ]
-# The last does not fit.
+# The last of these does not fit in TINY_FREE_BYTES, on purpose.
 TINY_PASSES = [
     Pass(2, CONTEXT, beside_transformers=True),
     Pass(1, 512, branches=2, prompt_len=5),
     Pass(256, MAX_LEN),
 ]
-# For the Llama on an H100.
+# Our goals for Llama-3.2-1B on an H100: two passes' times, and attention's share of the bandwidth.
 GOALS_MS = {Pass(1, CONTEXT): 1.5, Pass(256, CONTEXT): 2.5}
 GOAL_SHARE = 0.7
 
 
 def batch_of(size):
-    """A branch is another last token, in a cell just behind the trunk."""
+    """Make a batch of this size. A branch is another last token, in a cell behind the trunk."""
     text = [index % 100 for index in range(size.context)]
     last = size.context - 1
     trunk = Span(text, last, size.context, loaded_at=last // STATE_INTERVAL * STATE_INTERVAL)
@@ -91,7 +95,10 @@ def _median_s(run, count):
 
 
 def pass_times(device):
-    """From a batch on the host to its candidates there. `transformers` runs eagerly."""
+    """Time each pass from its batch on the host to its candidates on the host.
+
+    `transformers`, which some passes are compared with, runs in eager mode.
+    """
     on_gpu = device.type == "cuda"
     results = {}
     for name in SHAPES if on_gpu else ["tiny"]:
@@ -103,9 +110,8 @@ def pass_times(device):
             if name.startswith("llama") and size in GOALS_MS:
                 figures["goal_ms"] = GOALS_MS[size]
             label = f"{name}, {size.rows} rows of {size.context} tokens"
-            results[f"{label}, {size.branches} branches, {size.prompt_len} tokens of a prompt"] = (
-                figures
-            )
+            label += f", {size.branches} branches, {size.prompt_len} tokens of a prompt"
+            results[label] = figures
         # The next model sizes its cache by the memory that is free.
         del model
         gc.collect()
@@ -135,15 +141,18 @@ def _times_of(model, device, sizes):
 
 
 def attention_times(device):
-    """For the Llama's heads. Each contender takes turns among layers, so that no cache holds them.
+    """Time each contender's attention, with the heads of Llama-3.2-1B.
 
-    A share is of the device's peak bandwidth. The others read copies in their own layouts.
+    A contender runs 16 layers in turn, so that the GPU's caches cannot hold their keys and values.
+    `share` is the part of the GPU's peak bandwidth that it reaches. The other contenders read
+    copies of the KV cache in their own layouts.
     """
     on_gpu = device.type == "cuda"
     results = {}
     sizes = [(1, 2048), (8, 2048), (128, 768), (256, 2048), (256, 128)] if on_gpu else [(1, 320)]
     for rows, context in sizes:
         layers = [_contenders(device, rows, context) for _ in range(16 if on_gpu else 1)]
+        # Each token has a key and a value, of 2-byte numbers, for 8 heads of 64 dimensions.
         num_bytes = 2 * 2 * 8 * 64 * rows * context
         expected = layers[0]["torch"]().float()
         for name, first in layers[0].items():
@@ -151,8 +160,8 @@ def attention_times(device):
             if on_gpu:
                 graph = as_graph(lambda: [layer[name]() for layer in layers])  # noqa: B023
                 seconds = seconds_of(graph, 20) / 16
-                own = torch.cuda.get_device_properties(device)
-                peak = 2 * own.memory_clock_rate * 1000 * own.memory_bus_width / 8
+                properties = torch.cuda.get_device_properties(device)
+                peak = 2 * properties.memory_clock_rate * 1000 * properties.memory_bus_width / 8
                 figures |= {"us": 1e6 * seconds, "share": num_bytes / seconds / peak}
                 figures["goal_share"] = GOAL_SHARE
             results[f"{rows} rows of {context} tokens, {name}"] = figures
@@ -160,6 +169,7 @@ def attention_times(device):
 
 
 def _contenders(device, rows, context):
+    """Make one layer's random inputs, and return each contender's function for its attention."""
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float16
     size = Pass(rows, context)
     cache = Cache([kv_slab(8, 64, dtype)], CacheSize(size.num_cells), device)

@@ -1,4 +1,4 @@
-"""llama.cpp in Q8_0, as a peer for draft_pass.py."""
+"""Times llama.cpp with Q8_0 weights, for comparison in `benchmarks.draft_pass`."""
 
 import json
 import shutil
@@ -24,7 +24,10 @@ def is_installed():
 
 
 def write_gguf(model, path: Path):
-    """Good for timing only: it has no tokenizer, and keeps transformers' order of rotary pairs."""
+    """Write a Llama model as a GGUF file that is good only for timing.
+
+    The file has no tokenizer, and keeps transformers' order of rotary pairs.
+    """
     import gguf
 
     config = model.config
@@ -57,7 +60,7 @@ def write_gguf(model, path: Path):
 
 
 def step_seconds(path: Path, rows: int, context: int, threads: int, steps: int):
-    """The mean time of a decoding step, with the better of its two attention settings."""
+    """Return a decode step's mean seconds, with the faster of the two attention settings."""
     times = []
     for flash_attention in ("on", "off"):
         command = f"{PROGRAM} -m {path} -t {threads} -tb {threads} -fa {flash_attention}"

@@ -52,20 +52,23 @@ def pair_arguments(doc):
         "files",
         nargs="*",
         default=[str(BUILT_IN_CHATS)],
-        help="logs. LOG:N reads only as far as the conversation with the Nth answer. LOG@NAME and "
-        f"LOG:N@NAME count in the tokens of one of these: {', '.join(vocabularies.NAMES)}.",
+        help="the request logs. LOG:N reads only as far as the conversation with the Nth answer. "
+        "LOG@NAME and LOG:N@NAME count in the tokens of one of these vocabularies: "
+        f"{', '.join(vocabularies.NAMES)}.",
     )
     parser.add_argument("--chat-template")
     parser.add_argument("--pairs", nargs="+", choices=PAIRS, default=list(PAIRS))
     parser.add_argument("--batch-sizes", nargs="+", type=int, default=[16, 64])
     parser.add_argument("--engines", type=int, default=8)
-    parser.add_argument("--window", type=int, help="the service's (default: each pair's own)")
+    parser.add_argument(
+        "--window", type=int, help="the service's window in tokens (default: each pair's own)"
+    )
     parser.add_argument("--recordings", type=Path, default=Path("build/recordings"))
     return parser
 
 
 def checksum_of(traffic):
-    """Another part of a log, or another chat template, needs another recording."""
+    """Identify a sample, since another part of a log or another template needs a new recording."""
     checksum = 0
     for conversation in traffic:
         for _, turn in conversation.stored:
@@ -74,13 +77,18 @@ def checksum_of(traffic):
 
 
 class Sample(NamedTuple):
+    """The part of a log that a benchmark replays, and the folder for its recordings."""
+
     name: str
     traffic: Spool
     vocabulary: Vocabulary
     recordings: Path
 
     def model(self, window):
-        """The draft model's candidates, which are recorded once. None is its longest window."""
+        """Return the draft model's candidates, which are recorded once and then read from a file.
+
+        A `window` of None stands for the model's longest window.
+        """
         stem = f"{self.name}-{checksum_of(self.traffic):08x}-{window or 'whole'}"
         path = self.recordings / f"{stem}.npz"
         if not path.exists():
@@ -96,12 +104,12 @@ class Sample(NamedTuple):
         return RecordedModel(candidates, self.vocabulary, window, own if translates else None)
 
     def contenders(self, window):
-        """Translated drafts also stand in for those of a local model of the target's family."""
+        """Return all contenders. Translated drafts also stand in for the local draft model's."""
         return with_model(served=self.model(window), local=self.model(None))
 
 
 def renderer_of(vocabulary, args):
-    """A named vocabulary comes with its family's chat template."""
+    """Return a vocabulary's renderer. A named vocabulary comes with its family's chat template."""
     if vocabulary:
         return Renderer(str(vocabularies.folder_of(vocabulary)), None)
     return Renderer(DRAFT_MODEL, args.chat_template)
@@ -109,6 +117,7 @@ def renderer_of(vocabulary, args):
 
 @contextlib.contextmanager
 def sample(given, args):
+    """Read the `Sample` that an argument of the form LOG[:N][@NAME] names."""
     log, _, vocabulary = given.partition("@")
     path, _, max_turns = log.partition(":")
     name = Path(path).name.partition(".")[0]

@@ -1,4 +1,4 @@
-"""A real model's logits for each token of some answers, which stand in for a head's."""
+"""Records a real model's logits at each token of some answers, to stand in for a head's."""
 
 import itertools
 import operator
@@ -17,20 +17,21 @@ def vocabulary():
 
 
 def record(model_name, traces, path):
-    """The model's likeliest tokens after each token of each answer, by teacher forcing."""
+    """Save the model's likeliest tokens after each token of each answer, by teacher forcing."""
     import torch
     from transformers import AutoModelForCausalLM, DynamicCache
 
     model = AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.float32)
     assert model.config.vocab_size <= VOCAB_SIZE
     cache = DynamicCache()
-    last = []
+    cached_text = []
     found = []
     for prompt, output in traces:
-        num_cached = len(list(itertools.takewhile(bool, map(operator.eq, last, prompt))))
-        if num_cached < len(last):
-            cache.crop(num_cached - len(last))
-        new = torch.tensor([(last := prompt + output)[num_cached:]])
+        num_cached = len(list(itertools.takewhile(bool, map(operator.eq, cached_text, prompt))))
+        if num_cached < len(cached_text):
+            cache.crop(num_cached - len(cached_text))
+        cached_text = prompt + output
+        new = torch.tensor([cached_text[num_cached:]])
         with torch.no_grad():
             logits = model(new, past_key_values=cache, logits_to_keep=len(output)).logits[0]
         found.append(logits.log_softmax(-1).topk(NUM_RECORDED))
@@ -40,16 +41,17 @@ def record(model_name, traces, path):
 
 
 def recording_of(path, traces, folder):
-    """The file that has the draft model's drafts for this workload. It is made once."""
+    """Return the path of the draft model's recording for these traces, making it if necessary."""
     folder.mkdir(parents=True, exist_ok=True)
     name = f"{path.name.partition('.')[0]}-{len(traces)}.npz"
-    if not (recording := folder / name).exists():
+    recording = folder / name
+    if not recording.exists():
         record(DRAFT_MODEL, traces, recording)
     return recording
 
 
 def read_recording(path):
-    """For each trace: its prompt's length, the ids and their log-probabilities."""
+    """Return each trace's prompt length, its recorded ids, and their log-probabilities."""
     with np.load(path) as found:
         prompt_lens, answer_lens = found["lengths"].T
         parts = (np.split(found[name], answer_lens.cumsum()[:-1]) for name in ("ids", "log_probs"))

@@ -1,7 +1,7 @@
-"""Answers that a real target samples with vLLM's noise, which a log cannot give.
+"""Has a real target sample answers with vLLM's noise, since a log does not record the noise.
 
-With verification by equality, a seed's answer is the same whatever is drafted. So it is sampled
-once, and a replay of it takes exactly the steps that a live target would.
+With verification by equality, a seed's answer is the same whatever is drafted. So each answer is
+sampled once, and a replay of it takes exactly the steps that a live target would.
 """
 
 import json
@@ -19,7 +19,7 @@ from starsd_vllm.protocol.messages import MAX_SEED
 from starsd_vllm.protocol.tokens import unpack
 
 TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-# The prompts that are answered at once. Their KV cache takes about 4 GB.
+# This many prompts are answered at once. Their KV cache takes about 4 GB.
 BATCH_SIZE = 40
 MAX_PROMPT_TOKENS = 256
 
@@ -29,7 +29,10 @@ class Sampling(NamedTuple):
     top_p: float = 1.0
 
     def __str__(self):
-        return f"temperature {self.temperature:g}" + f", top-p {self.top_p:g}" * (self.top_p < 1)
+        text = f"temperature {self.temperature:g}"
+        if self.top_p < 1:
+            text += f", top-p {self.top_p:g}"
+        return text
 
 
 class Answer(NamedTuple):
@@ -40,7 +43,7 @@ class Answer(NamedTuple):
 
 
 def prompts_of(path, count):
-    """Short first prompts, from evenly spaced places in a log. No two are the same."""
+    """Return up to `count` short, distinct first prompts, evenly spaced over a log."""
     with read_logs([str(path)], Renderer(TARGET, None)) as logs:
         distinct = dict.fromkeys(conversation.first_prompt for conversation in logs.main)
     prompts = [each for each in map(unpack, distinct) if len(each) <= MAX_PROMPT_TOKENS]
@@ -49,7 +52,7 @@ def prompts_of(path, count):
 
 
 def answers_to(prompts, sampling, max_tokens, folder, target=TARGET):
-    """The answers are kept in the folder, so that they are sampled only once."""
+    """Return the target's answers. They are stored in `folder`, so they are sampled only once."""
     checksum = zlib.crc32(repr((target, prompts, tuple(sampling), max_tokens)).encode())
     path = folder / f"sampled-{checksum:08x}.json"
     if not path.exists():
@@ -65,6 +68,7 @@ def answers_to(prompts, sampling, max_tokens, folder, target=TARGET):
 
 
 def load(name):
+    """Load a model on the CPU, in bfloat16 if the CPU supports that, as `Recorder` does."""
     has_bfloat16 = torch.cpu.get_capabilities().get("avx512_bf16")
     dtype = torch.bfloat16 if has_bfloat16 else torch.float32
     # On a CPU, torch's fused attention takes four times as long for one token in bfloat16.
@@ -73,6 +77,7 @@ def load(name):
 
 @torch.inference_mode()
 def _sample(model, prompts, seeds, sampling, max_tokens):
+    """Sample the answers to one batch of prompts, which are padded on the left."""
     answers = [Answer(prompt, seed, [], []) for prompt, seed in zip(prompts, seeds, strict=True)]
     stop_id = model.config.eos_token_id
     longest = max(map(len, prompts))
@@ -102,6 +107,7 @@ def _sample(model, prompts, seeds, sampling, max_tokens):
 
 
 def _extend(answer, log_probs):
+    """Sample an answer's next token, with the noise that vLLM would use at its position."""
     index = len(answer.prompt) + len(answer.output)
     token = noise.sample(log_probs, answer.seed, index)
     answer.output.append(token)

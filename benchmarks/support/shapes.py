@@ -1,4 +1,4 @@
-"""The shapes of each family's smallest published model, for random weights."""
+"""The shape of each family's smallest published model, and models with random weights in them."""
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -56,12 +56,12 @@ def random_model(name, device, dtype, **changes):
     config = AutoConfig.for_model(**common | SHAPES[name] | changes)
     with torch.device(device):
         model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
-    if table := getattr(model.model, "embed_tokens_per_layer", None):
+    table = getattr(model.model, "embed_tokens_per_layer", None)
+    if table is not None:
         # A pass only looks rows up in these 2.3B weights, so one row stands for them all.
         row = torch.randn_like(table.weight) * config.initializer_range
         table.weight = torch.nn.Parameter(row.expand(config.vocab_size, -1))
         for layer in model.model.layers:
-            layer.self_attn.q_norm.weight.data /= (
-                16  # or random scores would make attention chaotic
-            )
+            # Without smaller queries, the random scores would make attention chaotic.
+            layer.self_attn.q_norm.weight.data /= 16
     return model

@@ -26,7 +26,7 @@ HOST_S = 0.002  # vLLM's own work on the host in a step
 
 
 def make_texts(count):
-    """Three of four tokens are those that the toy draft model expects."""
+    """Invent texts in which three tokens out of four are those that the toy draft model expects."""
     rng = random.Random(0)
     texts = []
     for _ in range(count):
@@ -54,15 +54,17 @@ class Forward:
 
 
 def as_graph(function):
+    """Capture a function's kernels in a CUDA graph, and return the function that replays them."""
     function()  # lets the libraries set themselves up
     torch.cuda.synchronize()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
         function()
     return graph.replay
 
 
 def seconds_of(function, count):
-    """The GPU's time for one call."""
+    """Return the GPU's mean seconds for one call, over `count` calls."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     start.record()
     for _ in range(count):
@@ -73,19 +75,21 @@ def seconds_of(function, count):
 
 
 class StandIn:
+    """An engine that always has `batch_size` requests, and drafts through our real `Steps`."""
+
     def __init__(self, forward, texts, batch_size, device, endpoint, options):
-        """With `options` of None, it has no speculator."""
+        """`options` are our speculator's. If they are None, the engine has no speculator."""
         self._forward = forward
         self._texts = texts
         self._on_gpu = device.type == "cuda"
-        self._pool = torch.tensor(texts, dtype=torch.int32, device=device)
+        self._device_texts = torch.tensor(texts, dtype=torch.int32, device=device)
         self._slots = Slots(batch_size, MAX_LEN, device)
         self._drafts = Drafts.zeros(batch_size, K, device)
         rows = torch.arange(batch_size, device=device)
         self._batch = SimpleNamespace(
             req_ids=[""] * batch_size, num_reqs=batch_size, idx_mapping=rows
         )
-        self._places = torch.arange(K, device=device)
+        self._positions = torch.arange(K, device=device)
         self._num_sampled = torch.zeros(batch_size, dtype=torch.int32, device=device)
         self._num_tokens = torch.zeros((), dtype=torch.int64, device=device)
         self._run_model = as_graph(self._model) if self._on_gpu else self._model
@@ -98,13 +102,13 @@ class StandIn:
             self._steps = Steps(
                 setup, self._slots, self._requests, self._drafts, adaptive=False, reports_hits=True
             )
-        # torch then raises if the mailbox's `propose` synchronizes.
-        self._is_strict = self._on_gpu and bool(options and options["overlap"])
+        # The mailbox's `propose` must never wait for the GPU, so torch is told to raise if it does.
+        self._forbids_sync = self._on_gpu and bool(options and options["overlap"])
         for slot in range(batch_size):
             self._admit(slot)
 
     def run(self, num_steps):
-        """The mean step, the host's median time in `propose`, and the rate of tokens."""
+        """Run some steps. `propose_us` is the host's median time, and other figures are means."""
         tokens = int(self._num_tokens)
         last = None
         proposals = []
@@ -117,7 +121,7 @@ class StandIn:
             if last is not None:
                 last.synchronize()
             last = sampled
-        tokens = int(self._num_tokens) - tokens  # which waits for the device
+        tokens = int(self._num_tokens) - tokens  # Reading the count waits for the device.
         seconds = time.perf_counter() - started
         return {
             "step_ms": 1000 * seconds / num_steps,
@@ -131,15 +135,16 @@ class StandIn:
             self._steps.close()
 
     def _model(self):
+        """Keep the GPU busy, and then verify the drafts against the replayed answers."""
         self._forward()
         lengths = self._slots.total_len.gpu
-        truth = self._slots.all_token_ids.gpu.gather(1, lengths[:, None] + self._places)
+        truth = self._slots.all_token_ids.gpu.gather(1, lengths[:, None] + self._positions)
         self._num_sampled.copy_(1 + (truth == self._drafts.ids).cumprod(1).sum(1))
         lengths += self._num_sampled
         self._num_tokens += self._num_sampled.sum()
 
     def _schedule(self):
-        """Requests end in turn, each after LIFE_STEPS steps."""
+        """Spend vLLM's host time, and replace the requests that have run for LIFE_STEPS steps."""
         ready_at = time.perf_counter() + HOST_S
         while time.perf_counter() < ready_at:
             pass
@@ -154,10 +159,12 @@ class StandIn:
         index = self._num_requests % len(self._texts)
         self._num_requests += 1
         slots.req_id_to_index.pop(self._batch.req_ids[slot], None)
-        req_id = self._batch.req_ids[slot] = slots.index_to_req_id[slot] = str(self._num_requests)
+        req_id = str(self._num_requests)
+        self._batch.req_ids[slot] = req_id
+        slots.index_to_req_id[slot] = req_id
         slots.req_id_to_index[req_id] = slot
         slots.prompt_len.np[slot] = slots.prefill_len.np[slot] = PROMPT_LEN
-        slots.all_token_ids.gpu[slot].copy_(self._pool[index])
+        slots.all_token_ids.gpu[slot].copy_(self._device_texts[index])
         slots.total_len.gpu[slot].fill_(PROMPT_LEN)
         self._drafts.ids[slot].fill_(-1)
         if self._steps:
@@ -165,12 +172,13 @@ class StandIn:
             self._steps.add(self._requests.add(req_id, slot), request, Verifier.EQUALITY)
 
     def _propose(self):
-        if self._is_strict:
+        """Draft for the next step, and return the host's seconds."""
+        if self._forbids_sync:
             torch.cuda.set_sync_debug_mode("error")
         started = time.perf_counter()
         if self._steps:
             self._steps.current.propose(self._batch, self._num_sampled, K, ())
         seconds = time.perf_counter() - started
-        if self._is_strict:
+        if self._forbids_sync:
             torch.cuda.set_sync_debug_mode("default")
         return seconds

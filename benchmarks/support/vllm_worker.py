@@ -19,7 +19,7 @@ COUNTERS = {
 
 
 def generate(llm, prompt, max_tokens):
-    """The model's own greedy answer."""
+    """Generate the model's own greedy answer, and time it."""
     from vllm import SamplingParams
 
     params = SamplingParams(temperature=0, max_tokens=max_tokens)
@@ -39,7 +39,7 @@ def replay(llm, conversations, concurrency):
 
 
 class _Replay:
-    """A turn begins as soon as all choices of the one before it have ended."""
+    """Replays conversations. A turn begins once all choices of the previous turn have ended."""
 
     _request_ids = map(str, itertools.count())
 
@@ -52,14 +52,14 @@ class _Replay:
 
     def run(self, concurrency):
         for turns in itertools.islice(self._waiting, concurrency):
-            self._go_on(turns)
+            self._begin_next_turn(turns)
         while self._running:
             for output in self._engine.step():
                 if output.finished:
                     self._finish(output)
         return dict(self._totals)
 
-    def _go_on(self, turns):
+    def _begin_next_turn(self, turns):
         """Begin this conversation's next turn, or else the next conversation."""
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
@@ -67,7 +67,7 @@ class _Replay:
         if turn is None:
             following = next(self._waiting, None)
             if following is not None:
-                self._go_on(following)
+                self._begin_next_turn(following)
             return
         prompt = unpack(turn.prompt)
         for answer in map(unpack, turn.outputs):
@@ -91,7 +91,7 @@ class _Replay:
         self._num_choices[turns] -= 1
         if not self._num_choices[turns]:
             del self._num_choices[turns]
-            self._go_on(turns)
+            self._begin_next_turn(turns)
 
 
 def _counters(llm):
