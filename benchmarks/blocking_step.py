@@ -1,4 +1,12 @@
-"""What a blocking step costs when its guesses are at hand, by batch size and history length."""
+"""Measures the host time that a blocking step takes when all of its guesses are at hand.
+
+The client and the service are real, and the service runs a toy draft model. No target runs: each
+step appends 1 to 5 tokens that the toy model expects. The figures are median microseconds, for 1
+and 256 requests with histories of 100 and 100,000 tokens.
+
+Three callers are timed: `direct` calls the client's `propose`, `to_0_33` is the proposer for vLLM
+0.33 and earlier, and `from_0_34` is the blocking step for later versions.
+"""
 
 import os
 import random
@@ -23,6 +31,11 @@ STEPS = 25
 
 
 def direct(client, histories):
+    """Call the client itself.
+
+    Like the other two callers, this opens the histories and returns `prepare`. That function takes
+    a step's new tokens, does the engine's own work, and returns the call that is to be timed.
+    """
     for tag, history in enumerate(histories):
         client.open(tag, history)
 
@@ -34,6 +47,7 @@ def direct(client, histories):
 
 
 def _token_buffer(histories):
+    """Return a token table like vLLM's, its rows' lengths, and a function that appends to them."""
     tokens = np.zeros((len(histories), len(histories[0]) + 8 * STEPS), np.int32)
     tokens[:, : len(histories[0])] = histories
     lengths = np.full(len(histories), len(histories[0]), np.int32)
@@ -67,10 +81,13 @@ def from_0_34(client, histories):
     )
     requests = RequestTable()
     drafts = Drafts.zeros(len(ids), K, "cpu")
-    step = BlockingStep(client, states, requests, drafts, toy.VOCAB_SIZE, False)
+    step = BlockingStep(client, states, requests, drafts, toy.VOCAB_SIZE, adaptive=False)
     for row, history in enumerate(histories):
         request = requests.add(ids[row], row)
-        requests.set_admission(request, Admission(0, 0, Access.ALL, len(history)))
+        admission = Admission(
+            num_cached=0, temperature=0, access=Access.ALL, prompt_len=len(history)
+        )
+        requests.set_admission(request, admission)
         step.begin(request, len(history), history)
     batch = SimpleNamespace(req_ids=ids, num_reqs=len(ids), idx_mapping=torch.arange(len(ids)))
 
@@ -82,8 +99,8 @@ def from_0_34(client, histories):
     return prepare
 
 
-def measure(service, adapter, num_sessions, length, pause_s):
-    """The median microseconds of the steps in which nothing was missing."""
+def measure(service, caller, num_sessions, length, pause_s):
+    """Return the median microseconds of the steps in which no draft was missing."""
     rng = random.Random(0)
     histories = (
         np.random.default_rng(0).integers(toy.VOCAB_SIZE, size=(num_sessions, length)).tolist()
@@ -92,7 +109,7 @@ def measure(service, adapter, num_sessions, length, pause_s):
         service.endpoint, toy.VOCABULARY, timeout_ms=60_000, min_confidence=0
     ) as client:
         client.wait_ready()
-        prepare = adapter(client, histories)
+        prepare = caller(client, histories)
         times = []
         for _ in range(STEPS):
             new = [toy.continuation(history, rng.randint(1, K + 1)) for history in histories]
@@ -105,7 +122,7 @@ def measure(service, adapter, num_sessions, length, pause_s):
             seconds = time.perf_counter() - started
             if client.stats()["hits"] - hits == num_sessions:
                 times.append(seconds)
-            # Busy, as an engine's core is: a sleeping one wakes slowly.
+            # Spin until the next step. An engine's core is busy, and a sleeping core wakes slowly.
             while time.perf_counter() < started + pause_s:
                 pass
     return 1e6 * statistics.median(times)
@@ -117,12 +134,12 @@ def main():
     torch.set_num_threads(1)
     flags = ("--max-model-len", "512", "--kv-cache-memory-bytes", "1M")
     with running_service(*flags, model="toy", module="tests.support.toy") as service:
-        os.sched_setaffinity(0, CPUS)  # as in an engine, ZeroMQ's thread may use another core
-        for adapter in (direct, to_0_33, from_0_34):
+        os.sched_setaffinity(0, CPUS)  # As in an engine, ZeroMQ's thread may use another core.
+        for caller in (direct, to_0_33, from_0_34):
             for sessions, pause_s in ((1, 0.005), (256, 0.3)):
-                label = f"{adapter.__name__}, {sessions} sessions, microseconds by history length"
+                label = f"{caller.__name__}, {sessions} sessions, microseconds by history length"
                 results[label] = {
-                    n: measure(service, adapter, sessions, n, pause_s) for n in (100, 100_000)
+                    n: measure(service, caller, sessions, n, pause_s) for n in (100, 100_000)
                 }
                 show(label, results[label])
     save(args, "blocking_step", results)

@@ -1,9 +1,12 @@
-"""Fits the constants of `evaluate.hardware`, and measures its errors on what it was not fitted to.
+"""Fits the constants of `evaluate.hardware`, and measures its errors on held-out data.
 
-The data is a checkout of ai-dynamo/aiconfigurator (NVIDIA; Apache-2.0), which has the times of
-vLLM's kernels on each GPU, and of whole runs. A GPU's rates are fitted to half of its kernels'
-shapes, and the overhead of a layer to the runs of one model on H100s. The errors are those of the
-committed constants. With no checkout, this only prints what they give for some published models.
+Nothing runs on a GPU. The data is a checkout of ai-dynamo/aiconfigurator (NVIDIA; Apache-2.0),
+which has the measured times of vLLM's kernels on each GPU, and of whole runs. A GPU's rates are
+fitted to half of its kernels' shapes, and the overhead of a layer to the runs of one model on
+H100s.
+
+The errors are those of the committed constants, not of the newly fitted ones. With no checkout,
+this program only prints the step times that the committed constants give for some published models.
 """
 
 import csv
@@ -83,6 +86,7 @@ class Timings:
     seconds: np.ndarray
 
     def ratios(self, gpu):
+        """Return the predicted time over the measured time, for each load."""
         return self.cost(gpu).pass_s(self.num_tokens, self.num_rows, self.context) / self.seconds
 
 
@@ -174,7 +178,7 @@ class Kernels:
                 self._add(kind, [experts], row, num_tokens=row["num_tokens"])
 
     def _read_latent_attention(self):
-        """These times are of a DeepSeek-V3 layer's attention, with its projections."""
+        """Read the times of a DeepSeek-V3 layer's attention, which include its projections."""
         config = read_config(self._checkout, "deepseek-ai--DeepSeek-V3")
         one_layer = config | {"num_hidden_layers": 1, "quantization_config": None}
         without_mlp = Shape.of(one_layer).parts[:-2]
@@ -237,6 +241,8 @@ def attention_of(row):
 
 @dataclass
 class Overhead:
+    """The one constant that is fitted to whole runs, in the form that `fitted` takes."""
+
     layer_s: float = passes.LAYER_S
 
 
@@ -247,9 +253,10 @@ class Runs:
     shape: Shape
     gpu: Gpu
     num_gpus: int
-    loads: list  # of requests, prompt tokens, answer tokens, and seconds for each answer token
+    loads: list  # Each is (requests, prompt tokens, answer tokens, seconds per answer token).
 
     def ratios(self, overhead):
+        """Return the predicted time per answer token over the measured time, for each run."""
         cost = passes.cost_on(self.shape, self.gpu, self.num_gpus)
         change_s = self.shape.num_layers * (overhead.layer_s - passes.LAYER_S)
         cost = replace(cost, fixed_s=cost.fixed_s + change_s)
@@ -272,7 +279,10 @@ def shape_of_run(checkout, row):
 
 
 def read_runs(checkout):
-    """The runs that we can model, by their label. vLLM has none of MLA or a hybrid; SGLang has."""
+    """Return the runs that we can model, by label.
+
+    The data has no vLLM runs of a model with MLA or of a hybrid model, so SGLang's stand in.
+    """
     with open(checkout / PACKAGE / "systems/silicon_sample.csv") as file:
         rows = list(csv.DictReader(file))
     by_engine = defaultdict(list)
@@ -297,20 +307,21 @@ def read_runs(checkout):
             shape = shape_of_run(checkout, engine_rows[0])
         except UnknownShape:
             continue
-        room_bytes = passes.kv_capacity_bytes(gpu, num_gpus, shape.weight_bytes)
+        capacity_bytes = passes.kv_capacity_bytes(gpu, num_gpus, shape.weight_bytes)
         loads = []
         for row in engine_rows:
             num_requests = float(row["batch_size"])
             prompt = float(row["isl"])
             answer = float(row["osl"])
             # If the requests didn't all fit, some of them waited, and the batch is unknown.
-            if num_requests * shape.request_bytes(prompt + answer, num_gpus) <= room_bytes:
+            if num_requests * shape.request_bytes(prompt + answer, num_gpus) <= capacity_bytes:
                 loads.append((num_requests, prompt, answer, float(row["silicon_tpot_ms"]) / 1e3))
         if loads:
             # Some runs are listed twice.
             loads = sorted({(*load[:3], round(load[3], 6)) for load in loads})
             label = f"{model}, {precision or 'bf16'}, {gpu.name}"
-            label += "" if backend == "vllm" else f", under {backend}"
+            if backend != "vllm":
+                label += f", under {backend}"
             by_label[label].append(Runs(shape, gpu, num_gpus, loads))
     return by_label
 
@@ -320,7 +331,11 @@ def ratios_of(measurements, constants):
 
 
 def fitted(constants, names, measurements):
-    """Gauss-Newton on the logarithms of the constants and of the times, with Huber's weights."""
+    """Return a copy of `constants` whose fields `names` are fitted to the measurements.
+
+    The method is Gauss-Newton on the logarithms of the constants and of the times, with Huber's
+    weights.
+    """
 
     def scaled(start, log_factors):
         factors = zip(names, np.exp(log_factors).tolist(), strict=True)
@@ -328,40 +343,44 @@ def fitted(constants, names, measurements):
 
     nudge = 1e-3
     for _ in range(15):
-        misses = np.log(ratios_of(measurements, constants))
+        residuals = np.log(ratios_of(measurements, constants))
         nudged = [scaled(constants, row) for row in nudge * np.eye(len(names))]
-        slopes = np.array([np.log(ratios_of(measurements, each)) - misses for each in nudged])
-        weights = np.maximum(np.abs(misses), 0.05) ** -0.5
-        step = np.linalg.lstsq((slopes * weights / nudge).T, -misses * weights, rcond=None)[0]
+        slopes = np.array([np.log(ratios_of(measurements, each)) - residuals for each in nudged])
+        weights = np.maximum(np.abs(residuals), 0.05) ** -0.5
+        step = np.linalg.lstsq((slopes * weights / nudge).T, -residuals * weights, rcond=None)[0]
         constants = scaled(constants, step.clip(-0.5, 0.5))
     return constants
 
 
 def errors(ratios):
-    """In percent. A positive bias means that we predict more time than was measured."""
-    misses = 100 * (ratios - 1)
+    """Summarize the errors in percent. A positive bias means that we predict too much time."""
+    residuals = 100 * (ratios - 1)
     return {
         "points": len(ratios),
-        "median": round(float(np.median(np.abs(misses))), 1),
-        "90th percentile": round(float(np.percentile(np.abs(misses), 90)), 1),
-        "bias": round(float(np.median(misses)), 1),
+        "median": round(float(np.median(np.abs(residuals))), 1),
+        "90th percentile": round(float(np.percentile(np.abs(residuals), 90)), 1),
+        "bias": round(float(np.median(residuals)), 1),
     }
 
 
 def kernel_figures(checkout, gpu):
+    """Return one GPU's refitted constants, and the committed ones' errors on held-out kernels."""
     by_kind = Kernels(checkout, gpu.name).by_kind
     refitted = gpu
     for kind, names in FITTED.items():
-        if timings := [each for each in by_kind.get(kind, []) if not each.is_held_out]:
+        timings = [each for each in by_kind.get(kind, []) if not each.is_held_out]
+        if timings:
             refitted = fitted(refitted, names, timings)
     figures = {f"{gpu.name}, fitted": asdict(refitted)}
     for kind, timings in by_kind.items():
-        if held_out := [each for each in timings if each.is_held_out]:
+        held_out = [each for each in timings if each.is_held_out]
+        if held_out:
             figures[f"{gpu.name}, {kind}"] = errors(ratios_of(held_out, gpu))
     return figures
 
 
 def run_figures(checkout):
+    """Return a layer's refitted overhead, and the committed constants' errors on whole runs."""
     by_label = read_runs(checkout)
     figures = {"overhead, fitted": asdict(fitted(Overhead(), ["layer_s"], by_label[FITTED_RUNS]))}
     held_out = defaultdict(list)
@@ -377,7 +396,7 @@ def run_figures(checkout):
 
 
 def example_figures():
-    """Milliseconds for a step on H100s, plain and at k=4."""
+    """Return the milliseconds of some models' steps on H100s, without drafts and at k=4."""
     engines = [("llama-3.3-70b", 4), ("llama-3.2-1b", 4), ("qwen3-32b", 2), ("qwen3-0.6b", 2)]
     figures = {}
     for name, num_gpus in engines:
@@ -393,7 +412,9 @@ def example_figures():
 
 def main():
     parser = arguments(__doc__)
-    parser.add_argument("checkout", nargs="?", type=Path, help="of ai-dynamo/aiconfigurator")
+    parser.add_argument(
+        "checkout", nargs="?", type=Path, help="a checkout of ai-dynamo/aiconfigurator"
+    )
     args = parser.parse_args()
     results = example_figures()
     if args.checkout:

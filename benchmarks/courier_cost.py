@@ -1,4 +1,9 @@
-"""The courier's start-up time, memory, and time for a step. Triton's interpreter is the device."""
+"""Measures the courier's start-up time, its memory, and its time for one step.
+
+The courier and the service are real, and the service runs a toy draft model. The GPU's side of the
+mailbox runs under Triton's interpreter, and its time is not counted. Steps are timed for 1 and 256
+requests.
+"""
 
 import os
 import random
@@ -23,26 +28,29 @@ HELLO = hello_of(ClientOptions(name="bench"), toy.VOCABULARY)
 STEPS = 6
 
 
-def as_a_process(endpoint):
-    """From its start to the service's welcome, with the mailbox of 1,024 requests."""
-    layout = Layout.of(1024, 4, 1 << 17, False)
+def process_costs(endpoint):
+    """Measure a courier process that has a mailbox for 1,024 requests.
+
+    The time runs from the start of the process to the service's welcome.
+    """
+    layout = Layout.of(num_slots=1024, k=4, max_model_len=1 << 17, is_fed=False)
     memory = SharedMemory(layout)
     runs = []
-    orders = CourierConfig(
-        endpoint,
-        {},
-        HELLO,
-        1,
-        layout,
-        memory.fd,
-        10,
-        False,
-        Spelling(),
-        toy.VOCAB_SIZE,
-        (0, b"key"),
+    config = CourierConfig(
+        endpoint=endpoint,
+        options={},
+        hello=HELLO,
+        num_in_lockstep=1,
+        layout=layout,
+        memory_fd=memory.fd,
+        greeting_timeout_s=10,
+        beside_head=False,
+        spelling=Spelling(),
+        vocab_size=toy.VOCAB_SIZE,
+        labels=(0, b"key"),
     )
     for _ in range(5):
-        courier = Supervisor(orders, lambda: None)
+        courier = Supervisor(config, lambda: None)
         started = time.perf_counter()
         assert not courier.start()
         runs.append((time.perf_counter() - started, psutil.Process(courier.pid).memory_info().rss))
@@ -52,7 +60,11 @@ def as_a_process(endpoint):
 
 
 def step_us(endpoint, num_requests):
-    """It reads the step, reports it, and later writes the service's look-ahead to the mailbox."""
+    """Return the courier's median microseconds for a step, which takes it two turns.
+
+    In the first turn it reads the step and reports it to the service. In the second, half a second
+    later, it writes the service's look-ahead to the mailbox.
+    """
     from tests.mailbox.rig import Rig
 
     rng = random.Random(0)
@@ -83,7 +95,7 @@ def main():
     flags = ("--max-model-len", "512", "--kv-cache-memory-bytes", "1M")
     with running_service(*flags, model="toy", module="tests.support.toy") as service:
         os.sched_setaffinity(0, CPUS)
-        results = as_a_process(service.endpoint)
+        results = process_costs(service.endpoint)
         results["step_us"] = {size: step_us(service.endpoint, size) for size in (1, 256)}
     show("courier_cost", results)
     save(args, "courier_cost", results)

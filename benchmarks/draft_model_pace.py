@@ -1,10 +1,12 @@
-"""What bounds a shared draft model in the scoreboard's fleets, and checks of the simulator.
+"""Measures what limits a shared draft model in the scoreboard's fleets, and checks the simulator.
 
-Each fleet runs at a fixed k, with no scope, on as few replicas as hold its sessions. Beside it run
-the same engines with no draft model. Targets are replayed, and every GPU is simulated.
+Targets are replayed, and every GPU is simulated. Each fleet runs at a fixed k, without shared
+answers, on the fewest replicas that hold its sessions. For comparison, the same engines also run
+with no draft model.
 
-A step's gap is its whole time. At a fixed k, `suffix` has the same steps less our time for drafts,
-so the gaps are compared with those of the very same run, prompts included.
+The gap between a request's tokens is the whole time of a step, prefills included. At a fixed k,
+`suffix` would have the same steps without our time for drafts. So `p99_gap_over_suffix` compares a
+run's gaps with the same gaps less that time.
 """
 
 import logging
@@ -25,22 +27,23 @@ from starsd_vllm.evaluate.verdict import MODEL
 
 
 def measure(service, bounds, num_engines):
+    """Simulate one fleet with the service and without it, and return its figures."""
     pacer = service.pacer
-    count = service.fewest_replicas(bounds.full.engine, num_engines)
-    fleet = service.fleet_of(bounds, num_engines, count)
+    num_replicas = service.fewest_replicas(bounds.full.engine, num_engines)
+    fleet = service.fleet_of(bounds, num_engines, num_replicas)
     ours = pacer.run(fleet, service.replica)
     alone = pacer.run(fleet, None)
     totals = ours.totals
     suffix_gaps_s = ours.gaps_s - ours.waits_s
-    simulated = tokens_per_s(ours) / tokens_per_s(alone)
+    simulated_speedup = tokens_per_s(ours) / tokens_per_s(alone)
     pace = pacer.pace_of(ours, fleet.k)
-    judged = service.speed_at(bounds, pace, num_engines, count)
-    in_verdict = ratio(judged.engine_ms, bounds.own.engine_ms)
+    judged = service.speed_at(bounds, pace, num_engines, num_replicas)
+    verdict_speedup = ratio(judged.engine_ms, bounds.own.engine_ms)
     return {
-        "replicas": count,
+        "replicas": num_replicas,
         "share_of_saved_steps": pace.share,
-        "over_no_model": simulated,
-        "verdict_over_simulated": in_verdict / simulated,
+        "over_no_model": simulated_speedup,
+        "verdict_over_simulated": verdict_speedup / simulated_speedup,
         "p99_gap_over_suffix": np.percentile(ours.gaps_s, 99) / np.percentile(suffix_gaps_s, 99),
         "guessed": totals["guessed"] / totals["drafts"],
         "steps_that_wait": totals["waits"] / totals["steps"],
@@ -59,10 +62,12 @@ def tokens_per_s(run):
 
 
 def host_times(totals, host, scale):
+    """Return a host's total stated time and its total measured time, both multiplied by `scale`."""
     return {kind: scale * totals[f"{host}_{kind}_s"] for kind in ("stated", "measured")}
 
 
 def measure_pair(log, costs, args):
+    """Yield each batch size and its figures, for one log and one pair of models."""
     fleet = RoutedFleet(args.engines, ROUND_ROBIN)
     window = args.window or costs.window()
     contenders = log.contenders(window)
@@ -80,7 +85,7 @@ def measure_pair(log, costs, args):
 
 
 def no_progress(part):
-    """The replays are short."""
+    """Ignore a replay's progress, since these replays are short."""
 
 
 def main():

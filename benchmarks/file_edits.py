@@ -1,8 +1,12 @@
-"""Tokens per step where an answer rewrites a file. Targets are replayed, and there is no scope.
+"""Measures tokens per step for answers that rewrite a file.
 
-The files are this package's own, each cut to 300 lines and given five small edits. The file comes
-as a prediction, or in the prompt in one of the forms that agents use. For logs, it measures the
-most that converting between those forms could add, by giving each prompt all of them.
+The answers are replayed at k=16 against the drafter, with no service and no shared answers. The
+files are this package's own, each cut to 300 lines and given five small edits. The old file is
+given as a prediction, or in the prompt in one of the forms that agents use.
+
+For each log on the command line, this program also measures the most that converting between those
+forms could add. It does so at k=8, by putting converted copies of a prompt's messages before the
+prompt.
 """
 
 import difflib
@@ -29,12 +33,14 @@ LINE_NUMBER = re.compile(r"^ *\d+[\t:|] ?", re.MULTILINE)
 
 
 def files():
+    """Return the first NUM_LINES lines of each of the package's modules that has so many."""
     paths = sorted(Path(starsd_vllm.__file__).parent.rglob("*.py"))
     texts = (path.read_text().splitlines(keepends=True)[:NUM_LINES] for path in paths)
     return [lines for lines in texts if len(lines) == NUM_LINES]
 
 
 def edited(lines, rng):
+    """Return a copy of the lines with NUM_EDITS random insertions, changes or deletions."""
     lines = list(lines)
     for at in sorted(rng.sample(range(len(lines)), NUM_EDITS), reverse=True):
         inserted = [f"    total_{at} = len(items) + {at}\n", lines[at]]
@@ -48,7 +54,7 @@ def escaped(text):
 
 
 def forms(old, new):
-    """By name: the prompt, the answer and the prediction."""
+    """Return each case's prompt, answer and prediction, by the case's name."""
     before = "".join(old)
     after = "".join(new)
     numbered = "".join(f"{number:6}\t{line}" for number, line in enumerate(old, 1))
@@ -65,18 +71,20 @@ def forms(old, new):
 
 
 def tokens_per_step(client, requests, k=K):
-    num_tokens = num_steps = 0
+    num_tokens = 0
+    num_steps = 0
     for prompt, answer, prediction in requests:
-        (batch := ReplayBatch(client, k)).add(0, prompt, answer, prediction=prediction)
+        batch = ReplayBatch(client, k)
+        batch.add(0, prompt, answer, prediction=prediction)
         while batch.requests:
             for step in batch.verify():
-                num_tokens = num_tokens + len(step.tokens)
-                num_steps = num_steps + 1
+                num_tokens += len(step.tokens)
+                num_steps += 1
             batch.propose()
     return num_tokens / num_steps
 
 
-def of_edits(client, tokenizer):
+def measure_edits(client, tokenizer):
     rng = random.Random(0)
     cases = [forms(lines, edited(lines, rng)) for lines in files()]
     return {
@@ -87,7 +95,9 @@ def of_edits(client, tokenizer):
     }
 
 
-def of_log(client, tokenizer, traces):
+def measure_log(client, tokenizer, traces):
+    """Return a log's tokens per step with each conversion of its prompts, by name."""
+
     def converted(convert):
         @functools.cache
         def copy_of(message):
@@ -106,24 +116,28 @@ def of_log(client, tokenizer, traces):
         "also unescaped": lambda text: text.replace("\\n", "\n").replace('\\"', '"'),
     }
     requests = {name: converted(rule) for name, rule in rules.items()}
-    requests["its prompt as a prediction"] = ((p, a, p[-MAX_TOKENS:]) for p, a in traces)
-    return {name: tokens_per_step(client, each, 8) for name, each in requests.items()}
+    requests["its prompt as a prediction"] = (
+        (prompt, answer, prompt[-MAX_TOKENS:]) for prompt, answer in traces
+    )
+    return {name: tokens_per_step(client, each, k=8) for name, each in requests.items()}
 
 
 def main():
     parser = arguments(__doc__)
-    parser.add_argument("files", nargs="*", type=Path, help="logs")
+    parser.add_argument("files", nargs="*", type=Path, help="the request logs to replay")
     parser.add_argument("--chat-template")
-    parser.add_argument("--conversations", type=int, help="only the first so many of each file")
+    parser.add_argument(
+        "--conversations", type=int, help="replay only this many conversations of each log"
+    )
     args = parser.parse_args()
     tokenizer = AutoTokenizer.from_pretrained(DRAFT_MODEL)
     tokenizer.model_max_length = 1 << 30
     with starsd_vllm.DraftClient(None, tokenizer) as client:
-        results = {"files": len(files()), "edits": of_edits(client, tokenizer)}
+        results = {"files": len(files()), "edits": measure_edits(client, tokenizer)}
         for path in args.files:
             with read_logs([str(path)], Renderer(DRAFT_MODEL, args.chat_template)) as logs:
                 traces = list(itertools.chain(*itertools.islice(logs.main, args.conversations)))
-            results[path.name] = of_log(client, tokenizer, traces)
+            results[path.name] = measure_log(client, tokenizer, traces)
     show("tokens per step", results)
     save(args, "file_edits", results)
 

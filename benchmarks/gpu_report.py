@@ -1,8 +1,9 @@
-"""Runs all that needs a GPU, and packs the logs and figures into one archive.
+"""Runs the tests and benchmarks that need a GPU, and packs their logs and figures into an archive.
 
 A part that fails does not stop the next, but this program then fails too. The parts `steps` and
-`pass` need no vLLM and no download: only torch, Triton, numba and transformers, and our service's
-small wheels, which are msgpack, msgspec, prometheus-client, pyzmq, sortedcontainers and waitress.
+`pass` need no vLLM and no download. They need only torch, Triton, numba and transformers, and our
+service's small wheels, which are msgpack, msgspec, prometheus-client, pyzmq, sortedcontainers and
+waitress.
 """
 
 import argparse
@@ -29,7 +30,7 @@ PARTS = ("device", "cuda", "kernels", "steps", "pass", "verification", "vllm")
 
 
 def commands(out):
-    """Each part's arguments for Python."""
+    """Return the arguments of the `python` command that runs each part."""
     kernel_tests = ["-m", "not matrix", "tests/drafting", "tests/mailbox"]
     return {
         "device": ["-c", DESCRIBE_DEVICE],
@@ -43,6 +44,7 @@ def commands(out):
 
 
 def full_sizes():
+    """Return the further arguments that the parts get on a GPU."""
     return {"pass": ["--random", "llama-3.2-1b", "--long-rows", 16]}
 
 
@@ -61,7 +63,7 @@ def tiny_sizes(folder):
 
 
 def write_tiny_log(path, draft_model):
-    """Three conversations of two turns.
+    """Write a log of three conversations, each of two turns.
 
     The first answer is the draft model's own, so that only its real weights can draft it. The
     second repeats the start of the prompt, which `suffix` can draft.
@@ -83,7 +85,7 @@ def write_tiny_log(path, draft_model):
 
 
 def run_part(name, command, out, env):
-    """Return whether it passed."""
+    """Run one part, print the end of its log, and return whether it passed."""
     print(f"Running {name}", flush=True)
     log = out / f"{name}.log"
     started = time.monotonic()
@@ -98,7 +100,9 @@ def run_part(name, command, out, env):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--out", type=Path, default=Path("build"), help="where gpu-report goes")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--tiny", action="store_true", help="rehearse on a CPU, at tiny sizes")

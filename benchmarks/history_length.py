@@ -1,7 +1,8 @@
-"""The time to a request's first draft, and of each later one, by the length of its history.
+"""Measures the time to a request's first draft and to each later one, by the history's length.
 
-A real service runs the draft model on one core, and a `DraftClient` waits for every draft. The text
-is Python's own manual. Every history ends with the same tokens, so only its length differs.
+A real service runs the draft model on one core, and a `DraftClient` waits for every draft. No
+target runs: the history and the replayed answer are text from Python's own manual, and each step
+commits 3 tokens. Every history ends with the same tokens, so only its length differs.
 """
 
 import itertools
@@ -36,7 +37,12 @@ def measure(client, history, answer):
 def main():
     parser = arguments(__doc__)
     parser.add_argument("--lengths", nargs="+", type=int, default=[2000, 30_000, 100_000])
-    parser.add_argument("--answer-len", type=int, default=600, help="which should include a slide")
+    parser.add_argument(
+        "--answer-len",
+        type=int,
+        default=600,
+        help="the answer's tokens. There should be enough to make the window slide once.",
+    )
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     tokenizer = load_tokenizer(DRAFT_MODEL, HubOptions())

@@ -1,7 +1,8 @@
-"""Tokens per step with and without `--learn`, through the real service and the real draft model.
+"""Measures tokens per step with and without `--learn`, on real services with the real draft model.
 
-One replayed engine runs 16 conversations. Each step waits for its drafts, and then takes 40 ms, in
-which the service is idle. The two services run at the same time, each on a core of its own.
+One engine replays a log's answers, 16 conversations at a time, with shared answers. Each step waits
+for its drafts and then sleeps for 40 ms, in which the service is idle. The two services run at the
+same time, each on a core of its own. The gain over time is plotted in learning.png.
 """
 
 import contextlib
@@ -18,11 +19,11 @@ from starsd_vllm.evaluate.bench.fleet import BUILT_IN_CHATS
 
 STEP_S = 0.04
 CONTENDERS = {"plain": (), "learning": ("--learn",)}
-POINT_TOKENS = 2000  # in each point of the plot
+POINT_TOKENS = 2000  # Each point of the plot covers this many tokens.
 
 
 class Engine(DraftClient):
-    """Its steps take time, and the service may reuse any prefix that it has read."""
+    """A client whose steps take time, and which lets the service reuse any cached prefix."""
 
     def open(self, tag, prompt):
         super().open(tag, prompt, num_cached_tokens=len(prompt))
@@ -34,7 +35,7 @@ class Engine(DraftClient):
 
 
 def compare(services, workloads, k, scope):
-    """Each contender's figures for each workload, which follow each other in one scope."""
+    """Replay the workloads in order, in one scope. Give each one's figures from all services."""
 
     def run(service):
         with Engine(service.endpoint, DRAFT_MODEL, scope=scope, **WAITING) as engine:
@@ -45,10 +46,11 @@ def compare(services, workloads, k, scope):
 
 
 def gains(plain, learning):
-    """The ratio of tokens per step, in each stretch of POINT_TOKENS."""
+    """Return the ratio of tokens per step, learning over plain, in each stretch of POINT_TOKENS."""
     ends = np.arange(0, sum(plain.committed), POINT_TOKENS)
-    plain, learning = (np.cumsum(f.committed).searchsorted(ends) for f in (plain, learning))
-    return (np.diff(plain) / np.diff(learning)).tolist()
+    plain_steps = np.diff(np.cumsum(plain.committed).searchsorted(ends))
+    learning_steps = np.diff(np.cumsum(learning.committed).searchsorted(ends))
+    return (plain_steps / learning_steps).tolist()
 
 
 def plot(results, path):
@@ -68,16 +70,22 @@ def plot(results, path):
 
 def main():
     parser = arguments(__doc__)
-    parser.add_argument("files", nargs="*", default=[BUILT_IN_CHATS], help="chats or traces")
+    parser.add_argument(
+        "files", nargs="*", default=[BUILT_IN_CHATS], help="the request logs to replay"
+    )
     parser.add_argument("--chat-template", type=Path)
     args = parser.parse_args()
     results = {}
     workloads = {Path(f).stem: read_conversations(f, args.chat_template) for f in args.files}
     first = next(iter(workloads))
     last = next(reversed(workloads))
-    # The first file is also run at k=8, and the last one follows it, as a change of traffic.
-    runs = [((first, last), 4), ((first,), 8)] * (first != last)
-    runs += [((name,), 4) for name in workloads if name != first or first == last]
+    # A run is the names of the workloads that follow each other, and a k.
+    if first == last:
+        runs = [((first,), 4)]
+    else:
+        # The last file follows the first as a change of traffic. The first also runs at k=8.
+        runs = [((first, last), 4), ((first,), 8)]
+        runs += [((name,), 4) for name in workloads if name != first]
     with contextlib.ExitStack() as stack:
         services = [
             stack.enter_context(running_service("--no-lookahead", *flags, cpus=[cpu]))

@@ -1,6 +1,8 @@
-"""The host's time in the mailbox's `propose`, through the real speculator. No kernel runs.
+"""Measures the host's time in the mailbox step's `propose`, called through the real speculator.
 
-Triton compiles and dispatches as for an sm_90 GPU. The driver's own part of a launch is left out.
+The GPU is mocked: Triton compiles and dispatches kernels as for an sm_90 GPU, but no kernel runs.
+So the figures leave out the kernels' time and the driver's part of a launch. They are median
+microseconds, for 1 and 256 requests.
 """
 
 import os
@@ -20,14 +22,14 @@ ROUNDS = 15
 CALLS = 500
 
 
-def measure(drafter, steps):
-    """Median microseconds by batch size, with the sizes taking turns."""
+def measure(speculator, steps):
+    """Return the median microseconds of a call for each batch size. The sizes take turns."""
     times = {size: [] for size in steps}
     for _ in range(ROUNDS):
         for size, (batch, num_sampled) in steps.items():
             started = time.perf_counter()
             for _ in range(CALLS):
-                drafter.propose(batch, None, None, None, None, num_sampled)
+                speculator.propose(batch, None, None, None, None, num_sampled)
             times[size].append(1e6 * (time.perf_counter() - started) / CALLS)
     return {f"{size} requests": statistics.median(each) for size, each in times.items()}
 
@@ -42,18 +44,19 @@ def main():
     if os.environ.get("TRITON_INTERPRET"):
         raise SystemExit("Unset TRITON_INTERPRET.")
     absent_gpu.pretend(90, checks_widths=False)
+    slots = Slots(max(SIZES), 128)
     with mock.patch.object(self_check, "check"):
-        drafter = make_speculator(slots := Slots(max(SIZES), 128), overlap=True, scope="bench")
-    step = drafter.starsd._steps.current
-    step.courier.stop()  # it would change the terms
-    drafter.starsd._faults.report = fail  # so that a failure is not timed as a success
+        speculator = make_speculator(slots, overlap=True, scope="bench")
+    step = speculator.starsd._steps.current
+    step.courier.stop()  # A running courier would change the wait rule.
+    speculator.starsd._faults.report = fail  # A failure must not be timed as a success.
     for tag in map(str, range(max(SIZES))):
-        drafter.add_request(slots.add(tag, [1, 2]), new_request([1, 2]))
+        speculator.add_request(slots.add(tag, [1, 2]), new_request([1, 2]))
     steps = {size: slots.commit({str(tag): [3] for tag in range(size)}) for size in SIZES}
     for kind, wait_rule in (("a step", NO_WAIT), ("a step that may wait", WaitRule(1, 0.001))):
         step.device.mailbox.post_wait_rule(0, wait_rule)
-        results[kind] = measure(drafter, steps)
-    drafter.shutdown()
+        results[kind] = measure(speculator, steps)
+    speculator.shutdown()
     for label, figures in results.items():
         show(f"{label}, in microseconds", figures)
     save(args, "mailbox_step", results)

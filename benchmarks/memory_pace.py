@@ -1,8 +1,12 @@
-"""Memory at a GPU's pace, against `suffix` in each engine. The devices are simulated.
+"""Measures what shared answers gain over `suffix` when they must travel in real time.
 
-The service, the sockets, the mailboxes and the 8 couriers are real, and run in real time. A step
-takes its stated time on the clock, within which the simulated device does its work. Ours takes a
-further DEVICE_S. Beside that stands the same traffic in `starsd eval`'s replay.
+The service, the sockets, the mailboxes and the 8 couriers are real. The answers are replayed, and
+the GPUs are simulated: a step lasts as long as `starsd eval`'s default costs say, and the simulated
+GPU does its work within that time. Our steps take 50 microseconds more, for our kernels.
+
+The figures are ratios to `suffix` in each engine. `replayed_tokens_per_step` is what `starsd
+eval`'s replay gives for the same traffic. `real_time_over_stated` shows whether this machine kept
+up with the simulated GPUs.
 """
 
 import contextlib
@@ -33,8 +37,8 @@ def stated_s(batch_size, k):
     return Cost(STEP_MS / 1000, TOKEN_MS / 1000).pass_s(batch_size * (k + 1))
 
 
-class Paced:
-    """An engine's steps follow each other on the clock. One that is late delays the next."""
+class PacedEngine:
+    """Makes an engine's steps follow each other in real time. A late step delays the next."""
 
     def __init__(self, drafter, extra_s):
         self.open = drafter.open
@@ -48,7 +52,7 @@ class Paced:
     def propose(self, new_tokens, k):
         time.sleep(max(0, self._due_at - time.monotonic()))
         late_s = time.monotonic() - self._due_at
-        is_running = late_s < self.step_s  # else it was idle
+        is_running = late_s < self.step_s  # Otherwise the engine was idle.
         self.step_s = stated_s(len(new_tokens), k) + self._extra_s
         self._due_at = (self._due_at if is_running else time.monotonic()) + self.step_s
         self.gaps.append(self.step_s)
@@ -56,7 +60,7 @@ class Paced:
 
 
 def run(traffic, drafters, at_once):
-    """Of the second half of the answers."""
+    """Replay the traffic, and return the figures of the second half of its answers."""
     counts = []
     seconds = []
     for drafter, tag, _, tokens in replay(traffic, drafters, K, at_once):
@@ -70,8 +74,8 @@ def run(traffic, drafters, at_once):
     }
 
 
-class Stated:
-    """`suffix` hears from nobody, so it needs no real time."""
+class SuffixEngine:
+    """An engine with `suffix`. It gets no text from others, so it need not run in real time."""
 
     def __init__(self):
         self._suffix = Suffix()
@@ -85,7 +89,7 @@ class Stated:
 
 
 def compare(traffic, vocabulary, at_once):
-    suffix = run(traffic, [Stated() for _ in range(NUM_ENGINES)], at_once)
+    suffix = run(traffic, [SuffixEngine() for _ in range(NUM_ENGINES)], at_once)
     replayed = run(traffic, [FleetDrafter(vocabulary.size)], at_once)
     with contextlib.ExitStack() as stack:
         service = stack.enter_context(running_service(model="--memory-only", cpus=CPUS))
@@ -98,7 +102,7 @@ def compare(traffic, vocabulary, at_once):
             assert not courier.start()
             engine.wake = courier.wake
         started = time.monotonic()
-        paced = [Paced(each, DEVICE_S) for each in engines]
+        paced = [PacedEngine(each, DEVICE_S) for each in engines]
         ours = run(traffic, paced, at_once)
         real_over_stated = (time.monotonic() - started) / max(sum(each.gaps) for each in paced)
     return {name: float(value / suffix[name]) for name, value in ours.items()} | {
@@ -109,13 +113,21 @@ def compare(traffic, vocabulary, at_once):
 
 def main():
     parser = arguments(__doc__)
-    parser.add_argument("files", nargs="*", default=[BUILT_IN_CHATS], help="logs")
+    parser.add_argument(
+        "files", nargs="*", default=[BUILT_IN_CHATS], help="the request logs to replay"
+    )
     parser.add_argument("--chat-template")
-    parser.add_argument("--concurrency", type=int, default=128, help="in the whole fleet")
+    parser.add_argument(
+        "--concurrency",
+        type=int,
+        default=128,
+        help="how many conversations the whole fleet runs at once",
+    )
     args = parser.parse_args()
     results = {}
     for path in args.files:
-        with read_logs([str(path)], renderer := Renderer(DRAFT_MODEL, args.chat_template)) as logs:
+        renderer = Renderer(DRAFT_MODEL, args.chat_template)
+        with read_logs([str(path)], renderer) as logs:
             name = Path(path).name.partition(".")[0]
             results[name] = compare(logs.main, renderer.vocabulary(), args.concurrency)
         show(f"{name}, over suffix", results[name])

@@ -1,4 +1,7 @@
-"""Three families of targets on one service, against each family's best local method, for each GPU.
+"""Measures what three families of targets gain from sharing one service.
+
+The figures are tokens a second for each GPU, as a ratio to the family's best method without starsd.
+They are given with one service for all families, and with a service for each.
 
 Targets are replayed, and every GPU is simulated. The service has Llama-3.2-1B's costs. Its drafts
 are SmolLM2-135M-Instruct's, translated for all three families, and so are the local draft models'.
@@ -29,7 +32,7 @@ from starsd_vllm.evaluate.verdict import DRAFT_MODEL, MEMORY, MIX, SUFFIX
 from starsd_vllm.models.interface import Candidates
 
 SERVICE = PAIRS["llama"].costs()
-# By vocabulary. Mistral has no model that is small enough to draft for this one.
+# Each family's costs, by vocabulary. Mistral has no model that is small enough to be a draft model.
 TARGETS = {
     "llama3": PAIRS["llama"].costs(),
     "qwen": PAIRS["qwen"].costs(),
@@ -46,7 +49,7 @@ class Replayed(NamedTuple):
     service: ServicePlanner
 
 
-def replayed(log, costs, num_engines):
+def replay_family(log, costs, num_engines):
     fleet = RoutedFleet(num_engines, ROUND_ROBIN)
     window = SERVICE.window()
     contenders = with_model(log.model(window), log.model(None) if costs.draft else None)
@@ -64,7 +67,7 @@ def no_bar(label):
 
 
 def best_local(family, engine):
-    """Its name and its speed."""
+    """Return the name and the speed of the family's best method without starsd."""
     speeds = {SUFFIX: speed.best(family.recordings[SUFFIX], engine, may_adapt=True)}
     if DRAFT_MODEL in family.recordings:
         with_model = family.costs.with_draft_model(engine)
@@ -73,22 +76,25 @@ def best_local(family, engine):
 
 
 def best_choice(family, engine, num_engines):
-    """The k, and whether verification adapts, that suit a usual pace."""
+    """Choose the k, and whether verification is adaptive, that are fastest at a usual pace."""
     choices = bounds_of(family.recordings[MIX], family.recordings[MEMORY], engine, may_adapt=True)
     speed_at = family.service.speed_at
     return min(choices, key=lambda each: speed.score(speed_at(each, FIRST_PACE, num_engines, 1)))
 
 
 def joined(models):
-    """One model that has the records of all the logs."""
+    """Return one recorded model that has the candidates of all the logs."""
     parts = [(each.candidates.keys, Candidates(*each.candidates[1:])) for each in models]
     return models[0]._replace(candidates=RecordedCandidates.of(parts))
 
 
 def measure(families, batch_size, num_engines):
-    """By family. Each figure is tokens a second for each GPU, over the best local method's."""
+    """Simulate all families on one service, and yield each family's figures."""
     engines = [each.costs.engine(batch_size, each.workload) for each in families]
-    choices = list(map(best_choice, families, engines, [num_engines] * len(families)))
+    choices = [
+        best_choice(family, engine, num_engines)
+        for family, engine in zip(families, engines, strict=True)
+    ]
     pacers = [each.service.pacer for each in families]
     simulated = [
         Family(each.service.fleet_of(choice, num_engines, 1), pacer.traffic, pacer.model.vocabulary)
@@ -116,9 +122,13 @@ def measure(families, batch_size, num_engines):
 def main():
     parser = arguments(__doc__)
     for name in TARGETS:
-        parser.add_argument(f"--{name}", metavar="LOG[:N]", help="(default: the built-in chats)")
-    parser.add_argument("--max-turns", type=int, default=12, help="of the built-in chats")
-    parser.add_argument("--engines", type=int, default=3, help="of each family")
+        parser.add_argument(
+            f"--{name}", metavar="LOG[:N]", help="this family's log (default: the built-in chats)"
+        )
+    parser.add_argument(
+        "--max-turns", type=int, default=12, help="how many answers of the built-in chats to use"
+    )
+    parser.add_argument("--engines", type=int, default=3, help="how many engines each family has")
     parser.add_argument("--batch-sizes", nargs="+", type=int, default=[16, 64])
     parser.add_argument("--recordings", type=Path, default=Path("build/recordings"))
     args = parser.parse_args()
@@ -129,7 +139,7 @@ def main():
         for name, costs in TARGETS.items():
             given = getattr(args, name) or f"{BUILT_IN_CHATS}:{args.max_turns}"
             log = stack.enter_context(sample(f"{given}@{name}", args))
-            families.append(replayed(log, costs, args.engines))
+            families.append(replay_family(log, costs, args.engines))
         for size in args.batch_sizes:
             for name, found in zip(TARGETS, measure(families, size, args.engines), strict=True):
                 results[f"{name}, {size} requests"] = found

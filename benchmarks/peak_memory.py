@@ -2,7 +2,8 @@
 
     python -m benchmarks.peak_memory make demo
 
-It samples their proportional set sizes, which count a shared page once, every two seconds.
+The processes' proportional set sizes, which count a shared page once, are sampled every two
+seconds.
 """
 
 import contextlib

@@ -1,8 +1,12 @@
-"""The drafter beside a real EAGLE-3 head's recorded drafts, from the request's own history alone.
+"""Measures what our drafter adds to a real EAGLE-3 head, from each request's own history alone.
 
 The files are data/llama3.1-8B/*.jsonl of SpecDecode-Bench/simulator (arXiv 2601.11580). They say
-how far the head's draft passed from each token, but have neither its tokens nor its logits. So this
-measures our rule for a head that hides its logits. The target is replayed, at that paper's costs.
+how many of the head's draft tokens were accepted from each position of an answer, but have neither
+those tokens nor the head's logits. So this program measures our rule for a head that hides its
+logits.
+
+The target and the head are replayed, and a step takes the time that the paper's costs give. Only
+the second half of each file is counted. `starsd eval`'s estimate and advice are checked too.
 """
 
 import json
@@ -32,7 +36,7 @@ from starsd_vllm.protocol.tokens import NO_TOKEN, num_common, pack
 
 HEAD_TOKENS = 3
 K = 16
-MOST_HEAD_TOKENS = 5
+MAX_HEAD_TOKENS = 5
 # Llama-3.1-8B on an H100. The head's draft costs the same at any k, which favours the head alone.
 STEP_MS = 7.09
 TOKEN_MS = 0.021
@@ -44,14 +48,14 @@ NUM_STEPS = 1500
 
 
 class Drafts(NamedTuple):
-    """From each place of the answers, but for their first tokens."""
+    """The draft from each position of the answers, except each answer's first position."""
 
-    passed: np.ndarray
-    confidences: np.ndarray | None = None  # [places, K]
+    num_accepted: np.ndarray  # [positions]: how many of the draft's tokens the target accepts
+    confidences: np.ndarray | None = None  # [positions, K]
 
 
 def read(path):
-    """Each request's trace, and how far the head's draft passed from each token of its answer."""
+    """Return each request's trace, and the head's accepted tokens from each answer position."""
     requests = map(json.loads, Path(path).read_text().splitlines())
     found = [
         (Trace(each["prompt_token_ids"], each["generated_token_ids"]), each["acc_eagle"]["acc_len"])
@@ -63,90 +67,110 @@ def read(path):
 
 
 def drafts_of(requests, head_tokens, head_chances):
-    """The head's confidence is its usual rate at that place, which hides whether it is right."""
+    """Draft from every position, with our drafter overruling and continuing the head.
+
+    The confidence of a head's token is the head's usual acceptance rate at that position of a
+    draft, so it does not give away whether the token is right.
+    """
     drafter = Drafter(NO_TOKEN)
     rng = random.Random(0)
-    passed = []
+    num_accepted = []
     confidences = []
     for (prompt, output), runs in requests:
         slot = drafter.open(pack(prompt), True, None, Owner())
         for at in range(1, len(output)):
             drafter.append([slot], [pack(output[at - 1 : at])])
             ahead = output[at:-1][:K]
-            heads = ahead[: min(runs[at], head_tokens)]
-            while len(heads) < head_tokens:
-                # Its misses must not stand out, or the budget would spare them. So they are our
-                # own token where that is wrong too, and otherwise one that we can go on from.
-                ours = head_rule.continued(drafter, slot, heads, len(heads) + 1)[0]
-                while not ours or [*heads, *ours] == ahead[: len(heads) + 1]:
+            head_draft = ahead[: min(runs[at], head_tokens)]
+            while len(head_draft) < head_tokens:
+                # The head's wrong tokens were not recorded, so they are invented. They must not
+                # stand out, or adaptive verification would skip them. So each is our own token if
+                # that is wrong too, and otherwise a token of the prompt, which we can continue.
+                ours = head_rule.continued(drafter, slot, head_draft, len(head_draft) + 1)[0]
+                while not ours or [*head_draft, *ours] == ahead[: len(head_draft) + 1]:
                     ours = [rng.choice(prompt)]
-                heads += ours
-            draft, sure = head_rule.swapped(drafter, slot, heads, K)
-            passed.append(num_common(pack(draft), pack(ahead)))
-            told = [head_chances[n] if each is None else each / 255 for n, each in enumerate(sure)]
-            confidences.append([*told, *[0] * K][:K])
+                head_draft += ours
+            draft, our_confidences = head_rule.swapped(drafter, slot, head_draft, K)
+            num_accepted.append(num_common(pack(draft), pack(ahead)))
+            chances = [
+                head_chances[n] if each is None else each / 255
+                for n, each in enumerate(our_confidences)
+            ]
+            confidences.append(chances + [0] * (K - len(chances)))
         drafter.close(slot)
-    return Drafts(np.array(passed), np.array(confidences))
+    return Drafts(np.array(num_accepted), np.array(confidences))
 
 
 class Answers:
+    """The counted answers laid end to end, and the speeds that some drafts give on them."""
+
     def __init__(self, requests):
         lengths = np.array([len(trace.output) - 1 for trace, _ in requests])
-        self._ends = lengths.cumsum()
-        self._starts = lengths.cumsum() - lengths
+        ends = lengths.cumsum()
+        self._starts = ends - lengths
         self._contexts = np.concatenate([len(p) + np.arange(1, len(o)) for (p, o), _ in requests])
-        left = np.repeat(self._ends, lengths) - np.arange(lengths.sum()) - 1
+        left = np.repeat(ends, lengths) - np.arange(lengths.sum()) - 1
         self.head = Drafts(np.minimum(np.concatenate([runs[1:] for _, runs in requests]), left))
 
-    def step_places(self, drafts, k):
-        places = [0]
-        passed = np.minimum(drafts.passed, k).tolist()
-        while (place := places[-1] + passed[places[-1]] + 1) < len(passed):
-            places.append(place)
-        return np.array(places)
+    def step_starts(self, drafts, k):
+        """Return the positions from which steps start, if drafts have at most k tokens."""
+        num_accepted = np.minimum(drafts.num_accepted, k).tolist()
+        positions = []
+        position = 0
+        while position < len(num_accepted):
+            positions.append(position)
+            position += num_accepted[position] + 1
+        return np.array(positions)
 
     def tokens_per_step(self, drafts, k):
-        return len(drafts.passed) / len(self.step_places(drafts, k))
+        return len(drafts.num_accepted) / len(self.step_starts(drafts, k))
 
     def load(self, batch_size, draft_ms=0.0):
+        """Return the model of an engine whose head takes `draft_ms` in each step."""
         fixed_ms = STEP_MS + draft_ms + KV_MS * batch_size * self._contexts.mean()
         cost = Cost(fixed_ms / 1000, TOKEN_MS / 1000)
         return EngineModel(cost, batch_size, drafter=Cost(HEAD_MS / 1000, 0))
 
     def at_fixed_k(self, drafts, batch_size, k, draft_ms=DRAFT_MS):
-        """Tokens a millisecond, of each request."""
+        """Return one request's tokens a millisecond at a fixed k."""
         ms = self.load(batch_size, draft_ms).step_ms(batch_size * k)
         return self.tokens_per_step(drafts, k) / ms
 
     def adapting(self, drafts, batch_size):
-        """The same, with vLLM's budget. Each lane goes round all answers."""
+        """Return one request's tokens a millisecond under vLLM's adaptive verification.
+
+        Each lane is a request that starts at a random position and cycles through all the answers.
+        """
         load = self.load(batch_size, DRAFT_MS)
-        count = len(drafts.passed)
-        places = np.random.default_rng(0).integers(count, size=NUM_LANES)
+        count = len(drafts.num_accepted)
+        positions = np.random.default_rng(0).integers(count, size=NUM_LANES)
         is_start = np.isin(np.arange(count), self._starts)
-        told = for_budget(drafts.confidences)
-        stale = told[places]
+        reported = for_budget(drafts.confidences)
+        previous = reported[positions]
         shape = (-1, batch_size, K)
         tokens = 0
         ms = 0
         for _ in range(NUM_STEPS):
-            stale[is_start[places]] = 1  # as vLLM has it for a new request
-            lengths = adaptive_lengths(stale.reshape(shape), told[places].reshape(shape), load)
-            advances = np.minimum(lengths.ravel(), drafts.passed[places]) + 1
-            tokens = tokens + advances.sum()
-            ms = ms + load.step_ms(lengths.sum(1)).sum()
-            stale = told[places]
-            places = (places + advances) % count
+            previous[is_start[positions]] = 1  # vLLM assumes this of a new request.
+            lengths = adaptive_lengths(
+                previous.reshape(shape), reported[positions].reshape(shape), load
+            )
+            advances = np.minimum(lengths.ravel(), drafts.num_accepted[positions]) + 1
+            tokens += advances.sum()
+            ms += load.step_ms(lengths.sum(1)).sum()
+            previous = reported[positions]
+            positions = (positions + advances) % count
         return tokens / batch_size / ms
 
 
 def rates_of(answers, k):
-    """As vLLM logs them."""
-    passed = answers.head.passed[answers.step_places(answers.head, k)]
-    return np.array([(passed > place).mean() for place in range(k)])
+    """Return the head's acceptance rate at each of k positions, as vLLM logs them."""
+    num_accepted = answers.head.num_accepted[answers.step_starts(answers.head, k)]
+    return np.array([(num_accepted > position).mean() for position in range(k)])
 
 
 def estimate_of(requests, rates):
+    """Return `starsd eval`'s estimate for these requests, which knows only the head's rates."""
     with ObjectFile.temporary() as objects:
         traffic = Spool(objects)
         own = [FleetDrafter(NO_TOKEN, has_scope=False)]
@@ -158,9 +182,9 @@ def estimate_of(requests, rates):
 def measure(requests):
     counted = requests[len(requests) // 2 :]
     answers = Answers(counted)
-    rates = rates_of(answers, MOST_HEAD_TOKENS)
+    rates = rates_of(answers, MAX_HEAD_TOKENS)
     chances = rates / np.append(1, rates[:-1])
-    counts = range(1, MOST_HEAD_TOKENS + 1)
+    counts = range(1, MAX_HEAD_TOKENS + 1)
     by_count = {count: drafts_of(counted, count, chances) for count in counts}
     ours = by_count[HEAD_TOKENS]
     head = answers.head
@@ -188,9 +212,9 @@ def measure(requests):
         }
         choice = advised.head_tokens, advised.k
         advice[load.batch_size] = [*choice, real[choice] / max(real.values())]
-    places = answers.step_places(ours, K)
-    is_judged = (np.arange(K) <= ours.passed[places, None]) & (np.arange(K) >= HEAD_TOKENS)
-    passes = np.arange(K) < ours.passed[places, None]
+    positions = answers.step_starts(ours, K)
+    is_judged = (np.arange(K) <= ours.num_accepted[positions, None]) & (np.arange(K) >= HEAD_TOKENS)
+    is_accepted = np.arange(K) < ours.num_accepted[positions, None]
     return {
         "requests": len(counted),
         "the head alone": answers.tokens_per_step(head, HEAD_TOKENS),
@@ -198,9 +222,9 @@ def measure(requests):
         "and continued": answers.tokens_per_step(ours, K),
         "tokens a second": speeds,
         "errors by tenth, past the head": errors_by_tenth(
-            ours.confidences[places][is_judged], passes[is_judged]
+            ours.confidences[positions][is_judged], is_accepted[is_judged]
         ),
-        "eval's estimate": len(ours.passed) / steps.sum(),
+        "eval's estimate": len(ours.num_accepted) / steps.sum(),
         "eval's head_tokens and k, and their share of the best speed": advice,
     }
 
@@ -208,7 +232,9 @@ def measure(requests):
 def main():
     parser = arguments(__doc__)
     parser.add_argument("files", nargs="+", type=Path)
-    parser.add_argument("--max-answer-tokens", type=int, default=1 << 20, help="drops longer ones")
+    parser.add_argument(
+        "--max-answer-tokens", type=int, default=1 << 20, help="leave out longer answers"
+    )
     args = parser.parse_args()
     results = {}
     for path in args.files:

@@ -1,12 +1,13 @@
-"""Replays a log on real vLLM engines: plain decoding, `suffix`, `draft_model`, and our drafts.
+"""Compares plain decoding, `suffix`, `draft_model` and our drafts on real vLLM engines.
 
-Under vLLM's trace replay, an engine gives the logged answer, and accepts the drafts that equal it.
-So the target needs only its config and tokenizer, and gets dummy weights. The draft model has its
-real ones. Conversations run whole, with the prefix cache on, and prompts count in the time.
+The figures are tokens a second, in all and for each GPU. The answers come from a log: under vLLM's
+trace replay, an engine gives the logged answer, and accepts the drafts that equal it. So the target
+needs only its config and tokenizer, and gets dummy weights. The draft model has its real weights.
+Conversations run whole, with the prefix cache on, and prefills count in the time.
 
-The engines take the first GPUs. The service takes the next, and counts as one more. If there is no
-next, it shares the last engine's. Without a GPU, all runs on patches/cpu-ops: that shows that the
-benchmark works, and its times mean nothing.
+The engines take the first GPUs. The service takes the next, and counts as one more GPU. If none is
+left, the service shares the last engine's. Without a GPU, everything runs on patches/cpu-ops. That
+shows that the benchmark works, but its times mean nothing.
 """
 
 import collections
@@ -43,6 +44,7 @@ class Placement(NamedTuple):
 
 
 def place(gpus, num_engines, tensor_parallel_size):
+    """Assign the GPUs to the engines and the service."""
     if not gpus:
         return Placement([""] * num_engines, service="", shares_gpu=False)
     needed = num_engines * tensor_parallel_size
@@ -70,7 +72,10 @@ def longest_request(conversation):
 
 
 def choose(conversations, max_len, num_answer_tokens):
-    """The first conversations that fit whole, until they have that many answer tokens."""
+    """Take the first conversations that fit whole, until they have `num_answer_tokens`.
+
+    Return them, and the number of conversations that were left out as too long.
+    """
     chosen = []
     num_too_long = 0
     for conversation in conversations:
@@ -85,7 +90,7 @@ def choose(conversations, max_len, num_answer_tokens):
 
 
 def warm_up_traffic(concurrency):
-    """Invented requests that end one after another, so that many sizes of batch occur."""
+    """Invent requests that end one after another, so that many batch sizes occur."""
     rng = random.Random(0)
     conversations = []
     for index in range(concurrency):
@@ -95,7 +100,7 @@ def warm_up_traffic(concurrency):
 
 
 class Fleet:
-    """Runs one method at a time. Each gets new engines, so that none knows the answers."""
+    """Measures one method at a time. Each run gets new engines, which do not know the answers."""
 
     def __init__(self, args, placement, conversations):
         self._args = args
@@ -118,7 +123,9 @@ class Fleet:
             engines = []
             for index, gpus in enumerate(self._placement.engines):
                 is_last = index == args.engines - 1
-                llm = self._llm_arguments(speculative, method == OURS and is_last)
+                llm = self._llm_arguments(
+                    speculative, is_next_to_service=method == OURS and is_last
+                )
                 engine = Contender(llm, self._environment(gpus), logs / f"engine-{index}.log")
                 engines.append(stack.enter_context(engine))
             self._replay(engines, [warm_up_traffic(args.concurrency)] * args.engines)
@@ -150,7 +157,7 @@ class Fleet:
         config["enable_adaptive_verification"] = self._args.adaptive_verification
         if method == "draft_model":
             config["model"] = self._args.draft
-            # Otherwise it would get dummy weights, as the target does.
+            # Otherwise the draft model would get dummy weights, as the target does.
             config["draft_load_config"] = {"load_format": "auto"}
         if method == OURS:
             config["model"] = endpoint
@@ -169,7 +176,7 @@ class Fleet:
             "disable_log_stats": False,
             "tensor_parallel_size": args.tensor_parallel_size,
             "max_num_seqs": args.concurrency,
-            "max_model_len": self._longest + room_for_drafts(args),
+            "max_model_len": self._longest + draft_margin(args),
             "speculative_config": speculative,
         }
         if not self._on_gpu:
@@ -186,18 +193,21 @@ class Fleet:
         return {**cpu_environment(), **FRUGAL_CPU_ENV}
 
 
-def room_for_drafts(args):
-    """vLLM shortens or drops the drafts of a request that is this near to `max_model_len`."""
+def draft_margin(args):
+    """Return how many tokens `max_model_len` must have beyond the longest request.
+
+    vLLM shortens or drops the drafts of a request that comes any nearer to `max_model_len`.
+    """
     return max(args.k) + 1
 
 
 def figures_of(runs, num_gpus):
-    """The engines begin together, and the fleet is done when its last engine is."""
+    """Combine the engines' runs. They begin together, so the slowest gives the fleet's time."""
     totals = collections.Counter()
     for run in runs:
         totals.update(run)
     seconds = max(run["seconds"] for run in runs)
-    # An answer's first token comes from its prompt, and is no step.
+    # An answer's first token comes from the prefill, not from a decode step.
     stepped_tokens = totals["answer_tokens"] - totals["answers"]
     num_steps = stepped_tokens - totals["accepted_tokens"]
     return {
@@ -213,7 +223,7 @@ def figures_of(runs, num_gpus):
 
 
 def verdict_of(runs):
-    """Our best run over the best run of any rival."""
+    """Return the ratios of our best run to the best run of any rival."""
     ours = [run for run in runs if run["method"] == OURS]
     rivals = [run for run in runs if run["method"] != OURS]
     if not (ours and rivals):
@@ -234,21 +244,56 @@ def positive(text):
 def parse_arguments():
     parser = arguments(__doc__)
     add = parser.add_argument
-    add("logs", nargs="*", help="any that `starsd eval` reads (default: the built-in chats)")
+    add("logs", nargs="*", help="the request logs to replay (default: the built-in chats)")
     add("--target", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     add("--draft", default=DRAFT_MODEL)
     add("--methods", nargs="+", choices=METHODS, default=METHODS)
-    add("-k", nargs="+", type=positive, default=[4], help="each method runs at each of these")
-    add("--adaptive-verification", action="store_true", help="for all methods that draft")
-    add("--engines", type=positive, default=1, help="how many share the log and the service")
+    add(
+        "-k",
+        nargs="+",
+        type=positive,
+        default=[4],
+        help="run each method at each of these draft lengths",
+    )
+    add(
+        "--adaptive-verification", action="store_true", help="turn it on for all methods that draft"
+    )
+    add(
+        "--engines", type=positive, default=1, help="how many engines share the log and the service"
+    )
     add("--tensor-parallel-size", type=positive, default=1)
-    add("--concurrency", type=positive, default=16, help="conversations in each engine")
-    add("--answer-tokens", type=positive, default=100_000, help="how much of the log to replay")
+    add(
+        "--concurrency",
+        type=positive,
+        default=16,
+        help="how many conversations each engine runs at once",
+    )
+    add(
+        "--answer-tokens",
+        type=positive,
+        default=100_000,
+        help="replay about this many tokens of answers",
+    )
     add("--max-model-len", type=positive, help="longer conversations are left out")
-    add("--service-memory", type=float, default=0.15, help="its share of a GPU that it shares")
+    add(
+        "--service-memory",
+        type=float,
+        default=0.15,
+        help="the service's share of a GPU's memory, if it shares that GPU with an engine",
+    )
     add("--endpoint", help="a running service to use, which counts as one GPU")
-    add("--engine-arguments", type=json.loads, default={}, help="JSON, for vLLM's `LLM`")
-    add("--speculator-options", type=json.loads, default={}, help="JSON, for our engines")
+    add(
+        "--engine-arguments",
+        type=json.loads,
+        default={},
+        help="more arguments for vLLM's `LLM`, as JSON",
+    )
+    add(
+        "--speculator-options",
+        type=json.loads,
+        default={},
+        help="more options for our speculator, as JSON",
+    )
     args = parser.parse_args()
     # The engines run in another folder.
     for name in ("target", "draft"):
@@ -264,9 +309,7 @@ def read_traffic(args):
     if max_len is None:
         max_len = AutoConfig.from_pretrained(args.target).get_text_config().max_position_embeddings
     with read_logs(args.logs or [str(BUILT_IN_CHATS)], Renderer(args.target, None)) as logs:
-        chosen, num_too_long = choose(
-            logs.main, max_len - room_for_drafts(args), args.answer_tokens
-        )
+        chosen, num_too_long = choose(logs.main, max_len - draft_margin(args), args.answer_tokens)
         for note in logs.notes():
             print(note)
     if not chosen:

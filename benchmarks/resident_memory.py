@@ -1,4 +1,9 @@
-"""The service's resident memory: by number of sessions, and over a long soak."""
+"""Measures the service's resident memory by its number of sessions, and over a long soak.
+
+The service and its client are real, the prompts are random tokens, and no target runs. First the
+real draft model serves 100 and then 1,000 sessions. Then a toy model serves many short sessions,
+and the memory of both ends is sampled ten times, so that a leak shows as growth.
+"""
 
 import random
 import time
@@ -18,7 +23,7 @@ def rss_mib(pid=None):
 
 
 def by_sessions():
-    """Both loads hold more tokens than the cache does."""
+    """Measure the service under two loads, each with more tokens than its KV cache holds."""
     started = time.monotonic()
     rng = random.Random(0)
     with running_service("--kv-cache-memory-bytes", f"{KV_MIB}M") as service:
@@ -39,7 +44,7 @@ def by_sessions():
 
 
 def soak(total, batch=100):
-    """With the toy model. A new client, with a new name, takes over after each tenth."""
+    """Open and release `total` sessions. Each tenth of them has a new client, with a new name."""
     rng = random.Random(0)
     results = {}
     with running_service(model="toy", module="tests.support.toy") as service:
@@ -65,7 +70,9 @@ def soak(total, batch=100):
 
 def main():
     parser = arguments(__doc__)
-    parser.add_argument("--thousands", type=int, default=100, help="of sessions, in the soak")
+    parser.add_argument(
+        "--thousands", type=int, default=100, help="how many thousands of sessions the soak opens"
+    )
     args = parser.parse_args()
     results = {"by_sessions": by_sessions(), "soak": soak(1000 * args.thousands)}
     show("resident_memory", results)

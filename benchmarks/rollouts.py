@@ -1,7 +1,12 @@
-"""The time until a batch's last answer ends, which is what RL waits for, over `suffix`'s.
+"""Measures the time until a batch's last answer ends, which is what RL training waits for.
 
-Targets are replayed, with `starsd eval`'s costs. A prompt's samples go to different engines. Each
-contender runs at its best fixed k, and at its best schedule, whose k grows as a batch drains.
+The figures are ratios to the best time of `suffix`, so less is better. We draft from shared
+answers, with no draft model. The answers are replayed on 8 engines, and a step takes the time that
+`starsd eval`'s default costs give. A prompt's samples go to different engines.
+
+Each contender runs at its best fixed k, and at its best schedule, whose k grows as a batch drains.
+There are two cases: all of a prompt's samples run at once, or its last sample runs an epoch after
+the others.
 """
 
 import heapq
@@ -20,15 +25,18 @@ from starsd_vllm.protocol.tokens import NO_TOKEN
 
 NUM_ENGINES = 8
 MAX_K = 16
-# By name: the k for a batch's size.
+# Each rule gives the k for a batch size. A schedule divides n draft positions among the requests.
 FIXED = {f"k={k}": lambda size, k=k: k for k in (4, 8, 16)}
 SCHEDULES = {
     f"{n} places": lambda size, n=n: min(max(n // size, 1), MAX_K) for n in (128, 256, 512)
 }
 
 
-def finish(answers, drafters, k_of, tags):
-    """Return the milliseconds. The engine that is furthest behind takes the next step."""
+def run_batch(answers, drafters, k_of, tags):
+    """Replay one batch of answers, and return the milliseconds until the last one ends.
+
+    The engine whose clock is furthest behind takes the next step.
+    """
     batches = [ReplayBatch(drafter, MAX_K) for drafter in drafters]
     for batch, (prompt, output) in zip(itertools.cycle(batches), answers):
         batch.add(next(tags), prompt, output)
@@ -36,16 +44,20 @@ def finish(answers, drafters, k_of, tags):
     now = 0.0
     while due:
         now, at = heapq.heappop(due)
-        (batch := batches[at]).verify()
+        batch = batches[at]
+        batch.verify()
         batch.k = k_of(len(batch.requests))
         batch.propose()
-        if size := len(batch.requests):
+        size = len(batch.requests)
+        if size:
             heapq.heappush(due, (now + STEP_MS + TOKEN_MS * size * (1 + batch.k), at))
     return now
 
 
 def ours():
-    (fleet := FleetDrafter(NO_TOKEN)).on_the_way = deque([] for _ in range(LAG_STEPS * NUM_ENGINES))
+    fleet = FleetDrafter(NO_TOKEN)
+    # The engines take their steps in separate calls, so the lag is NUM_ENGINES times as many calls.
+    fleet.on_the_way = deque([] for _ in range(LAG_STEPS * NUM_ENGINES))
     return [fleet] * NUM_ENGINES
 
 
@@ -54,7 +66,7 @@ def suffix():
 
 
 def measure(warm_up, counted):
-    """Both are lists of batches."""
+    """Time each contender on the `counted` batches, after it has seen the `warm_up` batches."""
 
     def best(start, rules):
         times = {}
@@ -62,8 +74,8 @@ def measure(warm_up, counted):
             drafters = start()
             tags = itertools.count()
             for answers in warm_up:
-                finish(answers, drafters, FIXED["k=16"], tags)
-            times[name] = sum(finish(answers, drafters, k_of, tags) for answers in counted)
+                run_batch(answers, drafters, FIXED["k=16"], tags)
+            times[name] = sum(run_batch(answers, drafters, k_of, tags) for answers in counted)
         return min(zip(times.values(), times, strict=True))
 
     found = {
@@ -77,11 +89,16 @@ def measure(warm_up, counted):
 
 def main():
     parser = arguments(__doc__)
-    parser.add_argument("file", nargs="?", default=BUILT_IN_CHATS, help="samples are adjacent")
+    parser.add_argument(
+        "file",
+        nargs="?",
+        default=BUILT_IN_CHATS,
+        help="a log in which each prompt's samples are adjacent",
+    )
     parser.add_argument("--chat-template")
-    parser.add_argument("--prompts", type=int, default=128, help="in a batch")
-    parser.add_argument("--batches", type=int, default=4, help="only the first so many")
-    parser.add_argument("--max-tokens", type=int, help="cuts longer answers, as RL does")
+    parser.add_argument("--prompts", type=int, default=128, help="how many prompts a batch has")
+    parser.add_argument("--batches", type=int, default=4, help="replay only this many batches")
+    parser.add_argument("--max-tokens", type=int, help="cut answers at this length, as RL does")
     args = parser.parse_args()
     with read_logs([str(args.file)], Renderer(DRAFT_MODEL, args.chat_template)) as logs:
         groups = itertools.islice(sample_groups(logs.main), args.prompts * args.batches)

@@ -1,8 +1,12 @@
-"""What shared noise gains, on answers that a real target has sampled, and the scoreboard for those.
+"""Measures what shared noise gains on sampled requests, and makes the scoreboard for them.
 
-Every second prompt of a log is counted. The others fill the scope, and on MT-Bench they are the
-ones that the first weights were chosen on. Drafts that are waited for come from a real service and
-its real model. The other figures are from the simulator, with that model's recorded candidates.
+A real target samples answers to a log's prompts with vLLM's noise, and those answers are then
+replayed. Every second prompt is counted. The others fill the scope, and on MT-Bench they are the
+ones on which the service's initial weights for the noise were chosen.
+
+The case "each draft waited for" uses a real service with the real draft model. The other figures
+are from the simulator, with that model's recorded candidates. Those of `draft_model` are computed
+from both models' probabilities of the sampled tokens.
 """
 
 import contextlib
@@ -39,22 +43,23 @@ K = 4
 SAMPLINGS = Sampling(0.6, 0.95), Sampling(1.0)
 # A poorly matched model is the real one, with normal errors of this size in its logits.
 POOR_MODELS_ERROR = 3.0
-# The fleet that never waits.
+# The size of the simulated fleet that never waits, and the length of its run.
 NUM_ENGINES = 8
 NUM_REQUESTS = 16
 NUM_STEPS = 240
 WAITING = {"timeout_ms": 600_000, "min_confidence": 0, "required": True}
 
 
-class Drafts:
-    """What the draft model makes of some answers."""
+class DraftModelOutputs:
+    """The draft model's candidates and log-probabilities at each token of some answers."""
 
     def __init__(self, answers, temperature):
         model = load(DRAFT_MODEL)
         generator = torch.Generator().manual_seed(0)
         self._vocabulary = load_vocabulary(DRAFT_MODEL)
+        # Each answer's keys and candidates, by the size of the errors in the logits.
         self._parts = {0.0: [], POOR_MODELS_ERROR: []}
-        # For each answer's tokens but the first: the model's log-probability, less the target's.
+        # The draft model's log-probability less the target's, from each answer's second token on.
         self.log_ratios = []
         for answer in answers:
             text = answer.prompt + answer.output
@@ -76,7 +81,7 @@ class Drafts:
 
 
 def block_verified_steps(log_ratios, k):
-    """The steps that an answer is expected to take with sampled drafts and block verification.
+    """Return an answer's expected number of steps, with sampled drafts and block verification.
 
     Given the answer, a step accepts at least n tokens with the chance min(1, r_1, ..., r_n). Here
     r_i is the draft model's probability of the next i tokens, over the target's. That follows from
@@ -92,6 +97,7 @@ def block_verified_steps(log_ratios, k):
 
 
 def turns_of(answers, temperature, seed_of):
+    """Make a turn of each answer. `seed_of(answer)` is the seed that the service is told."""
     return [
         Turn(pack(each.prompt), [pack(each.output)], {"temperature": temperature, "seed": seed})
         for each, seed in zip(answers, map(seed_of, answers), strict=True)
@@ -99,7 +105,7 @@ def turns_of(answers, temperature, seed_of):
 
 
 def waiting(client, turns):
-    """Tokens per step."""
+    """Replay the turns on a client that waits for every draft, and return its tokens per step."""
     with client:
         steps = replay([Conversation.of([turn]) for turn in turns], [client], K)
         return float(np.mean([len(step.tokens) for step in steps]))
@@ -108,7 +114,7 @@ def waiting(client, turns):
 def never_waiting(
     turns, model, num_engines=NUM_ENGINES, num_requests=NUM_REQUESTS, num_steps=NUM_STEPS
 ):
-    """A run of the scoreboard's fleet of Llama engines, on one replica."""
+    """Simulate the scoreboard's fleet of Llama engines on one replica, and return the run."""
     costs = PAIRS["llama"].costs()
     step_s = costs.engine(num_requests, Workload()).step_ms(num_requests * K) / 1000
     fleet = SimulatedFleet(
@@ -119,10 +125,10 @@ def never_waiting(
 
 
 def gains(answers, temperature, drafts, service):
-    """By case: the tokens per step of greedy drafts, and of those that use the noise."""
+    """Return each case's tokens per step with greedy drafts, and with drafts that use the noise."""
     greedy = turns_of(answers, temperature, lambda answer: None)
     seeded = turns_of(answers, temperature, lambda answer: answer.seed)
-    misled = turns_of(answers, temperature, lambda answer: answer.seed ^ 1)
+    wrongly_seeded = turns_of(answers, temperature, lambda answer: answer.seed ^ 1)
     window = PAIRS["llama"].costs().window()
 
     def real(turns):
@@ -138,7 +144,7 @@ def gains(answers, temperature, drafts, service):
         "each draft waited for": [real(each) for each in (greedy, seeded)],
         "with no waits": [without_waits(each) for each in (greedy, seeded)],
         "a poorly matched model": [recorded(each, POOR_MODELS_ERROR) for each in (greedy, seeded)],
-        "the wrong seed": [recorded(each) for each in (greedy, misled)],
+        "the wrong seed": [recorded(each) for each in (greedy, wrongly_seeded)],
     }
     return {
         name: {"greedy": before, "noise": after, "ratio": after / before}
@@ -156,7 +162,10 @@ def spooled(turns):
 
 
 def scoreboard(turns, drafts, costs, args):
-    """By batch size. The rivals are over plain decoding, and ours over the stronger of them."""
+    """Yield each batch size and its row of the scoreboard.
+
+    The rivals' figures are ratios to plain decoding, and ours are ratios to the stronger rival.
+    """
     options = EvalOptions(
         engines=args.engines,
         routing=ROUND_ROBIN,
@@ -182,13 +191,13 @@ def scoreboard(turns, drafts, costs, args):
 
 
 def prepare(path, sampling, args):
-    """The answers that fill the scope, those that are counted, and the model's drafts for those."""
+    """Return the answers that fill the scope, the counted answers, and the latter's drafts."""
     prompts = prompts_of(path, args.prompts)
     halves = prompts[:-1:2], prompts[1::2]
     earlier, counted = (
         answers_to(half, sampling, args.max_tokens, args.recordings, args.target) for half in halves
     )
-    return earlier, counted, Drafts(counted, sampling.temperature)
+    return earlier, counted, DraftModelOutputs(counted, sampling.temperature)
 
 
 def measure(temperature, earlier, counted, drafts, args):
@@ -206,7 +215,9 @@ def measure(temperature, earlier, counted, drafts, args):
 def main():
     parser = pair_arguments(__doc__)
     parser.add_argument("--target", default=TARGET, help="the model that samples the answers")
-    parser.add_argument("--prompts", type=int, default=80, help="from each log, at most")
+    parser.add_argument(
+        "--prompts", type=int, default=80, help="take at most this many prompts from each log"
+    )
     parser.add_argument("--max-tokens", type=int, default=256)
     args = parser.parse_args()
     logging.getLogger("starsd_vllm").setLevel(logging.ERROR)

@@ -1,4 +1,10 @@
-"""What a scope adds to decoding, on whole logs. Targets are replayed, and costs are stated."""
+"""Measures what shared answers add to the speed of decoding, with no draft model.
+
+Whole logs are replayed, so no target runs. A step takes the time that `starsd eval`'s default costs
+give, and prefills take none. The table has tokens per step and tokens a second for `suffix`, for
+our drafter alone, and for our drafter with shared answers. Our figures are ratios to `suffix`, and
+the brackets give `suffix`'s ratio to plain decoding.
+"""
 
 import contextlib
 from pathlib import Path
@@ -42,7 +48,7 @@ def over_rival(case, name):
 
 
 def table(results):
-    """In Markdown. A loss is in bold."""
+    """Format the results as a Markdown table, with each loss in bold."""
     titles = ["Workload", "Set-up", "Tokens per step", "Over `suffix`"]
     rows = [titles + [f"Tokens a second, at {size}" for size in SIZES], ["---"] * (4 + len(SIZES))]
     for workload, found in results.items():
@@ -57,19 +63,21 @@ def table(results):
                     *(over_rival(each, name) for each in found["cases"]),
                 ]
                 cells = [f"**{x:.2f}×**" if round(x, 2) < 1 else f"{x:.2f}×" for x in ratios]  # noqa: RUF001
-            rows.append([workload * (name == SUFFIX), name, f"{rate:.2f}", *cells])
+            rows.append([workload if name == SUFFIX else "", name, f"{rate:.2f}", *cells])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
 def main():
     parser = arguments(__doc__)
-    parser.add_argument("files", nargs="*", default=[BUILT_IN_CHATS], help="logs")
-    parser.add_argument("--target", default=DRAFT_MODEL, help="for its tokenizer")
+    parser.add_argument(
+        "files", nargs="*", default=[BUILT_IN_CHATS], help="the request logs to replay"
+    )
+    parser.add_argument("--target", default=DRAFT_MODEL, help="the model whose tokenizer is used")
     parser.add_argument("--chat-template")
     parser.add_argument("--engines", type=int, default=8)
     parser.add_argument("--routing", choices=(ROUND_ROBIN, PREFIX), default=ROUND_ROBIN)
     parser.add_argument("--concurrency", type=int)
-    parser.add_argument("--fixed-k", action="store_true", help="with no adaptive verification")
+    parser.add_argument("--fixed-k", action="store_true", help="do not use adaptive verification")
     args = parser.parse_args()
     results = {Path(path).name.partition(".")[0]: measure(path, args) for path in args.files}
     print(table(results))

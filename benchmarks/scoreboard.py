@@ -1,6 +1,8 @@
-"""Tokens a second for each GPU, over the stronger of `suffix` and `draft_model`.
+"""Measures tokens a second for each GPU, as a ratio to the stronger of `suffix` and `draft_model`.
 
-These are `starsd eval`'s figures. Targets are replayed, and every GPU is simulated.
+These are `starsd eval`'s figures, for each log and each pair of a target and a draft model. Targets
+are replayed, and every GPU is a simulated H100. Only the costs are those of the pair's models: the
+drafts are SmolLM2-135M-Instruct's. The two rivals' own figures are ratios to plain decoding.
 """
 
 import logging
@@ -18,7 +20,7 @@ OURS = MODEL, MIX, MEMORY, WITH_DRAFT_MODEL[1]
 
 
 def row_of(case):
-    """The rivals are over plain decoding, and ours over the stronger of them."""
+    """Format one case. The rivals are ratios to plain decoding, and ours to the stronger rival."""
     speeds = case["tokens_per_second_per_gpu"]
     strongest = max(speeds[name] for name in RIVALS)
     cells = [f"{speeds[name]:.2f}" for name in RIVALS]
@@ -30,7 +32,7 @@ def row_of(case):
 
 
 def table(results):
-    """In Markdown. A loss is in bold."""
+    """Format the results as a Markdown table, with each loss in bold."""
     titles = ["Pair", "Workload", "Requests", "Running", *RIVALS, *OURS, "Replicas"]
     rows = [titles, ["---"] * len(titles)]
     for pair, by_workload in results.items():
@@ -42,7 +44,7 @@ def table(results):
 def main():
     parser = pair_arguments(__doc__)
     parser.add_argument("--routing", choices=(ROUND_ROBIN, PREFIX), default=ROUND_ROBIN)
-    parser.add_argument("--fixed-k", action="store_true", help="with no adaptive verification")
+    parser.add_argument("--fixed-k", action="store_true", help="do not use adaptive verification")
     args = parser.parse_args()
     logging.getLogger("starsd_vllm").setLevel(logging.ERROR)
     options = EvalOptions(
@@ -58,7 +60,8 @@ def main():
                 costs = PAIRS[pair].costs()
                 contenders = log.contenders(args.window or costs.window())
                 evaluation = evaluate(options, log.traffic, contenders, costs)
-                found = results[pair][log.name] = of_model(evaluation, [])
+                found = of_model(evaluation, [])
+                results[pair][log.name] = found
                 show(f"{log.name}, {pair}", [row_of(case) for case in found["cases"]])
     print(table(results))
     save(args, "scoreboard", results)

@@ -1,6 +1,9 @@
-"""Tokens per step inside a head whose logits are known, on 8 replayed engines with one scope.
+"""Measures tokens per step when our drafter mixes its candidates into a head's logits.
 
-The head is a stand-in: the draft model's recorded logits. The rule is the kernels' host form.
+No head and no target run. The draft model's recorded logits stand in for a head's, and the logs'
+answers are replayed on 8 engines that share a scope. A NumPy model of our kernels does the mixing.
+The cases include the head alone, no shared answers, hidden logits, and drafts that our drafter
+continues to 16 tokens.
 """
 
 import itertools
@@ -22,34 +25,51 @@ UNRECORDED_GAP = 2
 
 
 class Fleet(FleetDrafter):
-    """Conversations take turns on the engines, each of which has weights of its own."""
+    """Drafts for all engines. Conversations take turns on them, and each has its own weights.
+
+    `rule` is "alone" for the head's own drafts, "swap" for a head that hides its logits, "mix" for
+    mixing with weights that learn, or "fixed" for mixing with the initial weights.
+    """
 
     def __init__(self, conversations, recording, rule, has_scope=True):
         super().__init__(recorded_logits.VOCAB_SIZE, has_scope=has_scope)
         self._recording = recording
         self._rule = rule
         engines = itertools.cycle([head_rule.Weights() for _ in range(NUM_ENGINES)])
+        # The weights of the engine that serves each answer, by tag.
         self._weights = [w for turns, w in zip(conversations, engines, strict=False) for _ in turns]
         self._lengths = {}
-        self._places = {}
-        self.judged = []  # of the counted places that have our confidence: that, and if it passed
+        self._candidates = {}
+        # (confidence, was it right) for each counted position whose best candidate is above 0.5.
+        self.judged = []
 
     def propose(self, new_tokens, k):
         super().propose(new_tokens, 0)
-        lessons = {}
+        samples_by_engine = {}
         for tag, tokens in new_tokens.items():
             self._lengths[tag] = self._lengths.get(tag, 0) + len(tokens)
-            taught = list(zip(self._places.pop(tag, ()), tokens, strict=False))
-            lessons.setdefault(self._weights[tag], []).extend(taught)
-            for place, said in taught if tag >= len(self._weights) // 2 else ():
-                if (chance := place.chances.max(initial=0)) > 0.5:
-                    self.judged.append((chance, place.ids[place.chances.argmax()] == said))
-        for weights, taught in lessons.items() if self._rule == "mix" else ():
-            weights.learn(taught)
+            samples = list(zip(self._candidates.pop(tag, ()), tokens, strict=False))
+            samples_by_engine.setdefault(self._weights[tag], []).extend(samples)
+            is_counted = tag >= len(self._weights) // 2
+            if is_counted:
+                self._judge(samples)
+        if self._rule == "mix":
+            for weights, samples in samples_by_engine.items():
+                weights.learn(samples)
         return {tag: self._draft(tag, k) for tag in new_tokens}
 
+    def _judge(self, samples):
+        for candidates, token in samples:
+            chance = candidates.chances.max(initial=0)
+            if chance > 0.5:
+                self.judged.append((chance, candidates.ids[candidates.chances.argmax()] == token))
+
     def _draft(self, tag, k):
-        """After a wrong token the recording is of another text, but the draft has failed anyway."""
+        """Make one request's draft from the recorded logits.
+
+        The logits were recorded along the true answer, so after a wrong token they belong to
+        another text. That does no harm, since the draft has already failed there.
+        """
         at = self._lengths[tag] - 1
         slot = self._sessions[tag].slot
         ids, log_probs = (each[at : at + HEAD_TOKENS] for each in self._recording[tag][1:])
@@ -58,16 +78,17 @@ class Fleet(FleetDrafter):
         if self._rule == "swap":
             return head_rule.swapped(self.drafter, slot, ids[:, 0].tolist(), k)[0]
         tokens = []
-        places = self._places.setdefault(tag, [])
+        by_position = self._candidates.setdefault(tag, [])
         for recorded in zip(ids.tolist(), log_probs.tolist(), strict=True):
             head = dict(zip(*recorded, strict=True))
-            least = recorded[1][-1] - UNRECORDED_GAP
+            unrecorded = recorded[1][-1] - UNRECORDED_GAP
 
-            def log_probs_of(ids, head=head, least=least):
-                return np.array([head.get(each, least) for each in ids.tolist()])
+            def log_probs_of(ids, head=head, unrecorded=unrecorded):
+                return np.array([head.get(each, unrecorded) for each in ids.tolist()])
 
-            places.append(place := self._weights[tag].mix(self.drafter, slot, tokens, log_probs_of))
-            head |= zip(place.ids.tolist(), place.log_probs.tolist(), strict=True)
+            candidates = self._weights[tag].mix(self.drafter, slot, tokens, log_probs_of)
+            by_position.append(candidates)
+            head |= zip(candidates.ids.tolist(), candidates.log_probs.tolist(), strict=True)
             tokens.append(max(head, key=head.get))
         return tokens + head_rule.continued(self.drafter, slot, tokens, k)[0]
 
@@ -92,10 +113,14 @@ def compare(conversations, recording):
 
 def main():
     parser = arguments(__doc__)
-    parser.add_argument("files", nargs="*", default=[BUILT_IN_CHATS], help="chats or traces")
+    parser.add_argument(
+        "files", nargs="*", default=[BUILT_IN_CHATS], help="the request logs to replay"
+    )
     parser.add_argument("--chat-template", type=Path)
     parser.add_argument("--recordings", type=Path, default=Path("build/recordings"))
-    parser.add_argument("--conversations", type=int, help="only the first so many of each file")
+    parser.add_argument(
+        "--conversations", type=int, help="replay only this many conversations of each log"
+    )
     args = parser.parse_args()
     results = {}
     for path in map(Path, args.files):

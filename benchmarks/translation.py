@@ -1,9 +1,12 @@
-"""What translation keeps of a draft model's gain, and what it costs the service's host.
+"""Measures how much of a draft model's gain survives translation, and the host time that it adds.
 
-The same answers are replayed twice: in the draft model's own tokens, and in another vocabulary's,
-which `LOG@NAME` names. No contender has earlier answers. Drafts that are waited for come from a
-real service and its real model. The other figures are from the simulator, with its recorded
-candidates. Under `--sampled`, the files are prompts for a real target to sample with shared noise.
+The same answers are replayed twice: in the draft model's own tokens, and in those of another
+vocabulary, which `LOG@NAME` names. No contender has earlier answers. `text_kept` is the text that a
+step commits with translation, as a ratio to the text without it.
+
+The case "waited for" uses a real service with the real draft model. The other cases use the
+simulator, with that model's recorded candidates. With `--sampled`, a real target samples answers to
+the logs' prompts, and the figures are what shared noise gains across tokenizers.
 """
 
 import logging
@@ -26,7 +29,7 @@ from starsd_vllm.evaluate.simulator.network import PatientClient
 from starsd_vllm.evaluate.suffix import Suffix
 from starsd_vllm.protocol.tokens import pack, unpack
 
-# Engines, and the requests in each. The first fleet also gives the figure with no waits.
+# Each fleet is (engines, requests in each engine). The first also gives the figure with no waits.
 FLEETS = (8, 16), (16, 64)
 DEFAULT_VOCABULARY = "llama3"
 
@@ -40,11 +43,11 @@ class Side(NamedTuple):
 
 
 def turns_in(path, renderer, args):
-    """Answers from evenly spaced places in a log, each cut after so many characters."""
+    """Yield evenly spaced answers of a log, cut to `--characters`, each with its text's length."""
     with read_logs([path], renderer) as logs:
-        places = set(np.linspace(0, logs.main.num_turns - 1, args.answers).round().tolist())
+        indices = set(np.linspace(0, logs.main.num_turns - 1, args.answers).round().tolist())
         all_turns = (turn for conversation in logs.main for turn in conversation.turns())
-        turns = [turn for place, turn in enumerate(all_turns) if place in places]
+        turns = [turn for index, turn in enumerate(all_turns) if index in indices]
     tokenizer = renderer.tokenizer
     for turn in turns:
         text = tokenizer.decode(unpack(turn.outputs[0]), skip_special_tokens=True)
@@ -66,7 +69,7 @@ def side_of(path, vocabulary, args):
 
 
 def suffix_alone(turns):
-    """Tokens per step. Each answer has an engine of its own."""
+    """Return `suffix`'s tokens per step, if each answer has an engine of its own."""
     steps = [
         step for turn in turns for step in replay([Conversation.of([turn])], [Suffix()], sampled.K)
     ]
@@ -74,12 +77,15 @@ def suffix_alone(turns):
 
 
 def host_us_of(run):
-    """The service's measured time for one request's step, without the simulated device's."""
+    """Return the service's measured host time for one request's step, in microseconds.
+
+    The time that it takes to simulate the GPU is not included.
+    """
     return 1e6 * run.totals["service_measured_s"] / run.totals["drafts"]
 
 
 def compared(own, other, rates):
-    """`rates` are both sides' tokens per step."""
+    """Compare the two sides. `rates` has the tokens per step of `own`, and then of `other`."""
     own_text = rates[0] * own.characters_per_token
     return {
         "tokens_per_step": rates[1],
@@ -120,7 +126,7 @@ def measure(own, other, args):
 
 
 def noise_gains(path, args):
-    """The tokens per step of translated drafts, without the target's noise and with it."""
+    """Yield the tokens per step of translated drafts, without the target's noise and with it."""
     prompts = sampled_answers.prompts_of(path, 80)[1::2]
     by_sampling = {
         sampling: sampled_answers.answers_to(prompts, sampling, 256, args.recordings)
@@ -140,10 +146,18 @@ def noise_gains(path, args):
 
 def main():
     parser = pair_arguments(__doc__)
-    parser.add_argument("--answers", type=int, default=30, help="from each log")
-    parser.add_argument("--characters", type=int, default=2500, help="of each answer, at most")
-    parser.add_argument("--steps", type=int, default=240, help="of the first simulated fleet")
-    parser.add_argument("--rounds", type=int, default=5, help="of each simulated fleet")
+    parser.add_argument(
+        "--answers", type=int, default=30, help="take this many answers from each log"
+    )
+    parser.add_argument(
+        "--characters", type=int, default=2500, help="cut each answer at this many characters"
+    )
+    parser.add_argument(
+        "--steps", type=int, default=240, help="how many steps the first simulated fleet runs"
+    )
+    parser.add_argument(
+        "--rounds", type=int, default=5, help="how many times each simulated fleet runs"
+    )
     parser.add_argument("--simulated-only", action="store_true", help="start no real service")
     parser.add_argument(
         "--sampled", metavar="MODEL", help=f"a draft model with other tokens than {DRAFT_MODEL}"

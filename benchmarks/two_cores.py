@@ -1,7 +1,8 @@
-"""Real vLLM 0.33 with real weights on two CPU cores: our drafts against vLLM's own methods.
+"""Compares our tokens a second with those of vLLM's own methods, on two CPU cores.
 
-Our engine has one core, and the service the other. A rival has both. The machine's speed drifts,
-so each rival takes turns with us, one prompt at a time.
+Nothing is replayed or simulated: vLLM 0.33 runs a target with its real weights. Our engine has one
+core and the service has the other, while a rival has both. The machine's speed drifts, so each
+rival takes turns with us, one prompt at a time.
 """
 
 import contextlib
@@ -67,7 +68,8 @@ def tokens_per_s(runs):
     return sum(len(run["output"]) for run in runs) / sum(run["seconds"] for run in runs)
 
 
-def duel(ours, rival, service, prompts, max_tokens):
+def compare(ours, rival, service, prompts, max_tokens):
+    """Let our engine and a rival answer each prompt in turn, and return their figures."""
     waited_before_s = service.metric("starsd:engine_wait_seconds_total")
     pairs = [(ours(prompt, max_tokens), rival(prompt, max_tokens)) for prompt in prompts]
     waited_s = service.metric("starsd:engine_wait_seconds_total") - waited_before_s
@@ -99,7 +101,7 @@ def main():
     ):
         for name in args.rivals:
             with running_engine(args.target, RIVALS[name], CPUS[:2]) as rival:
-                results[name] = duel(ours, rival, service, prompts, args.max_tokens)
+                results[name] = compare(ours, rival, service, prompts, args.max_tokens)
             show(name, results[name])
     save(args, "two_cores", results)
 

@@ -1,6 +1,8 @@
-"""The device's time for verification by equality, over that of vLLM's own rejection sampler.
+"""Times verification by equality on a GPU, as a ratio to vLLM's own rejection sampler.
 
-Without a GPU, one tiny case runs under Triton's interpreter, and its times mean nothing.
+Both verifiers get the same invented logits and drafts, at several batch sizes, draft lengths and
+temperatures. No model runs. Without a GPU, one tiny case runs under Triton's interpreter, and its
+times mean nothing.
 """
 
 import itertools
@@ -18,7 +20,10 @@ ACCEPTANCE = 0.7
 
 
 def step_of(num_requests, k, temperature, vocab_size, device):
-    """A verifier's arguments. Each row has one token that the target is all but sure to sample."""
+    """Invent the arguments of a verifier, in the order that `verify_by_equality` lists them.
+
+    Each row of the logits has one token that the target is all but sure to sample.
+    """
     num_rows = num_requests * (k + 1)
     with torch.device(device):
         rows = torch.arange(num_rows)
@@ -28,10 +33,25 @@ def step_of(num_requests, k, temperature, vocab_size, device):
         inputs = torch.where(torch.rand(num_rows) < ACCEPTANCE, best, 0).roll(1).int()
         slots = torch.arange(num_requests)
         first_rows = torch.arange(0, num_rows + 1, k + 1).int()
-        places = rows % (k + 1)
+        positions = rows % (k + 1)
         temperatures = torch.full((num_requests,), temperature)
-    by_row = rows // (k + 1), places.int()
-    return logits, None, inputs, first_rows, places, slots, *by_row, temperatures, slots, k
+    draft_logits = None
+    row_slots = rows // (k + 1)
+    row_offsets = positions.int()
+    seeds = slots
+    return (
+        logits,
+        draft_logits,
+        inputs,
+        first_rows,
+        positions,
+        slots,
+        row_slots,
+        row_offsets,
+        temperatures,
+        seeds,
+        k,
+    )
 
 
 def milliseconds(verifier, step, device):
@@ -50,11 +70,11 @@ def main():
     if device == "cuda":
         cases = itertools.product((1, 16, 64, 256), (4, 16), (0.0, 1.0), [151_936])
     results = {}
-    for case in cases:
-        step = step_of(*case, device)
+    for num_requests, k, temperature, vocab_size in cases:
+        step = step_of(num_requests, k, temperature, vocab_size, device)
         ours = milliseconds(verify_by_equality, step, device)
         stock = milliseconds(rejection_sample, step, device)
-        label = "{} requests, k={}, temperature {:g}, {} tokens".format(*case)
+        label = f"{num_requests} requests, k={k}, temperature {temperature:g}, {vocab_size} tokens"
         results[label] = {"ms": ours, "over_stock": ours / stock}
         show(label, results[label])
     save(args, "verification_cost", results)

@@ -1,8 +1,13 @@
-"""What a short window costs in tokens per step, and whether other tokens should fill it.
+"""Measures tokens per step by the length of the draft model's window, and by what fills it.
 
-Pieces of answers from deep in each log are replayed, with every draft waited for and no scope.
-The model sees three quarters of a window on average, as in a service, and the index sees the whole
-history. Two variants give a quarter of the window to other text than the tail.
+Pieces of answers from deep in each log are replayed against the real draft model at k=4, with every
+draft waited for and no shared answers. The model sees three quarters of a window on average, as in
+a service. The figures are for the model alone, and mixed with the n-gram index, which sees the
+whole history.
+
+Two variants give a quarter of the window to other text than the latest tokens: `longer_start` to
+more of the prompt's start, and `matched_passage` to the passage that best matches the history's
+end.
 """
 
 import itertools
@@ -26,7 +31,7 @@ K = 4
 
 
 def pieces_of(traffic, count, length):
-    """Evenly spaced over the second half of the answers: a history, and the tokens that follow."""
+    """Yield histories and the tokens that follow them, evenly spaced over the counted answers."""
     traces = list(itertools.chain.from_iterable(traffic))[traffic.first_counted :]
     starts = [
         (prompt, output, at)
@@ -38,15 +43,20 @@ def pieces_of(traffic, count, length):
 
 
 def tail(history, length, extra):
+    """Fill a window as the service does, with the history's first few and its latest tokens."""
     return history[:SINK_LEN] + history[SINK_LEN:][SINK_LEN - length :]
 
 
 def longer_start(history, length, extra):
+    """Fill a window that has `extra` more tokens of the history's start."""
     return history[: SINK_LEN + extra] + history[SINK_LEN + extra :][SINK_LEN + extra - length :]
 
 
 def matched_passage(history, length, extra):
-    """With the passage around the latest of the longest matches that lie before the tail."""
+    """Fill a window that gives `extra` tokens to an earlier passage.
+
+    The passage surrounds the latest of the longest matches that lie before the window's tail.
+    """
     if len(history) <= length:
         return history
     tail_start = len(history) - (length - SINK_LEN - extra)
@@ -62,7 +72,7 @@ def matched_passage(history, length, extra):
 
 
 def mixed(vocab_size, history, answer, candidates):
-    """The best token at each place, once the index has had its say."""
+    """Return the best token at each position, after blending the index's votes into the model's."""
     drafter = Drafter(vocab_size)
     slots = np.array([drafter.open(pack(history), True, None, Owner())])
     text = [NO_TOKEN] * LONG_MATCH + history + answer
@@ -76,6 +86,7 @@ def mixed(vocab_size, history, answer, candidates):
 
 
 def num_steps(drafted, answer):
+    """Count the steps that an answer takes, given the token that is drafted at each position."""
     run_ends = np.union1d(np.flatnonzero(drafted != answer) + 1, [len(answer)])
     return int(steps_of_runs(np.diff(run_ends, prepend=0), K).sum())
 
@@ -95,12 +106,21 @@ def measure(recorder, pieces, window, variant):
 
 def main():
     parser = arguments(__doc__)
-    parser.add_argument("files", nargs="*", default=[str(BUILT_IN_CHATS)], help="logs")
+    parser.add_argument(
+        "files", nargs="*", default=[str(BUILT_IN_CHATS)], help="the request logs to replay"
+    )
     parser.add_argument("--chat-template")
     parser.add_argument("--model", default=DRAFT_MODEL)
     parser.add_argument("--windows", nargs="+", type=int, default=[256, 512, 1024, 2048])
-    parser.add_argument("--variants-at", type=int, default=512, help="the variants' window")
-    parser.add_argument("--pieces", type=int, default=40, help="of each log")
+    parser.add_argument(
+        "--variants-at",
+        type=int,
+        default=512,
+        help="the length of the window in which the two variants are tried",
+    )
+    parser.add_argument(
+        "--pieces", type=int, default=40, help="take this many pieces from each log"
+    )
     parser.add_argument("--piece-len", type=int, default=128)
     args = parser.parse_args()
     recorder = Recorder(args.model, HubOptions())
