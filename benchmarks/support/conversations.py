@@ -51,7 +51,7 @@ def read_conversations(path, template):
 
 
 def replay(conversations, drafters, k):
-    """Replay the conversations on one engine for each drafter. A drafter acts as a `DraftClient`."""
+    """Replay the conversations. Each drafter is one engine, with the calls of a `DraftClient`."""
     timed = list(map(TimedDrafter, drafters))
     first_counted = sum(map(len, conversations)) // 2
     counted = []
