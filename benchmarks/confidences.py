@@ -27,7 +27,7 @@ from starsd_vllm.evaluate.routing import ROUND_ROBIN
 MIN_TOKENS = 400
 
 
-def judged_places(recording):
+def judged_tokens(recording):
     """Return each judged draft token's confidence, and whether the token was accepted.
 
     The target judges a token if it has accepted all those before it. An answer's last step is left
@@ -80,7 +80,7 @@ def main():
         name = Path(path).name.partition(".")[0]
         results[name] = {
             "tokens_per_step": recording.tokens_per_step(4),
-            "errors_by_tenth": errors_by_tenth(*judged_places(recording)),
+            "errors_by_tenth": errors_by_tenth(*judged_tokens(recording)),
             "adaptive_over_fixed": {n: adaptive_over_fixed(recording, n) for n in (1, 16, 64, 256)},
         }
         show(name, results[name])

@@ -9,7 +9,7 @@ from pydoc_data.topics import topics
 
 import pytest
 
-from benchmarks.confidences import errors_by_tenth, judged_places
+from benchmarks.confidences import errors_by_tenth, judged_tokens
 from harness.launch import DRAFT_MODEL
 from starsd_vllm import DraftClient
 from starsd_vllm.evaluate.contenders import FleetDrafter
@@ -56,7 +56,7 @@ def test_on_real_text_each_tenth_of_the_scale_passes_as_often_as_it_says(kind):
             traffic.append(conversation_of([trace]))
         engines = [FleetDrafter(renderer.vocabulary().size)]
         recording = record(traffic, engines, 4, ROUND_ROBIN, lambda part: None)
-    errors = [each for each in errors_by_tenth(*judged_places(recording)) if each is not None]
+    errors = [each for each in errors_by_tenth(*judged_tokens(recording)) if each is not None]
     assert len(errors) >= 8
     assert max(map(abs, errors)) < 15
     assert statistics.mean(map(abs, errors)) < 6

@@ -253,7 +253,7 @@ def test_the_kernels_compile_once_for_any_step(arch):
     assert loaded == [f"{name}_kernel" for name in expected.split()]
 
 
-def test_the_keepers_thread_touches_no_gpu_but_its_ranks_own(monkeypatch):
+def test_the_idle_pollers_thread_touches_no_gpu_but_its_ranks_own(monkeypatch):
     """A thread starts on GPU 0, and any call that leaves it there may make a context on that."""
     calls = []
     for name in ("set_device", "set_stream", "current_stream", "current_device", "stream"):

@@ -68,7 +68,7 @@ def test_a_narrowed_scope_gets_an_adapter_only_where_the_wider_one_falls_short(t
     assert right(world) > 0.9
 
 
-@pytest.mark.parametrize("has_time", [True, False], ids=["idle", "with no time for lessons"])
+@pytest.mark.parametrize("has_time", [True, False], ids=["idle", "with no time for training"])
 def test_an_adapter_that_has_become_harmful_is_withdrawn_within_2000_tokens(taught, has_time):
     world, engine = taught
     plain = speaker(world, scope=None)
@@ -95,7 +95,7 @@ def test_a_candidate_with_a_nan_is_dropped_and_training_recovers(taught, caplog)
     assert right(world) > 0.9
 
 
-def test_a_lesson_that_raises_costs_no_session_and_logs_no_text(monkeypatch, caplog):
+def test_a_training_step_that_raises_costs_no_session_and_logs_no_text(monkeypatch, caplog):
     def fail(self, hidden, misses):
         raise RuntimeError(f"no room for {misses}")
 
@@ -154,7 +154,7 @@ def test_an_adapter_in_use_and_one_that_began_from_it_expire_with_their_oldest_t
     assert right(world) < 0.1
 
 
-def test_forgetting_a_customer_in_mid_lesson_spares_the_wider_adapter(taught):
+def test_forgetting_a_customer_during_training_spares_the_wider_adapter(taught):
     world, engine = taught
     world.core.next_learning = lambda: None
     speak(engine, 512, scope="customer")

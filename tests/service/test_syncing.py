@@ -34,7 +34,7 @@ def write(engine, first, count):
 
 
 def idle(engines, seconds):
-    """As their keepers do."""
+    """As their `IdlePoller`s do."""
     end = engines[0].world.now + seconds
     while engines[0].world.now < end:
         engines[0].sleep(0.002 if any([each.tend() for each in engines]) else 0.5)  # noqa: C419

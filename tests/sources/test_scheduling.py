@@ -3,6 +3,7 @@
 from collections import Counter
 
 import pytest
+from msgspec.structs import replace
 
 from starsd_vllm.client.replica import REBUILD_BYTES
 from starsd_vllm.protocol.messages import Step
@@ -179,7 +180,8 @@ def test_a_busy_service_reads_a_long_prompt_only_if_answers_are_worth_that(answe
 
 def test_the_drafter_goes_on_past_a_short_guess():
     engine = Engine(World(model=BIG), timeout_ms=60_000, min_confidence=0)
-    engine.replica.max_draft_len = 4
+    welcome = engine.replica.welcome
+    engine.replica.welcome = replace(welcome, limits=replace(welcome.limits, max_draft_len=4))
     guess = toy.continuation([1, 2, 3], 4)
     engine.open(0, [9, *guess, *range(20, 40), 1, 2])
     assert engine.say(0, [3], k=12) == [*guess, *range(20, 28)]

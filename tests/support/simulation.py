@@ -43,7 +43,7 @@ class World(simulated.SimulatedService):
     that the service would survive fails the test, unless the world `survives` it too.
     """
 
-    wall_offset_s = 0.0  # The wall clock, which sets its calendar at each start, is this far ahead.
+    wall_offset_s = 0.0  # The wall clock, which it reads at each start, is this far ahead.
 
     def __init__(
         self,
@@ -274,7 +274,7 @@ class Engine:
         self.pool.catch_up(self.world.now + 0.05, lambda: self.world.now)
 
     def tend(self):
-        """As the keeper does."""
+        """As the `IdlePoller` does."""
         self.stepper.take_guesses()
         return self.stepper.tend()
 
