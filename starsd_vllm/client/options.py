@@ -55,8 +55,8 @@ class ClientOptions:
     )
     scope: str | None = scope_option(
         "The name of a group of engines that share their answers, and draft from them. The users "
-        "of one scope can learn of each other's answers. Without a scope, nothing outlives a "
-        "request.",
+        "of one scope can learn of each other's answers. Without a scope, no answer is stored "
+        "to draft from, although the service's KV cache holds a request until it needs the space.",
     )
     memory_tokens: int = option(
         4 << 20,

@@ -58,7 +58,9 @@ Where to change the rules
     how much look-ahead a pass takes    `scheduler._may_look_ahead` and `scheduler.schedule`
 
 `queues._joint_value` repeats the loop of `best_fork`, to count the branches that are yet to start,
-so change both. A position that gets no branch must still be multiplied into `prefix_chance`.
+so if you change that loop, change both. `MIN_BRANCH_CHANCE` has no copy there. A position that gets
+no branch must still be multiplied into `prefix_chance`. Keep `MAX_BRANCHES` below
+`mailbox.layout.NUM_GUESS_ROWS`, or an engine drops the extra guesses.
 
 The files
 ---------
