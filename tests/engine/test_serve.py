@@ -55,7 +55,8 @@ def engines(version, expected, service, tmp_path_factory):
     starsd = {"method": "starsd", "model": service.endpoint, "num_speculative_tokens": 4}
     # The machine is crowded, so one engine waits patiently, and one has the defaults.
     patient = {**starsd, "speculator_options": {"timeout_ms": 2000, "name": "patient"}}
-    options = {"venv": venv, "env": {"STARSD_SCOPE": "tests"} if version >= "0.35" else {}}
+    # All versions use one service, so each needs a scope that has none of the others' answers.
+    options = {"venv": venv, "env": {"STARSD_SCOPE": version} if version >= "0.35" else {}}
     with contextlib.ExitStack() as stack:
         started = {
             name: stack.enter_context(
