@@ -26,7 +26,9 @@ def commands_of(page):
     """The words of each line of its shell blocks."""
     for language, block in FENCED.findall(page.read_text()):
         joined = re.sub(r"\\?\n  +", " ", block) if language == "sh" else ""
-        yield from (shlex.split(line, comments=True) for line in joined.splitlines())
+        for line in joined.splitlines():
+            if words := shlex.split(line, comments=True):
+                yield words
 
 
 def all_commands(*start):
