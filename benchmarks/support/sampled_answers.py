@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM, StaticCache, TopPLogitsWarper
 from starsd_vllm.drafting import noise
 from starsd_vllm.evaluate.logs.reader import read_logs
 from starsd_vllm.evaluate.logs.rendering import Renderer
+from starsd_vllm.evaluate.simulator.recorder import default_dtype
 from starsd_vllm.protocol.messages import MAX_SEED
 from starsd_vllm.protocol.tokens import unpack
 
@@ -68,9 +69,8 @@ def answers_to(prompts, sampling, max_tokens, folder, target=TARGET):
 
 
 def load(name):
-    """Load a model on the CPU, in bfloat16 if the CPU supports that, as `Recorder` does."""
-    has_bfloat16 = torch.cpu.get_capabilities().get("avx512_bf16")
-    dtype = torch.bfloat16 if has_bfloat16 else torch.float32
+    """Load a model on the CPU, in the dtype that `Recorder` would use there."""
+    dtype = default_dtype(torch.device("cpu"))
     # On a CPU, torch's fused attention takes four times as long for one token in bfloat16.
     return AutoModelForCausalLM.from_pretrained(name, dtype=dtype, attn_implementation="eager")
 

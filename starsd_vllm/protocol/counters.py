@@ -11,8 +11,9 @@ from typing import Annotated, NamedTuple, get_args, get_type_hints
 
 from msgspec import Meta, Struct
 
-_COUNT = Meta(ge=0, le=2**53)
-_SECONDS = Meta(ge=0, le=1e12)
+# The bounds on any count and any duration that a peer sends, also in `messages`.
+COUNT = Meta(ge=0, le=2**53)
+SECONDS = Meta(ge=0, le=1e12)
 
 
 class Counters(Struct, array_like=True):
@@ -21,65 +22,65 @@ class Counters(Struct, array_like=True):
     The fields travel in this order, so a change to them takes a new protocol VERSION.
     """
 
-    steps: Annotated[int, _COUNT, "Steps that the engine has taken."] = 0
-    wait_seconds: Annotated[float, _SECONDS, "Time spent waiting for drafts."] = 0.0
-    step_seconds: Annotated[float, _SECONDS, "Time that steps took, without their waits."] = 0.0
-    drafts: Annotated[int, _COUNT, "Drafts: one for each request in each step."] = 0
-    hits: Annotated[int, _COUNT, "Drafts that were ready in full, with no need to wait."] = 0
-    misses: Annotated[int, _COUNT, "Drafts that the service did not supply in full."] = 0
-    draft_tokens: Annotated[int, _COUNT, "Tokens proposed to the target."] = 0
-    accepted_tokens: Annotated[int, _COUNT, "Tokens that the target accepted."] = 0
+    steps: Annotated[int, COUNT, "Steps that the engine has taken."] = 0
+    wait_seconds: Annotated[float, SECONDS, "Time spent waiting for drafts."] = 0.0
+    step_seconds: Annotated[float, SECONDS, "Time that steps took, without their waits."] = 0.0
+    drafts: Annotated[int, COUNT, "Drafts: one for each request in each step."] = 0
+    hits: Annotated[int, COUNT, "Drafts that were ready in full, with no need to wait."] = 0
+    misses: Annotated[int, COUNT, "Drafts that the service did not supply in full."] = 0
+    draft_tokens: Annotated[int, COUNT, "Tokens proposed to the target."] = 0
+    accepted_tokens: Annotated[int, COUNT, "Tokens that the target accepted."] = 0
     kept_requests: Annotated[
-        int, _COUNT, "Requests that never left the engine, such as those that opted out."
+        int, COUNT, "Requests that never left the engine, such as those that opted out."
     ] = 0
 
     # The accepted tokens again, by the origin of their draft. These have no descriptions, because
     # they are exported together, as the labels of one metric.
-    accepted_model: Annotated[int, _COUNT] = 0
-    accepted_memory: Annotated[int, _COUNT] = 0
-    accepted_engine: Annotated[int, _COUNT] = 0
-    accepted_head: Annotated[int, _COUNT] = 0
+    accepted_model: Annotated[int, COUNT] = 0
+    accepted_memory: Annotated[int, COUNT] = 0
+    accepted_engine: Annotated[int, COUNT] = 0
+    accepted_head: Annotated[int, COUNT] = 0
 
     # The drafts again, by whether the service's guess was used, or else by why it was not. These
     # are the labels of one metric too.
-    outcome_used: Annotated[int, _COUNT] = 0
-    outcome_weaker: Annotated[int, _COUNT] = 0
-    outcome_late: Annotated[int, _COUNT] = 0
-    outcome_busy: Annotated[int, _COUNT] = 0
-    outcome_no_room: Annotated[int, _COUNT] = 0
-    outcome_unreachable: Annotated[int, _COUNT] = 0
-    outcome_paused: Annotated[int, _COUNT] = 0
+    outcome_used: Annotated[int, COUNT] = 0
+    outcome_weaker: Annotated[int, COUNT] = 0
+    outcome_late: Annotated[int, COUNT] = 0
+    outcome_busy: Annotated[int, COUNT] = 0
+    outcome_no_room: Annotated[int, COUNT] = 0
+    outcome_unreachable: Annotated[int, COUNT] = 0
+    outcome_paused: Annotated[int, COUNT] = 0
 
     # For the live gain, the engine replays a sample of its requests as if there were no service.
     compared_drafts: Annotated[
-        int, _COUNT, "Drafts of the requests that are picked to measure the live gain."
+        int, COUNT, "Drafts of the requests that are picked to measure the live gain."
     ] = 0
     compared_accepted_tokens: Annotated[
-        int, _COUNT, "Tokens that the target accepted of the picked requests' drafts."
+        int, COUNT, "Tokens that the target accepted of the picked requests' drafts."
     ] = 0
     alone_drafts: Annotated[
-        int, _COUNT, "Drafts that the picked requests would have needed without the service."
+        int, COUNT, "Drafts that the picked requests would have needed without the service."
     ] = 0
     alone_accepted_tokens: Annotated[
-        int, _COUNT, "Tokens that the target would have accepted of those drafts."
+        int, COUNT, "Tokens that the target would have accepted of those drafts."
     ] = 0
     aided_drafts: Annotated[
-        int, _COUNT, "Drafts of all the requests that the service can help, picked or not."
+        int, COUNT, "Drafts of all the requests that the service can help, picked or not."
     ] = 0
     unaided_drafts: Annotated[
-        int, _COUNT, "Drafts of the other requests, which stay in the engine or have a prediction."
+        int, COUNT, "Drafts of the other requests, which stay in the engine or have a prediction."
     ] = 0
     unaided_accepted_tokens: Annotated[
-        int, _COUNT, "Tokens that the target accepted of those other requests' drafts."
+        int, COUNT, "Tokens that the target accepted of those other requests' drafts."
     ] = 0
 
-    predictions: Annotated[int, _COUNT, "Requests that came with a prediction."] = 0
+    predictions: Annotated[int, COUNT, "Requests that came with a prediction."] = 0
     refused_predictions: Annotated[
-        int, _COUNT, "Requests whose prediction was malformed or too long."
+        int, COUNT, "Requests whose prediction was malformed or too long."
     ] = 0
-    predicted_tokens: Annotated[int, _COUNT, "Tokens of answers that matched a prediction."] = 0
+    predicted_tokens: Annotated[int, COUNT, "Tokens of answers that matched a prediction."] = 0
     mispredicted_tokens: Annotated[
-        int, _COUNT, "Tokens of answers that differed from their prediction."
+        int, COUNT, "Tokens of answers that differed from their prediction."
     ] = 0
 
 

@@ -34,7 +34,7 @@ from typing import Annotated, NamedTuple
 
 from msgspec import Meta, Struct
 
-from starsd_vllm.protocol.counters import Counters
+from starsd_vllm.protocol.counters import COUNT, SECONDS, Counters
 from starsd_vllm.protocol.cutoffs import ENTRY, MAX_NAMES, MAX_ORDER_NUMBER
 from starsd_vllm.protocol.scopes import DIGEST_BYTES, Digest, Owner
 from starsd_vllm.protocol.tokens import TOKEN_BYTES
@@ -81,10 +81,10 @@ ACKNOWLEDGE_S = 1.0
 # The types of fields. `codec.py` refuses a message that breaks their bounds.
 
 Text = Annotated[str, Meta(max_length=MAX_TEXT_LEN)]
-Count = Annotated[int, Meta(ge=0, le=2**53)]
+Count = Annotated[int, COUNT]
 Length = Annotated[int, Meta(ge=0, le=MAX_HISTORY_LEN)]
 Seed = Annotated[int, Meta(ge=MIN_SEED, le=MAX_SEED)]
-Seconds = Annotated[float, Meta(ge=0, le=1e12)]
+Seconds = Annotated[float, SECONDS]
 Time = Annotated[float, Meta(ge=-1e12, le=1e12)]
 Layers = Annotated[list[Annotated[int, Meta(ge=0, le=4096)]], Meta(max_length=16)]
 # Of two orders about the same thing, the one with the higher number is the newer.

@@ -35,18 +35,23 @@ _MAX_POSITIONS = 4096
 _GUESS_TOKENS = 17
 
 
+def default_dtype(device: torch.device) -> torch.dtype:
+    """bfloat16 if the device supports it, or else float32."""
+    has_bfloat16 = device.type == "cuda" or torch.cpu.get_capabilities().get("avx512_bf16")
+    return torch.bfloat16 if has_bfloat16 else torch.float32
+
+
 class Recorder:
     """A draft model, loaded through `transformers`."""
 
     def __init__(self, name: str, options: HubOptions, dtype: torch.dtype | None = None) -> None:
-        """By default the model runs in bfloat16 if the device supports it, or else in float32."""
+        """The model runs on a GPU if there is one, and by default in its `default_dtype`."""
         quieten_transformers()
         config = read_config(name, options)
         if is_head(config):
             raise StarSDError(f"--draft {name} is a head. Use --head-acceptance.")
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        has_bfloat16 = device.type == "cuda" or torch.cpu.get_capabilities().get("avx512_bf16")
-        dtype = dtype or (torch.bfloat16 if has_bfloat16 else torch.float32)
+        dtype = dtype or default_dtype(device)
         self._model: Any = load_pretrained(name, config, options, dtype).to(device)
         self.max_len = max_len_of(self._model.config.get_text_config())
         self.vocabulary = Vocabulary.of(load_tokenizer(name, options), name)
