@@ -65,6 +65,8 @@ FITTED = {
     "all-reduces": ["all_reduce_s", "all_reduce_bytes_per_s"],
 }
 FITTED_RUNS = "meta-llama/Llama-3.1-70B, fp8, h100"
+# The errors on these runs are also given for each number of GPUs.
+RUNS_BY_NUM_GPUS = "Qwen/Qwen3-32B, bf16, h100"
 
 # The config of each model that was run, and whether its checkpoint keeps the KV cache in FP8.
 # The runs don't record the cache's precision. NVIDIA's FP8 Llamas come with scales for it.
@@ -392,6 +394,11 @@ def run_figures(checkout):
             held_out["all"] += runs
     for group, runs in held_out.items():
         figures[f"held-out runs of vLLM, {group}"] = errors(ratios_of(runs, Overhead()))
+    by_num_gpus = defaultdict(list)
+    for runs in by_label[RUNS_BY_NUM_GPUS]:
+        by_num_gpus[runs.num_gpus].append(runs)
+    for num_gpus, runs in sorted(by_num_gpus.items()):
+        figures[f"{RUNS_BY_NUM_GPUS}, on {num_gpus} GPUs"] = errors(ratios_of(runs, Overhead()))
     return figures
 
 

@@ -13,6 +13,7 @@ import time
 import psutil
 
 from benchmarks.support.common import CPUS, arguments, running_service, save, show
+from starsd_vllm import DraftClient
 from starsd_vllm.client.connection import open_network
 from starsd_vllm.client.link import hello_of
 from starsd_vllm.client.options import ClientOptions
@@ -20,26 +21,46 @@ from starsd_vllm.client.pool import Pool
 from starsd_vllm.client.session import Spelling
 from starsd_vllm.client.stepper import Stepper
 from starsd_vllm.mailbox.courier import Courier
-from starsd_vllm.mailbox.layout import Layout, SharedMemory
+from starsd_vllm.mailbox.layout import FED, FIELDS_MASK, Layout, SharedMemory
 from starsd_vllm.mailbox.supervisor import CourierConfig, Supervisor
 from tests.support import toy
 
-HELLO = hello_of(ClientOptions(name="bench"), toy.VOCABULARY)
 STEPS = 6
 
 
-def process_costs(endpoint):
+def hello(scope=None):
+    return hello_of(ClientOptions(name="bench", scope=scope), toy.VOCABULARY)
+
+
+def share_an_answer(endpoint, scope):
+    with DraftClient(endpoint, toy.VOCABULARY, scope=scope) as client:
+        client.wait_ready()
+        client.open("answer", [1, 2, 3])
+        client.propose({"answer": list(range(40))}, 4)
+        client.release("answer")
+
+
+def wait_until_fed(memory):
+    deadline = time.monotonic() + 60
+    while not memory.arrays["control"][FED] & FIELDS_MASK:
+        if time.monotonic() > deadline:
+            raise TimeoutError("the courier passed on no answer")
+        time.sleep(0.01)
+
+
+def process_costs(endpoint, scope=None):
     """Measure a courier process that has a mailbox for 1,024 requests.
 
-    The time runs from the start of the process to the service's welcome.
+    The time runs from the start of the process to the service's welcome. With a scope, the
+    memory is measured once the courier has passed on an answer, which loads its compiled loops.
     """
-    layout = Layout.of(num_slots=1024, k=4, max_model_len=1 << 17, is_fed=False)
+    layout = Layout.of(num_slots=1024, k=4, max_model_len=1 << 17, is_fed=scope is not None)
     memory = SharedMemory(layout)
     runs = []
     config = CourierConfig(
         endpoint=endpoint,
-        options={},
-        hello=HELLO,
+        options={"scope": scope} if scope else {},
+        hello=hello(scope),
         num_in_lockstep=1,
         layout=layout,
         memory_fd=memory.fd,
@@ -53,7 +74,10 @@ def process_costs(endpoint):
         courier = Supervisor(config, lambda: None)
         started = time.perf_counter()
         assert not courier.start()
-        runs.append((time.perf_counter() - started, psutil.Process(courier.pid).memory_info().rss))
+        start_s = time.perf_counter() - started
+        if scope:
+            wait_until_fed(memory)
+        runs.append((start_s, psutil.Process(courier.pid).memory_info().rss))
         courier.stop()
     seconds, resident = map(statistics.median, zip(*runs, strict=True))
     return {"start_s": seconds, "own_mb": resident / 1e6, "mailbox_mb": memory.words.nbytes / 1e6}
@@ -70,7 +94,7 @@ def step_us(endpoint, num_requests):
     rng = random.Random(0)
     times = []
     with Rig(num_requests, ring_len=256, ngram=False, timeout_ms=0) as rig:
-        pool = Pool(open_network(endpoint, None), HELLO, rng)
+        pool = Pool(open_network(endpoint, None), hello(), rng)
         pool.wait_ready(10, time.monotonic)
         courier = Courier(rig.mailbox, Stepper(rig.options, pool, time.monotonic), time.monotonic)
         for tag in range(num_requests):
@@ -96,6 +120,8 @@ def main():
     with running_service(*flags, model="toy", module="tests.support.toy") as service:
         os.sched_setaffinity(0, CPUS)
         results = process_costs(service.endpoint)
+        share_an_answer(service.endpoint, scope="bench")
+        results["with_a_scope"] = process_costs(service.endpoint, scope="bench")
         results["step_us"] = {size: step_us(service.endpoint, size) for size in (1, 256)}
     show("courier_cost", results)
     save(args, "courier_cost", results)
