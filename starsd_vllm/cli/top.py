@@ -75,7 +75,7 @@ CAUSES = {
     "outcome_busy": "the service is too busy. Add a replica.",
     "outcome_no_room": "the service's KV cache is full.",
     "outcome_unreachable": "no replica could be reached.",
-    "outcome_paused": "the service is paused.",
+    "outcome_paused": "the service was paused.",  # The counts outlast a pause.
 }
 
 _EXAMPLES = """\

@@ -105,6 +105,20 @@ def test_it_does_not_say_that_it_helps_an_engine_that_has_stopped(toy_service, s
     assert eventually(lambda: shown(service).startswith("No engine has reported for"), 3)
 
 
+def test_it_does_not_say_that_a_resumed_service_is_paused(toy_service, shown):
+    service = toy_service()
+    with connect(service.endpoint, name="ours", required=True) as client:
+        request = Request(client)
+        assert main(["control", service.endpoint, "pause"]) == 0
+        assert eventually(lambda: request.goes_without() and "No gain for ours" in shown(service))
+    assert f"{service.url} is paused." in shown(service)
+
+    assert main(["control", service.endpoint, "resume"]) == 0
+    output = shown(service)
+    assert "is paused" not in output
+    assert "No gain for ours: the service was paused." in output
+
+
 def test_a_check_that_is_refused_is_no_engine(toy_service, shown, tmp_path):
     service = toy_service()
     target = toy.save_tokenizer(tmp_path) / "tokenizer.json"
