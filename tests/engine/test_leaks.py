@@ -205,6 +205,7 @@ def test_only_what_the_user_received_is_stored(rig, how):
 
     whole = ask()
     stop = whole.text[len(ask(max_tokens=7).text) :][:3]
+    settled_memory(rig.service)  # A courier may deliver those answers after their requests return.
     fields = {"max_tokens": 8, "stop_token_ids": whole.token_ids[7:8], "stop": [stop]}
     count, cut = num_stored(rig, lambda: ask(**{how: fields[how]}))
     assert 1 < len(cut.token_ids) < 12
