@@ -24,6 +24,8 @@ from starsd_vllm.mailbox.courier import Courier
 from starsd_vllm.mailbox.layout import FED, FIELDS_MASK, Layout, SharedMemory
 from starsd_vllm.mailbox.supervisor import CourierConfig, Supervisor
 from tests.support import toy
+from tests.support.driver import answer
+from tests.support.waiting import eventually
 
 STEPS = 6
 
@@ -35,17 +37,7 @@ def hello(scope=None):
 def share_an_answer(endpoint, scope):
     with DraftClient(endpoint, toy.VOCABULARY, scope=scope) as client:
         client.wait_ready()
-        client.open("answer", [1, 2, 3])
-        client.propose({"answer": list(range(40))}, 4)
-        client.release("answer")
-
-
-def wait_until_fed(memory):
-    deadline = time.monotonic() + 60
-    while not memory.arrays["control"][FED] & FIELDS_MASK:
-        if time.monotonic() > deadline:
-            raise TimeoutError("the courier passed on no answer")
-        time.sleep(0.01)
+        answer(client, list(range(40)))
 
 
 def process_costs(endpoint, scope=None):
@@ -76,7 +68,8 @@ def process_costs(endpoint, scope=None):
         assert not courier.start()
         start_s = time.perf_counter() - started
         if scope:
-            wait_until_fed(memory)
+            is_fed = eventually(lambda: memory.arrays["control"][FED] & FIELDS_MASK, timeout_s=60)
+            assert is_fed, "the courier passed on no answer"
         runs.append((start_s, psutil.Process(courier.pid).memory_info().rss))
         courier.stop()
     seconds, resident = map(statistics.median, zip(*runs, strict=True))
