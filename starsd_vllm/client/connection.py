@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 import os
+import socket
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -138,8 +139,9 @@ class Connection:
         return self._connected
 
     def diagnosis(self) -> str:
-        if self._socket_problem:
-            return f"this process cannot open a socket ({self._socket_problem}). Raise `ulimit -n`"
+        socket_problem = self._socket_problem or _tcp_problem()
+        if socket_problem:
+            return f"this process cannot open a socket ({socket_problem}). Raise `ulimit -n`"
         self._read_events()
         port = "this is its --port (7400), not its --http-port (7401)"
         if self._last_handshake == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
@@ -246,6 +248,18 @@ def open_network(
     """Parse the endpoints and read the key. With None for `endpoint`, there are no replicas."""
     endpoints = [] if endpoint is None else parse_endpoints(endpoint)
     return Sockets(endpoints, read_key(Path(key_file)) if key_file else None)
+
+
+def _tcp_problem() -> str:
+    """Why this process cannot open a TCP socket now, or an empty string if it can.
+
+    ZeroMQ opens one in its own thread, and a failure there looks like a service that is down.
+    """
+    try:
+        socket.socket().close()
+    except OSError as error:
+        return str(error.strerror)
+    return ""
 
 
 @functools.cache

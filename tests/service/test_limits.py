@@ -40,29 +40,33 @@ def test_a_message_of_too_many_frames_is_refused_without_being_copied(memory_ser
         assert recalls(client, TEXT)
 
 
+# ZeroMQ frees a closed socket's descriptors in another thread, so the next socket may or may not
+# find them free. Here they are numbered above the limit, and the next socket can never use them.
 OUT_OF_FILES = """
-import contextlib, os, resource, sys
+import os, resource, sys
 from starsd_vllm import StarSDError
 from starsd_vllm.client import link
 from tests.support.driver import answer, connect
 
-link.SILENCE_S = 0.05
-endpoint, num_spare = sys.argv[1], int(sys.argv[2])
+endpoint = sys.argv[1]
+num_spare = int(sys.argv[2])
+link.SILENCE_S = float(sys.argv[3])
+
+files = [os.dup(0) for _ in range(256)]
 client = connect(endpoint, ngram=True, scope="a", timeout_ms=5)
 assert answer(client, [7], [7, 8]) == [8, 7, 8, 7]
 resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
-files = []
+for _ in range(num_spare):
+    os.close(files.pop(0))
+
 for _ in range(40):
-    with contextlib.suppress(OSError):
-        while True:
-            files.append(os.dup(0))
-    for _ in range(num_spare):
-        os.close(files.pop())
     assert answer(client, [7], [7, 8]) == [8, 7, 8, 7]
     try:
         client.wait_ready(0.04)
     except StarSDError as error:
-        print(error)
+        problem = error
+print(problem)
+
 for each in files:
     os.close(each)
 link.SILENCE_S = 3
@@ -71,12 +75,23 @@ client.wait_ready()
 """
 
 
-@pytest.mark.parametrize("num_spare", [0, 1, 2])
+@pytest.mark.parametrize(
+    ("num_spare", "silence_s"),
+    [
+        # A silent connection is replaced, and the new one needs three descriptors.
+        pytest.param(0, 0.05, id="no socket"),
+        pytest.param(1, 0.05, id="no monitor"),
+        pytest.param(2, 0.05, id="no reader for the monitor"),
+        # The first socket stays, and ZeroMQ does not say why it cannot connect it.
+        pytest.param(0, 600, id="no TCP connection"),
+    ],
+)
 def test_an_engine_with_no_free_descriptors_drafts_alone_and_connects_later(
-    memory_service, num_spare
+    memory_service, num_spare, silence_s
 ):
     port = free_port()
-    command = [sys.executable, "-c", OUT_OF_FILES, f"127.0.0.1:{port}", str(num_spare)]
+    arguments = [f"127.0.0.1:{port}", str(num_spare), str(silence_s)]
+    command = [sys.executable, "-c", OUT_OF_FILES, *arguments]
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with subprocess.Popen(command, cwd=ROOT, text=True, **pipes) as engine:
         said = "".join(iter(lambda: engine.stdout.readline().replace("alone\n", ""), ""))
