@@ -20,14 +20,19 @@ from tests.support.hosts import needs_ipv6
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
 NOBODY = 65534
 
-# It imports as root, since the other user may not be able to read this checkout.
+# The other user may not be able to read this checkout. So root first runs a command and a draft,
+# which import modules, load compiled code and read the package's version as they go.
 OTHER_USER = f"""
-import json, os, sys
+import functools, json, os, sys
+from importlib import metadata
 from tests.support import driver
 from starsd_vllm import StarSDError
 from starsd_vllm.cli import main
 endpoint, text = sys.argv[1], {TEXT}
+metadata.version = functools.cache(metadata.version)
 main(["control", "127.0.0.1:1", "forget", "--scope", "a", "--timeout-s", "0.1"])
+with driver.connect(None, ngram=True) as client:
+    driver.answer(client, [7], [7, 8])
 os.setuid({NOBODY})
 found = {{}}
 with driver.connect(endpoint, required=True) as client:
