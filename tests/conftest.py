@@ -18,6 +18,9 @@ from harness.launch import Service
 if not shutil.which("nvidia-smi"):
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
+# Several engines share the cores, so none of them may spin. See patches/cpu-ops/env.sh.
+os.environ.setdefault("STARSD_CPU_OPS_SLEEP", "1")
+
 # A shell starts a background job with SIGINT ignored, and the tests' children would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -8,6 +8,9 @@
 #       Forks vLLM's processes, which saves time and memory. Set OMP_NUM_THREADS=1 with it.
 #   STARSD_CPU_OPS_RELOAD=1
 #       Leaves the weights unpacked, so that vLLM can load new ones over them.
+#   STARSD_CPU_OPS_SLEEP=1
+#       Makes vLLM's processes sleep while they wait for each other, which leaves the cores to other
+#       engines. It adds a millisecond or two to a step, so the benchmarks do not set it.
 #   STARSD_CPU_OPS_STEP_MS=1=10,64=16
 #       Lets vLLM 0.36 verify adaptively without CUDA graphs, by stating what a step costs. In this
 #       example a step of 1 token takes 10 ms, and a step of 64 or more takes 16 ms. The sizes

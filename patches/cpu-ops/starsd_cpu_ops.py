@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import functools
 import os
+import time
 from importlib import metadata
 from typing import TYPE_CHECKING, Any
 from unittest import mock
@@ -39,6 +40,8 @@ def register() -> None:
     _define_operators()
     _replace_compiled_code()
     _keep_requested_settings()
+    if os.environ.get("STARSD_CPU_OPS_SLEEP") == "1":
+        _sleep_between_polls()
     step_costs = os.environ.get("STARSD_CPU_OPS_STEP_MS")
     if step_costs:
         _verify_adaptively_without_graphs(_read_step_costs(step_costs))
@@ -148,6 +151,13 @@ def _keep_requested_settings() -> None:
             os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
 
     CpuPlatform.check_and_update_config = classmethod(update_the_rest)
+
+
+def _sleep_between_polls() -> None:
+    """Let a process sleep while it waits on one of vLLM's queues, where it would spin on a core."""
+    from vllm.distributed.device_communicators import shm_broadcast
+
+    shm_broadcast.sched_yield = functools.partial(time.sleep, 0.001)
 
 
 def _read_step_costs(text: str) -> list[tuple[int, float]]:
